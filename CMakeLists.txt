@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.24)
+project(chanwise VERSION 0.1.0 LANGUAGES CXX)
+
+option(CHANWISE_PYTHON "Build the Python extension" ${SKBUILD})
+option(CHANWISE_TESTS "Build the C++ tests and the schedule sweep" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+# Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
+# their planners.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
+     src/*.cu src/*.cuh src/device/*.h src/*_parameters.h)
+list(JOIN kernel_sources "," kernel_list)
+list(TRANSFORM kernel_sources PREPEND src/)
+add_custom_command(
+  OUTPUT embedded_sources.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFILES=${kernel_list} -DOUTPUT=embedded_sources.cpp -P
+          ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS cmake/embed.cmake ${kernel_sources}
+  VERBATIM)
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
+target_include_directories(chanwise PUBLIC include src)
+find_package(Threads REQUIRED)
+target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(CHANWISE_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(CHANWISE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,77 @@
+// Plan once, run often: Problem -> Plan -> run. Everything here is thread-safe.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "chanwise/depthwise.h"
+#include "chanwise/device.h"
+#include "chanwise/error.h"
+
+namespace chanwise {
+
+/// One pass of one operator. Later releases add alternatives.
+using Problem = std::variant<Depthwise>;
+
+/// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
+std::string to_string(const Problem& problem);
+
+/// The inverse of `to_string`.
+Problem parse_problem(std::string_view line);
+
+/// What a caller asks of the algorithm. Every algorithm gives the same bits on every run.
+struct Options {
+  /// The name of the algorithm to use. If empty, the one with the lowest estimate is chosen.
+  std::string algorithm;
+  std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
+  /// An image's result must be the same bits whatever else is in the batch.
+  bool batch_invariant = false;
+
+  bool operator==(const Options&) const = default;
+};
+
+/// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
+using Operands = std::array<void*, 8>;
+
+/// A problem with its algorithm chosen and its kernels loaded. Copies are cheap.
+class Plan {
+ public:
+  /// Validates, chooses and compiles, or finds all that done in the plan cache.
+  Plan(const Problem& problem, Device device, const Options& options = {});
+
+  [[nodiscard]] std::string_view algorithm() const;
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+  /// On a GPU this only launches kernels on `stream`, a CUstream, so a CUDA graph can capture it.
+  /// `workspace` is memory on the plan's device, aligned to `max_alignment`; it may be null if none is needed.
+  void run(const Operands& operands, void* workspace = nullptr, void* stream = nullptr) const;
+
+ private:
+  struct Prepared;
+  std::shared_ptr<const Prepared> prepared_;
+};
+
+/// What one algorithm says of a problem.
+struct Candidate {
+  std::string algorithm;
+  /// Why it declines; empty if it accepts.
+  std::string refusal;
+  double estimate_us = 0;
+  std::size_t workspace_bytes = 0;
+};
+
+/// Every algorithm for the device, the chosen one first. Compiles nothing.
+std::vector<Candidate> explain(const Problem& problem, Device device, const Options& options = {});
+
+/// How often each algorithm has run in this process.
+std::map<std::string, std::uint64_t> counters();
+
+}  // namespace chanwise

@@ -1,0 +1,175 @@
+// Every instruction and intrinsic that kernels use, behind a name that states its effect.
+// The test emulator replaces this one file, so kernels reach memory and other threads only through it.
+#pragma once
+
+#include "device/types.h"
+
+namespace chanwise {
+
+// Threads.
+
+__device__ inline int thread_index() { return threadIdx.x; }
+__device__ inline int thread_count() { return blockDim.x; }
+__device__ inline u32 block_index() { return blockIdx.x; }
+__device__ inline u32 block_count() { return gridDim.x; }
+
+__device__ inline void sync_block() { __syncthreads(); }
+__device__ inline void sync_warp() { __syncwarp(); }
+
+/// The value of lane `lane ^ mask`. All lanes take part.
+template <class T>
+__device__ inline T exchange_lanes(T value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+/// Lane 0's value, which the compiler then knows to be the same in all lanes. All lanes take part.
+__device__ inline int first_lane(int value) { return __shfl_sync(~0U, value, 0); }
+
+// Numbers.
+
+__device__ inline u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+
+__device__ inline double widen(double value) { return value; }
+__device__ inline float widen(float value) { return value; }
+__device__ inline float widen(BFloat16 value) { return __uint_as_float(u32{value.bits} << 16); }
+__device__ inline float widen(Float16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+/// Rounds to nearest, ties to even.
+template <class T>
+__device__ inline T narrow(decltype(widen(T{})) value) {
+  return value;
+}
+template <>
+__device__ inline Float16 narrow<Float16>(float value) {
+  Float16 result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  return result;
+}
+template <>
+__device__ inline BFloat16 narrow<BFloat16>(float value) {
+  BFloat16 result;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+#else
+  const u32 bits = __float_as_uint(value);
+  result.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+  return result;
+}
+
+// Global memory. An address must be aligned to the size of the access.
+
+template <class T>
+__device__ inline T load_global(const T* address) {
+  return *address;
+}
+template <class T>
+__device__ inline void store_global(T* address, T value) {
+  *address = value;
+}
+
+// Shared memory, addressed by byte offsets into the launch's allocation.
+
+extern __shared__ __align__(128) unsigned char shared_memory[];
+
+template <class T>
+__device__ inline T load_shared(int offset) {
+  return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+template <class T>
+__device__ inline void store_shared(int offset, T value) {
+  *reinterpret_cast<T*>(shared_memory + offset) = value;
+}
+
+// The rest needs sm_80.
+#if __CUDA_ARCH__ >= 800
+
+__device__ inline u32 shared_address(int offset) {
+  return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+/// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
+template <int Bytes>
+__device__ inline void copy_async(int offset, const void* source, bool present) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(source),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(offset)), "l"(source), "n"(Bytes),
+                 "r"(present ? Bytes : 0)
+                 : "memory");
+  }
+}
+
+/// Closes a group: the copies that this thread has started since the last one.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most the newest `Pending` of this thread's groups are in flight.
+template <int Pending>
+__device__ inline void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Tensor cores. All lanes take part in each call. In an 8x8 matrix of 16-bit values, lane l holds row l / 4,
+// columns 2 * (l % 4) and the next, as one word.
+
+/// Loads four 8x8 matrices. Lane l gives the offset of row l % 8 of matrix l / 8.
+template <bool Transpose>
+__device__ inline void load_matrices(u32 (&matrices)[4], int offset) {
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+                 : "r"(shared_address(offset)));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+                 : "r"(shared_address(offset)));
+  }
+}
+
+/// sum (16x8) += a (16x16) * b (16x8). `a` is its upper left, lower left, upper right and lower right quarters;
+/// `b0` and `b1` are b's upper and lower halves, transposed; `sum` is two values of the upper half, then of the lower.
+template <class T>
+__device__ void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1);
+
+/// sum (16x8) += a (16x8) * b (8x8), laid out as above.
+template <class T>
+__device__ void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b);
+
+/// Two values rounded to nearest, as one word.
+template <class T>
+__device__ u32 narrow_pair(float low, float high);
+
+#define CHANWISE_TENSOR_TYPE(T, NAME)                                                                 \
+  template <>                                                                                         \
+  __device__ inline void multiply_16<T>(float(&sum)[4], const u32(&a)[4], u32 b0, u32 b1) {           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                               \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                         \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                     \
+  }                                                                                                   \
+  template <>                                                                                         \
+  __device__ inline void multiply_8<T>(float(&sum)[4], u32 a0, u32 a1, u32 b) {                       \
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." NAME "." NAME                                \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"                                  \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
+                 : "r"(a0), "r"(a1), "r"(b));                                                         \
+  }                                                                                                   \
+  template <>                                                                                         \
+  __device__ inline u32 narrow_pair<T>(float low, float high) {                                       \
+    u32 pair;                                                                                         \
+    asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                      \
+    return pair;                                                                                      \
+  }
+CHANWISE_TENSOR_TYPE(Float16, "f16")
+CHANWISE_TENSOR_TYPE(BFloat16, "bf16")
+#undef CHANWISE_TENSOR_TYPE
+
+#endif
+
+}  // namespace chanwise

@@ -1,0 +1,77 @@
+// What every operator's algorithms have in common.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "chanwise/plan.h"
+#include "runtime/gpu.h"
+#include "runtime/launch.h"
+
+namespace chanwise {
+
+struct Work {
+  double bytes = 0;          // each activation moved once
+  double multiply_adds = 0;  // those that touch no padding
+};
+
+enum class Reason : std::uint8_t {
+  architecture,
+  dtype,
+  rank,
+  multiplier,
+  window,
+  size,
+  workspace,
+  attribute,
+  not_named
+};
+
+struct Refusal {
+  Reason reason;
+  std::string_view message;
+};
+
+/// One way to run a problem: launches on a GPU, or a function on the CPU.
+struct Schedule {
+  std::string label;  // tells the schedules of one algorithm apart
+  std::vector<Launch> launches;
+  std::function<void(const Operands&)> on_host;
+  std::size_t workspace_bytes = 0;
+  double estimate_us = 0;
+  bool fast = false;  // expected to beat a vendor library
+};
+
+/// What a planner is given beside the problem.
+struct Request {
+  const Gpu* gpu = nullptr;  // null for the CPU
+  std::size_t workspace_limit = Options{}.workspace_limit;
+  std::size_t schedules = 1;  // how many to return at most
+};
+
+/// A refusal, or at least one schedule, the lowest estimate first.
+using Verdict = std::variant<Refusal, std::vector<Schedule>>;
+
+/// The type in which products are summed.
+enum class Precision : std::uint8_t { standard, float64 };  // standard: float32, or float64 for float64 operands
+
+struct Attributes {
+  bool deterministic = true;
+  bool batch_invariant = false;
+  Precision precision = Precision::standard;
+};
+
+template <class Operator>
+struct Algorithm {
+  std::string_view name;
+  Device::Kind device;
+  Attributes attributes;
+  /// A pure function of a valid problem and the request.
+  Verdict (*plan)(const Operator&, const Request&);
+};
+
+}  // namespace chanwise

@@ -1,0 +1,55 @@
+// A kernel launch as plain data. Planners make these; the CUDA runtime and the test emulator execute them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "chanwise/plan.h"
+
+namespace chanwise {
+
+/// A name that the kernel's source sees as `constexpr int`, as `constexpr bool`, or as an alias of an element type.
+struct Constant {
+  std::string_view name;
+  std::variant<int, bool, DType> value;
+
+  bool operator==(const Constant&) const = default;
+};
+
+/// Everything that is compiled in. The views refer to string literals.
+struct Kernel {
+  std::string_view file;   // an embedded source, by its path below src/
+  std::string_view entry;  // an extern "C" __global__ function in it
+  std::vector<Constant> constants;
+
+  bool operator==(const Kernel&) const = default;
+};
+
+/// A pointer argument: an index into Operands, or `workspace_slot`.
+using Slot = int;
+inline constexpr Slot workspace_slot = -1;
+
+/// The kernel's signature is (Parameters, pointers...): one struct by value, then one pointer per slot.
+/// Grids and blocks are one-dimensional.
+struct Launch {
+  Kernel kernel;
+  std::uint32_t blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::vector<std::byte> parameters;
+  std::vector<Slot> pointers;
+};
+
+template <class Parameters>
+requires std::is_trivially_copyable_v<Parameters> std::vector<std::byte> bytes_of(const Parameters& parameters) {
+  std::vector<std::byte> bytes(sizeof parameters);
+  std::memcpy(bytes.data(), &parameters, sizeof parameters);
+  return bytes;
+}
+
+}  // namespace chanwise

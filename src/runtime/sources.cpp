@@ -1,0 +1,51 @@
+#include "runtime/sources.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+namespace chanwise {
+namespace {
+
+struct Declaration {
+  std::string name;
+
+  std::string operator()(int value) const { return "constexpr int " + name + " = " + std::to_string(value) + ";\n"; }
+  std::string operator()(bool value) const { return "constexpr bool " + name + (value ? " = true;\n" : " = false;\n"); }
+  std::string operator()(DType value) const {
+    constexpr std::array types{"chanwise::Float16", "chanwise::BFloat16", "float", "double"};
+    return "using " + name + " = " + types.at(static_cast<std::size_t>(value)) + ";\n";
+  }
+};
+
+void collect_includes(std::string_view text, std::vector<SourceFile>& found) {
+  constexpr std::string_view directive = "#include \"";
+  for (auto at = text.find(directive); at != std::string_view::npos; at = text.find(directive, at)) {
+    at += directive.size();
+    const std::string_view path = text.substr(at, text.find('"', at) - at);
+    if (std::ranges::find(found, path, &SourceFile::path) != found.end()) continue;
+    const auto sources = embedded_sources();
+    const auto source = std::ranges::find(sources, path, &SourceFile::path);
+    if (source == sources.end()) throw std::logic_error("kernel source " + std::string(path) + " is not embedded");
+    found.push_back(*source);
+    collect_includes(source->text, found);
+  }
+}
+
+}  // namespace
+
+std::string translation_unit(const Kernel& kernel) {
+  std::string text = "#include \"device/types.h\"\n";
+  for (const Constant& constant : kernel.constants) {
+    text += std::visit(Declaration{std::string(constant.name)}, constant.value);
+  }
+  return text + "#include \"" + std::string(kernel.file) + "\"\n";
+}
+
+std::vector<SourceFile> included_sources(std::string_view text) {
+  std::vector<SourceFile> found;
+  collect_includes(text, found);
+  return found;
+}
+
+}  // namespace chanwise
