@@ -1,0 +1,28 @@
+// Turns a Kernel into machine code with NVRTC. Needs neither a GPU nor a driver.
+#pragma once
+
+#include <string>
+
+#include "runtime/launch.h"
+
+namespace chanwise::cuda {
+
+/// Adds a place to look for NVRTC, ahead of the loader's path. It need not exist, and is not touched until a kernel is
+/// needed.
+void add_nvrtc_folder(std::string folder);
+
+struct Compiled {
+  std::string cubin;
+  int registers = 0;    // per thread
+  int stack_bytes = 0;  // per thread
+  int spill_bytes = 0;  // stores and loads together
+  double seconds = 0;
+};
+
+/// Compiles for `architecture` (90 for sm_90), without the disk cache.
+Compiled compile(const Kernel& kernel, int architecture);
+
+/// The cubin from the disk cache, or else compiled and stored there.
+std::string cached_cubin(const Kernel& kernel, int architecture);
+
+}  // namespace chanwise::cuda

@@ -1,0 +1,37 @@
+// Device memory and timing, for tests, benchmarks and arrays that no framework owns.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+namespace chanwise::cuda {
+
+/// Uninitialised bytes on one card. Transfers first wait for all work on the card, and are complete on return.
+class Memory {
+ public:
+  Memory(int device, std::size_t bytes);
+
+  /// Null if there are no bytes.
+  [[nodiscard]] void* data() const { return data_.get(); }
+  void upload(const void* host);
+  void download(void* host) const;
+
+ private:
+  struct Free {
+    int device;
+    void operator()(void* data) const;
+  };
+
+  std::size_t bytes_;
+  std::unique_ptr<void, Free> data_;
+};
+
+/// The median time per call over a few replays of a CUDA graph, so that the host's launch costs do not count.
+/// `enqueue` is called `calls` times, and puts one call's work on the stream that is being captured.
+double time_us(int device, int calls, const std::function<void(int call, void* stream)>& enqueue);
+
+/// Copies between device addresses. A null stream is the default stream of the thread's current context.
+void copy_async(void* to, const void* from, std::size_t bytes, void* stream);
+
+}  // namespace chanwise::cuda

@@ -1,0 +1,31 @@
+#include "runtime/log.h"
+
+#include <cstdio>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "runtime/environment.h"
+
+namespace chanwise {
+namespace {
+
+// One write per line keeps the lines of different threads and processes apart.
+void print(std::string_view line) { std::fputs(("chanwise: " + std::string(line) + '\n').c_str(), stderr); }
+
+}  // namespace
+
+bool log_enabled() { return environment("CHANWISE_LOG").value_or("0") != "0"; }
+
+void log(std::string_view line) {
+  if (log_enabled()) print(line);
+}
+
+void warn_once(std::string_view line) {
+  static std::mutex mutex;
+  static std::set<std::string> printed;
+  const std::scoped_lock lock(mutex);
+  if (printed.emplace(line).second) print("warning: " + std::string(line));
+}
+
+}  // namespace chanwise
