@@ -15,6 +15,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
+include(cmake/headers.cmake)
+
 # Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
 # their planners.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
@@ -31,6 +33,7 @@ add_custom_command(
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
 target_include_directories(chanwise PUBLIC include src)
+target_include_directories(chanwise SYSTEM PUBLIC ${CUDA_INCLUDE_DIR} ${NVRTC_INCLUDE_DIR})
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -40,4 +43,8 @@ endif()
 if(CHANWISE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/bench/sweep.cpp)
+    add_executable(chanwise_sweep bench/sweep.cpp)
+    target_link_libraries(chanwise_sweep PRIVATE chanwise)
+  endif()
 endif()

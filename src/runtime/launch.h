@@ -46,7 +46,8 @@ struct Launch {
 };
 
 template <class Parameters>
-requires std::is_trivially_copyable_v<Parameters> std::vector<std::byte> bytes_of(const Parameters& parameters) {
+  requires std::is_trivially_copyable_v<Parameters>
+std::vector<std::byte> bytes_of(const Parameters& parameters) {
   std::vector<std::byte> bytes(sizeof parameters);
   std::memcpy(bytes.data(), &parameters, sizeof parameters);
   return bytes;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
+#include "runtime/kernel_cache.h"
 #include "runtime/launch.h"
 
 namespace chanwise::cuda {
@@ -22,7 +24,10 @@ struct Compiled {
 /// Compiles for `architecture` (90 for sm_90), without the disk cache.
 Compiled compile(const Kernel& kernel, int architecture);
 
+/// The same for a text that is not embedded, though it may include embedded files.
+Compiled compile_source(const std::string& source, std::string_view entry, int architecture);
+
 /// The cubin from the disk cache, or else compiled and stored there.
-std::string cached_cubin(const Kernel& kernel, int architecture);
+std::string cached_cubin(const Kernel& kernel, int architecture, KernelCache& cache = user_kernel_cache());
 
 }  // namespace chanwise::cuda

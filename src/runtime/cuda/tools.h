@@ -5,6 +5,8 @@
 #include <functional>
 #include <memory>
 
+struct CUctx_st;  // what a CUcontext points to
+
 namespace chanwise::cuda {
 
 /// Uninitialised bytes on one card. Transfers first wait for all work on the card, and are complete on return.
@@ -19,7 +21,7 @@ class Memory {
 
  private:
   struct Free {
-    int device;
+    CUctx_st* context;
     void operator()(void* data) const;
   };
 
@@ -31,7 +33,7 @@ class Memory {
 /// `enqueue` is called `calls` times, and puts one call's work on the stream that is being captured.
 double time_us(int device, int calls, const std::function<void(int call, void* stream)>& enqueue);
 
-/// Copies between device addresses. A null stream is the default stream of the thread's current context.
+/// Copies between device addresses. A null stream is the default one of the card that holds `to`.
 void copy_async(void* to, const void* from, std::size_t bytes, void* stream);
 
 }  // namespace chanwise::cuda

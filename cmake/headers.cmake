@@ -1,0 +1,26 @@
+# Finds the third-party headers, in the wheels of the Python environment or else in a CUDA toolkit.
+# Sets CUDA_INCLUDE_DIR and NVRTC_INCLUDE_DIR and, for the extension, DLPACK_INCLUDE_DIR.
+
+find_package(Python COMPONENTS Interpreter)
+if(Python_FOUND)
+  # Not Python_SITELIB: pip puts the build requirements in a folder of their own.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+                  OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+endif()
+
+function(find_header variable header package)
+  find_path(${variable} ${header}
+            HINTS ${python_path}
+            PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
+            PATH_SUFFIXES ${ARGN})
+  if(NOT ${variable})
+    message(FATAL_ERROR "${header} was not found. Run `pip install ${package}`, and name that environment's "
+                        "interpreter with -DPython_EXECUTABLE=PATH; or name the header's folder with -D${variable}=PATH.")
+  endif()
+endfunction()
+
+find_header(CUDA_INCLUDE_DIR cuda.h nvidia-cuda-runtime nvidia/cu13/include nvidia/cuda_runtime/include include)
+find_header(NVRTC_INCLUDE_DIR nvrtc.h nvidia-cuda-nvrtc nvidia/cu13/include nvidia/cuda_nvrtc/include include)
+if(CHANWISE_PYTHON)
+  find_header(DLPACK_INCLUDE_DIR dlpack/dlpack.h apache-tvm-ffi tvm_ffi/include)
+endif()

@@ -1,0 +1,52 @@
+// Counts and describes the cards. Neither creates a context, which would take hundreds of megabytes on the card.
+#include <array>
+
+#include "chanwise/error.h"
+#include "runtime/cuda/context.h"
+#include "runtime/cuda/runtime.h"
+#include "runtime/once_map.h"
+
+namespace chanwise::cuda {
+namespace {
+
+Gpu query(CUdevice device) {
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    driver().get_device_attribute(&value, which, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  driver().get_device_name(name.data(), name.size() - 1, device);
+
+  // Clocks are given in kilohertz, and memory transfers on both edges of its clock.
+  const double transfers_per_us = 2 * (attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3);
+  return {
+      .name = name.data(),
+      .architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                      attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+      .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+      .shared_bytes_per_multiprocessor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+      .cycles_per_us = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1e3,
+      .bytes_per_us = transfers_per_us * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
+  };
+}
+
+}  // namespace
+
+int device_count() {
+  try {
+    int count = 0;
+    driver().count_devices(&count);
+    return count;
+  } catch (const DeviceError&) {
+    return 0;  // Whoever goes on to ask for a card is told why there is none.
+  }
+}
+
+const Gpu& describe(int device) {
+  static OnceMap<int, Gpu> gpus;
+  return gpus.get(device, [&] { return query(device_handle(device)); });
+}
+
+}  // namespace chanwise::cuda

@@ -1,0 +1,90 @@
+// Finds NVRTC. A machine often has several copies, from frameworks' wheels and from toolkits, and not all will do.
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "chanwise/error.h"
+#include "runtime/cuda/compiler.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/environment.h"
+#include "runtime/once_map.h"
+
+namespace chanwise::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int oldest_major = 12;
+constexpr int newest_major = 13;
+
+struct AddedFolders {
+  std::mutex mutex;
+  std::vector<fs::path> folders;
+};
+
+AddedFolders& added() {
+  static AddedFolders instance;
+  return instance;
+}
+
+struct Place {
+  fs::path folder;  // empty for a search by bare name
+  SharedLibrary (*open)(const std::string&) = SharedLibrary::load;
+};
+
+std::vector<Place> places() {
+  std::vector<Place> places{{.open = SharedLibrary::loaded}};
+  {
+    const std::scoped_lock lock(added().mutex);
+    for (const fs::path& folder : added().folders) places.push_back({.folder = folder});
+  }
+  places.emplace_back();  // the loader's path
+  for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
+    if (!toolkit) continue;
+    places.push_back({.folder = fs::path(*toolkit) / "lib64"});
+    places.push_back({.folder = fs::path(*toolkit) / "lib"});
+  }
+  return places;
+}
+
+std::string remedy(int architecture, int usable_major) {
+  if (architecture < 50) return "This card is too old for CUDA 12 and chanwise.";
+  const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\"";
+  if (architecture < 75) return "NVRTC 13 has dropped this card. " + install_12;
+  if (usable_major < 13) return "The driver is too old for NVRTC 13. " + install_12;
+  return "Install it with pip install \"chanwise[cuda]\", or set CUDA_HOME to a CUDA toolkit that knows this card.";
+}
+
+Nvrtc search(int architecture) {
+  // A driver loads code from any release of its own major version, but from none of the next.
+  const int usable_major = std::min(newest_major, driver_major_version().value_or(newest_major));
+  std::string passed_over;
+  for (const Place& place : places()) {
+    for (int major = usable_major; major >= oldest_major; --major) {
+      SharedLibrary library = place.open(place.folder / ("libnvrtc.so." + std::to_string(major)));
+      if (!library) continue;
+      Nvrtc nvrtc(std::move(library));
+      if (nvrtc.knows(architecture)) return nvrtc;
+      passed_over = " (version " + nvrtc.version() + " at " + nvrtc.path().string() + " does not know it)";
+    }
+  }
+  throw DeviceError("no NVRTC, NVIDIA's run-time compiler, was found for sm_" + std::to_string(architecture) +
+                    passed_over + ". " + remedy(architecture, usable_major));
+}
+
+}  // namespace
+
+void add_nvrtc_folder(std::string folder) {
+  const std::scoped_lock lock(added().mutex);
+  added().folders.emplace_back(std::move(folder));
+}
+
+const Nvrtc& nvrtc_for(int architecture) {
+  // Never destroyed: that would unload NVRTC under a thread that is still compiling when the process exits.
+  static auto& found = *new OnceMap<int, Nvrtc>;
+  return found.get(architecture, [&] { return search(architecture); });
+}
+
+}  // namespace chanwise::cuda

@@ -1,0 +1,159 @@
+#include "runtime/kernel_cache.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <fstream>
+#include <functional>
+#include <memory>
+#include <random>
+#include <system_error>
+#include <vector>
+
+#include "runtime/environment.h"
+#include "runtime/log.h"
+
+namespace chanwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Opens every entry. Change the number when the format changes.
+constexpr std::string_view format = "chanwise-kernel 1";
+constexpr std::string_view extension = ".kernel";
+
+/// 128-bit FNV-1a, in hexadecimal. It guards against accidents, not against someone who can write to the folder.
+std::string digest(std::string_view bytes) {
+  using Hash = unsigned __int128;
+  constexpr Hash prime = (Hash{1} << 88) + 0x13b;
+  Hash hash = (Hash{0x6c62272e07bb0142} << 64) + 0x62b821756295c58d;
+  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * prime;
+
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string text;
+  for (int shift = 124; shift >= 0; shift -= 4) text += digits[static_cast<std::size_t>(hash >> shift) % 16];
+  return text;
+}
+
+/// The format is part of the name, so that releases with different ones do not keep replacing each other's entries.
+std::string file_name(std::string_view key) { return digest(std::string(format).append(key)).append(extension); }
+
+std::string header(const std::string& name, std::string_view binary) {
+  return std::string(format) + ' ' + name + ' ' + std::to_string(binary.size()) + ' ' + digest(binary) + '\n';
+}
+
+/// Empty unless `path` is a readable, regular file of at most `limit_bytes`.
+std::string read_file(const fs::path& path, std::uintmax_t limit_bytes) {
+  std::error_code error;
+  const std::uintmax_t size = fs::file_size(path, error);
+  if (error || size > limit_bytes) return {};
+  std::string bytes(size, '\0');
+  if (!std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes))) return {};
+  return bytes;
+}
+
+/// Returns once the bytes are on the disk.
+std::error_code write_new_file(const fs::path& path, std::string_view bytes) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "wxe"), std::fclose);
+  const bool written = file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+                       std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
+  return {written ? 0 : errno, std::generic_category()};
+}
+
+std::error_code publish(const fs::path& path, std::string_view bytes) {
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  if (error) return error;
+
+  // A process id would not be unique among the machines and containers that share a folder.
+  std::random_device random;
+  const fs::path temporary =
+      path.string() + '.' + std::to_string(std::uniform_int_distribution<std::uint64_t>()(random));
+  error = write_new_file(temporary, bytes);
+  if (!error) fs::rename(temporary, path, error);
+  if (error) unlink(temporary.c_str());
+  return error;
+}
+
+void warn_not_stored(const std::string& reason) {
+  warn_once("cannot store compiled kernels (" + reason +
+            "), so each process compiles its own. Set CHANWISE_CACHE_DIR to a writable folder.");
+}
+
+}  // namespace
+
+fs::path cache_folder() {
+  if (const auto folder = environment("CHANWISE_CACHE_DIR")) return *folder;
+  // The XDG specification says to ignore a relative path.
+  if (const fs::path base = environment("XDG_CACHE_HOME").value_or(""); base.is_absolute()) return base / "chanwise";
+  if (const auto home = environment("HOME")) return fs::path(*home) / ".cache" / "chanwise";
+  return {};
+}
+
+KernelCache::KernelCache(const fs::path& folder, std::uintmax_t limit_bytes)
+    : folder_(folder.empty() ? folder : folder / "kernels"), limit_bytes_(limit_bytes) {}
+
+std::optional<std::string> KernelCache::find(std::string_view key) const {
+  if (folder_.empty()) return std::nullopt;
+  const std::string name = file_name(key);
+  const std::string entry = read_file(folder_ / name, limit_bytes_);
+  std::string binary = entry.substr(entry.find('\n') + 1);
+  if (entry != header(name, binary) + binary) return std::nullopt;
+
+  // Marks it as used. That fails in a read-only cache, from which nothing is dropped either.
+  std::error_code ignored;
+  fs::last_write_time(folder_ / name, fs::file_time_type::clock::now(), ignored);
+  return binary;
+}
+
+void KernelCache::store(std::string_view key, std::string_view binary) {
+  if (folder_.empty()) {
+    warn_not_stored("HOME is not set");
+    return;
+  }
+  const std::string name = file_name(key);
+  const std::string entry = header(name, binary).append(binary);
+  if (const std::error_code error = publish(folder_ / name, entry)) {
+    warn_not_stored(folder_.string() + ": " + error.message());
+    return;
+  }
+
+  // Listing a full cache over a network takes longer than a compile, so do it only at the first store, and then
+  // whenever another sixteenth of the limit has been stored.
+  const std::uintmax_t interval = limit_bytes_ / 16 + 1;
+  const std::uintmax_t before = stored_bytes_.fetch_add(entry.size());
+  if (before == 0 || before % interval + entry.size() >= interval) drop_least_recently_used();
+}
+
+void KernelCache::drop_least_recently_used() const {
+  struct File {
+    fs::path path;
+    fs::file_time_type used;
+    std::uintmax_t bytes;
+  };
+  std::vector<File> files;
+  std::error_code error;
+  for (fs::directory_iterator at(folder_, error), end; !error && at != end; at.increment(error)) {
+    // This includes the temporaries of killed writers, which thus age out like any unused entry.
+    if (at->path().filename().string().find(extension) == std::string::npos) continue;
+    std::error_code gone;
+    const File file{.path = at->path(), .used = at->last_write_time(gone), .bytes = at->file_size(gone)};
+    if (!gone) files.push_back(file);
+  }
+
+  std::ranges::sort(files, std::greater(), &File::used);
+  std::uintmax_t total_bytes = 0;
+  for (const File& file : files) {
+    total_bytes += file.bytes;
+    if (total_bytes > limit_bytes_) unlink(file.path.c_str());
+  }
+}
+
+KernelCache& user_kernel_cache() {
+  static KernelCache cache(cache_folder());
+  return cache;
+}
+
+}  // namespace chanwise
