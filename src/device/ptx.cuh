@@ -27,8 +27,6 @@ __device__ inline int first_lane(int value) { return __shfl_sync(~0U, value, 0);
 
 // Numbers.
 
-__device__ inline u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
-
 __device__ inline double widen(double value) { return value; }
 __device__ inline float widen(float value) { return value; }
 __device__ inline float widen(BFloat16 value) { return __uint_as_float(u32{value.bits} << 16); }

@@ -1,6 +1,13 @@
 // The types that planners and kernels share. NVRTC has no standard library, so this file includes nothing.
 #pragma once
 
+// Marks a function that a planner and its kernel both call.
+#ifdef __CUDACC__
+#define CHANWISE_SHARED __host__ __device__
+#else
+#define CHANWISE_SHARED
+#endif
+
 namespace chanwise {
 
 using u16 = unsigned short;

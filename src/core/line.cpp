@@ -1,0 +1,102 @@
+#include "core/line.h"
+
+#include <charconv>
+#include <sstream>
+#include <utility>
+
+#include "chanwise/error.h"
+#include "core/view.h"
+
+namespace chanwise {
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t end = text.find(separator); end != std::string_view::npos; end = text.find(separator)) {
+    parts.push_back(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+void Word::fail(std::string_view cause) const {
+  throw InvalidArgument("'" + key + "=" + value + "': " + std::string(cause));
+}
+
+Dims Word::integers(std::string_view text, char separator) const {
+  Dims values;
+  for (const std::string_view part : split(text, separator)) {
+    std::int64_t number = 0;
+    const auto [end, error] = std::from_chars(part.data(), part.data() + part.size(), number);
+    if (error == std::errc::result_out_of_range) fail("the number is too large");
+    if (error != std::errc{} || end != part.data() + part.size()) {
+      fail("'" + std::string(part) + "' is not a whole number");
+    }
+    if (values.size() == Dims::capacity) fail("too many numbers");
+    values.push_back(number);
+  }
+  return values;
+}
+
+std::int64_t Word::integer() const {
+  const Dims values = integers();
+  if (values.size() != 1) fail("expected one number");
+  return values[0];
+}
+
+std::size_t Word::index_in(Names names) const {
+  if (const auto found = std::ranges::find(names, value); found != names.end()) return found - names.begin();
+  std::string expected = "expected one of:";
+  for (const std::string_view name : names) expected.append(" ").append(name);
+  fail(expected);
+}
+
+Line::Line(std::string_view text) {
+  std::string lowered(text);
+  for (char& letter : lowered) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  std::istringstream stream(lowered);
+  if (!(stream >> operator_name_)) throw InvalidArgument("the problem line is empty");
+  for (std::string item; stream >> item;) {
+    const std::size_t equals = item.find('=');
+    if (equals == std::string::npos) throw InvalidArgument("'" + item + "': expected key=value, with no spaces");
+    Word word{.key = item.substr(0, equals), .value = item.substr(equals + 1)};
+    if (std::ranges::count(words_, word.key, &Word::key) > 0) word.fail("the key is given twice");
+    words_.push_back(std::move(word));
+  }
+}
+
+std::optional<Word> Line::take(std::string_view key) {
+  const auto found = std::ranges::find(words_, key, &Word::key);
+  if (found == words_.end()) return std::nullopt;
+  Word word = std::move(*found);
+  words_.erase(found);
+  return word;
+}
+
+Word Line::take_required(std::string_view key) {
+  if (auto word = take(key)) return *word;
+  throw InvalidArgument("the problem line has no " + std::string(key) + "=");
+}
+
+View Line::take_view(std::string_view name, View usual) {
+  if (const auto word = take(std::string(name) + ".strides")) usual.strides = word->integers(',');
+  if (const auto word = take(std::string(name) + ".alignment")) {
+    if (word->integer() < 1 || word->integer() > max_alignment) word->fail("expected 1 to 16 bytes");
+    usual.alignment = static_cast<int>(word->integer());
+  }
+  return usual;
+}
+
+void Line::finish() const {
+  if (!words_.empty()) words_.front().fail("unknown key");
+}
+
+std::string view_words(std::string_view name, const View& view, const View& usual) {
+  const std::string prefix = " " + std::string(name);
+  std::string words;
+  if (view.strides != usual.strides) words += prefix + ".strides=" + join(view.strides, ',');
+  if (view.alignment != usual.alignment) words += prefix + ".alignment=" + std::to_string(view.alignment);
+  return words;
+}
+
+}  // namespace chanwise

@@ -1,0 +1,73 @@
+// A problem's text form: an operator's name, then key=value words.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "chanwise/tensor.h"
+
+namespace chanwise {
+
+using Names = std::span<const std::string_view>;
+
+inline constexpr std::array<std::string_view, 4> dtype_names{"float16", "bfloat16", "float32", "float64"};
+inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
+
+/// The name of an enumerator, given all its type's names in order.
+template <class Enum>
+std::string name_of(Enum value, Names names) {
+  const auto index = static_cast<std::size_t>(value);
+  return std::string(index < names.size() ? names[index] : "?");
+}
+
+/// One key=value word. Its errors quote it.
+struct Word {
+  std::string key;
+  std::string value;
+
+  [[noreturn]] void fail(std::string_view cause) const;
+
+  /// `text`, a part of the value, as integers between separators.
+  [[nodiscard]] Dims integers(std::string_view text, char separator) const;
+  [[nodiscard]] Dims integers(char separator = 'x') const { return integers(value, separator); }
+  [[nodiscard]] std::int64_t integer() const;
+
+  template <class Enum>
+  [[nodiscard]] Enum one_of(Names names) const {
+    return static_cast<Enum>(index_in(names));
+  }
+
+ private:
+  [[nodiscard]] std::size_t index_in(Names names) const;
+};
+
+/// The words of a line, in any order and letter case, which a parser takes out one by one.
+class Line {
+ public:
+  explicit Line(std::string_view text);
+
+  [[nodiscard]] const std::string& operator_name() const { return operator_name_; }
+  std::optional<Word> take(std::string_view key);
+  Word take_required(std::string_view key);
+
+  /// `usual` with the changes that the words NAME.strides and NAME.alignment make.
+  View take_view(std::string_view name, View usual);
+
+  /// Throws if a word was never taken.
+  void finish() const;
+
+ private:
+  std::string operator_name_;
+  std::vector<Word> words_;
+};
+
+/// The words that `Line::take_view` needs to turn `usual` into `view`, each after a space.
+std::string view_words(std::string_view name, const View& view, const View& usual);
+
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+}  // namespace chanwise

@@ -1,0 +1,66 @@
+#include "core/window.h"
+
+#include <algorithm>
+#include <string>
+
+#include "chanwise/error.h"
+#include "core/checked.h"
+#include "core/view.h"
+
+namespace chanwise {
+namespace {
+
+Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const char* name) {
+  const auto fail = [&](const std::string& cause) {
+    throw InvalidArgument(name + (" (" + join(given, ',') + ") ") + cause);
+  };
+  if (given.size() > 1 && given.size() != rank) {
+    fail("needs one value, or one for each of the " + std::to_string(rank) + " spatial axes");
+  }
+  Dims values;
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    values.push_back(given.empty() ? least : given[std::min(axis, given.size() - 1)]);
+    if (values[axis] < least) fail("must be at least " + std::to_string(least));
+    if (values[axis] > size_limit) fail("is too large");
+  }
+  return values;
+}
+
+}  // namespace
+
+Window expanded(const Window& window, std::size_t rank) {
+  return {.stride = per_axis(window.stride, rank, 1, "stride"),
+          .dilation = per_axis(window.dilation, rank, 1, "dilation"),
+          .pad_before = per_axis(window.pad_before, rank, 0, "padding"),
+          .pad_after = per_axis(window.pad_after, rank, 0, "padding")};
+}
+
+std::int64_t span_of(std::int64_t taps, std::int64_t dilation) {
+  if (taps < 1) throw InvalidArgument("weight must have at least one tap on every spatial axis");
+  return checked_multiply_add(taps - 1, dilation, 1, "the dilated filter");
+}
+
+Axis axis_of(const Window& window, std::size_t axis, std::int64_t input, std::int64_t taps) {
+  const std::int64_t span = span_of(taps, window.dilation[axis]);
+  const std::int64_t padded =
+      checked_multiply_add(input, 1, window.pad_before[axis] + window.pad_after[axis], "the padded input");
+  if (padded < span) {
+    throw InvalidArgument("on spatial axis " + std::to_string(axis) + " the filter spans " + std::to_string(span) +
+                          " elements, but the input with its padding only " + std::to_string(padded));
+  }
+  return {.input = input,
+          .output = (padded - span) / window.stride[axis] + 1,
+          .taps = taps,
+          .stride = window.stride[axis],
+          .dilation = window.dilation[axis],
+          .pad = window.pad_before[axis]};
+}
+
+Range outputs_inside(const Axis& axis, std::int64_t tap) {
+  const std::int64_t shift = axis.pad - tap * axis.dilation;
+  const std::int64_t begin = std::max<std::int64_t>(ceil_div(shift, axis.stride), 0);
+  const std::int64_t end = std::min<std::int64_t>(ceil_div(axis.input + shift, axis.stride), axis.output);
+  return {.begin = begin, .end = std::max(begin, end)};
+}
+
+}  // namespace chanwise

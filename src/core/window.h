@@ -1,0 +1,28 @@
+// The geometry of a sliding window.
+#pragma once
+
+#include <cstdint>
+
+#include "chanwise/depthwise.h"
+#include "device/axis.h"
+
+namespace chanwise {
+
+/// `window` with one value per axis in every field. Throws if a field has the wrong length or a value is out of range.
+Window expanded(const Window& window, std::size_t rank);
+
+/// One axis of an expanded window. Throws if the filter is empty or does not fit in the padded input.
+Axis axis_of(const Window& window, std::size_t axis, std::int64_t input, std::int64_t taps);
+
+/// The distance from a filter's first tap to just past its last.
+std::int64_t span_of(std::int64_t taps, std::int64_t dilation);
+
+struct Range {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// The outputs for which `tap` meets the input rather than the padding. `end` is never below `begin`.
+Range outputs_inside(const Axis& axis, std::int64_t tap);
+
+}  // namespace chanwise

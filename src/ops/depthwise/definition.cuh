@@ -1,0 +1,90 @@
+// One result from the definition, read straight from global memory. Coordinates have type Index; offsets are 64-bit.
+#pragma once
+
+#include "device/arithmetic.h"
+#include "device/ptx.cuh"
+#include "ops/depthwise/geometry_parameters.h"
+
+namespace chanwise::depthwise {
+
+using Sum = decltype(widen(Element{}));
+
+template <class Index>
+struct Position {
+  Index image;
+  Index channel;
+  Index spatial[3];
+};
+
+template <class Index>
+__device__ inline i64 offset_of(const Strides& strides, const Position<Index>& at) {
+  return at.image * strides.image + at.channel * strides.channel + at.spatial[0] * strides.spatial[0] +
+         at.spatial[1] * strides.spatial[1] + at.spatial[2] * strides.spatial[2];
+}
+
+/// Whether this output and tap meet an element of the input, and if so which.
+template <class Index>
+__device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& input) {
+  input =
+      output * static_cast<Index>(axis.stride) - static_cast<Index>(axis.pad) + tap * static_cast<Index>(axis.dilation);
+  if (input < 0) return false;
+  if (const auto spread = static_cast<Index>(axis.spread); spread != 1) {
+    if (input % spread != 0) return false;
+    input /= spread;
+  }
+  return input < static_cast<Index>(axis.input);
+}
+
+/// The output at `at`, without bias.
+template <class Index>
+__device__ inline Sum filter_at(const Geometry& geometry, const Element* input, const Element* weight,
+                                const Position<Index>& at) {
+  const Axis* axes = geometry.axes;
+  const auto summands = static_cast<Index>(geometry.summands);
+  Position<Index> tap{};
+  Position<Index> source{.image = at.image};
+  Sum sum = 0;
+#pragma unroll 1
+  for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
+    source.channel = tap.channel / static_cast<Index>(geometry.multiplier);
+#pragma unroll 1
+    for (tap.spatial[0] = 0; tap.spatial[0] < axes[0].taps; ++tap.spatial[0]) {
+      if (!meets(axes[0], at.spatial[0], tap.spatial[0], source.spatial[0])) continue;
+#pragma unroll 1
+      for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
+        if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
+        if (sum != sum) return sum;  // a NaN is final
+#pragma unroll 1
+        for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; ++tap.spatial[2]) {
+          if (!meets(axes[2], at.spatial[2], tap.spatial[2], source.spatial[2])) continue;
+          sum += widen(load_global(input + offset_of(geometry.input, source))) *
+                 widen(load_global(weight + geometry.first_tap + offset_of(geometry.weight, tap)));
+        }
+      }
+    }
+  }
+  return sum;
+}
+
+/// What the output at `at` adds to the gradient of `tap`.
+template <class Index>
+__device__ inline Sum tap_gradient_at(const Geometry& geometry, const Element* input, const Element* gradient,
+                                      const Index (&tap)[3], const Position<Index>& at) {
+  Position<Index> source{.image = at.image, .channel = at.channel / static_cast<Index>(geometry.multiplier)};
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    if (!meets(geometry.axes[axis], at.spatial[axis], tap[axis], source.spatial[axis])) return 0;
+  }
+  return widen(load_global(input + offset_of(geometry.input, source))) *
+         widen(load_global(gradient + offset_of(geometry.output, at)));
+}
+
+/// Divides `number` in place and returns the remainder.
+template <class Index>
+__device__ inline Index take_from(Index& number, i64 divisor) {
+  const Index remainder = number % static_cast<Index>(divisor);
+  number /= static_cast<Index>(divisor);
+  return remainder;
+}
+
+}  // namespace chanwise::depthwise

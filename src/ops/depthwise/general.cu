@@ -1,0 +1,85 @@
+// Every pass from the definition, for any valid problem.
+// Tiles:  filtering: thread = one output. Weight gradient: block = one part of the sum of one tap or bias.
+// Limits: none. WIDE_INDICES is set where a coordinate or a count needs more than 31 bits.
+#include "ops/depthwise/general_parameters.h"
+#include "ops/depthwise/partial_sums.cuh"
+
+namespace chanwise::depthwise {
+
+template <bool Wide>
+struct IndexType {
+  using Type = int;
+};
+template <>
+struct IndexType<true> {
+  using Type = i64;
+};
+using Index = IndexType<WIDE_INDICES>::Type;
+
+__device__ inline void take_spatial(const Geometry& geometry, Index& index, Position<Index>& at) {
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) at.spatial[axis] = take_from(index, geometry.axes[axis].output);
+}
+
+extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
+                                          const Element* weight, Element* output, const Element* bias) {
+  const Geometry& geometry = p.geometry;
+  const i64 threads = i64{block_count()} * general_threads;
+  for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
+    auto index = static_cast<Index>(next);
+    Position<Index> at{};
+    if (p.channels_last) at.channel = take_from(index, p.output_channels);
+    take_spatial(geometry, index, at);
+    if (!p.channels_last) at.channel = take_from(index, p.output_channels);
+    at.image = index;
+    Sum sum = filter_at(geometry, input, weight, at);
+    if (p.has_bias) sum += widen(load_global(bias + at.channel * geometry.bias_stride));
+    store_global(output + offset_of(geometry.output, at), narrow<Element>(sum));
+  }
+}
+
+// The sum of all threads' values, in thread 0.
+__device__ inline Sum block_sum(Sum value) {
+  for (int mask = 16; mask > 0; mask /= 2) value += exchange_lanes(value, mask);
+  sync_block();
+  if (thread_index() % 32 == 0) store_shared(thread_index() / 32 * sizeof(Sum), value);
+  sync_block();
+  if (thread_index() == 0) {
+    for (int warp = 1; warp < general_threads / 32; ++warp) value += load_shared<Sum>(warp * sizeof(Sum));
+  }
+  return value;
+}
+
+extern "C" __global__ void general_weight_gradient(const __grid_constant__ GeneralGradient p, const Element* input,
+                                                   const Element* gradient, Element* weight, Element* bias,
+                                                   Sum* partial) {
+  const PartialSums& sums = p.sums;
+  const Geometry& geometry = sums.geometry;
+  for (i64 job = block_index(); job < sums.parts * sums.filters * sums.results; job += block_count()) {
+    auto rest = static_cast<Index>(job);
+    const Index result = take_from(rest, sums.results);
+    const Index filter = take_from(rest, sums.filters);
+    const auto part = static_cast<int>(rest);
+    Index tap[3];
+    tap_of(geometry, result, tap);
+
+    // Sums of short runs keep the rounding error small however many terms a thread has.
+    constexpr int run = 256;
+    const i64 step = i64{sums.parts} * general_threads;
+    Sum total = 0;
+    for (i64 next = i64{part} * general_threads + thread_index(); next < p.positions;) {
+      Sum sum = 0;
+      for (int term = 0; term < run && next < p.positions; ++term, next += step) {
+        Position<Index> at{.image = static_cast<Index>(next), .channel = filter};
+        take_spatial(geometry, at.image, at);
+        sum += result < sums.taps ? tap_gradient_at(geometry, input, gradient, tap, at)
+                                  : widen(load_global(gradient + offset_of(geometry.output, at)));
+      }
+      total += sum;
+    }
+    total = block_sum(total);
+    if (thread_index() == 0) store_part(sums, {weight, bias, partial}, part, filter, result, total);
+  }
+}
+
+}  // namespace chanwise::depthwise

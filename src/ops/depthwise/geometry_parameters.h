@@ -1,0 +1,29 @@
+// A depthwise problem in the one form that planners and kernels work on: three spatial axes, of which a problem of
+// lower rank leaves the first at size 1, and a filter that true convolution has mirrored by its strides.
+#pragma once
+
+#include "device/axis.h"
+
+namespace chanwise::depthwise {
+
+/// In elements. That of an axis of size 1 is 0.
+struct Strides {
+  i64 image = 0;
+  i64 channel = 0;
+  i64 spatial[3] = {};
+};
+
+struct Geometry {
+  i64 images = 0;
+  i64 channels = 0;    // of the input
+  i64 multiplier = 1;  // output channels per input channel
+  i64 summands = 1;    // input channels per output channel: the multiplier, in an input gradient
+  Axis axes[3];
+  Strides input;
+  Strides weight;
+  Strides output;
+  i64 first_tap = 0;  // the offset in `weight` of tap (0, 0, 0)
+  i64 bias_stride = 0;
+};
+
+}  // namespace chanwise::depthwise

@@ -1,0 +1,114 @@
+// The text form of a depthwise problem. docs/depthwise.md lists its keys.
+#include <algorithm>
+#include <array>
+
+#include "core/checked.h"
+#include "core/window.h"
+#include "ops/depthwise/problem.h"
+
+namespace chanwise {
+namespace {
+
+constexpr std::array<std::string_view, 3> pass_names{"forward", "grad_input", "grad_weight"};
+constexpr std::array<std::string_view, 2> mode_names{"correlation", "convolution"};
+constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
+
+// One item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
+std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
+  const bool equal = std::ranges::count(items, items[0]) == std::ssize(items);
+  if (equal && items[0] == usual) return "";
+  std::string word = " " + std::string(key) + "=" + items[0];
+  for (std::size_t axis = 1; axis < items.size() && !equal; ++axis) word += "x" + items[axis];
+  return word;
+}
+
+std::string window_words(const Window& window) {
+  std::vector<std::string> strides;
+  std::vector<std::string> dilations;
+  std::vector<std::string> pads;
+  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
+    strides.push_back(std::to_string(window.stride[axis]));
+    dilations.push_back(std::to_string(window.dilation[axis]));
+    const std::int64_t before = window.pad_before[axis];
+    const std::int64_t after = window.pad_after[axis];
+    pads.push_back(before == after ? std::to_string(before) : join({before, after}, ':'));
+  }
+  return per_axis_word("stride", strides, "1") + per_axis_word("dilation", dilations, "1") +
+         per_axis_word("padding", pads, "0");
+}
+
+Window take_window(Line& line, const Dims& input, const Dims& weight) {
+  Window window;
+  if (const auto word = line.take("stride")) window.stride = word->integers();
+  if (const auto word = line.take("dilation")) window.dilation = word->integers();
+  if (const auto word = line.take("padding"); word && word->value != "valid") {
+    if (word->value == "same") return with_same_padding(input, weight, window);
+    for (const std::string_view item : split(word->value, 'x')) {
+      const Dims ends = word->integers(item, ':');
+      if (ends.size() > 2) word->fail("expected before:after on each axis");
+      window.pad_before.push_back(ends[0]);
+      window.pad_after.push_back(ends[ends.size() - 1]);
+    }
+  }
+  return window;
+}
+
+template <class Enum>
+Enum take_choice(Line& line, std::string_view key, Names names, Enum usual) {
+  const auto word = line.take(key);
+  return word ? word->one_of<Enum>(names) : usual;
+}
+
+}  // namespace
+
+std::string line_of(const Depthwise& problem) {
+  const DType dtype = problem.input.dtype;
+  const Dims& input = problem.input.sizes;
+  const auto is_dense = [&](Layout layout) {
+    return problem.input.strides == View::dense(dtype, input, layout).strides;
+  };
+  const bool last = is_dense(Layout::channels_last) && !is_dense(Layout::channels_first);
+  const std::int64_t multiplier = depthwise::geometry_of(problem).multiplier;
+
+  std::string line = "depthwise";
+  if (problem.pass != Pass::forward) line += " pass=" + name_of(problem.pass, pass_names);
+  line += " input=" + join(input);
+  line += " filter=" + join(Dims(std::span(problem.weight.sizes).subspan(2)));
+  line += window_words(expanded(problem.window, input.size() - 2));
+  if (multiplier != 1) line += " multiplier=" + std::to_string(multiplier);
+  if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, mode_names);
+  if (problem.bias) line += " bias=yes";
+  line += " dtype=" + name_of(dtype, dtype_names);
+  if (last) line += " layout=last";
+  for (const Operand& operand : operands_of(problem)) {
+    const Layout layout = last && operand.view != &problem.weight ? Layout::channels_last : Layout::channels_first;
+    line += view_words(operand.name, *operand.view, View::dense(dtype, operand.view->sizes, layout));
+  }
+  return line;
+}
+
+Depthwise depthwise::parse(Line& line) {
+  const Dims input = line.take_required("input").integers();
+  const Word filter = line.take_required("filter");
+  const auto multiplier = line.take("multiplier");
+  if (multiplier && multiplier->integer() < 1) multiplier->fail("must be at least 1");
+  Dims weight{checked_multiply_add(input[1], multiplier ? multiplier->integer() : 1, 0, "multiplier"), 1};
+  if (filter.integers().size() + 2 != input.size()) filter.fail("needs one size for each spatial axis of the input");
+  for (const std::int64_t taps : filter.integers()) weight.push_back(taps);
+
+  const DType dtype = take_choice(line, "dtype", dtype_names, DType::float32);
+  const Layout layout = take_choice(line, "layout", layout_names, Layout::channels_first);
+  const Window window = take_window(line, input, weight);
+  const Dims output = depthwise_output_sizes(input, weight, window);
+  Depthwise problem{.pass = take_choice(line, "pass", pass_names, Pass::forward),
+                    .input = line.take_view("input", View::dense(dtype, input, layout)),
+                    .weight = line.take_view("weight", View::dense(dtype, weight)),
+                    .output = line.take_view("output", View::dense(dtype, output, layout)),
+                    .window = expanded(window, input.size() - 2),
+                    .mode = take_choice(line, "mode", mode_names, Mode::correlation)};
+  if (take_choice(line, "bias", flag_names, false))
+    problem.bias = line.take_view("bias", View::dense(dtype, {weight[0]}));
+  return problem;
+}
+
+}  // namespace chanwise

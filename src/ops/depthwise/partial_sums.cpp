@@ -1,0 +1,43 @@
+#include "ops/depthwise/partial_sums.h"
+
+#include <algorithm>
+
+#include "device/arithmetic.h"
+
+namespace chanwise::depthwise {
+namespace {
+
+// The library promises a workspace of at most the operands' size plus this.
+constexpr std::size_t workspace_allowance = std::size_t{16} << 20;
+
+std::size_t bytes_per_part(const PartialSums& sums, DType dtype) {
+  return sums.filters * sums.results * std::max(size_of(dtype), 4);
+}
+
+}  // namespace
+
+PartialSums partial_sums_of(const Depthwise& problem, const Geometry& geometry) {
+  const i64 taps = geometry.axes[0].taps * geometry.axes[1].taps * geometry.axes[2].taps;
+  return {
+      .geometry = geometry, .filters = problem.weight.sizes[0], .taps = taps, .results = taps + (problem.bias ? 1 : 0)};
+}
+
+int most_parts(const PartialSums& sums, DType dtype, const Request& request) {
+  const std::size_t room = std::min(request.workspace_limit, workspace_allowance);
+  return static_cast<int>(std::max<std::size_t>(room / std::max<std::size_t>(bytes_per_part(sums, dtype), 1), 1));
+}
+
+void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
+  if (sums.parts == 1) return;
+  constexpr int threads = 128;
+  schedule.workspace_bytes = sums.parts * bytes_per_part(sums, dtype);
+  schedule.launches.push_back({.kernel = {.file = "ops/depthwise/partial_sums.cu",
+                                          .entry = "add_partial_sums",
+                                          .constants = {{"Element", dtype}}},
+                               .blocks = static_cast<u32>(ceil_div(sums.filters * sums.results, threads)),
+                               .threads = threads,
+                               .parameters = bytes_of(sums),
+                               .pointers = {weight_slot, bias_slot, workspace_slot}});
+}
+
+}  // namespace chanwise::depthwise

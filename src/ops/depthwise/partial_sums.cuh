@@ -1,0 +1,43 @@
+// Where the kernels of a weight gradient put their sums.
+#pragma once
+
+#include "ops/depthwise/definition.cuh"
+#include "ops/depthwise/partial_sums_parameters.h"
+
+namespace chanwise::depthwise {
+
+struct Gradients {
+  Element* weight;
+  Element* bias;
+  Sum* partial;
+};
+
+template <class Index>
+__device__ inline void tap_of(const Geometry& geometry, Index result, Index (&tap)[3]) {
+  tap[2] = take_from(result, geometry.axes[2].taps);
+  tap[1] = take_from(result, geometry.axes[1].taps);
+  tap[0] = result;
+}
+
+template <class Index>
+__device__ inline void store_total(const PartialSums& sums, const Gradients& to, Index filter, Index result,
+                                   Sum total) {
+  const Geometry& geometry = sums.geometry;
+  Position<Index> tap{.channel = filter};
+  tap_of(geometry, result, tap.spatial);
+  store_global(result < sums.taps ? to.weight + geometry.first_tap + offset_of(geometry.weight, tap)
+                                  : to.bias + filter * geometry.bias_stride,
+               narrow<Element>(total));
+}
+
+template <class Index>
+__device__ inline void store_part(const PartialSums& sums, const Gradients& to, int part, Index filter, Index result,
+                                  Sum sum) {
+  if (sums.parts == 1) {
+    store_total(sums, to, filter, result, sum);
+  } else {
+    store_global(to.partial + (part * sums.filters + filter) * sums.results + result, sum);
+  }
+}
+
+}  // namespace chanwise::depthwise

@@ -1,0 +1,19 @@
+// The planner's side of a weight gradient that is summed in parts.
+#pragma once
+
+#include "ops/algorithm.h"
+#include "ops/depthwise/partial_sums_parameters.h"
+#include "ops/depthwise/problem.h"
+
+namespace chanwise::depthwise {
+
+/// With one part.
+PartialSums partial_sums_of(const Depthwise& problem, const Geometry& geometry);
+
+/// The most parts that the workspace has room for. One part needs none.
+int most_parts(const PartialSums& sums, DType dtype, const Request& request);
+
+/// Appends the launch that adds up the parts, and its workspace, if there are several.
+void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule);
+
+}  // namespace chanwise::depthwise

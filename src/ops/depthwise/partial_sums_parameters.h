@@ -1,0 +1,17 @@
+#pragma once
+
+#include "ops/depthwise/geometry_parameters.h"
+
+namespace chanwise::depthwise {
+
+/// A weight gradient is summed in `parts` independent parts. A filter's results are its taps in row-major order and
+/// then, if there is one, its bias. With several parts, the workspace holds sums[part][filter][result].
+struct PartialSums {
+  Geometry geometry;
+  i64 filters = 0;
+  i64 taps = 0;
+  i64 results = 0;
+  int parts = 1;
+};
+
+}  // namespace chanwise::depthwise

@@ -1,0 +1,43 @@
+// What the plan layer and the planners need to know about a depthwise problem.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "chanwise/depthwise.h"
+#include "core/line.h"
+#include "core/view.h"
+#include "ops/algorithm.h"
+#include "ops/depthwise/geometry_parameters.h"
+
+namespace chanwise {
+
+void validate(const Depthwise& problem);
+std::size_t hash_of(const Depthwise& problem);
+
+// These take a valid problem.
+std::vector<Operand> operands_of(const Depthwise& problem);
+std::string line_of(const Depthwise& problem);
+Work work_of(const Depthwise& problem);
+std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& problem);
+
+namespace depthwise {
+
+inline constexpr Slot input_slot = 0;
+inline constexpr Slot weight_slot = 1;
+inline constexpr Slot output_slot = 2;
+inline constexpr Slot bias_slot = 3;
+
+Depthwise parse(Line& line);
+Geometry geometry_of(const Depthwise& problem);
+
+/// The forward pass or the input gradient, stated as a forward pass so that one kernel computes both.
+struct Filtering {
+  Geometry geometry;
+  std::vector<Slot> pointers;  // input, weight, output, bias
+};
+Filtering filtering_of(const Depthwise& problem);
+
+}  // namespace depthwise
+}  // namespace chanwise
