@@ -1,7 +1,18 @@
 find_package(GTest REQUIRED)
 
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
+add_library(chanwise_emulator STATIC ${emulator_sources})
+target_include_directories(chanwise_emulator PUBLIC .)
+target_link_libraries(chanwise_emulator PUBLIC chanwise)
+# The kernels that it loads call back into the executable, which nothing else can interpose.
+target_link_options(chanwise_emulator INTERFACE -rdynamic)
+target_compile_options(chanwise_emulator PRIVATE -fno-semantic-interposition -ftls-model=initial-exec)
+set_property(
+  SOURCE emulator/compiler.cpp
+  PROPERTY COMPILE_DEFINITIONS CHANWISE_COMPILER="${CMAKE_CXX_COMPILER}" CHANWISE_ROOT="${PROJECT_SOURCE_DIR}"
+           CHANWISE_KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/emulated_kernels")
+
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
 add_executable(chanwise_tests ${test_sources})
-target_include_directories(chanwise_tests PRIVATE .)
-target_link_libraries(chanwise_tests PRIVATE chanwise GTest::gtest_main GTest::gmock)
+target_link_libraries(chanwise_tests PRIVATE chanwise_emulator GTest::gtest_main GTest::gmock)
 add_test(NAME chanwise_tests COMMAND chanwise_tests)

@@ -1,0 +1,111 @@
+// Schedules a block's threads. Warps take turns, each running to its next barrier; within a warp, lanes take turns,
+// each running to its next warp-wide instruction. A barrier and leaving the kernel are such instructions too, so
+// whatever would deadlock a GPU shows up as lanes that disagree.
+#pragma once
+
+#include <array>
+#include <exception>
+#include <functional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "emulator/fiber.h"
+#include "emulator/instructions.h"
+#include "emulator/memory.h"
+
+namespace chanwise::emulator {
+
+struct Thread {
+  struct Copy {
+    SharedMemory::Range destination;
+    int group;
+  };
+
+  int index = 0;
+  Context context = nullptr;
+  Site site{};               // of its latest instruction
+  std::vector<Copy> copies;  // in flight
+  int committed_groups = 0;
+
+  [[nodiscard]] int warp() const { return index / warp_size; }
+  [[nodiscard]] int lane() const { return index % warp_size; }
+  [[nodiscard]] Actor actor() const { return {static_cast<u16>(warp()), static_cast<u16>(lane())}; }
+};
+
+/// What each lane of a warp brings to an instruction.
+template <class Registers>
+class Lanes {
+ public:
+  explicit Lanes(void* const* registers) : registers_(registers) {}
+  Registers& operator[](int lane) const { return *static_cast<Registers*>(registers_[lane]); }
+
+ private:
+  void* const* registers_;
+};
+
+class Block {
+ public:
+  /// Every thread calls `kernel`.
+  Block(const Launch& launch, std::span<const Buffer> buffers, std::function<void()> kernel);
+
+  /// Runs block `index` of the launch to its end.
+  void run(u32 index);
+
+  // The rest is for the running thread.
+
+  static Block& current() { return *current_; }
+  /// Also notes the thread's place in the source.
+  static Block& at(Site site) {
+    current_->thread_->site = site;
+    return *current_;
+  }
+
+  [[nodiscard]] const Launch& launch() const { return launch_; }
+  [[nodiscard]] u32 index() const { return index_; }
+  Thread& thread() { return *thread_; }
+  GlobalMemory& global() { return global_; }
+  SharedMemory& shared() { return shared_; }
+
+  void sync_block();
+  void sync_warp();
+
+  /// Waits for all 32 lanes. The last to arrive calls `execute` for them all.
+  template <class Registers>
+  void together(std::string_view instruction, Registers& registers, void (*execute)(Lanes<Registers>)) {
+    registers_[thread_->lane()] = &registers;
+    if (arrive(instruction)) {
+      require_full_warp();
+      execute(Lanes<Registers>(registers_.data()));
+    }
+    run_next_lane();
+  }
+
+ private:
+  static void thread_main();
+
+  /// Whether this lane is the last of its warp to reach the instruction.
+  bool arrive(std::string_view instruction);
+  [[nodiscard]] bool is_last_lane() const;
+  void require_full_warp() const;
+  void run_next_lane();
+  /// Waits for the rest of the warp, which then gives up its turn.
+  void suspend_warp(std::string_view instruction);
+
+  static inline thread_local Block* current_ = nullptr;
+
+  const Launch& launch_;
+  std::function<void()> kernel_;
+  GlobalMemory global_;
+  SharedMemory shared_;
+  std::vector<Thread> threads_;
+
+  u32 index_ = 0;
+  Context scheduler_ = nullptr;
+  Thread* thread_ = nullptr;
+  std::string_view instruction_;  // at which the earlier lanes of the running warp wait
+  std::array<void*, warp_size> registers_{};
+  std::exception_ptr fault_;
+};
+
+}  // namespace chanwise::emulator

@@ -1,0 +1,13 @@
+// Builds kernels with the host compiler, through a cache in the build folder.
+#pragma once
+
+#include "emulator/entry.h"
+#include "runtime/launch.h"
+
+namespace chanwise::emulator {
+
+/// The kernel's files are read from disk, once per process. Its entry must be in namespace chanwise or the global one.
+/// Safe for several threads and processes at once.
+const Entry& load(const Kernel& kernel);
+
+}  // namespace chanwise::emulator

@@ -1,0 +1,12 @@
+// CUDA's keywords, for the host compiler.
+#pragma once
+
+#define __CUDA_ARCH__ 800
+
+#define __host__
+#define __device__
+#define __global__ inline  // so that only the entry in use is compiled
+#define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
+#define __grid_constant__
+#define __launch_bounds__(...)  // compiler.cpp reads them from the text

@@ -1,0 +1,59 @@
+#include "emulator/emulator.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "emulator/block.h"
+#include "emulator/compiler.h"
+
+namespace chanwise::emulator {
+namespace {
+
+constexpr int max_shared_bytes = 227 * 1024;  // sm_90's, the most of any card
+
+void check_launch(const Launch& launch, const Entry& entry) {
+  const auto require = [&](const char* what, i64 given, i64 least, i64 most) {
+    if (given >= least && given <= most) return;
+    const std::string range = std::to_string(least) + (least == most ? "" : " to " + std::to_string(most));
+    throw Fault(std::string(launch.kernel.entry) + ": invalid launch: " + std::to_string(given) + " " + what +
+                ", where the kernel takes " + range);
+  };
+  require("blocks", launch.blocks, 1, 0x7fffffff);
+  require("threads", launch.threads, 1, std::min(entry.max_threads, max_block_threads));
+  require("bytes of shared memory", launch.shared_bytes, 0, max_shared_bytes);
+  require("bytes of parameters", std::ssize(launch.parameters), entry.parameter_bytes, entry.parameter_bytes);
+  require("pointers", std::ssize(launch.pointers), entry.pointer_count, entry.pointer_count);
+}
+
+}  // namespace
+
+void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers) {
+  const Entry& entry = load(launch.kernel);
+  check_launch(launch, entry);
+  std::vector<void*> pointers;
+  for (const Slot slot : launch.pointers) pointers.push_back(slot == workspace_slot ? workspace : operands.at(slot));
+
+  Block block(launch, buffers, [&] { entry.call(launch.parameters.data(), pointers.data()); });
+  for (u32 index = 0; index < launch.blocks; ++index) block.run(index);
+}
+
+void precompile(std::span<const Kernel> kernels) {
+  std::atomic<std::size_t> next = 0;
+  std::vector<std::future<void>> workers(std::max(std::thread::hardware_concurrency(), 1U));
+  for (auto& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (auto at = next++; at < kernels.size(); at = next++) {
+        // A repeat would only make this worker wait for the one that compiles it.
+        const auto earlier = kernels.first(at);
+        if (std::ranges::find(earlier, kernels[at]) == earlier.end()) load(kernels[at]);
+      }
+    });
+  }
+  for (auto& worker : workers) worker.get();
+}
+
+}  // namespace chanwise::emulator

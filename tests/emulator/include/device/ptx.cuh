@@ -1,0 +1,116 @@
+// Stands in for src/device/ptx.cuh, which documents these functions. The added `site` lets a fault name its line.
+#pragma once
+
+#include "device/types.h"
+#include "emulator/instructions.h"
+
+namespace chanwise {
+
+// Threads.
+
+using emulator::block_count;
+using emulator::block_index;
+using emulator::thread_count;
+using emulator::thread_index;
+
+inline void sync_block(emulator::Site site = emulator::here()) { emulator::sync_block(site); }
+inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
+
+template <class T>
+T exchange_lanes(T value, int mask, emulator::Site site = emulator::here()) {
+  static_assert(sizeof value <= sizeof(u64));
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = emulator::shuffle(bits, (thread_index() ^ mask) & 31, site);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline int first_lane(int value, emulator::Site site = emulator::here()) {
+  return static_cast<int>(emulator::shuffle(value, 0, site));
+}
+
+// Numbers.
+
+inline u32 multiply_high(u32 a, u32 b) { return u64{a} * b >> 32; }
+
+inline double widen(double value) { return value; }
+inline float widen(float value) { return value; }
+inline float widen(BFloat16 value) { return emulator::decode(value); }
+inline float widen(Float16 value) { return emulator::decode(value); }
+
+template <class T>
+T narrow(decltype(widen(T{})) value) {
+  if constexpr (sizeof(T) == 2) {
+    return emulator::encode<T>(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+u32 narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+}
+
+// Global memory.
+
+template <class T>
+T load_global(const T* address, emulator::Site site = emulator::here()) {
+  T value;
+  emulator::read_global(&value, address, sizeof(T), alignof(T), site);
+  return value;
+}
+template <class T>
+void store_global(T* address, T value, emulator::Site site = emulator::here()) {
+  emulator::write_global(address, &value, sizeof(T), alignof(T), site);
+}
+
+// Shared memory.
+
+template <class T>
+T load_shared(int offset, emulator::Site site = emulator::here()) {
+  static_assert(alignof(T) >= 2, "races are tracked in 2-byte cells");
+  T value;
+  emulator::read_shared(&value, offset, sizeof(T), alignof(T), site);
+  return value;
+}
+template <class T>
+void store_shared(int offset, T value, emulator::Site site = emulator::here()) {
+  static_assert(alignof(T) >= 2, "races are tracked in 2-byte cells");
+  emulator::write_shared(offset, &value, sizeof(T), alignof(T), site);
+}
+
+template <int Bytes>
+void copy_async(int offset, const void* source, bool present, emulator::Site site = emulator::here()) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
+  emulator::start_copy(offset, source, Bytes, present, site);
+}
+
+using emulator::commit_copies;
+
+template <int Pending>
+void wait_copies() {
+  emulator::wait_copies(Pending);
+}
+
+// Tensor cores.
+
+template <bool Transpose>
+void load_matrices(u32 (&matrices)[4], int offset, emulator::Site site = emulator::here()) {
+  emulator::load_matrices(matrices, offset, Transpose, site);
+}
+
+template <class T>
+void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1, emulator::Site site = emulator::here()) {
+  const u32 b[] = {b0, b1};
+  emulator::multiply<T, 16>(sum, a, b, site);
+}
+
+template <class T>
+void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b, emulator::Site site = emulator::here()) {
+  const u32 a[] = {a0, a1};
+  emulator::multiply<T, 8>(sum, a, &b, site);
+}
+
+}  // namespace chanwise

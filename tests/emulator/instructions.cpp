@@ -1,0 +1,184 @@
+#include "emulator/instructions.h"
+
+#include <array>
+#include <type_traits>
+#include <vector>
+
+#include "core/float16.h"
+#include "emulator/block.h"
+
+namespace chanwise::emulator {
+namespace {
+
+template <class T>
+using Format = std::conditional_t<std::is_same_v<T, Float16>, Float16Format, BFloat16Format>;
+
+/// Every value of T, by its bits.
+template <class T>
+const float* value_table() {
+  static const std::vector<float> table = [] {
+    std::vector<float> values(1 << 16);
+    for (int bits = 0; bits < std::ssize(values); ++bits) values[bits] = static_cast<float>(Format<T>::decode(bits));
+    return values;
+  }();
+  return table.data();
+}
+
+// In an 8x8 matrix, a lane holds two neighbours in a row.
+int row_of(int lane) { return lane / 4; }
+int column_of(int lane) { return lane % 4 * 2; }
+
+struct Shuffle {
+  u64 value;
+  int source_lane;
+  u64 result;
+
+  static void execute(Lanes<Shuffle> lanes) {
+    for (int lane = 0; lane < warp_size; ++lane) lanes[lane].result = lanes[lanes[lane].source_lane].value;
+  }
+};
+
+struct MatrixLoad {
+  u32* matrices;
+  std::array<u16, 8> row;  // the one whose offset this lane gave
+
+  template <bool Transpose>
+  static void execute(Lanes<MatrixLoad> lanes) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      const auto element = [&](int row, int column) -> u32 {
+        return Transpose ? lanes[8 * matrix + column].row[row] : lanes[8 * matrix + row].row[column];
+      };
+      for (int lane = 0; lane < warp_size; ++lane) {
+        const int row = row_of(lane), column = column_of(lane);
+        lanes[lane].matrices[matrix] = element(row, column) | element(row, column + 1) << 16;
+      }
+    }
+  }
+};
+
+struct Product {
+  float* sum;
+  const u32* a;
+  const u32* b;
+
+  template <class T, int Depth>
+  static void execute(Lanes<Product> lanes) {
+    const float* values = value_table<T>();
+    float a[16][Depth], b[Depth][8];
+    for (int lane = 0; lane < warp_size; ++lane) {
+      const auto unpack = [&](u32 word, float& low, float& high) {
+        low = values[word & 0xffff];
+        high = values[word >> 16];
+      };
+      const int row = row_of(lane);
+      for (int block = 0; block < Depth / 8; ++block) {
+        const int k = 8 * block + column_of(lane);
+        unpack(lanes[lane].a[2 * block], a[row][k], a[row][k + 1]);
+        unpack(lanes[lane].a[2 * block + 1], a[row + 8][k], a[row + 8][k + 1]);
+        unpack(lanes[lane].b[block], b[k][row], b[k + 1][row]);
+      }
+    }
+
+    float product[16][8] = {};
+    for (int k = 0; k < Depth; ++k) {
+      for (int row = 0; row < 16; ++row) {
+        for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+      }
+    }
+
+    for (int lane = 0; lane < warp_size; ++lane) {
+      for (int i = 0; i < 4; ++i) lanes[lane].sum[i] += product[row_of(lane) + i / 2 * 8][column_of(lane) + i % 2];
+    }
+  }
+};
+
+}  // namespace
+
+int thread_index() { return Block::current().thread().index; }
+int thread_count() { return Block::current().launch().threads; }
+u32 block_index() { return Block::current().index(); }
+u32 block_count() { return Block::current().launch().blocks; }
+
+void sync_block(Site site) { Block::at(site).sync_block(); }
+void sync_warp(Site site) { Block::at(site).sync_warp(); }
+
+u64 shuffle(u64 value, int source_lane, Site site) {
+  Shuffle registers{.value = value, .source_lane = source_lane};
+  Block::at(site).together("a shuffle", registers, Shuffle::execute);
+  return registers.result;
+}
+
+template <class T>
+float decode(T value) {
+  return value_table<T>()[value.bits];
+}
+
+template <class T>
+T encode(float value) {
+  return {Format<T>::encode(value)};
+}
+
+void read_global(void* value, const void* address, int bytes, int alignment, Site site) {
+  Block::at(site).global().read(value, address, bytes, alignment);
+}
+
+void write_global(void* address, const void* value, int bytes, int alignment, Site site) {
+  Block::at(site).global().write(address, value, bytes, alignment);
+}
+
+void read_shared(void* value, int offset, int bytes, int alignment, Site site) {
+  Block& block = Block::at(site);
+  block.shared().read(block.thread().actor(), value, {offset, bytes}, alignment);
+}
+
+void write_shared(int offset, const void* value, int bytes, int alignment, Site site) {
+  Block& block = Block::at(site);
+  block.shared().write(block.thread().actor(), {offset, bytes}, value, alignment);
+}
+
+void start_copy(int offset, const void* source, int bytes, bool present, Site site) {
+  Block& block = Block::at(site);
+  Thread& thread = block.thread();
+  std::array<std::byte, 16> value{};
+  if (present) block.global().read(value.data(), source, bytes, bytes);
+  block.shared().start_copy(thread.actor(), {offset, bytes}, value.data());
+  thread.copies.push_back({.destination = {offset, bytes}, .group = thread.committed_groups});
+}
+
+void commit_copies() { ++Block::current().thread().committed_groups; }
+
+void wait_copies(int pending_groups) {
+  Block& block = Block::current();
+  Thread& thread = block.thread();
+  auto copy = thread.copies.begin();
+  for (; copy != thread.copies.end() && copy->group < thread.committed_groups - pending_groups; ++copy) {
+    block.shared().finish_copy(copy->destination);
+  }
+  thread.copies.erase(thread.copies.begin(), copy);
+}
+
+void load_matrices(u32* matrices, int offset, bool transpose, Site site) {
+  Block& block = Block::at(site);
+  MatrixLoad registers{.matrices = matrices};
+  // The row goes to other lanes, so even the lane that wrote it must have synchronised since.
+  const Actor warp{.warp = block.thread().actor().warp, .lane = Actor::all_lanes};
+  block.shared().read(warp, registers.row.data(), {offset, sizeof registers.row}, sizeof registers.row);
+  block.together("load_matrices", registers, transpose ? MatrixLoad::execute<true> : MatrixLoad::execute<false>);
+}
+
+template <class T, int Depth>
+void multiply(float* sum, const u32* a, const u32* b, Site site) {
+  Product registers{.sum = sum, .a = a, .b = b};
+  Block::at(site).together(Depth == 16 ? "multiply_16" : "multiply_8", registers, Product::execute<T, Depth>);
+}
+
+template float decode(Float16);
+template float decode(BFloat16);
+template Float16 encode(float);
+template BFloat16 encode(float);
+template void multiply<Float16, 8>(float*, const u32*, const u32*, Site);
+template void multiply<Float16, 16>(float*, const u32*, const u32*, Site);
+template void multiply<BFloat16, 8>(float*, const u32*, const u32*, Site);
+template void multiply<BFloat16, 16>(float*, const u32*, const u32*, Site);
+
+}  // namespace chanwise::emulator
