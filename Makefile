@@ -1,0 +1,76 @@
+# Each target installs what it needs into .venv, and builds in build/.
+#
+#   make run      a short benchmark, on the GPU if there is one
+#   make test     all tests; test-cpp and test-python are its halves
+#   make lint     formatting, clang-tidy, ruff and mypy
+#   make format   rewrites the sources as lint wants them
+#   make clean    removes .venv and build/
+
+export PYTHON ?= python3
+VENV := .venv
+BUILD := build
+JOBS ?= $(shell nproc)
+
+# The build looks for CMake and Ninja on the path.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet
+
+CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
+
+.PHONY: run test test-cpp test-python lint format clean package test-build
+# The steps share one environment and one build folder. Each uses all cores by itself.
+.NOTPARALLEL:
+
+run: package
+	$(BIN)/chanwise bench --quick
+
+test: test-cpp test-python
+
+# The emulator compiles kernels as it goes, hence the shards. CUDA_HOME leads to the NVRTC of the wheel.
+test-cpp: test-build
+	export GTEST_TOTAL_SHARDS=$(JOBS) \
+	  CUDA_HOME="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13"; \
+	seq 0 $$(($(JOBS) - 1)) | \
+	  xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(BUILD)/tests/chanwise_tests --gtest_brief=1
+
+test-python: $(VENV)/has-test package
+	$(BIN)/pytest tests/python
+
+lint: $(VENV)/has-lint $(VENV)/has-test test-build
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD) --quiet
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf $(VENV) $(BUILD)
+
+# An editable install, with both NVRTCs, as either may be the one that the driver needs. Without isolation the headers
+# keep their paths, so a second build is incremental.
+package: $(VENV)/has-build
+	@echo "Building chanwise; the first time takes a few minutes."
+	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(BUILD) --editable '.[cuda,cuda12]'
+
+# In the package's own build folder, so that the library is compiled once.
+test-build: package
+	scripts/system-packages.sh --tests
+	$(BIN)/cmake -S . -B $(BUILD) -DCHANWISE_TESTS=ON --log-level=WARNING
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
+
+# Installs one of the dependency groups of pyproject.toml.
+$(VENV)/has-%: pyproject.toml $(VENV)/created
+	$(PIP_INSTALL) --group $*
+	@touch $@
+
+$(VENV)/created:
+	scripts/system-packages.sh
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) 'pip>=25.1'
+	@touch $@
