@@ -17,6 +17,7 @@
 namespace chanwise::emulator {
 namespace {
 
+using namespace test_kernels;
 using testing::ContainsRegex;
 using testing::HasSubstr;
 

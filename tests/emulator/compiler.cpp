@@ -10,9 +10,6 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <future>
-#include <map>
-#include <mutex>
 #include <set>
 #include <sstream>
 #include <stdexcept>
@@ -20,6 +17,7 @@
 #include <system_error>
 #include <vector>
 
+#include "runtime/once_map.h"
 #include "runtime/sources.h"
 
 namespace chanwise::emulator {
@@ -61,26 +59,36 @@ std::string with_includes(const std::string& text, std::set<std::string>& seen) 
 }
 
 /// The parenthesised arguments of the __launch_bounds__ before the entry's name. C++ has no way to ask for them.
-std::string launch_bounds(const Kernel& kernel) {
+std::string launch_bounds(const std::string& text, const std::string& entry) {
   constexpr std::string_view keyword = "__launch_bounds__";
-  const std::string text = read_source(kernel.file);
-  const std::string name = std::string(kernel.entry) + "(";
   for (auto at = text.find(keyword); at != std::string::npos; at = text.find(keyword, at)) {
     at += keyword.size();
     auto end = at;
     for (int depth = 0; end < text.size() && (end == at || depth > 0); ++end) {
       depth += (text[end] == '(') - (text[end] == ')');
     }
-    if (text.find(name, end) == text.find_first_not_of(" \n", end)) return text.substr(at, end - at);
+    if (text.find(entry + "(", end) == text.find_first_not_of(" \n", end)) return text.substr(at, end - at);
   }
   return "()";
 }
 
+/// The line that opens the first namespace, in which the entry and its bounds can be named.
+std::string namespace_opening(const std::string& text) {
+  const auto at = text.find("\nnamespace ");
+  return at == std::string::npos ? "namespace chanwise {" : text.substr(at + 1, text.find('{', at) - at);
+}
+
 std::string host_source(const Kernel& kernel) {
-  return "#include \"emulator/dialect.h\"\n#include \"emulator/entry.h\"\n" + translation_unit(kernel) +
-         "namespace chanwise {\nextern \"C\" [[gnu::visibility(\"default\")]]\n"
-         "const emulator::Entry chanwise_entry = emulator::EntryOf<" +
-         std::string(kernel.entry) + ">::bounded_by" + launch_bounds(kernel) + ";\n}\n";
+  const std::string text = read_source(kernel.file);
+  const std::string entry(kernel.entry);
+  std::ostringstream source;
+  source << "#include \"emulator/dialect.h\"\n"
+         << "#include \"emulator/entry.h\"\n"
+         << translation_unit(kernel) << namespace_opening(text) << "\n"
+         << "extern \"C\" [[gnu::visibility(\"default\")]] const chanwise::emulator::Entry chanwise_entry =\n"
+         << "    chanwise::emulator::EntryOf<" << entry << ">::bounded_by" << launch_bounds(text, entry) << ";\n"
+         << "}\n";
+  return source.str();
 }
 
 std::string cache_key(const std::string& source) {
@@ -151,25 +159,18 @@ fs::path cached_object(const Kernel& kernel) {
   return object;
 }
 
-const Entry* open_entry(const Kernel& kernel) {
+Entry open_entry(const Kernel& kernel) {
   void* library = dlopen(cached_object(kernel).c_str(), RTLD_NOW | RTLD_LOCAL);
   const void* entry = library ? dlsym(library, "chanwise_entry") : nullptr;
   if (!entry) throw std::runtime_error(dlerror());
-  return static_cast<const Entry*>(entry);
+  return *static_cast<const Entry*>(entry);
 }
 
 }  // namespace
 
 const Entry& load(const Kernel& kernel) {
-  static std::mutex mutex;
-  static std::map<std::string, std::shared_future<const Entry*>> entries;
-
-  std::unique_lock lock(mutex);
-  auto& slot = entries[translation_unit(kernel) + std::string(kernel.entry)];
-  if (!slot.valid()) slot = std::async(std::launch::deferred, open_entry, kernel);
-  const auto entry = slot;
-  lock.unlock();  // so that different kernels compile at once
-  return *entry.get();
+  static OnceMap<std::string, Entry> entries;
+  return entries.get(translation_unit(kernel) + std::string(kernel.entry), [&] { return open_entry(kernel); });
 }
 
 }  // namespace chanwise::emulator

@@ -6,7 +6,7 @@
 
 namespace chanwise::emulator {
 
-/// The kernel's files are read from disk, once per process. Its entry must be in namespace chanwise or the global one.
+/// The kernel's files are read from disk, once per process. Its entry must be visible in its first namespace.
 /// Safe for several threads and processes at once.
 const Entry& load(const Kernel& kernel);
 

@@ -2,7 +2,7 @@
 #include "device/ptx.cuh"
 #include "emulator/kernels/test_kernels.h"
 
-namespace chanwise {
+namespace chanwise::test_kernels {
 
 constexpr Bug bug = static_cast<Bug>(planted);
 constexpr int threads = 64;
@@ -92,4 +92,4 @@ extern "C" __global__ void play(Script script) {
   }
 }
 
-}  // namespace chanwise
+}  // namespace chanwise::test_kernels

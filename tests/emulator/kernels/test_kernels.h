@@ -1,7 +1,7 @@
 // What the emulator's test kernels share with their tests.
 #pragma once
 
-namespace chanwise {
+namespace chanwise::test_kernels {
 
 /// The mistake that a kernel is compiled with, as its constant `planted`.
 enum class Bug {
@@ -50,4 +50,4 @@ struct Script {
   Step steps[8];
 };
 
-}  // namespace chanwise
+}  // namespace chanwise::test_kernels

@@ -32,8 +32,6 @@ inline int first_lane(int value, emulator::Site site = emulator::here()) {
 
 // Numbers.
 
-inline u32 multiply_high(u32 a, u32 b) { return u64{a} * b >> 32; }
-
 inline double widen(double value) { return value; }
 inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
