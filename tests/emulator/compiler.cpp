@@ -29,6 +29,8 @@ namespace fs = std::filesystem;
 constexpr std::array include_folders{CHANWISE_ROOT "/tests/emulator/include", CHANWISE_ROOT "/src",
                                      CHANWISE_ROOT "/tests"};
 
+// With g++ 12, -Og compiles a banded kernel in 0.5 s. -O0 takes 0.3 s but runs index arithmetic at half the speed;
+// -O2 takes 0.9 s and runs only a sixth faster.
 // Hidden visibility keeps a kernel's inline functions its own: other variants and the planners use the same names.
 constexpr std::array options{"-std=c++20", "-Og",     "-fPIC",     "-fvisibility=hidden",
                              "-fno-plt",   "-shared", "-nostdlib", "-pipe"};
