@@ -1,0 +1,102 @@
+// From a DLPack array to a View and an address.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include <string>
+#include <utility>
+
+#include "chanwise/error.h"
+#include "module.h"
+
+namespace chanwise::python {
+namespace {
+
+using Borrowed = nb::ndarray<nb::ro>;
+
+struct Array {
+  Borrowed memory;  // keeps the elements alive
+  View view;
+  GpuIndex gpu;
+};
+
+Borrowed borrow(const std::string& name, nb::handle source, bool written) {
+  if (written) {
+    if (nb::ndarray<> memory; nb::try_cast(source, memory, false)) return Borrowed(memory);
+  }
+  Borrowed memory;
+  if (!nb::try_cast(source, memory, false)) {
+    throw InvalidArgument(name + " cannot be shared through DLPack as an array of floating-point numbers");
+  }
+  if (written) throw InvalidArgument(name + " is read-only");
+  return memory;
+}
+
+DType dtype_of(const std::string& name, nb::dlpack::dtype dtype) {
+  const auto is = [&](nb::dlpack::dtype_code code, std::uint8_t bits) {
+    return dtype == nb::dlpack::dtype{static_cast<std::uint8_t>(code), bits, 1};
+  };
+  using enum nb::dlpack::dtype_code;
+  if (is(Float, 16)) return DType::float16;
+  if (is(Bfloat, 16)) return DType::bfloat16;
+  if (is(Float, 32)) return DType::float32;
+  if (is(Float, 64)) return DType::float64;
+  throw InvalidArgument(name + " must have dtype float16, bfloat16, float32 or float64");
+}
+
+GpuIndex gpu_of(const std::string& name, const Borrowed& memory) {
+  switch (memory.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return std::nullopt;
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return memory.device_id();
+    default:
+      throw InvalidArgument(name + " must be on the CPU or on a CUDA device");
+  }
+}
+
+// CuPy divides a negative stride in bytes by the element size as if it were unsigned. Multiplying back wraps around to
+// the true number of bytes, and changes no stride that was right.
+std::int64_t signed_stride(std::int64_t stride, int element_bytes) {
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(stride) * element_bytes) / element_bytes;
+}
+
+Array array_of(const std::string& name, nb::handle source, bool written, bool bfloat16_bits) {
+  Borrowed memory = borrow(name, source, written);
+  if (memory.ndim() > Dims::capacity) throw InvalidArgument(name + " has too many axes");
+  View view{.dtype = bfloat16_bits ? DType::bfloat16 : dtype_of(name, memory.dtype()),
+            .alignment = alignment_of(memory.data())};
+  for (std::size_t axis = 0; axis < memory.ndim(); ++axis) {
+    view.sizes.push_back(memory.shape_ptr()[axis]);
+    view.strides.push_back(signed_stride(memory.stride(axis), size_of(view.dtype)));
+  }
+  const GpuIndex gpu = gpu_of(name, memory);
+  return {.memory = std::move(memory), .view = view, .gpu = gpu};
+}
+
+}  // namespace
+
+void bind_arrays(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("float16", DType::float16)
+      .value("bfloat16", DType::bfloat16)
+      .value("float32", DType::float32)
+      .value("float64", DType::float64);
+
+  nb::class_<View>(module, "View")
+      .def_ro("dtype", &View::dtype)
+      .def_prop_ro("itemsize", [](const View& view) { return size_of(view.dtype); })
+      .def_prop_ro("shape", [](const View& view) { return tuple_of(view.sizes); })
+      .def_prop_ro("strides", [](const View& view) { return tuple_of(view.strides); })
+      .def_ro("alignment", &View::alignment);
+
+  nb::class_<Array>(module, "Array")
+      .def_ro("view", &Array::view)
+      .def_ro("gpu", &Array::gpu)
+      .def_prop_ro("address", [](const Array& array) { return address_of(array.memory.data()); });
+
+  module.def("borrow", array_of, "name"_a, "source"_a, "written"_a, "bfloat16_bits"_a = false);
+}
+
+}  // namespace chanwise::python

@@ -1,0 +1,46 @@
+// The depthwise operator's problem.
+#include "chanwise/depthwise.h"
+
+#include "module.h"
+
+namespace chanwise::python {
+
+void bind_depthwise(nb::module_& module) {
+  nb::enum_<Pass>(module, "Pass")
+      .value("forward", Pass::forward)
+      .value("grad_input", Pass::grad_input)
+      .value("grad_weight", Pass::grad_weight);
+
+  nb::enum_<Mode>(module, "Mode").value("correlation", Mode::correlation).value("convolution", Mode::convolution);
+
+  nb::class_<Window>(module, "Window")
+      .def("__init__",
+           [](Window* self, const Integers& stride, const Integers& dilation, const Integers& pad_before,
+              const Integers& pad_after) {
+             new (self) Window{Dims(stride), Dims(dilation), Dims(pad_before), Dims(pad_after)};
+           })
+      .def_prop_ro("stride", [](const Window& window) { return tuple_of(window.stride); })
+      .def_prop_ro("dilation", [](const Window& window) { return tuple_of(window.dilation); })
+      .def_prop_ro("pad_before", [](const Window& window) { return tuple_of(window.pad_before); })
+      .def_prop_ro("pad_after", [](const Window& window) { return tuple_of(window.pad_after); });
+
+  nb::class_<Depthwise>(module, "Depthwise")
+      .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode>(), "which"_a, "input"_a, "weight"_a,
+           "output"_a, "bias"_a.none(), "window"_a, "mode"_a)
+      .def_ro("which", &Depthwise::pass)
+      .def_ro("input", &Depthwise::input)
+      .def_ro("weight", &Depthwise::weight)
+      .def_ro("output", &Depthwise::output)
+      .def_ro("bias", &Depthwise::bias)
+      .def_ro("window", &Depthwise::window)
+      .def_ro("mode", &Depthwise::mode);
+
+  module.def("depthwise_output_shape", [](const Integers& input, const Integers& weight, const Window& window) {
+    return tuple_of(depthwise_output_sizes(Dims(input), Dims(weight), window));
+  });
+  module.def("with_same_padding", [](const Integers& input, const Integers& weight, const Window& window) {
+    return with_same_padding(Dims(input), Dims(weight), window);
+  });
+}
+
+}  // namespace chanwise::python

@@ -1,0 +1,11 @@
+#include "module.h"
+
+// nanobind turns InvalidArgument into ValueError and DeviceError into RuntimeError, by their standard base classes.
+NB_MODULE(_core, module) {
+  using namespace chanwise::python;
+  bind_arrays(module);
+  bind_depthwise(module);
+  bind_plan(module);
+  bind_cuda(module);
+  bind_torch(module);
+}

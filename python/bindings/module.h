@@ -1,0 +1,40 @@
+// The parts of chanwise._core, which only the package itself imports. python/chanwise/_core.pyi describes them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "chanwise/device.h"
+#include "chanwise/tensor.h"
+
+namespace chanwise::python {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void bind_arrays(nb::module_& module);
+void bind_depthwise(nb::module_& module);
+void bind_plan(nb::module_& module);
+void bind_cuda(nb::module_& module);
+void bind_torch(nb::module_& module);
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Python holds pointers and streams as integers.
+using Address = std::uintptr_t;
+inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+inline void* pointer_at(Address address) { return reinterpret_cast<void*>(address); }
+
+/// Python names a device by the index of a GPU, or by None for the CPU.
+using GpuIndex = std::optional<int>;
+inline Device device_of(GpuIndex gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
+
+using Integers = std::vector<std::int64_t>;
+inline nb::tuple tuple_of(const Dims& values) { return nb::tuple(nb::cast(Integers(values.begin(), values.end()))); }
+
+}  // namespace chanwise::python

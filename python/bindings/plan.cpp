@@ -1,0 +1,45 @@
+// What is the same for every operator: problem lines, plans and counters.
+#include "chanwise/plan.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+
+#include "module.h"
+#include "plan/floor.h"
+#include "plan/takeover.h"
+
+namespace chanwise::python {
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def(
+          "__init__",
+          [](Plan* self, const Problem& problem, GpuIndex gpu, const std::string& algorithm) {
+            new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm});
+          },
+          "problem"_a, "gpu"_a.none(), "algorithm"_a, WithoutGil())
+      .def_prop_ro("algorithm", &Plan::algorithm)
+      .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def(
+          "run",
+          [](const Plan& plan, const std::vector<Address>& addresses, Address workspace, Address stream) {
+            Operands operands{};
+            for (std::size_t slot = 0; slot < addresses.size(); ++slot) operands.at(slot) = pointer_at(addresses[slot]);
+            plan.run(operands, pointer_at(workspace), pointer_at(stream));
+          },
+          WithoutGil());
+
+  module.def("parse_problem", parse_problem);
+  module.def("problem_line", [](const Problem& problem) { return to_string(problem); });
+  module.def("least_work", [](const Problem& problem) {
+    const Work work = least_work(problem);
+    return std::pair(work.bytes, work.multiply_adds);
+  });
+  module.def("counters", counters);
+  module.def("count_hand_back", count_hand_back);
+}
+
+}  // namespace chanwise::python

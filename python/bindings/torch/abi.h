@@ -1,0 +1,81 @@
+// PyTorch's stable C interface, looked up in the libraries that the process has already loaded. So one build of
+// chanwise needs no PyTorch, and serves every release from 2.11 on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace chanwise::torch {
+
+/// The release whose conventions these declarations follow, in PyTorch's encoding.
+inline constexpr std::uint64_t abi_version = (2ULL << 56) | (11ULL << 48);
+
+using Status = std::int32_t;  // 0 on success
+using Int = std::int64_t;
+using TensorHandle = struct OpaqueTensor*;
+using ListHandle = struct OpaqueList*;
+using StringHandle = struct OpaqueString*;
+using LibraryHandle = struct OpaqueLibrary*;
+
+/// An argument or a result on a kernel's stack: a number, or a handle that whoever takes it from there must free.
+using Boxed = std::uint64_t;
+using BoxedKernel = void (*)(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
+
+/// PyTorch's own kernels for one kind of device. They bypass the dispatcher, and so our override.
+struct StockKernels {
+  Status (*convolution)(TensorHandle input, TensorHandle weight, TensorHandle* bias, const Int* stride, Int,
+                        const Int* padding, Int, const Int* dilation, Int, std::int32_t transposed,
+                        const Int* output_padding, Int, Int groups, TensorHandle* output);
+  Status (*convolution_backward)(TensorHandle grad_output, TensorHandle input, TensorHandle weight,
+                                 const Int** bias_sizes, Int, const Int* stride, Int, const Int* padding, Int,
+                                 const Int* dilation, Int, std::int32_t transposed, const Int* output_padding, Int,
+                                 Int groups, const std::int32_t* output_mask, Int, TensorHandle* grad_input,
+                                 TensorHandle* grad_weight, TensorHandle* grad_bias);
+};
+
+struct Abi {
+  std::int32_t cpu_type;
+  std::int32_t cuda_type;
+  std::int32_t dtypes[4];  // in the order of DType
+
+  Status (*is_defined)(TensorHandle, bool*);
+  Status (*get_dim)(TensorHandle, Int*);
+  Status (*get_sizes)(TensorHandle, Int**);
+  Status (*get_strides)(TensorHandle, Int**);
+  Status (*get_dtype)(TensorHandle, std::int32_t*);
+  Status (*get_device_type)(TensorHandle, std::int32_t*);
+  Status (*get_device_index)(TensorHandle, std::int32_t*);
+  Status (*get_const_data_ptr)(TensorHandle, const void**);
+  Status (*empty_strided)(Int rank, const Int* sizes, const Int* strides, std::int32_t dtype, std::int32_t device_type,
+                          std::int32_t device_index, TensorHandle*);
+  Status (*new_undefined_tensor)(TensorHandle*);
+  Status (*delete_tensor)(TensorHandle);
+
+  Status (*list_size)(ListHandle, std::size_t*);
+  Status (*list_get_item)(ListHandle, std::size_t, Boxed*);
+  Status (*delete_list)(ListHandle);
+  Status (*string_c_str)(StringHandle, const char**);
+  Status (*delete_string)(StringHandle);
+
+  Status (*new_library)(const char* space, const char* key, const char* file, std::uint32_t line, LibraryHandle*);
+  Status (*library_impl)(LibraryHandle, const char* name, BoxedKernel, std::uint64_t version);
+  Status (*delete_library)(LibraryHandle);
+  Status (*call_dispatcher)(const char* name, const char* overload, Boxed* stack, std::uint64_t version);
+
+  StockKernels cpu;
+
+  // These are null in a PyTorch that was built without CUDA.
+  StockKernels cuda;
+  Status (*get_current_cuda_stream)(std::int32_t device_index, void** stream);
+};
+
+/// Throws if PyTorch is not loaded, or lacks a function.
+const Abi& abi();
+
+/// Throws unless a call succeeded.
+void check(Status status);
+
+/// torch.backends.cudnn.enabled
+bool cudnn_enabled();
+
+}  // namespace chanwise::torch

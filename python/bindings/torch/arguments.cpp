@@ -1,0 +1,70 @@
+#include "torch/arguments.h"
+
+#include <algorithm>
+
+namespace chanwise::torch {
+namespace {
+
+// An optional value is a pointer, null or from `new`, to the boxed value itself.
+bool is_optional(Type type) { return type == Type::optional_tensor || type == Type::optional_list; }
+
+}  // namespace
+
+Arguments::Arguments(const Boxed* stack, std::span<const Type> types) : types_(types) {
+  std::copy_n(stack, types.size(), values_.begin());
+}
+
+Arguments::~Arguments() {
+  for (std::size_t index = 0; index < types_.size(); ++index) {
+    const Type type = types_[index];
+    if (type == Type::number || values_[index] == 0) continue;
+    if (type == Type::tensor || type == Type::optional_tensor) {
+      abi().delete_tensor(reinterpret_cast<TensorHandle>(handle(index)));
+    } else {
+      abi().delete_list(reinterpret_cast<ListHandle>(handle(index)));
+    }
+    if (is_optional(type)) delete reinterpret_cast<Boxed*>(values_[index]);
+  }
+}
+
+Boxed Arguments::handle(std::size_t index) const {
+  const Boxed value = values_[index];
+  return is_optional(types_[index]) && value != 0 ? *reinterpret_cast<const Boxed*>(value) : value;
+}
+
+TensorHandle Arguments::tensor(std::size_t index) const {
+  const auto tensor = reinterpret_cast<TensorHandle>(handle(index));
+  return is_optional(types_[index]) && tensor != nullptr && !is_defined(tensor) ? nullptr : tensor;
+}
+
+std::vector<Int> Arguments::list(std::size_t index) const {
+  const auto list = reinterpret_cast<ListHandle>(handle(index));
+  std::size_t size = 0;
+  if (list != nullptr) check(abi().list_size(list, &size));
+  std::vector<Int> items(size);
+  for (std::size_t position = 0; position < size; ++position) {
+    Boxed item = 0;
+    check(abi().list_get_item(list, position, &item));
+    items[position] = static_cast<Int>(item);
+  }
+  return items;
+}
+
+std::string Arguments::give_to(const char* operator_name) {
+  types_ = {};
+  check(abi().call_dispatcher(operator_name, "", values_.data(), abi_version));
+  const auto result = reinterpret_cast<StringHandle>(values_[0]);
+  const char* characters = nullptr;
+  check(abi().string_c_str(result, &characters));
+  std::string text = characters;
+  abi().delete_string(result);
+  return text;
+}
+
+Boxed box(OwnedTensor tensor) {
+  TensorHandle handle = tensor.release();
+  if (handle == nullptr) check(abi().new_undefined_tensor(&handle));
+  return reinterpret_cast<Boxed>(handle);
+}
+
+}  // namespace chanwise::torch

@@ -1,0 +1,43 @@
+// The arguments that PyTorch's dispatcher hands to a boxed kernel.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "torch/tensor.h"
+
+namespace chanwise::torch {
+
+enum class Type : std::uint8_t { number, tensor, list, optional_tensor, optional_list };
+
+/// Takes over the values on a stack, which is then free for the results. Readers borrow; the destructor frees.
+class Arguments {
+ public:
+  Arguments(const Boxed* stack, std::span<const Type> types);
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments();
+
+  [[nodiscard]] Int number(std::size_t index) const { return static_cast<Int>(values_[index]); }
+  /// Null for an optional tensor that is absent or undefined.
+  [[nodiscard]] TensorHandle tensor(std::size_t index) const;
+  /// Empty for an optional list that is absent.
+  [[nodiscard]] std::vector<Int> list(std::size_t index) const;
+
+  /// Gives the arguments away to an operator that takes the same ones and returns a string.
+  std::string give_to(const char* operator_name);
+
+ private:
+  /// The handle of a tensor or a list, or 0 for an absent one.
+  [[nodiscard]] Boxed handle(std::size_t index) const;
+
+  std::array<Boxed, 16> values_{};
+  std::span<const Type> types_;
+};
+
+/// A kernel's result. A null tensor becomes an undefined one, which Python sees as None.
+Boxed box(OwnedTensor tensor);
+
+}  // namespace chanwise::torch

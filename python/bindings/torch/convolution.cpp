@@ -1,0 +1,179 @@
+#include "torch/convolution.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "plan/takeover.h"
+#include "torch/arguments.h"
+#include "torch/layout.h"
+
+namespace chanwise::torch {
+namespace {
+
+// The arguments that the two operators share.
+struct Call {
+  TensorHandle input;
+  TensorHandle weight;
+  std::vector<Int> stride;
+  std::vector<Int> padding;
+  std::vector<Int> dilation;
+  bool transposed;
+  std::vector<Int> output_padding;
+  Int groups;
+  Device device;
+};
+
+// `first` is the index of the input. In both schemas the weight and something about the bias follow, then the options.
+Call call_of(const Arguments& arguments, std::size_t first) {
+  return {.input = arguments.tensor(first),
+          .weight = arguments.tensor(first + 1),
+          .stride = arguments.list(first + 3),
+          .padding = arguments.list(first + 4),
+          .dilation = arguments.list(first + 5),
+          .transposed = arguments.number(first + 6) != 0,
+          .output_padding = arguments.list(first + 7),
+          .groups = arguments.number(first + 8),
+          .device = device_of(arguments.tensor(first))};
+}
+
+const StockKernels& stock_kernels(const Call& call) {
+  return call.device.kind == Device::Kind::cuda ? abi().cuda : abi().cpu;
+}
+
+// Empty tensors and empty lists are left to PyTorch, which rejects some that chanwise would accept.
+bool is_depthwise(const Call& call) {
+  const std::span<const Int> sizes = sizes_of(call.input);
+  return !call.transposed && sizes.size() >= 3 && sizes[1] == call.groups && std::ranges::count(sizes, 0) == 0 &&
+         !call.stride.empty() && !call.padding.empty() && !call.dilation.empty() &&
+         std::ranges::count(call.output_padding, 0) == std::ssize(call.output_padding);
+}
+
+// The problem of one pass if we should run it, with the operands that it writes laid out as PyTorch would.
+// `other` is the bias of the forward pass, which may be null, or the output's gradient.
+std::optional<Depthwise> problem_to_take(const Call& call, Pass pass, TensorHandle other, bool grad_bias = false) try {
+  if (!is_depthwise(call)) return std::nullopt;
+  Depthwise problem{.pass = pass,
+                    .input = view_of(call.input, call.device),
+                    .weight = view_of(call.weight, call.device),
+                    .window = {Dims(call.stride), Dims(call.dilation), Dims(call.padding), Dims(call.padding)}};
+  if (problem.weight.dtype != problem.input.dtype) return std::nullopt;
+  const Layout layout = predicted_layout(problem.input, problem.weight, call.device);
+  const auto result = [&](const Dims& sizes) { return View::dense(problem.input.dtype, sizes, layout); };
+
+  if (pass == Pass::forward) {
+    problem.output = result(depthwise_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window));
+    if (other != nullptr) problem.bias = view_of(other, call.device);
+  } else {
+    problem.output = view_of(other, call.device);
+    View& gradient = pass == Pass::grad_input ? problem.input : problem.weight;
+    gradient = result(gradient.sizes);
+    if (grad_bias) problem.bias = result({problem.weight.sizes[0]});
+  }
+  if (has_fast_kernel(problem, call.device) || take_slow_problems) return problem;
+  return std::nullopt;
+} catch (const InvalidArgument&) {
+  return std::nullopt;  // PyTorch may know what to do with it, and if not, the user gets the error that they know
+}
+
+struct Gradients {
+  OwnedTensor input;
+  OwnedTensor weight;
+  OwnedTensor bias;
+};
+
+// Whether each of the three gradients is still to be computed.
+using Mask = std::array<std::int32_t, 3>;
+
+// Computes the gradients that we have a fast kernel for, and takes them off the mask.
+Gradients take_gradients(const Call& call, TensorHandle grad_output, Mask& mask) {
+  auto& [wants_input, wants_weight, wants_bias] = mask;
+  Gradients gradients;
+  if (const auto problem = wants_input ? problem_to_take(call, Pass::grad_input, grad_output) : std::nullopt) {
+    gradients.input = allocate(problem->input, call.device);
+    run(*problem, call.device, {data_of(gradients.input.get()), data_of(call.weight), data_of(grad_output)});
+    wants_input = 0;
+  }
+  if (const auto problem =
+          wants_weight ? problem_to_take(call, Pass::grad_weight, grad_output, wants_bias != 0) : std::nullopt) {
+    gradients.weight = allocate(problem->weight, call.device);
+    if (problem->bias) gradients.bias = allocate(*problem->bias, call.device);
+    run(*problem, call.device,
+        {data_of(call.input), data_of(gradients.weight.get()), data_of(grad_output),
+         gradients.bias ? data_of(gradients.bias.get()) : nullptr});
+    wants_weight = wants_bias = 0;
+  }
+  return gradients;
+}
+
+// The C interface reduces an exception to a status. So we have the call repeated by an operator that
+// python/chanwise/torch/_override.py defines, which catches the exception and returns its text.
+void raise_if_failed(Status status, Arguments& arguments, const char* repeater) {
+  if (status != 0) throw std::runtime_error(arguments.give_to(repeater));
+}
+
+}  // namespace
+
+void convolution(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
+  using enum Type;
+  // input, weight, bias, stride, padding, dilation, transposed, output_padding, groups
+  static constexpr std::array types{tensor, tensor, optional_tensor, list, list, list, number, list, number};
+  Arguments arguments(stack, types);
+  const Call call = call_of(arguments, 0);
+  TensorHandle bias = arguments.tensor(2);
+
+  if (const auto problem = problem_to_take(call, Pass::forward, bias)) {
+    OwnedTensor output = allocate(problem->output, call.device);
+    run(*problem, call.device,
+        {data_of(call.input), data_of(call.weight), data_of(output.get()), bias != nullptr ? data_of(bias) : nullptr});
+    stack[0] = box(std::move(output));
+    return;
+  }
+
+  count_hand_back();
+  TensorHandle output = nullptr;
+  const Status status = stock_kernels(call).convolution(
+      call.input, call.weight, bias != nullptr ? &bias : nullptr, call.stride.data(), std::ssize(call.stride),
+      call.padding.data(), std::ssize(call.padding), call.dilation.data(), std::ssize(call.dilation), call.transposed,
+      call.output_padding.data(), std::ssize(call.output_padding), call.groups, &output);
+  raise_if_failed(status, arguments, "chanwise::_error_of_convolution");
+  stack[0] = box(OwnedTensor(output));
+}
+
+void convolution_backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
+  using enum Type;
+  // grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups, output_mask
+  static constexpr std::array types{tensor, tensor, tensor, optional_list, list, list,
+                                    list,   number, list,   number,        list};
+  Arguments arguments(stack, types);
+  const TensorHandle grad_output = arguments.tensor(0);
+  const Call call = call_of(arguments, 1);
+  const std::vector<Int> wanted = arguments.list(10);
+  Mask mask{wanted.at(0) != 0, wanted.at(1) != 0, wanted.at(2) != 0};
+
+  Gradients gradients = take_gradients(call, grad_output, mask);
+  const std::array slots{&gradients.input, &gradients.weight, &gradients.bias};
+
+  if (mask != Mask{}) {
+    count_hand_back();
+    const std::vector<Int> bias_sizes = arguments.list(3);
+    const Int* bias_sizes_data = bias_sizes.data();
+    std::array<TensorHandle, 3> rest{};
+    const Status status = stock_kernels(call).convolution_backward(
+        grad_output, call.input, call.weight, bias_sizes.empty() ? nullptr : &bias_sizes_data, std::ssize(bias_sizes),
+        call.stride.data(), std::ssize(call.stride), call.padding.data(), std::ssize(call.padding),
+        call.dilation.data(), std::ssize(call.dilation), call.transposed, call.output_padding.data(),
+        std::ssize(call.output_padding), call.groups, mask.data(), std::ssize(mask), &rest[0], &rest[1], &rest[2]);
+    raise_if_failed(status, arguments, "chanwise::_error_of_convolution_backward");
+    for (std::size_t index = 0; index < rest.size(); ++index) {
+      OwnedTensor gradient(rest[index]);
+      if (!*slots[index]) *slots[index] = std::move(gradient);
+    }
+  }
+  for (std::size_t index = 0; index < slots.size(); ++index) stack[index] = box(std::move(*slots[index]));
+}
+
+}  // namespace chanwise::torch

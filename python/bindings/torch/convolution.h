@@ -1,0 +1,17 @@
+// Kernels for aten::convolution and aten::convolution_backward. Each pass runs on chanwise if there is a fast kernel
+// for it, and on PyTorch's own otherwise.
+#pragma once
+
+#include <atomic>
+
+#include "torch/abi.h"
+
+namespace chanwise::torch {
+
+void convolution(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
+void convolution_backward(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
+
+/// Makes them take every depthwise problem, so that tests reach the same code without a GPU.
+inline std::atomic<bool> take_slow_problems = false;
+
+}  // namespace chanwise::torch

@@ -1,0 +1,73 @@
+#include "torch/tensor.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "core/view.h"
+#include "device/arithmetic.h"
+
+namespace chanwise::torch {
+namespace {
+
+template <class Value>
+Value get(Status (*getter)(TensorHandle, Value*), TensorHandle tensor) {
+  Value value{};
+  check(getter(tensor, &value));
+  return value;
+}
+
+}  // namespace
+
+bool is_defined(TensorHandle tensor) { return get(abi().is_defined, tensor); }
+
+std::span<const Int> sizes_of(TensorHandle tensor) {
+  return {get(abi().get_sizes, tensor), static_cast<std::size_t>(get(abi().get_dim, tensor))};
+}
+
+// Asking for a mutable pointer would make a copy-on-write input copy itself. We write only to tensors that we made.
+void* data_of(TensorHandle tensor) { return const_cast<void*>(get(abi().get_const_data_ptr, tensor)); }
+
+Device device_of(TensorHandle tensor) {
+  if (get(abi().get_device_type, tensor) != abi().cuda_type) return Device::cpu();
+  return Device::cuda(get(abi().get_device_index, tensor));
+}
+
+View view_of(TensorHandle tensor, Device device) {
+  const auto* const dtype = std::ranges::find(abi().dtypes, get(abi().get_dtype, tensor));
+  if (dtype == std::end(abi().dtypes)) throw InvalidArgument("a tensor is not of a floating-point type");
+  if (device_of(tensor) != device) throw InvalidArgument("the tensors are on different devices");
+  const std::span<const Int> sizes = sizes_of(tensor);
+  return {.dtype = static_cast<DType>(dtype - abi().dtypes),
+          .sizes = Dims(sizes),
+          .strides = Dims(std::span(get(abi().get_strides, tensor), sizes.size())),
+          .alignment = alignment_of(data_of(tensor))};
+}
+
+OwnedTensor allocate(const View& view, Device device) {
+  const bool on_gpu = device.kind == Device::Kind::cuda;
+  TensorHandle tensor = nullptr;
+  if (abi().empty_strided(std::ssize(view.sizes), view.sizes.begin(), view.strides.begin(),
+                          abi().dtypes[static_cast<int>(view.dtype)], on_gpu ? abi().cuda_type : abi().cpu_type,
+                          device.index, &tensor) != 0) {
+    // Tools that search for a batch size know this failure by its first words.
+    throw std::runtime_error(std::string(on_gpu ? "CUDA" : "CPU") + " out of memory. Tried to allocate " +
+                             std::to_string(element_count(view.sizes) * size_of(view.dtype)) + " bytes.");
+  }
+  return OwnedTensor(tensor);
+}
+
+void run(const Problem& problem, Device device, const Operands& operands) {
+  const Plan plan(problem, device);
+
+  // Freeing it right after the launch is safe: the allocator reuses a block only in the order of its stream.
+  OwnedTensor workspace;
+  if (const auto bytes = static_cast<Int>(plan.workspace_bytes()); bytes > 0) {
+    workspace = allocate(View::dense(DType::float32, {ceil_div(bytes, Int{sizeof(float)})}), device);
+  }
+  void* stream = nullptr;
+  if (device.kind == Device::Kind::cuda) check(abi().get_current_cuda_stream(device.index, &stream));
+  plan.run(operands, workspace ? data_of(workspace.get()) : nullptr, stream);
+}
+
+}  // namespace chanwise::torch

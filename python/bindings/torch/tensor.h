@@ -1,0 +1,32 @@
+// PyTorch's tensors, allocator and streams, in chanwise's terms.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "chanwise/plan.h"
+#include "torch/abi.h"
+
+namespace chanwise::torch {
+
+struct DeleteTensor {
+  void operator()(TensorHandle tensor) const { abi().delete_tensor(tensor); }
+};
+using OwnedTensor = std::unique_ptr<OpaqueTensor, DeleteTensor>;
+
+bool is_defined(TensorHandle tensor);
+std::span<const Int> sizes_of(TensorHandle tensor);
+void* data_of(TensorHandle tensor);
+
+/// For a tensor on the CPU or a CUDA device, the only ones that reach our kernels.
+Device device_of(TensorHandle tensor);
+
+/// Throws InvalidArgument if the tensor is not on `device`, or has a dtype that chanwise lacks.
+View view_of(TensorHandle tensor, Device device);
+
+OwnedTensor allocate(const View& view, Device device);
+
+/// Runs a problem on the device's current stream, with a workspace from PyTorch's allocator.
+void run(const Problem& problem, Device device, const Operands& operands);
+
+}  // namespace chanwise::torch

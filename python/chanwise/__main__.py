@@ -1,0 +1,5 @@
+import sys
+
+from chanwise.cli import main
+
+sys.exit(main())

@@ -1,0 +1,122 @@
+"""What differs between array libraries: how to borrow an array's memory, allocate, and find the current stream.
+
+No framework is imported here. If we are given one of its arrays, the caller has done that.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chanwise import _core
+
+
+class Library:
+    """Any library that speaks DLPack. The subclasses know more about theirs."""
+
+    def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
+        """On a GPU, DLPack has the library order its pending work before the default stream."""
+        return _core.borrow(name, array, written)
+
+    def is_immutable(self, array: Any) -> bool:
+        """Whether only an array that we have just allocated may be written, though DLPack does not say so."""
+        return type(array).__module__.startswith("jax")
+
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+        """An array with the dtype and the device of `like`."""
+        if not hasattr(like, "__array_namespace__"):
+            raise TypeError(f"chanwise cannot allocate a {type(like).__name__}: give it an array to fill as out")
+        return _empty(like.__array_namespace__(), shape, channels_last, dtype=like.dtype, device=like.device)
+
+    def run(self, plan: _core.Plan, addresses: Sequence[int], gpu: int | None) -> None:
+        if gpu is None:
+            workspace = np.empty(plan.workspace_bytes, np.uint8)
+            plan.run(addresses, workspace.ctypes.data, 0)
+        else:
+            self.run_on_gpu(plan, addresses, gpu)
+
+    def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
+        """The library cannot be told to wait for a stream, so we wait for the result ourselves."""
+        workspace = _core.GpuMemory(gpu, plan.workspace_bytes)
+        plan.run(addresses, workspace.address, 0)
+        _core.synchronize(gpu)
+
+
+class NumPy(Library):
+    def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
+        if not written and not array.flags.aligned:
+            array = array.copy(order="K")
+        # NumPy cannot export the bfloat16 that ml_dtypes adds to it.
+        if array.dtype.type.__name__ == "bfloat16":
+            return _core.borrow(name, array.view(np.uint16), written, bfloat16_bits=True)
+        return _core.borrow(name, array, written)
+
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+        return _empty(np, shape, channels_last, dtype=like.dtype)
+
+
+class CuPy(Library):
+    def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
+        # -1 asks for no synchronisation, since we run on CuPy's own stream.
+        return _core.borrow(name, array.__dlpack__(stream=-1), written)
+
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+        with like.device:
+            return _empty(sys.modules["cupy"], shape, channels_last, dtype=like.dtype)
+
+    def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(gpu):
+            workspace = cuda.alloc(plan.workspace_bytes)
+            plan.run(addresses, workspace.ptr, cuda.get_current_stream().ptr)
+
+
+class PyTorch(Library):
+    def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
+        torch = sys.modules["torch"]
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient: detach it, or use chanwise.torch, which has autograd")
+        if array.is_neg():
+            raise ValueError(f"{name} is negated lazily, which DLPack cannot express: call its resolve_neg()")
+        return self.borrow_plain(name, array)
+
+    def borrow_plain(self, name: str, tensor: Any) -> _core.Array:
+        """For a tensor that has been through PyTorch's dispatcher, which leaves nothing to check."""
+        # Unlike __dlpack__, this neither synchronises nor cares which device is current.
+        return _core.borrow(name, sys.modules["torch"].to_dlpack(tensor), False)
+
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+        if not channels_last:
+            return like.new_empty(shape)
+        return sys.modules["torch"].empty_permuted(
+            shape, (0, *range(2, len(shape)), 1), dtype=like.dtype, device=like.device
+        )
+
+    def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
+        torch = sys.modules["torch"]
+        size = plan.workspace_bytes
+        workspace = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu)) if size else None
+        plan.run(
+            addresses, 0 if workspace is None else workspace.data_ptr(), torch.cuda.current_stream(gpu).cuda_stream
+        )
+
+
+PYTORCH = PyTorch()
+_KNOWN = (("numpy", "ndarray", NumPy()), ("torch", "Tensor", PYTORCH), ("cupy", "ndarray", CuPy()))
+_OTHER = Library()
+
+
+def library_of(name: str, array: Any) -> Library:
+    for module, array_type, library in _KNOWN:
+        if isinstance(array, getattr(sys.modules.get(module), array_type, ())):
+            return library
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name} must be a NumPy array or support DLPack, but is a {type(array).__name__}")
+    return _OTHER
+
+
+def _empty(namespace: Any, shape: Sequence[int], channels_last: bool, **options: Any) -> Any:
+    if not channels_last:
+        return namespace.empty(tuple(shape), **options)
+    return namespace.moveaxis(namespace.empty((shape[0], *shape[2:], shape[1]), **options), -1, 1)
