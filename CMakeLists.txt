@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(chanwise VERSION 0.1.0 LANGUAGES CXX)
 
-option(CHANWISE_PYTHON "Build the Python extension" ${SKBUILD})
+option(CHANWISE_PYTHON "Build the Python extension" OFF)
 option(CHANWISE_TESTS "Build the C++ tests and the schedule sweep" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -14,6 +14,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)  # It fires on a literal plus a std::string.
+endif()
 
 include(cmake/headers.cmake)
 
@@ -43,6 +46,8 @@ endif()
 if(CHANWISE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_executable(chanwise_write_kernels tests/lint/write_kernels.cpp)
+  target_link_libraries(chanwise_write_kernels PRIVATE chanwise)
   if(EXISTS ${PROJECT_SOURCE_DIR}/bench/sweep.cpp)
     add_executable(chanwise_sweep bench/sweep.cpp)
     target_link_libraries(chanwise_sweep PRIVATE chanwise)

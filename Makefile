@@ -14,11 +14,12 @@ JOBS ?= $(shell nproc)
 # The build looks for CMake and Ninja on the path.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
+TIDY := $(BIN)/clang-tidy --quiet
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
-.PHONY: run test test-cpp test-python lint format clean package test-build
+.PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
@@ -37,12 +38,24 @@ test-cpp: test-build
 test-python: $(VENV)/has-test package
 	$(BIN)/pytest tests/python
 
-lint: $(VENV)/has-lint $(VENV)/has-test test-build
+lint: lint-python lint-cpp lint-kernels
+
+# mypy reads PyTorch's types, hence the test group.
+lint-python: $(VENV)/has-lint $(VENV)/has-test package
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD) --quiet
+
+lint-cpp: $(VENV)/has-lint test-build
+	@echo "clang-format and clang-tidy"
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)
+
+# Kernels are tidied as host code, the way that the emulator compiles them.
+lint-kernels: $(VENV)/has-lint test-build
+	rm -rf $(BUILD)/kernel_samples
+	$(BUILD)/chanwise_write_kernels $(BUILD)/kernel_samples
+	$(TIDY) $(BUILD)/kernel_samples/*.cpp -- -std=c++20 -include emulator/dialect.h -Itests/emulator/include -Isrc -Itests
 
 format: $(VENV)/has-lint
 	$(BIN)/ruff check --select I --fix

@@ -63,7 +63,7 @@ TEST(Compiler, PassesOnTheCompilersMessages) {
 TEST(Compiler, SaysWhatToDoIfNoNvrtcKnowsTheCard) {
   EXPECT_THAT([] { compile(empty_kernel(), 990); },
               ThrowsMessage<DeviceError>(AllOf(HasSubstr("sm_990"), HasSubstr("pip install \"chanwise[cuda"))));
-  EXPECT_THAT([] { compile(empty_kernel(), 35); }, ThrowsMessage<DeviceError>(HasSubstr("too old")));
+  EXPECT_THAT([] { compile(empty_kernel(), 61); }, ThrowsMessage<DeviceError>(HasSubstr("too old")));
 }
 
 TEST(Compiler, CompilesOnlyWhatTheCacheLacks) {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "chanwise/plan.h"
+#include "plan/choice.h"
 #include "runtime/cuda/context.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
@@ -37,7 +37,8 @@ CUcontext current_context() {
   return context;
 }
 
-/// Slides `taps` ones over ones, so that every output is `taps`. Each test has its own count, and so a cold kernel.
+/// Slides `taps` ones over ones, so that every output is `taps`. Each count gets a kernel that no other test has
+/// loaded, and asks for all the shared memory that the card allows.
 class BoxFilter {
  public:
   BoxFilter(int device, int taps)
@@ -51,8 +52,11 @@ class BoxFilter {
     const Depthwise problem{.input = View::dense(DType::float32, {1, 1, outputs + taps_ - 1}),
                             .weight = View::dense(DType::float32, {1, 1, taps_}),
                             .output = View::dense(DType::float32, {1, 1, outputs})};
-    const Plan plan(problem, Device::cuda(device_), {.workspace_limit = 0});
-    plan.run({input_.data(), weight_.data(), output_.data()}, nullptr, stream);
+    const Gpu& gpu = describe(device_);
+    std::vector<Launch> launches = choose(problem, &gpu, {.algorithm = "general"}).schedule.launches;
+    launches.at(0).kernel.constants.push_back({"TEST_VARIANT", taps_});
+    launches.at(0).shared_bytes = gpu.shared_bytes_per_block;
+    Program(device_, launches).run({input_.data(), weight_.data(), output_.data()}, nullptr, stream);
   }
 
   [[nodiscard]] std::vector<float> result() const { return contents(output_, outputs); }
@@ -77,7 +81,7 @@ class GpuRuntime : public testing::Test {
 TEST_F(GpuRuntime, DescribesTheCard) {
   const Gpu& gpu = describe(0);
   EXPECT_FALSE(gpu.name.empty());
-  EXPECT_GE(gpu.architecture, 50);
+  EXPECT_GE(gpu.architecture, 70);
   EXPECT_GT(gpu.multiprocessors, 0);
   EXPECT_GE(gpu.shared_bytes_per_block, 48 << 10);
   EXPECT_GE(gpu.shared_bytes_per_multiprocessor, gpu.shared_bytes_per_block);

@@ -16,6 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int oldest_architecture = 70;  // the first with __grid_constant__ parameters
 constexpr int oldest_major = 12;
 constexpr int newest_major = 13;
 
@@ -50,7 +51,6 @@ std::vector<Place> places() {
 }
 
 std::string remedy(int architecture, int usable_major) {
-  if (architecture < 50) return "This card is too old for CUDA 12 and chanwise.";
   const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\"";
   if (architecture < 75) return "NVRTC 13 has dropped this card. " + install_12;
   if (usable_major < 13) return "The driver is too old for NVRTC 13. " + install_12;
@@ -58,6 +58,10 @@ std::string remedy(int architecture, int usable_major) {
 }
 
 Nvrtc search(int architecture) {
+  if (architecture < oldest_architecture) {
+    throw DeviceError("this card (sm_" + std::to_string(architecture) +
+                      ") is too old: chanwise needs Volta (sm_70) or newer. Use another card, or the CPU.");
+  }
   // A driver loads code from any release of its own major version, but from none of the next.
   const int usable_major = std::min(newest_major, driver_major_version().value_or(newest_major));
   std::string passed_over;

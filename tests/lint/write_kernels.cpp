@@ -1,0 +1,69 @@
+// Writes sample translation units of every kernel into a folder, for clang-tidy. A kernel's source compiles only after
+// the constants that its planner chooses, so this asks the planners.
+#include <array>
+#include <exception>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <set>
+#include <stdexcept>
+#include <string>
+
+#include "plan/choice.h"
+#include "runtime/sources.h"
+
+namespace chanwise {
+namespace {
+
+constexpr std::array problems{
+    "depthwise input=16x32x28x28 filter=13x13 padding=6 bias=yes dtype=float16",
+    "depthwise input=16x32x28x28 filter=7x7 stride=2 padding=3 dtype=bfloat16 layout=last pass=grad_input",
+    "depthwise input=64x8x56x56 filter=5x5 padding=2 bias=yes dtype=bfloat16 pass=grad_weight",
+};
+
+/// The translation units that the problems lead to, by the file that they include.
+std::map<std::string_view, std::set<std::string>> samples() {
+  const Gpu gpu{.name = "H100",
+                .architecture = 90,
+                .multiprocessors = 132,
+                .shared_bytes_per_block = 227 << 10,
+                .shared_bytes_per_multiprocessor = 228 << 10,
+                .cycles_per_us = 1980,
+                .bytes_per_us = 3.35e6};
+  std::map<std::string_view, std::set<std::string>> units;
+  for (const char* line : problems) {
+    for (const Offer& offer : offers_for(parse_problem(line), &gpu, {})) {
+      const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+      if (schedules == nullptr) continue;
+      for (const Launch& launch : schedules->front().launches) {
+        units[launch.kernel.file].insert(translation_unit(launch.kernel));
+      }
+    }
+  }
+  return units;
+}
+
+void write_samples(const std::filesystem::path& folder) {
+  std::filesystem::create_directories(folder);
+  auto units = samples();
+  int count = 0;
+  for (const SourceFile& file : embedded_sources()) {
+    if (!file.path.ends_with(".cu")) continue;
+    if (!units.contains(file.path)) {
+      throw std::logic_error("no problem in " __FILE__ " reaches " + std::string(file.path) + "; add one");
+    }
+    for (const std::string& unit : units[file.path]) std::ofstream(folder / (std::to_string(count++) + ".cpp")) << unit;
+  }
+}
+
+}  // namespace
+}  // namespace chanwise
+
+int main(int argc, char** argv) try {
+  if (argc != 2) throw std::invalid_argument("usage: chanwise_write_kernels FOLDER");
+  chanwise::write_samples(argv[1]);
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
