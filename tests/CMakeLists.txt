@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
-add_library(chanwise_emulator STATIC ${emulator_sources})
+# Not an archive, from which the linker would drop the functions that only kernels call.
+add_library(chanwise_emulator OBJECT ${emulator_sources})
 target_include_directories(chanwise_emulator PUBLIC .)
 target_link_libraries(chanwise_emulator PUBLIC chanwise)
 # The kernels that it loads call back into the executable, which nothing else can interpose.
