@@ -8,11 +8,13 @@ if(Python_FOUND)
                   OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
+# NO_CMAKE_PATH, as scikit-build-core lists the user's own site-packages there, whose wheels may be for an older CUDA.
 function(find_header variable header package)
   find_path(${variable} ${header}
             HINTS ${python_path}
             PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
-            PATH_SUFFIXES ${ARGN})
+            PATH_SUFFIXES ${ARGN}
+            NO_CMAKE_PATH)
   if(NOT ${variable})
     message(FATAL_ERROR "${header} was not found. Run `pip install ${package}`, and name that environment's "
                         "interpreter with -DPython_EXECUTABLE=PATH; or name the header's folder with -D${variable}=PATH.")
