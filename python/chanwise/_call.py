@@ -32,8 +32,8 @@ class Call:
         if out is None:
             view = self.first.view
             out = self._library.empty(self._like, shape, image and is_channels_last(view.shape, view.strides))
-        elif self._library.is_immutable(out):
-            raise ValueError(f"{name} is read-only")
+            # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
+            return out, self._borrow(name, out, False)
         array = self._borrow(name, out, True)
         if array.view.shape != tuple(shape):
             raise ValueError(f"{name} must have shape {tuple(shape)}, but has {array.view.shape}")

@@ -17,11 +17,9 @@ class Library:
 
     def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
         """On a GPU, DLPack has the library order its pending work before the default stream."""
+        if written and type(array).__module__.startswith("jax"):  # older releases do not mark their arrays as such
+            raise ValueError(f"{name} is read-only")
         return _core.borrow(name, array, written)
-
-    def is_immutable(self, array: Any) -> bool:
-        """Whether only an array that we have just allocated may be written, though DLPack does not say so."""
-        return type(array).__module__.startswith("jax")
 
     def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
         """An array with the dtype and the device of `like`."""

@@ -13,9 +13,12 @@ Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["same", "vali
 def integers(name: str, value: Any) -> list[int]:
     """An integer, or a sequence of them, as a list."""
     try:
-        return [operator.index(item) for item in _items(value)]
+        values = [operator.index(item) for item in _items(value)]
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, but is {value!r}") from None
+    if any(abs(item) >= 2**63 for item in values):
+        raise ValueError(f"{name} must fit in 64 bits, but is {value!r}")
+    return values
 
 
 def window_of(

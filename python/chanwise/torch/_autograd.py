@@ -1,8 +1,10 @@
-"""Derivatives of the three passes. Each pass is linear in either operand and has the other two as its derivatives, so
-gradients of any order run on the same kernels.
+"""Derivatives of the three passes, and their rule for vmap.
+
+Each pass is linear in either operand and has the other two as its derivatives, so gradients of any order run on the
+same kernels.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,7 +15,36 @@ from chanwise.torch import _operators
 class _Pass(torch.autograd.Function):
     """A Function rather than the operator's own formula, which has no forward mode and fails under torch.func."""
 
-    generate_vmap_rule = True
+    operator: ClassVar[Any]
+    # Where the three tensors and the results have their channels.
+    input_axes: ClassVar[tuple[int, int, int]]
+    output_axes: ClassVar[tuple[int, ...]]
+
+    @classmethod
+    def forward(cls, *arguments: Any) -> Any:
+        # The operator has its own autograd kernel, in Python, with nothing left to do.
+        with torch._C._AutoDispatchBelowAutograd():
+            return cls.operator(*arguments)
+
+    @classmethod
+    def vmap(cls, info: Any, mapped_axes: Any, *arguments: Any) -> Any:
+        """Channels are independent, so the mapped axis just makes more of them."""
+        count = info.batch_size
+
+        def merge(tensor: Tensor | None, mapped_axis: int | None, axis: int) -> Tensor | None:
+            if tensor is None:
+                return None
+            if mapped_axis is None:
+                tensor, mapped_axis = tensor.expand(count, *tensor.shape), 0
+            return tensor.movedim(mapped_axis, axis).flatten(axis, axis + 1)
+
+        def split(tensor: Tensor, axis: int) -> Tensor:
+            return torch.unflatten(tensor, axis, (count, tensor.shape[axis] // count))
+
+        results = cls.apply(*map(merge, arguments, mapped_axes, cls.input_axes), *arguments[3:])  # type: ignore[no-untyped-call]
+        if isinstance(results, Tensor):
+            return split(results, cls.output_axes[0]), cls.output_axes[0]
+        return tuple(map(split, results, cls.output_axes)), cls.output_axes
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -23,9 +54,8 @@ class _Pass(torch.autograd.Function):
 
 
 class _Forward(_Pass):
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _operators.forward(*arguments)
+    operator = _operators.forward
+    input_axes, output_axes = (1, 0, 0), (1,)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -47,9 +77,8 @@ class _Forward(_Pass):
 
 
 class _GradInput(_Pass):
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _operators.grad_input(*arguments)
+    operator = _operators.grad_input
+    input_axes, output_axes = (1, 0, 1), (1,)
 
     @staticmethod
     def backward(ctx: Any, ddx: Tensor) -> Any:
@@ -67,9 +96,8 @@ class _GradInput(_Pass):
 
 
 class _GradWeight(_Pass):
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _operators.grad_weight(*arguments)
+    operator = _operators.grad_weight
+    input_axes, output_axes = (1, 1, 0), (0, 0)
 
     @staticmethod
     def backward(ctx: Any, ddw: Tensor, ddbias: Tensor) -> Any:
@@ -88,8 +116,9 @@ class _GradWeight(_Pass):
         return dw + grad_weight(x_tangent, dy, w, window, False)[0], dbias
 
 
-def _differentiable(operator: Any, function: Any) -> Any:
+def _differentiable(function: Any) -> Any:
     """Dynamo cannot trace a Function that has a forward mode, so it gets the operator, with the same formula."""
+    operator = function.operator
     torch.library.register_autograd(
         operator, function.backward, setup_context=function.setup_context, lib=_operators.library
     )
@@ -100,6 +129,6 @@ def _differentiable(operator: Any, function: Any) -> Any:
     return call
 
 
-forward = _differentiable(_operators.forward, _Forward)
-grad_input = _differentiable(_operators.grad_input, _GradInput)
-grad_weight = _differentiable(_operators.grad_weight, _GradWeight)
+forward = _differentiable(_Forward)
+grad_input = _differentiable(_GradInput)
+grad_weight = _differentiable(_GradWeight)

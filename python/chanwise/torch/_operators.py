@@ -1,11 +1,10 @@
-"""The three passes as PyTorch operators, so that tracing, fake tensors and vmap see them.
+"""The three passes as PyTorch operators, so that tracers and fake tensors see them.
 
 Each takes three tensors and the window. The third tensor of a gradient is the one whose gradient it computes; only
 its shape and layout are read.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from chanwise._libraries import PYTORCH
 # Per spatial axis: the stride, the dilation, the padding before and the padding after.
 Window = list[int]
 
-library = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyped-call]
+library: Any = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyped-call]
 
 
 def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
@@ -81,62 +80,24 @@ def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, window: Window, with_bia
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
-def _over_channels(
-    operator: Any, input_axes: tuple[int, ...], output_axes: tuple[int, ...], info: Any, mapped: Any, *arguments: Any
-) -> Any:
-    """The rule for vmap. Channels are independent, so the mapped axis just makes more of them."""
-
-    def merged(tensor: Tensor | None, mapped_axis: int | None, channel_axis: int) -> Tensor | None:
-        if tensor is None:
-            return None
-        if mapped_axis is None:
-            tensor, mapped_axis = tensor.expand(info.batch_size, *tensor.shape), 0
-        return tensor.movedim(mapped_axis, channel_axis).flatten(channel_axis, channel_axis + 1)
-
-    def split(tensor: Tensor, channel_axis: int) -> Tensor:
-        return torch.unflatten(tensor, channel_axis, (info.batch_size, tensor.shape[channel_axis] // info.batch_size))
-
-    results = operator(*map(merged, arguments, mapped, input_axes), *arguments[len(input_axes) :])
-    if isinstance(results, Tensor):
-        return split(results, *output_axes), output_axes[0]
-    return tuple(map(split, results, output_axes)), output_axes
-
-
-def _define(
-    schema: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    input_axes: tuple[int, ...],
-    output_axes: tuple[int, ...],
-) -> Any:
-    """The axes tell where each tensor has its channels."""
-    name = library.define(schema)  # type: ignore[no-untyped-call]
-    operator = getattr(torch.ops.chanwise, name).default
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = library.define(schema)
     for key in ("CPU", "CUDA"):
-        library.impl(name, kernel, key)  # type: ignore[no-untyped-call]
-    torch.library.register_fake(operator, fake, lib=library)
-    torch.library.register_vmap(operator, partial(_over_channels, operator, input_axes, output_axes), lib=library)
-    return operator
+        library.impl(name, kernel, key)
+    torch.library.register_fake(f"chanwise::{name}", fake, lib=library)
+    return getattr(torch.ops.chanwise, name).default
 
 
 forward = _define(
-    "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, SymInt[] window) -> Tensor",
-    _forward,
-    _fake_forward,
-    input_axes=(1, 0, 0),
-    output_axes=(1,),
+    "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, SymInt[] window) -> Tensor", _forward, _fake_forward
 )
 grad_input = _define(
     "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window) -> Tensor",
     _grad_input,
     _fake_grad_input,
-    input_axes=(1, 0, 1),
-    output_axes=(1,),
 )
 grad_weight = _define(
     "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, bool with_bias) -> (Tensor, Tensor)",
     _grad_weight,
     _fake_grad_weight,
-    input_axes=(1, 1, 0),
-    output_axes=(0, 0),
 )

@@ -1,0 +1,106 @@
+"""Trains a small large-filter network on handwritten digits twice, from the same seed: without and with chanwise.
+
+    python examples/train_digits.py
+
+Needs PyTorch and scikit-learn, which ships the images.
+"""
+
+import argparse
+import contextlib
+import time
+from collections import Counter
+
+import chanwise
+import chanwise.torch as cw
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+BATCH = 64
+TEST_IMAGES = 512
+
+
+class Block(nn.Sequential):
+    """Mixes pixels with one large filter per channel, then channels with a 1x1 convolution."""
+
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__(
+            nn.Conv2d(channels, channels, taps, padding=taps // 2, groups=channels, bias=False),
+            nn.BatchNorm2d(channels),
+            nn.Conv2d(channels, channels, 1),
+            nn.GELU(),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def network(channels: int, filters: tuple[int, ...]) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, channels, 3, padding=1, bias=False),
+        nn.BatchNorm2d(channels),
+        nn.GELU(),
+        *(Block(channels, taps) for taps in filters),
+        nn.BatchNorm2d(channels),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(channels, 10),
+    )
+
+
+def digits(side: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The 1,797 images, shuffled and enlarged from 8x8, and their labels."""
+    data = load_digits()
+    images = torch.tensor(data.images, dtype=torch.float32).unsqueeze(1) / 16
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    return F.interpolate(images[order], side, mode="bilinear").to(device), torch.tensor(data.target)[order].to(device)
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> float:
+    """Returns the accuracy on the first images, which it does not train on."""
+    autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=steps)
+    for batch in torch.randint(TEST_IMAGES, len(images), (steps, BATCH)).to(images.device):
+        with autocast:
+            loss = F.cross_entropy(model(images[batch]), labels[batch], label_smoothing=0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    model.eval()
+    with torch.no_grad(), autocast:
+        guesses = torch.cat([model(batch).argmax(1) for batch in images[:TEST_IMAGES].split(BATCH)])
+    return (guesses == labels[:TEST_IMAGES]).float().mean().item()
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=250 if on_gpu else 100, help="training steps (%(default)s)")
+    steps = parser.parse_args().steps
+
+    device = torch.device("cuda" if on_gpu else "cpu")
+    side, channels, filters = (32, 48, (13, 21, 13)) if on_gpu else (12, 16, (13, 13))
+    images, labels = digits(side, device)
+    print(
+        f"{steps} steps on {side}x{side} digits, filters {filters}, {torch.cuda.get_device_name() if on_gpu else 'CPU'}"
+    )
+
+    for name, context in (("PyTorch", contextlib.nullcontext), ("chanwise", cw.enabled)):
+        with context():
+            train(network(channels, filters).to(device), images, labels, 1)  # loads or compiles the kernels
+            torch.manual_seed(0)
+            model = network(channels, filters).to(device)
+            calls_before, start = Counter(chanwise.counters()), time.perf_counter()
+            accuracy = train(model, images, labels, steps)
+            seconds, calls = time.perf_counter() - start, Counter(chanwise.counters()) - calls_before
+        print(f"{name:8}  test accuracy {accuracy:6.1%}  {seconds:5.1f} s  counters {dict(calls)}")
+
+    if not on_gpu:
+        print("chanwise has no fast CPU kernel yet, so enable() took nothing: both runs used PyTorch's kernels.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The CPU and a GPU behind one interface: memory, a clock, and the rates that set the floor. No framework is needed."""
+
+import ctypes
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from chanwise import _core
+from chanwise._bench.operands import Values
+
+# Puts the work of one call, given by its number, on a stream.
+Enqueue = Callable[[int, int], None]
+
+
+class Memory(Protocol):
+    @property
+    def address(self) -> int: ...
+    def upload(self, host_address: int, /) -> None: ...
+    def download(self, host_address: int, /) -> None: ...
+
+
+class Machine(Protocol):
+    name: str
+    gpu: int | None
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def rotations(self, size: float) -> int:
+        """How many sets of operands, of `size` bytes each, the timed calls should take turns with."""
+
+    def time_us(self, rotations: int, enqueue: Enqueue) -> float: ...
+
+    def copy_rate(self) -> float:
+        """Bytes per microsecond, those read and those written together."""
+
+    def matrix_rate(self) -> tuple[float, str]:
+        """Multiply-adds per microsecond, and where the figure comes from."""
+
+
+class HostMemory:
+    def __init__(self, size: int) -> None:
+        self._bytes: Values = np.empty(size, np.uint8)
+        self.address = self._bytes.ctypes.data
+
+    def upload(self, host_address: int, /) -> None:
+        ctypes.memmove(self.address, host_address, self._bytes.size)
+
+    def download(self, host_address: int, /) -> None:
+        ctypes.memmove(host_address, self.address, self._bytes.size)
+
+
+class Cpu:
+    name = "CPU"
+    gpu: int | None = None
+
+    def allocate(self, size: int) -> Memory:
+        return HostMemory(size)
+
+    def rotations(self, size: float) -> int:
+        return 1
+
+    def time_us(self, rotations: int, enqueue: Enqueue) -> float:
+        return wall_us(lambda: enqueue(0, 0))
+
+    def copy_rate(self) -> float:
+        source, target = np.ones((2, 64 << 20), np.uint8)
+        return float(2 * source.nbytes / wall_us(lambda: np.copyto(target, source)))
+
+    def matrix_rate(self) -> tuple[float, str]:
+        side = 1024
+        left, right = np.ones((2, side, side), np.float32)
+        return side**3 / wall_us(lambda: left @ right), "float32, measured with NumPy"
+
+
+class Gpu:
+    # Several times the largest L2 cache, so that each call finds its operands in device memory.
+    _ROTATED_BYTES = 400e6
+    _MOST_ROTATIONS = 64
+
+    # Dense 16-bit multiply-adds per multiprocessor and cycle, from each architecture on.
+    _NOMINAL_RATES = ((120, 512), (100, 4096), (90, 2048), (86, 512), (80, 1024), (70, 512), (0, 128))
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._card = _core.describe_gpu(index)
+        self.gpu: int | None = index
+        self.name = self._card.name
+
+    def allocate(self, size: int) -> Memory:
+        return _core.GpuMemory(self._index, size)
+
+    def rotations(self, size: float) -> int:
+        return min(math.ceil(self._ROTATED_BYTES / size), self._MOST_ROTATIONS)
+
+    def time_us(self, rotations: int, enqueue: Enqueue) -> float:
+        return _core.time_us(self._index, calls_per_graph(rotations), enqueue)
+
+    def copy_rate(self) -> float:
+        size = 512 << 20
+        source, target = self.allocate(size), self.allocate(size)
+        return 2 * size / self.time_us(1, lambda _, on: _core.copy_async(target.address, source.address, size, on))
+
+    def matrix_rate(self) -> tuple[float, str]:
+        per_cycle = next(rate for first, rate in self._NOMINAL_RATES if self._card.architecture >= first)
+        return per_cycle * self._card.multiprocessors * self._card.cycles_per_us, "16-bit, nominal"
+
+
+def calls_per_graph(rotations: int) -> int:
+    """Whole turns, and enough calls to hide the launch of the graph."""
+    return rotations * math.ceil(8 / rotations)
+
+
+def wall_us(call: Callable[[], object]) -> float:
+    """The median of a few calls, after one that warms up."""
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) * 1e6

@@ -1,0 +1,91 @@
+"""PyTorch's time for the same problems."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from chanwise import _core
+from chanwise._bench.machines import calls_per_graph, wall_us
+from chanwise._call import is_channels_last
+
+# Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
+_LONG_US = 2000
+
+Call = Callable[[int], object]
+
+
+class Peer:
+    def __init__(self, gpu: int | None) -> None:
+        self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self.name = f"PyTorch {torch.__version__}"
+
+    def is_usable(self) -> bool:
+        return self._device.type == "cpu" or torch.cuda.is_available()
+
+    def matrix_rate(self) -> tuple[float, str]:
+        """On a GPU, in multiply-adds per microsecond."""
+        side = 8192
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(self._device) >= (8, 0) else torch.float16
+        matrix = torch.randn(side, side, dtype=dtype, device=self._device)
+        return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
+
+    def time_us(self, problem: _core.Depthwise, rotations: int) -> float:
+        """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels."""
+        call = self._call_for(problem, rotations)
+        if self._device.type == "cpu":
+            return wall_us(lambda: call(0))
+        times = []
+        for use_cudnn in (True, False):
+            with torch.backends.cudnn.flags(enabled=use_cudnn, benchmark=True):
+                times.append(_gpu_us(call, rotations))
+        return min(times)
+
+    def _call_for(self, problem: _core.Depthwise, rotations: int) -> Call:
+        # PyTorch pads both ends alike. It gets any excess for free, as part of the input.
+        window = problem.window
+        ends = list(zip(window.pad_before, window.pad_after, strict=True))
+        sizes = [
+            size + abs(after - before) for size, (before, after) in zip(problem.input.shape[2:], ends, strict=True)
+        ]
+        options = window.stride, [min(pair) for pair in ends], window.dilation, False, [0], problem.input.shape[1]
+
+        xs = [self._random(problem.input, (*problem.input.shape[:2], *sizes)) for _ in range(rotations)]
+        w = self._random(problem.weight, problem.weight.shape)
+        bias = None if problem.bias is None else self._random(problem.bias, problem.bias.shape)
+        if problem.which is _core.Pass.forward:
+            return lambda turn: torch.ops.aten.convolution(xs[turn], w, bias, *options)
+
+        dys = [self._random(problem.output, problem.output.shape) for _ in range(rotations)]
+        mask = [problem.which is _core.Pass.grad_input, problem.which is _core.Pass.grad_weight, bias is not None]
+        return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, w.shape[:1], *options, mask)
+
+    def _random(self, view: _core.View, shape: Sequence[int]) -> torch.Tensor:
+        tensor = torch.randn(shape, dtype=getattr(torch, view.dtype.name), device=self._device)
+        if is_channels_last(view.shape, view.strides):
+            return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+        return tensor
+
+
+def _gpu_us(call: Call, rotations: int) -> float:
+    call(0)
+    if (once := _events_us(lambda: call(0))) > _LONG_US:
+        return once
+    calls = calls_per_graph(rotations)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Holding on to the results makes them rotate too.
+        results = [call(number % rotations) for number in range(calls)]
+    del results
+    return statistics.median(_events_us(graph.replay) for _ in range(5)) / calls
+
+
+def _events_us(call: Callable[[], object]) -> float:
+    event: Any = torch.cuda.Event
+    start, stop = event(enable_timing=True), event(enable_timing=True)
+    start.record()
+    call()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) * 1e3

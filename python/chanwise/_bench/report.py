@@ -1,0 +1,64 @@
+"""The benchmark's results as text."""
+
+from statistics import geometric_mean
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from chanwise._bench.measure import Bench, Result, Times
+
+
+def heading(bench: Bench) -> str:
+    return (
+        f"{bench.machine.name}: copies {bench.copy_rate / 1e3:,.0f} GB/s, "
+        f"multiplies matrices at {2 * bench.matrix_rate / 1e6:.3g} TFLOP/s ({bench.matrix_rate_source})"
+        + ("" if bench.peer is None else f"; compared with {bench.peer.name}")
+    )
+
+
+def table(rows: list[tuple[str, list[Result]]], with_peer: bool) -> Table:
+    """One row for each case, with a line for each of its passes."""
+    titles = ["time", "floor", "/ floor", *(["PyTorch", "speed-up"] if with_peer else [])]
+    grid = Table(
+        Column("case", overflow="fold", max_width=40),
+        Column("pass", no_wrap=True),
+        Column("algorithm", no_wrap=True),
+        *(Column(title, justify="right", no_wrap=True) for title in titles),
+        box=box.HORIZONTALS,
+        show_lines=True,
+        padding=(0, 1, 0, 0),
+        caption="Times are in microseconds.",
+    )
+    for label, results in rows:
+        lines = [[result.problem.which.name, result.algorithm, *_figures(result.times)] for result in results]
+        grid.add_row(Text(label), *map("\n".join, zip(*(line[: 2 + len(titles)] for line in lines), strict=True)))
+    if timed := [result.times for _, results in rows for result in results if result.times is not None]:
+        grid.add_row("geometric mean", "", "", *_figures(_mean(timed))[: len(titles)], style="bold")
+    return grid
+
+
+def _figures(times: Times | None) -> list[str]:
+    if times is None:
+        return ["[red]WRONG[/]", "", "", "", ""]
+    figures = [_number(times.ours_us), _number(times.floor_us), _ratio(times.ours_us / times.floor_us)]
+    if times.peer_us is not None:
+        figures += [_number(times.peer_us), _ratio(times.peer_us / times.ours_us)]
+    return figures
+
+
+def _mean(timed: list[Times]) -> Times:
+    peers = [times.peer_us for times in timed if times.peer_us is not None]
+    return Times(
+        ours_us=geometric_mean(times.ours_us for times in timed),
+        floor_us=geometric_mean(times.floor_us for times in timed),
+        peer_us=geometric_mean(peers) if peers else None,
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _ratio(value: float) -> str:
+    return _number(value) + "x"

@@ -1,0 +1,42 @@
+"""What only a fresh process shows: the import, the log and the example."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support import run_python
+
+TWO_PROBLEMS = """
+import numpy as np, chanwise
+for size in (8, 8, 9):
+    chanwise.depthwise_conv(np.ones((1, 2, size), "float32"), np.ones((2, 1, 3), "float32"), padding=1)
+"""
+
+
+def test_import_loads_no_framework_and_no_driver():
+    result = run_python("-c", "import sys, chanwise; print(*sys.modules, open('/proc/self/maps').read())")
+    assert "chanwise._core" in result.stdout.split()
+    assert not {"torch", "cupy", "jax", "rich"} & set(result.stdout.split())
+    assert not re.search("libcuda|libnvrtc", result.stdout)
+
+
+def test_the_log_has_one_line_for_each_new_problem():
+    assert run_python("-c", TWO_PROBLEMS, CHANWISE_LOG="1").stderr.splitlines() == [
+        "chanwise: depthwise input=1x2x8 filter=3 padding=1 dtype=float32 -> reference",
+        "chanwise: depthwise input=1x2x9 filter=3 padding=1 dtype=float32 -> reference",
+    ]
+    assert run_python("-c", TWO_PROBLEMS, CHANWISE_LOG="").stderr == ""
+
+
+def test_the_example_reaches_the_same_accuracy_with_and_without_chanwise():
+    pytest.importorskip("sklearn")
+    on_gpu = torch.cuda.is_available()
+    result = run_python(Path(__file__).parents[2] / "examples/train_digits.py", *([] if on_gpu else ["--steps=4"]))
+    assert result.returncode == 0, result.stderr
+    stock, ours = map(float, re.findall(r"accuracy +([\d.]+)%", result.stdout))
+    if on_gpu:
+        assert min(stock, ours) > 97 and abs(stock - ours) < 1.5
+        assert ("'banded'" in result.stdout) == (torch.cuda.get_device_capability() >= (8, 0))
+    else:
+        assert stock == ours and "took nothing" in result.stdout

@@ -1,0 +1,198 @@
+"""enable(), disable() and enabled()."""
+
+import contextlib
+import weakref
+from functools import partial
+
+import chanwise.torch as cw
+import pytest
+import torch
+import torch.nn.functional as F
+from chanwise import _core
+from support import (
+    STOCK,
+    assert_rounded_once,
+    channels_last,
+    counting,
+    dense,
+    every_third,
+    middle_channels,
+    needs_tensor_cores,
+    run_python,
+    table,
+    value_and_gradients,
+)
+from torch import nn
+
+
+@contextlib.contextmanager
+def taking_everything():
+    """The override as it is when every depthwise problem has a fast kernel."""
+    _core.take_slow_problems(True)
+    try:
+        with cw.enabled(), counting() as calls:
+            yield calls
+    finally:
+        _core.take_slow_problems(False)
+
+
+def is_enabled():
+    with counting() as calls:
+        F.conv1d(torch.ones(1, 2, 3), torch.ones(2, 2, 1))
+    return calls == {"torch": 1}
+
+
+def strides_of(tensors):
+    """The stride of an axis of size 1 means nothing."""
+    return [[stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1] for t in tensors]
+
+
+def test_switching():
+    cw.enable()
+    cw.enable()
+    with cw.enabled():
+        assert is_enabled()
+    assert is_enabled()
+    cw.disable()
+    cw.disable()
+    assert not is_enabled()
+    with pytest.raises(KeyError), cw.enabled():
+        with cw.enabled():
+            assert is_enabled()
+        assert is_enabled()
+        raise KeyError
+    assert not is_enabled()
+
+
+def test_enabling_prints_nothing_and_the_process_may_end_enabled():
+    result = run_python("-c", "import chanwise.torch as cw; cw.enable(); cw.disable(); cw.enable()")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_an_old_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.11 or newer, but this is 2\.9\.1"):
+        cw.enable()
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("place_x", [dense, channels_last, every_third, middle_channels])
+@pytest.mark.parametrize("place_w", [dense, channels_last])
+def test_results_have_the_values_and_strides_of_stock(device, rank, place_x, place_w):
+    random = partial(torch.randn, device=device)
+    tensors = [place_x(random(2, 3, *[7] * rank)), place_w(random(6, 1, *[3] * rank)), random(6)]
+    conv = partial(STOCK[rank], stride=2, padding=2, dilation=2, groups=3)
+    dy = random(2, 6, *[4] * rank)
+    with taking_everything() as calls:
+        results = value_and_gradients(conv, tensors, dy)
+    assert sum(calls.values()) == 3 and "torch" not in calls
+    assert_rounded_once(results, conv, tensors, dy)
+    assert strides_of(results) == strides_of(value_and_gradients(conv, tensors, dy))
+
+
+@table(
+    dx=((True, False, False), 1, 0),
+    dw=((False, True, False), 1, 0),
+    dw_and_dbias=((False, True, True), 1, 0),
+    dx_and_dbias=((True, False, True), 1, 1),
+    nothing=((False, False, False), 0, 0),
+)
+def test_backward_computes_what_the_mask_asks(row, device):
+    mask, taken, handed_back = row
+    dy, x, w = (torch.randn(s, dtype=torch.float64, device=device) for s in ((2, 3, 4, 4), (2, 3, 6, 6), (3, 1, 3, 3)))
+    backward = partial(torch.ops.aten.convolution_backward, dy, x, w, [3], [1], [0], [1], False, [0], 3)
+    with taking_everything() as calls:
+        gradients = backward(mask)
+    assert calls.pop("torch", 0) == handed_back and sum(calls.values()) == taken
+    for wanted, got, want in zip(mask, gradients, backward([True] * 3), strict=True):
+        torch.testing.assert_close(got, want if wanted else None)
+
+
+@table(
+    dense=lambda: nn.Conv2d(4, 6, 3),
+    grouped=lambda: nn.Conv2d(4, 6, 3, groups=2, bias=False),
+    transposed=lambda: nn.ConvTranspose2d(4, 4, 3, stride=2, output_padding=1, groups=4),
+)
+def test_other_convolutions_are_handed_back(row, device):
+    layer = row().to(device, torch.float64)
+    x = torch.randn(2, 4, 6, 6, dtype=torch.float64, device=device, requires_grad=True)
+
+    def step():
+        y = layer(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    with taking_everything() as calls:
+        results = step()
+    assert calls == {"torch": 2}
+    torch.testing.assert_close(results, step())
+
+
+def test_a_problem_without_a_fast_kernel_is_handed_back():
+    with cw.enabled(), counting() as calls:
+        nn.Conv2d(3, 3, 13, groups=3)(torch.randn(1, 3, 16, 16)).sum().backward()
+    assert calls == {"torch": 2}
+
+
+def test_a_call_that_conv2d_hands_back_counts_once():
+    with cw.enabled(), counting() as calls:
+        cw.conv2d(torch.ones(1, 2, 3, 3), torch.ones(2, 2, 1, 1))
+    assert calls == {"torch": 1}
+
+
+@table(
+    large_filter=lambda x, w: F.conv2d(x[..., :2], w, groups=3),
+    zero_stride=lambda x, w: F.conv2d(x, w, stride=0, groups=3),
+    wrong_groups=lambda x, w: F.conv2d(x, w, groups=2),
+    short_bias=lambda x, w: F.conv2d(x, w, w.new_zeros(2), groups=3),
+    mixed_dtypes=lambda x, w: F.conv2d(x, w.double(), groups=3),
+    backward=lambda x, w: torch.nn.grad.conv2d_input(x.shape, w, x, padding=-1, groups=3),
+)
+def test_an_invalid_call_raises_the_error_of_pytorch(row, device):
+    x, w = torch.ones(1, 3, 5, 5, device=device), torch.ones(3, 1, 3, 3, device=device)
+    with pytest.raises(RuntimeError) as stock:
+        row(x, w)
+    with taking_everything(), pytest.raises(RuntimeError) as ours:
+        row(x, w)
+    assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("groups", [1, 3, 2], ids=["handed_back", "taken", "invalid"])
+def test_no_tensor_outlives_its_call(groups):
+    shapes = (1, 3, 5), (3, 1 if groups > 1 else 3, 2), (3,)
+    tensors = [torch.randn(shape) for shape in shapes]
+    with taking_everything(), contextlib.suppress(RuntimeError):
+        tensors += value_and_gradients(partial(F.conv1d, groups=groups), tensors, torch.randn(1, 3, 4))
+    assert len(tensors) == (3 if groups == 2 else 7)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    del tensors
+    assert all(storage() is None for storage in storages)
+
+
+def test_autocast_and_inference_mode(device):
+    layer, x = nn.Conv2d(3, 3, 5, groups=3).to(device), torch.randn(2, 3, 8, 8, device=device)
+    with torch.inference_mode(), torch.autocast(device, torch.float16):
+        with taking_everything() as calls:
+            y = layer(x)
+        assert torch.equal(y, cw.conv2d(x, layer.weight, layer.bias, groups=3))
+    assert y.dtype == torch.float16
+    assert sum(calls.values()) == 1 and "torch" not in calls
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("cudnn", [True, False], ids=["cudnn", "native"])
+def test_a_large_filter_layer_runs_on_tensor_cores(dtype, layout, cudnn):
+    layer = nn.Conv2d(32, 32, 13, padding=6, groups=32).to("cuda", dtype, memory_format=layout)
+    x, dy = (torch.randn(16, 32, 28, 28).to("cuda", dtype, memory_format=layout) for _ in range(2))
+
+    def step():
+        y = layer(x.requires_grad_())
+        return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], dy)]
+
+    with torch.backends.cudnn.flags(enabled=cudnn):
+        with cw.enabled(), counting() as calls:
+            results = step()
+        assert strides_of(results) == strides_of(step())
+    assert calls == {"banded": 3}
+    assert_rounded_once(results, partial(F.conv2d, padding=6, groups=32), [x, *layer.parameters()], dy)
