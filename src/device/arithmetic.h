@@ -6,26 +6,27 @@
 namespace chanwise {
 
 template <class T>
-CHANWISE_SHARED constexpr T lesser(T a, T b) {
+constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 template <class T>
-CHANWISE_SHARED constexpr T greater(T a, T b) {
+constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
 /// Quotients by a positive divisor, rounded down and up, whatever the sign of the dividend.
 template <class T>
-CHANWISE_SHARED constexpr T floor_div(T a, decltype(a) b) {
+constexpr T floor_div(T a, decltype(a) b) {
+  if ((b & (b - 1)) == 0) return (a & -b) / b;  // one shift, if b is a constant
   return (a < 0 ? a - b + 1 : a) / b;
 }
 template <class T>
-CHANWISE_SHARED constexpr T ceil_div(T a, decltype(a) b) {
-  return -floor_div(-a, b);
+constexpr T ceil_div(T a, decltype(a) b) {
+  return floor_div(a + b - 1, b);
 }
 
 template <class T>
-CHANWISE_SHARED constexpr T round_up(T a, decltype(a) multiple) {
+constexpr T round_up(T a, decltype(a) multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
@@ -35,14 +36,14 @@ struct Divisor {
   u32 reciprocal = 1U << 31;
   int shift = 0;
 
-  static CHANWISE_SHARED constexpr Divisor of(int value) {
+  static constexpr Divisor of(int value) {
     int shift = 0;
     while ((i64{1} << shift) < value) ++shift;
     return {value, static_cast<u32>(ceil_div(i64{1} << (31 + shift), value)), shift};
   }
 
   /// Divides a non-negative `number` in place and returns the remainder.
-  CHANWISE_SHARED constexpr int take_from(int& number) const {
+  constexpr int take_from(int& number) const {
     const int whole = number;
     number = static_cast<int>(static_cast<u32>(u64{2U * whole} * reciprocal >> 32) >> shift);
     return whole - number * value;

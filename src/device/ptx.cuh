@@ -14,6 +14,8 @@ __device__ inline u32 block_index() { return blockIdx.x; }
 __device__ inline u32 block_count() { return gridDim.x; }
 
 __device__ inline void sync_block() { __syncthreads(); }
+/// A barrier that also tells whether any thread passed true.
+__device__ inline bool sync_block_any(bool value) { return __syncthreads_or(value); }
 __device__ inline void sync_warp() { __syncwarp(); }
 
 /// The value of lane `lane ^ mask`. All lanes take part.
@@ -88,6 +90,13 @@ __device__ inline void store_shared(int offset, T value) {
 
 __device__ inline u32 shared_address(int offset) {
   return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+/// A load that the compiler neither moves nor merges with another, for loops that are scheduled by hand.
+__device__ inline u32 load_shared_here(int offset) {
+  u32 word;
+  asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(offset)));
+  return word;
 }
 
 /// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.

@@ -1,13 +1,6 @@
 // The types that planners and kernels share. NVRTC has no standard library, so this file includes nothing.
 #pragma once
 
-// Marks a function that a planner and its kernel both call.
-#ifdef __CUDACC__
-#define CHANWISE_SHARED __host__ __device__
-#else
-#define CHANWISE_SHARED
-#endif
-
 namespace chanwise {
 
 using u16 = unsigned short;
@@ -23,10 +16,22 @@ struct BFloat16 {
   u16 bits;
 };
 
-/// `Count` 16-bit values that move as one aligned access.
+/// `Count` 16-bit values that move as one aligned access. They are held as words, as registers hold them.
 template <int Count>
 struct alignas(2 * Count) Packet {
-  u16 values[Count];
+  u32 words[Count / 2];
+
+  [[nodiscard]] u16 get(int index) const { return words[index / 2] >> index % 2 * 16; }
+  /// The place must still be zero.
+  void put(int index, u16 bits) { words[index / 2] |= u32{bits} << index % 2 * 16; }
+};
+
+template <>
+struct Packet<1> {
+  u16 only;
+
+  [[nodiscard]] u16 get(int /*index*/) const { return only; }
+  void put(int /*index*/, u16 bits) { only = bits; }
 };
 
 }  // namespace chanwise

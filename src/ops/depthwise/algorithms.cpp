@@ -9,6 +9,7 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
   static constexpr auto list = std::to_array<Algorithm<Depthwise>>({
       {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, depthwise::plan_reference},
       {"general", cuda, {.batch_invariant = true}, depthwise::plan_general},
+      {"banded", cuda, {}, depthwise::plan_banded},
   });
   return list;
 }

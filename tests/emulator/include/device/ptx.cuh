@@ -14,6 +14,15 @@ using emulator::thread_count;
 using emulator::thread_index;
 
 inline void sync_block(emulator::Site site = emulator::here()) { emulator::sync_block(site); }
+inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
+  static thread_local bool any;  // A block's threads take turns on one thread of the host.
+  sync_block(site);
+  any = false;
+  sync_block(site);
+  any = any || value;
+  sync_block(site);
+  return any;
+}
 inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
 
 template <class T>
@@ -78,6 +87,8 @@ void store_shared(int offset, T value, emulator::Site site = emulator::here()) {
   static_assert(alignof(T) >= 2, "races are tracked in 2-byte cells");
   emulator::write_shared(offset, &value, sizeof(T), alignof(T), site);
 }
+
+inline u32 load_shared_here(int offset, emulator::Site site = emulator::here()) { return load_shared<u32>(offset, site); }
 
 template <int Bytes>
 void copy_async(int offset, const void* source, bool present, emulator::Site site = emulator::here()) {

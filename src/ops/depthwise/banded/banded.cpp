@@ -1,0 +1,84 @@
+// Which problems the tensor-core kernels take, and along which axis their band lies.
+#include <optional>
+#include <utility>
+
+#include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/banded/tiling.h"
+
+namespace chanwise::depthwise {
+namespace {
+
+constexpr int largest_stride = 4;
+constexpr int largest_dilation = 16;
+constexpr int largest_span = 1024;
+// Coordinates times a stride, and block and tile counts, must fit in an int.
+constexpr i64 largest_extent = 1 << 24;
+constexpr i64 most_rows = i64{1} << 30;
+
+std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry, const Gpu& gpu) {
+  if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs compute capability 8.0"};
+  if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
+  if (problem.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
+  if (geometry.multiplier != 1) return Refusal{Reason::multiplier, "needs multiplier 1"};
+  if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
+  for (const Axis& axis : geometry.axes) {
+    if (axis.stride > largest_stride || axis.dilation > largest_dilation || axis.taps * axis.dilation > largest_span) {
+      return Refusal{Reason::window, "needs stride <= 4, dilation <= 16 and taps x dilation <= 1024"};
+    }
+    if (std::max({axis.input, axis.output, axis.pad, geometry.images, geometry.channels}) > largest_extent) {
+      return Refusal{Reason::size, "needs every extent <= 2^24"};
+    }
+  }
+  const auto blocks_across = [](const Axis& axis) { return static_cast<double>(ceil_div(std::max(axis.input, axis.output), block_columns)); };
+  if (static_cast<double>(geometry.images * geometry.channels) * blocks_across(geometry.axes[1]) * blocks_across(geometry.axes[2]) > most_rows) {
+    return Refusal{Reason::size, "needs at most 2^30 patches of 8x8 pixels"};
+  }
+  return std::nullopt;
+}
+
+Oriented oriented(const Depthwise& problem, const Request& request, bool transposed) {
+  auto [geometry, pointers] = problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
+  if (transposed) {
+    std::swap(geometry.axes[1], geometry.axes[2]);
+    for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output}) std::swap(strides->spatial[1], strides->spatial[2]);
+  }
+  const auto pace = [](const Axis& axis) {
+    return Pace{static_cast<int>(axis.stride), static_cast<int>(axis.dilation), static_cast<int>(axis.spread)};
+  };
+  const auto tensor = [&at = geometry](const Strides& strides, i64 Axis::*size, const View& view) {
+    return TiledTensor{.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.image},
+                       .extent = {static_cast<int>(at.axes[2].*size), static_cast<int>(at.axes[1].*size),
+                                  static_cast<int>(at.channels), static_cast<int>(at.images)},
+                       .alignment = view.alignment};
+  };
+  const bool backward = problem.pass == Pass::grad_input;
+  return {.problem = problem,
+          .request = request,
+          .geometry = geometry,
+          .pointers = pointers,
+          .transposed = transposed,
+          .rows = pace(geometry.axes[1]),
+          .columns = pace(geometry.axes[2]),
+          .input = tensor(geometry.input, &Axis::input, backward ? problem.output : problem.input),
+          .output = tensor(geometry.output, &Axis::output, backward ? problem.input : problem.output)};
+}
+
+}  // namespace
+
+Verdict plan_banded(const Depthwise& problem, const Request& request) {
+  const Geometry geometry = geometry_of(problem);
+  if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
+
+  Shortlist shortlist(request);
+  const auto offer = problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
+  offer(oriented(problem, request, false), shortlist);
+  // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side.
+  if (geometry.axes[1].taps > geometry.axes[2].taps) offer(oriented(problem, request, true), shortlist);
+
+  std::vector<Schedule> schedules = shortlist.take();
+  if (schedules.empty()) return Refusal{Reason::size, "needs more shared memory than the card has"};
+  for (Schedule& schedule : schedules) schedule.fast = true;
+  return schedules;
+}
+
+}  // namespace chanwise::depthwise

@@ -1,0 +1,114 @@
+// The GPU kernels against the reference: in the emulator, and on a GPU where there is one. A fixed bug adds a row.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <iterator>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "harness.h"
+#include "ops/depthwise/problem.h"
+#include "plan/choice.h"
+#include "runtime/cuda/runtime.h"
+
+namespace chanwise::testing {
+namespace {
+
+struct Case {
+  const char* algorithm;
+  const char* name;
+  const char* line;
+  bool strides_overlap = false;  // so the input cannot be written
+};
+
+// clang-format off
+const std::vector<Case> cases{
+    {"general", "line", "input=3x4x37 filter=4 padding=3:0 bias=yes"},
+    {"general", "plane", "input=2x5x13x17 filter=3x5 padding=1x2 dtype=float64 bias=yes"},
+    {"general", "volume", "input=2x3x6x9x11 filter=3x5x2 padding=1x2x0 dilation=1x1x2 stride=2x1x1 layout=last dtype=float16"},
+    {"general", "multiplier", "input=2x3x13x17 filter=3x5 padding=same stride=2 multiplier=3 dtype=bfloat16 bias=yes"},
+    {"general", "stride_and_dilation", "input=2x2x19x17 filter=3x4 stride=2x3 dilation=3x2 padding=4:1x7 mode=convolution"},
+    {"general", "untouched_inputs", "input=1x2x12x12 filter=2x2 stride=5"},
+    {"general", "sliced", "input=2x3x5x7 filter=3x3 padding=1 input.strides=700,200,30,2 weight.strides=40,1,-7,2 output.strides=1,-2,6,40 bias=yes bias.strides=3 input.alignment=4"},
+    {"general", "zero_strides", "input=3x2x5x7 filter=3x3 input.strides=0,1,0,2", true},
+    {"general", "long_sum", "input=9x1x40x40 filter=1x2 bias=yes"},
+    {"general", "empty_batch", "input=0x3x5x5 filter=3x3 bias=yes"},
+    {"general", "no_channels", "input=2x0x5x5 filter=3x3"},
+    {"general", "only_padding", "input=2x2x0 filter=3 padding=2 bias=yes"},
+    {"general", "wide_coordinates", "input=2x2x9 filter=2 stride=3000000000 dilation=3000000001 padding=3000000000 bias=yes"},
+
+    {"banded", "sixteen_images", "input=16x2x32x32 filter=31x31 padding=15 dtype=float16"},
+    {"banded", "ragged_batch", "input=19x3x14x14 filter=27x27 padding=13 dtype=bfloat16 bias=yes"},
+    {"banded", "tiny_planes", "input=35x5x7x7 filter=13x13 padding=6 dtype=bfloat16"},
+    {"banded", "one_pixel", "input=3x2x1x1 filter=3x3 padding=1 dtype=float16 bias=yes"},
+    {"banded", "one_large_plane", "input=1x1x150x168 filter=9x9 padding=4 dtype=float16 bias=yes"},
+    {"banded", "odd_width", "input=3x2x45x53 filter=13x11 padding=6x5 dtype=bfloat16"},
+    {"banded", "even_filter", "input=5x2x28x28 filter=8x12 padding=same dtype=float16 mode=convolution"},
+    {"banded", "no_padding", "input=2x2x40x72 filter=11x17 dtype=float16"},
+    {"banded", "padding_beyond_filter", "input=2x3x13x18 filter=3x5 padding=9:4x37:20 dtype=float16 bias=yes"},
+    {"banded", "widest_filter", "input=1x1x20x130 filter=101x101 padding=50 dtype=bfloat16"},
+    {"banded", "filter_beyond_image", "input=2x2x9x10 filter=101x101 padding=50 dtype=float16"},
+    {"banded", "tall_filter", "input=6x2x56x24 filter=51x5 padding=25x2 dtype=bfloat16 bias=yes"},
+    {"banded", "wide_filter", "input=6x2x12x56 filter=5x51 padding=2x25 dtype=bfloat16"},
+    {"banded", "stride_2", "input=9x2x48x64 filter=15x15 padding=7 stride=2 dtype=float16 bias=yes"},
+    {"banded", "stride_2_odd", "input=2x2x31x37 filter=6x7 padding=same stride=2 dtype=bfloat16"},
+    {"banded", "strides_3_and_4", "input=2x1x40x70 filter=7x9 padding=3 stride=4x3 dtype=float16"},
+    {"banded", "stride_beyond_filter", "input=2x1x21x70 filter=1x2 stride=2x4 dtype=float16"},
+    {"banded", "dilated", "input=4x2x30x40 filter=7x7 padding=9 dilation=3 dtype=bfloat16 bias=yes"},
+    {"banded", "stride_and_dilation", "input=2x2x33x36 filter=5x4 padding=5x3 stride=2x1 dilation=3x2 dtype=float16"},
+    {"banded", "last", "input=5x16x14x14 filter=13x13 padding=6 layout=last dtype=bfloat16 bias=yes"},
+    {"banded", "last_ragged_channels", "input=1x20x33x41 filter=17x9 padding=8x4 layout=last dtype=float16"},
+    {"banded", "last_three_channels", "input=2x3x24x20 filter=9x9 padding=4 stride=2 layout=last dtype=float16"},
+    {"banded", "mixed_layouts", "input=2x8x12x16 filter=7x7 padding=3 layout=last output.strides=1536,192,16,1 dtype=float16"},
+    {"banded", "misaligned", "input=2x3x16x16 filter=7x7 padding=3 input.alignment=2 output.alignment=4 weight.alignment=2 dtype=float16"},
+    {"banded", "sliced", "input=2x3x9x12 filter=5x5 padding=2 input.strides=2000,600,-60,2 weight.strides=1,0,-3,15 output.strides=900,250,24,1 bias=yes bias.strides=-2 dtype=bfloat16"},
+    {"banded", "zero_strides", "input=4x3x10x16 filter=5x5 padding=2 input.strides=0,16,0,1 dtype=float16", true},
+};
+// clang-format on
+
+using Parameters = std::tuple<Executor, Case, const char*>;
+
+class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
+
+// The schedule that would be chosen meets every kind of data. A few others, drawn from all that the planner lists,
+// meet exact data, so that tilings which win only on larger problems are covered too.
+TEST_P(DepthwiseKernels, MatchTheReference) {
+  const auto& [executor, row, pass] = GetParam();
+  if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
+  Depthwise problem = parse_depthwise(row.line);
+  problem.pass = parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass;
+  if (problem.pass == Pass::grad_input) problem.bias.reset();
+  if (problem.pass == Pass::grad_input && row.strides_overlap) problem.input = View::dense(problem.input.dtype, problem.input.sizes);
+
+  const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
+  const Offer offer = offers_for(problem, &gpu, {.algorithm = row.algorithm}, SIZE_MAX).front();
+  ASSERT_EQ(offer.algorithm, row.algorithm);
+  const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+  ASSERT_NE(schedules, nullptr) << std::get<Refusal>(offer.verdict).message;
+
+  for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
+    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor));
+  }
+  std::vector<Schedule> others;
+  std::mt19937 random(hash_of(problem) + GTEST_FLAG_GET(random_seed));
+  std::sample(schedules->begin() + 1, schedules->end(), std::back_inserter(others), 3, random);
+  for (const Schedule& schedule : others) EXPECT_TRUE(matches_reference(problem, schedule, Data::integers, executor));
+}
+
+std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
+  const auto& [executor, row, pass] = info.param;
+  return std::string(row.algorithm) + "_" + row.name + "_" + pass;
+}
+
+auto all_on(Executor executor) {
+  using ::testing::Values;
+  return ::testing::Combine(Values(executor), ::testing::ValuesIn(cases), Values("forward", "grad_input", "grad_weight"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpu, DepthwiseKernels, all_on(Executor::gpu), name_of);
+
+}  // namespace
+}  // namespace chanwise::testing

@@ -1,0 +1,171 @@
+#include "harness.h"
+
+#include <cmath>
+#include <limits>
+#include <random>
+#include <vector>
+
+#include "core/float16.h"
+#include "device/arithmetic.h"
+#include "emulator/emulator.h"
+#include "ops/depthwise/problem.h"
+#include "runtime/cuda/runtime.h"
+#include "runtime/cuda/tools.h"
+
+namespace chanwise::testing {
+namespace {
+
+using Values = std::vector<double>;  // in row-major order
+
+// A view's memory, aligned exactly as the view says and no better. All bits set are a NaN in every type.
+class Tensor {
+ public:
+  explicit Tensor(const View& view) : view_(view), offsets_(element_count(view.sizes)) {
+    for (std::size_t index = 0; index < offsets_.size(); ++index) {
+      auto rest = static_cast<std::int64_t>(index);
+      for (std::size_t axis = view.sizes.size(); axis-- > 0; rest /= view.sizes[axis]) {
+        offsets_[index] += rest % view.sizes[axis] * view.strides[axis];
+      }
+    }
+    const Extent extent = offsets_.empty() ? Extent{.highest = -1} : extent_of(view);
+    const std::int64_t size = size_of(view.dtype);
+    origin_ = round_up(margin - extent.lowest * size, max_alignment) + view.alignment % max_alignment;
+    begin_ = origin_ + extent.lowest * size;
+    end_ = origin_ + (extent.highest + 1) * size;
+    bytes.assign(end_ + margin, std::byte{0xff});
+  }
+
+  void write(const Values& values) {
+    for (std::size_t i = 0; i < offsets_.size(); ++i) write_element(view_.dtype, first_in(bytes.data()), offsets_[i], values[i]);
+  }
+  Values read() {
+    Values values;
+    for (const std::int64_t offset : offsets_) values.push_back(read_element(view_.dtype, first_in(bytes.data()), offset));
+    return values;
+  }
+  // Whether all bytes but the elements' are as they began.
+  [[nodiscard]] bool surroundings_intact() const {
+    std::vector<std::byte> copy = bytes;
+    const int size = size_of(view_.dtype);
+    for (const std::int64_t offset : offsets_) std::fill_n(copy.begin() + origin_ + offset * size, size, std::byte{0xff});
+    return std::ranges::count(copy, std::byte{0xff}) == std::ssize(copy);
+  }
+
+  [[nodiscard]] void* first_in(void* memory) const { return static_cast<std::byte*>(memory) + origin_; }
+  emulator::Buffer buffer(bool writable) { return {&bytes[begin_], static_cast<std::size_t>(end_ - begin_), writable}; }
+
+  std::vector<std::byte> bytes;
+
+ private:
+  static constexpr std::int64_t margin = 64;
+
+  View view_;
+  std::vector<std::int64_t> offsets_;
+  std::int64_t origin_ = 0;
+  std::int64_t begin_ = 0;
+  std::int64_t end_ = 0;
+};
+
+Values make_values(std::size_t count, Data data, bool activation, std::mt19937& random) {
+  Values values(count);
+  for (double& value : values) {
+    value = data == Data::random ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
+  }
+  if (data == Data::non_finite && activation && count > 0) {
+    constexpr double infinity = std::numeric_limits<double>::infinity();
+    values[random() % count] = std::numeric_limits<double>::quiet_NaN();
+    values[random() % count] = infinity;
+    values.back() = -infinity;
+  }
+  return values;
+}
+
+std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
+  for (View* view : {&problem.input, &problem.weight, &problem.output}) *view = View::dense(DType::float64, view->sizes);
+  if (problem.bias) problem.bias = View::dense(DType::float64, problem.bias->sizes);
+  Operands operands{};
+  for (std::size_t slot = 0; slot < values.size(); ++slot) operands[slot] = values[slot].data();
+  Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
+  return values;
+}
+
+void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, std::vector<Tensor>& tensors) {
+  std::vector<std::byte> workspace(schedule.workspace_bytes, std::byte{0xff});
+  std::vector<emulator::Buffer> buffers{{workspace.data(), workspace.size(), true}};
+  Operands operands{};
+  for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
+    operands[slot] = tensors[slot].first_in(tensors[slot].bytes.data());
+    buffers.push_back(tensors[slot].buffer(roles[slot].written));
+  }
+  for (const Launch& launch : schedule.launches) {
+    if (launch.blocks > 0) emulator::run(launch, operands, workspace.data(), buffers);
+  }
+}
+
+void run_on_gpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
+  const cuda::Memory workspace(0, schedule.workspace_bytes);
+  std::vector<cuda::Memory> memories;
+  Operands operands{};
+  for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
+    memories.emplace_back(0, tensors[slot].bytes.size()).upload(tensors[slot].bytes.data());
+    operands[slot] = tensors[slot].first_in(memories[slot].data());
+  }
+  cuda::Program(0, schedule.launches).run(operands, workspace.data(), nullptr);
+  for (std::size_t slot = 0; slot < tensors.size(); ++slot) memories[slot].download(tensors[slot].bytes.data());
+}
+
+double rounded(DType dtype, double value) {
+  double storage = 0;
+  write_element(dtype, &storage, 0, value);
+  return read_element(dtype, &storage, 0);
+}
+
+// Rounding is monotonic, so a sum within `slack` of the true one rounds to a value between these two.
+bool is_acceptable(DType dtype, double got, double want, double slack) {
+  if (!std::isfinite(want)) return got == want || (std::isnan(got) && std::isnan(want));
+  return got >= rounded(dtype, want - slack) && got <= rounded(dtype, want + slack);
+}
+
+}  // namespace
+
+Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
+
+::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data, Executor executor) {
+  const std::vector<Operand> roles = operands_of(problem);
+  std::mt19937 random(hash_of(problem));
+  std::vector<Tensor> tensors;
+  std::vector<Values> given;
+  for (const Operand& role : roles) {
+    Tensor& tensor = tensors.emplace_back(*role.view);
+    const bool activation = role.view == &problem.input || role.view == &problem.output;
+    if (!role.written) tensor.write(make_values(element_count(role.view->sizes), data, activation, random));
+    given.push_back(tensor.read());
+  }
+  const std::vector<Values> wanted = reference(problem, given);
+  for (Values& values : given) std::ranges::transform(values, values.begin(), [](double value) { return std::abs(value); });
+  const std::vector<Values> magnitudes = data == Data::random ? reference(problem, given) : given;
+
+  if (executor == Executor::gpu) {
+    run_on_gpu(schedule, tensors);
+  } else {
+    run_emulated(schedule, roles, tensors);
+  }
+
+  // 32 roundings of the sum's type: the accuracy that the documentation states.
+  const DType dtype = problem.input.dtype;
+  const double share = std::ldexp(32, dtype == DType::float64 ? -53 : -24);
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
+    const auto failure = [&] { return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name; };
+    if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
+    const Values got = tensors[slot].read();
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      const double slack = data == Data::random && roles[slot].written ? share * magnitudes[slot][i] : 0;
+      if (!is_acceptable(dtype, got[i], wanted[slot][i], slack)) {
+        return failure() << " element " << i << " is " << got[i] << ", not " << wanted[slot][i];
+      }
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+}  // namespace chanwise::testing

@@ -1,0 +1,37 @@
+// Runs a schedule on made-up operands and compares every byte that it wrote with the float64 reference.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <string>
+
+#include "chanwise/plan.h"
+#include "ops/algorithm.h"
+
+namespace chanwise::testing {
+
+enum class Data : std::uint8_t {
+  integers,    // Small enough that every sum is exact, so results must be the rounded reference.
+  random,      // Results may be off by the rounding, plus a share of the sum of their terms' magnitudes.
+  non_finite,  // Integers, with a few NaNs and Infs among the activations.
+};
+
+enum class Executor : std::uint8_t { emulator, gpu };
+
+/// The card that the emulator stands for.
+inline const Gpu h100{.name = "H100",
+                      .architecture = 90,
+                      .multiprocessors = 132,
+                      .shared_bytes_per_block = 227 << 10,
+                      .shared_bytes_per_multiprocessor = 228 << 10,
+                      .cycles_per_us = 1980,
+                      .bytes_per_us = 3.35e6};
+
+Depthwise parse_depthwise(const std::string& line);
+
+/// Memory between and around the operands' elements holds NaN, and must be left alone.
+::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
+                                             Executor executor);
+
+}  // namespace chanwise::testing
