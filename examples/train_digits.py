@@ -78,7 +78,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> float
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=250 if on_gpu else 100, help="training steps (%(default)s)")
+    parser.add_argument("--steps", type=int, default=300 if on_gpu else 100, help="training steps (%(default)s)")
     steps = parser.parse_args().steps
 
     device = torch.device("cuda" if on_gpu else "cpu")

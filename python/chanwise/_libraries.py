@@ -95,9 +95,8 @@ class PyTorch(Library):
         torch = sys.modules["torch"]
         size = plan.workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu)) if size else None
-        plan.run(
-            addresses, 0 if workspace is None else workspace.data_ptr(), torch.cuda.current_stream(gpu).cuda_stream
-        )
+        stream = torch.cuda.current_stream(gpu).cuda_stream
+        plan.run(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
 
 
 PYTORCH = PyTorch()

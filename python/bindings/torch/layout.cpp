@@ -20,9 +20,11 @@ bool looks_channels_last(const View& view) {
 }  // namespace
 
 // cuDNN and oneDNN go channels-last if either operand is. PyTorch's own CUDA kernels, which stand in for cuDNN when it
-// is switched off and for float64, never do. A 1-D input is made contiguous first, so it has no say.
+// is switched off and for float64, never do. A 1-D input is made contiguous first, so it has no say, unless it is
+// a single channel that counts as both.
 Layout predicted_layout(const View& input, const View& weight, Device device) {
-  const bool asked = (input.sizes.size() > 3 && looks_channels_last(input)) || looks_channels_last(weight);
+  const bool has_a_say = input.sizes.size() > 3 || input.strides == Dims{input.sizes[2], 1, 1};
+  const bool asked = (has_a_say && looks_channels_last(input)) || looks_channels_last(weight);
   const bool offered = device.kind == Device::Kind::cpu || (input.dtype != DType::float64 && cudnn_enabled());
   return asked && offered ? Layout::channels_last : Layout::channels_first;
 }

@@ -12,7 +12,7 @@ from chanwise._bench.measure import Bench, Result, Times
 def heading(bench: Bench) -> str:
     return (
         f"{bench.machine.name}: copies {bench.copy_rate / 1e3:,.0f} GB/s, "
-        f"multiplies matrices at {2 * bench.matrix_rate / 1e6:.3g} TFLOP/s ({bench.matrix_rate_source})"
+        f"multiplies matrices at {2 * bench.matrix_rate / 1e6:.4g} TFLOP/s ({bench.matrix_rate_source})"
         + ("" if bench.peer is None else f"; compared with {bench.peer.name}")
     )
 
