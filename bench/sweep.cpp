@@ -60,7 +60,8 @@ class Arena {
     std::mt19937 random(1);
     constexpr int period = 1000003;
     const auto pattern = values.begin() + period;
-    std::generate(values.begin(), pattern, [&] { return Float16Format::encode(std::normal_distribution()(random) / 2); });
+    std::generate(values.begin(), pattern,
+                  [&] { return Float16Format::encode(std::normal_distribution()(random) / 2); });
     for (auto value = pattern; value != values.end(); ++value) *value = *(value - period);
     memory_.upload(values.data());
   }
@@ -87,10 +88,12 @@ void measure(const Subject& subject, Arena& read, Arena& written) {
     const int calls = std::clamp(static_cast<int>(400 / subject.trials.front().schedule.estimate_us), 1, 8);
     const double time = cuda::time_us(0, calls, [&](int /*call*/, void* stream) {
       Operands operands{};
-      std::ranges::transform(roles, operands.begin(), [&](const Operand& role) { return (role.written ? written : read).take(*role.view); });
+      std::ranges::transform(roles, operands.begin(),
+                             [&](const Operand& role) { return (role.written ? written : read).take(*role.view); });
       program.run(operands, workspace.data(), stream);
     });
-    std::cout << line << '\t' << subject.algorithm << '\t' << rank << '\t' << schedule.estimate_us << '\t' << time << '\t' << schedule.label << '\n';
+    std::cout << line << '\t' << subject.algorithm << '\t' << rank << '\t' << schedule.estimate_us << '\t' << time
+              << '\t' << schedule.label << '\n';
   }
   std::cout.flush();
 }
@@ -103,7 +106,8 @@ void sweep(std::size_t best, std::size_t others) {
     std::vector<std::jthread> workers(std::thread::hardware_concurrency());
     for (std::jthread& worker : workers) {
       worker = std::jthread([&] {
-        for (std::size_t index = next++; index < subjects.size(); index = next++) prepare(subjects[index], best, others);
+        for (std::size_t index = next++; index < subjects.size(); index = next++)
+          prepare(subjects[index], best, others);
       });
     }
   }

@@ -152,26 +152,26 @@ __device__ void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b);
 template <class T>
 __device__ u32 narrow_pair(float low, float high);
 
-#define CHANWISE_TENSOR_TYPE(T, NAME)                                                                 \
-  template <>                                                                                         \
-  __device__ inline void multiply_16<T>(float(&sum)[4], const u32(&a)[4], u32 b0, u32 b1) {           \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                               \
-                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                         \
-                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                     \
-  }                                                                                                   \
-  template <>                                                                                         \
-  __device__ inline void multiply_8<T>(float(&sum)[4], u32 a0, u32 a1, u32 b) {                       \
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." NAME "." NAME                                \
-                 ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"                                  \
-                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
-                 : "r"(a0), "r"(a1), "r"(b));                                                         \
-  }                                                                                                   \
-  template <>                                                                                         \
-  __device__ inline u32 narrow_pair<T>(float low, float high) {                                       \
-    u32 pair;                                                                                         \
-    asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                      \
-    return pair;                                                                                      \
+#define CHANWISE_TENSOR_TYPE(T, NAME)                                                        \
+  template <>                                                                                \
+  __device__ inline void multiply_16<T>(float (&sum)[4], const u32(&a)[4], u32 b0, u32 b1) { \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                      \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));            \
+  }                                                                                          \
+  template <>                                                                                \
+  __device__ inline void multiply_8<T>(float (&sum)[4], u32 a0, u32 a1, u32 b) {             \
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." NAME "." NAME                       \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"                         \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                    \
+                 : "r"(a0), "r"(a1), "r"(b));                                                \
+  }                                                                                          \
+  template <>                                                                                \
+  __device__ inline u32 narrow_pair<T>(float low, float high) {                              \
+    u32 pair;                                                                                \
+    asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));             \
+    return pair;                                                                             \
   }
 CHANWISE_TENSOR_TYPE(Float16, "f16")
 CHANWISE_TENSOR_TYPE(BFloat16, "bf16")

@@ -78,7 +78,8 @@ __device__ inline void load_tile(const TileLayout& layout, const Box& box, const
       Packet<Grain> packets[longest_walk] = {};
 #pragma unroll
       for (int packet = 0; packet < longest_walk; ++packet, walk.address += walk.address_step) {
-        if (walk.reaches_tensor(packet)) packets[packet] = load_global(reinterpret_cast<const Packet<Grain>*>(walk.address));
+        if (walk.reaches_tensor(packet))
+          packets[packet] = load_global(reinterpret_cast<const Packet<Grain>*>(walk.address));
       }
 #pragma unroll
       for (int packet = 0; packet < longest_walk; ++packet, walk.offset += walk.offset_step) {

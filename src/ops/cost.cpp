@@ -9,7 +9,8 @@ namespace {
 double soft_max(double a, double b) { return std::sqrt(a * a + b * b); }
 
 double cycles(const Demand& demand) {
-  return soft_max(soft_max(1.5 * demand.matrix_products, demand.shared_passes), soft_max(demand.instructions / 3, demand.sectors));
+  return soft_max(soft_max(1.5 * demand.matrix_products, demand.shared_passes),
+                  soft_max(demand.instructions / 3, demand.sectors));
 }
 
 }  // namespace
@@ -30,14 +31,18 @@ Demand Demand::operator*(double times) const {
 double estimate_us(const Grid& grid, const Gpu& gpu) {
   constexpr int reserved_shared_bytes = 1024;
   const double blocks = std::ceil(grid.blocks / gpu.multiprocessors);
-  const double resident = std::min<double>(blocks, std::min(grid.resident_threads / grid.threads, gpu.shared_bytes_per_multiprocessor / (grid.shared_bytes + reserved_shared_bytes)));
+  const double resident = std::min<double>(
+      blocks, std::min(grid.resident_threads / grid.threads,
+                       gpu.shared_bytes_per_multiprocessor / (grid.shared_bytes + reserved_shared_bytes)));
   Demand all = grid.copying;
   all += grid.computing;
   const double memory = grid.bytes / gpu.bytes_per_us * gpu.cycles_per_us;
   const double throughput = soft_max(blocks * cycles(all), memory);
   const double warps = grid.threads / 32.0;
-  const double alone = 1500 + 1200 * all.round_trips + soft_max(cycles(grid.copying), 4 * grid.copying.instructions / warps) +
-                       soft_max(cycles(grid.computing), (7 * grid.computing.matrix_products + 2 * grid.computing.instructions) / grid.busy_warps);
+  const double alone =
+      1500 + 1200 * all.round_trips + soft_max(cycles(grid.copying), 4 * grid.copying.instructions / warps) +
+      soft_max(cycles(grid.computing),
+               (7 * grid.computing.matrix_products + 2 * grid.computing.instructions) / grid.busy_warps);
   return 2 + soft_max(throughput, alone * std::ceil(blocks / resident)) / gpu.cycles_per_us;
 }
 

@@ -65,7 +65,8 @@ Plane plane_of(const TileSizes& size, MatrixRows rows) {
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch, int threads) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch,
+                   int threads) {
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
@@ -97,7 +98,8 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const double conflicts = scatters ? std::min(copy.layout.starts[copy.innermost].value, 8) : 1;
   const double shared_accesses = accesses * (scatters ? copy.grain : 1);
   const double waits = copy.is_asynchronous() ? 1 : ceil_div(copy.layout.walks, threads);
-  return {.shared_passes = std::max(shared_accesses * conflicts, elements / 64) + std::max(accesses, runs * std::ceil(run_bytes / 128)),
+  return {.shared_passes = std::max(shared_accesses * conflicts, elements / 64) +
+                           std::max(accesses, runs * std::ceil(run_bytes / 128)),
           .instructions = 60.0 * threads / 32 + 70 * walks + 6 * accesses + 2 * shared_accesses,
           .sectors = runs * std::ceil(run_bytes / 32),
           .round_trips = direction == Direction::load ? waits : 0};

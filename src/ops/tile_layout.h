@@ -46,7 +46,8 @@ struct TileCopy {
 };
 
 /// `size` is that of the largest tile. Tiles start at multiples of 8 columns and of their channel count.
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch, int threads);
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch,
+                   int threads);
 
 enum class Direction : bool { load, store };
 

@@ -80,7 +80,8 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   Depthwise problem = parse_depthwise(row.line);
   problem.pass = parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass;
   if (problem.pass == Pass::grad_input) problem.bias.reset();
-  if (problem.pass == Pass::grad_input && row.strides_overlap) problem.input = View::dense(problem.input.dtype, problem.input.sizes);
+  if (problem.pass == Pass::grad_input && row.strides_overlap)
+    problem.input = View::dense(problem.input.dtype, problem.input.sizes);
 
   const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
   const Offer offer = offers_for(problem, &gpu, {.algorithm = row.algorithm}, SIZE_MAX).front();
@@ -104,7 +105,8 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 
 auto all_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(Values(executor), ::testing::ValuesIn(cases), Values("forward", "grad_input", "grad_weight"));
+  return ::testing::Combine(Values(executor), ::testing::ValuesIn(cases),
+                            Values("forward", "grad_input", "grad_weight"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);

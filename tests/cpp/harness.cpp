@@ -36,18 +36,21 @@ class Tensor {
   }
 
   void write(const Values& values) {
-    for (std::size_t i = 0; i < offsets_.size(); ++i) write_element(view_.dtype, first_in(bytes.data()), offsets_[i], values[i]);
+    for (std::size_t i = 0; i < offsets_.size(); ++i)
+      write_element(view_.dtype, first_in(bytes.data()), offsets_[i], values[i]);
   }
   Values read() {
     Values values;
-    for (const std::int64_t offset : offsets_) values.push_back(read_element(view_.dtype, first_in(bytes.data()), offset));
+    for (const std::int64_t offset : offsets_)
+      values.push_back(read_element(view_.dtype, first_in(bytes.data()), offset));
     return values;
   }
   // Whether all bytes but the elements' are as they began.
   [[nodiscard]] bool surroundings_intact() const {
     std::vector<std::byte> copy = bytes;
     const int size = size_of(view_.dtype);
-    for (const std::int64_t offset : offsets_) std::fill_n(copy.begin() + origin_ + offset * size, size, std::byte{0xff});
+    for (const std::int64_t offset : offsets_)
+      std::fill_n(copy.begin() + origin_ + offset * size, size, std::byte{0xff});
     return std::ranges::count(copy, std::byte{0xff}) == std::ssize(copy);
   }
 
@@ -81,7 +84,8 @@ Values make_values(std::size_t count, Data data, bool activation, std::mt19937& 
 }
 
 std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
-  for (View* view : {&problem.input, &problem.weight, &problem.output}) *view = View::dense(DType::float64, view->sizes);
+  for (View* view : {&problem.input, &problem.weight, &problem.output})
+    *view = View::dense(DType::float64, view->sizes);
   if (problem.bias) problem.bias = View::dense(DType::float64, problem.bias->sizes);
   Operands operands{};
   for (std::size_t slot = 0; slot < values.size(); ++slot) operands[slot] = values[slot].data();
@@ -130,7 +134,8 @@ bool is_acceptable(DType dtype, double got, double want, double slack) {
 
 Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
 
-::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data, Executor executor) {
+::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
+                                             Executor executor) {
   const std::vector<Operand> roles = operands_of(problem);
   std::mt19937 random(hash_of(problem));
   std::vector<Tensor> tensors;
@@ -142,7 +147,8 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
     given.push_back(tensor.read());
   }
   const std::vector<Values> wanted = reference(problem, given);
-  for (Values& values : given) std::ranges::transform(values, values.begin(), [](double value) { return std::abs(value); });
+  for (Values& values : given)
+    std::ranges::transform(values, values.begin(), [](double value) { return std::abs(value); });
   const std::vector<Values> magnitudes = data == Data::random ? reference(problem, given) : given;
 
   if (executor == Executor::gpu) {
@@ -155,7 +161,9 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
   const DType dtype = problem.input.dtype;
   const double share = std::ldexp(32, dtype == DType::float64 ? -53 : -24);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
-    const auto failure = [&] { return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name; };
+    const auto failure = [&] {
+      return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name;
+    };
     if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
     const Values got = tensors[slot].read();
     for (std::size_t i = 0; i < got.size(); ++i) {

@@ -84,7 +84,7 @@ std::vector<std::string> Nvrtc::options(int architecture) const {
       "--gpu-architecture=sm_" + std::to_string(architecture),
       "--std=c++20",
       "--device-as-default-execution-space",  // Headers that planners share with kernels need no annotations.
-      "--no-source-include",  // A file in the working directory must not stand in for an embedded one.
+      "--no-source-include",                  // A file in the working directory must not stand in for an embedded one.
       "--ptxas-options=--verbose",
   };
   const std::pair version(major_, minor_);

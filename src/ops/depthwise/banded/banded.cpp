@@ -29,23 +29,29 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
       return Refusal{Reason::size, "needs every extent <= 2^24"};
     }
   }
-  const auto blocks_across = [](const Axis& axis) { return static_cast<double>(ceil_div(std::max(axis.input, axis.output), block_columns)); };
-  if (static_cast<double>(geometry.images * geometry.channels) * blocks_across(geometry.axes[1]) * blocks_across(geometry.axes[2]) > most_rows) {
+  const auto blocks_across = [](const Axis& axis) {
+    return static_cast<double>(ceil_div(std::max(axis.input, axis.output), block_columns));
+  };
+  if (static_cast<double>(geometry.images * geometry.channels) * blocks_across(geometry.axes[1]) *
+          blocks_across(geometry.axes[2]) >
+      most_rows) {
     return Refusal{Reason::size, "needs at most 2^30 patches of 8x8 pixels"};
   }
   return std::nullopt;
 }
 
 Oriented oriented(const Depthwise& problem, const Request& request, bool transposed) {
-  auto [geometry, pointers] = problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
+  auto [geometry, pointers] =
+      problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
   if (transposed) {
     std::swap(geometry.axes[1], geometry.axes[2]);
-    for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output}) std::swap(strides->spatial[1], strides->spatial[2]);
+    for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output})
+      std::swap(strides->spatial[1], strides->spatial[2]);
   }
   const auto pace = [](const Axis& axis) {
     return Pace{static_cast<int>(axis.stride), static_cast<int>(axis.dilation), static_cast<int>(axis.spread)};
   };
-  const auto tensor = [&at = geometry](const Strides& strides, i64 Axis::*size, const View& view) {
+  const auto tensor = [&at = geometry](const Strides& strides, i64 Axis::* size, const View& view) {
     return TiledTensor{.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.image},
                        .extent = {static_cast<int>(at.axes[2].*size), static_cast<int>(at.axes[1].*size),
                                   static_cast<int>(at.channels), static_cast<int>(at.images)},

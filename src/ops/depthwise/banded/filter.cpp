@@ -14,9 +14,11 @@ struct JobShape {
   int resident_threads;  // sets the registers per thread: the fewest at which the kernel does not spill
 };
 
-constexpr std::array job_shapes{JobShape{4, 4, 512}, JobShape{7, 2, 512}, JobShape{3, 4, 640}, JobShape{4, 2, 768}, JobShape{7, 1, 768}};
+constexpr std::array job_shapes{JobShape{4, 4, 512}, JobShape{7, 2, 512}, JobShape{3, 4, 640}, JobShape{4, 2, 768},
+                                JobShape{7, 1, 768}};
 
-// Input block 0 lies `pad` columns into the window of output block 0. Diagonals that the image is too narrow for are dropped.
+// Input block 0 lies `pad` columns into the window of output block 0. Diagonals that the image is too narrow for are
+// dropped.
 Band band_of(const Axis& axis, Pace pace) {
   const auto pad = static_cast<int>(axis.pad);
   const int last_tap = (static_cast<int>(axis.taps) - 1) * pace.dilation;
@@ -45,7 +47,8 @@ RowCost row_cost(const Oriented& problem, const Band& band, int blocks) {
         const int column = origin + chunk * chunk_columns;
         if (column <= -chunk_columns || column >= problem.input.extent[column_axis]) continue;
         for (int block = 0; block < blocks; ++block) {
-          sum += of_block(block, int{band.holds(band.diagonal(2 * chunk, block))} + int{band.holds(band.diagonal(2 * chunk + 1, block))});
+          sum += of_block(block, int{band.holds(band.diagonal(2 * chunk, block))} +
+                                     int{band.holds(band.diagonal(2 * chunk + 1, block))});
         }
       }
       return sum;
@@ -74,7 +77,11 @@ double mean_steps(const Oriented& problem, int band_rows) {
 class FilterPlanner {
  public:
   FilterPlanner(const Oriented& problem, Shortlist& shortlist, JobShape shape)
-      : problem_(problem), shortlist_(shortlist), shape_(shape), band_(band_of(problem.width(), problem.columns)), row_cost_(row_cost(problem, band_, shape.blocks)) {}
+      : problem_(problem),
+        shortlist_(shortlist),
+        shape_(shape),
+        band_(band_of(problem.width(), problem.columns)),
+        row_cost_(row_cost(problem, band_, shape.blocks)) {}
 
   // A tile is a whole number of jobs along each axis, and no more of them than a block has warps.
   void offer_tiles(int image_bits) {
@@ -142,11 +149,14 @@ class FilterPlanner {
             .instructions = 150 + 6 * pairs + 40 * passes + 8 * row_loads + 2 * row_cost_.tap_loads * steps_};
   }
 
-  void offer_runs(BandedFilter& p, const TileCopy& input, const TileCopy& output, const Demand& copying, const Demand& computing) {
+  void offer_runs(BandedFilter& p, const TileCopy& input, const TileCopy& output, const Demand& copying,
+                  const Demand& computing) {
     Tiling& tiling = p.tiling;
     const int warps = p.team_count * p.jobs.value;
     const int filter_walks = tiling.size[channel_axis] * p.filter_walks.value * band_.words();
-    const Demand filters{.shared_passes = filter_walks * 24.0 / 32, .instructions = filter_walks * 130.0 / 32, .round_trips = 0.5 * ceil_div(filter_walks, 32 * warps)};
+    const Demand filters{.shared_passes = filter_walks * 24.0 / 32,
+                         .instructions = filter_walks * 130.0 / 32,
+                         .round_trips = 0.5 * ceil_div(filter_walks, 32 * warps)};
     for (const int run : even_cuts(tiling.tiles, 16)) {
       for (int stages = 1; stages <= (run > 1 && input.is_asynchronous() ? 2 : 1); ++stages) {
         tiling.run = run;
@@ -167,11 +177,17 @@ class FilterPlanner {
     }
   }
 
-  [[nodiscard]] Schedule schedule_of(BandedFilter p, const TileCopy& input, const TileCopy& output, const Grid& grid) const {
+  [[nodiscard]] Schedule schedule_of(BandedFilter p, const TileCopy& input, const TileCopy& output,
+                                     const Grid& grid) const {
     p.input = input.layout;
     p.output = output.layout;
-    Kernel kernel{.file = "ops/depthwise/banded/filter.cu", .entry = "banded_filter", .constants = problem_.constants(input, output, shape_.resident_threads)};
-    kernel.constants.insert(kernel.constants.end(), {{"JOB_ROWS", shape_.rows}, {"JOB_BLOCKS", shape_.blocks}, {"FIRST_DIAGONAL", band_.first}, {"LAST_DIAGONAL", band_.last}});
+    Kernel kernel{.file = "ops/depthwise/banded/filter.cu",
+                  .entry = "banded_filter",
+                  .constants = problem_.constants(input, output, shape_.resident_threads)};
+    kernel.constants.insert(kernel.constants.end(), {{"JOB_ROWS", shape_.rows},
+                                                     {"JOB_BLOCKS", shape_.blocks},
+                                                     {"FIRST_DIAGONAL", band_.first},
+                                                     {"LAST_DIAGONAL", band_.last}});
     return {.label = problem_.label(p.tiling, grid.threads / 32) + " job=" + join({shape_.rows, shape_.blocks}),
             .launches = {{.kernel = kernel,
                           .blocks = static_cast<u32>(grid.blocks),

@@ -1,6 +1,6 @@
-// output[n, c, i, j] = bias[c] + sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s], summed in float.
-// One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a product
-// for the tensor cores. With a spread in place of a stride, this is also the input gradient.
+// output[n, c, i, j] = bias[c] + sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s], summed in
+// float. One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a
+// product for the tensor cores. With a spread in place of a stride, this is also the input gradient.
 //
 // Tiles:  block = a few channels of a box of images, rows and columns;
 //         warp  = a job: 16 pieces of JOB_ROWS rows by JOB_BLOCKS blocks of 8 columns, summed in registers.
@@ -37,8 +37,10 @@ __device__ inline void load_filters(const BandedFilter& p, const Element* weight
     for (int half = 0; half < 2; ++half) {
       const int position = word - band.word(0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
       const int column = position / COLUMN_DILATION;
-      if (position < 0 || position % COLUMN_DILATION != 0 || column >= static_cast<int>(geometry.axes[2].taps)) continue;
-      const Element* tap = weight + geometry.first_tap + offset_of<int>(geometry.weight, {0, first_channel + channel, {0, first_row, column}});
+      if (position < 0 || position % COLUMN_DILATION != 0 || column >= static_cast<int>(geometry.axes[2].taps))
+        continue;
+      const Element* tap = weight + geometry.first_tap +
+                           offset_of<int>(geometry.weight, {0, first_channel + channel, {0, first_row, column}});
 #pragma unroll
       for (int row = 0; row < longest_walk; ++row, tap += geometry.weight.spatial[1]) {
         if (row < row_count) pairs[row].put(half, load_global(tap).bits);
@@ -62,7 +64,8 @@ __device__ inline void multiply_chunk(Sums& sums, RowCursor<input_step> cursor, 
   const auto load_taps = [&](int block) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (in_band(block, half)) taps[block][half] = load_shared_here(filter + 4 * block_columns * band.diagonal(half, block));
+      if (in_band(block, half))
+        taps[block][half] = load_shared_here(filter + 4 * block_columns * band.diagonal(half, block));
     }
   };
 
@@ -121,7 +124,8 @@ class Job {
         group_(p.tiling, index, JOB_ROWS) {}
 
   [[nodiscard]] __device__ bool exists() const {
-    return channel_ < tile_.output.size[channel_axis] && first_column_ < tile_.output.size[column_axis] && group_.rows_in(tile_.output) > 0;
+    return channel_ < tile_.output.size[channel_axis] && first_column_ < tile_.output.size[column_axis] &&
+           group_.rows_in(tile_.output) > 0;
   }
 
   __device__ void multiply(Sums& sums) const {
@@ -133,7 +137,8 @@ class Job {
     for (int phase = 0; phase < tap_step; ++phase) {
       if ((top + phase * ROW_DILATION) % ROW_SPREAD != 0) continue;
       const int row = (top + phase * ROW_DILATION) / ROW_SPREAD;
-      const Interval steps = steps_inside(tile_.input, row, group_.rows_in(tile_.output), ceil_div(static_cast<int>(height.taps) - phase, tap_step));
+      const Interval steps = steps_inside(tile_.input, row, group_.rows_in(tile_.output),
+                                          ceil_div(static_cast<int>(height.taps) - phase, tap_step));
       if (steps.size <= 0) continue;
       for_each_chunk([&]<int Chunk>(int chunk) {
         if (!chunk_meets(tile_.input, column + chunk * chunk_columns)) return;
@@ -141,7 +146,8 @@ class Job {
                                            row + (steps.first + group_.steps_to(piece)) * input_step,
                                            column + chunk * chunk_columns + lane_index() / pieces * block_columns);
         const int word = band.word(band.diagonal(2 * chunk, 0), lane_index() % 4 * 2, lane_index() / 4);
-        multiply_chunk<Chunk>(sums, cursor, filter_offset(p_.geometry, channel_, phase + steps.first * tap_step, word), steps.size);
+        multiply_chunk<Chunk>(sums, cursor, filter_offset(p_.geometry, channel_, phase + steps.first * tap_step, word),
+                              steps.size);
       });
     }
   }
@@ -164,7 +170,8 @@ class Job {
         for (int block = 0; block < JOB_BLOCKS; ++block) {
           const float* pair = &sums[row][block][2 * half];
           probe += pair[0];  // an input that is not finite spoils all of a block's row, so one in two is enough
-          if (block * block_columns < columns_left) store_shared(offset + block * block_bytes, narrow_pair<Element>(pair[0], pair[1]));
+          if (block * block_columns < columns_left)
+            store_shared(offset + block * block_bytes, narrow_pair<Element>(pair[0], pair[1]));
         }
       }
     }
@@ -185,18 +192,21 @@ __device__ inline float bias_of(const BandedFilter& p, const Element* bias, int 
 }
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
-__device__ __noinline__ void repair(const BandedFilter& p, int tile_index, int stage, const Element* input, const Element* weight,
-                                    const Element* bias) {
+__device__ __noinline__ void repair(const BandedFilter& p, int tile_index, int stage, const Element* input,
+                                    const Element* weight, const Element* bias) {
   const Box box = Tile(p.geometry, p.tiling, Share(p.tiling), tile_index).output;
 #pragma unroll 1
-  for (int index = thread_index(); index < box.size[0] * box.size[1] * box.size[2] * box.size[3]; index += thread_count()) {
+  for (int index = thread_index(); index < box.size[0] * box.size[1] * box.size[2] * box.size[3];
+       index += thread_count()) {
     int image = index;
     const int column = take_from(image, box.size[column_axis]);
     const int row = take_from(image, box.size[row_axis]);
     const int channel = take_from(image, box.size[channel_axis]);
     const int offset = tile_offset(p.output, stage, channel, image, row, column);
     if (is_finite(widen(load_shared<Element>(offset)))) continue;
-    const Position<int> at{box.first[image_axis] + image, box.first[channel_axis] + channel, {0, box.first[row_axis] + row, box.first[column_axis] + column}};
+    const Position<int> at{box.first[image_axis] + image,
+                           box.first[channel_axis] + channel,
+                           {0, box.first[row_axis] + row, box.first[column_axis] + column}};
     store_shared(offset, narrow<Element>(filter_at(p.geometry, input, weight, at) + bias_of(p, bias, at.channel)));
   }
   sync_block();
@@ -216,7 +226,9 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     store_zeros(0, zero_bytes);
     load_filters(p, weight, first_channel);
   };
-  const auto load = [&](const Tile& tile, int stage) { load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input, stage); };
+  const auto load = [&](const Tile& tile, int stage) {
+    load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input, stage);
+  };
   const auto use = [&](const Tile& tile, int stage) {
     bool finite = true;
 #pragma unroll 1

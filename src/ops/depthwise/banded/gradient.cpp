@@ -27,7 +27,8 @@ Diagonals diagonals_of(const Oriented& problem, int alignment) {
   const int count = std::max(ceil_div(end - first, chunk_columns), 0);
   return {first, count, edge_mean(chunks, [&](int chunk) {
             const int column = chunk * chunk_columns * stride + first;
-            return std::max(std::min(ceil_div(inputs - column, chunk_columns), count) - std::max(-column / chunk_columns, 0), 0);
+            return std::max(
+                std::min(ceil_div(inputs - column, chunk_columns), count) - std::max(-column / chunk_columns, 0), 0);
           })};
 }
 
@@ -44,8 +45,11 @@ class GradientPlanner {
       : problem_(problem),
         shortlist_(shortlist),
         job_taps_(job_taps),
-        tap_groups_(problem.rows.tap_step() * ceil_div(static_cast<int>(problem.height().taps), job_taps * problem.rows.tap_step())),
-        resident_threads_(job_taps <= 3 ? 768 : job_taps <= 5 ? 640 : 512),
+        tap_groups_(problem.rows.tap_step() *
+                    ceil_div(static_cast<int>(problem.height().taps), job_taps * problem.rows.tap_step())),
+        resident_threads_(job_taps <= 3   ? 768
+                          : job_taps <= 5 ? 640
+                                          : 512),
         diagonals_(diagonals_of(problem)),
         sums_(partial_sums_of(problem.problem, problem.geometry)),
         most_parts_(most_parts(sums_, problem.problem.input.dtype, problem.request)) {}
@@ -85,8 +89,10 @@ class GradientPlanner {
     return edge_mean(ceil_div(problem_.output.extent[row_axis], band), [&](int index) {
       return edge_mean(tap_groups_ / pace.tap_step(), [&](int group) {
         const i64 top = i64{index} * band * pace.stride + i64{group} * job_taps_ * pace.period() - axis.pad;
-        const i64 first = std::max<i64>(ceil_div(-top, pace.period()) - ((strips - 1) * strip_rows_ + job_taps_ - 1), 0);
-        const i64 end = std::min({ceil_div(axis.input - top, pace.period()), i64{strip_rows_}, ceil_div(axis.output - i64{index} * band, pace.output_step())});
+        const i64 first =
+            std::max<i64>(ceil_div(-top, pace.period()) - ((strips - 1) * strip_rows_ + job_taps_ - 1), 0);
+        const i64 end = std::min({ceil_div(axis.input - top, pace.period()), i64{strip_rows_},
+                                  ceil_div(axis.output - i64{index} * band, pace.output_step())});
         return static_cast<double>(std::max<i64>(end - first, 0));
       });
     });
@@ -113,7 +119,9 @@ class GradientPlanner {
       for (const int splits : even_cuts(groups, 4)) {
         p.splits = Divisor::of(splits);
         const int jobs = channels * splits * tap_groups_;
-        const Demand computing = job_demand(size, static_cast<double>(groups) / splits, input_plane.conflicts, gradient_plane.conflicts) * jobs;
+        const Demand computing =
+            job_demand(size, static_cast<double>(groups) / splits, input_plane.conflicts, gradient_plane.conflicts) *
+            jobs;
         for (const int warps : even_cuts(jobs, most_warps)) {
           if (warps < 3 && warps < jobs) continue;
           p.totals = zero_bytes + warps * scratch_bytes(problem_.columns.stride);
@@ -124,13 +132,18 @@ class GradientPlanner {
           Demand copying = demand_of(input, read, 32 * warps, Direction::load);
           copying += demand_of(gradient, size, 32 * warps, Direction::load);
           if (input.is_asynchronous()) copying.round_trips -= 1;
-          offer_runs(p, input, gradient, {.threads = 32 * warps, .copying = copying, .computing = computing, .busy_warps = static_cast<double>(jobs) / ceil_div(jobs, warps)});
+          offer_runs(p, input, gradient,
+                     {.threads = 32 * warps,
+                      .copying = copying,
+                      .computing = computing,
+                      .busy_warps = static_cast<double>(jobs) / ceil_div(jobs, warps)});
         }
       }
     }
   }
 
-  [[nodiscard]] Demand job_demand(const TileSizes& size, double groups, int input_conflicts, int gradient_conflicts) const {
+  [[nodiscard]] Demand job_demand(const TileSizes& size, double groups, int input_conflicts,
+                                  int gradient_conflicts) const {
     const double passes = groups * ceil_div(size[column_axis], chunk_columns) * diagonals_.inside;
     const double input_loads = passes * (steps_ + job_taps_);
     const double gradient_loads = passes * (steps_ + 1);
@@ -145,12 +158,16 @@ class GradientPlanner {
     Tiling& tiling = p.tiling;
     const Gpu& gpu = *problem_.request.gpu;
     const double results = 1.0 * tiling.size[channel_axis] * static_cast<double>(sums_.results);
-    const Demand totals{.shared_passes = results * p.splits.value / 16, .instructions = results * 3, .sectors = results / 8};
+    const Demand totals{
+        .shared_passes = results * p.splits.value / 16, .instructions = results * 3, .sectors = results / 8};
     const int enough_parts = ceil_div(16 * gpu.multiprocessors, tiling.count[channel_axis].value);
     for (const int parts : even_cuts(tiling.tiles, std::min(most_parts_, enough_parts))) {
       tiling.run = ceil_div(tiling.tiles, parts);
       p.sums.parts = ceil_div(tiling.tiles, tiling.run);
-      const double adding_us = p.sums.parts == 1 ? 0 : 2.5 + 4.0 * p.sums.parts * static_cast<double>(sums_.filters * sums_.results) / gpu.bytes_per_us;
+      const double adding_us =
+          p.sums.parts == 1
+              ? 0
+              : 2.5 + 4.0 * p.sums.parts * static_cast<double>(sums_.filters * sums_.results) / gpu.bytes_per_us;
       const bool asynchronous = input.is_asynchronous() || gradient.is_asynchronous();
       for (tiling.stages = 1; tiling.stages <= (tiling.run > 1 && asynchronous ? 2 : 1); ++tiling.stages) {
         Grid grid = tile;
@@ -168,12 +185,16 @@ class GradientPlanner {
     }
   }
 
-  [[nodiscard]] Schedule schedule_of(BandedGradient p, const TileCopy& input, const TileCopy& gradient, const Grid& grid) const {
+  [[nodiscard]] Schedule schedule_of(BandedGradient p, const TileCopy& input, const TileCopy& gradient,
+                                     const Grid& grid) const {
     p.input = input.layout;
     p.gradient = gradient.layout;
-    Kernel kernel{.file = "ops/depthwise/banded/gradient.cu", .entry = "banded_weight_gradient", .constants = problem_.constants(input, gradient, resident_threads_)};
+    Kernel kernel{.file = "ops/depthwise/banded/gradient.cu",
+                  .entry = "banded_weight_gradient",
+                  .constants = problem_.constants(input, gradient, resident_threads_)};
     kernel.constants.push_back({"JOB_TAPS", job_taps_});
-    Schedule schedule{.label = problem_.label(p.tiling, grid.threads / 32) + " job=" + join({job_taps_, strip_rows_}) + " splits=" + std::to_string(p.splits.value),
+    Schedule schedule{.label = problem_.label(p.tiling, grid.threads / 32) + " job=" + join({job_taps_, strip_rows_}) +
+                               " splits=" + std::to_string(p.splits.value),
                       .launches = {{.kernel = kernel,
                                     .blocks = static_cast<u32>(grid.blocks),
                                     .threads = grid.threads,

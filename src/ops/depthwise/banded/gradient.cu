@@ -1,6 +1,6 @@
 // weight[c, r, s] = sum over n, i, j of gradient[n, c, i, j] * input[n, c, row(i, r), column(j, s)], summed in float.
-// For one filter row, gradient^T * input over 16 pieces is a product for the tensor cores, and tap s is the sum of one of
-// its diagonals. Products that lie equally far from the main diagonal share their registers.
+// For one filter row, gradient^T * input over 16 pieces is a product for the tensor cores, and tap s is the sum of one
+// of its diagonals. Products that lie equally far from the main diagonal share their registers.
 //
 // Tiles:  block = a few channels of a run of tiles, whose totals it keeps in shared memory;
 //         warp  = a job: JOB_TAPS filter rows of one channel, over some of the tile's groups.
@@ -16,7 +16,8 @@ namespace chanwise::depthwise {
 using Products = float[JOB_TAPS][2][4];
 
 // The inner loop: `steps` rows of one chunk of the gradient against one chunk of the input.
-__device__ inline void multiply_chunks(Products& products, RowCursor<output_step> gradient, RowCursor<input_step> input, int steps) {
+__device__ inline void multiply_chunks(Products& products, RowCursor<output_step> gradient, RowCursor<input_step> input,
+                                       int steps) {
   u32 window[JOB_TAPS][4];  // the input rows that this gradient row meets, as a ring
   u32 next[4];
   gradient.load_next<true>(next);
@@ -69,7 +70,8 @@ __device__ inline void sum_diagonals(const float (&product)[2][4], int scratch, 
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
       const int column = 32 * turn + lane_index() + COLUMN_STRIDE * (row - 7);
-      if (column >= 0 && column < folded_columns(COLUMN_STRIDE)) sums[turn] += load_shared<float>(scratch + row * pitch + 4 * column);
+      if (column >= 0 && column < folded_columns(COLUMN_STRIDE))
+        sums[turn] += load_shared<float>(scratch + row * pitch + 4 * column);
     }
   }
   sync_warp();
@@ -85,7 +87,12 @@ __device__ inline int total_offset(const BandedGradient& p, int channel, int spl
 class Job {
  public:
   __device__ Job(const BandedGradient& p, const Tile& tile, int stage, int index)
-      : p_(p), tile_(tile), stage_(stage), tap_group_(p.tap_groups.take_from(index)), split_(p.splits.take_from(index)), channel_(index) {}
+      : p_(p),
+        tile_(tile),
+        stage_(stage),
+        tap_group_(p.tap_groups.take_from(index)),
+        split_(p.splits.take_from(index)),
+        channel_(index) {}
 
   __device__ void add_taps(int scratch) const {
 #pragma unroll 1
@@ -110,11 +117,14 @@ class Job {
     });
     float sum = sums[0] + sums[2];
     for (int mask = 4; mask < 32; mask *= 2) sum += exchange_lanes(sum, mask);
-    if (lane_index() == 0) add_to_total(total_offset(p_, channel_, split_, static_cast<int>(p_.sums.taps) + tap_group_), sum);
+    if (lane_index() == 0)
+      add_to_total(total_offset(p_, channel_, split_, static_cast<int>(p_.sums.taps) + tap_group_), sum);
   }
 
  private:
-  [[nodiscard]] __device__ int first_tap() const { return tap_group_ % tap_step + tap_group_ / tap_step * JOB_TAPS * tap_step; }
+  [[nodiscard]] __device__ int first_tap() const {
+    return tap_group_ % tap_step + tap_group_ / tap_step * JOB_TAPS * tap_step;
+  }
 
   template <class Visit>
   __device__ void for_each_chunk(Visit visit) const {
@@ -124,14 +134,21 @@ class Job {
       const Group group(p_.tiling, index, p_.strip_rows);
       if (group.rows_in(box) <= 0) continue;
 #pragma unroll 1
-      for (int column = 0; column < box.size[column_axis]; column += chunk_columns) visit(group, box.first[column_axis] + column);
+      for (int column = 0; column < box.size[column_axis]; column += chunk_columns)
+        visit(group, box.first[column_axis] + column);
     }
   }
 
   [[nodiscard]] __device__ RowCursor<output_step> gradient_cursor(const Group& group, int step, int column) const {
     const int piece = lane_index() % 8 + lane_index() / 16 * 8;
     const int row = tile_.output.first[row_axis] + group.first_row + (group.steps_to(piece) + step) * output_step;
-    return {p_.gradient, tile_.output, stage_, channel_, group.image_of(piece), row, column + lane_index() / 8 % 2 * block_columns};
+    return {p_.gradient,
+            tile_.output,
+            stage_,
+            channel_,
+            group.image_of(piece),
+            row,
+            column + lane_index() / 8 % 2 * block_columns};
   }
 
   // Multiplies each chunk of the gradient by the chunk of the input `distance` columns on. Returns whether any met.
@@ -142,7 +159,8 @@ class Job {
       const int column = gradient_column * COLUMN_STRIDE + distance;
       const int row = (tile_.output.first[row_axis] + group.first_row) * ROW_STRIDE + first_tap() * ROW_DILATION -
                       static_cast<int>(p_.sums.geometry.axes[1].pad);
-      const Interval steps = steps_inside(tile_.input, row, group.steps_to(pieces - 1) + JOB_TAPS, lesser(group.rows_in(tile_.output), p_.strip_rows));
+      const Interval steps = steps_inside(tile_.input, row, group.steps_to(pieces - 1) + JOB_TAPS,
+                                          lesser(group.rows_in(tile_.output), p_.strip_rows));
       if (steps.size <= 0 || !chunk_meets(tile_.input, column)) return;
       const RowCursor<input_step> input(p_.input, tile_.input, stage_, channel_, group.image_of(piece),
                                         row + (steps.first + group.steps_to(piece)) * input_step,
@@ -163,13 +181,15 @@ class Job {
     for (int tap = 0; tap < JOB_TAPS; ++tap) sum_diagonals(products[tap], scratch, sums[tap]);
 #pragma unroll
     for (int turn = 0; turn < diagonals_per_lane; ++turn) {
-      const int position = distance + static_cast<int>(geometry.axes[2].pad) + lowest_diagonal + 32 * turn + lane_index();
+      const int position =
+          distance + static_cast<int>(geometry.axes[2].pad) + lowest_diagonal + 32 * turn + lane_index();
       const int column = position / COLUMN_DILATION;
       if (position < 0 || position % COLUMN_DILATION != 0 || column >= tap_columns) continue;
 #pragma unroll
       for (int tap = 0; tap < JOB_TAPS; ++tap) {
         const int row = first_tap() + tap * tap_step;
-        if (row < tap_rows) add_to_total(total_offset(p_, channel_, split_, row * tap_columns + column), sums[tap][turn]);
+        if (row < tap_rows)
+          add_to_total(total_offset(p_, channel_, split_, row * tap_columns + column), sums[tap][turn]);
       }
     }
   }
@@ -184,7 +204,7 @@ class Job {
 
 // The zeros around a tile turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
 __device__ __noinline__ float repaired(const BandedGradient& p, const Element* input, const Element* gradient,
-                                 int filter, int result) {
+                                       int filter, int result) {
   const Geometry& geometry = p.sums.geometry;
   const Share share(p.tiling);
   int tap[3];
@@ -195,7 +215,9 @@ __device__ __noinline__ float repaired(const BandedGradient& p, const Element* i
     const Box box = Tile(geometry, p.tiling, share, index).output;
 #pragma unroll 1
     for (int line = 0; line < box.size[image_axis] * box.size[row_axis] && total == total; ++line) {
-      Position<int> at{box.first[image_axis] + line / box.size[row_axis], filter, {0, box.first[row_axis] + line % box.size[row_axis]}};
+      Position<int> at{box.first[image_axis] + line / box.size[row_axis],
+                       filter,
+                       {0, box.first[row_axis] + line % box.size[row_axis]}};
       float sum = 0;
 #pragma unroll 1
       for (int column = 0; column < box.size[column_axis]; ++column) {
@@ -243,7 +265,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
     for (int slot = result; slot < (result < taps ? result + 1 : p.slots); ++slot) {
 #pragma unroll 1
-      for (int split = 0; split < p.splits.value; ++split) total += load_shared<float>(total_offset(p, channel, split, slot));
+      for (int split = 0; split < p.splits.value; ++split)
+        total += load_shared<float>(total_offset(p, channel, split, slot));
     }
     if (result < taps && !is_finite(total)) total = repaired(p, input, gradient, first_channel + channel, result);
     store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);

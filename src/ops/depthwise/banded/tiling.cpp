@@ -42,7 +42,8 @@ std::vector<int> Oriented::channel_counts() const {
 
 std::vector<int> Oriented::image_bit_counts() const {
   std::vector<int> counts;
-  const auto most = static_cast<int>(std::bit_width(static_cast<unsigned>(std::min(input.extent[image_axis], pieces) - 1)));
+  const auto most =
+      static_cast<int>(std::bit_width(static_cast<unsigned>(std::min(input.extent[image_axis], pieces) - 1)));
   for (int bits = 0; bits <= most; ++bits) counts.push_back(bits);
   return counts;
 }
@@ -57,19 +58,14 @@ Tiling Oriented::tiling_of(const TileSizes& size) const {
   return tiling;
 }
 
-std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const TileCopy& output_copy, int resident_threads) const {
-  return {{"Element", problem.input.dtype},
-          {"ROW_STRIDE", rows.stride},
-          {"ROW_DILATION", rows.dilation},
-          {"ROW_SPREAD", rows.spread},
-          {"COLUMN_STRIDE", columns.stride},
-          {"COLUMN_DILATION", columns.dilation},
-          {"COLUMN_SPREAD", columns.spread},
-          {"INPUT_INNERMOST", input_copy.innermost},
-          {"INPUT_GRAIN", input_copy.grain},
-          {"OUTPUT_INNERMOST", output_copy.innermost},
-          {"OUTPUT_GRAIN", output_copy.grain},
-          {"RESIDENT_THREADS", resident_threads}};
+std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const TileCopy& output_copy,
+                                          int resident_threads) const {
+  return {{"Element", problem.input.dtype},    {"ROW_STRIDE", rows.stride},
+          {"ROW_DILATION", rows.dilation},     {"ROW_SPREAD", rows.spread},
+          {"COLUMN_STRIDE", columns.stride},   {"COLUMN_DILATION", columns.dilation},
+          {"COLUMN_SPREAD", columns.spread},   {"INPUT_INNERMOST", input_copy.innermost},
+          {"INPUT_GRAIN", input_copy.grain},   {"OUTPUT_INNERMOST", output_copy.innermost},
+          {"OUTPUT_GRAIN", output_copy.grain}, {"RESIDENT_THREADS", resident_threads}};
 }
 
 std::string Oriented::label(const Tiling& tiling, int warps) const {

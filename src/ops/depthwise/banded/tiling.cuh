@@ -37,7 +37,8 @@ struct Tile {
   Box input;
 
   __device__ Tile(const Geometry& geometry, const Tiling& tiling, const Share& share, int number) : index(number) {
-    const i64 extent[tile_axes] = {geometry.axes[2].output, geometry.axes[1].output, geometry.channels, geometry.images};
+    const i64 extent[tile_axes] = {geometry.axes[2].output, geometry.axes[1].output, geometry.channels,
+                                   geometry.images};
     const int column = tiling.count[column_axis].take_from(number);
     const int row = tiling.count[row_axis].take_from(number);
     const int at[tile_axes] = {column, row, share.channel_group, number};
@@ -62,8 +63,8 @@ struct Tile {
 /// Calls `load(tile, stage)` and later `use(tile, stage)` for each of the block's tiles. `prepare()` runs once, while
 /// the first tile is on its way.
 template <class Prepare, class Load, class Use>
-__device__ inline void for_each_tile(const Geometry& geometry, const Tiling& tiling, const Share& share, Prepare prepare,
-                                     Load load, Use use) {
+__device__ inline void for_each_tile(const Geometry& geometry, const Tiling& tiling, const Share& share,
+                                     Prepare prepare, Load load, Use use) {
   const int ahead = tiling.stages - 1;
   const auto stage_of = [&](int index) { return tiling.first_stage + (index & ahead) * tiling.stage_bytes; };
 #pragma unroll 1
@@ -87,7 +88,8 @@ struct Group {
   int image_bits;
   int strip_rows;  // each `output_step` apart
 
-  __device__ Group(const Tiling& tiling, int index, int strip_rows) : image_bits(tiling.image_bits), strip_rows(strip_rows) {
+  __device__ Group(const Tiling& tiling, int index, int strip_rows)
+      : image_bits(tiling.image_bits), strip_rows(strip_rows) {
     const int row_group = tiling.row_groups.take_from(index);
     first_image = index << image_bits;
     first_row = row_group / output_step * band_rows() * output_step + row_group % output_step;
@@ -99,7 +101,9 @@ struct Group {
   [[nodiscard]] __device__ int steps_to(int piece) const { return (piece >> image_bits) * strip_rows; }
   /// How many of the band's rows lie in the box.
   [[nodiscard]] __device__ int rows_in(const Box& box) const {
-    return first_image < box.size[image_axis] ? lesser(ceil_div(box.size[row_axis] - first_row, output_step), band_rows()) : 0;
+    return first_image < box.size[image_axis]
+               ? lesser(ceil_div(box.size[row_axis] - first_row, output_step), band_rows())
+               : 0;
   }
 };
 

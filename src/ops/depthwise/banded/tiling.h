@@ -43,7 +43,8 @@ struct Oriented {
   /// The tile size and counts of a Tiling.
   [[nodiscard]] Tiling tiling_of(const TileSizes& size) const;
   /// The constants that both kernels take.
-  [[nodiscard]] std::vector<Constant> constants(const TileCopy& input_copy, const TileCopy& output_copy, int resident_threads) const;
+  [[nodiscard]] std::vector<Constant> constants(const TileCopy& input_copy, const TileCopy& output_copy,
+                                                int resident_threads) const;
   [[nodiscard]] std::string label(const Tiling& tiling, int warps) const;
 };
 
@@ -70,8 +71,12 @@ class Shortlist {
     Schedule schedule = build();
     schedule.estimate_us = estimate;
 #ifdef CHANWISE_FIT
-    for (double v : {grid.blocks, 1.0 * grid.threads, 1.0 * grid.shared_bytes, 1.0 * grid.resident_threads, grid.bytes, grid.busy_warps, 1.0 * grid.overlapped, extra_us}) schedule.label += "\t" + std::to_string(v);
-    for (auto& d : {grid.copying, grid.computing}) for (double v : {d.matrix_products, d.shared_passes, d.instructions, d.sectors, d.round_trips}) schedule.label += "\t" + std::to_string(v);
+    for (double v : {grid.blocks, 1.0 * grid.threads, 1.0 * grid.shared_bytes, 1.0 * grid.resident_threads, grid.bytes,
+                     grid.busy_warps, 1.0 * grid.overlapped, extra_us})
+      schedule.label += "\t" + std::to_string(v);
+    for (auto& d : {grid.copying, grid.computing})
+      for (double v : {d.matrix_products, d.shared_passes, d.instructions, d.sectors, d.round_trips})
+        schedule.label += "\t" + std::to_string(v);
 #endif
     add(std::move(schedule));
   }

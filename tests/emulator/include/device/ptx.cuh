@@ -88,7 +88,9 @@ void store_shared(int offset, T value, emulator::Site site = emulator::here()) {
   emulator::write_shared(offset, &value, sizeof(T), alignof(T), site);
 }
 
-inline u32 load_shared_here(int offset, emulator::Site site = emulator::here()) { return load_shared<u32>(offset, site); }
+inline u32 load_shared_here(int offset, emulator::Site site = emulator::here()) {
+  return load_shared<u32>(offset, site);
+}
 
 template <int Bytes>
 void copy_async(int offset, const void* source, bool present, emulator::Site site = emulator::here()) {
