@@ -85,7 +85,7 @@ void measure(const Subject& subject, Arena& read, Arena& written) {
   const cuda::Memory workspace(0, std::size_t{16} << 20);
   for (const auto& [rank, schedule] : subject.trials) {
     const cuda::Program program(0, schedule.launches);
-    const int calls = std::clamp(static_cast<int>(400 / subject.trials.front().schedule.estimate_us), 1, 8);
+    const int calls = std::clamp(static_cast<int>(250 / subject.trials.front().schedule.estimate_us), 1, 8);
     const double time = cuda::time_us(0, calls, [&](int /*call*/, void* stream) {
       Operands operands{};
       std::ranges::transform(roles, operands.begin(),

@@ -139,6 +139,15 @@ __device__ inline void load_matrices(u32 (&matrices)[4], int offset) {
   }
 }
 
+/// Loads two, whose rows the first 16 lanes give.
+template <bool Transpose>
+__device__ inline void load_matrices(u32 (&matrices)[2], int offset) {
+  static_assert(Transpose, "no kernel needs the other form");
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+               : "=r"(matrices[0]), "=r"(matrices[1])
+               : "r"(shared_address(offset)));
+}
+
 /// sum (16x8) += a (16x16) * b (16x8). `a` is its upper left, lower left, upper right and lower right quarters;
 /// `b0` and `b1` are b's upper and lower halves, transposed; `sum` is two values of the upper half, then of the lower.
 template <class T>

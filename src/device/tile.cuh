@@ -7,131 +7,167 @@
 
 namespace chanwise {
 
-__device__ inline void store_zeros(int offset, int bytes) {
+__device__ inline void store_zeros(int bytes) {
+#pragma unroll 1
   for (int at = thread_index() * block_bytes; at < bytes; at += thread_count() * block_bytes) {
-    store_shared(offset + at, Packet<block_columns>{});
+    store_shared(at, Packet<block_columns>{});
   }
 }
 
-/// One thread's run of packets. Distances are in elements along the walk's axis.
+/// One thread's run of packets. Distances are in elements along the axis that it walks.
 template <class T>
 struct Walk {
   T* address;
   int offset;
   int in_tensor;  // packets nearer than this lie in the tensor
   int in_tile;    // and those nearer than this in the tile, where they may be its padding
-  int step;
-  i64 address_step;
-  int offset_step;
-
-  [[nodiscard]] __device__ bool reaches_tensor(int packet) const { return packet * step < in_tensor; }
-  [[nodiscard]] __device__ bool reaches_tile(int packet) const { return packet * step < in_tile; }
-  __device__ void advance() {
-    address += address_step;
-    offset += offset_step;
-  }
+  int turn;       // which packet it is along the innermost axis
 };
 
-template <int Innermost, int Grain, class T, class Visit>
-__device__ inline void for_each_walk(const TileLayout& layout, const Box& box, T* tensor, int stage, Visit visit) {
-  constexpr int outer = outer_spatial_axis(Innermost);
-  const int padded_columns = round_up(box.size[column_axis], block_columns);
+template <int Innermost, int Grain, class T>
+__device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* tensor, int index) {
+  constexpr int outer = outer_axis(Innermost);
+  const int padding = -box.size[column_axis] & (block_columns - 1);
+  Walk<T> walk{tensor, layout.offset, 0, 0, 0};
+  int left[tile_axes];
+  bool in_box = true;
 #pragma unroll
-  for (int axis = 0; axis < tile_axes; ++axis) tensor += box.first[axis] * layout.stride[axis];
-  const i64 address_step = layout.step * (layout.walks_images ? layout.stride[image_axis] : layout.stride[outer]);
-  const int offset_step = layout.step * (layout.walks_images ? layout.pitch[image_axis] : layout.pitch[outer]);
+  for (int place = 0; place < tile_axes; ++place) {
+    const int axis = axis_in_place(Innermost, place);
+    int at = axis == slice_axis ? index : layout.starts[axis].take_from(index);
+    if (place == 0) walk.turn = at, at *= Grain;
+    walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
+    walk.offset += at * (axis == column_axis ? 2 : layout.pitch[axis]);
+    left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
+    in_box = in_box && left[axis] > 0;
+  }
+  if (in_box) walk.in_tile = layout.walks_slices ? left[slice_axis] : left[outer];
+  if (left[column_axis] > padding) walk.in_tensor = walk.in_tile;
+  if (outer == column_axis && !layout.walks_slices) walk.in_tensor = walk.in_tile - padding;
+  return walk;
+}
+
+// A packet that lies across rows or channels is scattered over them, 8 pitches from the next packet and so in the
+// same banks. Neighbouring packets therefore start at different words.
+template <int Grain>
+__device__ inline Packet<Grain> rotated(Packet<Grain> packet, int words) {
+  if constexpr (Grain == 8) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; ++bit) {
+      const Packet<Grain> before = packet;
+#pragma unroll
+      for (int word = 0; word < 4; ++word)
+        packet.words[word] = (words & bit) != 0 ? before.words[(word + bit) % 4] : before.words[word];
+    }
+  }
+  return packet;
+}
+template <int Grain>
+__device__ inline int rotated_index(int index, int words) {
+  return Grain == 8 ? (index / 2 + words) % 4 * 2 + index % 2 : index;
+}
+
+/// Fills the tile. It is complete after `wait_for_tiles`.
+template <int Innermost, int Grain, class T>
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-    Walk<T> walk{tensor, stage + layout.offset, 0, 0, layout.step, address_step, offset_step};
-    int left[tile_axes];
-    int rest = index;
-    bool in_box = true;
+    auto [address, offset, in_tensor, in_tile, turn] = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    if constexpr (Innermost == column_axis && Grain > 1) {
+#pragma unroll 1
+      for (; in_tile > 0; in_tile -= layout.step, address += layout.step_stride, offset += layout.step_pitch) {
+        copy_async<2 * Grain>(offset, address, in_tensor > 0);
+      }
+    } else {
+      constexpr int batch = packets_in_flight(2 * Grain);
+#pragma unroll 1
+      for (; in_tile > 0; in_tile -= batch * layout.step, in_tensor -= batch * layout.step) {
+        Packet<Grain> packets[batch] = {};
 #pragma unroll
-    for (int place = 0; place < tile_axes; ++place) {
-      const int axis = axis_in_place(Innermost, place);
-      const int at = (axis == image_axis ? rest : layout.starts[axis].take_from(rest)) * (place == 0 ? Grain : 1);
-      walk.address += at * layout.stride[axis];
-      walk.offset += at * layout.pitch[axis];
-      left[axis] = (axis == column_axis ? padded_columns : box.size[axis]) - at;
-      in_box = in_box && left[axis] > 0;
+        for (int packet = 0; packet < batch; ++packet, address += layout.step_stride) {
+          if (packet * layout.step < in_tensor)
+            packets[packet] = load_global(reinterpret_cast<const Packet<Grain>*>(address));
+        }
+#pragma unroll
+        for (int packet = 0; packet < batch; ++packet, offset += layout.step_pitch) {
+          if (packet * layout.step >= in_tile) continue;
+          const Packet<Grain> values = rotated(packets[packet], turn);
+#pragma unroll
+          for (int i = 0; i < Grain; ++i)
+            store_shared(offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost], values.get(i));
+        }
+      }
     }
-    if (!in_box) continue;
-    const int real_columns = left[column_axis] - padded_columns + box.size[column_axis];
-    walk.in_tile = layout.walks_images ? left[image_axis] : left[outer];
-    walk.in_tensor = real_columns > 0 ? walk.in_tile : 0;
-    if (outer == column_axis && !layout.walks_images) walk.in_tensor = real_columns;
-    visit(walk);
   }
 }
 
-/// Fills the tile. It is complete after `commit_copies`, `wait_copies` and `sync_block`.
-template <int Innermost, int Grain, class T>
-__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, int stage) {
-  for_each_walk<Innermost, Grain>(layout, box, tensor, stage, [&](Walk<const T> walk) {
-    if constexpr (Innermost == column_axis && Grain > 1) {
-#pragma unroll 1
-      for (int packet = 0; walk.reaches_tile(packet); ++packet, walk.advance()) {
-        copy_async<2 * Grain>(walk.offset, walk.address, walk.in_tensor > 0);
-      }
-    } else {
-      // All loads go first, so that their latencies overlap.
-      Packet<Grain> packets[longest_walk] = {};
-#pragma unroll
-      for (int packet = 0; packet < longest_walk; ++packet, walk.address += walk.address_step) {
-        if (walk.reaches_tensor(packet))
-          packets[packet] = load_global(reinterpret_cast<const Packet<Grain>*>(walk.address));
-      }
-#pragma unroll
-      for (int packet = 0; packet < longest_walk; ++packet, walk.offset += walk.offset_step) {
-        if (!walk.reaches_tile(packet)) break;
-#pragma unroll
-        for (int i = 0; i < Grain; ++i) store_shared(walk.offset + i * layout.pitch[Innermost], packets[packet].get(i));
-      }
-    }
-  });
+__device__ inline void wait_for_tiles() {
+  commit_copies();
+  wait_copies<0>();
+  sync_block();
 }
 
 template <int Innermost, int Grain, class T>
-__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor, int stage) {
-  for_each_walk<Innermost, Grain>(layout, box, tensor, stage, [&](Walk<T> walk) {
-#pragma unroll 2
-    for (int packet = 0; walk.reaches_tensor(packet); ++packet, walk.advance()) {
-      Packet<Grain> values{};
-      if constexpr (Innermost == column_axis) {
-        values = load_shared<Packet<Grain>>(walk.offset);
-      } else {
+__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+#pragma unroll 1
+  for (int index = thread_index(); index < layout.walks; index += thread_count()) {
+    auto [address, offset, in_tensor, in_tile, turn] = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    // Shared memory is read for a few packets at a time, so that its latencies overlap.
+    constexpr int batch = Innermost == column_axis ? 4 : 2;
+#pragma unroll 1
+    for (; in_tensor > 0; in_tensor -= batch * layout.step) {
+      Packet<Grain> packets[batch] = {};
 #pragma unroll
-        for (int i = 0; i < Grain; ++i) values.put(i, load_shared<u16>(walk.offset + i * layout.pitch[Innermost]));
+      for (int packet = 0; packet < batch; ++packet, offset += layout.step_pitch) {
+        if (packet * layout.step >= in_tensor) continue;
+        if constexpr (Innermost == column_axis) {
+          packets[packet] = load_shared<Packet<Grain>>(offset);
+        } else {
+#pragma unroll
+          for (int i = 0; i < Grain; ++i)
+            packets[packet].put(i, load_shared<u16>(offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost]));
+          packets[packet] = rotated(packets[packet], -turn);
+        }
       }
-      store_global(reinterpret_cast<Packet<Grain>*>(walk.address), values);
+#pragma unroll
+      for (int packet = 0; packet < batch; ++packet, address += layout.step_stride) {
+        if (packet * layout.step < in_tensor) store_global(reinterpret_cast<Packet<Grain>*>(address), packets[packet]);
+      }
     }
-  });
+  }
 }
 
 /// The offset in shared memory of the element at these coordinates of the tile.
-__device__ inline int tile_offset(const TileLayout& layout, int stage, int channel, int image, int row, int column) {
-  return stage + layout.offset + channel * layout.pitch[channel_axis] + image * layout.pitch[image_axis] +
+__device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
+  return layout.offset + channel * layout.pitch[channel_axis] + slice * layout.pitch[slice_axis] +
          row * layout.pitch[row_axis] + column * 2;
 }
 
-/// Takes one lane down a column of blocks, `RowStep` rows at a time. Outside the box it reads zeros.
+/// Takes one lane down a column of blocks, `RowStep` rows at a time. Above and below the box it points at zeros.
 template <int RowStep>
 class RowCursor {
  public:
-  /// `channel` and `image` count from the box's first; `row` and `column` are the tensor's.
-  __device__ RowCursor(const TileLayout& layout, const Box& box, int stage, int channel, int image, int row, int column)
-      : row_(row - box.first[row_axis]), pitch_(RowStep * layout.pitch[row_axis]) {
-    column -= box.first[column_axis];
-    offset_ = tile_offset(layout, stage, channel, image, row_, column);
-    rows_ = image < box.size[image_axis] && column >= 0 && column < box.size[column_axis] ? box.size[row_axis] : 0;
+  /// The coordinates are the tile's. A lane whose slice is outside the box has only zeros.
+  __device__ RowCursor(const TileLayout& layout, const Box& box, int channel, int slice, int row)
+      : row_(row),
+        pitch_(RowStep * layout.pitch[row_axis]),
+        offset_(tile_offset(layout, channel, slice, row, 0)),
+        rows_(static_cast<u32>(slice) < static_cast<u32>(box.size[slice_axis]) ? box.size[row_axis] : 0) {}
+
+  /// A cursor this many blocks to the right, which has only zeros unless `present`.
+  [[nodiscard]] __device__ RowCursor moved(int blocks, bool present) const {
+    RowCursor cursor = *this;
+    cursor.offset_ += blocks * block_bytes;
+    if (!present) cursor.rows_ = 0;
+    return cursor;
   }
 
-  template <bool Transpose>
-  __device__ void load_next(u32 (&matrices)[4]) {
+  __device__ int next() {
     // The zeros are read from the bank that the row would have had, which keeps the lanes free of conflicts.
-    load_matrices<Transpose>(matrices, static_cast<u32>(row_) < rows_ ? offset_ : offset_ & (zero_bytes - 1));
+    const int offset = static_cast<u32>(row_) < rows_ ? offset_ : offset_ & (bank_bytes - 1);
     row_ += RowStep;
     offset_ += pitch_;
+    return offset;
   }
 
  private:

@@ -10,7 +10,7 @@ double soft_max(double a, double b) { return std::sqrt(a * a + b * b); }
 
 double cycles(const Demand& demand) {
   return soft_max(soft_max(1.5 * demand.matrix_products, demand.shared_passes),
-                  soft_max(demand.instructions / 3, demand.sectors));
+                  soft_max(demand.instructions / 3, 2 * demand.lines + 2 * demand.partial_sectors));
 }
 
 }  // namespace
@@ -19,13 +19,15 @@ Demand& Demand::operator+=(const Demand& other) {
   matrix_products += other.matrix_products;
   shared_passes += other.shared_passes;
   instructions += other.instructions;
-  sectors += other.sectors;
+  lines += other.lines;
+  partial_sectors += other.partial_sectors;
   round_trips += other.round_trips;
   return *this;
 }
 
 Demand Demand::operator*(double times) const {
-  return {matrix_products * times, shared_passes * times, instructions * times, sectors * times, round_trips * times};
+  return {matrix_products * times, shared_passes * times,   instructions * times,
+          lines * times,           partial_sectors * times, round_trips * times};
 }
 
 double estimate_us(const Grid& grid, const Gpu& gpu) {

@@ -10,7 +10,8 @@ struct Demand {
   double matrix_products = 0;  // 16x8x16 ones
   double shared_passes = 0;    // of 128 bytes through shared memory or the L1 cache
   double instructions = 0;     // of whole warps
-  double sectors = 0;          // of 32 bytes, to or from the L2 cache
+  double lines = 0;            // of the L2 cache, that it reads or writes
+  double partial_sectors = 0;  // stores of less than 32 bytes, which the L2 cache must merge
   double round_trips = 0;      // to global memory, one after another, that nothing in the block hides
 
   Demand& operator+=(const Demand& other);
@@ -26,7 +27,6 @@ struct Grid {
   Demand copying;            // per block, with all its warps at work
   Demand computing;          // per block
   double busy_warps = 0;     // on average, while it computes
-  bool overlapped = false;   // whether a block's loads overlap its own computing
 };
 
 double estimate_us(const Grid& grid, const Gpu& gpu);

@@ -7,13 +7,13 @@
 namespace chanwise {
 namespace {
 
-constexpr int bank_groups = 8;  // of one block each
+constexpr int bank_groups = bank_bytes / block_bytes;
 
-int conflicts_of(MatrixRows rows, int row_blocks, int image_blocks) {
+int conflicts_of(MatrixRows rows, int row_blocks, int slice_blocks) {
   std::array<int, bank_groups> hits{};
   for (int piece = 0; piece < 8; ++piece) {
-    const int image = piece & ((1 << rows.image_bits) - 1);
-    ++hits[(image * image_blocks + (piece >> rows.image_bits) * rows.strip_distance * row_blocks) % bank_groups];
+    const int slice = (piece & ((1 << rows.slice_bits) - 1)) * rows.slice_distance;
+    ++hits[(slice * slice_blocks + (piece >> rows.slice_bits) * rows.strip_distance * row_blocks) & (bank_groups - 1)];
   }
   return std::ranges::max(hits);
 }
@@ -22,7 +22,7 @@ int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost) {
   if (tensor.stride[innermost] != 1) return 1;
   // Tiles of rows overlap by their halos, so they start anywhere.
   if (innermost == row_axis && size[row_axis] != tensor.extent[row_axis]) return 1;
-  i64 lengths = block_columns | tensor.alignment / 2 | tensor.extent[innermost] | size[innermost];
+  i64 lengths = block_columns | tensor.grain | tensor.extent[innermost] | size[innermost];
   for (int axis = 0; axis < tile_axes; ++axis) lengths |= axis == innermost ? 0 : tensor.stride[axis];
   return static_cast<int>(lengths & -lengths);
 }
@@ -48,60 +48,74 @@ int TiledTensor::innermost() const {
   return best;
 }
 
-Plane plane_of(const TileSizes& size, MatrixRows rows) {
-  Plane best{.conflicts = bank_groups + 1};
-  const int blocks = ceil_div(size[column_axis], block_columns);
-  for (int row_blocks = blocks; row_blocks <= blocks + 1; ++row_blocks) {
-    for (int gap = 0; gap < (rows.image_bits == 0 ? 1 : bank_groups) && best.conflicts > 1; ++gap) {
-      const int image_blocks = size[row_axis] * row_blocks + gap;
-      const int conflicts = conflicts_of(rows, row_blocks, image_blocks);
+Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows) {
+  // A packet that is scattered over rows or channels needs an odd pitch there, to reach all the banks.
+  const int innermost = tensor.innermost();
+  const int blocks = ceil_div(size[column_axis], block_columns) | (innermost == row_axis ? 1 : 0);
+  Pitches best{.conflicts = bank_groups + 1};
+  for (int row_blocks = blocks; row_blocks <= blocks + (innermost == row_axis ? 0 : 1); ++row_blocks) {
+    for (int gap = 0; gap < (rows.slice_bits == 0 ? 1 : bank_groups) && best.conflicts > 1; ++gap) {
+      const int slice_blocks = size[row_axis] * row_blocks + gap;
+      const int conflicts = conflicts_of(rows, row_blocks, slice_blocks);
       if (conflicts >= best.conflicts) continue;
-      best = {.row_pitch = row_blocks * block_bytes,
-              .image_pitch = image_blocks * block_bytes,
-              .bytes = size[image_axis] * image_blocks * block_bytes,
+      best = {.row = row_blocks * block_bytes,
+              .slice = slice_blocks * block_bytes,
+              .channel = (size[slice_axis] * slice_blocks | (innermost == channel_axis ? 1 : 0)) * block_bytes,
               .conflicts = conflicts};
     }
   }
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch,
-                   int threads) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads) {
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
-                .layout = {.pitch = {2, plane.row_pitch, channel_pitch, plane.image_pitch}}};
+                .layout = {.pitch = {2, pitches.row, pitches.channel, pitches.slice}}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
   TileSizes starts = size;
   starts[column_axis] = round_up(size[column_axis], block_columns);
   starts[innermost] /= copy.grain;
-  const auto count = [&] { return starts[0] * starts[1] * starts[2] * starts[3]; };
-  // Walking the images leaves a warp whole planes to coalesce, but needs enough of them to pay for the coordinates.
-  const int outer = outer_spatial_axis(innermost);
-  layout.walks_images = starts[image_axis] >= std::min(starts[outer], longest_walk / 2);
-  int& walked = starts[layout.walks_images ? image_axis : outer];
-  walked = layout.step = ceil_div(walked, std::clamp(ceil_div(count(), threads), 1, longest_walk));
-  layout.walks = count();
+  // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
+  const int outer = outer_axis(innermost);
+  layout.walks_slices = starts[slice_axis] >= std::min(starts[outer], 8);
+  const int walked = layout.walks_slices ? slice_axis : outer;
+  const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
+  // Few walks, but not so few that the last round of them leaves most threads idle.
+  const auto time_at = [&](int step) {
+    return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) + 6);
+  };
+  layout.step = std::clamp(threads / across, 1, starts[walked]);
+  if (const int step = std::clamp(2 * threads / across, 1, starts[walked]); time_at(step) < time_at(layout.step))
+    layout.step = step;
+  starts[walked] = layout.step;
+  layout.walks = across * layout.step;
+  layout.step_pitch = layout.step * layout.pitch[walked];
+  layout.step_stride = layout.step * layout.stride[walked];
   std::ranges::transform(starts, layout.starts, Divisor::of);
   return copy;
 }
 
 Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction) {
+  const TileLayout& layout = copy.layout;
+  const bool scatters = copy.innermost != column_axis;
+  const bool asynchronous = direction == Direction::load && !scatters && copy.grain > 1;
   const double elements = static_cast<double>(size[0]) * size[1] * size[2] * size[3];
-  const double accesses = elements / size[column_axis] * round_up(size[column_axis], block_columns) / copy.grain / 32;
-  const double walks = std::ceil(copy.layout.walks / 32.0);
+  const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step);
+  const int batch = direction == Direction::store ? 4 : asynchronous ? 1 : packets_in_flight(2 * copy.grain);
+  const double walks = std::ceil(layout.walks / 32.0);
+  const double accesses = walks * length;
+  const double shared_accesses = accesses * (scatters ? copy.grain : 1);
+  const double conflicts = scatters ? std::ceil(std::min(layout.starts[copy.innermost].value, 8) / 4.0) : 1;
   const double run_bytes = 2 * run_length(copy, size);
   const double runs = 2 * elements / run_bytes;
-  const bool scatters = copy.innermost != column_axis;
-  const double conflicts = scatters ? std::min(copy.layout.starts[copy.innermost].value, 8) : 1;
-  const double shared_accesses = accesses * (scatters ? copy.grain : 1);
-  const double waits = copy.is_asynchronous() ? 1 : ceil_div(copy.layout.walks, threads);
-  return {.shared_passes = std::max(shared_accesses * conflicts, elements / 64) +
-                           std::max(accesses, runs * std::ceil(run_bytes / 128)),
-          .instructions = 60.0 * threads / 32 + 70 * walks + 6 * accesses + 2 * shared_accesses,
-          .sectors = runs * std::ceil(run_bytes / 32),
+  const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
+  return {.shared_passes = std::max(shared_accesses * conflicts, elements / 64) + accesses,
+          .instructions = 70 * walks + 6 * walks * round_up(length, batch) + 3 * shared_accesses,
+          .lines = runs * std::ceil(run_bytes / 128),
+          .partial_sectors = run_bytes < 32 && direction == Direction::store ? runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};
 }
 

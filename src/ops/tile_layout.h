@@ -14,40 +14,38 @@ using TileSizes = std::array<int, tile_axes>;
 struct TiledTensor {
   std::array<i64, tile_axes> stride;
   TileSizes extent;
-  int alignment;
+  int grain;  // a power of two that divides the offset, in elements, of every volume
 
-  /// The axis of least stride, other than the images.
+  /// The axis of least stride, other than the slices.
   [[nodiscard]] int innermost() const;
 };
 
-/// How the 16 rows of a matrix lie in a tile: 2^image_bits images, then strips this many rows apart.
+/// How the 16 rows of a matrix lie in a tile: 2^slice_bits slices, then strips, each so far apart.
 struct MatrixRows {
-  int image_bits;
+  int slice_bits;
+  int slice_distance;
   int strip_distance;
 };
 
 /// The pitches of one channel of a tile.
-struct Plane {
-  int row_pitch;
-  int image_pitch;
-  int bytes;
+struct Pitches {
+  int row;
+  int slice;
+  int channel;
   int conflicts;  // passes through shared memory for one 8x8 matrix
 };
 
 /// The most compact pitches of those with the fewest bank conflicts.
-Plane plane_of(const TileSizes& size, MatrixRows rows);
+Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows);
 
 struct TileCopy {
   int innermost;
   int grain;
   TileLayout layout;
-
-  [[nodiscard]] bool is_asynchronous() const { return innermost == column_axis && grain > 1; }
 };
 
 /// `size` is that of the largest tile. Tiles start at multiples of 8 columns and of their channel count.
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Plane& plane, int channel_pitch,
-                   int threads);
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads);
 
 enum class Direction : bool { load, store };
 

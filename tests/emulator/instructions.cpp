@@ -40,11 +40,12 @@ struct Shuffle {
 
 struct MatrixLoad {
   u32* matrices;
+  int count;
   std::array<u16, 8> row;  // the one whose offset this lane gave
 
   template <bool Transpose>
   static void execute(Lanes<MatrixLoad> lanes) {
-    for (int matrix = 0; matrix < 4; ++matrix) {
+    for (int matrix = 0; matrix < lanes[0].count; ++matrix) {
       const auto element = [&](int row, int column) -> u32 {
         return Transpose ? lanes[8 * matrix + column].row[row] : lanes[8 * matrix + row].row[column];
       };
@@ -157,12 +158,14 @@ void wait_copies(int pending_groups) {
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-void load_matrices(u32* matrices, int offset, bool transpose, Site site) {
+void load_matrices(u32* matrices, int count, int offset, bool transpose, Site site) {
   Block& block = Block::at(site);
-  MatrixLoad registers{.matrices = matrices};
+  MatrixLoad registers{.matrices = matrices, .count = count};
   // The row goes to other lanes, so even the lane that wrote it must have synchronised since.
   const Actor warp{.warp = block.thread().actor().warp, .lane = Actor::all_lanes};
-  block.shared().read(warp, registers.row.data(), {offset, sizeof registers.row}, sizeof registers.row);
+  if (block.thread().lane() < 8 * count) {
+    block.shared().read(warp, registers.row.data(), {offset, sizeof registers.row}, sizeof registers.row);
+  }
   block.together("load_matrices", registers, transpose ? MatrixLoad::execute<true> : MatrixLoad::execute<false>);
 }
 

@@ -39,7 +39,7 @@ void start_copy(int offset, const void* source, int bytes, bool present, Site si
 void commit_copies();
 void wait_copies(int pending_groups);
 
-void load_matrices(u32* matrices, int offset, bool transpose, Site site);
+void load_matrices(u32* matrices, int count, int offset, bool transpose, Site site);
 
 /// sum (16x8) += a (16 x Depth) * b (Depth x 8). A lane holds Depth / 4 words of `a` and Depth / 8 of `b`.
 template <class T, int Depth>

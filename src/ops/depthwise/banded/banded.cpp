@@ -10,6 +10,7 @@ namespace {
 
 constexpr int largest_stride = 4;
 constexpr int largest_dilation = 16;
+constexpr int largest_multiplier = 8;
 constexpr int largest_span = 1024;
 // Coordinates times a stride, and block and tile counts, must fit in an int.
 constexpr i64 largest_extent = 1 << 24;
@@ -18,8 +19,7 @@ constexpr i64 most_rows = i64{1} << 30;
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry, const Gpu& gpu) {
   if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs compute capability 8.0"};
   if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
-  if (problem.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
-  if (geometry.multiplier != 1) return Refusal{Reason::multiplier, "needs multiplier 1"};
+  if (geometry.multiplier > largest_multiplier) return Refusal{Reason::multiplier, "needs multiplier <= 8"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   for (const Axis& axis : geometry.axes) {
     if (axis.stride > largest_stride || axis.dilation > largest_dilation || axis.taps * axis.dilation > largest_span) {
@@ -32,12 +32,40 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
   const auto blocks_across = [](const Axis& axis) {
     return static_cast<double>(ceil_div(std::max(axis.input, axis.output), block_columns));
   };
-  if (static_cast<double>(geometry.images * geometry.channels) * blocks_across(geometry.axes[1]) *
-          blocks_across(geometry.axes[2]) >
+  if (static_cast<double>(geometry.images * problem.weight.sizes[0]) *
+          static_cast<double>(std::max(geometry.axes[0].input, geometry.axes[0].output)) *
+          blocks_across(geometry.axes[1]) * blocks_across(geometry.axes[2]) >
       most_rows) {
     return Refusal{Reason::size, "needs at most 2^30 patches of 8x8 pixels"};
   }
   return std::nullopt;
+}
+
+Pace pace_of(const Axis& axis) {
+  return {static_cast<int>(axis.stride), static_cast<int>(axis.dilation), static_cast<int>(axis.spread)};
+}
+
+// Input block 0 lies `pad` columns into the window of output block 0. Diagonals that the image is too narrow for are
+// dropped.
+Band band_of(const Axis& axis) {
+  const Pace pace = pace_of(axis);
+  const auto pad = static_cast<int>(axis.pad);
+  const int last_tap = (static_cast<int>(axis.taps) - 1) * pace.dilation;
+  const auto last_block = [](i64 size) { return static_cast<int>(size - 1) / block_columns; };
+  Band band{.pace = pace,
+            .first = ceil_div(-pad - (block_columns - 1) * pace.spread, block_columns),
+            .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns)};
+  band.first = std::min(std::max(band.first, band.diagonal(0, last_block(axis.output))), band.last);
+  band.last = std::max(std::min(band.last, band.diagonal(last_block(axis.input), 0)), band.first);
+  return band;
+}
+
+// Makes the batch a spatial axis with a filter of one tap.
+void move_batch_to(Geometry& geometry, int axis) {
+  geometry.axes[axis] = {.input = geometry.images, .output = geometry.images};
+  geometry.images = 1;
+  for (Strides* strides : {&geometry.input, &geometry.output})
+    strides->spatial[axis] = std::exchange(strides->image, 0);
 }
 
 Oriented oriented(const Depthwise& problem, const Request& request, bool transposed) {
@@ -48,14 +76,15 @@ Oriented oriented(const Depthwise& problem, const Request& request, bool transpo
     for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output})
       std::swap(strides->spatial[1], strides->spatial[2]);
   }
-  const auto pace = [](const Axis& axis) {
-    return Pace{static_cast<int>(axis.stride), static_cast<int>(axis.dilation), static_cast<int>(axis.spread)};
-  };
+  const std::size_t rank = problem.input.sizes.size() - 2;
+  if (rank < 3) move_batch_to(geometry, rank == 2 ? 0 : 1);
+
   const auto tensor = [&at = geometry](const Strides& strides, i64 Axis::* size, const View& view) {
-    return TiledTensor{.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.image},
-                       .extent = {static_cast<int>(at.axes[2].*size), static_cast<int>(at.axes[1].*size),
-                                  static_cast<int>(at.channels), static_cast<int>(at.images)},
-                       .alignment = view.alignment};
+    const auto extent = [&](int axis) { return static_cast<int>(at.axes[axis].*size); };
+    const i64 offsets = view.alignment / 2 | strides.image;
+    return TiledTensor{.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
+                       .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
+                       .grain = static_cast<int>(offsets & -offsets)};
   };
   const bool backward = problem.pass == Pass::grad_input;
   return {.problem = problem,
@@ -63,8 +92,10 @@ Oriented oriented(const Depthwise& problem, const Request& request, bool transpo
           .geometry = geometry,
           .pointers = pointers,
           .transposed = transposed,
-          .rows = pace(geometry.axes[1]),
-          .columns = pace(geometry.axes[2]),
+          .volumes = rank == 3,
+          .slices = pace_of(geometry.axes[0]),
+          .rows = pace_of(geometry.axes[1]),
+          .band = band_of(geometry.axes[2]),
           .input = tensor(geometry.input, &Axis::input, backward ? problem.output : problem.input),
           .output = tensor(geometry.output, &Axis::output, backward ? problem.input : problem.output)};
 }

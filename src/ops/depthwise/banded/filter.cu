@@ -1,168 +1,194 @@
 // output[n, c, i, j] = bias[c] + sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s], summed in
 // float. One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a
-// product for the tensor cores. With a spread in place of a stride, this is also the input gradient.
+// product for the tensor cores. With a spread in place of a stride, this is also the input gradient. In a volume the
+// taps along the slices are an outer loop.
 //
-// Tiles:  block = a few channels of a box of images, rows and columns;
+// Tiles:  block = a few channels of a box of slices, rows and columns;
 //         warp  = a job: 16 pieces of JOB_ROWS rows by JOB_BLOCKS blocks of 8 columns, summed in registers.
 //         Each input row that is loaded serves all JOB_ROWS rows. Blocks outside the band, and rows and chunks outside
 //         the image, are skipped.
-// Limits: 16-bit elements, two spatial axes, no multiplier.
+// Limits: 16-bit elements. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/filter_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
 
 namespace chanwise::depthwise {
 
 inline constexpr Band band{columns, FIRST_DIAGONAL, LAST_DIAGONAL};
-inline constexpr int filter_row_bytes = 4 * band.words();
+inline constexpr int row_words = words_in_row(band);
 static_assert(JOB_BLOCKS % COLUMN_SPREAD == 0, "a job's input must start at a whole block");
 
 using Sums = float[JOB_ROWS][JOB_BLOCKS][4];
 
-// Filters follow the zeros in shared memory.
-__device__ inline int filter_offset(const Geometry& geometry, int channel, int row, int word) {
-  return zero_bytes + (channel * static_cast<int>(geometry.axes[1].taps) + row) * filter_row_bytes + 4 * word;
+// The filters follow the zeros in shared memory, as SLICE_TAPS planes for each channel of the input's tile.
+__device__ inline int filter_offset(const Geometry& geometry, int plane, int row, int word) {
+  return zero_bytes + 4 * ((plane * static_cast<int>(geometry.axes[1].taps) + row) * row_words + word);
 }
 
-__device__ inline void load_filters(const BandedFilter& p, const Element* weight, int first_channel) {
+__device__ inline void load_filters(const BandedFilter& p, const Tile& tile, const Element* weight) {
   const Geometry& geometry = p.geometry;
-  const int channels = lesser(p.tiling.size[channel_axis], static_cast<int>(geometry.channels) - first_channel);
+  const u32 walks = tile.input.size[channel_axis] * SLICE_TAPS * p.filter_walks.value * row_words;
 #pragma unroll 1
-  for (int index = thread_index(); index < channels * p.filter_walks.value * band.words(); index += thread_count()) {
-    const int word = index % band.words();
-    int channel = index / band.words();
-    const int first_row = p.filter_walks.take_from(channel) * longest_walk;
-    const int row_count = static_cast<int>(geometry.axes[1].taps) - first_row;
-    Packet<2> pairs[longest_walk] = {};
+  for (u32 index = thread_index(); index < walks; index += thread_count()) {
+    const int word = index % row_words;
+    int plane = index / row_words;
+    const int first_row = p.filter_walks.take_from(plane) * filter_walk;
+    const int rows_left = static_cast<int>(geometry.axes[1].taps) - first_row;
+    const Position<u32> start{0,
+                              static_cast<u32>(tile.output.first[channel_axis] * SUMMANDS + plane / SLICE_TAPS),
+                              {static_cast<u32>(plane % SLICE_TAPS), static_cast<u32>(first_row), 0}};
+    u16 taps[2][filter_walk] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int position = word - band.word(0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
-      const int column = position / COLUMN_DILATION;
-      if (position < 0 || position % COLUMN_DILATION != 0 || column >= static_cast<int>(geometry.axes[2].taps))
-        continue;
-      const Element* tap = weight + geometry.first_tap +
-                           offset_of<int>(geometry.weight, {0, first_channel + channel, {0, first_row, column}});
+      const u32 position = word - word_of(band, 0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
+      const u32 column = position / COLUMN_DILATION;
+      const int rows_present = position % COLUMN_DILATION == 0 && column < geometry.axes[2].taps ? rows_left : 0;
+      const Element* tap =
+          weight + geometry.first_tap + offset_of(geometry.weight, start) + column * geometry.weight.spatial[2];
 #pragma unroll
-      for (int row = 0; row < longest_walk; ++row, tap += geometry.weight.spatial[1]) {
-        if (row < row_count) pairs[row].put(half, load_global(tap).bits);
+      for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
+        if (row < rows_present) taps[half][row] = load_global(tap).bits;
       }
     }
 #pragma unroll
-    for (int row = 0; row < longest_walk; ++row) {
-      if (row < row_count) store_shared(filter_offset(geometry, channel, first_row + row, word), pairs[row]);
+    for (int row = 0; row < filter_walk; ++row) {
+      if (row < rows_left)
+        store_shared(filter_offset(geometry, plane, first_row + row, word), taps[0][row] | u32{taps[1][row]} << 16);
     }
   }
 }
 
-// The inner loop: one chunk of input columns against `steps` filter rows. `Chunk` tells which blocks are in the band;
-// `filter` is the offset of this lane's word in the first of those rows. A register is reloaded for the next step as
-// soon as it is spent.
+// The inner loop, for one chunk of input columns. `Chunk` tells which of its blocks are in the band. A register is
+// reloaded for the next step as soon as it is spent.
 template <int Chunk>
-__device__ inline void multiply_chunk(Sums& sums, RowCursor<input_step> cursor, int filter, int steps) {
-  u32 window[JOB_ROWS][4];  // the input rows that this filter row meets, as a ring
-  u32 taps[JOB_BLOCKS][2];
-  const auto in_band = [](int block, int half) { return band.holds(band.diagonal(2 * Chunk + half, block)); };
-  const auto load_taps = [&](int block) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (in_band(block, half))
-        taps[block][half] = load_shared_here(filter + 4 * block_columns * band.diagonal(half, block));
-    }
-  };
+class ChunkProduct {
+ public:
+  // `filter` is the offset of this lane's word in the first filter row.
+  __device__ ChunkProduct(RowCursor<input_step> cursor, int filter) : cursor_(cursor), filter_(filter) {}
 
+  __device__ void add_to(Sums& sums, int steps) {
+    load_all_taps();
 #pragma unroll
-  for (int block = 0; block < JOB_BLOCKS; ++block) load_taps(block);
-#pragma unroll
-  for (auto& row : window) cursor.load_next<false>(row);
+    for (auto& row : window_) load_matrices<false>(row, cursor_.next());
 #pragma unroll 1
-  while (true) {
+    while (true) {
 #pragma unroll
-    for (int turn = 0; turn < JOB_ROWS; ++turn) {
-      filter += tap_step * filter_row_bytes;
-#pragma unroll
-      for (int block = 0; block < JOB_BLOCKS; ++block) {
-#pragma unroll
-        for (int row = 0; row < JOB_ROWS; ++row) {
-          auto& inputs = window[(turn + row) % JOB_ROWS];
-          if (in_band(block, 0) && in_band(block, 1)) {
-            multiply_16<Element>(sums[row][block], inputs, taps[block][0], taps[block][1]);
-          } else if (in_band(block, 0)) {
-            multiply_8<Element>(sums[row][block], inputs[0], inputs[1], taps[block][0]);
-          } else if (in_band(block, 1)) {
-            multiply_8<Element>(sums[row][block], inputs[2], inputs[3], taps[block][1]);
-          }
-          if (row == 0 && block == JOB_BLOCKS - 1) cursor.load_next<false>(inputs);
-        }
-        load_taps(block);
+      for (int turn = 0; turn < JOB_ROWS; ++turn) {
+        filter_ += 4 * tap_step * row_words;
+        step(sums, turn);
+        if (--steps == 0) return;
       }
-      if (--steps == 0) return;
     }
   }
-}
 
-// Calls visit.template operator()<Chunk>(chunk) for each chunk of a job. Those wholly inside the band share their code,
-// so that a wider filter takes no longer to compile.
-template <int Chunk = band.first_chunk(), class Visit>
-__device__ inline void for_each_chunk(Visit visit) {
-  if constexpr (Chunk <= band.last_chunk(JOB_BLOCKS)) {
+ private:
+  template <int Block, int Half>
+  static constexpr bool in_band = band.holds(band.diagonal(2 * Chunk + Half, Block));
+
+  template <int Block>
+  __device__ void load_taps() {
+    constexpr int diagonal = band.diagonal(0, Block);
+    if constexpr (in_band<Block, 0>) taps_[Block][0] = load_shared_here(filter_ + 4 * block_columns * diagonal);
+    if constexpr (in_band<Block, 1>)
+      taps_[Block][1] = load_shared_here(filter_ + 4 * block_columns * (diagonal + COLUMN_SPREAD));
+  }
+
+  template <int Block = 0>
+  __device__ void load_all_taps() {
+    load_taps<Block>();
+    if constexpr (Block + 1 < JOB_BLOCKS) load_all_taps<Block + 1>();
+  }
+
+  template <int Block = 0>
+  __device__ void step(Sums& sums, int turn) {
+#pragma unroll
+    for (int row = 0; row < JOB_ROWS; ++row) {
+      auto& inputs = window_[(turn + row) % JOB_ROWS];
+      if constexpr (in_band<Block, 0> && in_band<Block, 1>) {
+        multiply_16<Element>(sums[row][Block], inputs, taps_[Block][0], taps_[Block][1]);
+      } else if constexpr (in_band<Block, 0> || in_band<Block, 1>) {
+        constexpr int half = in_band<Block, 1>;
+        multiply_8<Element>(sums[row][Block], inputs[2 * half], inputs[2 * half + 1], taps_[Block][half]);
+      }
+      if (Block + 1 == JOB_BLOCKS && row == 0) load_matrices<false>(inputs, cursor_.next());
+    }
+    load_taps<Block>();
+    if constexpr (Block + 1 < JOB_BLOCKS) step<Block + 1>(sums, turn);
+  }
+
+  RowCursor<input_step> cursor_;
+  int filter_;
+  u32 window_[JOB_ROWS][4];  // the input rows that this filter row meets, as a ring
+  u32 taps_[JOB_BLOCKS][2];
+};
+
+// Adds all chunks, of which chunk 0 starts at `block` of the input's tile. Those wholly inside the band share their
+// code, so that a wider filter takes no longer to compile.
+template <int Chunk = first_chunk(band)>
+__device__ inline void add_chunks(Sums& sums, const Box& input, int block, RowCursor<input_step> cursor, int filter,
+                                  int steps) {
+  if constexpr (Chunk <= last_chunk(band, JOB_BLOCKS)) {
     constexpr int last_whole = floor_div(band.last - COLUMN_SPREAD, 2 * COLUMN_SPREAD);
     constexpr int last = band.holds(band.diagonal(2 * Chunk, JOB_BLOCKS - 1)) ? greater(Chunk, last_whole) : Chunk;
 #pragma unroll 1
-    for (int chunk = Chunk; chunk <= last; ++chunk) visit.template operator()<Chunk>(chunk);
-    for_each_chunk<last + 1>(visit);
+    for (int chunk = Chunk; chunk <= last; ++chunk) {
+      const int left = block + 2 * chunk;
+      if (!has_block(input, left) && !has_block(input, left + 1)) continue;
+      const int mine = left + lane_index() / pieces;
+      ChunkProduct<Chunk>(cursor.moved(mine, has_block(input, mine)),
+                          filter + 4 * block_columns * 2 * COLUMN_SPREAD * chunk)
+          .add_to(sums, steps);
+    }
+    add_chunks<last + 1>(sums, input, block, cursor, filter, steps);
   }
 }
 
 // One warp's share of one channel of a tile.
 class Job {
  public:
-  __device__ Job(const BandedFilter& p, const Tile& tile, int stage, int channel, int index)
+  __device__ Job(const BandedFilter& p, const Tile& tile, int index)
       : p_(p),
         tile_(tile),
-        stage_(stage),
-        channel_(channel),
         first_column_(p.column_jobs.take_from(index) * JOB_BLOCKS * block_columns),
         group_(p.tiling, index, JOB_ROWS) {}
 
   [[nodiscard]] __device__ bool exists() const {
-    return channel_ < tile_.output.size[channel_axis] && first_column_ < tile_.output.size[column_axis] &&
-           group_.rows_in(tile_.output) > 0;
+    return first_column_ < tile_.output.size[column_axis] && group_.rows_in(tile_.output) > 0;
   }
 
-  __device__ void multiply(Sums& sums) const {
+  __device__ void multiply(Sums& sums, int channel) const {
     const Axis& height = p_.geometry.axes[1];
     const int piece = lane_index() % pieces;
-    const int column = (tile_.output.first[column_axis] + first_column_) * COLUMN_STRIDE / COLUMN_SPREAD;
+    const int word = word_of(band, 0, lane_index() % 4 * 2, lane_index() / 4);
     const int top = (tile_.output.first[row_axis] + group_.first_row) * ROW_STRIDE - static_cast<int>(height.pad);
 #pragma unroll 1
-    for (int phase = 0; phase < tap_step; ++phase) {
+    for (int pass = 0; pass < SUMMANDS * SLICE_TAPS * tap_step; ++pass) {
+      const int phase = pass % tap_step;
+      const int plane = pass / tap_step;
       if ((top + phase * ROW_DILATION) % ROW_SPREAD != 0) continue;
-      const int row = (top + phase * ROW_DILATION) / ROW_SPREAD;
-      const Interval steps = steps_inside(tile_.input, row, group_.rows_in(tile_.output),
-                                          ceil_div(static_cast<int>(height.taps) - phase, tap_step));
+      const int row = (top + phase * ROW_DILATION) / ROW_SPREAD - tile_.input.first[row_axis];
+      const Interval steps = tile_.steps_inside(row, group_.rows_in(tile_.output),
+                                                ceil_div(static_cast<int>(height.taps) - phase, tap_step));
       if (steps.size <= 0) continue;
-      for_each_chunk([&]<int Chunk>(int chunk) {
-        if (!chunk_meets(tile_.input, column + chunk * chunk_columns)) return;
-        const RowCursor<input_step> cursor(p_.input, tile_.input, stage_, channel_, group_.image_of(piece),
-                                           row + (steps.first + group_.steps_to(piece)) * input_step,
-                                           column + chunk * chunk_columns + lane_index() / pieces * block_columns);
-        const int word = band.word(band.diagonal(2 * chunk, 0), lane_index() % 4 * 2, lane_index() / 4);
-        multiply_chunk<Chunk>(sums, cursor, filter_offset(p_.geometry, channel_, phase + steps.first * tap_step, word),
-                              steps.size);
-      });
+      const RowCursor<input_step> cursor(p_.input, tile_.input, channel * SUMMANDS + plane / SLICE_TAPS,
+                                         tile_.input_slice(p_.geometry, group_.slice_of(piece), plane % SLICE_TAPS),
+                                         row + (steps.first + group_.steps_to(piece)) * input_step);
+      const int filter =
+          filter_offset(p_.geometry, channel * SUMMANDS * SLICE_TAPS + plane, phase + steps.first * tap_step, word);
+      add_chunks(sums, tile_.input, tile_.input_block(first_column_), cursor, filter, steps.size);
     }
   }
 
   // Rounds the sums into the output's tile. Returns whether they are finite.
-  [[nodiscard]] __device__ bool keep(const Sums& sums) const {
+  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel) const {
     const int* size = tile_.output.size;
     float probe = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int piece = lane_index() / 4 + 8 * half;
-      const int image = group_.image_of(piece);
+      const int slice = group_.slice_of(piece);
       const int top = group_.first_row + group_.steps_to(piece) * output_step;
-      const int rows_left = image < size[image_axis] ? size[row_axis] - top : 0;
-      int offset = tile_offset(p_.output, stage_, channel_, image, top, first_column_ + lane_index() % 4 * 2);
+      const int rows_left = slice < size[slice_axis] ? size[row_axis] - top : 0;
+      int offset = tile_offset(p_.output, channel, slice, top, first_column_ + lane_index() % 4 * 2);
 #pragma unroll
       for (int row = 0; row < JOB_ROWS; ++row, offset += output_step * p_.output.pitch[row_axis]) {
         const int columns_left = row * output_step < rows_left ? size[column_axis] - first_column_ : 0;
@@ -170,8 +196,8 @@ class Job {
         for (int block = 0; block < JOB_BLOCKS; ++block) {
           const float* pair = &sums[row][block][2 * half];
           probe += pair[0];  // an input that is not finite spoils all of a block's row, so one in two is enough
-          if (block * block_columns < columns_left)
-            store_shared(offset + block * block_bytes, narrow_pair<Element>(pair[0], pair[1]));
+          const u32 rounded = narrow_pair<Element>(pair[0], pair[1]);
+          if (block * block_columns < columns_left) store_shared(offset + block * block_bytes, rounded);
         }
       }
     }
@@ -181,32 +207,34 @@ class Job {
  private:
   const BandedFilter& p_;
   const Tile& tile_;
-  int stage_;
-  int channel_;
   int first_column_;
   Group group_;
 };
+
+__device__ inline Tile tile_of_block(const BandedFilter& p) {
+  int index = static_cast<int>(block_index());
+  const int channel_group = p.tiling.count[channel_axis].take_from(index);
+  return {p.geometry, p.tiling, channel_group, index};
+}
 
 __device__ inline float bias_of(const BandedFilter& p, const Element* bias, int channel) {
   return p.has_bias ? widen(load_global(bias + channel * p.geometry.bias_stride)) : 0;
 }
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
-__device__ __noinline__ void repair(const BandedFilter& p, int tile_index, int stage, const Element* input,
-                                    const Element* weight, const Element* bias) {
-  const Box box = Tile(p.geometry, p.tiling, Share(p.tiling), tile_index).output;
+__device__ __noinline__ void repair(const BandedFilter& p, const Element* input, const Element* weight,
+                                    const Element* bias) {
+  const Tile tile = tile_of_block(p);
+  const int* size = tile.output.size;
 #pragma unroll 1
-  for (int index = thread_index(); index < box.size[0] * box.size[1] * box.size[2] * box.size[3];
-       index += thread_count()) {
-    int image = index;
-    const int column = take_from(image, box.size[column_axis]);
-    const int row = take_from(image, box.size[row_axis]);
-    const int channel = take_from(image, box.size[channel_axis]);
-    const int offset = tile_offset(p.output, stage, channel, image, row, column);
+  for (int index = thread_index(); index < size[0] * size[1] * size[2] * size[3]; index += thread_count()) {
+    int slice = index;
+    const int column = take_from(slice, size[column_axis]);
+    const int row = take_from(slice, size[row_axis]);
+    const int channel = take_from(slice, size[channel_axis]);
+    const int offset = tile_offset(p.output, channel, slice, row, column);
     if (is_finite(widen(load_shared<Element>(offset)))) continue;
-    const Position<int> at{box.first[image_axis] + image,
-                           box.first[channel_axis] + channel,
-                           {0, box.first[row_axis] + row, box.first[column_axis] + column}};
+    const Position<int> at = tile.position(channel, slice, row, column);
     store_shared(offset, narrow<Element>(filter_at(p.geometry, input, weight, at) + bias_of(p, bias, at.channel)));
   }
   sync_block();
@@ -215,38 +243,30 @@ __device__ __noinline__ void repair(const BandedFilter& p, int tile_index, int s
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Element* output,
                   const Element* bias) {
-  const Share share(p.tiling);
-  const int first_channel = share.channel_group * p.tiling.size[channel_axis];
+  const Tile tile = tile_of_block(p);
+  load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * p.geometry.input.image);
+  load_filters(p, tile, weight);
+  store_zeros(zero_bytes);
   int team = warp_index();
-  // Jobs at the image's edge are shorter. Rotating them spreads that over the multiprocessor's four schedulers.
-  int rotated = p.jobs.take_from(team) + static_cast<int>(block_index() / 2);
-  const int job_index = p.jobs.take_from(rotated);
+  int rotated_job = p.jobs.take_from(team) + job_rotation();
+  const Job job(p, tile, p.jobs.take_from(rotated_job));
+  wait_for_tiles();
 
-  const auto prepare = [&] {
-    store_zeros(0, zero_bytes);
-    load_filters(p, weight, first_channel);
-  };
-  const auto load = [&](const Tile& tile, int stage) {
-    load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input, stage);
-  };
-  const auto use = [&](const Tile& tile, int stage) {
-    bool finite = true;
+  const int channels = tile.output.size[channel_axis];
+  bool finite = true;
 #pragma unroll 1
-    for (int round = 0; round < tile.output.size[channel_axis]; round += p.team_count) {
-      const Job job(p, tile, stage, round + team, job_index);
-      const bool exists = job.exists();
-      const float start = exists ? bias_of(p, bias, first_channel + round + team) : 0;
-      Sums sums;
+  for (int channel = team; channel - team < channels; channel += p.teams) {
+    const bool exists = job.exists() && channel < channels;
+    const float start = exists ? bias_of(p, bias, tile.output.first[channel_axis] + channel) : 0;
+    Sums sums;
 #pragma unroll
-      for (int i = 0; i < JOB_ROWS * JOB_BLOCKS * 4; ++i) sums[i / 4 / JOB_BLOCKS][i / 4 % JOB_BLOCKS][i % 4] = start;
-      if (exists) job.multiply(sums);
-      sync_block();  // the team is done with its channel's input
-      if (exists) finite &= job.keep(sums);
-    }
-    if (sync_block_any(!finite)) repair(p, tile.index, stage, input, weight, bias);
-    store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output, stage);
-  };
-  for_each_tile(p.geometry, p.tiling, share, prepare, load, use);
+    for (int i = 0; i < JOB_ROWS * JOB_BLOCKS * 4; ++i) sums[i / 4 / JOB_BLOCKS][i / 4 % JOB_BLOCKS][i % 4] = start;
+    if (exists) job.multiply(sums, channel);
+    sync_block();  // the team is done with its channel's input
+    if (exists) finite &= job.keep(sums, channel);
+  }
+  if (sync_block_any(!finite)) repair(p, input, weight, bias);
+  store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * p.geometry.output.image);
 }
 
 }  // namespace chanwise::depthwise

@@ -1,83 +1,85 @@
 // weight[c, r, s] = sum over n, i, j of gradient[n, c, i, j] * input[n, c, row(i, r), column(j, s)], summed in float.
-// For one filter row, gradient^T * input over 16 pieces is a product for the tensor cores, and tap s is the sum of one
-// of its diagonals. Products that lie equally far from the main diagonal share their registers.
+// For one filter row, input^T * gradient over 16 pieces is a product for the tensor cores, and tap s is the sum of one
+// of its diagonals. One product takes a block of two input rows, and so serves two filter rows; blocks on the same
+// diagonal of the band share their registers.
 //
 // Tiles:  block = a few channels of a run of tiles, whose totals it keeps in shared memory;
-//         warp  = a job: JOB_TAPS filter rows of one channel, over some of the tile's groups.
-//         Each input row that is loaded serves all JOB_TAPS rows. A total has one owner, so the order is fixed.
-// Limits: 16-bit elements, two spatial axes, no multiplier.
+//         warp  = a job: 2 * JOB_PAIRS filter rows of one channel over some of the tile's groups, JOB_DIAGONALS at a
+//         time. Each row that is loaded serves all the pairs. A total has one owner, so the order of its sum is fixed.
+// Limits: 16-bit elements. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/gradient_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
 #include "ops/depthwise/partial_sums.cuh"
 
 namespace chanwise::depthwise {
 
-// For each filter row, 16 columns of the gradient by two blocks of the input.
-using Products = float[JOB_TAPS][2][4];
+static_assert(bank_bytes + JOB_DIAGONALS * block_bytes <= zero_bytes, "a cursor's zeros must cover all its blocks");
 
-// The inner loop: `steps` rows of one chunk of the gradient against one chunk of the input.
-__device__ inline void multiply_chunks(Products& products, RowCursor<output_step> gradient, RowCursor<input_step> input,
-                                       int steps) {
-  u32 window[JOB_TAPS][4];  // the input rows that this gradient row meets, as a ring
-  u32 next[4];
-  gradient.load_next<true>(next);
+// Pair p is filter rows p and p + JOB_PAIRS of the job.
+using Products = float[JOB_PAIRS][JOB_DIAGONALS][4];
+
+// The inner loop: `steps` rows of one block of the input against those of the gradient's next JOB_DIAGONALS blocks that
+// `wanted` has a bit for. A register is reloaded for the next step as soon as it is spent.
+__device__ inline void multiply_blocks(Products& products, RowCursor<input_step> input, RowCursor<output_step> gradient,
+                                       u32 wanted, int steps) {
+  u32 window[JOB_PAIRS][4];  // the pairs of input rows that this gradient row meets, as a ring
+  u32 gradients[JOB_DIAGONALS][2] = {};
+  const int first_row = gradient.next();
 #pragma unroll
-  for (auto& row : window) input.load_next<true>(row);
+  for (int block = 0; block < JOB_DIAGONALS; ++block) {
+    if ((wanted >> block & 1) != 0) load_matrices<true>(gradients[block], first_row + block * block_bytes);
+  }
+#pragma unroll
+  for (auto& pair : window) load_matrices<true>(pair, input.next());
 #pragma unroll 1
   while (true) {
 #pragma unroll
-    for (int turn = 0; turn < JOB_TAPS; ++turn) {
-      const u32 gradients[4] = {next[0], next[1], next[2], next[3]};
-      gradient.load_next<true>(next);
+    for (int turn = 0; turn < JOB_PAIRS; ++turn) {
+      const int next_row = gradient.next();
+      const int next_pair = input.next();
 #pragma unroll
-      for (int tap = 0; tap < JOB_TAPS; ++tap) {
-        auto& inputs = window[(turn + tap) % JOB_TAPS];
-        multiply_16<Element>(products[tap][0], gradients, inputs[0], inputs[1]);
-        multiply_16<Element>(products[tap][1], gradients, inputs[2], inputs[3]);
-        if (tap == 0) input.load_next<true>(inputs);  // the top row is spent; its successor is needed last
+      for (int block = 0; block < JOB_DIAGONALS; ++block) {
+        if ((wanted >> block & 1) == 0) continue;
+#pragma unroll
+        for (int pair = 0; pair < JOB_PAIRS; ++pair) {
+          multiply_16<Element>(products[pair][block], window[(turn + pair) % JOB_PAIRS], gradients[block][0],
+                               gradients[block][1]);
+        }
+        load_matrices<true>(gradients[block], next_row + block * block_bytes);
       }
+      load_matrices<true>(window[turn], next_pair);
       if (--steps == 0) return;
     }
   }
 }
 
-struct alignas(8) FloatPair {
-  float low;
-  float high;
-};
+inline constexpr int diagonals = scratch_columns(JOB_DIAGONALS, COLUMN_STRIDE);
+inline constexpr int diagonals_per_lane = ceil_div(diagonals, 32);
 
-// The diagonals of a product are numbered by input column - COLUMN_STRIDE * gradient column, from the lowest.
-inline constexpr int lowest_diagonal = -COLUMN_STRIDE * (chunk_columns - 1);
-inline constexpr int diagonals_per_lane = ceil_div(chunk_columns - lowest_diagonal, 32);
-
-// Gives lane l the sums of diagonals l, l + 32 and so on.
-__device__ inline void sum_diagonals(const float (&product)[2][4], int scratch, float (&sums)[diagonals_per_lane]) {
-  // Rows 8 to 15 hold the same diagonals as rows 0 to 7, COLUMN_STRIDE blocks further on, so fold them together.
-  constexpr int pitch = 4 * folded_pitch(COLUMN_STRIDE);
+// Gives lane l the sums of one filter row's diagonals l, l + 32 and so on, counted from the lowest. The cells of the
+// scratch matrix that this never writes stay zero.
+__device__ inline void sum_diagonals(const float (&blocks)[JOB_DIAGONALS][4], int half, int scratch,
+                                     float (&sums)[diagonals_per_lane]) {
+  constexpr int pitch = scratch_pitch(JOB_DIAGONALS, COLUMN_STRIDE);
 #pragma unroll
-  for (int block = 0; block < 2 + COLUMN_STRIDE; ++block) {
-    FloatPair pair = block < 2 ? FloatPair{product[block % 2][2], product[block % 2][3]} : FloatPair{};
-    if (block >= COLUMN_STRIDE) {
-      pair.low += product[(block + COLUMN_STRIDE) % 2][0];
-      pair.high += product[(block + COLUMN_STRIDE) % 2][1];
+  for (int block = 0; block < JOB_DIAGONALS; ++block) {
+#pragma unroll
+    for (int neighbour = 0; neighbour < 2; ++neighbour) {
+      const int row = lane_index() % 4 * 2 + neighbour;
+      const int diagonal = lane_index() / 4 + COLUMN_STRIDE * ((JOB_DIAGONALS - block) * block_columns - 1 - row);
+      store_shared(scratch + 4 * (row * pitch + diagonal), blocks[block][2 * half + neighbour]);
     }
-    store_shared(scratch + lane_index() / 4 * pitch + 4 * (block * block_columns + lane_index() % 4 * 2), pair);
   }
   sync_warp();
 #pragma unroll
   for (int turn = 0; turn < diagonals_per_lane; ++turn) {
-    sums[turn] = 0;
+    const int offset = scratch + 4 * lesser(32 * turn + lane_index(), diagonals - 1);
+    sums[turn] = load_shared<float>(offset);
 #pragma unroll
-    for (int row = 0; row < 8; ++row) {
-      const int column = 32 * turn + lane_index() + COLUMN_STRIDE * (row - 7);
-      if (column >= 0 && column < folded_columns(COLUMN_STRIDE))
-        sums[turn] += load_shared<float>(scratch + row * pitch + 4 * column);
-    }
+    for (int row = 1; row < 8; ++row) sums[turn] += load_shared<float>(offset + 4 * row * pitch);
   }
   sync_warp();
 }
-
-__device__ inline void add_to_total(int offset, float sum) { store_shared(offset, load_shared<float>(offset) + sum); }
 
 __device__ inline int total_offset(const BandedGradient& p, int channel, int split, int slot) {
   return p.totals + 4 * ((channel * p.splits.value + split) * p.slots + slot);
@@ -86,143 +88,169 @@ __device__ inline int total_offset(const BandedGradient& p, int channel, int spl
 // One warp's share of one channel of a tile.
 class Job {
  public:
-  __device__ Job(const BandedGradient& p, const Tile& tile, int stage, int index)
+  __device__ Job(const BandedGradient& p, const Tile& tile, int index)
       : p_(p),
         tile_(tile),
-        stage_(stage),
         tap_group_(p.tap_groups.take_from(index)),
         split_(p.splits.take_from(index)),
-        channel_(index) {}
+        slice_tap_(index % SLICE_TAPS),
+        channel_(index / SLICE_TAPS) {}
 
   __device__ void add_taps(int scratch) const {
 #pragma unroll 1
-    for (int diagonal = 0; diagonal < p_.diagonals; ++diagonal) {
-      const int distance = p_.first_diagonal + diagonal * chunk_columns;
+    for (int set = 0; set < p_.diagonal_sets; ++set) {
+      // One block of the input meets the gradient's on every COLUMN_STRIDE-th diagonal.
+      const int highest = p_.last_diagonal - set % COLUMN_STRIDE - set / COLUMN_STRIDE * COLUMN_STRIDE * JOB_DIAGONALS;
       Products products = {};
-      if (multiply(products, distance)) keep(products, distance, scratch);
+      if (multiply(products, highest)) keep(products, highest, scratch);
     }
   }
 
   // The sum of the gradient is its product with ones. The tap groups take turns at its rows.
   __device__ void add_bias() const {
-    const u32 ones = narrow_pair<Element>(1, 1);
+    if (slice_tap_ != 0) return;
+    const u32 one = narrow_pair<Element>(1, 1);
+    const u32 ones[4] = {one, one, one, one};
     float sums[4] = {};
-    for_each_chunk([&](const Group& group, int column) {
+#pragma unroll 1
+    for (int index = split_; index < p_.groups; index += p_.splits.value) {
+      const Group group(p_.tiling, index, p_.strip_rows);
 #pragma unroll 1
       for (int step = tap_group_; step < p_.strip_rows; step += p_.tap_groups.value) {
-        u32 gradients[4];
-        gradient_cursor(group, step, column).load_next<true>(gradients);
-        multiply_16<Element>(sums, gradients, ones, ones);
+#pragma unroll 1
+        for (int block = 0; has_block(tile_.output, block); ++block) {
+          u32 gradients[2];
+          load_matrices<true>(gradients, gradient_cursor(group, step).moved(block, true).next());
+          multiply_16<Element>(sums, ones, gradients[0], gradients[1]);
+        }
       }
-    });
-    float sum = sums[0] + sums[2];
-    for (int mask = 4; mask < 32; mask *= 2) sum += exchange_lanes(sum, mask);
-    if (lane_index() == 0)
-      add_to_total(total_offset(p_, channel_, split_, static_cast<int>(p_.sums.taps) + tap_group_), sum);
+    }
+    float sum = sums[0] + sums[1];
+    sum += exchange_lanes(sum, 1);
+    sum += exchange_lanes(sum, 2);
+    const int total = total_offset(p_, channel_, split_, static_cast<int>(p_.sums.taps) + tap_group_);
+    if (lane_index() == 0) store_shared(total, load_shared<float>(total) + sum);
   }
 
  private:
   [[nodiscard]] __device__ int first_tap() const {
-    return tap_group_ % tap_step + tap_group_ / tap_step * JOB_TAPS * tap_step;
+    return tap_group_ % tap_step + tap_group_ / tap_step * 2 * JOB_PAIRS * tap_step;
   }
 
-  template <class Visit>
-  __device__ void for_each_chunk(Visit visit) const {
-    const Box& box = tile_.output;
+  [[nodiscard]] __device__ RowCursor<output_step> gradient_cursor(const Group& group, int step) const {
+    const int piece = lane_index() % pieces;
+    return {p_.gradient, tile_.output, channel_, group.slice_of(piece),
+            group.first_row + (group.steps_to(piece) + step) * output_step};
+  }
+
+  // Multiplies the blocks that meet on the diagonals from `highest` down. Returns whether there were any.
+  __device__ bool multiply(Products& products, int highest) const {
+    const Geometry& geometry = p_.sums.geometry;
+    const int piece = lane_index() % 8 + lane_index() / 16 * 8;
+    const int blocks = ceil_div(tile_.output.size[column_axis], block_columns);
+    const int in_band = lesser(floor_div(highest - p_.first_diagonal, COLUMN_STRIDE) + 1, JOB_DIAGONALS);
+    // The input's block `origin + COLUMN_STRIDE * b` meets the gradient's from b on.
+    const int origin = tile_.input_block(0) + highest;
+    const int begin = greater(1 - in_band, ceil_div(-origin, COLUMN_STRIDE));
+    const int end =
+        lesser(blocks, ceil_div(ceil_div(tile_.input.size[column_axis], block_columns) - origin, COLUMN_STRIDE));
+    if (in_band <= 0 || begin >= end) return false;
+    bool met = false;
 #pragma unroll 1
     for (int index = split_; index < p_.groups; index += p_.splits.value) {
       const Group group(p_.tiling, index, p_.strip_rows);
-      if (group.rows_in(box) <= 0) continue;
-#pragma unroll 1
-      for (int column = 0; column < box.size[column_axis]; column += chunk_columns)
-        visit(group, box.first[column_axis] + column);
-    }
-  }
-
-  [[nodiscard]] __device__ RowCursor<output_step> gradient_cursor(const Group& group, int step, int column) const {
-    const int piece = lane_index() % 8 + lane_index() / 16 * 8;
-    const int row = tile_.output.first[row_axis] + group.first_row + (group.steps_to(piece) + step) * output_step;
-    return {p_.gradient,
-            tile_.output,
-            stage_,
-            channel_,
-            group.image_of(piece),
-            row,
-            column + lane_index() / 8 % 2 * block_columns};
-  }
-
-  // Multiplies each chunk of the gradient by the chunk of the input `distance` columns on. Returns whether any met.
-  __device__ bool multiply(Products& products, int distance) const {
-    const int piece = lane_index() % pieces;
-    bool met = false;
-    for_each_chunk([&](const Group& group, int gradient_column) {
-      const int column = gradient_column * COLUMN_STRIDE + distance;
       const int row = (tile_.output.first[row_axis] + group.first_row) * ROW_STRIDE + first_tap() * ROW_DILATION -
-                      static_cast<int>(p_.sums.geometry.axes[1].pad);
-      const Interval steps = steps_inside(tile_.input, row, group.steps_to(pieces - 1) + JOB_TAPS,
-                                          lesser(group.rows_in(tile_.output), p_.strip_rows));
-      if (steps.size <= 0 || !chunk_meets(tile_.input, column)) return;
-      const RowCursor<input_step> input(p_.input, tile_.input, stage_, channel_, group.image_of(piece),
-                                        row + (steps.first + group.steps_to(piece)) * input_step,
-                                        column + lane_index() / pieces * block_columns);
-      multiply_chunks(products, gradient_cursor(group, steps.first, gradient_column), input, steps.size);
+                      static_cast<int>(geometry.axes[1].pad) - tile_.input.first[row_axis];
+      const Interval steps = tile_.steps_inside(row, group.steps_to(pieces - 1) + 2 * JOB_PAIRS,
+                                                lesser(group.rows_in(tile_.output), p_.strip_rows));
+      if (steps.size <= 0) continue;
       met = true;
-    });
+      const RowCursor<input_step> input(
+          p_.input, tile_.input, channel_, tile_.input_slice(geometry, group.slice_of(piece), slice_tap_),
+          row + (steps.first + group.steps_to(piece) + lane_index() / 8 % 2 * JOB_PAIRS) * input_step);
+      const RowCursor<output_step> gradient = gradient_cursor(group, steps.first);
+#pragma unroll 1
+      for (int block = begin; block < end; ++block) {
+        const u32 wanted = (1U << lesser(blocks - block, in_band)) - (1U << greater(-block, 0));
+        multiply_blocks(products, input.moved(origin + COLUMN_STRIDE * block, true), gradient.moved(block, true),
+                        wanted, steps.size);
+      }
+    }
     return met;
   }
 
   // Adds the products' diagonals to the taps' totals. That also keeps short the sums that tensor cores truncate.
-  __device__ void keep(const Products& products, int distance, int scratch) const {
+  __device__ void keep(const Products& products, int highest, int scratch) const {
     const Geometry& geometry = p_.sums.geometry;
     const auto tap_rows = static_cast<int>(geometry.axes[1].taps);
     const auto tap_columns = static_cast<int>(geometry.axes[2].taps);
-    float sums[JOB_TAPS][diagonals_per_lane];
+    float sums[2 * JOB_PAIRS][diagonals_per_lane];
 #pragma unroll
-    for (int tap = 0; tap < JOB_TAPS; ++tap) sum_diagonals(products[tap], scratch, sums[tap]);
+    for (int row = 0; row < 2 * JOB_PAIRS; ++row)
+      sum_diagonals(products[row % JOB_PAIRS], row / JOB_PAIRS, scratch, sums[row]);
 #pragma unroll
     for (int turn = 0; turn < diagonals_per_lane; ++turn) {
-      const int position =
-          distance + static_cast<int>(geometry.axes[2].pad) + lowest_diagonal + 32 * turn + lane_index();
-      const int column = position / COLUMN_DILATION;
-      if (position < 0 || position % COLUMN_DILATION != 0 || column >= tap_columns) continue;
+      const int diagonal = 32 * turn + lane_index();
+      const u32 position =
+          (highest + 1) * block_columns - diagonals + diagonal + static_cast<int>(geometry.axes[2].pad);
+      const u32 column = position / COLUMN_DILATION;
+      if (diagonal >= diagonals || position % COLUMN_DILATION != 0 || column >= static_cast<u32>(tap_columns)) continue;
+      const int total =
+          total_offset(p_, channel_, split_, (slice_tap_ * tap_rows + first_tap()) * tap_columns + column);
+      const int rows_left = tap_rows - first_tap();
+      const int pitch = 4 * tap_step * tap_columns;
 #pragma unroll
-      for (int tap = 0; tap < JOB_TAPS; ++tap) {
-        const int row = first_tap() + tap * tap_step;
-        if (row < tap_rows)
-          add_to_total(total_offset(p_, channel_, split_, row * tap_columns + column), sums[tap][turn]);
+      for (int row = 0; row < 2 * JOB_PAIRS; ++row) {
+        if (row * tap_step < rows_left) sums[row][turn] += load_shared<float>(total + row * pitch);
+      }
+#pragma unroll
+      for (int row = 0; row < 2 * JOB_PAIRS; ++row) {
+        if (row * tap_step < rows_left) store_shared(total + row * pitch, sums[row][turn]);
       }
     }
   }
 
   const BandedGradient& p_;
   const Tile& tile_;
-  int stage_;
   int tap_group_;
   int split_;
+  int slice_tap_;
   int channel_;
+};
+
+// This block's channels and tiles.
+struct Share {
+  int part;
+  int channel_group;
+  int first_tile;
+  int end_tile;
+
+  __device__ explicit Share(const BandedGradient& p)
+      : part(static_cast<int>(block_index())),
+        channel_group(p.tiling.count[channel_axis].take_from(part)),
+        first_tile(part * p.run),
+        end_tile(lesser(first_tile + p.run, p.tiling.tiles)) {}
 };
 
 // The zeros around a tile turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
 __device__ __noinline__ float repaired(const BandedGradient& p, const Element* input, const Element* gradient,
-                                       int filter, int result) {
+                                       int channel, int result) {
   const Geometry& geometry = p.sums.geometry;
-  const Share share(p.tiling);
+  const Share share(p);
   int tap[3];
   tap_of(geometry, result, tap);
   float total = 0;
 #pragma unroll 1
   for (int index = share.first_tile; index < share.end_tile; ++index) {
-    const Box box = Tile(geometry, p.tiling, share, index).output;
+    const Tile tile(geometry, p.tiling, share.channel_group, index);
+    const int* size = tile.output.size;
 #pragma unroll 1
-    for (int line = 0; line < box.size[image_axis] * box.size[row_axis] && total == total; ++line) {
-      Position<int> at{box.first[image_axis] + line / box.size[row_axis],
-                       filter,
-                       {0, box.first[row_axis] + line % box.size[row_axis]}};
+    for (int line = 0; line < size[slice_axis] * size[row_axis] && total == total; ++line) {
       float sum = 0;
 #pragma unroll 1
-      for (int column = 0; column < box.size[column_axis]; ++column) {
-        at.spatial[2] = box.first[column_axis] + column;
-        sum += tap_gradient_at(geometry, input, gradient, tap, at);
+      for (int column = 0; column < size[column_axis]; ++column) {
+        sum += tap_gradient_at(geometry, input, gradient, tap,
+                               tile.position(channel, line / size[row_axis], line % size[row_axis], column));
       }
       total += sum;
     }
@@ -234,33 +262,35 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_weight_gradient(const __grid_constant__ BandedGradient p, const Element* input, const Element* gradient,
                            Element* weight, Element* bias, float* partial) {
   const Geometry& geometry = p.sums.geometry;
-  const Share share(p.tiling);
-  const int warp = warp_index();
+  const Share share(p);
+  const int first_channel = share.channel_group * p.tiling.size[channel_axis];
+  const int channels = lesser(p.tiling.size[channel_axis], p.tiling.extent[channel_axis] - first_channel);
   const auto taps = static_cast<int>(p.sums.taps);
   const auto results = static_cast<int>(p.sums.results);
+  int turned = warp_index() + job_rotation();
+  const int warp = p.warps.take_from(turned);
 
-  const auto prepare = [&] { store_zeros(0, p.tiling.first_stage); };
-  const auto load = [&](const Tile& tile, int stage) {
-    load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input, stage);
-    load_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.gradient, tile.output, gradient, stage);
-  };
-  const auto use = [&](const Tile& tile, int stage) {
-    const int jobs = tile.output.size[channel_axis] * p.splits.value * p.tap_groups.value;
+  store_zeros(p.input.offset);
 #pragma unroll 1
-    for (int index = warp; index < jobs; index += thread_count() / 32) {
-      const Job job(p, tile, stage, index);
-      job.add_taps(zero_bytes + warp * scratch_bytes(COLUMN_STRIDE));
+  for (int index = share.first_tile; index < share.end_tile; ++index) {
+    const Tile tile(geometry, p.tiling, share.channel_group, index);
+    load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
+    load_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.gradient, tile.output, gradient + tile.volume * geometry.output.image);
+    wait_for_tiles();
+#pragma unroll 1
+    for (int number = warp; number < channels * SLICE_TAPS * p.splits.value * p.tap_groups.value;
+         number += p.warps.value) {
+      const Job job(p, tile, number);
+      job.add_taps(zero_bytes + warp * scratch_bytes(JOB_DIAGONALS, COLUMN_STRIDE));
       if (results > taps) job.add_bias();
     }
-  };
-  for_each_tile(geometry, p.tiling, share, prepare, load, use);
+    sync_block();
+  }
 
-  const int first_channel = share.channel_group * p.tiling.size[channel_axis];
-  const int channels = lesser(p.tiling.size[channel_axis], static_cast<int>(geometry.channels) - first_channel);
 #pragma unroll 1
   for (int index = thread_index(); index < channels * results; index += thread_count()) {
-    const int channel = index / results;
-    const int result = index % results;
+    int channel = index;
+    const int result = p.results.take_from(channel);
     float total = 0;
 #pragma unroll 1
     for (int slot = result; slot < (result < taps ? result + 1 : p.slots); ++slot) {
@@ -268,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
       for (int split = 0; split < p.splits.value; ++split)
         total += load_shared<float>(total_offset(p, channel, split, slot));
     }
-    if (result < taps && !is_finite(total)) total = repaired(p, input, gradient, first_channel + channel, result);
+    if (result < taps && !is_finite(total)) total = repaired(p, input, gradient, channel, result);
     store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);
   }
 }

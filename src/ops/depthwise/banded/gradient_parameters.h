@@ -5,25 +5,31 @@
 
 namespace chanwise::depthwise {
 
-/// A warp sums the diagonals of a product in a scratch matrix of 8 rows and this many floats.
-constexpr int folded_columns(int stride) { return block_columns * (2 + stride); }
-/// Its pitch, in floats, is an odd number of blocks so that rows fall in different banks.
-constexpr int folded_pitch(int stride) { return folded_columns(stride) | block_columns; }
-constexpr int scratch_bytes(int stride) { return 8 * 4 * folded_pitch(stride); }
+/// A warp sums the diagonals of a row of 8x8 products in a scratch matrix of 8 rows, each shifted so that a diagonal
+/// becomes a column. There are this many, for blocks that lie `stride` diagonals apart.
+constexpr int scratch_columns(int blocks, int stride) { return stride * (blocks * block_columns - 1) + block_columns; }
+/// Rows start 4 banks apart, modulo 8, so that a warp's stores do not conflict.
+constexpr int scratch_pitch(int blocks, int stride) {
+  return round_up(scratch_columns(blocks, stride) - stride - 4, 8) + stride + 4;
+}
+constexpr int scratch_bytes(int blocks, int stride) { return 8 * 4 * scratch_pitch(blocks, stride); }
 
 struct BandedGradient {
   PartialSums sums;
   Tiling tiling;
   TileLayout input;
   TileLayout gradient;
+  int run = 1;  // tiles per block
   int strip_rows = 0;
   int groups = 0;      // in a tile
-  Divisor tap_groups;  // sets of JOB_TAPS filter rows
+  Divisor tap_groups;  // sets of 2 * JOB_PAIRS rows in a plane of the filter
   Divisor splits;      // jobs that share a channel's filter rows, each taking some of the groups
+  Divisor warps;
+  Divisor results;  // of a filter
 
-  /// A chunk of the gradient meets this many chunks of the input, the first this many columns from its own start.
-  int diagonals = 0;
   int first_diagonal = 0;
+  int last_diagonal = 0;
+  int diagonal_sets = 0;  // of JOB_DIAGONALS each
 
   /// Shared memory holds totals[channel][split][slot] as floats: a slot per tap, then one per tap group for the bias.
   int totals = 0;

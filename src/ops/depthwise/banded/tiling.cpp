@@ -13,11 +13,11 @@ int largest_read(const Axis& axis, Pace pace, int tile, int unit) {
     return inputs_read(window, pace, {first, std::min(tile, outputs - first)}, unit).size;
   };
   if (outputs <= 2 * tile) return std::max({read(axis, 0), outputs > tile ? read(axis, tile) : 0, 1});
-  // Tiles start at whole periods, so all that the edges leave alone read the same.
+  // Tiles that the edges leave alone all read alike, but for where they start within a spread.
   Axis endless = axis;
   endless.pad -= round_up(std::max<i64>(axis.pad, 0), i64{unit} * pace.spread);
   endless.input = i64{1} << 30;
-  return std::clamp(read(endless, 0), 1, static_cast<int>(axis.input));
+  return std::clamp(read(endless, 0) + (tile % pace.spread == 0 ? 0 : 1), 1, static_cast<int>(axis.input));
 }
 
 }  // namespace
@@ -26,54 +26,71 @@ double Oriented::bytes() const {
   return 2.0 * static_cast<double>(element_count(problem.input.sizes) + element_count(problem.output.sizes));
 }
 
-TileSizes Oriented::input_tile(const TileSizes& output_tile) const {
-  TileSizes size = output_tile;
-  size[column_axis] = largest_read(width(), columns, output_tile[column_axis], block_columns);
-  size[row_axis] = largest_read(height(), rows, output_tile[row_axis], 1);
-  return size;
-}
-
 std::vector<int> Oriented::channel_counts() const {
-  std::vector<int> counts = has_channels_innermost() ? std::vector{4, 8, 16} : std::vector{1, 2, 4, 8};
-  for (int& count : counts) count = std::min(count, input.extent[channel_axis]);
+  if (geometry.multiplier > 1) return {1};
+  const bool innermost = input.innermost() == channel_axis || output.innermost() == channel_axis;
+  std::vector<int> counts = innermost ? std::vector{4, 8, 16, 32} : std::vector{1, 2, 4, 8};
+  for (int& count : counts) count = std::min(count, output.extent[channel_axis]);
   counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
   return counts;
 }
 
-std::vector<int> Oriented::image_bit_counts() const {
-  std::vector<int> counts;
-  const auto most =
-      static_cast<int>(std::bit_width(static_cast<unsigned>(std::min(input.extent[image_axis], pieces) - 1)));
-  for (int bits = 0; bits <= most; ++bits) counts.push_back(bits);
-  return counts;
-}
-
-Tiling Oriented::tiling_of(const TileSizes& size) const {
-  Tiling tiling{.tiles = 1};
-  for (int axis = 0; axis < tile_axes; ++axis) {
-    tiling.size[axis] = size[axis];
-    tiling.count[axis] = Divisor::of(ceil_div(output.extent[axis], size[axis]));
-    if (axis != channel_axis) tiling.tiles *= tiling.count[axis].value;
-  }
-  return tiling;
+int Oriented::most_slice_bits() const {
+  return static_cast<int>(std::bit_width(static_cast<unsigned>(std::min(output.extent[slice_axis], pieces) - 1)));
 }
 
 std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const TileCopy& output_copy,
                                           int resident_threads) const {
-  return {{"Element", problem.input.dtype},    {"ROW_STRIDE", rows.stride},
-          {"ROW_DILATION", rows.dilation},     {"ROW_SPREAD", rows.spread},
-          {"COLUMN_STRIDE", columns.stride},   {"COLUMN_DILATION", columns.dilation},
-          {"COLUMN_SPREAD", columns.spread},   {"INPUT_INNERMOST", input_copy.innermost},
-          {"INPUT_GRAIN", input_copy.grain},   {"OUTPUT_INNERMOST", output_copy.innermost},
-          {"OUTPUT_GRAIN", output_copy.grain}, {"RESIDENT_THREADS", resident_threads}};
+  return {{"Element", problem.input.dtype},
+          {"VOLUMES", volumes},
+          {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
+          {"SUMMANDS", summands()},
+          {"SLICE_TAPS", slice_taps()},
+          {"SLICE_STRIDE", slices.stride},
+          {"SLICE_DILATION", slices.dilation},
+          {"SLICE_SPREAD", slices.spread},
+          {"ROW_STRIDE", rows.stride},
+          {"ROW_DILATION", rows.dilation},
+          {"ROW_SPREAD", rows.spread},
+          {"COLUMN_STRIDE", band.pace.stride},
+          {"COLUMN_DILATION", band.pace.dilation},
+          {"COLUMN_SPREAD", band.pace.spread},
+          {"INPUT_INNERMOST", input_copy.innermost},
+          {"INPUT_GRAIN", input_copy.grain},
+          {"OUTPUT_INNERMOST", output_copy.innermost},
+          {"OUTPUT_GRAIN", output_copy.grain},
+          {"RESIDENT_THREADS", resident_threads}};
 }
 
 std::string Oriented::label(const Tiling& tiling, int warps) const {
   const int* size = tiling.size;
   return std::string(transposed ? "band=height" : "band=width") +
-         " tile=" + join({size[image_axis], size[channel_axis], size[row_axis], size[column_axis]}) +
-         " strips=" + std::to_string(pieces >> tiling.image_bits) + " run=" + std::to_string(tiling.run) +
-         " stages=" + std::to_string(tiling.stages) + " warps=" + std::to_string(warps);
+         " tile=" + join({size[slice_axis], size[channel_axis], size[row_axis], size[column_axis]}) +
+         " strips=" + std::to_string(pieces >> tiling.slice_bits) + " warps=" + std::to_string(warps);
+}
+
+TilePair::TilePair(const Oriented& problem, const TileSizes& size, int slice_bits, int strip_rows, int row_groups)
+    : tiling{.tiles = static_cast<int>(problem.geometry.images),
+             .slice_bits = slice_bits,
+             .row_groups = Divisor::of(row_groups)} {
+  for (int axis = 0; axis < tile_axes; ++axis) {
+    tiling.extent[axis] = problem.output.extent[axis];
+    tiling.size[axis] = output[axis] = std::min(size[axis], tiling.extent[axis]);
+    tiling.count[axis] = Divisor::of(ceil_div(tiling.extent[axis], output[axis]));
+    if (axis != channel_axis) tiling.tiles *= tiling.count[axis].value;
+  }
+  input = {largest_read(problem.width(), problem.band.pace, output[column_axis], block_columns),
+           largest_read(problem.height(), problem.rows, output[row_axis], 1), problem.summands(),
+           largest_read(problem.geometry.axes[0], problem.slices, output[slice_axis], 1)};
+  input_pitches =
+      pitches_of(problem.input, input, {slice_bits, problem.slices.stride, strip_rows * problem.rows.input_step()});
+  output_pitches = pitches_of(problem.output, output, {slice_bits, 1, strip_rows * problem.rows.output_step()});
+}
+
+void TilePair::set_channels(int channels) {
+  input[channel_axis] = input[channel_axis] / output[channel_axis] * channels;
+  tiling.size[channel_axis] = output[channel_axis] = channels;
+  tiling.count[channel_axis] = Divisor::of(ceil_div(tiling.extent[channel_axis], channels));
 }
 
 std::vector<int> even_cuts(int total, int most) {

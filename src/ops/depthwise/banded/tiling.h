@@ -15,45 +15,52 @@ namespace chanwise::depthwise {
 
 inline constexpr int most_warps = 16;
 
-/// A problem with the band along one of its two axes, which from here on are the columns.
+/// A problem as the kernels see it. Its three axes are slices, rows and columns, and the band lies along the columns.
+/// Unless it has `volumes`, the batch takes the place of an axis that the problem lacks.
 struct Oriented {
   const Depthwise& problem;
   const Request& request;
   Geometry geometry;
   std::vector<Slot> pointers;  // of the forward pass or the input gradient
   bool transposed;
+  bool volumes;
+  Pace slices;
   Pace rows;
-  Pace columns;
+  Band band;
   TiledTensor input;
   TiledTensor output;
 
   [[nodiscard]] const Axis& height() const { return geometry.axes[1]; }
   [[nodiscard]] const Axis& width() const { return geometry.axes[2]; }
-  [[nodiscard]] bool has_channels_innermost() const {
-    return input.innermost() == channel_axis || output.innermost() == channel_axis;
-  }
+  [[nodiscard]] int slice_taps() const { return static_cast<int>(geometry.axes[0].taps); }
+  [[nodiscard]] int summands() const { return static_cast<int>(geometry.summands); }
   [[nodiscard]] double bytes() const;
 
-  /// The size of the largest tile of the input, for output tiles of this size.
-  [[nodiscard]] TileSizes input_tile(const TileSizes& output_tile) const;
   /// The channel counts worth trying for a tile.
   [[nodiscard]] std::vector<int> channel_counts() const;
-  /// The values of `Tiling::image_bits` worth trying.
-  [[nodiscard]] std::vector<int> image_bit_counts() const;
-  /// The tile size and counts of a Tiling.
-  [[nodiscard]] Tiling tiling_of(const TileSizes& size) const;
+  /// The most slices that one matrix can fill, as a `Tiling::slice_bits`.
+  [[nodiscard]] int most_slice_bits() const;
   /// The constants that both kernels take.
   [[nodiscard]] std::vector<Constant> constants(const TileCopy& input_copy, const TileCopy& output_copy,
                                                 int resident_threads) const;
   [[nodiscard]] std::string label(const Tiling& tiling, int warps) const;
 };
 
+/// A tile of the output and the largest that it reads of the input, as they lie in shared memory.
+struct TilePair {
+  TilePair(const Oriented& problem, const TileSizes& size, int slice_bits, int strip_rows, int row_groups);
+
+  void set_channels(int channels);
+
+  Tiling tiling;
+  TileSizes input;
+  TileSizes output;
+  Pitches input_pitches;
+  Pitches output_pitches;
+};
+
 /// The sizes up to `most`, about doubling, that cut `total` into parts as equal as can be.
 std::vector<int> even_cuts(int total, int most);
-
-inline double block_count(const Tiling& tiling) {
-  return static_cast<double>(tiling.count[channel_axis].value) * ceil_div(tiling.tiles, tiling.run);
-}
 
 /// The mean of `value(i)` for i below `count`, where only the first and last few differ from the middle one.
 double edge_mean(int count, const std::function<double(int)>& value);
@@ -72,10 +79,10 @@ class Shortlist {
     schedule.estimate_us = estimate;
 #ifdef CHANWISE_FIT
     for (double v : {grid.blocks, 1.0 * grid.threads, 1.0 * grid.shared_bytes, 1.0 * grid.resident_threads, grid.bytes,
-                     grid.busy_warps, 1.0 * grid.overlapped, extra_us})
+                     grid.busy_warps, extra_us})
       schedule.label += "\t" + std::to_string(v);
     for (auto& d : {grid.copying, grid.computing})
-      for (double v : {d.matrix_products, d.shared_passes, d.instructions, d.sectors, d.round_trips})
+      for (double v : {d.matrix_products, d.shared_passes, d.instructions, d.lines, d.partial_sectors, d.round_trips})
         schedule.label += "\t" + std::to_string(v);
 #endif
     add(std::move(schedule));

@@ -1,7 +1,7 @@
-// What the banded kernels share with their planners: how a problem is cut into tiles, and a tile into pieces.
+// What the banded kernels share with their planners: the band, and how a problem is cut into tiles and pieces.
 //
-// A matrix has 16 rows. Each is a *piece* of one channel: a strip of a few rows of one image. They are 16 images, or
-// 16 strips of one image, or anything between; only the lanes' addresses differ.
+// One side of every matrix product runs over 16 *pieces* of one channel. A piece is a strip of a few rows of one slice.
+// The 16 are as many slices, or as many strips of one slice, or anything between; only the lanes' addresses differ.
 #pragma once
 
 #include "device/axis.h"
@@ -10,9 +10,6 @@
 namespace chanwise::depthwise {
 
 inline constexpr int pieces = 16;
-
-/// A chunk is the two blocks of columns that one matrix load covers.
-inline constexpr int chunk_columns = 2 * block_columns;
 
 /// The part of an Axis that is compiled in.
 struct Pace {
@@ -32,6 +29,19 @@ struct Pace {
   [[nodiscard]] constexpr int input_step() const { return period() / spread; }
 };
 
+/// A filter row is a banded matrix from input columns to output columns. Input block b and output block j meet on
+/// diagonal spread * b - stride * j; these are the diagonals whose 8x8 blocks are not all zero.
+struct Band {
+  Pace pace;
+  int first;
+  int last;
+
+  [[nodiscard]] constexpr int diagonal(int input_block, int output_block) const {
+    return pace.spread * input_block - pace.stride * output_block;
+  }
+  [[nodiscard]] constexpr bool holds(int diagonal) const { return diagonal >= first && diagonal <= last; }
+};
+
 struct Interval {
   int first;
   int size;
@@ -41,24 +51,22 @@ struct Interval {
 constexpr Interval inputs_read(const Axis& axis, Pace pace, Interval outputs, int unit) {
   const int low = outputs.first * pace.stride - static_cast<int>(axis.pad);
   const int high = low + (outputs.size - 1) * pace.stride + (static_cast<int>(axis.taps) - 1) * pace.dilation;
-  const int first = greater(ceil_div(low, pace.spread), 0) / unit * unit;
+  const int first = floor_div(greater(ceil_div(low, pace.spread), 0), unit) * unit;
   const int end = lesser(round_up(floor_div(high, pace.spread) + 1, unit), static_cast<int>(axis.input));
   return {first, greater(end - first, 0)};
 }
 
-/// A block takes a few channels and a run of their tiles, columns first, then rows, then images.
+/// Tiles are numbered by columns first, then rows, slices and volumes. The blocks of a grid go through the channels
+/// first, so that those which share cache lines run together.
 struct Tiling {
-  int size[tile_axes] = {};  // of a tile of the output
-  Divisor count[tile_axes];  // tiles along each axis
-  int tiles = 0;             // of one channel
-  int run = 1;               // tiles per block
-  int stages = 1;            // with two, a tile is loaded while the one before is used
-  int first_stage = 0;       // its offset in shared memory
-  int stage_bytes = 0;
+  int extent[tile_axes] = {};  // of the output
+  int size[tile_axes] = {};    // of its tiles
+  Divisor count[tile_axes];    // of tiles
+  int tiles = 0;               // of one channel
 
-  /// A *group* is 16 pieces: 2^image_bits images, and of each the strips that make up a band of rows. Strips take
+  /// A *group* is 16 pieces: 2^slice_bits slices, and of each the strips that make up a band of rows. Strips take
   /// every `output_step`-th row, so a band has that many groups, its phases.
-  int image_bits = 0;
+  int slice_bits = 0;
   Divisor row_groups;  // bands times phases in a tile
 };
 

@@ -16,11 +16,11 @@ using emulator::thread_index;
 inline void sync_block(emulator::Site site = emulator::here()) { emulator::sync_block(site); }
 inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
   static thread_local bool any;  // A block's threads take turns on one thread of the host.
-  sync_block(site);
+  emulator::sync_block(site);
   any = false;
-  sync_block(site);
+  emulator::sync_block(site);
   any = any || value;
-  sync_block(site);
+  emulator::sync_block(site);
   return any;
 }
 inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
@@ -107,9 +107,9 @@ void wait_copies() {
 
 // Tensor cores.
 
-template <bool Transpose>
-void load_matrices(u32 (&matrices)[4], int offset, emulator::Site site = emulator::here()) {
-  emulator::load_matrices(matrices, offset, Transpose, site);
+template <bool Transpose, int Count>
+void load_matrices(u32 (&matrices)[Count], int offset, emulator::Site site = emulator::here()) {
+  emulator::load_matrices(matrices, Count, offset, Transpose, site);
 }
 
 template <class T>
