@@ -42,10 +42,15 @@ struct Divisor {
     return {value, static_cast<u32>(ceil_div(i64{1} << (31 + shift), value)), shift};
   }
 
-  /// Divides a non-negative `number` in place and returns the remainder.
+  /// `number` must not be negative.
+  [[nodiscard]] constexpr int quotient(int number) const {
+    return static_cast<int>(static_cast<u32>(u64{2U * number} * reciprocal >> 32) >> shift);
+  }
+
+  /// Divides `number` in place and returns the remainder.
   constexpr int take_from(int& number) const {
     const int whole = number;
-    number = static_cast<int>(static_cast<u32>(u64{2U * whole} * reciprocal >> 32) >> shift);
+    number = quotient(whole);
     return whole - number * value;
   }
 };

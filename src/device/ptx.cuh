@@ -85,12 +85,65 @@ __device__ inline void store_shared(int offset, T value) {
   *reinterpret_cast<T*>(shared_memory + offset) = value;
 }
 
-// The rest needs sm_80.
-#if __CUDA_ARCH__ >= 800
-
 __device__ inline u32 shared_address(int offset) {
   return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + offset;
 }
+
+// Accesses that happen only if `wanted`; a load gives zeros otherwise. Behind an `if`, the compiler works each address
+// of an unrolled loop out anew inside its branch, which took five times the instructions.
+
+#define CHANWISE_IF(WANTED, INSTRUCTION) "{.reg .pred p; setp.ne.u32 p, " WANTED ", 0; @p " INSTRUCTION ";}"
+#define CHANWISE_LOAD_IF(SPACE, ADDRESS)                                                                     \
+  Packet<Count> v{};                                                                                         \
+  if constexpr (Count == 1) {                                                                                \
+    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u16 %0, [%1]") : "+h"(v.only) : ADDRESS, "r"(+wanted));     \
+  } else if constexpr (Count == 2) {                                                                         \
+    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u32 %0, [%1]") : "+r"(v.words[0]) : ADDRESS, "r"(+wanted)); \
+  } else if constexpr (Count == 4) {                                                                         \
+    asm volatile(CHANWISE_IF("%3", "ld." SPACE ".v2.u32 {%0,%1}, [%2]")                                      \
+                 : "+r"(v.words[0]), "+r"(v.words[1])                                                        \
+                 : ADDRESS, "r"(+wanted));                                                                   \
+  } else {                                                                                                   \
+    asm volatile(CHANWISE_IF("%5", "ld." SPACE ".v4.u32 {%0,%1,%2,%3}, [%4]")                                \
+                 : "+r"(v.words[0]), "+r"(v.words[1]), "+r"(v.words[2]), "+r"(v.words[3])                    \
+                 : ADDRESS, "r"(+wanted));                                                                   \
+  }                                                                                                          \
+  return v
+#define CHANWISE_STORE_IF(SPACE, ADDRESS)                                                                              \
+  if constexpr (Count == 1) {                                                                                          \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u16 [%0], %2")::ADDRESS, "r"(+wanted), "h"(v.only));                  \
+  } else if constexpr (Count == 2) {                                                                                   \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u32 [%0], %2")::ADDRESS, "r"(+wanted), "r"(v.words[0]));              \
+  } else if constexpr (Count == 4) {                                                                                   \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".v2.u32 [%0], {%2,%3}")::ADDRESS, "r"(+wanted), "r"(v.words[0]),       \
+                 "r"(v.words[1]));                                                                                     \
+  } else {                                                                                                             \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".v4.u32 [%0], {%2,%3,%4,%5}")::ADDRESS, "r"(+wanted), "r"(v.words[0]), \
+                 "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]));                                                   \
+  }
+
+// The compiler keeps these in order with each other and with barriers, but not with the plain accesses above.
+template <int Count>
+__device__ inline Packet<Count> load_global_if(bool wanted, const void* address) {
+  CHANWISE_LOAD_IF("global", "l"(address));
+}
+template <int Count>
+__device__ inline Packet<Count> load_shared_if(bool wanted, int offset) {
+  CHANWISE_LOAD_IF("shared", "r"(shared_address(offset)));
+}
+template <int Count>
+__device__ inline void store_global_if(bool wanted, void* address, Packet<Count> v) {
+  CHANWISE_STORE_IF("global", "l"(address))
+}
+template <int Count>
+__device__ inline void store_shared_if(bool wanted, int offset,
+                                       Packet<Count> v){CHANWISE_STORE_IF("shared", "r"(shared_address(offset)))}
+#undef CHANWISE_STORE_IF
+#undef CHANWISE_LOAD_IF
+#undef CHANWISE_IF
+
+// The rest needs sm_80.
+#if __CUDA_ARCH__ >= 800
 
 /// A load that the compiler neither moves nor merges with another, for loops that are scheduled by hand.
 __device__ inline u32 load_shared_here(int offset) {
@@ -124,6 +177,10 @@ __device__ inline void wait_copies() {
 
 // Tensor cores. All lanes take part in each call. In an 8x8 matrix of 16-bit values, lane l holds row l / 4,
 // columns 2 * (l % 4) and the next, as one word.
+
+/// Keeps the enclosing branch a branch. The assembler would rather predicate a few products, but one that is switched
+/// off still takes its full time on the tensor core. It does not predicate this signal to the profiler.
+__device__ inline void keep_branch() { asm volatile("pmevent 0;"); }
 
 /// Loads four 8x8 matrices. Lane l gives the offset of row l % 8 of matrix l / 8.
 template <bool Transpose>

@@ -14,14 +14,25 @@ __device__ inline void store_zeros(int bytes) {
   }
 }
 
-/// One thread's run of packets. Distances are in elements along the axis that it walks.
+/// One thread's run of packets.
 template <class T>
 struct Walk {
   T* address;
   int offset;
-  int in_tensor;  // packets nearer than this lie in the tensor
-  int in_tile;    // and those nearer than this in the tile, where they may be its padding
+  int in_tensor;  // how many of them lie in the tensor
+  int in_tile;    // and in the tile, where they may be its padding
   int turn;       // which packet it is along the innermost axis
+
+  [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int packet) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{packet} * layout.step_bytes);
+  }
+  [[nodiscard]] __device__ int offset_of(const TileLayout& layout, int packet) const {
+    return offset + packet * layout.step_pitch;
+  }
+
+  __device__ void advance(const TileLayout& layout, int packets) {
+    *this = {address_of(layout, packets), offset_of(layout, packets), in_tensor - packets, in_tile - packets, turn};
+  }
 };
 
 template <int Innermost, int Grain, class T>
@@ -41,9 +52,11 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
   }
-  if (in_box) walk.in_tile = layout.walks_slices ? left[slice_axis] : left[outer];
-  if (left[column_axis] > padding) walk.in_tensor = walk.in_tile;
-  if (outer == column_axis && !layout.walks_slices) walk.in_tensor = walk.in_tile - padding;
+  const auto packets_within = [&](int distance) { return layout.step.quotient(distance + layout.step.value - 1); };
+  walk.in_tile = packets_within(!in_box ? 0 : layout.walks_slices ? left[slice_axis] : left[outer]);
+  walk.in_tensor = left[column_axis] > padding ? walk.in_tile : 0;
+  if (outer == column_axis && !layout.walks_slices && walk.in_tensor > 0)
+    walk.in_tensor = packets_within(left[column_axis] - padding);
   return walk;
 }
 
@@ -70,31 +83,30 @@ __device__ inline int rotated_index(int index, int words) {
 /// Fills the tile. It is complete after `wait_for_tiles`.
 template <int Innermost, int Grain, class T>
 __device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
+  constexpr bool asynchronous = Innermost == column_axis && Grain > 1;
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(2 * Grain);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-    auto [address, offset, in_tensor, in_tile, turn] = walk_of<Innermost, Grain>(layout, box, tensor, index);
-    if constexpr (Innermost == column_axis && Grain > 1) {
 #pragma unroll 1
-      for (; in_tile > 0; in_tile -= layout.step, address += layout.step_stride, offset += layout.step_pitch) {
-        copy_async<2 * Grain>(offset, address, in_tensor > 0);
-      }
-    } else {
-      constexpr int batch = packets_in_flight(2 * Grain);
-#pragma unroll 1
-      for (; in_tile > 0; in_tile -= batch * layout.step, in_tensor -= batch * layout.step) {
-        Packet<Grain> packets[batch] = {};
+    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tile > 0;
+         walk.advance(layout, batch)) {
+      if constexpr (asynchronous) {
+        copy_async<2 * Grain>(walk.offset, walk.address, walk.in_tensor > 0);
+      } else {
+        Packet<Grain> packets[batch];
 #pragma unroll
-        for (int packet = 0; packet < batch; ++packet, address += layout.step_stride) {
-          if (packet * layout.step < in_tensor)
-            packets[packet] = load_global(reinterpret_cast<const Packet<Grain>*>(address));
+        for (int packet = 0; packet < batch; ++packet) {
+          packets[packet] = load_global_if<Grain>(packet < walk.in_tensor, walk.address_of(layout, packet));
         }
 #pragma unroll
-        for (int packet = 0; packet < batch; ++packet, offset += layout.step_pitch) {
-          if (packet * layout.step >= in_tile) continue;
-          const Packet<Grain> values = rotated(packets[packet], turn);
+        for (int packet = 0; packet < batch; ++packet) {
+          const Packet<Grain> values = rotated(packets[packet], walk.turn);
 #pragma unroll
-          for (int i = 0; i < Grain; ++i)
-            store_shared(offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost], values.get(i));
+          for (int i = 0; i < Grain; ++i) {
+            const int offset =
+                walk.offset_of(layout, packet) + rotated_index<Grain>(i, walk.turn) * layout.pitch[Innermost];
+            store_shared_if<1>(packet < walk.in_tile, offset, {values.get(i)});
+          }
         }
       }
     }
@@ -109,29 +121,31 @@ __device__ inline void wait_for_tiles() {
 
 template <int Innermost, int Grain, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+  // Shared memory is read for a few packets at a time, so that its latencies overlap.
+  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 2 ? 2 : 1);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-    auto [address, offset, in_tensor, in_tile, turn] = walk_of<Innermost, Grain>(layout, box, tensor, index);
-    // Shared memory is read for a few packets at a time, so that its latencies overlap.
-    constexpr int batch = Innermost == column_axis ? 4 : 2;
 #pragma unroll 1
-    for (; in_tensor > 0; in_tensor -= batch * layout.step) {
+    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tensor > 0;
+         walk.advance(layout, batch)) {
       Packet<Grain> packets[batch] = {};
 #pragma unroll
-      for (int packet = 0; packet < batch; ++packet, offset += layout.step_pitch) {
-        if (packet * layout.step >= in_tensor) continue;
+      for (int packet = 0; packet < batch; ++packet) {
         if constexpr (Innermost == column_axis) {
-          packets[packet] = load_shared<Packet<Grain>>(offset);
+          packets[packet] = load_shared_if<Grain>(packet < walk.in_tensor, walk.offset_of(layout, packet));
         } else {
 #pragma unroll
-          for (int i = 0; i < Grain; ++i)
-            packets[packet].put(i, load_shared<u16>(offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost]));
-          packets[packet] = rotated(packets[packet], -turn);
+          for (int i = 0; i < Grain; ++i) {
+            const int offset =
+                walk.offset_of(layout, packet) + rotated_index<Grain>(i, walk.turn) * layout.pitch[Innermost];
+            packets[packet].put(i, load_shared_if<1>(packet < walk.in_tensor, offset).only);
+          }
+          packets[packet] = rotated(packets[packet], -walk.turn);
         }
       }
 #pragma unroll
-      for (int packet = 0; packet < batch; ++packet, address += layout.step_stride) {
-        if (packet * layout.step < in_tensor) store_global(reinterpret_cast<Packet<Grain>*>(address), packets[packet]);
+      for (int packet = 0; packet < batch; ++packet) {
+        store_global_if(packet < walk.in_tensor, walk.address_of(layout, packet), packets[packet]);
       }
     }
   }

@@ -46,9 +46,9 @@ struct TileLayout {
   Divisor starts[tile_axes];
   int walks = 0;  // the product of `starts`
   bool walks_slices = false;
-  int step = 1;
+  Divisor step;
   int step_pitch = 0;
-  i64 step_stride = 0;
+  int step_bytes = 0;  // in global memory
 };
 
 }  // namespace chanwise

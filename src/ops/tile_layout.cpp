@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <limits>
 
 namespace chanwise {
 namespace {
@@ -87,13 +88,16 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   const auto time_at = [&](int step) {
     return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) + 6);
   };
-  layout.step = std::clamp(threads / across, 1, starts[walked]);
-  if (const int step = std::clamp(2 * threads / across, 1, starts[walked]); time_at(step) < time_at(layout.step))
-    layout.step = step;
-  starts[walked] = layout.step;
-  layout.walks = across * layout.step;
-  layout.step_pitch = layout.step * layout.pitch[walked];
-  layout.step_stride = layout.step * layout.stride[walked];
+  const int fewest = std::clamp(threads / across, 1, starts[walked]);
+  const int more = std::clamp(2 * threads / across, 1, starts[walked]);
+  int step = time_at(more) < time_at(fewest) ? more : fewest;
+  // A step that 32 bits cannot hold is never taken: each walk is then one packet.
+  if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (2 * step)) step = starts[walked];
+  layout.step = Divisor::of(step);
+  layout.step_pitch = step * layout.pitch[walked];
+  layout.step_bytes = step < starts[walked] ? static_cast<int>(2 * layout.stride[walked] * step) : 0;
+  layout.walks = across * step;
+  starts[walked] = step;
   std::ranges::transform(starts, layout.starts, Divisor::of);
   return copy;
 }
@@ -103,7 +107,7 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const bool scatters = copy.innermost != column_axis;
   const bool asynchronous = direction == Direction::load && !scatters && copy.grain > 1;
   const double elements = static_cast<double>(size[0]) * size[1] * size[2] * size[3];
-  const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step);
+  const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step.value);
   const int batch = direction == Direction::store ? 4 : asynchronous ? 1 : packets_in_flight(2 * copy.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;

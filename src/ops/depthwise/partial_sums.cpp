@@ -17,9 +17,14 @@ std::size_t bytes_per_part(const PartialSums& sums, DType dtype) {
 }  // namespace
 
 PartialSums partial_sums_of(const Depthwise& problem, const Geometry& geometry) {
-  const i64 taps = geometry.axes[0].taps * geometry.axes[1].taps * geometry.axes[2].taps;
-  return {
-      .geometry = geometry, .filters = problem.weight.sizes[0], .taps = taps, .results = taps + (problem.bias ? 1 : 0)};
+  PartialSums sums{.geometry = geometry, .filters = problem.weight.sizes[0], .taps = 1, .dense = true};
+  for (int axis = 2; axis >= 0; --axis) {
+    sums.dense &= geometry.axes[axis].taps == 1 || geometry.weight.spatial[axis] == sums.taps;
+    sums.taps *= geometry.axes[axis].taps;
+  }
+  sums.dense &= sums.filters == 1 || geometry.weight.channel == sums.taps;
+  sums.results = sums.taps + (problem.bias ? 1 : 0);
+  return sums;
 }
 
 int most_parts(const PartialSums& sums, DType dtype, const Request& request) {

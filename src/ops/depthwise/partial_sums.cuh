@@ -23,11 +23,15 @@ template <class Index>
 __device__ inline void store_total(const PartialSums& sums, const Gradients& to, Index filter, Index result,
                                    Sum total) {
   const Geometry& geometry = sums.geometry;
-  Position<Index> tap{.channel = filter};
-  tap_of(geometry, result, tap.spatial);
-  store_global(result < sums.taps ? to.weight + geometry.first_tap + offset_of(geometry.weight, tap)
-                                  : to.bias + filter * geometry.bias_stride,
-               narrow<Element>(total));
+  Element* address = to.weight + filter * sums.taps + result;
+  if (result >= sums.taps) {
+    address = to.bias + filter * geometry.bias_stride;
+  } else if (!sums.dense) {
+    Position<Index> tap{.channel = filter};
+    tap_of(geometry, result, tap.spatial);
+    address = to.weight + geometry.first_tap + offset_of(geometry.weight, tap);
+  }
+  store_global(address, narrow<Element>(total));
 }
 
 template <class Index>

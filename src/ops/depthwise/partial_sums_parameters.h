@@ -12,6 +12,7 @@ struct PartialSums {
   i64 taps = 0;
   i64 results = 0;
   int parts = 1;
+  bool dense = false;  // whether the weight lies in memory in that order, which spares its stores the divisions
 };
 
 }  // namespace chanwise::depthwise

@@ -36,7 +36,7 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
     const Position<u32> start{0,
                               static_cast<u32>(tile.output.first[channel_axis] * SUMMANDS + plane / SLICE_TAPS),
                               {static_cast<u32>(plane % SLICE_TAPS), static_cast<u32>(first_row), 0}};
-    u16 taps[2][filter_walk] = {};
+    u32 pairs[filter_walk] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 position = word - word_of(band, 0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
@@ -46,13 +46,12 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
           weight + geometry.first_tap + offset_of(geometry.weight, start) + column * geometry.weight.spatial[2];
 #pragma unroll
       for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
-        if (row < rows_present) taps[half][row] = load_global(tap).bits;
+        pairs[row] |= u32{load_global_if<1>(row < rows_present, tap).only} << 16 * half;
       }
     }
 #pragma unroll
     for (int row = 0; row < filter_walk; ++row) {
-      if (row < rows_left)
-        store_shared(filter_offset(geometry, plane, first_row + row, word), taps[0][row] | u32{taps[1][row]} << 16);
+      store_shared_if<2>(row < rows_left, filter_offset(geometry, plane, first_row + row, word), {pairs[row]});
     }
   }
 }
@@ -196,8 +195,8 @@ class Job {
         for (int block = 0; block < JOB_BLOCKS; ++block) {
           const float* pair = &sums[row][block][2 * half];
           probe += pair[0];  // an input that is not finite spoils all of a block's row, so one in two is enough
-          const u32 rounded = narrow_pair<Element>(pair[0], pair[1]);
-          if (block * block_columns < columns_left) store_shared(offset + block * block_bytes, rounded);
+          store_shared_if<2>(block * block_columns < columns_left, offset + block * block_bytes,
+                             {narrow_pair<Element>(pair[0], pair[1])});
         }
       }
     }

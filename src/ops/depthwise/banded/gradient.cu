@@ -40,6 +40,7 @@ __device__ inline void multiply_blocks(Products& products, RowCursor<input_step>
 #pragma unroll
       for (int block = 0; block < JOB_DIAGONALS; ++block) {
         if ((wanted >> block & 1) == 0) continue;
+        keep_branch();
 #pragma unroll
         for (int pair = 0; pair < JOB_PAIRS; ++pair) {
           multiply_16<Element>(products[pair][block], window[(turn + pair) % JOB_PAIRS], gradients[block][0],

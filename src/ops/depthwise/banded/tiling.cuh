@@ -14,8 +14,8 @@ inline constexpr int output_step = rows.output_step();
 inline constexpr int tap_step = rows.tap_step();
 inline constexpr int input_step = rows.input_step();
 
-__device__ inline int lane_index() { return thread_index() % 32; }
-__device__ inline int warp_index() { return first_lane(thread_index() / 32); }
+__device__ inline int lane_index() { return thread_index() & 31; }
+__device__ inline int warp_index() { return first_lane(thread_index() >> 5); }
 __device__ inline bool is_finite(float value) { return value * 0 == 0; }
 
 /// Jobs at an image's edge are shorter. Turning them by this much spreads that over a multiprocessor's four schedulers.

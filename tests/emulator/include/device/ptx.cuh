@@ -88,6 +88,23 @@ void store_shared(int offset, T value, emulator::Site site = emulator::here()) {
   emulator::write_shared(offset, &value, sizeof(T), alignof(T), site);
 }
 
+template <int Count>
+Packet<Count> load_global_if(bool wanted, const void* address, emulator::Site site = emulator::here()) {
+  return wanted ? load_global(static_cast<const Packet<Count>*>(address), site) : Packet<Count>{};
+}
+template <int Count>
+Packet<Count> load_shared_if(bool wanted, int offset, emulator::Site site = emulator::here()) {
+  return wanted ? load_shared<Packet<Count>>(offset, site) : Packet<Count>{};
+}
+template <int Count>
+void store_global_if(bool wanted, void* address, Packet<Count> packet, emulator::Site site = emulator::here()) {
+  if (wanted) store_global(static_cast<Packet<Count>*>(address), packet, site);
+}
+template <int Count>
+void store_shared_if(bool wanted, int offset, Packet<Count> packet, emulator::Site site = emulator::here()) {
+  if (wanted) store_shared(offset, packet, site);
+}
+
 inline u32 load_shared_here(int offset, emulator::Site site = emulator::here()) {
   return load_shared<u32>(offset, site);
 }
@@ -106,6 +123,8 @@ void wait_copies() {
 }
 
 // Tensor cores.
+
+inline void keep_branch() {}
 
 template <bool Transpose, int Count>
 void load_matrices(u32 (&matrices)[Count], int offset, emulator::Site site = emulator::here()) {
