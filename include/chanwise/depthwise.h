@@ -1,14 +1,14 @@
-// Depthwise convolution in one, two or three dimensions, with a channel multiplier M:
+// Depthwise convolution in one, two or three dimensions, with a channel multiplier M. For filter f = c*M + m:
 //
-//   output[n, c*M + m, o] = bias[c*M + m] + sum over k of input[n, c, o*stride - pad_before + k*dilation] * weight[c*M
-//   + m, 0, k]
+//   output[n, f, o] = bias[f] + sum over k of input[n, c, o*stride - pad_before + k*dilation] * weight[f, 0, k]
 //
-// Reads outside the input give zero. docs/depthwise.md has the gradients and the accuracy.
+// docs/depthwise.md has the other forms, the gradients and the accuracy.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "chanwise/epilogue.h"
 #include "chanwise/tensor.h"
 
 namespace chanwise {
@@ -24,6 +24,14 @@ enum class Mode : std::uint8_t {
   convolution,  ///< The filter is mirrored on every axis.
 };
 
+/// What a read outside the input gives, shown for two places on each side of the input a b c d.
+enum class PaddingMode : std::uint8_t {
+  zeros,      ///< 0 0 a b c d 0 0
+  reflect,    ///< c b a b c d c b. The padding must be smaller than the input.
+  replicate,  ///< a a a b c d d d
+  circular,   ///< c d a b c d a b. The padding must be no larger than the input.
+};
+
 /// The options of a sliding window. Each holds one value per spatial axis, one value for all axes, or none for the
 /// default: stride and dilation 1, and no padding.
 struct Window {
@@ -35,21 +43,33 @@ struct Window {
   bool operator==(const Window&) const = default;
 };
 
-/// One pass of a depthwise convolution. `Plan::run` takes its operands in the order input, weight, output, bias.
+/// One pass of a depthwise convolution.
+/// `Plan::run` takes its operands in the order input, weight, output, bias, residual.
 struct Depthwise {
   Pass pass = Pass::forward;
   View input;                ///< (N, C, I...)
   View weight;               ///< (C*M, 1, K...)
   View output;               ///< (N, C*M, O...)
-  std::optional<View> bias;  ///< (C*M)
+  std::optional<View> bias;  ///< (C*M), or in the forward pass also the output's sizes
   Window window;
   Mode mode = Mode::correlation;
+  PaddingMode padding_mode = PaddingMode::zeros;
+  /// If set, input i times tap k is added to output i*stride - pad_before + k*dilation. The output padding follows
+  /// from the output's sizes.
+  bool transposed = false;
+  std::optional<View> residual;  ///< The output's sizes. Forward pass only.
+  Epilogue epilogue;             ///< Forward pass only.
 
   bool operator==(const Depthwise&) const = default;
 };
 
 /// The sizes of the output for an input and a weight of these sizes.
 Dims depthwise_output_sizes(const Dims& input, const Dims& weight, const Window& window);
+
+/// The same for a transposed convolution. `output_padding` lengthens an axis at its end, by less than the larger of
+/// its stride and dilation. It is given like the fields of a Window.
+Dims depthwise_transposed_output_sizes(const Dims& input, const Dims& weight, const Window& window,
+                                       const Dims& output_padding = {});
 
 /// `window` with the padding that makes each output size ceil(input size / stride). An odd leftover goes at the end.
 Window with_same_padding(const Dims& input, const Dims& weight, Window window);

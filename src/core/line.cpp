@@ -44,6 +44,18 @@ std::int64_t Word::integer() const {
   return values[0];
 }
 
+double Word::real() const {
+  double number = 0;
+  const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
+  if (error != std::errc{} || end != value.data() + value.size()) fail("expected a number");
+  return number;
+}
+
+std::string real_text(double number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr};
+}
+
 std::size_t Word::index_in(Names names) const {
   if (const auto found = std::ranges::find(names, value); found != names.end()) return found - names.begin();
   std::string expected = "expected one of:";

@@ -16,6 +16,8 @@ using Names = std::span<const std::string_view>;
 
 inline constexpr std::array<std::string_view, 4> dtype_names{"float16", "bfloat16", "float32", "float64"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
+inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};
+inline constexpr std::array<std::string_view, 5> activation_names{"identity", "relu", "sigmoid", "hswish", "silu"};
 
 /// The name of an enumerator, given all its type's names in order.
 template <class Enum>
@@ -35,6 +37,7 @@ struct Word {
   [[nodiscard]] Dims integers(std::string_view text, char separator) const;
   [[nodiscard]] Dims integers(char separator = 'x') const { return integers(value, separator); }
   [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] double real() const;
 
   template <class Enum>
   [[nodiscard]] Enum one_of(Names names) const {
@@ -67,6 +70,9 @@ class Line {
 
 /// The words that `Line::take_view` needs to turn `usual` into `view`, each after a space.
 std::string view_words(std::string_view name, const View& view, const View& usual);
+
+/// The shortest text from which `Word::real` gets the same number back.
+std::string real_text(double number);
 
 std::vector<std::string_view> split(std::string_view text, char separator);
 

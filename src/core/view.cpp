@@ -69,6 +69,11 @@ int alignment_of(const void* data) {
   return 1 << std::countr_zero(reinterpret_cast<std::uintptr_t>(data) | max_alignment);
 }
 
+const View& absent_view() {
+  static const View view = View::dense(DType::float32, {0});
+  return view;
+}
+
 std::int64_t element_count(const Dims& sizes, std::string_view name) {
   std::int64_t count = 1;
   for (const std::int64_t size : sizes) {

@@ -16,6 +16,9 @@ struct Operand {
   bool written;
 };
 
+/// Holds the place of an optional operand that is left out, where a later one is given.
+const View& absent_view();
+
 /// Throws unless the sizes are non-negative and their product is within `size_limit`.
 std::int64_t element_count(const Dims& sizes, std::string_view name = "a tensor");
 

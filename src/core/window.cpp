@@ -8,7 +8,6 @@
 #include "core/view.h"
 
 namespace chanwise {
-namespace {
 
 Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const char* name) {
   const auto fail = [&](const std::string& cause) {
@@ -25,8 +24,6 @@ Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const cha
   }
   return values;
 }
-
-}  // namespace
 
 Window expanded(const Window& window, std::size_t rank) {
   return {.stride = per_axis(window.stride, rank, 1, "stride"),
@@ -61,6 +58,10 @@ Range outputs_inside(const Axis& axis, std::int64_t tap) {
   const std::int64_t begin = std::max<std::int64_t>(ceil_div(shift, axis.stride), 0);
   const std::int64_t end = std::min<std::int64_t>(ceil_div(axis.input + shift, axis.stride), axis.output);
   return {.begin = begin, .end = std::max(begin, end)};
+}
+
+Range outputs_reading(const Axis& axis, std::int64_t tap) {
+  return axis.outside == Outside::zeros ? outputs_inside(axis, tap) : Range{.begin = 0, .end = axis.output};
 }
 
 }  // namespace chanwise

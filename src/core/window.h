@@ -8,6 +8,9 @@
 
 namespace chanwise {
 
+/// One value for each of `rank` axes, from none (which stands for `least`), one or that many. Errors use `name`.
+Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const char* name);
+
 /// `window` with one value per axis in every field. Throws if a field has the wrong length or a value is out of range.
 Window expanded(const Window& window, std::size_t rank);
 
@@ -24,5 +27,8 @@ struct Range {
 
 /// The outputs for which `tap` meets the input rather than the padding. `end` is never below `begin`.
 Range outputs_inside(const Axis& axis, std::int64_t tap);
+
+/// The outputs for which `tap` meets anything but zero padding.
+Range outputs_reading(const Axis& axis, std::int64_t tap);
 
 }  // namespace chanwise

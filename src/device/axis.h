@@ -2,6 +2,7 @@
 // where that is a whole number.
 #pragma once
 
+#include "device/padding.h"
 #include "device/types.h"
 
 namespace chanwise {
@@ -14,6 +15,7 @@ struct Axis {
   i64 dilation = 1;
   i64 pad = 0;     // before the input; that after it is implied by `output`
   i64 spread = 1;  // the forward pass's stride, in an input gradient
+  Outside outside = Outside::zeros;
 };
 
 }  // namespace chanwise

@@ -38,6 +38,12 @@ __device__ inline float widen(Float16 value) {
   return wide;
 }
 
+/// In float these take the special-function unit, which is good to a few units in the last place.
+__device__ inline float exponential(float value) { return __expf(value); }
+__device__ inline double exponential(double value) { return exp(value); }
+__device__ inline float reciprocal(float value) { return __fdividef(1, value); }
+__device__ inline double reciprocal(double value) { return 1 / value; }
+
 /// Rounds to nearest, ties to even.
 template <class T>
 __device__ inline T narrow(decltype(widen(T{})) value) {

@@ -25,6 +25,7 @@ enum class Reason : std::uint8_t {
   rank,
   multiplier,
   window,
+  form,
   size,
   workspace,
   attribute,

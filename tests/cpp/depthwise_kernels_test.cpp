@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "harness.h"
+#include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/problem.h"
 #include "plan/choice.h"
 #include "runtime/cuda/runtime.h"
@@ -38,6 +39,16 @@ const std::vector<Case> cases{
     {"general", "no_channels", "input=2x0x5x5 filter=3x3"},
     {"general", "only_padding", "input=2x2x0 filter=3 padding=2 bias=yes"},
     {"general", "wide_coordinates", "input=2x2x9 filter=2 stride=3000000000 dilation=3000000001 padding=3000000000 bias=yes"},
+    {"general", "relu", "input=2x3x9x11 filter=3x3 padding=1 multiplier=2 bias=yes residual=yes activation=relu alpha=0.5 beta=-2 gamma=3 residual.strides=1,2,12,108"},
+    {"general", "sigmoid", "input=2x3x19 filter=3 residual=yes activation=sigmoid dtype=float64"},
+    {"general", "hswish", "input=2x3x9x11 filter=3x3 bias=full activation=hswish layout=last dtype=float16"},
+    {"general", "silu", "input=2x3x19 filter=4 bias=yes activation=silu alpha=0.3"},
+    {"general", "hswish_derivative", "input=2x3x99 filter=2 activation=hswish derivative=yes"},
+    {"general", "silu_derivative", "input=2x3x19 filter=2 activation=silu derivative=yes"},
+    {"general", "reflect", "input=2x2x5x9x11 filter=3x5x4 padding=1x4:2x0:3 stride=1x2x1 padding_mode=reflect multiplier=2 bias=yes"},
+    {"general", "replicate", "input=2x3x1x11 filter=3x3 padding=4x2:5 dilation=2 padding_mode=replicate layout=last"},
+    {"general", "circular", "input=2x2x4x17 filter=7x3 padding=4x1:3 stride=1x3 padding_mode=circular mode=convolution"},
+    {"general", "transposed", "input=2x3x7x9 filter=3x4 stride=2x1 dilation=1x3 padding=1x2:0 transposed=yes output_padding=1x2 multiplier=2 bias=yes residual=yes activation=relu"},
 
     {"banded", "sixteen_images", "input=16x2x32x32 filter=31x31 padding=15 dtype=float16"},
     {"banded", "ragged_batch", "input=19x3x14x14 filter=27x27 padding=13 dtype=bfloat16 bias=yes"},
@@ -58,6 +69,8 @@ const std::vector<Case> cases{
     {"banded", "stride_beyond_filter", "input=2x1x21x70 filter=1x2 stride=2x4 dtype=float16"},
     {"banded", "dilated", "input=4x2x30x40 filter=7x7 padding=9 dilation=3 dtype=bfloat16 bias=yes"},
     {"banded", "stride_and_dilation", "input=2x2x33x36 filter=5x4 padding=5x3 stride=2x1 dilation=3x2 dtype=float16"},
+    {"banded", "transposed", "input=3x2x15x18 filter=8x7 stride=2 padding=3 transposed=yes output_padding=1x0 dtype=float16 bias=yes"},
+    {"banded", "transposed_dilated", "input=2x8x9x12 filter=3x3 dilation=3 transposed=yes output_padding=2 layout=last dtype=bfloat16 bias=yes"},
     {"banded", "last", "input=5x16x14x14 filter=13x13 padding=6 layout=last dtype=bfloat16 bias=yes"},
     {"banded", "last_ragged_channels", "input=1x20x33x41 filter=17x9 padding=8x4 layout=last dtype=float16"},
     {"banded", "last_three_channels", "input=2x3x24x20 filter=9x9 padding=4 stride=2 layout=last dtype=float16"},
@@ -79,7 +92,11 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
   Depthwise problem = parse_depthwise(row.line);
   problem.pass = parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass;
-  if (problem.pass == Pass::grad_input) problem.bias.reset();
+  if (problem.pass != Pass::forward) {
+    problem.epilogue = {};
+    problem.residual.reset();
+    if (problem.pass == Pass::grad_input || depthwise::has_full_bias(problem)) problem.bias.reset();
+  }
   if (problem.pass == Pass::grad_input && row.strides_overlap)
     problem.input = View::dense(problem.input.dtype, problem.input.sizes);
 

@@ -87,10 +87,28 @@ std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
   for (View* view : {&problem.input, &problem.weight, &problem.output})
     *view = View::dense(DType::float64, view->sizes);
   if (problem.bias) problem.bias = View::dense(DType::float64, problem.bias->sizes);
+  if (problem.residual) problem.residual = problem.output;
   Operands operands{};
   for (std::size_t slot = 0; slot < values.size(); ++slot) operands[slot] = values[slot].data();
   Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
   return values;
+}
+
+// The sums of the magnitudes of each result's terms.
+std::vector<Values> magnitudes_of(Depthwise problem, std::vector<Values> values) {
+  for (Values& operand : values) {
+    for (double& value : operand) value = std::abs(value);
+  }
+  const Epilogue& given = problem.epilogue;
+  problem.epilogue = {.alpha = std::abs(given.alpha), .beta = std::abs(given.beta), .gamma = std::abs(given.gamma)};
+  return reference(problem, std::move(values));
+}
+
+// Whether the epilogue keeps small integers exact.
+bool is_exact(const Epilogue& epilogue) {
+  const auto is_short = [](double scale) { return 16 * scale == std::round(16 * scale); };
+  return epilogue.activation <= Activation::relu && is_short(epilogue.alpha) && is_short(epilogue.beta) &&
+         is_short(epilogue.gamma);
 }
 
 void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, std::vector<Tensor>& tensors) {
@@ -147,9 +165,8 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
     given.push_back(tensor.read());
   }
   const std::vector<Values> wanted = reference(problem, given);
-  for (Values& values : given)
-    std::ranges::transform(values, values.begin(), [](double value) { return std::abs(value); });
-  const std::vector<Values> magnitudes = data == Data::random ? reference(problem, given) : given;
+  const bool exact = data != Data::random && is_exact(problem.epilogue);
+  const std::vector<Values> magnitudes = exact ? given : magnitudes_of(problem, given);
 
   if (executor == Executor::gpu) {
     run_on_gpu(schedule, tensors);
@@ -167,7 +184,10 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
     if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
     const Values got = tensors[slot].read();
     for (std::size_t i = 0; i < got.size(); ++i) {
-      const double slack = data == Data::random && roles[slot].written ? share * magnitudes[slot][i] : 0;
+      // An activation has rounding errors of its own, in proportion to its result.
+      const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
+      const bool rounds = !exact && roles[slot].written && std::isfinite(magnitudes[slot][i]);
+      const double slack = rounds ? share * (magnitudes[slot][i] + own) : 0;
       if (!is_acceptable(dtype, got[i], wanted[slot][i], slack)) {
         return failure() << " element " << i << " is " << got[i] << ", not " << wanted[slot][i];
       }

@@ -2,14 +2,20 @@
 
 #include <array>
 
+#include "ops/depthwise/forms.h"
+
 namespace chanwise {
 
 std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*/) {
+  using namespace depthwise;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<Depthwise>>({
-      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, depthwise::plan_reference},
-      {"general", cuda, {.batch_invariant = true}, depthwise::plan_general},
-      {"banded", cuda, {}, depthwise::plan_banded},
+      {"reference",
+       cpu,
+       {.batch_invariant = true, .precision = Precision::float64},
+       plan_forms<plan_reference, all_forms>},
+      {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
+      {"banded", cuda, {}, plan_forms<plan_banded>},
   });
   return list;
 }

@@ -27,6 +27,7 @@ template <class Index>
 __device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& input) {
   input =
       output * static_cast<Index>(axis.stride) - static_cast<Index>(axis.pad) + tap * static_cast<Index>(axis.dilation);
+  input = source_of(axis.outside, input, static_cast<Index>(axis.input));
   if (input < 0) return false;
   if (const auto spread = static_cast<Index>(axis.spread); spread != 1) {
     if (input % spread != 0) return false;
@@ -66,15 +67,16 @@ __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, 
   return sum;
 }
 
-/// What the output at `at` adds to the gradient of `tap`.
+/// What the output at `at` adds to the gradient of `tap`. The channel of `at` is the filter.
 template <class Index>
 __device__ inline Sum tap_gradient_at(const Geometry& geometry, const Element* input, const Element* gradient,
-                                      const Index (&tap)[3], const Position<Index>& at) {
+                                      const Index (&tap)[3], Position<Index> at) {
   Position<Index> source{.image = at.image, .channel = at.channel / static_cast<Index>(geometry.multiplier)};
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {
     if (!meets(geometry.axes[axis], at.spatial[axis], tap[axis], source.spatial[axis])) return 0;
   }
+  at.channel /= static_cast<Index>(geometry.summands);
   return widen(load_global(input + offset_of(geometry.input, source))) *
          widen(load_global(gradient + offset_of(geometry.output, at)));
 }

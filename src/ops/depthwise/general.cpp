@@ -2,8 +2,10 @@
 #include <cstdlib>
 #include <limits>
 
+#include "core/window.h"
 #include "device/arithmetic.h"
 #include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/general_parameters.h"
 #include "ops/depthwise/partial_sums.h"
 
@@ -17,16 +19,11 @@ constexpr i64 most_blocks = 1 << 24;
 bool needs_wide_indices(const Geometry& geometry, i64 count) {
   i64 largest = std::max(count, geometry.channels * geometry.multiplier);
   for (const Axis& axis : geometry.axes) {
-    largest = std::max(
-        {largest, axis.input, axis.spread, axis.output * axis.stride + std::abs(axis.pad) + axis.taps * axis.dilation});
+    const i64 reach = axis.output * axis.stride + std::abs(axis.pad) + axis.taps * axis.dilation;
+    // The copies of an input that a padding mode makes lie beyond the image.
+    largest = std::max({largest, axis.spread, 2 * reach + axis.input * axis.spread});
   }
   return largest > std::numeric_limits<int>::max();
-}
-
-Kernel kernel_for(std::string_view entry, DType dtype, bool wide_indices) {
-  return {.file = "ops/depthwise/general.cu",
-          .entry = entry,
-          .constants = {{"Element", dtype}, {"WIDE_INDICES", wide_indices}}};
 }
 
 // Index arithmetic bounds these kernels, at this many instructions for each product, in the padding or not.
@@ -36,23 +33,47 @@ double estimate_us(const Gpu& gpu, double products, double instructions_each) {
   return launch_us + products * instructions_each / (lanes_per_cycle * gpu.multiprocessors * gpu.cycles_per_us);
 }
 
-Schedule schedule_filter(const Depthwise& problem, const Gpu& gpu) {
+// How far the last window reaches beyond the input.
+i64 overhang_of(const Axis& axis) {
+  return std::max<i64>((axis.output - 1) * axis.stride - axis.pad + span_of(axis.taps, axis.dilation) - axis.input, 0);
+}
+
+Range inputs_without_copies(const Axis& axis) {
+  const i64 before = axis.pad;
+  const i64 after = overhang_of(axis);
+  if (axis.outside == Outside::circular) return {after, axis.input - before};
+  if (axis.outside == Outside::replicate) return {before > 0 ? 1 : 0, axis.input - (after > 0 ? 1 : 0)};
+  return {before > 0 ? before + 1 : 0, axis.input - (after > 0 ? after + 1 : 0)};
+}
+
+// `p` tells what to skip and to fold.
+Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& gpu) {
   const auto [geometry, pointers] = filtering_of(problem);
-  const Dims& written = (problem.pass == Pass::forward ? problem.output : problem.input).sizes;
-  const GeneralFilter parameters{.geometry = geometry,
-                                 .output_channels = written[1],
-                                 .outputs = element_count(written),
-                                 .channels_last = geometry.output.channel == 1,
-                                 .has_bias = problem.bias.has_value()};
-  const i64 taps = geometry.summands * geometry.axes[0].taps * geometry.axes[1].taps * geometry.axes[2].taps;
-  return {
-      .launches = {{.kernel = kernel_for("general_filter", problem.input.dtype,
-                                         needs_wide_indices(geometry, parameters.outputs)),
-                    .blocks = static_cast<u32>(std::min(ceil_div(parameters.outputs, general_threads), most_blocks)),
-                    .threads = general_threads,
-                    .parameters = bytes_of(parameters),
-                    .pointers = pointers}},
-      .estimate_us = estimate_us(gpu, static_cast<double>(parameters.outputs) * static_cast<double>(taps + 6), 40)};
+  const auto& [depth, height, width] = geometry.axes;
+  p.geometry = geometry;
+  p.slabs[0] = (depth.output - p.skipped[0].size) * height.output * width.output;
+  p.slabs[1] = p.skipped[0].size * (height.output - p.skipped[1].size) * width.output;
+  p.slabs[2] = p.skipped[0].size * p.skipped[1].size * (width.output - p.skipped[2].size);
+  p.positions = p.slabs[0] + p.slabs[1] + p.slabs[2];
+  p.output_channels = (problem.pass == Pass::forward ? problem.output : problem.input).sizes[1];
+  p.outputs = geometry.images * p.output_channels * p.positions;
+  p.channels_last = geometry.output.channel == 1;
+  p.has_bias = problem.bias.has_value();
+
+  const bool folds = p.folded != Outside::zeros;
+  Launch launch{.kernel = {.file = "ops/depthwise/general_filter.cu",
+                           .entry = "general_filter",
+                           .constants = {{"Element", problem.input.dtype},
+                                         {"WIDE_INDICES", needs_wide_indices(geometry, p.outputs)},
+                                         {"FOLDS", folds}}},
+                .blocks = static_cast<u32>(std::min(ceil_div(p.outputs, general_threads), most_blocks)),
+                .threads = general_threads,
+                .parameters = bytes_of(p),
+                .pointers = pointers};
+  add_epilogue(problem, launch);
+  const i64 taps = geometry.summands * depth.taps * height.taps * width.taps * (folds ? 2 : 1);
+  return {.launches = {launch},
+          .estimate_us = estimate_us(gpu, static_cast<double>(p.outputs) * static_cast<double>(taps + 6), 40)};
 }
 
 Schedule schedule_weight_gradient(const Depthwise& problem, const Request& request) {
@@ -61,14 +82,17 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
   PartialSums sums = partial_sums_of(problem, geometry_of(problem));
   const i64 results = sums.filters * sums.results;
   if (results == 0) return {};
-  const i64 positions = element_count(problem.output.sizes) / sums.filters;
+  const i64 positions = element_count(problem.output.sizes) / problem.output.sizes[1];
   // Enough parts to fill the card, if that leaves each thread a few terms.
   const i64 wanted = std::min(ceil_div(i64{16} * gpu.multiprocessors, results), positions / (8 * i64{general_threads}));
   sums.parts = static_cast<int>(std::clamp<i64>(wanted, 1, most_parts(sums, dtype, request)));
 
   const i64 jobs = results * sums.parts;
-  Schedule schedule{.launches = {{.kernel = kernel_for("general_weight_gradient", dtype,
-                                                       needs_wide_indices(sums.geometry, std::max(jobs, positions))),
+  const Kernel kernel{.file = "ops/depthwise/general_gradient.cu",
+                      .entry = "general_weight_gradient",
+                      .constants = {{"Element", dtype},
+                                    {"WIDE_INDICES", needs_wide_indices(sums.geometry, std::max(jobs, positions))}}};
+  Schedule schedule{.launches = {{.kernel = kernel,
                                   .blocks = static_cast<u32>(std::min(jobs, most_blocks)),
                                   .threads = general_threads,
                                   .shared_bytes = general_threads / 32 * sizeof(double),
@@ -84,7 +108,22 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
 
 Verdict plan_general(const Depthwise& problem, const Request& request) {
   return std::vector{problem.pass == Pass::grad_weight ? schedule_weight_gradient(problem, request)
-                                                       : schedule_filter(problem, *request.gpu)};
+                                                       : schedule_filter(problem, {}, *request.gpu)};
+}
+
+Schedule schedule_border(const Depthwise& problem, const Gpu& gpu) {
+  const Geometry forward = geometry_of(problem);
+  const bool folds = problem.pass == Pass::grad_input;
+  GeneralFilter parameters{.folded = folds ? forward.axes[2].outside : Outside::zeros};
+  for (int index = 0; index < 3; ++index) {
+    const Axis& axis = forward.axes[index];
+    parameters.before[index] = axis.pad;
+    parameters.after[index] = overhang_of(axis);
+    const Range inner = folds ? inputs_without_copies(axis)
+                              : Range{outputs_inside(axis, 0).begin, outputs_inside(axis, axis.taps - 1).end};
+    parameters.skipped[index] = {.first = inner.begin, .size = std::max<i64>(inner.end - inner.begin, 0)};
+  }
+  return schedule_filter(problem, parameters, gpu);
 }
 
 }  // namespace chanwise::depthwise

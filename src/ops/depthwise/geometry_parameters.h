@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/axis.h"
+#include "device/epilogue.h"
 
 namespace chanwise::depthwise {
 
@@ -22,8 +23,11 @@ struct Geometry {
   Strides input;
   Strides weight;
   Strides output;
-  i64 first_tap = 0;  // the offset in `weight` of tap (0, 0, 0)
-  i64 bias_stride = 0;
+  i64 first_tap = 0;    // the offset in `weight` of tap (0, 0, 0)
+  i64 bias_stride = 0;  // of a bias per channel
+  Strides full_bias;    // of one that has the output's shape
+  Strides residual;
+  Scales scales;
 };
 
 }  // namespace chanwise::depthwise

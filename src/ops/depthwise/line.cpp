@@ -4,6 +4,7 @@
 
 #include "core/checked.h"
 #include "core/window.h"
+#include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/problem.h"
 
 namespace chanwise {
@@ -12,6 +13,13 @@ namespace {
 constexpr std::array<std::string_view, 3> pass_names{"forward", "grad_input", "grad_weight"};
 constexpr std::array<std::string_view, 2> mode_names{"correlation", "convolution"};
 constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
+
+enum class Bias : std::uint8_t { none, per_channel, full };
+constexpr std::array<std::string_view, 3> bias_names{"no", "yes", "full"};
+
+using Scale = std::pair<std::string_view, double Epilogue::*>;
+constexpr std::array scales{Scale{"alpha", &Epilogue::alpha}, Scale{"beta", &Epilogue::beta},
+                            Scale{"gamma", &Epilogue::gamma}};
 
 // One item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
 std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
@@ -37,11 +45,38 @@ std::string window_words(const Window& window) {
          per_axis_word("padding", pads, "0");
 }
 
-Window take_window(Line& line, const Dims& input, const Dims& weight) {
+std::string transposed_words(const Depthwise& problem, const Window& window) {
+  std::vector<std::string> extras;
+  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
+    const std::int64_t reach = (problem.input.sizes[axis + 2] - 1) * window.stride[axis] +
+                               span_of(problem.weight.sizes[axis + 2], window.dilation[axis]);
+    extras.push_back(
+        std::to_string(problem.output.sizes[axis + 2] + window.pad_before[axis] + window.pad_after[axis] - reach));
+  }
+  return " transposed=yes" + per_axis_word("output_padding", extras, "0");
+}
+
+std::string epilogue_words(const Depthwise& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  std::string words;
+  if (problem.bias) words += depthwise::has_full_bias(problem) ? " bias=full" : " bias=yes";
+  if (problem.residual) words += " residual=yes";
+  if (epilogue.activation != Activation::identity) {
+    words += " activation=" + name_of(epilogue.activation, activation_names);
+  }
+  if (epilogue.derivative) words += " derivative=yes";
+  for (const auto& [key, scale] : scales) {
+    if (epilogue.*scale != 1) words += " " + std::string(key) + "=" + real_text(epilogue.*scale);
+  }
+  return words;
+}
+
+Window take_window(Line& line, const Dims& input, const Dims& weight, bool transposed) {
   Window window;
   if (const auto word = line.take("stride")) window.stride = word->integers();
   if (const auto word = line.take("dilation")) window.dilation = word->integers();
   if (const auto word = line.take("padding"); word && word->value != "valid") {
+    if (word->value == "same" && transposed) word->fail("a transposed convolution needs its padding in numbers");
     if (word->value == "same") return with_same_padding(input, weight, window);
     for (const std::string_view item : split(word->value, 'x')) {
       const Dims ends = word->integers(item, ':');
@@ -59,6 +94,22 @@ Enum take_choice(Line& line, std::string_view key, Names names, Enum usual) {
   return word ? word->one_of<Enum>(names) : usual;
 }
 
+Dims take_output_sizes(Line& line, const Dims& input, const Dims& weight, const Window& window, bool transposed) {
+  const auto extra = line.take("output_padding");
+  if (transposed) return depthwise_transposed_output_sizes(input, weight, window, extra ? extra->integers() : Dims{});
+  if (extra) extra->fail("needs transposed=yes");
+  return depthwise_output_sizes(input, weight, window);
+}
+
+Epilogue take_epilogue(Line& line) {
+  Epilogue epilogue{.activation = take_choice(line, "activation", activation_names, Activation::identity),
+                    .derivative = take_choice(line, "derivative", flag_names, false)};
+  for (const auto& [key, scale] : scales) {
+    if (const auto word = line.take(key)) epilogue.*scale = word->real();
+  }
+  return epilogue;
+}
+
 }  // namespace
 
 std::string line_of(const Depthwise& problem) {
@@ -68,16 +119,21 @@ std::string line_of(const Depthwise& problem) {
     return problem.input.strides == View::dense(dtype, input, layout).strides;
   };
   const bool last = is_dense(Layout::channels_last) && !is_dense(Layout::channels_first);
-  const std::int64_t multiplier = depthwise::geometry_of(problem).multiplier;
+  const std::int64_t multiplier = input[1] == 0 ? 1 : problem.weight.sizes[0] / input[1];
+  const Window window = expanded(problem.window, input.size() - 2);
 
   std::string line = "depthwise";
   if (problem.pass != Pass::forward) line += " pass=" + name_of(problem.pass, pass_names);
   line += " input=" + join(input);
   line += " filter=" + join(Dims(std::span(problem.weight.sizes).subspan(2)));
-  line += window_words(expanded(problem.window, input.size() - 2));
+  line += window_words(window);
+  if (problem.padding_mode != PaddingMode::zeros) {
+    line += " padding_mode=" + name_of(problem.padding_mode, padding_mode_names);
+  }
+  if (problem.transposed) line += transposed_words(problem, window);
   if (multiplier != 1) line += " multiplier=" + std::to_string(multiplier);
   if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, mode_names);
-  if (problem.bias) line += " bias=yes";
+  line += epilogue_words(problem);
   line += " dtype=" + name_of(dtype, dtype_names);
   if (last) line += " layout=last";
   for (const Operand& operand : operands_of(problem)) {
@@ -98,16 +154,24 @@ Depthwise depthwise::parse(Line& line) {
 
   const DType dtype = take_choice(line, "dtype", dtype_names, DType::float32);
   const Layout layout = take_choice(line, "layout", layout_names, Layout::channels_first);
-  const Window window = take_window(line, input, weight);
-  const Dims output = depthwise_output_sizes(input, weight, window);
+  const bool transposed = take_choice(line, "transposed", flag_names, false);
+  const Window window = take_window(line, input, weight, transposed);
+  const Dims output = take_output_sizes(line, input, weight, window, transposed);
   Depthwise problem{.pass = take_choice(line, "pass", pass_names, Pass::forward),
                     .input = line.take_view("input", View::dense(dtype, input, layout)),
                     .weight = line.take_view("weight", View::dense(dtype, weight)),
                     .output = line.take_view("output", View::dense(dtype, output, layout)),
                     .window = expanded(window, input.size() - 2),
-                    .mode = take_choice(line, "mode", mode_names, Mode::correlation)};
-  if (take_choice(line, "bias", flag_names, false))
-    problem.bias = line.take_view("bias", View::dense(dtype, {weight[0]}));
+                    .mode = take_choice(line, "mode", mode_names, Mode::correlation),
+                    .padding_mode = take_choice(line, "padding_mode", padding_mode_names, PaddingMode::zeros),
+                    .transposed = transposed,
+                    .epilogue = take_epilogue(line)};
+  if (const Bias bias = take_choice(line, "bias", bias_names, Bias::none); bias != Bias::none) {
+    problem.bias = line.take_view("bias", View::dense(dtype, bias == Bias::full ? output : Dims{weight[0]}, layout));
+  }
+  if (take_choice(line, "residual", flag_names, false)) {
+    problem.residual = line.take_view("residual", View::dense(dtype, output, layout));
+  }
   return problem;
 }
 

@@ -1,10 +1,12 @@
 #include "ops/depthwise/problem.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/checked.h"
 #include "core/window.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise {
 namespace {
@@ -42,6 +44,76 @@ void mirror_filter(depthwise::Geometry& geometry) {
   }
 }
 
+void validate_output(const Depthwise& problem) {
+  const auto fail = [&](const std::string& wanted) {
+    throw InvalidArgument((problem.pass == Pass::forward ? "output (" : "the output's gradient (") +
+                          join(problem.output.sizes) + ") must be " + wanted);
+  };
+  const Dims& input = problem.input.sizes;
+  const Dims& weight = problem.weight.sizes;
+  if (!problem.transposed) {
+    const Dims wanted = depthwise_output_sizes(input, weight, problem.window);
+    if (problem.output.sizes != wanted) fail(join(wanted));
+    return;
+  }
+  const Window window = expanded(problem.window, spatial_rank(input, weight));
+  Dims most_padding;
+  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
+    most_padding.push_back(std::max(window.stride[axis], window.dilation[axis]) - 1);
+  }
+  const Dims most = depthwise_transposed_output_sizes(input, weight, window, most_padding);
+  Dims least = most;
+  for (std::size_t axis = 2; axis < most.size(); ++axis) {
+    least[axis] = std::max<std::int64_t>(most[axis] - most_padding[axis - 2], 1);
+  }
+  if (!std::ranges::equal(least, problem.output.sizes, std::less_equal{}) ||
+      !std::ranges::equal(problem.output.sizes, most, std::less_equal{})) {
+    fail(least == most ? join(most) : "between " + join(least) + " and " + join(most));
+  }
+}
+
+void validate_padding_mode(const Depthwise& problem) {
+  const PaddingMode mode = problem.padding_mode;
+  if (mode == PaddingMode::zeros) return;
+  if (mode > PaddingMode::circular) throw InvalidArgument("padding_mode is not a PaddingMode");
+  if (problem.transposed) throw InvalidArgument("a transposed convolution takes only padding_mode zeros");
+  const Window window = expanded(problem.window, problem.input.sizes.size() - 2);
+  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
+    const std::int64_t size = problem.input.sizes[axis + 2];
+    const std::int64_t pad = std::max(window.pad_before[axis], window.pad_after[axis]);
+    const std::int64_t needed = mode == PaddingMode::reflect ? pad + 1 : mode == PaddingMode::circular ? pad : 1;
+    if (size < needed) {
+      throw InvalidArgument("padding_mode " + name_of(mode, padding_mode_names) + " with padding " +
+                            std::to_string(pad) + " needs an input of at least " + std::to_string(needed) +
+                            " elements on spatial axis " + std::to_string(axis) + ", but it has " +
+                            std::to_string(size));
+    }
+  }
+}
+
+void validate_epilogue(const Depthwise& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const Dims& output = problem.output.sizes;
+  const bool forward = problem.pass == Pass::forward;
+  if (epilogue.activation > Activation::silu) throw InvalidArgument("activation is not an Activation");
+  if (!std::isfinite(epilogue.alpha) || !std::isfinite(epilogue.beta) || !std::isfinite(epilogue.gamma)) {
+    throw InvalidArgument("alpha, beta and gamma must be finite");
+  }
+  if (!forward && (epilogue != Epilogue{} || problem.residual)) {
+    throw InvalidArgument("only the forward pass takes a residual, an activation or scales");
+  }
+  if (problem.bias && problem.pass == Pass::grad_input) throw InvalidArgument("the input's gradient takes no bias");
+  if (problem.bias && problem.bias->sizes != Dims{output[1]} && !(forward && problem.bias->sizes == output)) {
+    throw InvalidArgument("bias (" + join(problem.bias->sizes) + ") must have one value for each of the " +
+                          std::to_string(output[1]) + " output channels" +
+                          (forward ? ", or the output's shape, " + join(output) : ""));
+  }
+  if (problem.residual && problem.residual->sizes != output) {
+    throw InvalidArgument("residual (" + join(problem.residual->sizes) + ") must have the output's shape, " +
+                          join(output));
+  }
+}
+
 }  // namespace
 
 Dims depthwise_output_sizes(const Dims& input, const Dims& weight, const Window& window) {
@@ -50,6 +122,29 @@ Dims depthwise_output_sizes(const Dims& input, const Dims& weight, const Window&
   Dims sizes{input[0], weight[0]};
   for (std::size_t axis = 0; axis < rank; ++axis) {
     sizes.push_back(axis_of(full, axis, input[axis + 2], weight[axis + 2]).output);
+  }
+  return sizes;
+}
+
+Dims depthwise_transposed_output_sizes(const Dims& input, const Dims& weight, const Window& window,
+                                       const Dims& output_padding) {
+  const std::size_t rank = spatial_rank(input, weight);
+  const Window full = expanded(window, rank);
+  const Dims extra = per_axis(output_padding, rank, 0, "output_padding");
+  Dims sizes{input[0], weight[0]};
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    if (extra[axis] >= std::max(full.stride[axis], full.dilation[axis])) {
+      throw InvalidArgument("output_padding (" + join(output_padding, ',') +
+                            ") must be smaller than the stride or the dilation");
+    }
+    const std::int64_t tail = span_of(weight[axis + 2], full.dilation[axis]) + extra[axis];
+    const std::int64_t size = checked_multiply_add(input[axis + 2] - 1, full.stride[axis], tail, "the output") -
+                              full.pad_before[axis] - full.pad_after[axis];
+    if (input[axis + 2] == 0 || size < 1) {
+      throw InvalidArgument("on spatial axis " + std::to_string(axis) +
+                            (input[axis + 2] == 0 ? " the input is empty" : " the padding leaves no output"));
+    }
+    sizes.push_back(size);
   }
   return sizes;
 }
@@ -73,26 +168,22 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
       {.name = "input", .view = &problem.input, .written = problem.pass == Pass::grad_input},
       {.name = "weight", .view = &problem.weight, .written = problem.pass == Pass::grad_weight},
       {.name = "output", .view = &problem.output, .written = problem.pass == Pass::forward}};
-  if (problem.bias) {
-    operands.push_back({.name = "bias", .view = &*problem.bias, .written = problem.pass == Pass::grad_weight});
+  if (problem.bias || problem.residual) {
+    const View* bias = problem.bias ? &*problem.bias : &absent_view();
+    operands.push_back({.name = "bias", .view = bias, .written = problem.pass == Pass::grad_weight});
   }
+  if (problem.residual) operands.push_back({.name = "residual", .view = &*problem.residual, .written = false});
   return operands;
 }
 
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
-  const Dims output = depthwise_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window);
-  if (problem.output.sizes != output) {
-    throw InvalidArgument((problem.pass == Pass::forward ? "output (" : "the output's gradient (") +
-                          join(problem.output.sizes) + ") must be " + join(output));
-  }
-  if (problem.bias && problem.pass == Pass::grad_input) throw InvalidArgument("the input's gradient takes no bias");
-  if (problem.bias && problem.bias->sizes != Dims{output[1]}) {
-    throw InvalidArgument("bias (" + join(problem.bias->sizes) + ") must have one value for each of the " +
-                          std::to_string(output[1]) + " output channels");
-  }
+  validate_output(problem);
+  validate_padding_mode(problem);
+  validate_epilogue(problem);
   for (const Operand& operand : operands_of(problem)) {
+    if (operand.view == &absent_view()) continue;
     if (operand.view->dtype != problem.input.dtype) {
       throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(operand.view->dtype, dtype_names) +
                             ", but input has " + name_of(problem.input.dtype, dtype_names));
@@ -102,7 +193,10 @@ void validate(const Depthwise& problem) {
 }
 
 std::size_t hash_of(const Depthwise& problem) {
-  std::size_t hash = hash_of(Dims{static_cast<int>(problem.pass), static_cast<int>(problem.mode)}, 0);
+  std::size_t hash =
+      hash_of(Dims{static_cast<int>(problem.pass), static_cast<int>(problem.mode),
+                   static_cast<int>(problem.padding_mode), static_cast<int>(problem.epilogue.activation)},
+              std::hash<double>{}(problem.epilogue.alpha));
   for (const View* view : {&problem.input, &problem.weight, &problem.output}) hash = hash_of(*view, hash);
   const Window& window = problem.window;
   for (const Dims* values : {&window.stride, &window.dilation, &window.pad_before}) hash = hash_of(*values, hash);
@@ -110,14 +204,17 @@ std::size_t hash_of(const Depthwise& problem) {
 }
 
 Work work_of(const Depthwise& problem) {
-  const depthwise::Geometry geometry = depthwise::geometry_of(problem);
-  const auto elements = static_cast<double>(element_count(problem.input.sizes) + element_count(problem.output.sizes));
+  const depthwise::Geometry geometry =
+      depthwise::geometry_of(problem.transposed ? depthwise::adjoint_of(problem) : problem);
+  const int output_sized = 1 + int{problem.residual.has_value()} + int{depthwise::has_full_bias(problem)};
+  const auto elements =
+      static_cast<double>(element_count(problem.input.sizes) + output_sized * element_count(problem.output.sizes));
   Work work{.bytes = elements * size_of(problem.input.dtype),
             .multiply_adds = static_cast<double>(geometry.images * geometry.channels * geometry.multiplier)};
   for (const Axis& axis : geometry.axes) {
     double products = 0;
     for (std::int64_t tap = 0; tap < axis.taps; ++tap) {
-      const Range range = outputs_inside(axis, tap);
+      const Range range = outputs_reading(axis, tap);
       products += static_cast<double>(range.end - range.begin);
     }
     work.multiply_adds *= products;
@@ -125,21 +222,43 @@ Work work_of(const Depthwise& problem) {
   return work;
 }
 
+Depthwise depthwise::adjoint_of(const Depthwise& transposed) {
+  Depthwise adjoint = transposed;
+  adjoint.transposed = false;
+  std::swap(adjoint.input, adjoint.output);
+  if (transposed.pass == Pass::forward) adjoint.pass = Pass::grad_input;
+  if (transposed.pass == Pass::grad_input) adjoint.pass = Pass::forward;
+  if (transposed.pass == Pass::grad_weight) adjoint.bias.reset();
+  return adjoint;
+}
+
 depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
   const Dims& input = problem.input.sizes;
   const Dims& weight = problem.weight.sizes;
+  const Dims& output = problem.output.sizes;
   Geometry geometry{.images = input[0],
                     .channels = input[1],
                     .multiplier = input[1] == 0 ? 1 : weight[0] / input[1],
+                    .summands = output[1] == 0 ? 1 : weight[0] / output[1],
                     .input = strides_of(problem.input, 1),
                     .weight = strides_of(problem.weight, 0),
                     .output = strides_of(problem.output, 1),
-                    .bias_stride = problem.bias && weight[0] > 1 ? problem.bias->strides[0] : 0};
+                    .scales = {problem.epilogue.alpha, problem.epilogue.beta, problem.epilogue.gamma}};
+  if (problem.bias && has_full_bias(problem)) {
+    geometry.full_bias = strides_of(*problem.bias, 1);
+  } else if (problem.bias && weight[0] > 1) {
+    geometry.bias_stride = problem.bias->strides[0];
+  }
+  if (problem.residual) geometry.residual = strides_of(*problem.residual, 1);
   const std::size_t rank = input.size() - 2;
   const Window window = expanded(problem.window, rank);
   for (std::size_t axis = 0; axis < rank; ++axis) {
-    geometry.axes[axis + 3 - rank] = axis_of(window, axis, input[axis + 2], weight[axis + 2]);
+    Axis& placed = geometry.axes[axis + 3 - rank];
+    placed = axis_of(window, axis, input[axis + 2], weight[axis + 2]);
+    placed.output = output[axis + 2];  // an adjoint's may be shorter
   }
+  static_assert(static_cast<int>(PaddingMode::circular) == static_cast<int>(Outside::circular));
+  for (Axis& axis : geometry.axes) axis.outside = static_cast<Outside>(problem.padding_mode);
   if (problem.mode == Mode::convolution) mirror_filter(geometry);
   return geometry;
 }
@@ -149,13 +268,14 @@ depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
   if (problem.pass == Pass::forward) return {geometry, {input_slot, weight_slot, output_slot, bias_slot}};
   // The input's gradient is the output's, spread out by the stride and filtered with the mirrored filter.
   mirror_filter(geometry);
-  geometry.channels *= geometry.multiplier;
+  geometry.channels = problem.output.sizes[1];
   std::swap(geometry.multiplier, geometry.summands);
   std::swap(geometry.input, geometry.output);
   for (Axis& axis : geometry.axes) {
     std::swap(axis.input, axis.output);
     std::swap(axis.stride, axis.spread);
     axis.pad = (axis.taps - 1) * axis.dilation - axis.pad;
+    axis.outside = Outside::zeros;  // the padding's share is for `schedule_border` to add
   }
   return {geometry, {output_slot, weight_slot, input_slot, bias_slot}};
 }

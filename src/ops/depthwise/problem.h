@@ -28,8 +28,15 @@ inline constexpr Slot input_slot = 0;
 inline constexpr Slot weight_slot = 1;
 inline constexpr Slot output_slot = 2;
 inline constexpr Slot bias_slot = 3;
+inline constexpr Slot residual_slot = 4;
 
 Depthwise parse(Line& line);
+
+/// The ordinary convolution that runs from a transposed one's output to its input, in the pass that does the same sums
+/// but for a bias gradient. It is for planners only: it may have summands, and fewer outputs than fit.
+Depthwise adjoint_of(const Depthwise& transposed);
+
+/// Takes a problem that is not transposed.
 Geometry geometry_of(const Depthwise& problem);
 
 /// The forward pass or the input gradient, stated as a forward pass so that one kernel computes both.

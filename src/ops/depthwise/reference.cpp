@@ -1,11 +1,14 @@
 // The definition, in float64 on the CPU: what every other algorithm is tested against. The three passes are one walk
 // over the (input, tap, output) triples that meet, and differ only in which of the three they add to.
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <vector>
 
 #include "core/float16.h"
 #include "core/window.h"
 #include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -24,7 +27,7 @@ class Plane {
         values_(sizes_[0] * sizes_[1] * sizes_[2]) {}
 
   double* row(i64 depth, i64 height) { return values_.data() + (depth * sizes_[1] + height) * sizes_[2]; }
-  [[nodiscard]] const std::vector<double>& values() const { return values_; }
+  std::vector<double>& values() { return values_; }
   void fill(double value) { std::ranges::fill(values_, value); }
 
   void load(i64 image, i64 channel) {
@@ -54,24 +57,58 @@ class Plane {
   std::vector<double> values_;
 };
 
+double activate(Activation activation, double v) {
+  switch (activation) {
+    case Activation::relu:
+      return std::max(v, 0.0);
+    case Activation::sigmoid:
+      return 1 / (1 + std::exp(-v));
+    case Activation::hswish:
+      return v * (std::clamp(v + 3, 0.0, 6.0) / 6);
+    case Activation::silu:
+      return v / (1 + std::exp(-v));
+    default:
+      return v;
+  }
+}
+
+double derivative_of(Activation activation, double v) {
+  const auto sigmoid = [](double value) { return activate(Activation::sigmoid, value); };
+  switch (activation) {
+    case Activation::relu:
+      return v > 0 ? 1 : 0;
+    case Activation::sigmoid:
+      return sigmoid(v) * sigmoid(-v);
+    case Activation::hswish:
+      return v < -3 ? 0 : v > 3 ? 1 : (2 * v + 3) / 6;
+    case Activation::silu:
+      return sigmoid(v) * (1 + v * sigmoid(-v));
+    default:
+      return 1;
+  }
+}
+
 class Reference {
  public:
-  Reference(const Geometry& geometry, DType dtype, const Operands& operands, bool has_bias)
-      : geometry_(geometry),
-        dtype_(dtype),
-        bias_(has_bias ? operands[bias_slot] : nullptr),
-        input_(dtype, operands[input_slot], geometry.input, geometry, &Axis::input),
-        weight_(dtype, operands[weight_slot], geometry.weight, geometry, &Axis::taps, geometry.first_tap),
-        output_(dtype, operands[output_slot], geometry.output, geometry, &Axis::output) {}
+  Reference(const Depthwise& problem, const Geometry& geometry, const Operands& operands)
+      : problem_(problem),
+        geometry_(geometry),
+        operands_(operands),
+        dtype_(problem.input.dtype),
+        input_(dtype_, operands[input_slot], geometry.input, geometry, &Axis::input),
+        weight_(dtype_, operands[weight_slot], geometry.weight, geometry, &Axis::taps, geometry.first_tap),
+        output_(dtype_, operands[output_slot], geometry.output, geometry, &Axis::output) {}
 
   void forward() {
-    for (i64 filter = 0; filter < geometry_.channels * geometry_.multiplier; ++filter) {
-      weight_.load(0, filter);
+    for (i64 channel = 0; channel < problem_.output.sizes[1]; ++channel) {
       for (i64 image = 0; image < geometry_.images; ++image) {
-        input_.load(image, filter / geometry_.multiplier);
-        output_.fill(bias_ != nullptr ? read_element(dtype_, bias_, filter * geometry_.bias_stride) : 0);
-        for_each_product([](double x, double w, double& y) { y += x * w; });
-        output_.store(image, filter);
+        output_.fill(0);
+        for (i64 filter = channel * geometry_.summands; filter < (channel + 1) * geometry_.summands; ++filter) {
+          weight_.load(0, filter);
+          input_.load(image, filter / geometry_.multiplier);
+          for_each_product([](double x, double w, double& y) { y += x * w; });
+        }
+        finish(output_, &Axis::output, image, channel);
       }
     }
   }
@@ -82,10 +119,10 @@ class Reference {
         input_.fill(0);
         for (i64 filter = channel * geometry_.multiplier; filter < (channel + 1) * geometry_.multiplier; ++filter) {
           weight_.load(0, filter);
-          output_.load(image, filter);
+          output_.load(image, filter / geometry_.summands);
           for_each_product([](double& dx, double w, double dy) { dx += w * dy; });
         }
-        input_.store(image, channel);
+        finish(input_, &Axis::input, image, channel);
       }
     }
   }
@@ -96,28 +133,47 @@ class Reference {
       double bias_gradient = 0;
       for (i64 image = 0; image < geometry_.images; ++image) {
         input_.load(image, filter / geometry_.multiplier);
-        output_.load(image, filter);
+        output_.load(image, filter / geometry_.summands);
         for_each_product([](double x, double& dw, double dy) { dw += x * dy; });
         for (const double dy : output_.values()) bias_gradient += dy;
       }
       weight_.store(0, filter);
-      if (bias_ != nullptr) write_element(dtype_, bias_, filter * geometry_.bias_stride, bias_gradient);
+      if (problem_.bias) write_element(dtype_, operands_[bias_slot], filter * geometry_.bias_stride, bias_gradient);
     }
   }
 
  private:
+  // Applies the epilogue to a plane of sums, and stores it.
+  void finish(Plane& sums, i64 Axis::* size, i64 image, i64 channel) const {
+    const Epilogue& epilogue = problem_.epilogue;
+    std::vector<double>& values = sums.values();
+    const auto add = [&](Slot slot, const Strides& strides, double scale) {
+      Plane terms(dtype_, operands_[slot], strides, geometry_, size);
+      terms.load(image, channel);
+      for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * terms.values()[i];
+    };
+    for (double& v : values) v *= epilogue.alpha;
+    if (problem_.bias) {
+      add(bias_slot, has_full_bias(problem_) ? geometry_.full_bias : Strides{.channel = geometry_.bias_stride},
+          epilogue.beta);
+    }
+    if (problem_.residual) add(residual_slot, geometry_.residual, epilogue.gamma);
+    for (double& v : values) v = (epilogue.derivative ? derivative_of : activate)(epilogue.activation, v);
+    sums.store(image, channel);
+  }
+
   static i64 input_at(const Axis& axis, i64 output, i64 tap) {
-    return output * axis.stride - axis.pad + tap * axis.dilation;
+    return source_of(axis.outside, output * axis.stride - axis.pad + tap * axis.dilation, axis.input);
   }
 
   void for_each_product(auto visit) {
     const auto& [depth, height, width] = geometry_.axes;
     for (i64 kd = 0; kd < depth.taps; ++kd) {
       for (i64 kh = 0; kh < height.taps; ++kh) {
-        const Range depths = outputs_inside(depth, kd);
-        const Range heights = outputs_inside(height, kh);
+        const Range depths = outputs_reading(depth, kd);
+        const Range heights = outputs_reading(height, kh);
         for (i64 kw = 0; kw < width.taps; ++kw) {
-          const Range widths = outputs_inside(width, kw);
+          const Range widths = outputs_reading(width, kw);
           double tap = weight_.row(kd, kh)[kw];
           for (i64 d = depths.begin; d < depths.end; ++d) {
             for (i64 h = heights.begin; h < heights.end; ++h) {
@@ -132,9 +188,10 @@ class Reference {
     }
   }
 
+  const Depthwise& problem_;
   const Geometry& geometry_;
+  const Operands& operands_;
   DType dtype_;
-  void* bias_;
   Plane input_;
   Plane weight_;
   Plane output_;
@@ -144,7 +201,7 @@ class Reference {
 
 Verdict plan_reference(const Depthwise& problem, const Request& /*request*/) {
   const auto run = [problem, geometry = geometry_of(problem)](const Operands& operands) {
-    Reference reference(geometry, problem.input.dtype, operands, problem.bias.has_value());
+    Reference reference(problem, geometry, operands);
     if (problem.pass == Pass::forward) reference.forward();
     if (problem.pass == Pass::grad_input) reference.grad_input();
     if (problem.pass == Pass::grad_weight) reference.grad_weight();

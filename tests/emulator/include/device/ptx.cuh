@@ -16,11 +16,11 @@ using emulator::thread_index;
 inline void sync_block(emulator::Site site = emulator::here()) { emulator::sync_block(site); }
 inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
   static thread_local bool any;  // A block's threads take turns on one thread of the host.
-  sync_block(site);
+  emulator::sync_block(site);
   any = false;
-  sync_block(site);
+  emulator::sync_block(site);
   any = any || value;
-  sync_block(site);
+  emulator::sync_block(site);
   return any;
 }
 inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
@@ -45,6 +45,11 @@ inline double widen(double value) { return value; }
 inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
 inline float widen(Float16 value) { return emulator::decode(value); }
+
+inline float exponential(float value) { return __builtin_expf(value); }
+inline double exponential(double value) { return __builtin_exp(value); }
+inline float reciprocal(float value) { return 1 / value; }
+inline double reciprocal(double value) { return 1 / value; }
 
 template <class T>
 T narrow(decltype(widen(T{})) value) {

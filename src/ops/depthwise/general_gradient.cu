@@ -1,41 +1,14 @@
-// Every pass from the definition, for any valid problem.
-// Tiles:  filtering: thread = one output. Weight gradient: block = one part of the sum of one tap or bias.
-// Limits: none. WIDE_INDICES is set where a coordinate or a count needs more than 31 bits.
-#include "ops/depthwise/general_parameters.h"
+// The weight gradient from the definition, for any valid problem.
+// Tiles:  block = one part of the sum of one tap or bias.
+// Limits: none.
+#include "ops/depthwise/general.cuh"
 #include "ops/depthwise/partial_sums.cuh"
 
 namespace chanwise::depthwise {
 
-template <bool Wide>
-struct IndexType {
-  using Type = int;
-};
-template <>
-struct IndexType<true> {
-  using Type = i64;
-};
-using Index = IndexType<WIDE_INDICES>::Type;
-
 __device__ inline void take_spatial(const Geometry& geometry, Index& index, Position<Index>& at) {
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) at.spatial[axis] = take_from(index, geometry.axes[axis].output);
-}
-
-extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
-                                          const Element* weight, Element* output, const Element* bias) {
-  const Geometry& geometry = p.geometry;
-  const i64 threads = i64{block_count()} * general_threads;
-  for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
-    auto index = static_cast<Index>(next);
-    Position<Index> at{};
-    if (p.channels_last) at.channel = take_from(index, p.output_channels);
-    take_spatial(geometry, index, at);
-    if (!p.channels_last) at.channel = take_from(index, p.output_channels);
-    at.image = index;
-    Sum sum = filter_at(geometry, input, weight, at);
-    if (p.has_bias) sum += widen(load_global(bias + at.channel * geometry.bias_stride));
-    store_global(output + offset_of(geometry.output, at), narrow<Element>(sum));
-  }
 }
 
 // The sum of all threads' values, in thread 0.

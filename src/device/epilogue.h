@@ -1,0 +1,16 @@
+// The part of the fused epilogue that planners and kernels share. epilogue.cuh computes it.
+#pragma once
+
+namespace chanwise {
+
+/// The values of the constant ACTIVATION, in the order of the public enum Activation.
+enum ActivationCode { identity_code, relu_code, sigmoid_code, hswish_code, silu_code };
+
+/// Arguments rather than constants, so that new values compile nothing.
+struct Scales {
+  double alpha = 1;  // of the sum
+  double beta = 1;   // of the bias
+  double gamma = 1;  // of the residual
+};
+
+}  // namespace chanwise

@@ -1,0 +1,31 @@
+// Transposed convolution and padding modes, restated as problems that a planner already takes.
+//
+// A planner that is listed through `plan_forms` never sees `transposed`. Instead, its input gradient may come with a
+// bias, and with an epilogue if it takes those. On a GPU it never sees a padding mode in the input gradient either.
+#pragma once
+
+#include "ops/depthwise/problem.h"
+
+namespace chanwise::depthwise {
+
+/// What a planner's own kernels can do. The rest is done around them where that is possible, and else refused.
+struct Forms {
+  bool epilogue = false;       // anything that `is_fused`
+  bool padding_modes = false;  // `Axis::outside`, in the forward pass and the weight gradient
+  /// A transposed convolution's multiplier: summands in the forward pass and the weight gradient, and a multiplier
+  /// beside a spread in the input gradient.
+  bool transposed_multiplier = false;
+};
+
+inline constexpr Forms all_forms{.epilogue = true, .padding_modes = true, .transposed_multiplier = true};
+
+using Planner = Verdict (*)(const Depthwise&, const Request&);
+
+Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request);
+
+template <Planner Plan, Forms Own = Forms{}>
+Verdict plan_forms(const Depthwise& problem, const Request& request) {
+  return plan_restated(Plan, Own, problem, request);
+}
+
+}  // namespace chanwise::depthwise

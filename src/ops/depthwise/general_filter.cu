@@ -1,0 +1,96 @@
+// The forward pass and the input gradient from the definition, for any valid problem.
+// Tiles:  thread = one output.
+// Limits: none. FOLDS is set in the input gradient of a padding mode.
+#include "ops/depthwise/epilogue.cuh"
+#include "ops/depthwise/general.cuh"
+
+namespace chanwise::depthwise {
+
+// Sets the spatial coordinates of `at` to those of one of the positions that are not skipped.
+__device__ inline void place(const GeneralFilter& p, Index position, Position<Index>& at) {
+  int slab = 0;
+  for (; position >= p.slabs[slab]; ++slab) position -= static_cast<Index>(p.slabs[slab]);
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) {
+    const auto first = static_cast<Index>(p.skipped[axis].first);
+    const auto size = static_cast<Index>(p.skipped[axis].size);
+    const i64 all = p.geometry.axes[axis].output;
+    Index& coordinate = at.spatial[axis];
+    coordinate = take_from(position, axis < slab ? size : axis == slab ? all - size : all);
+    if (axis < slab) coordinate += first;
+    if (axis == slab && coordinate >= first) coordinate += size;
+  }
+}
+
+// The places on one padded axis that hold the same input: the input itself, then those before and after the image.
+class Copies {
+ public:
+  __device__ Copies(const GeneralFilter& p, int axis, Index input) : input_(input) {
+    const auto last = static_cast<Index>(p.geometry.axes[axis].output - 1);
+    const auto before = static_cast<Index>(p.before[axis]);
+    const auto after = static_cast<Index>(p.after[axis]);
+    if (p.folded == Outside::replicate) {
+      first_before_ = -before;
+      first_after_ = last + 1;
+      before_ = input == 0 ? before : 0;
+      after_ = input == last ? after : 0;
+    } else {
+      const bool reflect = p.folded == Outside::reflect;
+      first_before_ = reflect ? -input : input - last - 1;
+      first_after_ = reflect ? 2 * last - input : input + last + 1;
+      before_ = first_before_ < 0 && first_before_ >= -before ? 1 : 0;
+      after_ = first_after_ > last && first_after_ <= last + after ? 1 : 0;
+    }
+  }
+
+  [[nodiscard]] __device__ Index count() const { return 1 + before_ + after_; }
+  __device__ Index operator[](Index copy) const {
+    if (copy == 0) return input_;
+    return copy <= before_ ? first_before_ + copy - 1 : first_after_ + copy - 1 - before_;
+  }
+
+ private:
+  Index input_;
+  Index first_before_;
+  Index first_after_;
+  Index before_;
+  Index after_;
+};
+
+// An input's gradient under a padding mode is the sum of those of its copies.
+__device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, const Element* weight,
+                              const Position<Index>& at) {
+  const Copies depths(p, 0, at.spatial[0]);
+  const Copies rows(p, 1, at.spatial[1]);
+  const Copies columns(p, 2, at.spatial[2]);
+  Sum sum = 0;
+  for (Index depth = 0; depth < depths.count(); ++depth) {
+    for (Index row = 0; row < rows.count(); ++row) {
+      for (Index column = 0; column < columns.count(); ++column) {
+        sum += filter_at<Index>(p.geometry, gradient, weight,
+                                {at.image, at.channel, {depths[depth], rows[row], columns[column]}});
+      }
+    }
+  }
+  return sum;
+}
+
+extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
+                                          const Element* weight, Element* output, const Element* bias,
+                                          const Element* residual) {
+  const Geometry& geometry = p.geometry;
+  const i64 threads = i64{block_count()} * general_threads;
+  for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
+    auto index = static_cast<Index>(next);
+    Position<Index> at{};
+    if (p.channels_last) at.channel = take_from(index, p.output_channels);
+    place(p, take_from(index, p.positions), at);
+    if (!p.channels_last) at.channel = take_from(index, p.output_channels);
+    at.image = index;
+    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at(geometry, input, weight, at);
+    store_global(output + offset_of(geometry.output, at),
+                 narrow<Element>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, at)));
+  }
+}
+
+}  // namespace chanwise::depthwise
