@@ -46,6 +46,11 @@ inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
 inline float widen(Float16 value) { return emulator::decode(value); }
 
+inline float exponential(float value) { return __builtin_expf(value); }
+inline double exponential(double value) { return __builtin_exp(value); }
+inline float reciprocal(float value) { return 1 / value; }
+inline double reciprocal(double value) { return 1 / value; }
+
 template <class T>
 T narrow(decltype(widen(T{})) value) {
   if constexpr (sizeof(T) == 2) {
