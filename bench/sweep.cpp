@@ -37,7 +37,7 @@ struct Subject {
 // Chooses the trials and compiles their kernels.
 void prepare(Subject& subject, std::size_t best, std::size_t others) {
   constexpr std::size_t considered = 20000;
-  const Offer offer = offers_for(subject.problem, &cuda::describe(0), {}, considered).front();
+  const Offer offer = offers_for(subject.problem, &cuda::describe(0), {.allow_split = true}, considered).front();
   const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
   std::mt19937 random(schedules.size());
   std::set<std::size_t> ranks;

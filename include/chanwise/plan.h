@@ -34,6 +34,8 @@ struct Options {
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
   /// An image's result must be the same bits whatever else is in the batch.
   bool batch_invariant = false;
+  /// Lets float32 run on tensor cores, with an error of up to 2^-15 of the sum of the products' magnitudes.
+  bool allow_split = false;
 
   bool operator==(const Options&) const = default;
 };

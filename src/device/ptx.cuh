@@ -29,6 +29,9 @@ __device__ inline int first_lane(int value) { return __shfl_sync(~0U, value, 0);
 
 // Numbers.
 
+__device__ inline float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+__device__ inline u32 bits_of_float(float value) { return __float_as_uint(value); }
+
 __device__ inline double widen(double value) { return value; }
 __device__ inline float widen(float value) { return value; }
 __device__ inline float widen(BFloat16 value) { return __uint_as_float(u32{value.bits} << 16); }

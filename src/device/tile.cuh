@@ -2,7 +2,7 @@
 // `Innermost` is the axis along which `Grain` elements move as one packet; the planner guarantees their alignment.
 #pragma once
 
-#include "device/ptx.cuh"
+#include "device/split.cuh"
 #include "device/tile.h"
 
 namespace chanwise {
@@ -80,11 +80,37 @@ __device__ inline int rotated_index(int index, int words) {
   return Grain == 8 ? (index / 2 + words) % 4 * 2 + index % 2 : index;
 }
 
-/// Fills the tile. It is complete after `wait_for_tiles`.
-template <int Innermost, int Grain, class T>
+template <int Innermost, int Grain>
+__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn, Packet<Grain> packet) {
+  if constexpr (Innermost == column_axis) {
+    store_shared_if(wanted, offset, packet);
+  } else {
+    packet = rotated(packet, turn);
+#pragma unroll
+    for (int i = 0; i < Grain; ++i)
+      store_shared_if<1>(wanted, offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost], {packet.get(i)});
+  }
+}
+
+template <int Innermost, int Grain>
+__device__ inline Packet<Grain> get_packet(const TileLayout& layout, bool wanted, int offset, int turn) {
+  if constexpr (Innermost == column_axis) {
+    return load_shared_if<Grain>(wanted, offset);
+  } else {
+    Packet<Grain> packet{};
+#pragma unroll
+    for (int i = 0; i < Grain; ++i)
+      packet.put(i, load_shared_if<1>(wanted, offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost]).only);
+    return rotated(packet, -turn);
+  }
+}
+
+/// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
+template <int Innermost, int Grain, bool Exact = false, class T>
 __device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
-  constexpr bool asynchronous = Innermost == column_axis && Grain > 1;
-  constexpr int batch = asynchronous ? 1 : packets_in_flight(2 * Grain);
+  constexpr int parts = Split<T>::parts;
+  constexpr bool asynchronous = is_asynchronous(Innermost, Grain, parts);
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T));
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
 #pragma unroll 1
@@ -93,19 +119,19 @@ __device__ inline void load_tile(const TileLayout& layout, const Box& box, const
       if constexpr (asynchronous) {
         copy_async<2 * Grain>(walk.offset, walk.address, walk.in_tensor > 0);
       } else {
-        Packet<Grain> packets[batch];
+        Packet<Grain * parts> packets[batch];
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
-          packets[packet] = load_global_if<Grain>(packet < walk.in_tensor, walk.address_of(layout, packet));
+          packets[packet] = load_global_if<Grain * parts>(packet < walk.in_tensor, walk.address_of(layout, packet));
         }
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
-          const Packet<Grain> values = rotated(packets[packet], walk.turn);
+          Packet<Grain> split[parts];
+          Split<T>::template split<Exact>(packets[packet], split);
 #pragma unroll
-          for (int i = 0; i < Grain; ++i) {
-            const int offset =
-                walk.offset_of(layout, packet) + rotated_index<Grain>(i, walk.turn) * layout.pitch[Innermost];
-            store_shared_if<1>(packet < walk.in_tile, offset, {values.get(i)});
+          for (int part = 0; part < parts; ++part) {
+            put_packet<Innermost>(layout, packet < walk.in_tile,
+                                  walk.offset_of(layout, packet) + part * layout.part_pitch, walk.turn, split[part]);
           }
         }
       }
@@ -119,8 +145,10 @@ __device__ inline void wait_for_tiles() {
   sync_block();
 }
 
+/// Writes out a tile of the results' fields.
 template <int Innermost, int Grain, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+  constexpr int parts = Split<T>::parts;
   // Shared memory is read for a few packets at a time, so that its latencies overlap.
   constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 2 ? 2 : 1);
 #pragma unroll 1
@@ -128,24 +156,17 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
 #pragma unroll 1
     for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tensor > 0;
          walk.advance(layout, batch)) {
-      Packet<Grain> packets[batch] = {};
+      Packet<Grain> fields[batch][parts];
 #pragma unroll
-      for (int packet = 0; packet < batch; ++packet) {
-        if constexpr (Innermost == column_axis) {
-          packets[packet] = load_shared_if<Grain>(packet < walk.in_tensor, walk.offset_of(layout, packet));
-        } else {
-#pragma unroll
-          for (int i = 0; i < Grain; ++i) {
-            const int offset =
-                walk.offset_of(layout, packet) + rotated_index<Grain>(i, walk.turn) * layout.pitch[Innermost];
-            packets[packet].put(i, load_shared_if<1>(packet < walk.in_tensor, offset).only);
-          }
-          packets[packet] = rotated(packets[packet], -walk.turn);
-        }
+      for (int i = 0; i < batch * parts; ++i) {
+        const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
+        fields[i / parts][i % parts] =
+            get_packet<Innermost, Grain>(layout, i / parts < walk.in_tensor, offset, walk.turn);
       }
 #pragma unroll
       for (int packet = 0; packet < batch; ++packet) {
-        store_global_if(packet < walk.in_tensor, walk.address_of(layout, packet), packets[packet]);
+        store_global_if(packet < walk.in_tensor, walk.address_of(layout, packet),
+                        Split<T>::from_fields(fields[packet]));
       }
     }
   }
@@ -162,10 +183,10 @@ template <int RowStep>
 class RowCursor {
  public:
   /// The coordinates are the tile's. A lane whose slice is outside the box has only zeros.
-  __device__ RowCursor(const TileLayout& layout, const Box& box, int channel, int slice, int row)
+  __device__ RowCursor(const TileLayout& layout, const Box& box, int part, int channel, int slice, int row)
       : row_(row),
         pitch_(RowStep * layout.pitch[row_axis]),
-        offset_(tile_offset(layout, channel, slice, row, 0)),
+        offset_(tile_offset(layout, channel, slice, row, 0) + part * layout.part_pitch),
         rows_(static_cast<u32>(slice) < static_cast<u32>(box.size[slice_axis]) ? box.size[row_axis] : 0) {}
 
   /// A cursor this many blocks to the right, which has only zeros unless `present`.

@@ -18,6 +18,11 @@ inline constexpr int bank_bytes = 128;
 /// Kernels keep this many zeros at the start of shared memory, to stand for whatever lies outside a tile.
 inline constexpr int zero_bytes = 2 * bank_bytes;
 
+/// Whether packets go to shared memory as they are, and so need not pass through registers.
+constexpr bool is_asynchronous(int innermost, int grain, int parts) {
+  return innermost == column_axis && grain > 1 && parts == 1;
+}
+
 /// How many packets a thread loads before it waits for the first: 32 registers' worth.
 constexpr int packets_in_flight(int packet_bytes) { return 128 / greater(packet_bytes, 4); }
 
@@ -42,6 +47,7 @@ constexpr int outer_axis(int innermost) { return innermost == row_axis ? column_
 struct TileLayout {
   i64 stride[tile_axes] = {};  // in global memory, in elements
   int pitch[tile_axes] = {};   // in shared memory, in bytes
+  int part_pitch = 0;          // from an element's first part to its second, within a channel
   int offset = 0;              // of the tile in shared memory
   Divisor starts[tile_axes];
   int walks = 0;  // the product of `starts`

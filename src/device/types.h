@@ -22,6 +22,8 @@ struct alignas(2 * Count) Packet {
   u32 words[Count / 2];
 
   [[nodiscard]] u16 get(int index) const { return words[index / 2] >> index % 2 * 16; }
+  /// Sets the values at an even `index` and the next.
+  void put_pair(int index, u32 bits) { words[index / 2] = bits; }
   /// The place must still be zero.
   void put(int index, u16 bits) { words[index / 2] |= u32{bits} << index % 2 * 16; }
 };
@@ -31,6 +33,7 @@ struct Packet<1> {
   u16 only;
 
   [[nodiscard]] u16 get(int /*index*/) const { return only; }
+  void put_pair(int /*index*/, u32 bits) { only = bits; }
   void put(int /*index*/, u16 bits) { only = bits; }
 };
 

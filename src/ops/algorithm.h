@@ -57,8 +57,11 @@ struct Request {
 /// A refusal, or at least one schedule, the lowest estimate first.
 using Verdict = std::variant<Refusal, std::vector<Schedule>>;
 
-/// The type in which products are summed.
-enum class Precision : std::uint8_t { standard, float64 };  // standard: float32, or float64 for float64 operands
+enum class Precision : std::uint8_t {
+  split,     // float32 products made of three 16-bit ones
+  standard,  // sums in float32, or in float64 for float64 operands
+  float64,
+};
 
 struct Attributes {
   bool deterministic = true;

@@ -9,8 +9,9 @@ namespace {
 double soft_max(double a, double b) { return std::sqrt(a * a + b * b); }
 
 double cycles(const Demand& demand) {
-  return soft_max(soft_max(1.5 * demand.matrix_products, demand.shared_passes),
-                  soft_max(demand.instructions / 3, 2 * demand.lines + 2 * demand.partial_sectors));
+  return soft_max(
+      soft_max(1.5 * demand.matrix_products, 0.6 * demand.shared_passes + 1.4 * demand.lines + demand.partial_sectors),
+      demand.instructions / 4);
 }
 
 }  // namespace
@@ -45,7 +46,7 @@ double estimate_us(const Grid& grid, const Gpu& gpu) {
       1500 + 1200 * all.round_trips + soft_max(cycles(grid.copying), 4 * grid.copying.instructions / warps) +
       soft_max(cycles(grid.computing),
                (7 * grid.computing.matrix_products + 2 * grid.computing.instructions) / grid.busy_warps);
-  return 2 + soft_max(throughput, alone * std::ceil(blocks / resident)) / gpu.cycles_per_us;
+  return 3 + (0.3 * alone + soft_max(throughput, 0.8 * alone * std::ceil(blocks / resident))) / gpu.cycles_per_us;
 }
 
 }  // namespace chanwise

@@ -23,7 +23,7 @@ int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost) {
   if (tensor.stride[innermost] != 1) return 1;
   // Tiles of rows overlap by their halos, so they start anywhere.
   if (innermost == row_axis && size[row_axis] != tensor.extent[row_axis]) return 1;
-  i64 lengths = block_columns | tensor.grain | tensor.extent[innermost] | size[innermost];
+  i64 lengths = block_columns / tensor.parts | tensor.grain | tensor.extent[innermost] | size[innermost];
   for (int axis = 0; axis < tile_axes; ++axis) lengths |= axis == innermost ? 0 : tensor.stride[axis];
   return static_cast<int>(lengths & -lengths);
 }
@@ -61,7 +61,9 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
       if (conflicts >= best.conflicts) continue;
       best = {.row = row_blocks * block_bytes,
               .slice = slice_blocks * block_bytes,
-              .channel = (size[slice_axis] * slice_blocks | (innermost == channel_axis ? 1 : 0)) * block_bytes,
+              .part = size[slice_axis] * slice_blocks * block_bytes,
+              .channel =
+                  (tensor.parts * size[slice_axis] * slice_blocks | (innermost == channel_axis ? 1 : 0)) * block_bytes,
               .conflicts = conflicts};
     }
   }
@@ -72,7 +74,8 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
-                .layout = {.pitch = {2, pitches.row, pitches.channel, pitches.slice}}};
+                .parts = tensor.parts,
+                .layout = {.pitch = {2, pitches.row, pitches.channel, pitches.slice}, .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
@@ -92,10 +95,11 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
   int step = time_at(more) < time_at(fewest) ? more : fewest;
   // A step that 32 bits cannot hold is never taken: each walk is then one packet.
-  if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (2 * step)) step = starts[walked];
+  if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (2 * tensor.parts * step))
+    step = starts[walked];
   layout.step = Divisor::of(step);
   layout.step_pitch = step * layout.pitch[walked];
-  layout.step_bytes = step < starts[walked] ? static_cast<int>(2 * layout.stride[walked] * step) : 0;
+  layout.step_bytes = step < starts[walked] ? static_cast<int>(layout.stride[walked] * 2 * tensor.parts * step) : 0;
   layout.walks = across * step;
   starts[walked] = step;
   std::ranges::transform(starts, layout.starts, Divisor::of);
@@ -105,19 +109,22 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
 Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction) {
   const TileLayout& layout = copy.layout;
   const bool scatters = copy.innermost != column_axis;
-  const bool asynchronous = direction == Direction::load && !scatters && copy.grain > 1;
-  const double elements = static_cast<double>(size[0]) * size[1] * size[2] * size[3];
+  const bool asynchronous = direction == Direction::load && is_asynchronous(copy.innermost, copy.grain, copy.parts);
+  const double halves = static_cast<double>(copy.parts) * size[0] * size[1] * size[2] * size[3];
   const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step.value);
-  const int batch = direction == Direction::store ? 4 : asynchronous ? 1 : packets_in_flight(2 * copy.grain);
+  const int batch = direction == Direction::store ? 4
+                    : asynchronous                ? 1
+                                                  : packets_in_flight(2 * copy.parts * copy.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
-  const double shared_accesses = accesses * (scatters ? copy.grain : 1);
+  const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain : 1);
   const double conflicts = scatters ? std::ceil(std::min(layout.starts[copy.innermost].value, 8) / 4.0) : 1;
-  const double run_bytes = 2 * run_length(copy, size);
-  const double runs = 2 * elements / run_bytes;
+  const double run_bytes = 2 * copy.parts * run_length(copy, size);
+  const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
-  return {.shared_passes = std::max(shared_accesses * conflicts, elements / 64) + accesses,
-          .instructions = 70 * walks + 6 * walks * round_up(length, batch) + 3 * shared_accesses,
+  return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
+          .instructions =
+              70 * walks + 6 * walks * round_up(length, batch) + 3 * shared_accesses + (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
           .partial_sectors = run_bytes < 32 && direction == Direction::store ? runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};

@@ -14,6 +14,7 @@ using TileSizes = std::array<int, tile_axes>;
 struct TiledTensor {
   std::array<i64, tile_axes> stride;
   TileSizes extent;
+  int parts;  // 16-bit values in an element
   int grain;  // a power of two that divides the offset, in elements, of every volume
 
   /// The axis of least stride, other than the slices.
@@ -31,6 +32,7 @@ struct MatrixRows {
 struct Pitches {
   int row;
   int slice;
+  int part;
   int channel;
   int conflicts;  // passes through shared memory for one 8x8 matrix
 };
@@ -39,8 +41,9 @@ struct Pitches {
 Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows);
 
 struct TileCopy {
-  int innermost;
-  int grain;
+  int innermost = column_axis;
+  int grain = 1;
+  int parts = 1;
   TileLayout layout;
 };
 

@@ -16,6 +16,9 @@ Verdict ask(const Algorithm<Operator>& algorithm, const Operator& problem, const
   if (!options.algorithm.empty() && options.algorithm != algorithm.name) {
     return Refusal{.reason = Reason::not_named, .message = "is not the one asked for"};
   }
+  if (algorithm.attributes.precision == Precision::split && !options.allow_split && options.algorithm.empty()) {
+    return Refusal{.reason = Reason::attribute, .message = "is not exact, and split is not allowed"};
+  }
   if (options.batch_invariant && !algorithm.attributes.batch_invariant) {
     return Refusal{.reason = Reason::attribute, .message = "is not batch-invariant"};
   }

@@ -78,6 +78,12 @@ const std::vector<Case> cases{
     {"banded", "signal", "input=21x2x200 filter=51 padding=50:0 dtype=bfloat16 bias=yes"},
     {"banded", "volume", "input=2x2x19x10x16 filter=5x5x5 padding=2 dtype=float16 bias=yes"},
     {"banded", "strided_volume", "input=2x8x21x9x11 filter=3x4x3 padding=2x1x1 stride=2x1x2 dilation=3x1x1 layout=last dtype=bfloat16"},
+    {"banded", "fused", "input=5x3x18x24 filter=9x9 padding=4 dtype=bfloat16 bias=yes residual=yes activation=relu alpha=0.5 beta=2 gamma=-1"},
+    {"banded", "fused_views", "input=2x8x20x9 filter=9x3 padding=4x1 layout=last dtype=float16 bias=full residual=yes residual.strides=1440,180,9,1 activation=hswish derivative=yes"},
+    {"banded_split", "plane", "input=9x2x20x32 filter=21x21 padding=10 bias=yes"},
+    {"banded_split", "last", "input=3x12x15x13 filter=7x7 padding=3 stride=2 layout=last"},
+    {"banded_split", "tall_odd", "input=2x2x31x11 filter=17x3 padding=8x1 input.alignment=4"},
+    {"banded_split", "fused", "input=18x2x90 filter=25 padding=12 multiplier=2 bias=full residual=yes activation=silu"},
     {"banded", "mixed_layouts", "input=2x8x12x16 filter=7x7 padding=3 layout=last output.strides=1536,192,16,1 dtype=float16"},
     {"banded", "misaligned", "input=2x3x16x16 filter=7x7 padding=3 input.alignment=2 output.alignment=4 weight.alignment=2 dtype=float16"},
     {"banded", "sliced", "input=2x3x9x12 filter=5x5 padding=2 input.strides=2000,600,-60,2 weight.strides=1,0,-3,15 output.strides=900,250,24,1 bias=yes bias.strides=-2 dtype=bfloat16"},
@@ -110,8 +116,10 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   ASSERT_NE(schedules, nullptr) << std::get<Refusal>(offer.verdict).message;
 
+  const Precision precision =
+      std::ranges::find(algorithms_for(problem), offer.algorithm, &Algorithm<Depthwise>::name)->attributes.precision;
   for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
-    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor));
+    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor, precision));
   }
   std::vector<Schedule> others;
   std::mt19937 random(hash_of(problem) + GTEST_FLAG_GET(random_seed));

@@ -153,7 +153,7 @@ bool is_acceptable(DType dtype, double got, double want, double slack) {
 Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
 
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
-                                             Executor executor) {
+                                             Executor executor, Precision precision) {
   const std::vector<Operand> roles = operands_of(problem);
   std::mt19937 random(hash_of(problem));
   std::vector<Tensor> tensors;
@@ -176,7 +176,7 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
 
   // 32 roundings of the sum's type: the accuracy that the documentation states.
   const DType dtype = problem.input.dtype;
-  const double share = std::ldexp(32, dtype == DType::float64 ? -53 : -24);
+  const double share = precision == Precision::split ? 0x1p-15 : std::ldexp(32, dtype == DType::float64 ? -53 : -24);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     const auto failure = [&] {
       return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name;

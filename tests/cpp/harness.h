@@ -32,6 +32,6 @@ Depthwise parse_depthwise(const std::string& line);
 
 /// Memory between and around the operands' elements holds NaN, and must be left alone.
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
-                                             Executor executor);
+                                             Executor executor, Precision precision = Precision::standard);
 
 }  // namespace chanwise::testing

@@ -45,8 +45,7 @@ extern "C" __global__ void general_weight_gradient(const __grid_constant__ Gener
       for (int term = 0; term < run && next < p.positions; ++term, next += step) {
         Position<Index> at{.image = static_cast<Index>(next), .channel = filter};
         take_spatial(geometry, at.image, at);
-        sum += result < sums.taps ? tap_gradient_at(geometry, input, gradient, tap, at)
-                                  : widen(load_global(gradient + offset_of(geometry.output, at)));
+        sum += term_at(sums, input, gradient, result, tap, at);
       }
       total += sum;
     }

@@ -19,6 +19,14 @@ __device__ inline void tap_of(const Geometry& geometry, Index result, Index (&ta
   tap[0] = result;
 }
 
+/// What the output at `at` adds to a result, which is `tap` or the bias.
+template <class Index>
+__device__ inline Sum term_at(const PartialSums& sums, const Element* input, const Element* gradient, Index result,
+                              const Index (&tap)[3], const Position<Index>& at) {
+  if (result < sums.taps) return tap_gradient_at(sums.geometry, input, gradient, tap, at);
+  return widen(load_global(gradient + offset_of(sums.geometry.output, at)));
+}
+
 template <class Index>
 __device__ inline void store_total(const PartialSums& sums, const Gradients& to, Index filter, Index result,
                                    Sum total) {

@@ -4,6 +4,7 @@
 
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/banded/tiling.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -18,7 +19,7 @@ constexpr i64 most_rows = i64{1} << 30;
 
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry, const Gpu& gpu) {
   if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs compute capability 8.0"};
-  if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
+
   if (geometry.multiplier > largest_multiplier) return Refusal{Reason::multiplier, "needs multiplier <= 8"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   for (const Axis& axis : geometry.axes) {
@@ -64,8 +65,14 @@ Band band_of(const Axis& axis) {
 void move_batch_to(Geometry& geometry, int axis) {
   geometry.axes[axis] = {.input = geometry.images, .output = geometry.images};
   geometry.images = 1;
-  for (Strides* strides : {&geometry.input, &geometry.output})
+  for (Strides* strides : {&geometry.input, &geometry.output, &geometry.full_bias, &geometry.residual})
     strides->spatial[axis] = std::exchange(strides->image, 0);
+}
+
+double least_bytes(const Depthwise& problem) {
+  const i64 outputs =
+      element_count(problem.output.sizes) * (1 + int{has_full_bias(problem)} + int{problem.residual.has_value()});
+  return static_cast<double>(element_count(problem.input.sizes) + outputs) * size_of(problem.input.dtype);
 }
 
 Oriented oriented(const Depthwise& problem, const Request& request, bool transposed) {
@@ -73,19 +80,13 @@ Oriented oriented(const Depthwise& problem, const Request& request, bool transpo
       problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
   if (transposed) {
     std::swap(geometry.axes[1], geometry.axes[2]);
-    for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output})
+    for (Strides* strides :
+         {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual})
       std::swap(strides->spatial[1], strides->spatial[2]);
   }
   const std::size_t rank = problem.input.sizes.size() - 2;
   if (rank < 3) move_batch_to(geometry, rank == 2 ? 0 : 1);
 
-  const auto tensor = [&at = geometry](const Strides& strides, i64 Axis::* size, const View& view) {
-    const auto extent = [&](int axis) { return static_cast<int>(at.axes[axis].*size); };
-    const i64 offsets = view.alignment / 2 | strides.image;
-    return TiledTensor{.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
-                       .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
-                       .grain = static_cast<int>(offsets & -offsets)};
-  };
   const bool backward = problem.pass == Pass::grad_input;
   return {.problem = problem,
           .request = request,
@@ -93,16 +94,15 @@ Oriented oriented(const Depthwise& problem, const Request& request, bool transpo
           .pointers = pointers,
           .transposed = transposed,
           .volumes = rank == 3,
+          .bytes = least_bytes(problem),
           .slices = pace_of(geometry.axes[0]),
           .rows = pace_of(geometry.axes[1]),
           .band = band_of(geometry.axes[2]),
-          .input = tensor(geometry.input, &Axis::input, backward ? problem.output : problem.input),
-          .output = tensor(geometry.output, &Axis::output, backward ? problem.input : problem.output)};
+          .input = tiled_tensor(geometry, &Axis::input, geometry.input, backward ? problem.output : problem.input),
+          .output = tiled_tensor(geometry, &Axis::output, geometry.output, backward ? problem.input : problem.output)};
 }
 
-}  // namespace
-
-Verdict plan_banded(const Depthwise& problem, const Request& request) {
+Verdict plan(const Depthwise& problem, const Request& request) {
   const Geometry geometry = geometry_of(problem);
   if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
 
@@ -113,9 +113,21 @@ Verdict plan_banded(const Depthwise& problem, const Request& request) {
   if (geometry.axes[1].taps > geometry.axes[2].taps) offer(oriented(problem, request, true), shortlist);
 
   std::vector<Schedule> schedules = shortlist.take();
-  if (schedules.empty()) return Refusal{Reason::size, "needs more shared memory than the card has"};
+  if (schedules.empty()) return Refusal{Reason::size, "has no tile that fits this filter"};
   for (Schedule& schedule : schedules) schedule.fast = true;
   return schedules;
+}
+
+}  // namespace
+
+Verdict plan_banded(const Depthwise& problem, const Request& request) {
+  if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
+  return plan(problem, request);
+}
+
+Verdict plan_banded_split(const Depthwise& problem, const Request& request) {
+  if (problem.input.dtype != DType::float32) return Refusal{Reason::dtype, "needs float32"};
+  return plan(problem, request);
 }
 
 }  // namespace chanwise::depthwise

@@ -1,10 +1,12 @@
 // The schedules of filter.cu: the forward pass and the input gradient.
 #include <array>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "ops/depthwise/banded/filter_parameters.h"
 #include "ops/depthwise/banded/tiling.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -41,7 +43,8 @@ RowCost row_cost(const Oriented& problem, int blocks) {
       return sum;
     });
   };
-  constexpr std::array products_by_halves{0.0, 0.6, 1.0};  // a product of half the depth saves less than half the time
+  constexpr std::array products_by_halves{0.0, 2.0 / 3,
+                                          1.0};  // a product of half the depth saves less than half the time
   return {.chunks = mean_over_chunks([](int block, int) { return block == 0 ? 1 : 0; }),
           .products = mean_over_chunks([&](int, int halves) { return products_by_halves[halves]; }),
           .tap_loads = mean_over_chunks([](int, int halves) { return halves; })};
@@ -64,7 +67,17 @@ double mean_steps(const Oriented& problem, int band_rows) {
 class FilterPlanner {
  public:
   FilterPlanner(const Oriented& problem, Shortlist& shortlist, JobShape shape)
-      : problem_(problem), shortlist_(shortlist), shape_(shape), row_cost_(row_cost(problem, shape.blocks)) {}
+      : problem_(problem),
+        shortlist_(shortlist),
+        shape_(shape),
+        row_cost_(row_cost(problem, shape.blocks)),
+        planes_(problem.summands() * problem.slice_taps()) {
+    const Geometry& geometry = problem.geometry;
+    const Depthwise& given = problem.problem;
+    if (given.bias && has_full_bias(given))
+      full_bias_ = tiled_tensor(geometry, &Axis::output, geometry.full_bias, *given.bias);
+    if (given.residual) residual_ = tiled_tensor(geometry, &Axis::output, geometry.residual, *given.residual);
+  }
 
   // A tile is a whole number of jobs along each axis, and no more of them than a block has warps.
   void offer_tiles(int slice_bits) {
@@ -75,6 +88,9 @@ class FilterPlanner {
       return even_cuts(ceil_div(problem_.output.extent[axis], job[axis]), most);
     };
     const double steps = mean_steps(problem_, band_rows);
+    if (problem_.terms() > 1 && planes_ * row_cost_.chunks * steps > longest_float_sum) return;
+    all_jobs_ = static_cast<double>(problem_.geometry.images * phases);
+    for (int axis = 0; axis < tile_axes; ++axis) all_jobs_ *= ceil_div(problem_.output.extent[axis], job[axis]);
     for (const int across : cuts(column_axis, most_warps / phases)) {
       for (const int down : cuts(row_axis, most_warps / phases / across)) {
         for (const int deep : cuts(slice_axis, most_warps / phases / across / down)) {
@@ -94,84 +110,118 @@ class FilterPlanner {
     tile.output_pitches.channel = summands * tile.input_pitches.channel;
     const auto tap_rows = static_cast<int>(problem_.height().taps);
     const int row_words = words_in_row(problem_.band);
-    const int filter_walks = ceil_div(tap_rows, filter_walk);
     for (const int channels : problem_.channel_counts()) {
       tile.set_channels(channels);
       // The inner loop fetches its taps a step ahead, so one step of spare rows follows the last filter.
-      const int planes = channels * summands * problem_.slice_taps();
-      const i64 tile_offset =
-          round_up(zero_bytes + (i64{planes} * tap_rows + problem_.rows.tap_step()) * 4 * row_words, bank_bytes);
-      const i64 shared_bytes = tile_offset + i64{channels} * tile.output_pitches.channel;
+      const i64 filter_rows = i64{channels} * planes_ * problem_.input.parts * tap_rows + problem_.rows.tap_step();
+      const i64 first_tile = round_up(zero_bytes + filter_rows * 4 * row_words, bank_bytes);
+      const i64 tile_bytes = i64{channels} * tile.output_pitches.channel;
+      const i64 shared_bytes = first_tile + tile_bytes * (1 + int{full_bias_.has_value()} + int{residual_.has_value()});
       if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
-      const double filter_loads = planes * filter_walks * row_words / 32.0;
+      const double filter_loads = channels * planes_ * ceil_div(tap_rows, filter_walk) * row_words / 32.0;
+      const double blocks = 1.0 * tile.tiling.count[channel_axis].value * tile.tiling.tiles;
       for (const int teams : even_cuts(channels, most_warps / jobs)) {
         const int threads = 32 * teams * jobs;
         if (threads < 64 && teams < channels) continue;
-        TileCopy input = tile_copy(problem_.input, tile.input, tile.input_pitches, threads);
-        TileCopy output = tile_copy(problem_.output, tile.output, tile.output_pitches, threads);
-        input.layout.offset = output.layout.offset = static_cast<int>(tile_offset);
-        Grid grid{.blocks = 1.0 * tile.tiling.count[channel_axis].value * tile.tiling.tiles,
+        Grid grid{.blocks = blocks,
                   .threads = threads,
                   .shared_bytes = static_cast<int>(shared_bytes),
                   .resident_threads = shape_.resident_threads,
-                  .bytes = problem_.bytes(),
+                  .bytes = problem_.bytes,
                   .copying = {.shared_passes = 24 * filter_loads,
                               .instructions = 250.0 * threads / 32 + 130 * filter_loads,
                               .round_trips = 0.5 * std::ceil(32 * filter_loads / threads)},
-                  .computing = job_demand(tile, steps) * (jobs * channels),
-                  .busy_warps = 1.0 * jobs * channels / ceil_div(channels, teams)};
-        grid.copying += demand_of(input, tile.input, threads, Direction::load);
-        grid.copying += demand_of(output, tile.output, threads, Direction::store);
-        shortlist_.offer(grid, 0, [&] {
-          return schedule_of({.geometry = problem_.geometry,
-                              .tiling = tile.tiling,
-                              .input = input.layout,
-                              .output = output.layout,
-                              .column_jobs = Divisor::of(column_jobs),
-                              .jobs = Divisor::of(jobs),
-                              .teams = teams,
-                              .filter_walks = Divisor::of(filter_walks),
-                              .has_bias = problem_.problem.bias.has_value()},
-                             problem_.constants(input, output, shape_.resident_threads), grid);
-        });
+                  .computing = job_demand(tile, steps) * (all_jobs_ / blocks),
+                  .busy_warps = all_jobs_ / blocks / ceil_div(channels, teams)};
+        const Copies copies = copies_of(tile, static_cast<int>(first_tile), grid);
+        shortlist_.offer(grid, 0, [&] { return schedule_of(tile.tiling, copies, column_jobs, jobs, grid); });
       }
     }
   }
 
-  [[nodiscard]] Demand job_demand(const TilePair& tile, double steps) const {
-    const int planes = problem_.summands() * problem_.slice_taps();
-    const double passes = planes * row_cost_.chunks * std::min<double>(problem_.rows.stride, steps);
-    const double row_loads = planes * row_cost_.chunks * steps + passes * shape_.rows;
-    const double tap_loads = row_cost_.tap_loads * (planes * steps + passes / std::max(row_cost_.chunks, 1.0));
-    const double pairs = 2.0 * shape_.rows * shape_.blocks;
-    return {.matrix_products = planes * row_cost_.products * shape_.rows * steps,
-            .shared_passes =
-                4 * tile.input_pitches.conflicts * row_loads + tap_loads + pairs * tile.output_pitches.conflicts,
-            .instructions = 100 + 6 * pairs + 30 * passes + 8 * row_loads + tap_loads};
+  struct Copies {
+    TileCopy input;
+    TileCopy output;
+    TileCopy full_bias{};
+    TileCopy residual{};
+  };
+
+  // Lays the tiles out from `offset` on, and adds their copies to the grid's demands.
+  Copies copies_of(const TilePair& tile, int offset, Grid& grid) const {
+    const auto copy = [&](const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches,
+                          Direction direction) {
+      TileCopy result = tile_copy(tensor, size, pitches, grid.threads);
+      result.layout.offset = offset;
+      grid.copying += demand_of(result, size, grid.threads, direction);
+      return result;
+    };
+    const auto addend = [&](const TiledTensor& tensor) {
+      offset += tile.output[channel_axis] * tile.output_pitches.channel;
+      return copy(tensor, tile.output, tile.output_pitches, Direction::load);
+    };
+    Copies copies{.input = copy(problem_.input, tile.input, tile.input_pitches, Direction::load),
+                  .output = copy(problem_.output, tile.output, tile.output_pitches, Direction::store)};
+    if (full_bias_) copies.full_bias = addend(*full_bias_);
+    if (residual_) copies.residual = addend(*residual_);
+    return copies;
   }
 
-  [[nodiscard]] Schedule schedule_of(const BandedFilter& parameters, std::vector<Constant> constants,
+  [[nodiscard]] Demand job_demand(const TilePair& tile, double steps) const {
+    const int sweeps = planes_ * problem_.terms();
+    const double passes = sweeps * row_cost_.chunks * std::min<double>(problem_.rows.stride, steps);
+    const double row_loads = sweeps * row_cost_.chunks * steps + passes * shape_.rows;
+    const double tap_loads = row_cost_.tap_loads * (sweeps * steps + passes / std::max(row_cost_.chunks, 1.0));
+    const double stores = 2.0 * shape_.rows * shape_.blocks * problem_.input.parts;
+    return {.matrix_products = sweeps * row_cost_.products * shape_.rows * steps,
+            .shared_passes =
+                4 * tile.input_pitches.conflicts * row_loads + tap_loads + stores * tile.output_pitches.conflicts,
+            .instructions = 100 + 50 * sweeps + 7 * stores + 30 * passes + 8 * row_loads + tap_loads};
+  }
+
+  [[nodiscard]] Schedule schedule_of(const Tiling& tiling, const Copies& copies, int column_jobs, int jobs,
                                      const Grid& grid) const {
-    constants.insert(constants.end(), {{"JOB_ROWS", shape_.rows},
+    const BandedFilter parameters{
+        .geometry = problem_.geometry,
+        .tiling = tiling,
+        .input = copies.input.layout,
+        .output = copies.output.layout,
+        .full_bias = copies.full_bias.layout,
+        .residual = copies.residual.layout,
+        .column_jobs = Divisor::of(column_jobs),
+        .jobs = Divisor::of(jobs),
+        .teams = grid.threads / 32 / jobs,
+        .filter_walks = Divisor::of(ceil_div(static_cast<int>(problem_.height().taps), filter_walk)),
+        .has_bias = problem_.problem.bias.has_value()};
+    std::vector<Constant> constants = problem_.constants(copies.input, copies.output, shape_.resident_threads);
+    constants.insert(constants.end(), {{"BIAS_INNERMOST", copies.full_bias.innermost},
+                                       {"BIAS_GRAIN", copies.full_bias.grain},
+                                       {"RESIDUAL_INNERMOST", copies.residual.innermost},
+                                       {"RESIDUAL_GRAIN", copies.residual.grain},
+                                       {"JOB_ROWS", shape_.rows},
                                        {"JOB_BLOCKS", shape_.blocks},
                                        {"FIRST_DIAGONAL", problem_.band.first},
                                        {"LAST_DIAGONAL", problem_.band.last}});
-    return {
-        .label = problem_.label(parameters.tiling, grid.threads / 32) + " job=" + join({shape_.rows, shape_.blocks}),
-        .launches = {{.kernel = {.file = "ops/depthwise/banded/filter.cu",
-                                 .entry = "banded_filter",
-                                 .constants = std::move(constants)},
-                      .blocks = static_cast<u32>(grid.blocks),
-                      .threads = grid.threads,
-                      .shared_bytes = grid.shared_bytes,
-                      .parameters = bytes_of(parameters),
-                      .pointers = problem_.pointers}}};
+    Launch launch{.kernel = {.file = "ops/depthwise/banded/filter.cu",
+                             .entry = "banded_filter",
+                             .constants = std::move(constants)},
+                  .blocks = static_cast<u32>(grid.blocks),
+                  .threads = grid.threads,
+                  .shared_bytes = grid.shared_bytes,
+                  .parameters = bytes_of(parameters),
+                  .pointers = problem_.pointers};
+    add_epilogue(problem_.problem, launch);
+    return {.label = problem_.label(tiling, grid.threads / 32) + " job=" + join({shape_.rows, shape_.blocks}),
+            .launches = {std::move(launch)}};
   }
 
   const Oriented& problem_;
   Shortlist& shortlist_;
   JobShape shape_;
   RowCost row_cost_;
+  int planes_;  // of the filter, for one channel
+  std::optional<TiledTensor> full_bias_;
+  std::optional<TiledTensor> residual_;
+  double all_jobs_ = 0;  // for the slice_bits at hand
 };
 
 }  // namespace

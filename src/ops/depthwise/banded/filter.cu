@@ -1,15 +1,16 @@
-// output[n, c, i, j] = bias[c] + sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s], summed in
-// float. One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a
-// product for the tensor cores. With a spread in place of a stride, this is also the input gradient. In a volume the
-// taps along the slices are an outer loop.
+// output[n, c, i, j] = epilogue(sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s]), in float.
+// One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a product
+// for the tensor cores. With a spread in place of a stride, this is also the input gradient. In a volume the taps along
+// the slices are an outer loop.
 //
 // Tiles:  block = a few channels of a box of slices, rows and columns;
 //         warp  = a job: 16 pieces of JOB_ROWS rows by JOB_BLOCKS blocks of 8 columns, summed in registers.
 //         Each input row that is loaded serves all JOB_ROWS rows. Blocks outside the band, and rows and chunks outside
 //         the image, are skipped.
-// Limits: 16-bit elements. With a multiplier, a tile has one channel.
+// Limits: 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/filter_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
+#include "ops/depthwise/epilogue.cuh"
 
 namespace chanwise::depthwise {
 
@@ -20,8 +21,8 @@ static_assert(JOB_BLOCKS % COLUMN_SPREAD == 0, "a job's input must start at a wh
 using Sums = float[JOB_ROWS][JOB_BLOCKS][4];
 
 // The filters follow the zeros in shared memory, as SLICE_TAPS planes for each channel of the input's tile.
-__device__ inline int filter_offset(const Geometry& geometry, int plane, int row, int word) {
-  return zero_bytes + 4 * ((plane * static_cast<int>(geometry.axes[1].taps) + row) * row_words + word);
+__device__ inline int filter_offset(const Geometry& geometry, int part, int plane, int row, int word) {
+  return zero_bytes + 4 * (((plane * parts + part) * static_cast<int>(geometry.axes[1].taps) + row) * row_words + word);
 }
 
 __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, const Element* weight) {
@@ -36,7 +37,7 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
     const Position<u32> start{0,
                               static_cast<u32>(tile.output.first[channel_axis] * SUMMANDS + plane / SLICE_TAPS),
                               {static_cast<u32>(plane % SLICE_TAPS), static_cast<u32>(first_row), 0}};
-    u32 pairs[filter_walk] = {};
+    Packet<2 * parts> pairs[filter_walk] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 position = word - word_of(band, 0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
@@ -46,12 +47,18 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
           weight + geometry.first_tap + offset_of(geometry.weight, start) + column * geometry.weight.spatial[2];
 #pragma unroll
       for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
-        pairs[row] |= u32{load_global_if<1>(row < rows_present, tap).only} << 16 * half;
+        const Packet<parts> bits = load_global_if<parts>(row < rows_present, tap);
+#pragma unroll
+        for (int i = 0; i < parts; ++i) pairs[row].put(half * parts + i, bits.get(i));
       }
     }
 #pragma unroll
     for (int row = 0; row < filter_walk; ++row) {
-      store_shared_if<2>(row < rows_left, filter_offset(geometry, plane, first_row + row, word), {pairs[row]});
+      Packet<2> split[parts];
+      Split<Element>::split(pairs[row], split);
+#pragma unroll
+      for (int part = 0; part < parts; ++part)
+        store_shared_if(row < rows_left, filter_offset(geometry, part, plane, first_row + row, word), split[part]);
     }
   }
 }
@@ -103,10 +110,10 @@ class ChunkProduct {
     for (int row = 0; row < JOB_ROWS; ++row) {
       auto& inputs = window_[(turn + row) % JOB_ROWS];
       if constexpr (in_band<Block, 0> && in_band<Block, 1>) {
-        multiply_16<Element>(sums[row][Block], inputs, taps_[Block][0], taps_[Block][1]);
+        multiply_16<Part>(sums[row][Block], inputs, taps_[Block][0], taps_[Block][1]);
       } else if constexpr (in_band<Block, 0> || in_band<Block, 1>) {
         constexpr int half = in_band<Block, 1>;
-        multiply_8<Element>(sums[row][Block], inputs[2 * half], inputs[2 * half + 1], taps_[Block][half]);
+        multiply_8<Part>(sums[row][Block], inputs[2 * half], inputs[2 * half + 1], taps_[Block][half]);
       }
       if (Block + 1 == JOB_BLOCKS && row == 0) load_matrices<false>(inputs, cursor_.next());
     }
@@ -155,30 +162,33 @@ class Job {
   }
 
   __device__ void multiply(Sums& sums, int channel) const {
+    constexpr int planes = SUMMANDS * SLICE_TAPS;
     const Axis& height = p_.geometry.axes[1];
     const int piece = lane_index() % pieces;
     const int word = word_of(band, 0, lane_index() % 4 * 2, lane_index() / 4);
     const int top = (tile_.output.first[row_axis] + group_.first_row) * ROW_STRIDE - static_cast<int>(height.pad);
 #pragma unroll 1
-    for (int pass = 0; pass < SUMMANDS * SLICE_TAPS * tap_step; ++pass) {
+    for (int pass = 0; pass < terms * planes * tap_step; ++pass) {
       const int phase = pass % tap_step;
-      const int plane = pass / tap_step;
+      const int plane = pass / tap_step % planes;
+      const int term = pass / tap_step / planes;
       if ((top + phase * ROW_DILATION) % ROW_SPREAD != 0) continue;
       const int row = (top + phase * ROW_DILATION) / ROW_SPREAD - tile_.input.first[row_axis];
       const Interval steps = tile_.steps_inside(row, group_.rows_in(tile_.output),
                                                 ceil_div(static_cast<int>(height.taps) - phase, tap_step));
       if (steps.size <= 0) continue;
-      const RowCursor<input_step> cursor(p_.input, tile_.input, channel * SUMMANDS + plane / SLICE_TAPS,
+      const RowCursor<input_step> cursor(p_.input, tile_.input, left_part<Element>(term),
+                                         channel * SUMMANDS + plane / SLICE_TAPS,
                                          tile_.input_slice(p_.geometry, group_.slice_of(piece), plane % SLICE_TAPS),
                                          row + (steps.first + group_.steps_to(piece)) * input_step);
-      const int filter =
-          filter_offset(p_.geometry, channel * SUMMANDS * SLICE_TAPS + plane, phase + steps.first * tap_step, word);
+      const int filter = filter_offset(p_.geometry, right_part<Element>(term), channel * planes + plane,
+                                       phase + steps.first * tap_step, word);
       add_chunks(sums, tile_.input, tile_.input_block(first_column_), cursor, filter, steps.size);
     }
   }
 
-  // Rounds the sums into the output's tile. Returns whether they are finite.
-  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel) const {
+  // Puts the results in the output's tile. Returns whether the sums are finite.
+  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel, float bias) const {
     const int* size = tile_.output.size;
     float probe = 0;
 #pragma unroll
@@ -195,8 +205,7 @@ class Job {
         for (int block = 0; block < JOB_BLOCKS; ++block) {
           const float* pair = &sums[row][block][2 * half];
           probe += pair[0];  // an input that is not finite spoils all of a block's row, so one in two is enough
-          store_shared_if<2>(block * block_columns < columns_left, offset + block * block_bytes,
-                             {narrow_pair<Element>(pair[0], pair[1])});
+          keep_pair(block * block_columns < columns_left, offset + block * block_bytes, pair, bias);
         }
       }
     }
@@ -204,6 +213,36 @@ class Job {
   }
 
  private:
+  __device__ void keep_pair(bool wanted, int offset, const float* pair, float bias) const {
+    float biases[2] = {bias, bias};
+    float residuals[2] = {};
+    if constexpr (FULL_BIAS) read_pair(p_.full_bias, wanted, offset, biases);
+    if constexpr (RESIDUAL) read_pair(p_.residual, wanted, offset, residuals);
+    float results[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // A NaN must stay in sight of `repair`, and only a derivative can hide one.
+      results[i] =
+          DERIVATIVE && pair[i] != pair[i] ? pair[i] : finish(p_.geometry.scales, pair[i], biases[i], residuals[i]);
+    }
+    Packet<2> fields[parts];
+    Split<Element>::to_fields(results[0], results[1], fields);
+#pragma unroll
+    for (int part = 0; part < parts; ++part)
+      store_shared_if(wanted, offset + part * p_.output.part_pitch, fields[part]);
+  }
+
+  // Reads a tile that is laid out like the output's, at the place that is `offset` in that one.
+  __device__ void read_pair(const TileLayout& layout, bool wanted, int offset, float (&values)[2]) const {
+    Packet<2> fields[parts];
+#pragma unroll
+    for (int part = 0; part < parts; ++part)
+      fields[part] = load_shared_if<2>(wanted, offset - p_.output.offset + layout.offset + part * layout.part_pitch);
+    const auto elements = Split<Element>::from_fields(fields);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) values[i] = Split<Element>::value_at(elements, i);
+  }
+
   const BandedFilter& p_;
   const Tile& tile_;
   int first_column_;
@@ -216,13 +255,9 @@ __device__ inline Tile tile_of_block(const BandedFilter& p) {
   return {p.geometry, p.tiling, channel_group, index};
 }
 
-__device__ inline float bias_of(const BandedFilter& p, const Element* bias, int channel) {
-  return p.has_bias ? widen(load_global(bias + channel * p.geometry.bias_stride)) : 0;
-}
-
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
 __device__ __noinline__ void repair(const BandedFilter& p, const Element* input, const Element* weight,
-                                    const Element* bias) {
+                                    const Element* bias, const Element* residual) {
   const Tile tile = tile_of_block(p);
   const int* size = tile.output.size;
 #pragma unroll 1
@@ -232,18 +267,29 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
     const int row = take_from(slice, size[row_axis]);
     const int channel = take_from(slice, size[channel_axis]);
     const int offset = tile_offset(p.output, channel, slice, row, column);
-    if (is_finite(widen(load_shared<Element>(offset)))) continue;
+    if (is_finite(widen(load_shared<Part>(offset)))) continue;
     const Position<int> at = tile.position(channel, slice, row, column);
-    store_shared(offset, narrow<Element>(filter_at(p.geometry, input, weight, at) + bias_of(p, bias, at.channel)));
+    const float result = finish_at(p.geometry, filter_at(p.geometry, input, weight, at), bias, residual, at);
+    Packet<2> fields[parts];
+    Split<Element>::to_fields(result, 0, fields);
+#pragma unroll
+    for (int part = 0; part < parts; ++part) store_shared(offset + part * p.output.part_pitch, fields[part].get(0));
   }
   sync_block();
 }
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Element* output,
-                  const Element* bias) {
+                  const Element* bias, const Element* residual) {
+  const Geometry& geometry = p.geometry;
   const Tile tile = tile_of_block(p);
-  load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * p.geometry.input.image);
+  load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
+  if constexpr (FULL_BIAS)
+    load_tile<BIAS_INNERMOST, BIAS_GRAIN, true>(p.full_bias, tile.output,
+                                                bias + tile.volume * geometry.full_bias.image);
+  if constexpr (RESIDUAL)
+    load_tile<RESIDUAL_INNERMOST, RESIDUAL_GRAIN, true>(p.residual, tile.output,
+                                                        residual + tile.volume * geometry.residual.image);
   load_filters(p, tile, weight);
   store_zeros(zero_bytes);
   int team = warp_index();
@@ -256,16 +302,15 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
   for (int channel = team; channel - team < channels; channel += p.teams) {
     const bool exists = job.exists() && channel < channels;
-    const float start = exists ? bias_of(p, bias, tile.output.first[channel_axis] + channel) : 0;
-    Sums sums;
-#pragma unroll
-    for (int i = 0; i < JOB_ROWS * JOB_BLOCKS * 4; ++i) sums[i / 4 / JOB_BLOCKS][i / 4 % JOB_BLOCKS][i % 4] = start;
+    const Element* own_bias = bias + (tile.output.first[channel_axis] + channel) * geometry.bias_stride;
+    const float shift = !FULL_BIAS && p.has_bias && exists ? widen(load_global(own_bias)) : 0;
+    Sums sums = {};
     if (exists) job.multiply(sums, channel);
     sync_block();  // the team is done with its channel's input
-    if (exists) finite &= job.keep(sums, channel);
+    if (exists) finite &= job.keep(sums, channel, shift);
   }
-  if (sync_block_any(!finite)) repair(p, input, weight, bias);
-  store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * p.geometry.output.image);
+  if (sync_block_any(!finite)) repair(p, input, weight, p.has_bias ? bias : nullptr, residual);
+  store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * geometry.output.image);
 }
 
 }  // namespace chanwise::depthwise

@@ -28,6 +28,8 @@ struct BandedFilter {
   Tiling tiling;
   TileLayout input;
   TileLayout output;     // a channel's results overwrite its input
+  TileLayout full_bias;  // these two have the output's pitches
+  TileLayout residual;
   Divisor column_jobs;   // across a tile
   Divisor jobs;          // per channel of a tile; each has its warp
   int teams = 1;         // channels that are worked on at once

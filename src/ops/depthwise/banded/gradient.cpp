@@ -47,7 +47,7 @@ class GradientPlanner {
       // With few slices the strips share the banks, and only an odd distance spreads them over all.
       for (int strip_rows = rows; strip_rows <= (slice_bits < 3 ? rows | 1 : rows); ++strip_rows) {
         const int band = strip_rows * strips * phases;
-        const double steps = mean_steps(strips, strip_rows);
+        const double steps = std::max(mean_steps(strips, strip_rows), 1.0);
         for (const int across : even_cuts(blocks, 32)) {
           if (across < std::min(blocks, 3)) continue;
           for (const int down : even_cuts(ceil_div(extent[row_axis], band), 4)) {
@@ -92,9 +92,15 @@ class GradientPlanner {
 
   void offer_jobs(TilePair tile, int strip_rows, int groups, double steps) {
     const int slots = static_cast<int>(sums_.taps) + tap_groups_;
+    // The share of the tiles' columns that lie in the image.
+    const double fill = 1.0 * round_up(tile.tiling.extent[column_axis], block_columns) /
+                        (tile.tiling.count[column_axis].value * round_up(tile.output[column_axis], block_columns));
     for (const int channels : problem_.channel_counts()) {
       tile.set_channels(channels);
       for (const int splits : even_cuts(groups, 4)) {
+        const int sum_length =
+            ceil_div(groups, splits) * ceil_div(tile.output[column_axis], block_columns) * strip_rows;
+        if (problem_.terms() > 1 && sum_length > longest_float_sum) continue;
         const int jobs = channels * problem_.slice_taps() * splits * tap_groups_;
         for (const int warps : even_cuts(jobs, std::min(most_warps, shape_.resident_threads() / 32))) {
           if (warps < 3 && warps < jobs) continue;
@@ -110,10 +116,10 @@ class GradientPlanner {
           Grid one_tile{.threads = 32 * warps,
                         .shared_bytes = static_cast<int>(shared_bytes),
                         .resident_threads = shape_.resident_threads(),
-                        .bytes = problem_.bytes(),
+                        .bytes = problem_.bytes,
                         .copying = {.instructions = 150.0 * warps},
-                        .computing = job_demand(tile, 1.0 * groups / splits, steps) * jobs,
-                        .busy_warps = 1.0 * jobs / ceil_div(jobs, warps)};
+                        .computing = job_demand(tile, problem_.terms() * fill * groups / splits, steps) * jobs,
+                        .busy_warps = fill * steps / strip_rows * jobs / ceil_div(jobs, warps)};
           one_tile.copying += demand_of(input, tile.input, 32 * warps, Direction::load);
           one_tile.copying += demand_of(gradient, tile.output, 32 * warps, Direction::load);
           offer_runs(tile.tiling, splits, one_tile, [&](int run, const Grid& grid) {

@@ -6,7 +6,7 @@
 // Tiles:  block = a few channels of a run of tiles, whose totals it keeps in shared memory;
 //         warp  = a job: 2 * JOB_PAIRS filter rows of one channel over some of the tile's groups, JOB_DIAGONALS at a
 //         time. Each row that is loaded serves all the pairs. A total has one owner, so the order of its sum is fixed.
-// Limits: 16-bit elements. With a multiplier, a tile has one channel.
+// Limits: 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/gradient_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
 #include "ops/depthwise/partial_sums.cuh"
@@ -43,8 +43,8 @@ __device__ inline void multiply_blocks(Products& products, RowCursor<input_step>
         keep_branch();
 #pragma unroll
         for (int pair = 0; pair < JOB_PAIRS; ++pair) {
-          multiply_16<Element>(products[pair][block], window[(turn + pair) % JOB_PAIRS], gradients[block][0],
-                               gradients[block][1]);
+          multiply_16<Part>(products[pair][block], window[(turn + pair) % JOB_PAIRS], gradients[block][0],
+                            gradients[block][1]);
         }
         load_matrices<true>(gradients[block], next_row + block * block_bytes);
       }
@@ -103,14 +103,17 @@ class Job {
       // One block of the input meets the gradient's on every COLUMN_STRIDE-th diagonal.
       const int highest = p_.last_diagonal - set % COLUMN_STRIDE - set / COLUMN_STRIDE * COLUMN_STRIDE * JOB_DIAGONALS;
       Products products = {};
-      if (multiply(products, highest)) keep(products, highest, scratch);
+      bool met = false;
+#pragma unroll 1
+      for (int term = 0; term < terms; ++term) met = multiply(products, highest, term);
+      if (met) keep(products, highest, scratch);
     }
   }
 
   // The sum of the gradient is its product with ones. The tap groups take turns at its rows.
   __device__ void add_bias() const {
     if (slice_tap_ != 0) return;
-    const u32 one = narrow_pair<Element>(1, 1);
+    const u32 one = narrow_pair<Part>(1, 1);
     const u32 ones[4] = {one, one, one, one};
     float sums[4] = {};
 #pragma unroll 1
@@ -119,10 +122,10 @@ class Job {
 #pragma unroll 1
       for (int step = tap_group_; step < p_.strip_rows; step += p_.tap_groups.value) {
 #pragma unroll 1
-        for (int block = 0; has_block(tile_.output, block); ++block) {
+        for (int block = 0; has_block(tile_.output, block / parts); ++block) {
           u32 gradients[2];
-          load_matrices<true>(gradients, gradient_cursor(group, step).moved(block, true).next());
-          multiply_16<Element>(sums, ones, gradients[0], gradients[1]);
+          load_matrices<true>(gradients, gradient_cursor(block % parts, group, step).moved(block / parts, true).next());
+          multiply_16<Part>(sums, ones, gradients[0], gradients[1]);
         }
       }
     }
@@ -138,14 +141,14 @@ class Job {
     return tap_group_ % tap_step + tap_group_ / tap_step * 2 * JOB_PAIRS * tap_step;
   }
 
-  [[nodiscard]] __device__ RowCursor<output_step> gradient_cursor(const Group& group, int step) const {
+  [[nodiscard]] __device__ RowCursor<output_step> gradient_cursor(int part, const Group& group, int step) const {
     const int piece = lane_index() % pieces;
-    return {p_.gradient, tile_.output, channel_, group.slice_of(piece),
-            group.first_row + (group.steps_to(piece) + step) * output_step};
+    return {p_.gradient, tile_.output,          part,
+            channel_,    group.slice_of(piece), group.first_row + (group.steps_to(piece) + step) * output_step};
   }
 
   // Multiplies the blocks that meet on the diagonals from `highest` down. Returns whether there were any.
-  __device__ bool multiply(Products& products, int highest) const {
+  __device__ bool multiply(Products& products, int highest, int term) const {
     const Geometry& geometry = p_.sums.geometry;
     const int piece = lane_index() % 8 + lane_index() / 16 * 8;
     const int blocks = ceil_div(tile_.output.size[column_axis], block_columns);
@@ -167,9 +170,10 @@ class Job {
       if (steps.size <= 0) continue;
       met = true;
       const RowCursor<input_step> input(
-          p_.input, tile_.input, channel_, tile_.input_slice(geometry, group.slice_of(piece), slice_tap_),
+          p_.input, tile_.input, left_part<Element>(term), channel_,
+          tile_.input_slice(geometry, group.slice_of(piece), slice_tap_),
           row + (steps.first + group.steps_to(piece) + lane_index() / 8 % 2 * JOB_PAIRS) * input_step);
-      const RowCursor<output_step> gradient = gradient_cursor(group, steps.first);
+      const RowCursor<output_step> gradient = gradient_cursor(right_part<Element>(term), group, steps.first);
 #pragma unroll 1
       for (int block = begin; block < end; ++block) {
         const u32 wanted = (1U << lesser(blocks - block, in_band)) - (1U << greater(-block, 0));
@@ -250,8 +254,8 @@ __device__ __noinline__ float repaired(const BandedGradient& p, const Element* i
       float sum = 0;
 #pragma unroll 1
       for (int column = 0; column < size[column_axis]; ++column) {
-        sum += tap_gradient_at(geometry, input, gradient, tap,
-                               tile.position(channel, line / size[row_axis], line % size[row_axis], column));
+        const Position<int> at = tile.position(channel, line / size[row_axis], line % size[row_axis], column);
+        sum += term_at(p.sums, input, gradient, result, tap, at);
       }
       total += sum;
     }
@@ -299,7 +303,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
       for (int split = 0; split < p.splits.value; ++split)
         total += load_shared<float>(total_offset(p, channel, split, slot));
     }
-    if (result < taps && !is_finite(total)) total = repaired(p, input, gradient, channel, result);
+    if (!is_finite(total)) total = repaired(p, input, gradient, channel, result);
     store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);
   }
 }

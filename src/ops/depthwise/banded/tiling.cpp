@@ -22,8 +22,13 @@ int largest_read(const Axis& axis, Pace pace, int tile, int unit) {
 
 }  // namespace
 
-double Oriented::bytes() const {
-  return 2.0 * static_cast<double>(element_count(problem.input.sizes) + element_count(problem.output.sizes));
+TiledTensor tiled_tensor(const Geometry& geometry, i64 Axis::* size, const Strides& strides, const View& view) {
+  const auto extent = [&](int axis) { return static_cast<int>(geometry.axes[axis].*size); };
+  const i64 offsets = view.alignment / size_of(view.dtype) | strides.image;
+  return {.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
+          .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
+          .parts = size_of(view.dtype) / 2,
+          .grain = static_cast<int>(offsets & -offsets)};
 }
 
 std::vector<int> Oriented::channel_counts() const {

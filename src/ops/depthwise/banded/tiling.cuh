@@ -7,6 +7,10 @@
 
 namespace chanwise::depthwise {
 
+using Part = Split<Element>::Part;
+inline constexpr int parts = Split<Element>::parts;
+inline constexpr int terms = Split<Element>::terms;
+
 inline constexpr Pace slices{SLICE_STRIDE, SLICE_DILATION, SLICE_SPREAD};
 inline constexpr Pace rows{ROW_STRIDE, ROW_DILATION, ROW_SPREAD};
 inline constexpr Pace columns{COLUMN_STRIDE, COLUMN_DILATION, COLUMN_SPREAD};

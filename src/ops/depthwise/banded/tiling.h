@@ -15,6 +15,13 @@ namespace chanwise::depthwise {
 
 inline constexpr int most_warps = 16;
 
+/// Tensor cores truncate as they add, which loses about 2^-25 of a sum for each product. A float's sum may therefore
+/// take this many of its leading terms, and keep the accuracy of the split.
+inline constexpr int longest_float_sum = 400;
+
+/// An operand with these sizes along the three axes.
+TiledTensor tiled_tensor(const Geometry& geometry, i64 Axis::* size, const Strides& strides, const View& view);
+
 /// A problem as the kernels see it. Its three axes are slices, rows and columns, and the band lies along the columns.
 /// Unless it has `volumes`, the batch takes the place of an axis that the problem lacks.
 struct Oriented {
@@ -24,17 +31,19 @@ struct Oriented {
   std::vector<Slot> pointers;  // of the forward pass or the input gradient
   bool transposed;
   bool volumes;
+  double bytes;  // that must cross device memory
   Pace slices;
   Pace rows;
   Band band;
   TiledTensor input;
   TiledTensor output;
 
+  /// The products of parts that make up one of elements.
+  [[nodiscard]] int terms() const { return input.parts == 1 ? 1 : 3; }
   [[nodiscard]] const Axis& height() const { return geometry.axes[1]; }
   [[nodiscard]] const Axis& width() const { return geometry.axes[2]; }
   [[nodiscard]] int slice_taps() const { return static_cast<int>(geometry.axes[0].taps); }
   [[nodiscard]] int summands() const { return static_cast<int>(geometry.summands); }
-  [[nodiscard]] double bytes() const;
 
   /// The channel counts worth trying for a tile.
   [[nodiscard]] std::vector<int> channel_counts() const;

@@ -41,6 +41,9 @@ inline int first_lane(int value, emulator::Site site = emulator::here()) {
 
 // Numbers.
 
+inline float float_of_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 bits_of_float(float value) { return __builtin_bit_cast(u32, value); }
+
 inline double widen(double value) { return value; }
 inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
