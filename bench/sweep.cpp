@@ -14,24 +14,18 @@
 #include <thread>
 #include <vector>
 
-#include "core/float16.h"
-#include "ops/depthwise/problem.h"
 #include "plan/choice.h"
+#include "plan/timing.h"
 #include "runtime/cuda/runtime.h"
-#include "runtime/cuda/tools.h"
 
 namespace chanwise {
 namespace {
 
-struct Trial {
-  std::size_t rank;
-  Schedule schedule;
-};
-
 struct Subject {
   Problem problem;
   std::string algorithm;
-  std::vector<Trial> trials;
+  std::vector<std::size_t> ranks;
+  std::vector<Schedule> schedules;  // of those ranks
 };
 
 // Chooses the trials and compiles their kernels.
@@ -47,53 +41,19 @@ void prepare(Subject& subject, std::size_t best, std::size_t others) {
   }
   subject.algorithm = offer.algorithm;
   for (const std::size_t rank : ranks) {
-    subject.trials.push_back({.rank = rank, .schedule = schedules[rank]});
+    subject.ranks.push_back(rank);
+    subject.schedules.push_back(schedules[rank]);
     const cuda::Program warmed(0, schedules[rank].launches);
   }
 }
 
-// Random 16-bit numbers, from which successive calls take fresh operands so that they do not find them in the cache.
-class Arena {
- public:
-  Arena() : memory_(0, bytes) {
-    std::vector<std::uint16_t> values(bytes / 2);
-    std::mt19937 random(1);
-    constexpr int period = 1000003;
-    const auto pattern = values.begin() + period;
-    std::generate(values.begin(), pattern,
-                  [&] { return Float16Format::encode(std::normal_distribution()(random) / 2); });
-    for (auto value = pattern; value != values.end(); ++value) *value = *(value - period);
-    memory_.upload(values.data());
-  }
-
-  void* take(const View& view) {
-    const std::size_t size = ((extent_of(view).highest + 1) * size_of(view.dtype) + 511) / 512 * 512;
-    if (used_ + size > bytes) used_ = 0;
-    used_ += size;
-    return static_cast<std::byte*>(memory_.data()) + used_ - size;
-  }
-
- private:
-  static constexpr std::size_t bytes = std::size_t{1} << 30;
-  cuda::Memory memory_;
-  std::size_t used_ = 0;
-};
-
-void measure(const Subject& subject, Arena& read, Arena& written) {
-  const auto roles = std::visit([](const auto& operation) { return operands_of(operation); }, subject.problem);
+void measure(const Subject& subject) {
   const std::string line = to_string(subject.problem);
-  const cuda::Memory workspace(0, std::size_t{16} << 20);
-  for (const auto& [rank, schedule] : subject.trials) {
-    const cuda::Program program(0, schedule.launches);
-    const int calls = std::clamp(static_cast<int>(400 / subject.trials.front().schedule.estimate_us), 1, 8);
-    const double time = cuda::time_us(0, calls, [&](int /*call*/, void* stream) {
-      Operands operands{};
-      std::ranges::transform(roles, operands.begin(),
-                             [&](const Operand& role) { return (role.written ? written : read).take(*role.view); });
-      program.run(operands, workspace.data(), stream);
-    });
-    std::cout << line << '\t' << subject.algorithm << '\t' << rank << '\t' << schedule.estimate_us << '\t' << time
-              << '\t' << schedule.label << '\n';
+  const std::vector<double> times = time_schedules(0, subject.problem, subject.schedules);
+  for (std::size_t trial = 0; trial < times.size(); ++trial) {
+    const Schedule& schedule = subject.schedules[trial];
+    std::cout << line << '\t' << subject.algorithm << '\t' << subject.ranks[trial] << '\t' << schedule.estimate_us
+              << '\t' << times[trial] << '\t' << schedule.label << '\n';
   }
   std::cout.flush();
 }
@@ -111,9 +71,7 @@ void sweep(std::size_t best, std::size_t others) {
       });
     }
   }
-  Arena read;
-  Arena written;
-  for (const Subject& subject : subjects) measure(subject, read, written);
+  for (const Subject& subject : subjects) measure(subject);
 }
 
 }  // namespace

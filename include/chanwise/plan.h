@@ -29,7 +29,7 @@ Problem parse_problem(std::string_view line);
 
 /// What a caller asks of the algorithm. Every algorithm gives the same bits on every run.
 struct Options {
-  /// The name of the algorithm to use. If empty, the one with the lowest estimate is chosen.
+  /// The name of the algorithm to use. If empty, the tuning file decides, or else the lowest estimate.
   std::string algorithm;
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
   /// An image's result must be the same bits whatever else is in the batch.

@@ -19,6 +19,18 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
+std::vector<std::string_view> lines_of(std::string_view text) {
+  constexpr std::string_view mark = "\xEF\xBB\xBF";
+  constexpr std::string_view blanks = " \t\r";
+  if (text.starts_with(mark)) text.remove_prefix(mark.size());
+  std::vector<std::string_view> lines = split(text, '\n');
+  for (std::string_view& line : lines) {
+    line = line.substr(0, line.find_last_not_of(blanks) + 1);
+    line.remove_prefix(std::min(line.find_first_not_of(blanks), line.size()));
+  }
+  return lines;
+}
+
 void Word::fail(std::string_view cause) const {
   throw InvalidArgument("'" + key + "=" + value + "': " + std::string(cause));
 }

@@ -76,4 +76,7 @@ std::string real_text(double number);
 
 std::vector<std::string_view> split(std::string_view text, char separator);
 
+/// Without a byte-order mark and without white space at their ends. There is always at least one.
+std::vector<std::string_view> lines_of(std::string_view text);
+
 }  // namespace chanwise

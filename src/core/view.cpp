@@ -9,9 +9,7 @@
 #include "core/checked.h"
 
 namespace chanwise {
-namespace {
 
-// Whether each axis steps past everything that the axes of smaller stride reach.
 bool has_distinct_elements(const View& view) {
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;
   for (std::size_t axis = 0; axis < view.sizes.size(); ++axis) {
@@ -25,8 +23,6 @@ bool has_distinct_elements(const View& view) {
   }
   return true;
 }
-
-}  // namespace
 
 int size_of(DType dtype) {
   switch (dtype) {

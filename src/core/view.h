@@ -29,6 +29,9 @@ struct Extent {
 };
 Extent extent_of(const View& view);
 
+/// Whether a valid, non-empty view can be written: each axis steps past all that the axes of smaller stride reach.
+bool has_distinct_elements(const View& view);
+
 void validate(const Operand& operand);
 
 /// "8x96x56x56" for 'x'.

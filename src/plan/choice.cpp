@@ -46,9 +46,23 @@ std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Opti
   return offers;
 }
 
-Choice choose(const Problem& problem, const Gpu* gpu, const Options& options) {
+std::vector<Offer> ranked_offers(const Problem& problem, const Gpu* gpu, const Options& options,
+                                 const std::optional<Winner>& winner) {
+  if (!winner) return offers_for(problem, gpu, options);
+  std::vector<Offer> offers = offers_for(problem, gpu, options, tunable_schedules);
+  const auto offer = std::ranges::find(offers, winner->algorithm, &Offer::algorithm);
+  auto* schedules = offer == offers.end() ? nullptr : std::get_if<std::vector<Schedule>>(&offer->verdict);
+  if (schedules == nullptr) return offers;
+  const auto schedule = std::ranges::find(*schedules, winner->label, &Schedule::label);
+  if (schedule == schedules->end()) return offers;
+  std::rotate(schedules->begin(), schedule, schedule + 1);
+  std::rotate(offers.begin(), offer, offer + 1);
+  return offers;
+}
+
+Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, const std::optional<Winner>& winner) {
   std::string reasons;
-  for (Offer& offer : offers_for(problem, gpu, options)) {
+  for (Offer& offer : ranked_offers(problem, gpu, options, winner)) {
     if (auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict)) {
       return {.algorithm = offer.algorithm, .schedule = std::move(schedules->front())};
     }

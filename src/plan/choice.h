@@ -1,11 +1,13 @@
-// Choosing an algorithm: a pure function of the problem, the caller's options and a description of the card.
+// Choosing an algorithm: a pure function of the problem, the caller's options, the card and what tuning found.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "chanwise/plan.h"
 #include "ops/algorithm.h"
+#include "plan/tuning_file.h"
 
 namespace chanwise {
 
@@ -19,12 +21,22 @@ struct Offer {
 std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Options& options,
                               std::size_t schedules = 1);
 
+/// How far down an algorithm's schedules a tuned one is looked for. That is further than the tuner goes, so that a
+/// winner outlives small changes to the estimates.
+inline constexpr std::size_t tunable_schedules = 64;
+
+/// The offers with the chosen one first, and in it the chosen schedule: the winner if the options allow it and it is
+/// still on offer, else the lowest estimate.
+std::vector<Offer> ranked_offers(const Problem& problem, const Gpu* gpu, const Options& options,
+                                 const std::optional<Winner>& winner);
+
 struct Choice {
   std::string_view algorithm;
   Schedule schedule;
 };
 
 /// The best offer. If the options rule out every algorithm, an InvalidArgument gives each one's reason.
-Choice choose(const Problem& problem, const Gpu* gpu, const Options& options);
+Choice choose(const Problem& problem, const Gpu* gpu, const Options& options,
+              const std::optional<Winner>& winner = std::nullopt);
 
 }  // namespace chanwise

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 namespace chanwise {
 
@@ -27,6 +28,14 @@ class LruCache {
     }
     by_use_.splice(by_use_.begin(), by_use_, entry->second.use);
     return entry->second.value;
+  }
+
+  /// The least recently used first.
+  std::vector<Key> keys() {
+    const std::scoped_lock lock(mutex_);
+    std::vector<Key> keys;
+    for (auto key = by_use_.rbegin(); key != by_use_.rend(); ++key) keys.push_back(**key);
+    return keys;
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "ops/depthwise/problem.h"
@@ -9,6 +10,7 @@
 #include "plan/counters.h"
 #include "plan/lru_cache.h"
 #include "plan/takeover.h"
+#include "plan/tuner.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/log.h"
 
@@ -22,6 +24,7 @@ struct Key {
   Problem problem;
   Device device;
   Options options;
+  std::uint64_t tunings = tuning_count();  // so that tuning retires the choices made before it
 
   bool operator==(const Key&) const = default;
 };
@@ -40,6 +43,11 @@ LruCache<Key, Value, KeyHash>& cache_of() {
 }
 
 const Gpu* gpu_of(Device device) { return device.kind == Device::Kind::cuda ? &cuda::describe(device.index) : nullptr; }
+
+std::optional<Winner> winner_for(const Problem& problem, Device device) {
+  const Gpu* gpu = gpu_of(device);
+  return gpu != nullptr ? user_tuning_file(*gpu).find(problem) : std::nullopt;
+}
 
 // What `run` must check of an operand's address.
 struct Expectation {
@@ -80,8 +88,8 @@ struct Plan::Prepared {
 };
 
 Plan::Plan(const Problem& problem, Device device, const Options& options) {
-  prepared_ = cache_of<std::shared_ptr<const Prepared>>().get({problem, device, options}, [&] {
-    auto [algorithm, schedule] = choose(problem, gpu_of(device), options);
+  *this = cache_of<Plan>().get({problem, device, options}, [&] {
+    auto [algorithm, schedule] = choose(problem, gpu_of(device), options, winner_for(problem, device));
     if (log_enabled()) log(to_string(problem) + " -> " + std::string(algorithm));
     Prepared prepared{.algorithm = algorithm,
                       .workspace_bytes = schedule.workspace_bytes,
@@ -89,7 +97,8 @@ Plan::Plan(const Problem& problem, Device device, const Options& options) {
                       .on_host = std::move(schedule.on_host),
                       .calls = &counter(algorithm)};
     if (device.kind == Device::Kind::cuda) prepared.on_gpu.emplace(device.index, std::move(schedule.launches));
-    return std::make_shared<const Prepared>(std::move(prepared));
+    prepared_ = std::make_shared<const Prepared>(std::move(prepared));
+    return *this;
   });
 }
 
@@ -118,7 +127,8 @@ void Plan::run(const Operands& operands, void* workspace, void* stream) const {
 
 std::vector<Candidate> explain(const Problem& problem, Device device, const Options& options) {
   std::vector<Candidate> candidates;
-  for (const auto& [algorithm, verdict] : offers_for(problem, gpu_of(device), options)) {
+  for (const auto& [algorithm, verdict] :
+       ranked_offers(problem, gpu_of(device), options, winner_for(problem, device))) {
     Candidate& candidate = candidates.emplace_back(Candidate{.algorithm = std::string(algorithm)});
     if (const auto* refusal = std::get_if<Refusal>(&verdict)) {
       candidate.refusal = refusal->message;
@@ -131,8 +141,19 @@ std::vector<Candidate> explain(const Problem& problem, Device device, const Opti
   return candidates;
 }
 
+std::vector<Problem> used_problems(Device device) {
+  std::vector<Problem> problems;
+  std::set<std::string> lines;
+  for (const Key& key : cache_of<Plan>().keys()) {
+    if (key.device == device && lines.insert(to_string(key.problem)).second) problems.push_back(key.problem);
+  }
+  return problems;
+}
+
 bool has_fast_kernel(const Problem& problem, Device device) {
-  return cache_of<bool>().get({problem, device}, [&] { return choose(problem, gpu_of(device), {}).schedule.fast; });
+  return cache_of<bool>().get({problem, device}, [&] {
+    return choose(problem, gpu_of(device), {}, winner_for(problem, device)).schedule.fast;
+  });
 }
 
 }  // namespace chanwise

@@ -3,16 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <fstream>
 #include <functional>
-#include <memory>
-#include <random>
 #include <system_error>
 #include <vector>
 
 #include "runtime/environment.h"
+#include "runtime/files.h"
 #include "runtime/log.h"
 
 namespace chanwise {
@@ -42,39 +38,6 @@ std::string file_name(std::string_view key) { return digest(std::string(format).
 
 std::string header(const std::string& name, std::string_view binary) {
   return std::string(format) + ' ' + name + ' ' + std::to_string(binary.size()) + ' ' + digest(binary) + '\n';
-}
-
-/// Empty unless `path` is a readable, regular file of at most `limit_bytes`.
-std::string read_file(const fs::path& path, std::uintmax_t limit_bytes) {
-  std::error_code error;
-  const std::uintmax_t size = fs::file_size(path, error);
-  if (error || size > limit_bytes) return {};
-  std::string bytes(size, '\0');
-  if (!std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes))) return {};
-  return bytes;
-}
-
-/// Returns once the bytes are on the disk.
-std::error_code write_new_file(const fs::path& path, std::string_view bytes) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "wxe"), std::fclose);
-  const bool written = file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
-                       std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-  return {written ? 0 : errno, std::generic_category()};
-}
-
-std::error_code publish(const fs::path& path, std::string_view bytes) {
-  std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-  if (error) return error;
-
-  // A process id would not be unique among the machines and containers that share a folder.
-  std::random_device random;
-  const fs::path temporary =
-      path.string() + '.' + std::to_string(std::uniform_int_distribution<std::uint64_t>()(random));
-  error = write_new_file(temporary, bytes);
-  if (!error) fs::rename(temporary, path, error);
-  if (error) unlink(temporary.c_str());
-  return error;
 }
 
 void warn_not_stored(const std::string& reason) {

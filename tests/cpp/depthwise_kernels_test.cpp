@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "harness.h"
-#include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/problem.h"
 #include "plan/choice.h"
 #include "runtime/cuda/runtime.h"
@@ -90,13 +89,8 @@ class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
 TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
   if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
-  Depthwise problem = parse_depthwise(row.line);
-  problem.pass = parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass;
-  if (problem.pass != Pass::forward) {
-    problem.epilogue = {};
-    problem.residual.reset();
-    if (problem.pass == Pass::grad_input || depthwise::has_full_bias(problem)) problem.bias.reset();
-  }
+  Depthwise problem = depthwise::in_pass(parse_depthwise(row.line),
+                                         parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass);
   if (problem.pass == Pass::grad_input && row.strides_overlap)
     problem.input = View::dense(problem.input.dtype, problem.input.sizes);
 

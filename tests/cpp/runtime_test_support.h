@@ -16,7 +16,7 @@ namespace chanwise {
 class ScratchFolder {
  public:
   ScratchFolder() {
-    std::string pattern = testing::TempDir() + "chanwise-XXXXXX";
+    std::string pattern = ::testing::TempDir() + "chanwise-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) throw std::system_error(errno, std::generic_category(), pattern);
     path_ = pattern;
   }
@@ -61,9 +61,9 @@ class ScopedVariable {
 /// What `action` prints on stderr.
 template <class Action>
 std::string stderr_of(const Action& action) {
-  testing::internal::CaptureStderr();
+  ::testing::internal::CaptureStderr();
   EXPECT_NO_THROW(action());
-  return testing::internal::GetCapturedStderr();
+  return ::testing::internal::GetCapturedStderr();
 }
 
 }  // namespace chanwise

@@ -45,14 +45,9 @@ std::string window_words(const Window& window) {
          per_axis_word("padding", pads, "0");
 }
 
-std::string transposed_words(const Depthwise& problem, const Window& window) {
+std::string transposed_words(const Depthwise& problem) {
   std::vector<std::string> extras;
-  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
-    const std::int64_t reach = (problem.input.sizes[axis + 2] - 1) * window.stride[axis] +
-                               span_of(problem.weight.sizes[axis + 2], window.dilation[axis]);
-    extras.push_back(
-        std::to_string(problem.output.sizes[axis + 2] + window.pad_before[axis] + window.pad_after[axis] - reach));
-  }
+  for (const std::int64_t extra : depthwise::output_padding_of(problem)) extras.push_back(std::to_string(extra));
   return " transposed=yes" + per_axis_word("output_padding", extras, "0");
 }
 
@@ -120,17 +115,16 @@ std::string line_of(const Depthwise& problem) {
   };
   const bool last = is_dense(Layout::channels_last) && !is_dense(Layout::channels_first);
   const std::int64_t multiplier = input[1] == 0 ? 1 : problem.weight.sizes[0] / input[1];
-  const Window window = expanded(problem.window, input.size() - 2);
 
   std::string line = "depthwise";
   if (problem.pass != Pass::forward) line += " pass=" + name_of(problem.pass, pass_names);
   line += " input=" + join(input);
   line += " filter=" + join(Dims(std::span(problem.weight.sizes).subspan(2)));
-  line += window_words(window);
+  line += window_words(expanded(problem.window, input.size() - 2));
   if (problem.padding_mode != PaddingMode::zeros) {
     line += " padding_mode=" + name_of(problem.padding_mode, padding_mode_names);
   }
-  if (problem.transposed) line += transposed_words(problem, window);
+  if (problem.transposed) line += transposed_words(problem);
   if (multiplier != 1) line += " multiplier=" + std::to_string(multiplier);
   if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, mode_names);
   line += epilogue_words(problem);

@@ -222,6 +222,27 @@ Work work_of(const Depthwise& problem) {
   return work;
 }
 
+Dims depthwise::output_padding_of(const Depthwise& problem) {
+  const Window window = expanded(problem.window, problem.input.sizes.size() - 2);
+  Dims extras;
+  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
+    const std::int64_t padded = problem.output.sizes[axis + 2] + window.pad_before[axis] + window.pad_after[axis];
+    const std::int64_t span = span_of(problem.weight.sizes[axis + 2], window.dilation[axis]);
+    extras.push_back(problem.transposed ? padded - span - (problem.input.sizes[axis + 2] - 1) * window.stride[axis]
+                                        : 0);
+  }
+  return extras;
+}
+
+Depthwise depthwise::in_pass(Depthwise forward, Pass pass) {
+  if (pass == Pass::forward) return forward;
+  forward.pass = pass;
+  forward.epilogue = {};
+  forward.residual.reset();
+  if (pass == Pass::grad_input || has_full_bias(forward)) forward.bias.reset();
+  return forward;
+}
+
 Depthwise depthwise::adjoint_of(const Depthwise& transposed) {
   Depthwise adjoint = transposed;
   adjoint.transposed = false;

@@ -32,6 +32,13 @@ inline constexpr Slot residual_slot = 4;
 
 Depthwise parse(Line& line);
 
+/// One value per spatial axis. All are zero unless the problem is transposed.
+Dims output_padding_of(const Depthwise& problem);
+
+/// The same convolution in another pass, without what only a forward pass takes. A broadcast operand makes it invalid
+/// in the pass that writes it.
+Depthwise in_pass(Depthwise forward, Pass pass);
+
 /// The ordinary convolution that runs from a transposed one's output to its input, in the pass that does the same sums
 /// but for a bias gradient. It is for planners only: it may have summands, and fewer outputs than fit.
 Depthwise adjoint_of(const Depthwise& transposed);
