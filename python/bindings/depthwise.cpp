@@ -2,6 +2,7 @@
 #include "chanwise/depthwise.h"
 
 #include "module.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::python {
 
@@ -12,6 +13,28 @@ void bind_depthwise(nb::module_& module) {
       .value("grad_weight", Pass::grad_weight);
 
   nb::enum_<Mode>(module, "Mode").value("correlation", Mode::correlation).value("convolution", Mode::convolution);
+
+  nb::enum_<PaddingMode>(module, "PaddingMode")
+      .value("zeros", PaddingMode::zeros)
+      .value("reflect", PaddingMode::reflect)
+      .value("replicate", PaddingMode::replicate)
+      .value("circular", PaddingMode::circular);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("identity", Activation::identity)
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("hswish", Activation::hswish)
+      .value("silu", Activation::silu);
+
+  nb::class_<Epilogue>(module, "Epilogue")
+      .def(nb::init<>())
+      .def(nb::init<Activation, double, double, double, bool>())
+      .def_ro("activation", &Epilogue::activation)
+      .def_ro("alpha", &Epilogue::alpha)
+      .def_ro("beta", &Epilogue::beta)
+      .def_ro("gamma", &Epilogue::gamma)
+      .def_ro("derivative", &Epilogue::derivative);
 
   nb::class_<Window>(module, "Window")
       .def("__init__",
@@ -25,18 +48,31 @@ void bind_depthwise(nb::module_& module) {
       .def_prop_ro("pad_after", [](const Window& window) { return tuple_of(window.pad_after); });
 
   nb::class_<Depthwise>(module, "Depthwise")
-      .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode>(), "which"_a, "input"_a, "weight"_a,
-           "output"_a, "bias"_a.none(), "window"_a, "mode"_a)
+      .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode, PaddingMode, bool, std::optional<View>,
+                    Epilogue>(),
+           "which"_a, "input"_a, "weight"_a, "output"_a, "bias"_a.none(), "window"_a, "mode"_a, "padding_mode"_a,
+           "transposed"_a, "residual"_a.none(), "epilogue"_a)
       .def_ro("which", &Depthwise::pass)
       .def_ro("input", &Depthwise::input)
       .def_ro("weight", &Depthwise::weight)
       .def_ro("output", &Depthwise::output)
       .def_ro("bias", &Depthwise::bias)
       .def_ro("window", &Depthwise::window)
-      .def_ro("mode", &Depthwise::mode);
+      .def_ro("mode", &Depthwise::mode)
+      .def_ro("padding_mode", &Depthwise::padding_mode)
+      .def_ro("transposed", &Depthwise::transposed)
+      .def_ro("residual", &Depthwise::residual)
+      .def_ro("epilogue", &Depthwise::epilogue)
+      .def_prop_ro("output_padding",
+                   [](const Depthwise& problem) { return tuple_of(depthwise::output_padding_of(problem)); })
+      .def_prop_ro("is_fused", depthwise::is_fused);
 
   module.def("depthwise_output_shape", [](const Integers& input, const Integers& weight, const Window& window) {
     return tuple_of(depthwise_output_sizes(Dims(input), Dims(weight), window));
+  });
+  module.def("depthwise_transposed_output_shape", [](const Integers& input, const Integers& weight,
+                                                     const Window& window, const Integers& output_padding) {
+    return tuple_of(depthwise_transposed_output_sizes(Dims(input), Dims(weight), window, Dims(output_padding)));
   });
   module.def("with_same_padding", [](const Integers& input, const Integers& weight, const Window& window) {
     return with_same_padding(Dims(input), Dims(weight), window);

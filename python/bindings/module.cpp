@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_depthwise(module);
   bind_plan(module);
+  bind_tune(module);
   bind_cuda(module);
   bind_torch(module);
 }

@@ -2,8 +2,9 @@
 
 from chanwise import _core, _nvrtc
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
+from chanwise._tune import tune
 
-__all__ = ["counters", "depthwise_conv", "depthwise_conv_grad_input", "depthwise_conv_grad_weight"]
+__all__ = ["counters", "depthwise_conv", "depthwise_conv_grad_input", "depthwise_conv_grad_weight", "tune"]
 
 _nvrtc.add_wheel_folders()
 

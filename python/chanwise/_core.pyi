@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from pathlib import Path
+from typing import TypeAlias, overload
 
 # arrays.cpp
 
@@ -45,6 +46,37 @@ class Mode(enum.Enum):
     correlation = 0
     convolution = 1
 
+class PaddingMode(enum.Enum):
+    zeros = 0
+    reflect = 1
+    replicate = 2
+    circular = 3
+
+class Activation(enum.Enum):
+    identity = 0
+    relu = 1
+    sigmoid = 2
+    hswish = 3
+    silu = 4
+
+class Epilogue:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(
+        self, activation: Activation, alpha: float, beta: float, gamma: float, derivative: bool, /
+    ) -> None: ...
+    @property
+    def activation(self) -> Activation: ...
+    @property
+    def alpha(self) -> float: ...
+    @property
+    def beta(self) -> float: ...
+    @property
+    def gamma(self) -> float: ...
+    @property
+    def derivative(self) -> bool: ...
+
 class Window:
     def __init__(
         self, stride: Sequence[int], dilation: Sequence[int], pad_before: Sequence[int], pad_after: Sequence[int], /
@@ -60,7 +92,18 @@ class Window:
 
 class Depthwise:
     def __init__(
-        self, which: Pass, input: View, weight: View, output: View, bias: View | None, window: Window, mode: Mode
+        self,
+        which: Pass,
+        input: View,
+        weight: View,
+        output: View,
+        bias: View | None,
+        window: Window,
+        mode: Mode,
+        padding_mode: PaddingMode,
+        transposed: bool,
+        residual: View | None,
+        epilogue: Epilogue,
     ) -> None: ...
     @property
     def which(self) -> Pass: ...
@@ -76,8 +119,23 @@ class Depthwise:
     def window(self) -> Window: ...
     @property
     def mode(self) -> Mode: ...
+    @property
+    def padding_mode(self) -> PaddingMode: ...
+    @property
+    def transposed(self) -> bool: ...
+    @property
+    def residual(self) -> View | None: ...
+    @property
+    def epilogue(self) -> Epilogue: ...
+    @property
+    def output_padding(self) -> tuple[int, ...]: ...
+    @property
+    def is_fused(self) -> bool: ...
 
 def depthwise_output_shape(input: Sequence[int], weight: Sequence[int], window: Window, /) -> tuple[int, ...]: ...
+def depthwise_transposed_output_shape(
+    input: Sequence[int], weight: Sequence[int], window: Window, output_padding: Sequence[int], /
+) -> tuple[int, ...]: ...
 def with_same_padding(input: Sequence[int], weight: Sequence[int], window: Window, /) -> Window: ...
 
 # plan.cpp
@@ -97,6 +155,13 @@ def problem_line(problem: Problem, /) -> str: ...
 def least_work(problem: Problem, /) -> tuple[float, float]: ...  # bytes, multiply-adds
 def counters() -> dict[str, int]: ...
 def count_hand_back() -> None: ...
+
+# tune.cpp
+
+def parse_problems(text: str, /) -> list[Problem]: ...
+def used_problems(gpu: int | None) -> list[Problem]: ...
+def tuning_file(gpu: int, /) -> Path: ...
+def tune(problem: Problem, gpu: int, /) -> tuple[str, str, float, float]: ...  # the fields of chanwise::Tuned
 
 # cuda.cpp
 

@@ -1,14 +1,14 @@
 """Depthwise convolution and its gradients, on the arrays of any library."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from chanwise import _core
 from chanwise._call import Call
+from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, output_padding_of, scale_of
 from chanwise._window import Padding, PerAxis, integers, window_of
 
 Array = TypeVar("Array")
-Mode: TypeAlias = Literal["correlation", "convolution"]
 
 
 def depthwise_conv(
@@ -20,20 +20,40 @@ def depthwise_conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    residual: Array | None = None,
+    activation: Activation = "identity",
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    gamma: float = 1.0,
+    derivative: bool = False,
     out: Array | None = None,
     algorithm: str | None = None,
 ) -> Array:
     """Filters each channel of `x` with its own M filters, over one to three spatial axes.
 
+    The result is activation(alpha * filtered + beta * bias + gamma * residual), rounded once.
+
     Args:
         x: The input, of shape (N, C, *size), with any strides.
         w: The filters, of shape (C*M, 1, *taps).
-        bias: None, or one value per output channel.
+        bias: None, one value per output channel, or an array of the result's shape.
         stride: One integer for all axes, or one per axis.
-        padding: Zeros at both ends of every axis; or per axis an integer or a (before, after) pair; or "valid" for
+        padding: A count for both ends of each axis; or per axis an integer or a (before, after) pair; or "valid" for
             none; or "same" for an output of size ceil(size / stride), with an odd leftover at the end.
         dilation: One integer for all axes, or one per axis.
         mode: "correlation", as in deep learning, or "convolution", which mirrors the filter.
+        padding_mode: What the padding holds: "zeros", "reflect", "replicate" or "circular".
+        transposed: Whether to scatter each input over the output instead. The padding then crops the output.
+        output_padding: What a transposed convolution adds to the end of each output axis.
+        residual: None, or an array of the result's shape.
+        activation: "identity", "relu", "sigmoid", "hswish" or "silu".
+        alpha: The scale of the filtered input.
+        beta: The scale of the bias.
+        gamma: The scale of the residual.
+        derivative: Whether to return the activation's derivative in place of its value, for a backward pass.
         out: An array to write the result to. It must share no memory with the other arrays.
         algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
 
@@ -43,11 +63,14 @@ def depthwise_conv(
     call = Call("x", x)
     input, weight = call.first, call.read("w", w)
     offset = None if bias is None else call.read("bias", bias)
-    window = window_of(input.view.shape, weight.view.shape, stride, padding, dilation)
-    shape = _core.depthwise_output_shape(input.view.shape, weight.view.shape, window)
-    y, output = call.result("out", out, shape, image=True)
-    operands = input, weight, output, offset
-    call.run(problem_of(_core.Pass.forward, *operands, window, _mode_of(mode)), operands, algorithm)
+    added = None if residual is None else call.read("residual", residual)
+    shapes = input.view.shape, weight.view.shape
+    form = _form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    scales = scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
+    epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *scales, bool(derivative))
+    y, output = call.result("out", out, form.output_shape(*shapes), image=True)
+    operands = input, weight, output, offset, added
+    call.run(form.problem(_core.Pass.forward, operands, epilogue), operands, algorithm)
     return y  # type: ignore[no-any-return]
 
 
@@ -60,21 +83,24 @@ def depthwise_conv_grad_input(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
     out: Array | None = None,
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `depthwise_conv` for an `x` of shape `input_shape`, given the gradient `dy` of its result.
 
-    The options are those of the forward call. A new result takes the layout of `dy`.
+    The options are those of the forward call, up to `output_padding`. A new result takes the layout of `dy`.
     """
     call = Call("dy", dy)
     output, weight = call.first, call.read("w", w)
     shape = integers("input_shape", input_shape)
-    window = window_of(shape, weight.view.shape, stride, padding, dilation)
-    _check_gradient(output, shape, weight.view.shape, window)
+    form = _form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    _check_gradient(output, form.output_shape(shape, weight.view.shape))
     dx, input = call.result("out", out, shape, image=True)
-    operands = input, weight, output, None
-    call.run(problem_of(_core.Pass.grad_input, *operands, window, _mode_of(mode)), operands, algorithm)
+    operands = input, weight, output, None, None
+    call.run(form.problem(_core.Pass.grad_input, operands), operands, algorithm)
     return dx  # type: ignore[no-any-return]
 
 
@@ -89,6 +115,9 @@ def depthwise_conv_grad_weight(
     padding: Padding = ...,
     dilation: PerAxis = ...,
     mode: Mode = ...,
+    padding_mode: PaddingMode = ...,
+    transposed: bool = ...,
+    output_padding: PerAxis = ...,
     out: Array | None = ...,
     algorithm: str | None = ...,
 ) -> Array: ...
@@ -105,6 +134,9 @@ def depthwise_conv_grad_weight(
     padding: Padding = ...,
     dilation: PerAxis = ...,
     mode: Mode = ...,
+    padding_mode: PaddingMode = ...,
+    transposed: bool = ...,
+    output_padding: PerAxis = ...,
     out: tuple[Array, Array] | None = ...,
     algorithm: str | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -120,19 +152,22 @@ def depthwise_conv_grad_weight(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
     out: Any = None,
     algorithm: str | None = None,
 ) -> Any:
     """The gradient of `depthwise_conv` for a `w` of shape `weight_shape`, given the gradient `dy` of its result.
 
-    The options are those of the forward call. `with_bias` adds the bias's gradient: the result is then the pair
-    (dw, dbias), and so is `out`.
+    The options are those of the forward call, up to `output_padding`. `with_bias` adds the bias's gradient: the
+    result is then the pair (dw, dbias), and so is `out`.
     """
     call = Call("x", x)
     input, output = call.first, call.read("dy", dy)
     shape = integers("weight_shape", weight_shape)
-    window = window_of(input.view.shape, shape, stride, padding, dilation)
-    _check_gradient(output, input.view.shape, shape, window)
+    form = _form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    _check_gradient(output, form.output_shape(input.view.shape, shape))
     if with_bias:
         if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError("out must be a pair of arrays when with_bias is set")
@@ -141,35 +176,31 @@ def depthwise_conv_grad_weight(
     else:
         dw, weight = call.result("out", out, shape)
         dbias, bias = None, None
-    operands = input, weight, output, bias
-    call.run(problem_of(_core.Pass.grad_weight, *operands, window, _mode_of(mode)), operands, algorithm)
+    operands = input, weight, output, bias, None
+    call.run(form.problem(_core.Pass.grad_weight, operands), operands, algorithm)
     return (dw, dbias) if with_bias else dw
 
 
-def problem_of(
-    which: _core.Pass,
-    input: _core.Array,
-    weight: _core.Array,
-    output: _core.Array,
-    bias: _core.Array | None,
-    window: _core.Window,
-    mode: _core.Mode,
-) -> _core.Depthwise:
-    return _core.Depthwise(
-        which, input.view, weight.view, output.view, None if bias is None else bias.view, window, mode
+def _form_of(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    mode: Mode,
+    padding_mode: PaddingMode,
+    transposed: bool,
+    output_padding: PerAxis,
+) -> Form:
+    return Form(
+        window_of(input_shape, weight_shape, stride, padding, dilation),
+        choice_of("mode", _core.Mode, mode),
+        choice_of("padding_mode", _core.PaddingMode, padding_mode),
+        output_padding_of(transposed, output_padding, padding),
     )
 
 
-def _mode_of(mode: str) -> _core.Mode:
-    if mode not in ("correlation", "convolution"):
-        raise ValueError(f'mode must be "correlation" or "convolution", but is {mode!r}')
-    return _core.Mode[mode]
-
-
-def _check_gradient(
-    dy: _core.Array, input_shape: Sequence[int], weight_shape: Sequence[int], window: _core.Window
-) -> None:
+def _check_gradient(dy: _core.Array, shape: tuple[int, ...]) -> None:
     """Runs before anything of the caller's shape is allocated."""
-    shape = _core.depthwise_output_shape(input_shape, weight_shape, window)
     if dy.view.shape != shape:
         raise ValueError(f"dy must have the shape of the forward result, {shape}, but has {dy.view.shape}")

@@ -21,19 +21,25 @@ def integers(name: str, value: Any) -> list[int]:
     return values
 
 
+def padding_ends(padding: Padding) -> tuple[list[int], list[int]] | None:
+    """The padding before and after the input, each for all axes or per axis. None stands for "same"."""
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ValueError(f'padding must be "same", "valid" or integers, but is {padding!r}')
+        return None if padding == "same" else ([0], [0])
+    ends = [integers("padding", item) for item in _items(padding)]
+    if any(len(pair) not in (1, 2) for pair in ends):
+        raise ValueError(f"padding must give an integer or a (before, after) pair for each axis, but is {padding!r}")
+    return [pair[0] for pair in ends], [pair[-1] for pair in ends]
+
+
 def window_of(
     input_shape: Sequence[int], weight_shape: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> _core.Window:
     steps = integers("stride", stride), integers("dilation", dilation)
-    if isinstance(padding, str):
-        if padding not in ("same", "valid"):
-            raise ValueError(f'padding must be "same", "valid" or integers, but is {padding!r}')
-        unpadded = _core.Window(*steps, (), ())
-        return _core.with_same_padding(input_shape, weight_shape, unpadded) if padding == "same" else unpadded
-    ends = [integers("padding", item) for item in _items(padding)]
-    if any(len(pair) not in (1, 2) for pair in ends):
-        raise ValueError(f"padding must give an integer or a (before, after) pair for each axis, but is {padding!r}")
-    return _core.Window(*steps, [pair[0] for pair in ends], [pair[-1] for pair in ends])
+    if (ends := padding_ends(padding)) is None:
+        return _core.with_same_padding(input_shape, weight_shape, _core.Window(*steps, (), ()))
+    return _core.Window(*steps, *ends)
 
 
 def _items(value: Any) -> Any:

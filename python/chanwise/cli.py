@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from chanwise import _tune_command as tune
 from chanwise._bench import command as bench
 
 __all__ = ["main"]
@@ -14,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="chanwise", description="Fast depthwise convolutions.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     bench.add_to(commands)
+    tune.add_to(commands)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)

@@ -34,6 +34,8 @@ def test_the_suites_parse(on_gpu):
     options=(f"{LINE} stride=2 multiplier=2 bias=yes mode=convolution dtype=bfloat16 layout=last", 3),
     one_pass=("depthwise pass=grad_weight input=3x2x40 filter=4 padding=3:0 dtype=float16", 1),
     volume=("depthwise input=1x2x4x5x6 filter=2x3x2 dilation=1x1x2 dtype=float64", 3),
+    fused=(f"{LINE} padding_mode=reflect residual=yes activation=sigmoid alpha=-0.1", 3),
+    transposed=("depthwise input=2x5x9 filter=4 stride=2 transposed=yes output_padding=1 multiplier=2 bias=yes", 3),
     broadcast_view=(f"{LINE} input.strides=0,-108,12,-1 input.alignment=4", 2),
 )
 def test_a_problem_line(row, capsys):

@@ -90,6 +90,22 @@ def test_results_have_the_values_and_strides_of_stock(device, rank, place_x, pla
     assert strides_of(results) == strides_of(value_and_gradients(conv, tensors, dy))
 
 
+@pytest.mark.parametrize("place_x", [dense, channels_last])
+@table(signal=(1, 2, dense), image=(2, 1, channels_last), multiplier=(2, 2, dense))
+def test_transposed_results_have_the_values_and_strides_of_stock(device, place_x, row):
+    rank, multiplier, place_w = row
+    random = partial(torch.randn, device=device)
+    tensors = [place_x(random(2, 3, *[5] * rank)), place_w(random(3, multiplier, *[3] * rank)), random(3 * multiplier)]
+    conv = partial(getattr(F, f"conv_transpose{rank}d"), stride=2, padding=1, output_padding=1, groups=3)
+    dy = random(2, 3 * multiplier, *[10] * rank)
+    with taking_everything() as calls:
+        results = value_and_gradients(conv, tensors, dy)
+    # A channels-last weight gradient does not keep a channel's filters apart, so it is PyTorch's.
+    assert calls.get("torch", 0) == (rank == multiplier == 2 and place_x is channels_last)
+    assert_rounded_once(results, conv, tensors, dy)
+    assert strides_of(results) == strides_of(value_and_gradients(conv, tensors, dy))
+
+
 @table(
     dx=((True, False, False), 1, 0),
     dw=((False, True, False), 1, 0),
@@ -111,7 +127,7 @@ def test_backward_computes_what_the_mask_asks(row, device):
 @table(
     dense=lambda: nn.Conv2d(4, 6, 3),
     grouped=lambda: nn.Conv2d(4, 6, 3, groups=2, bias=False),
-    transposed=lambda: nn.ConvTranspose2d(4, 4, 3, stride=2, output_padding=1, groups=4),
+    transposed=lambda: nn.ConvTranspose2d(4, 4, 3, stride=2, output_padding=1, groups=2),
 )
 def test_other_convolutions_are_handed_back(row, device):
     layer = row().to(device, torch.float64)

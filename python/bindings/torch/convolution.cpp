@@ -44,36 +44,75 @@ const StockKernels& stock_kernels(const Call& call) {
   return call.device.kind == Device::Kind::cuda ? abi().cuda : abi().cpu;
 }
 
+// Where an output padding is as large as the stride, PyTorch leaves cuDNN, and with it the layout that we predict.
+bool has_usual_output_padding(const Call& call) {
+  const std::vector<Int>& extras = call.output_padding;
+  if (call.transposed && extras.empty()) return false;
+  for (std::size_t axis = 0; axis < extras.size(); ++axis) {
+    const Int limit = call.transposed ? call.stride[std::min(axis, call.stride.size() - 1)] : 1;
+    if (extras[axis] < 0 || extras[axis] >= limit) return false;
+  }
+  return true;
+}
+
 // Empty tensors and empty lists are left to PyTorch, which rejects some that chanwise would accept.
 bool is_depthwise(const Call& call) {
   const std::span<const Int> sizes = sizes_of(call.input);
-  return !call.transposed && sizes.size() >= 3 && sizes[1] == call.groups && std::ranges::count(sizes, 0) == 0 &&
-         !call.stride.empty() && !call.padding.empty() && !call.dilation.empty() &&
-         std::ranges::count(call.output_padding, 0) == std::ssize(call.output_padding);
+  return sizes.size() >= 3 && sizes[1] == call.groups && std::ranges::count(sizes, 0) == 0 && !call.stride.empty() &&
+         !call.padding.empty() && !call.dilation.empty() && has_usual_output_padding(call);
 }
 
-// The problem of one pass if we should run it, with the operands that it writes laid out as PyTorch would.
-// `other` is the bias of the forward pass, which may be null, or the output's gradient.
-std::optional<Depthwise> problem_to_take(const Call& call, Pass pass, TensorHandle other, bool grad_bias = false) try {
+// A transposed convolution's weight is (C, M, K...) in PyTorch, and (C*M, 1, K...) here.
+View filters_of(const Call& call, View weight) {
+  if (!call.transposed) return weight;
+  const Int multiplier = weight.sizes[1];
+  if (weight.sizes.size() < 3 || weight.sizes[0] != call.groups ||
+      (multiplier > 1 && call.groups > 1 && weight.strides[0] != multiplier * weight.strides[1])) {
+    throw InvalidArgument("the filters are not evenly spaced");
+  }
+  if (multiplier > 1) weight.strides[0] = weight.strides[1];
+  weight.sizes[0] *= multiplier;
+  weight.sizes[1] = 1;
+  return weight;
+}
+
+struct Taken {
+  Depthwise problem;
+  View result;  // the output or the gradient, as PyTorch would shape it and lay it out
+};
+
+// One pass, if we should run it. `other` is the bias of the forward pass, which may be null, or the output's gradient.
+std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle other, bool grad_bias = false) try {
   if (!is_depthwise(call)) return std::nullopt;
-  Depthwise problem{.pass = pass,
-                    .input = view_of(call.input, call.device),
-                    .weight = view_of(call.weight, call.device),
-                    .window = {Dims(call.stride), Dims(call.dilation), Dims(call.padding), Dims(call.padding)}};
-  if (problem.weight.dtype != problem.input.dtype) return std::nullopt;
-  const Layout layout = predicted_layout(problem.input, problem.weight, call.device);
-  const auto result = [&](const Dims& sizes) { return View::dense(problem.input.dtype, sizes, layout); };
+  const View weight = view_of(call.weight, call.device);
+  Taken taken{.problem = {.pass = pass,
+                          .input = view_of(call.input, call.device),
+                          .weight = filters_of(call, weight),
+                          .window = {Dims(call.stride), Dims(call.dilation), Dims(call.padding), Dims(call.padding)},
+                          .transposed = call.transposed}};
+  auto& [problem, result] = taken;
+  if (weight.dtype != problem.input.dtype) return std::nullopt;
+  const Layout layout = predicted_layout(problem.input, weight, call.device);
+  const auto dense = [&](const Dims& sizes) { return View::dense(weight.dtype, sizes, layout); };
 
   if (pass == Pass::forward) {
-    problem.output = result(depthwise_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window));
+    const Dims& input = problem.input.sizes;
+    const Dims& filters = problem.weight.sizes;
+    problem.output = result = dense(
+        call.transposed ? depthwise_transposed_output_sizes(input, filters, problem.window, Dims(call.output_padding))
+                        : depthwise_output_sizes(input, filters, problem.window));
     if (other != nullptr) problem.bias = view_of(other, call.device);
+    if (problem.bias && problem.bias->sizes.size() != 1) return std::nullopt;  // an error in PyTorch
+  } else if (pass == Pass::grad_input) {
+    problem.output = view_of(other, call.device);
+    problem.input = result = dense(problem.input.sizes);
   } else {
     problem.output = view_of(other, call.device);
-    View& gradient = pass == Pass::grad_input ? problem.input : problem.weight;
-    gradient = result(gradient.sizes);
-    if (grad_bias) problem.bias = result({problem.weight.sizes[0]});
+    result = dense(weight.sizes);
+    problem.weight = filters_of(call, result);
+    if (grad_bias) problem.bias = dense({problem.weight.sizes[0]});
   }
-  if (has_fast_kernel(problem, call.device) || take_slow_problems) return problem;
+  if (has_fast_kernel(problem, call.device) || take_slow_problems) return taken;
   return std::nullopt;
 } catch (const InvalidArgument&) {
   return std::nullopt;  // PyTorch may know what to do with it, and if not, the user gets the error that they know
@@ -92,16 +131,16 @@ using Mask = std::array<std::int32_t, 3>;
 Gradients take_gradients(const Call& call, TensorHandle grad_output, Mask& mask) {
   auto& [wants_input, wants_weight, wants_bias] = mask;
   Gradients gradients;
-  if (const auto problem = wants_input ? problem_to_take(call, Pass::grad_input, grad_output) : std::nullopt) {
-    gradients.input = allocate(problem->input, call.device);
-    run(*problem, call.device, {data_of(gradients.input.get()), data_of(call.weight), data_of(grad_output)});
+  if (const auto taken = wants_input ? pass_to_take(call, Pass::grad_input, grad_output) : std::nullopt) {
+    gradients.input = allocate(taken->result, call.device);
+    run(taken->problem, call.device, {data_of(gradients.input.get()), data_of(call.weight), data_of(grad_output)});
     wants_input = 0;
   }
-  if (const auto problem =
-          wants_weight ? problem_to_take(call, Pass::grad_weight, grad_output, wants_bias != 0) : std::nullopt) {
-    gradients.weight = allocate(problem->weight, call.device);
-    if (problem->bias) gradients.bias = allocate(*problem->bias, call.device);
-    run(*problem, call.device,
+  if (const auto taken =
+          wants_weight ? pass_to_take(call, Pass::grad_weight, grad_output, wants_bias != 0) : std::nullopt) {
+    gradients.weight = allocate(taken->result, call.device);
+    if (taken->problem.bias) gradients.bias = allocate(*taken->problem.bias, call.device);
+    run(taken->problem, call.device,
         {data_of(call.input), data_of(gradients.weight.get()), data_of(grad_output),
          gradients.bias ? data_of(gradients.bias.get()) : nullptr});
     wants_weight = wants_bias = 0;
@@ -125,9 +164,9 @@ void convolution(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
   const Call call = call_of(arguments, 0);
   TensorHandle bias = arguments.tensor(2);
 
-  if (const auto problem = problem_to_take(call, Pass::forward, bias)) {
-    OwnedTensor output = allocate(problem->output, call.device);
-    run(*problem, call.device,
+  if (const auto taken = pass_to_take(call, Pass::forward, bias)) {
+    OwnedTensor output = allocate(taken->result, call.device);
+    run(taken->problem, call.device,
         {data_of(call.input), data_of(call.weight), data_of(output.get()), bias != nullptr ? data_of(bias) : nullptr});
     stack[0] = box(std::move(output));
     return;

@@ -1,6 +1,5 @@
 """What to time: the built-in suites, and the problems that a line stands for."""
 
-import contextlib
 from dataclasses import dataclass
 
 from chanwise import _core
@@ -14,18 +13,9 @@ class Case:
 
 def case_of(line: str, name: str = "") -> Case:
     """A line that names no pass stands for all three. Raises ValueError if it is not a valid problem."""
-    given = _core.parse_problem(line)
-    if _core.least_work(given)[1] == 0:
+    if _core.least_work(_core.parse_problem(line))[1] == 0:
         raise ValueError("the problem has no products to time")
-    words = line.split()[1:]
-    problems = [given]
-    if not any(word.lower().startswith("pass=") for word in words):
-        for which, bias in ((_core.Pass.grad_input, None), (_core.Pass.grad_weight, given.bias)):
-            problem = _core.Depthwise(which, given.input, given.weight, given.output, bias, given.window, given.mode)
-            with contextlib.suppress(ValueError):  # a broadcast operand can be read, but not written
-                _core.least_work(problem)
-                problems.append(problem)
-    return Case((f"{name}: " if name else "") + " ".join(words), problems)
+    return Case((f"{name}: " if name else "") + " ".join(line.split()[1:]), _core.parse_problems(line))
 
 
 def suite(on_gpu: bool, quick: bool) -> list[Case]:

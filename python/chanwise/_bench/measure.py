@@ -50,9 +50,10 @@ class Bench:
 
     def _check_and_time(self, problem: _core.Depthwise, plan: _core.Plan, rotations: int) -> float | None:
         operands = operands_for(problem)
-        turns = [[self._upload(operand) for operand in operands] for _ in range(rotations)]
+        turns = [{slot: self._upload(operand) for slot, operand in operands.items()} for _ in range(rotations)]
+        slots = range(max(operands) + 1)
         addresses = [
-            [memory.address + operand.origin for memory, operand in zip(turn, operands, strict=True)] for turn in turns
+            [turn[slot].address + operands[slot].origin if slot in turn else 0 for slot in slots] for turn in turns
         ]
         workspace = self.machine.allocate(plan.workspace_bytes)
 

@@ -43,17 +43,17 @@ class Operand:
 
 
 def written_slots(problem: _core.Depthwise) -> list[int]:
-    """Indices into the result of `operands_for`."""
+    """Keys of the result of `operands_for`."""
     weights = [1] if problem.bias is None else [1, 3]
     return {"forward": [2], "grad_input": [0], "grad_weight": weights}[problem.which.name]
 
 
-def operands_for(problem: _core.Depthwise) -> list[Operand]:
-    """In the order of `Plan.run`. Results start as NaN, so that an element which is never written shows."""
+def operands_for(problem: _core.Depthwise) -> dict[int, Operand]:
+    """By their place in the arguments of `Plan.run`. Results start as NaN, so that an unwritten element shows."""
     random = np.random.default_rng(0)
     written = written_slots(problem)
-    return [
-        Operand(view, np.full(_BLOCK, np.nan) if slot in written else random.standard_normal(_BLOCK))
-        for slot, view in enumerate((problem.input, problem.weight, problem.output, problem.bias))
+    return {
+        slot: Operand(view, np.full(_BLOCK, np.nan) if slot in written else random.standard_normal(_BLOCK))
+        for slot, view in enumerate((problem.input, problem.weight, problem.output, problem.bias, problem.residual))
         if view is not None
-    ]
+    }

@@ -31,8 +31,11 @@ class Peer:
         matrix = torch.randn(side, side, dtype=dtype, device=self._device)
         return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
-    def time_us(self, problem: _core.Depthwise, rotations: int) -> float:
-        """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels."""
+    def time_us(self, problem: _core.Depthwise, rotations: int) -> float | None:
+        """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if no one call does it."""
+        lopsided = problem.transposed and problem.window.pad_before != problem.window.pad_after
+        if problem.is_fused or problem.padding_mode is not _core.PaddingMode.zeros or lopsided:
+            return None
         call = self._call_for(problem, rotations)
         if self._device.type == "cpu":
             return wall_us(lambda: call(0))
@@ -49,17 +52,21 @@ class Peer:
         sizes = [
             size + abs(after - before) for size, (before, after) in zip(problem.input.shape[2:], ends, strict=True)
         ]
-        options = window.stride, [min(pair) for pair in ends], window.dilation, False, [0], problem.input.shape[1]
+        groups, padding = problem.input.shape[1], [min(pair) for pair in ends]
+        options = window.stride, padding, window.dilation, problem.transposed, problem.output_padding, groups
 
         xs = [self._random(problem.input, (*problem.input.shape[:2], *sizes)) for _ in range(rotations)]
         w = self._random(problem.weight, problem.weight.shape)
+        filters = w.shape[:1]
+        if problem.transposed:
+            w = w.reshape(groups, -1, *w.shape[2:])
         bias = None if problem.bias is None else self._random(problem.bias, problem.bias.shape)
         if problem.which is _core.Pass.forward:
             return lambda turn: torch.ops.aten.convolution(xs[turn], w, bias, *options)
 
         dys = [self._random(problem.output, problem.output.shape) for _ in range(rotations)]
         mask = [problem.which is _core.Pass.grad_input, problem.which is _core.Pass.grad_weight, bias is not None]
-        return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, w.shape[:1], *options, mask)
+        return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, filters, *options, mask)
 
     def _random(self, view: _core.View, shape: Sequence[int]) -> torch.Tensor:
         tensor = torch.randn(shape, dtype=getattr(torch, view.dtype.name), device=self._device)

@@ -42,9 +42,9 @@ def _figures(times: Times | None) -> list[str]:
     if times is None:
         return ["[red]WRONG[/]", "", "", "", ""]
     figures = [_number(times.ours_us), _number(times.floor_us), _ratio(times.ours_us / times.floor_us)]
-    if times.peer_us is not None:
-        figures += [_number(times.peer_us), _ratio(times.peer_us / times.ours_us)]
-    return figures
+    if times.peer_us is None:
+        return [*figures, "", ""]
+    return [*figures, _number(times.peer_us), _ratio(times.peer_us / times.ours_us)]
 
 
 def _mean(timed: list[Times]) -> Times:
@@ -52,7 +52,7 @@ def _mean(timed: list[Times]) -> Times:
     return Times(
         ours_us=geometric_mean(times.ours_us for times in timed),
         floor_us=geometric_mean(times.floor_us for times in timed),
-        peer_us=geometric_mean(peers) if peers else None,
+        peer_us=geometric_mean(peers) if len(peers) == len(timed) else None,
     )
 
 

@@ -1,6 +1,25 @@
 """chanwise in PyTorch: `enable()` for whole models, and stand-ins for the convolutions of torch.nn.functional."""
 
-from chanwise.torch._functional import conv1d, conv2d, conv3d
+from chanwise.torch._functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    depthwise_conv,
+)
 from chanwise.torch._override import disable, enable, enabled
 
-__all__ = ["conv1d", "conv2d", "conv3d", "disable", "enable", "enabled"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "depthwise_conv",
+    "disable",
+    "enable",
+    "enabled",
+]

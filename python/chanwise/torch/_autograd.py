@@ -1,7 +1,7 @@
 """Derivatives of the three passes, and their rule for vmap.
 
-Each pass is linear in either operand and has the other two as its derivatives, so gradients of any order run on the
-same kernels.
+Up to the activation, each pass is linear in either operand and has the other two as its derivatives, so gradients of
+any order run on the same kernels.
 """
 
 from typing import Any, ClassVar
@@ -16,8 +16,8 @@ class _Pass(torch.autograd.Function):
     """A Function rather than the operator's own formula, which has no forward mode and fails under torch.func."""
 
     operator: ClassVar[Any]
-    # Where the three tensors and the results have their channels.
-    input_axes: ClassVar[tuple[int, int, int]]
+    # Where the tensors and the results have their channels, unless they have just one axis.
+    input_axes: ClassVar[tuple[int, ...]]
     output_axes: ClassVar[tuple[int, ...]]
 
     @classmethod
@@ -36,12 +36,14 @@ class _Pass(torch.autograd.Function):
                 return None
             if mapped_axis is None:
                 tensor, mapped_axis = tensor.expand(count, *tensor.shape), 0
+            axis = min(axis, tensor.ndim - 2)
             return tensor.movedim(mapped_axis, axis).flatten(axis, axis + 1)
 
         def split(tensor: Tensor, axis: int) -> Tensor:
             return torch.unflatten(tensor, axis, (count, tensor.shape[axis] // count))
 
-        results = cls.apply(*map(merge, arguments, mapped_axes, cls.input_axes), *arguments[3:])  # type: ignore[no-untyped-call]
+        tensors = map(merge, arguments, mapped_axes, cls.input_axes)
+        results = cls.apply(*tensors, *arguments[len(cls.input_axes) :])  # type: ignore[no-untyped-call]
         if isinstance(results, Tensor):
             return split(results, cls.output_axes[0]), cls.output_axes[0]
         return tuple(map(split, results, cls.output_axes)), cls.output_axes
@@ -55,25 +57,66 @@ class _Pass(torch.autograd.Function):
 
 class _Forward(_Pass):
     operator = _operators.forward
-    input_axes, output_axes = (1, 0, 0), (1,)
+    input_axes, output_axes = (1, 0, 1, 1), (1,)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, w, bias, z, window, form, ctx.activation, alpha, beta, gamma, ctx.derivative = inputs
+        ctx.options, ctx.scales = (window, form), (alpha, beta, gamma)
+        ctx.full_bias = bias is not None and bias.ndim > 1
+        kept = () if ctx.activation == "identity" else (output,) if ctx.activation in ("relu", "sigmoid") else (bias, z)
+        ctx.save_for_backward(x, w, *kept)
+        ctx.save_for_forward(x, w, *kept)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, w, _ = ctx.saved_tensors
-        (window,) = ctx.options
-        needs_x, needs_w, needs_bias = ctx.needs_input_grad[:3]
-        dx = grad_input(dy, w, x, window) if needs_x else None
-        dw = dbias = None
-        if needs_w:
-            dw, dbias = grad_weight(x, dy, w, window, needs_bias)
-        elif needs_bias:
-            dbias = dy.sum((0, *range(2, dy.ndim)))
-        return dx, dw, dbias if needs_bias else None, None
+        x, w, *kept = ctx.saved_tensors
+        alpha, beta, gamma = ctx.scales
+        needs_x, needs_w, needs_bias, needs_z = ctx.needs_input_grad[:4]
+        dv = _times_slope(ctx, dy, x, w, *kept)
+        # The scales go on the small tensors where there is a choice.
+        dx = grad_input(dv, _scaled(w, alpha), x, *ctx.options) if needs_x else None
+        dw, dbias = grad_weight(x, dv, w, *ctx.options, needs_bias and not ctx.full_bias) if needs_w else (None, None)
+        if needs_bias and ctx.full_bias:
+            dbias = dv
+        elif needs_bias and not needs_w:
+            dbias = dv.sum((0, *range(2, dv.ndim)))
+        return (
+            dx,
+            _scaled(dw, alpha) if needs_w else None,
+            _scaled(dbias, beta) if needs_bias else None,
+            _scaled(dv, gamma) if needs_z else None,
+            *[None] * 7,
+        )
 
     @staticmethod
-    def jvp(ctx: Any, x_tangent: Tensor, w_tangent: Tensor, bias_tangent: Tensor | None, *_: None) -> Any:
-        x, w, _bias = ctx.saved_tensors
-        return forward(x_tangent, w, bias_tangent, *ctx.options) + forward(x, w_tangent, None, *ctx.options)
+    def jvp(ctx: Any, x_tangent: Tensor, w_tangent: Tensor, bias_tangent: Any, z_tangent: Any, *_: None) -> Any:
+        x, w, *kept = ctx.saved_tensors
+        linear = *ctx.options, "identity", *ctx.scales, False
+        tangent = forward(x_tangent, w, bias_tangent, z_tangent, *linear) + forward(x, w_tangent, None, None, *linear)
+        return _times_slope(ctx, tangent, x, w, *kept)
+
+
+def _scaled(tensor: Any, scale: float) -> Any:
+    return tensor if scale == 1 else tensor * scale
+
+
+def _times_slope(ctx: Any, change: Tensor, x: Tensor, w: Tensor, *kept: Any) -> Any:
+    """`change` times the derivative of a forward pass's result by the argument of its activation."""
+    if ctx.activation == "identity":
+        return change
+    if ctx.activation == "relu":
+        return torch.ops.aten.threshold_backward(change, *kept, 0)
+    if ctx.activation == "sigmoid":
+        return torch.ops.aten.sigmoid_backward(change, *kept)
+    # The others cannot be inverted. Convolving again costs about as much as storing the argument, and no memory.
+    if not ctx.derivative:
+        return change * forward(x, w, *kept, *ctx.options, ctx.activation, *ctx.scales, True)
+    v = forward(x, w, *kept, *ctx.options, "identity", *ctx.scales, False)
+    if ctx.activation == "hswish":
+        return change * (v.abs() <= 3) / 3
+    sigmoid = v.sigmoid()
+    return change * sigmoid * (1 - sigmoid) * (2 + v * (1 - 2 * sigmoid))
 
 
 class _GradInput(_Pass):
@@ -83,11 +126,10 @@ class _GradInput(_Pass):
     @staticmethod
     def backward(ctx: Any, ddx: Tensor) -> Any:
         dy, w, _ = ctx.saved_tensors
-        (window,) = ctx.options
         needs_dy, needs_w = ctx.needs_input_grad[:2]
-        ddy = forward(ddx, w, None, window) if needs_dy else None
-        dw = grad_weight(ddx, dy, w, window, False)[0] if needs_w else None
-        return ddy, dw, None, None
+        ddy = convolve(ddx, w, None, *ctx.options) if needs_dy else None
+        dw = grad_weight(ddx, dy, w, *ctx.options, False)[0] if needs_w else None
+        return ddy, dw, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, dy_tangent: Tensor, w_tangent: Tensor, *_: Any) -> Any:
@@ -102,18 +144,18 @@ class _GradWeight(_Pass):
     @staticmethod
     def backward(ctx: Any, ddw: Tensor, ddbias: Tensor) -> Any:
         x, dy, _ = ctx.saved_tensors
-        window, with_bias = ctx.options
+        window, form, with_bias = ctx.options
         needs_x, needs_dy = ctx.needs_input_grad[:2]
-        dx = grad_input(dy, ddw, x, window) if needs_x else None
-        ddy = forward(x, ddw, ddbias if with_bias else None, window) if needs_dy else None
-        return dx, ddy, None, None, None
+        dx = grad_input(dy, ddw, x, window, form) if needs_x else None
+        ddy = convolve(x, ddw, ddbias if with_bias else None, window, form) if needs_dy else None
+        return dx, ddy, None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, x_tangent: Tensor, dy_tangent: Tensor, *_: Any) -> Any:
         x, dy, w = ctx.saved_tensors
-        window, with_bias = ctx.options
-        dw, dbias = grad_weight(x, dy_tangent, w, window, with_bias)
-        return dw + grad_weight(x_tangent, dy, w, window, False)[0], dbias
+        window, form, with_bias = ctx.options
+        dw, dbias = grad_weight(x, dy_tangent, w, window, form, with_bias)
+        return dw + grad_weight(x_tangent, dy, w, window, form, False)[0], dbias
 
 
 def _differentiable(function: Any) -> Any:
@@ -132,3 +174,8 @@ def _differentiable(function: Any) -> Any:
 forward = _differentiable(_Forward)
 grad_input = _differentiable(_GradInput)
 grad_weight = _differentiable(_GradWeight)
+
+
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: _operators.Window, form: str) -> Any:
+    """The forward pass without an epilogue."""
+    return forward(x, w, bias, None, window, form, "identity", 1.0, 1.0, 1.0, False)

@@ -1,7 +1,7 @@
 """The three passes as PyTorch operators, so that tracers and fake tensors see them.
 
-Each takes three tensors and the window. The third tensor of a gradient is the one whose gradient it computes; only
-its shape and layout are read.
+Each takes its tensors, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
+only its shape and layout are read.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,14 @@ from torch import Tensor
 
 from chanwise import _core
 from chanwise._call import is_channels_last, run
-from chanwise._depthwise import problem_of
+from chanwise._form import Form, choice_of
 from chanwise._libraries import PYTORCH
 
-# Per spatial axis: the stride, the dilation, the padding before and the padding after.
+# Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
 Window = list[int]
+
+# The form is the name of a padding mode or this, which goes only with zero padding.
+TRANSPOSED = "transposed"
 
 library: Any = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyped-call]
 
@@ -26,57 +29,67 @@ def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
     return image
 
 
-def _core_window(window: Window) -> _core.Window:
-    return _core.Window(window[0::4], window[1::4], window[2::4], window[3::4])
+def _form_of(window: Window, form: str) -> Form:
+    core_window = _core.Window(window[0::5], window[1::5], window[2::5], window[3::5])
+    if form == TRANSPOSED:
+        return Form(core_window, _core.Mode.correlation, _core.PaddingMode.zeros, window[4::5])
+    return Form(core_window, _core.Mode.correlation, _core.PaddingMode[form], None)
 
 
-def _run(which: _core.Pass, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None, window: _core.Window) -> None:
-    for name, tensor in (("weight", w), ("output", y), ("bias", bias)):
-        if tensor is not None and tensor.device != x.device:
-            raise ValueError(f"{name} is on {tensor.device}, but input is on {x.device}")
-    borrow = PYTORCH.borrow_plain
-    operands = (
-        borrow("input", x),
-        borrow("weight", w),
-        borrow("output", y),
-        None if bias is None else borrow("bias", bias),
-    )
-    run(PYTORCH, problem_of(which, *operands, window, _core.Mode.correlation), operands, operands[0].gpu, "")
+def _run(which: _core.Pass, tensors: tuple[Any, ...], form: Form, epilogue: _core.Epilogue | None = None) -> None:
+    device = tensors[0].device
+    operands: list[Any] = []
+    for name, tensor in zip(("input", "weight", "output", "bias", "residual"), tensors, strict=True):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")
+        operands.append(None if tensor is None else PYTORCH.borrow_plain(name, tensor))
+    run(PYTORCH, form.problem(which, operands, epilogue), operands, operands[0].gpu, "")
 
 
-def _forward(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    core_window = _core_window(window)
-    y = _empty_in_layout_of(x, _core.depthwise_output_shape(x.shape, w.shape, core_window))
-    _run(_core.Pass.forward, x, w, y, bias, core_window)
+def _forward(
+    x: Tensor, w: Tensor, bias: Tensor | None, z: Tensor | None, window: Window, form: str, activation: str, *rest: Any
+) -> Tensor:
+    core_form = _form_of(window, form)
+    epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *rest)
+    y = _empty_in_layout_of(x, core_form.output_shape(x.shape, w.shape))
+    _run(_core.Pass.forward, (x, w, y, bias, z), core_form, epilogue)
     return y
 
 
-def _fake_forward(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+def _fake_forward(
+    x: Tensor, w: Tensor, bias: Tensor | None, z: Tensor | None, window: Window, form: str, *_: Any
+) -> Tensor:
     """Works out the shape in Python, because sizes may be symbols."""
     shape = [x.shape[0], w.shape[0]]
     for axis in range(2, x.ndim):
-        stride, dilation, before, after = window[4 * (axis - 2) :][:4]
-        shape.append((x.shape[axis] + before + after - dilation * (w.shape[axis] - 1) - 1) // stride + 1)
+        stride, dilation, before, after, extra = window[5 * (axis - 2) :][:5]
+        shrinkage = dilation * (w.shape[axis] - 1) - before - after
+        if form == TRANSPOSED:
+            shape.append((x.shape[axis] - 1) * stride + shrinkage + extra + 1)
+        else:
+            shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
     return _empty_in_layout_of(x, shape)
 
 
-def _grad_input(dy: Tensor, w: Tensor, x: Tensor, window: Window) -> Tensor:
-    dx = _fake_grad_input(dy, w, x, window)
-    _run(_core.Pass.grad_input, dx, w, dy, None, _core_window(window))
+def _grad_input(dy: Tensor, w: Tensor, x: Tensor, window: Window, form: str) -> Tensor:
+    dx = _fake_grad_input(dy, w, x, window, form)
+    _run(_core.Pass.grad_input, (dx, w, dy, None, None), _form_of(window, form))
     return dx
 
 
-def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, window: Window) -> Tensor:
+def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, window: Window, form: str) -> Tensor:
     return _empty_in_layout_of(x, x.shape)
 
 
-def _grad_weight(x: Tensor, dy: Tensor, w: Tensor, window: Window, with_bias: bool) -> tuple[Tensor, Tensor]:
-    dw, dbias = _fake_grad_weight(x, dy, w, window, with_bias)
-    _run(_core.Pass.grad_weight, x, dw, dy, dbias if with_bias else None, _core_window(window))
+def _grad_weight(x: Tensor, dy: Tensor, w: Tensor, window: Window, form: str, with_bias: bool) -> tuple[Tensor, Tensor]:
+    dw, dbias = _fake_grad_weight(x, dy, w, window, form, with_bias)
+    _run(_core.Pass.grad_weight, (x, dw, dy, dbias if with_bias else None, None), _form_of(window, form))
     return dw, dbias
 
 
-def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, window: Window, with_bias: bool) -> tuple[Tensor, Tensor]:
+def _fake_grad_weight(
+    x: Tensor, dy: Tensor, w: Tensor, window: Window, form: str, with_bias: bool
+) -> tuple[Tensor, Tensor]:
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
@@ -89,15 +102,19 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 forward = _define(
-    "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, SymInt[] window) -> Tensor", _forward, _fake_forward
+    "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, SymInt[] window, str form, "
+    "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
+    _forward,
+    _fake_forward,
 )
 grad_input = _define(
-    "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window) -> Tensor",
+    "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window, str form) -> Tensor",
     _grad_input,
     _fake_grad_input,
 )
 grad_weight = _define(
-    "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, bool with_bias) -> (Tensor, Tensor)",
+    "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, str form, bool with_bias) "
+    "-> (Tensor, Tensor)",
     _grad_weight,
     _fake_grad_weight,
 )

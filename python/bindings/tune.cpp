@@ -1,0 +1,27 @@
+// The tuner.
+#include "chanwise/tune.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include "module.h"
+
+namespace chanwise::python {
+
+void bind_tune(nb::module_& module) {
+  module.def("parse_problems", parse_problems);
+  module.def("used_problems", [](GpuIndex gpu) { return used_problems(device_of(gpu)); }, "gpu"_a.none());
+  module.def("tuning_file", [](int gpu) { return tuning_file(Device::cuda(gpu)); });
+  module.def(
+      "tune",
+      [](const Problem& problem, int gpu) {
+        const Tuned tuned = tune(problem, Device::cuda(gpu));
+        return std::tuple(tuned.algorithm, tuned.schedule, tuned.time_us, tuned.untuned_us);
+      },
+      WithoutGil());
+}
+
+}  // namespace chanwise::python

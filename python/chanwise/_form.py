@@ -1,0 +1,73 @@
+"""What a depthwise convolution is apart from its arrays, and the checks of the options that say so."""
+
+import enum
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from chanwise import _core
+from chanwise._window import Padding, PerAxis, integers
+
+Mode: TypeAlias = Literal["correlation", "convolution"]
+PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
+Activation: TypeAlias = Literal["identity", "relu", "sigmoid", "hswish", "silu"]
+
+_Choice = TypeVar("_Choice", bound=enum.Enum)
+
+
+class Form(NamedTuple):
+    """The options that all three passes share."""
+
+    window: _core.Window
+    mode: _core.Mode
+    padding_mode: _core.PaddingMode
+    output_padding: Sequence[int] | None  # None unless it is transposed
+
+    def output_shape(self, input_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:
+        if self.output_padding is None:
+            return _core.depthwise_output_shape(input_shape, weight_shape, self.window)
+        return _core.depthwise_transposed_output_shape(input_shape, weight_shape, self.window, self.output_padding)
+
+    def problem(
+        self, which: _core.Pass, operands: Sequence[Any], epilogue: _core.Epilogue | None = None
+    ) -> _core.Depthwise:
+        """`operands` are input, weight, output, bias and residual, of which the last two may be None."""
+        x, w, y, bias, residual = operands
+        return _core.Depthwise(
+            which,
+            x.view,
+            w.view,
+            y.view,
+            None if bias is None else bias.view,
+            self.window,
+            self.mode,
+            self.padding_mode,
+            self.output_padding is not None,
+            None if residual is None else residual.view,
+            epilogue or _core.Epilogue(),
+        )
+
+
+def choice_of(name: str, choices: type[_Choice], value: str) -> _Choice:
+    try:
+        return choices[value]
+    except (KeyError, TypeError):
+        *others, last = (f'"{choice.name}"' for choice in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}") from None
+
+
+def scale_of(name: str, value: float) -> float:
+    """A tensor is refused, since it would get no gradient."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    return float(value)
+
+
+def output_padding_of(transposed: bool, output_padding: PerAxis, padding: Padding) -> list[int] | None:
+    """None unless `transposed`."""
+    extras = integers("output_padding", output_padding)
+    if not transposed and any(extras):
+        raise ValueError("output_padding needs transposed=True")
+    if transposed and isinstance(padding, str) and padding == "same":
+        raise ValueError('a transposed convolution needs its padding in numbers, not "same"')
+    return extras if transposed else None
