@@ -17,10 +17,10 @@ void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def(
           "__init__",
-          [](Plan* self, const Problem& problem, GpuIndex gpu, const std::string& algorithm) {
-            new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm});
+          [](Plan* self, const Problem& problem, GpuIndex gpu, const std::string& algorithm, bool allow_split) {
+ new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm, .allow_split = allow_split});
           },
-          "problem"_a, "gpu"_a.none(), "algorithm"_a, WithoutGil())
+          "problem"_a, "gpu"_a.none(), "algorithm"_a, "allow_split"_a = false, WithoutGil())
       .def_prop_ro("algorithm", &Plan::algorithm)
       .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
       .def(

@@ -57,4 +57,4 @@ def run(
     library: Library, problem: "_core.Problem", operands: Sequence[_core.Array | None], gpu: int | None, algorithm: str
 ) -> None:
     addresses = [0 if array is None else array.address for array in operands]
-    library.run(_core.Plan(problem, gpu, algorithm), addresses, gpu)
+    library.run(_core.Plan(problem, gpu, algorithm, library.allows_split()), addresses, gpu)

@@ -27,6 +27,10 @@ class Library:
             raise TypeError(f"chanwise cannot allocate a {type(like).__name__}: give it an array to fill as out")
         return _empty(like.__array_namespace__(), shape, channels_last, dtype=like.dtype, device=like.device)
 
+    def allows_split(self) -> bool:
+        """Whether its user has agreed to float32 products that are not exact."""
+        return False
+
     def run(self, plan: _core.Plan, addresses: Sequence[int], gpu: int | None) -> None:
         if gpu is None:
             workspace = np.empty(plan.workspace_bytes, np.uint8)
@@ -90,6 +94,9 @@ class PyTorch(Library):
         return sys.modules["torch"].empty_permuted(
             shape, (0, *range(2, len(shape)), 1), dtype=like.dtype, device=like.device
         )
+
+    def allows_split(self) -> bool:
+        return bool(sys.modules["torch"].backends.cudnn.conv.fp32_precision == "tf32")
 
     def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
         torch = sys.modules["torch"]

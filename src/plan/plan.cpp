@@ -150,9 +150,9 @@ std::vector<Problem> used_problems(Device device) {
   return problems;
 }
 
-bool has_fast_kernel(const Problem& problem, Device device) {
-  return cache_of<bool>().get({problem, device}, [&] {
-    return choose(problem, gpu_of(device), {}, winner_for(problem, device)).schedule.fast;
+bool has_fast_kernel(const Problem& problem, Device device, const Options& options) {
+ return cache_of<bool>().get({problem, device, options}, [&] {
+ return choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule.fast;
   });
 }
 

@@ -6,7 +6,7 @@
 namespace chanwise {
 
 /// Whether the algorithm that would be chosen is expected to beat a vendor library. Cached; compiles nothing.
-bool has_fast_kernel(const Problem& problem, Device device);
+bool has_fast_kernel(const Problem& problem, Device device, const Options& options = {});
 
 /// Counts a call that was handed back to PyTorch, under the name "torch".
 void count_hand_back();

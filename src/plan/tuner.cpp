@@ -30,7 +30,7 @@ Tuned tune(const Problem& problem, const Gpu& gpu, const Timer& timer, TuningFil
   // The first trial is the schedule with the lowest estimate.
   std::vector<std::string_view> algorithms;
   std::vector<Schedule> trials;
-  for (Offer& offer : offers_for(problem, &gpu, {}, tunable_schedules)) {
+  for (Offer& offer : offers_for(problem, &gpu, {.allow_split = true}, tunable_schedules)) {
     auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
     if (schedules == nullptr) continue;
     std::set<std::string> labels;  // of two schedules with one label, only the first could be found again

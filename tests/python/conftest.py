@@ -11,3 +11,9 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(monkeypatch):
+    """PyTorch's default allows TF32, and with it our split products."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

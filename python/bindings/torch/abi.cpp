@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -81,13 +82,26 @@ void check(Status status) {
   if (status != 0) throw std::runtime_error("a call from chanwise into PyTorch failed; PyTorch has logged the cause");
 }
 
-// The stable interface does not tell, so this reads at::globalContext().userEnabledCuDNN(). Should a release drop
-// either name, the answer is the switch's default.
+// The stable interface tells of neither switch, so these read them from at::globalContext(). Should a release drop one
+// of the names, cuDNN counts as on, which is the default, and TF32 as off, which is exact.
+namespace {
+
+void* global_context() {
+  static const auto get = reinterpret_cast<void* (*)()>(dlsym(cpu_library(), "_ZN2at13globalContextEv"));
+  return get != nullptr ? get() : nullptr;
+}
+
+}  // namespace
+
 bool cudnn_enabled() {
-  static const auto context = reinterpret_cast<void* (*)()>(dlsym(cpu_library(), "_ZN2at13globalContextEv"));
-  static const auto enabled =
-      reinterpret_cast<bool (*)(void*)>(dlsym(cpu_library(), "_ZNK2at7Context16userEnabledCuDNNEv"));
-  return context == nullptr || enabled == nullptr || enabled(context());
+  static const auto enabled = reinterpret_cast<bool (*)(void*)>(dlsym(cpu_library(), "_ZNK2at7Context16userEnabledCuDNNEv"));
+  return global_context() == nullptr || enabled == nullptr || enabled(global_context());
+}
+
+bool tf32_convolutions() {
+  constexpr int convolution = 1;  // at::Float32Op::CONV
+  static const auto allowed = reinterpret_cast<bool (*)(void*, std::optional<int>)>(dlsym(cpu_library(), "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE"));
+  return global_context() != nullptr && allowed != nullptr && allowed(global_context(), convolution);
 }
 
 }  // namespace chanwise::torch

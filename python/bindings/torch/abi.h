@@ -78,4 +78,7 @@ void check(Status status);
 /// torch.backends.cudnn.enabled
 bool cudnn_enabled();
 
+/// torch.backends.cudnn.conv.fp32_precision == "tf32"
+bool tf32_convolutions();
+
 }  // namespace chanwise::torch

@@ -112,7 +112,7 @@ std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle othe
     problem.weight = filters_of(call, result);
     if (grad_bias) problem.bias = dense({problem.weight.sizes[0]});
   }
-  if (has_fast_kernel(problem, call.device) || take_slow_problems) return taken;
+  if (has_fast_kernel(problem, call.device, current_options()) || take_slow_problems) return taken;
   return std::nullopt;
 } catch (const InvalidArgument&) {
   return std::nullopt;  // PyTorch may know what to do with it, and if not, the user gets the error that they know

@@ -57,8 +57,10 @@ OwnedTensor allocate(const View& view, Device device) {
   return OwnedTensor(tensor);
 }
 
+Options current_options() { return {.allow_split = tf32_convolutions()}; }
+
 void run(const Problem& problem, Device device, const Operands& operands) {
-  const Plan plan(problem, device);
+  const Plan plan(problem, device, current_options());
 
   // Freeing it right after the launch is safe: the allocator reuses a block only in the order of its stream.
   OwnedTensor workspace;

@@ -26,6 +26,9 @@ View view_of(TensorHandle tensor, Device device);
 
 OwnedTensor allocate(const View& view, Device device);
 
+/// What PyTorch's switches allow at the moment.
+Options current_options();
+
 /// Runs a problem on the device's current stream, with a workspace from PyTorch's allocator.
 void run(const Problem& problem, Device device, const Operands& operands);
 
