@@ -47,6 +47,7 @@ const std::vector<Case> cases{
     {"general", "reflect", "input=2x2x5x9x11 filter=3x5x4 padding=1x4:2x0:3 stride=1x2x1 padding_mode=reflect multiplier=2 bias=yes"},
     {"general", "replicate", "input=2x3x1x11 filter=3x3 padding=4x2:5 dilation=2 padding_mode=replicate layout=last"},
     {"general", "circular", "input=2x2x4x17 filter=7x3 padding=4x1:3 stride=1x3 padding_mode=circular mode=convolution"},
+    {"general", "periodic", "input=2x3x5x8 filter=6x3 dilation=1x2 padding=5:0x1:3 padding_mode=circular"},
     {"general", "transposed", "input=2x3x7x9 filter=3x4 stride=2x1 dilation=1x3 padding=1x2:0 transposed=yes output_padding=1x2 multiplier=2 bias=yes residual=yes activation=relu"},
 
     {"banded", "sixteen_images", "input=16x2x32x32 filter=31x31 padding=15 dtype=float16"},

@@ -36,8 +36,39 @@ __device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& i
   return input < static_cast<Index>(axis.input);
 }
 
-/// The output at `at`, without bias.
-template <class Index>
+/// Up to `Count` neighbouring taps of a filter row, and the input columns that they meet for one output. Those are the
+/// same in every row, so they are found once, and a row's loads are in flight together.
+template <int Count, class Index>
+class Columns {
+ public:
+  __device__ Columns(const Geometry& geometry, Index output, Index first_tap) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      Index input = 0;
+      met_[i] = first_tap + i < geometry.axes[2].taps && meets(geometry.axes[2], output, first_tap + i, input);
+      input_[i] = input * geometry.input.spatial[2];
+      any_ = any_ || met_[i];
+    }
+  }
+
+  [[nodiscard]] __device__ bool any() const { return any_; }
+
+  /// `row` is the input's first column, and `taps` the first of these taps.
+  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (met_[i]) sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
+    }
+  }
+
+ private:
+  i64 input_[Count];
+  bool met_[Count];
+  bool any_ = false;
+};
+
+/// The output at `at`, without bias. A larger `Batch` of columns is faster, but takes more registers.
+template <class Index, int Batch = 1>
 __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, const Element* weight,
                                 const Position<Index>& at) {
   const Axis* axes = geometry.axes;
@@ -46,20 +77,21 @@ __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, 
   Position<Index> source{.image = at.image};
   Sum sum = 0;
 #pragma unroll 1
-  for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
-    source.channel = tap.channel / static_cast<Index>(geometry.multiplier);
+  for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; tap.spatial[2] += Batch) {
+    const Columns<Batch, Index> columns(geometry, at.spatial[2], tap.spatial[2]);
+    if (!columns.any()) continue;
+    if (sum != sum) return sum;  // a NaN is final
 #pragma unroll 1
-    for (tap.spatial[0] = 0; tap.spatial[0] < axes[0].taps; ++tap.spatial[0]) {
-      if (!meets(axes[0], at.spatial[0], tap.spatial[0], source.spatial[0])) continue;
+    for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
+      source.channel = tap.channel / static_cast<Index>(geometry.multiplier);
 #pragma unroll 1
-      for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
-        if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
-        if (sum != sum) return sum;  // a NaN is final
+      for (tap.spatial[0] = 0; tap.spatial[0] < axes[0].taps; ++tap.spatial[0]) {
+        if (!meets(axes[0], at.spatial[0], tap.spatial[0], source.spatial[0])) continue;
 #pragma unroll 1
-        for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; ++tap.spatial[2]) {
-          if (!meets(axes[2], at.spatial[2], tap.spatial[2], source.spatial[2])) continue;
-          sum += widen(load_global(input + offset_of(geometry.input, source))) *
-                 widen(load_global(weight + geometry.first_tap + offset_of(geometry.weight, tap)));
+        for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
+          if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
+          columns.add_to(sum, input + offset_of(geometry.input, source),
+                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2]);
         }
       }
     }

@@ -74,9 +74,23 @@ Verdict plan_with_border(Planner plan, const Depthwise& problem, const Request& 
   const Schedule border = schedule_border(problem, *request.gpu);
   return amended(plan(zero_padded, request), [&](Schedule& schedule) {
     schedule.launches.push_back(border.launches.front());
-    schedule.fast = schedule.fast && border.estimate_us < 2 * schedule.estimate_us;
+    schedule.fast = schedule.fast && border.estimate_us < schedule.estimate_us;
     schedule.estimate_us += border.estimate_us;
   });
+}
+
+// Whether one window starts at each input, on a ring. The input gradient is then such a convolution too.
+bool is_periodic(const Depthwise& problem) {
+  return problem.padding_mode == PaddingMode::circular && problem.input.sizes == problem.output.sizes &&
+         std::ranges::all_of(problem.window.stride, [](std::int64_t stride) { return stride == 1; });
+}
+
+Verdict plan_periodic_gradient(Planner plan, Depthwise problem, const Request& request) {
+  problem.pass = Pass::forward;
+  problem.mode = problem.mode == Mode::correlation ? Mode::convolution : Mode::correlation;
+  std::swap(problem.input, problem.output);
+  std::swap(problem.window.pad_before, problem.window.pad_after);
+  return amended(plan(problem, request), [](Schedule& schedule) { rewire(schedule, output_slot, input_slot); });
 }
 
 }  // namespace
@@ -90,11 +104,12 @@ Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const
     return plan_transposed(plan, problem, request);
   }
   if (problem.padding_mode == PaddingMode::zeros) return plan(problem, request);
-  if (request.gpu != nullptr &&
-      (problem.pass == Pass::grad_input || (problem.pass == Pass::forward && !forms.padding_modes))) {
-    return plan_with_border(plan, problem, request);
+  if (request.gpu == nullptr || problem.pass == Pass::grad_weight) {
+    return forms.padding_modes ? plan(problem, request) : Refusal{Reason::form, "needs zero padding"};
   }
-  return forms.padding_modes ? plan(problem, request) : Refusal{Reason::form, "needs zero padding"};
+  if (forms.padding_modes && problem.pass == Pass::forward) return plan(problem, request);
+  if (forms.padding_modes && is_periodic(problem)) return plan_periodic_gradient(plan, problem, request);
+  return plan_with_border(plan, problem, request);
 }
 
 }  // namespace chanwise::depthwise

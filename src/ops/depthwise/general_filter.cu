@@ -6,6 +6,9 @@
 
 namespace chanwise::depthwise {
 
+// Covers a row of 3 or 7 taps with little waste.
+inline constexpr int column_batch = 4;
+
 // Sets the spatial coordinates of `at` to those of one of the positions that are not skipped.
 __device__ inline void place(const GeneralFilter& p, Index position, Position<Index>& at) {
   int slab = 0;
@@ -67,8 +70,8 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
   for (Index depth = 0; depth < depths.count(); ++depth) {
     for (Index row = 0; row < rows.count(); ++row) {
       for (Index column = 0; column < columns.count(); ++column) {
-        sum += filter_at<Index>(p.geometry, gradient, weight,
-                                {at.image, at.channel, {depths[depth], rows[row], columns[column]}});
+        sum += filter_at<Index, column_batch>(p.geometry, gradient, weight,
+                                              {at.image, at.channel, {depths[depth], rows[row], columns[column]}});
       }
     }
   }
@@ -87,7 +90,7 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
     place(p, take_from(index, p.positions), at);
     if (!p.channels_last) at.channel = take_from(index, p.output_channels);
     at.image = index;
-    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at(geometry, input, weight, at);
+    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at<Index, column_batch>(geometry, input, weight, at);
     store_global(output + offset_of(geometry.output, at),
                  narrow<Element>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, at)));
   }
