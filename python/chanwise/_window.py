@@ -12,6 +12,8 @@ Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["same", "vali
 
 def integers(name: str, value: Any) -> list[int]:
     """An integer, or a sequence of them, as a list."""
+    if type(value) is int and abs(value) < 2**63:  # most options of most calls, so it is worth a short cut
+        return [value]
     try:
         values = [operator.index(item) for item in _items(value)]
     except TypeError:

@@ -37,7 +37,7 @@ std::vector<Problem> problems_in(std::string_view line, bool in_log) {
   }
   line = line.substr(0, line.find('#'));
   // A log holds whatever else the program wrote, too.
-  if (line.empty() || (in_log && !line.starts_with("depthwise "))) return {};
+  if (line.empty() || (in_log && !contains(line, " input="))) return {};
   const Problem problem = parse_problem(line);
   return Line(line).take("pass") ? std::vector{problem} : all_passes(problem);
 }
