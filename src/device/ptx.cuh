@@ -187,10 +187,6 @@ __device__ inline void wait_copies() {
 // Tensor cores. All lanes take part in each call. In an 8x8 matrix of 16-bit values, lane l holds row l / 4,
 // columns 2 * (l % 4) and the next, as one word.
 
-/// Keeps the enclosing branch a branch. The assembler would rather predicate a few products, but one that is switched
-/// off still takes its full time on the tensor core. It does not predicate this signal to the profiler.
-__device__ inline void keep_branch() { asm volatile("pmevent 0;"); }
-
 /// Loads four 8x8 matrices. Lane l gives the offset of row l % 8 of matrix l / 8.
 template <bool Transpose>
 __device__ inline void load_matrices(u32 (&matrices)[4], int offset) {

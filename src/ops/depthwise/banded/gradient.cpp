@@ -18,8 +18,8 @@ struct JobShape {
 
   // Sets the registers per thread: the fewest at which the kernel does not spill.
   [[nodiscard]] int resident_threads() const {
-    const int registers = 4 * pairs * (diagonals + 1) + 2 * diagonals;
-    return registers <= 40 ? 768 : registers <= 56 ? 640 : registers <= 92 ? 512 : 384;
+    const int registers = 4 * pairs * (diagonals + 1) + 2 * diagonals + 4;
+    return registers <= 36 ? 768 : registers <= 52 ? 640 : registers <= 84 ? 512 : 384;
   }
 };
 
@@ -157,8 +157,8 @@ class GradientPlanner {
     return {.matrix_products = products * steps * shape_.pairs,
             .shared_passes = 4 * tile.input_pitches.conflicts * input_loads +
                              2 * tile.output_pitches.conflicts * gradient_loads + sums,
-            .instructions = diagonal_sets_ * (100 + 80 * groups) + 30 * passes +
-                            (12 + 2 * shape_.diagonals) * input_loads + gradient_loads + 2 * sums};
+            .instructions = diagonal_sets_ * (100 + 80 * groups) + 30 * passes + (14 + 4 * shape_.pairs) * input_loads +
+                            gradient_loads + 2 * sums};
   }
 
   // A block takes a run of tiles. Shorter runs fill the card better, but leave more parts to add up.

@@ -18,39 +18,52 @@ static_assert(bank_bytes + JOB_DIAGONALS * block_bytes <= zero_bytes, "a cursor'
 // Pair p is filter rows p and p + JOB_PAIRS of the job.
 using Products = float[JOB_PAIRS][JOB_DIAGONALS][4];
 
-// The inner loop: `steps` rows of one block of the input against those of the gradient's next JOB_DIAGONALS blocks that
-// `wanted` has a bit for. A register is reloaded for the next step as soon as it is spent.
+// The inner loop: `steps` rows of one block of the input against those of the gradient's blocks First to End that
+// `wanted` has a bit for.
+template <int First, int End>
 __device__ inline void multiply_blocks(Products& products, RowCursor<input_step> input, RowCursor<output_step> gradient,
                                        u32 wanted, int steps) {
-  u32 window[JOB_PAIRS][4];  // the pairs of input rows that this gradient row meets, as a ring
+  u32 window[JOB_PAIRS + 1][4];  // the pairs of input rows that this gradient row meets, and the next
   u32 gradients[JOB_DIAGONALS][2] = {};
   const int first_row = gradient.next();
 #pragma unroll
-  for (int block = 0; block < JOB_DIAGONALS; ++block) {
+  for (int block = First; block < End; ++block) {
     if ((wanted >> block & 1) != 0) load_matrices<true>(gradients[block], first_row + block * block_bytes);
   }
 #pragma unroll
-  for (auto& pair : window) load_matrices<true>(pair, input.next());
+  for (int pair = 0; pair < JOB_PAIRS; ++pair) load_matrices<true>(window[pair], input.next());
 #pragma unroll 1
-  while (true) {
+  do {
+    load_matrices<true>(window[JOB_PAIRS], input.next());
+    const int next_row = gradient.next();
 #pragma unroll
-    for (int turn = 0; turn < JOB_PAIRS; ++turn) {
-      const int next_row = gradient.next();
-      const int next_pair = input.next();
+    for (int block = First; block < End; ++block) {
+      if ((wanted >> block & 1) == 0) continue;
 #pragma unroll
-      for (int block = 0; block < JOB_DIAGONALS; ++block) {
-        if ((wanted >> block & 1) == 0) continue;
-        keep_branch();
-#pragma unroll
-        for (int pair = 0; pair < JOB_PAIRS; ++pair) {
-          multiply_16<Part>(products[pair][block], window[(turn + pair) % JOB_PAIRS], gradients[block][0],
-                            gradients[block][1]);
-        }
-        load_matrices<true>(gradients[block], next_row + block * block_bytes);
+      for (int pair = 0; pair < JOB_PAIRS; ++pair) {
+        multiply_16<Part>(products[pair][block], window[pair], gradients[block][0], gradients[block][1]);
       }
-      load_matrices<true>(window[turn], next_pair);
-      if (--steps == 0) return;
+      load_matrices<true>(gradients[block], next_row + block * block_bytes);
     }
+    // Moving the window fits in the products' shadow, and spares unrolling each of these loops into a ring.
+#pragma unroll
+    for (int i = 0; i < 4 * JOB_PAIRS; ++i) window[i / 4][i % 4] = window[i / 4 + 1][i % 4];
+  } while (--steps > 0);
+}
+
+// A product that is switched off takes as long on the tensor core as any other, and branching around it is no faster.
+// So the blocks near an image's edge, which want only the first or the last few diagonals, have loops of their own.
+template <int Cut = JOB_DIAGONALS / 2>
+__device__ inline void multiply_wanted(Products& products, RowCursor<input_step> input, RowCursor<output_step> gradient,
+                                       u32 wanted, int steps) {
+  if constexpr (Cut == 0) {
+    multiply_blocks<0, JOB_DIAGONALS>(products, input, gradient, wanted, steps);
+  } else if (wanted % (1U << Cut) == 0) {
+    multiply_blocks<Cut, JOB_DIAGONALS>(products, input, gradient, wanted, steps);
+  } else if (wanted < 1U << (JOB_DIAGONALS - Cut)) {
+    multiply_blocks<0, JOB_DIAGONALS - Cut>(products, input, gradient, wanted, steps);
+  } else {
+    multiply_wanted<Cut - 1>(products, input, gradient, wanted, steps);
   }
 }
 
@@ -61,14 +74,13 @@ inline constexpr int diagonals_per_lane = ceil_div(diagonals, 32);
 // scratch matrix that this never writes stay zero.
 __device__ inline void sum_diagonals(const float (&blocks)[JOB_DIAGONALS][4], int half, int scratch,
                                      float (&sums)[diagonals_per_lane]) {
-  constexpr int pitch = scratch_pitch(JOB_DIAGONALS, COLUMN_STRIDE);
 #pragma unroll
   for (int block = 0; block < JOB_DIAGONALS; ++block) {
 #pragma unroll
     for (int neighbour = 0; neighbour < 2; ++neighbour) {
       const int row = lane_index() % 4 * 2 + neighbour;
       const int diagonal = lane_index() / 4 + COLUMN_STRIDE * ((JOB_DIAGONALS - block) * block_columns - 1 - row);
-      store_shared(scratch + 4 * (row * pitch + diagonal), blocks[block][2 * half + neighbour]);
+      store_shared(scratch + 4 * (row * diagonals + diagonal), blocks[block][2 * half + neighbour]);
     }
   }
   sync_warp();
@@ -77,7 +89,7 @@ __device__ inline void sum_diagonals(const float (&blocks)[JOB_DIAGONALS][4], in
     const int offset = scratch + 4 * lesser(32 * turn + lane_index(), diagonals - 1);
     sums[turn] = load_shared<float>(offset);
 #pragma unroll
-    for (int row = 1; row < 8; ++row) sums[turn] += load_shared<float>(offset + 4 * row * pitch);
+    for (int row = 1; row < 8; ++row) sums[turn] += load_shared<float>(offset + 4 * row * diagonals);
   }
   sync_warp();
 }
@@ -177,7 +189,7 @@ class Job {
 #pragma unroll 1
       for (int block = begin; block < end; ++block) {
         const u32 wanted = (1U << lesser(blocks - block, in_band)) - (1U << greater(-block, 0));
-        multiply_blocks(products, input.moved(origin + COLUMN_STRIDE * block, true), gradient.moved(block, true),
+        multiply_wanted(products, input.moved(origin + COLUMN_STRIDE * block, true), gradient.moved(block, true),
                         wanted, steps.size);
       }
     }

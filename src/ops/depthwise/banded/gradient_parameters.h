@@ -8,11 +8,7 @@ namespace chanwise::depthwise {
 /// A warp sums the diagonals of a row of 8x8 products in a scratch matrix of 8 rows, each shifted so that a diagonal
 /// becomes a column. There are this many, for blocks that lie `stride` diagonals apart.
 constexpr int scratch_columns(int blocks, int stride) { return stride * (blocks * block_columns - 1) + block_columns; }
-/// Rows start 4 banks apart, modulo 8, so that a warp's stores do not conflict.
-constexpr int scratch_pitch(int blocks, int stride) {
-  return round_up(scratch_columns(blocks, stride) - stride - 4, 8) + stride + 4;
-}
-constexpr int scratch_bytes(int blocks, int stride) { return 8 * 4 * scratch_pitch(blocks, stride); }
+constexpr int scratch_bytes(int blocks, int stride) { return 8 * 4 * scratch_columns(blocks, stride); }
 
 struct BandedGradient {
   PartialSums sums;

@@ -132,8 +132,6 @@ void wait_copies() {
 
 // Tensor cores.
 
-inline void keep_branch() {}
-
 template <bool Transpose, int Count>
 void load_matrices(u32 (&matrices)[Count], int offset, emulator::Site site = emulator::here()) {
   emulator::load_matrices(matrices, Count, offset, Transpose, site);
