@@ -38,6 +38,37 @@ __device__ inline float widen(Float16 value) {
   return wide;
 }
 
+/// Half 0 or 1 of a word that holds two 16-bit values, in one instruction.
+template <class T>
+__device__ inline float widen_half(u32 pair, int half) {
+  return widen(T{static_cast<u16>(pair >> 16 * half)});
+}
+template <>
+__device__ inline float widen_half<BFloat16>(u32 pair, int half) {
+  return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000);
+}
+
+/// The same value, of which the optimiser then knows nothing. It can neither work the value out again at each use, nor
+/// take apart what depends on it. An address must be in global memory.
+__device__ inline u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+__device__ inline float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+__device__ inline double opaque(double value) {
+  asm volatile("" : "+d"(value));
+  return value;
+}
+template <class T>
+__device__ inline T* opaque(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 /// In float these take the special-function unit, which is good to a few units in the last place.
 __device__ inline float exponential(float value) { return __expf(value); }
 __device__ inline double exponential(double value) { return exp(value); }
@@ -72,6 +103,12 @@ __device__ inline BFloat16 narrow<BFloat16>(float value) {
 template <class T>
 __device__ inline T load_global(const T* address) {
   return *address;
+}
+/// 16 bits, as the lower half of a word.
+__device__ inline u32 load_global_half(const u16* address) {
+  u32 word;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
 }
 template <class T>
 __device__ inline void store_global(T* address, T value) {
@@ -182,6 +219,13 @@ __device__ u32 narrow_pair(float low, float high);
 CHANWISE_TENSOR_TYPE(Float16, "f16")
 CHANWISE_TENSOR_TYPE(BFloat16, "bf16")
 #undef CHANWISE_TENSOR_TYPE
+
+#else
+
+template <class T>
+__device__ inline u32 narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+}
 
 #endif
 

@@ -104,6 +104,25 @@ std::vector<Values> magnitudes_of(Depthwise problem, std::vector<Values> values)
   return reference(problem, std::move(values));
 }
 
+// The taps at which a non-finite gradient meets zero padding. The library lets that product be nothing or NaN.
+std::vector<bool> taps_that_may_be_nan(const Depthwise& problem, std::vector<Values> values) {
+  using namespace depthwise;
+  std::vector<bool> allowed(values[weight_slot].size());
+  if (problem.pass != Pass::grad_weight || problem.padding_mode != PaddingMode::zeros) return allowed;
+  // Counts the non-finite values of each channel, and those of them that meet the image at each tap.
+  const Dims& sizes = (problem.transposed ? problem.input : problem.output).sizes;
+  Values& marks = values[problem.transposed ? input_slot : output_slot];
+  std::vector<double> counts(sizes[1]);
+  for (std::size_t i = 0; i < marks.size(); ++i) {
+    marks[i] = std::isfinite(marks[i]) ? 0 : 1;
+    counts[i / (marks.size() / sizes[0] / sizes[1]) % sizes[1]] += marks[i];
+  }
+  std::ranges::fill(values[problem.transposed ? output_slot : input_slot], 1);
+  const Values inside = reference(problem, std::move(values))[weight_slot];
+  for (std::size_t i = 0; i < inside.size(); ++i) allowed[i] = inside[i] < counts[i * counts.size() / inside.size()];
+  return allowed;
+}
+
 // Whether the epilogue keeps small integers exact.
 bool is_exact(const Epilogue& epilogue) {
   const auto is_short = [](double scale) { return 16 * scale == std::round(16 * scale); };
@@ -167,6 +186,7 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
   const std::vector<Values> wanted = reference(problem, given);
   const bool exact = data != Data::random && is_exact(problem.epilogue);
   const std::vector<Values> magnitudes = exact ? given : magnitudes_of(problem, given);
+  const std::vector<bool> may_be_nan = data == Data::non_finite ? taps_that_may_be_nan(problem, given) : std::vector<bool>{};
 
   if (executor == Executor::gpu) {
     run_on_gpu(schedule, tensors);
@@ -184,6 +204,7 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
     if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
     const Values got = tensors[slot].read();
     for (std::size_t i = 0; i < got.size(); ++i) {
+      if (slot == depthwise::weight_slot && !may_be_nan.empty() && may_be_nan[i] && std::isnan(got[i])) continue;
       // An activation has rounding errors of its own, in proportion to its result.
       const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
       const bool rounds = !exact && roles[slot].written && std::isfinite(magnitudes[slot][i]);

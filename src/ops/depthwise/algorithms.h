@@ -7,6 +7,7 @@ namespace chanwise::depthwise {
 
 Verdict plan_reference(const Depthwise& problem, const Request& request);
 Verdict plan_general(const Depthwise& problem, const Request& request);
+Verdict plan_direct(const Depthwise& problem, const Request& request);
 Verdict plan_banded(const Depthwise& problem, const Request& request);
 
 /// One launch of the general kernel, for the results of a forward pass or an input gradient that its padding mode

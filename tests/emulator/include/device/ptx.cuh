@@ -52,6 +52,16 @@ inline float reciprocal(float value) { return 1 / value; }
 inline double reciprocal(double value) { return 1 / value; }
 
 template <class T>
+float widen_half(u32 pair, int half) {
+  return widen(T{static_cast<u16>(pair >> 16 * half)});
+}
+
+template <class T>
+T opaque(T value) {
+  return value;
+}
+
+template <class T>
 T narrow(decltype(widen(T{})) value) {
   if constexpr (sizeof(T) == 2) {
     return emulator::encode<T>(value);
@@ -72,6 +82,9 @@ T load_global(const T* address, emulator::Site site = emulator::here()) {
   T value;
   emulator::read_global(&value, address, sizeof(T), alignof(T), site);
   return value;
+}
+inline u32 load_global_half(const u16* address, emulator::Site site = emulator::here()) {
+  return load_global(address, site);
 }
 template <class T>
 void store_global(T* address, T value, emulator::Site site = emulator::here()) {

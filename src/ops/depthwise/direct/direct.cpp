@@ -1,0 +1,219 @@
+// Which problems the direct kernels take, and the launches that a tiling stands for.
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/direct/task.h"
+#include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/partial_sums.h"
+
+namespace chanwise::depthwise {
+namespace direct {
+namespace {
+
+constexpr i64 largest_stride = 8;
+constexpr i64 largest_span = 1024;
+constexpr i64 most_taps = 1 << 15;
+// Coordinates times a stride, counts of pieces, and the distances between a piece's rows must fit in an int.
+constexpr i64 largest_extent = 1 << 26;
+constexpr double largest_count = 1 << 30;
+
+std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry) {
+  if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
+  auto taps = static_cast<double>(geometry.summands);
+  auto positions = 2 * static_cast<double>(geometry.images);
+  for (int index = 0; index < 3; ++index) {
+    const Axis& axis = geometry.axes[index];
+    if (std::max(axis.stride, axis.spread) > largest_stride || axis.taps * axis.dilation > largest_span) {
+      return Refusal{Reason::window, "needs stride <= 8 and taps x dilation <= 1024"};
+    }
+    if (std::max<i64>({axis.input, axis.output, std::abs(axis.pad), problem.weight.sizes[0]}) > largest_extent) {
+      return Refusal{Reason::size, "needs every extent <= 2^26"};
+    }
+    for (const Strides& strides : {geometry.input, geometry.output, geometry.full_bias, geometry.residual}) {
+      const double distance = static_cast<double>(std::abs(strides.spatial[index])) * size_of(problem.input.dtype);
+      if (index > 0 && distance * static_cast<double>(axis.dilation) > largest_count) {
+        return Refusal{Reason::size, "needs the rows and columns under a filter at most 2^30 bytes apart"};
+      }
+    }
+    taps *= static_cast<double>(axis.taps);
+    positions *= static_cast<double>(round_up(axis.output, axis.dilation));
+  }
+  if (taps > most_taps) return Refusal{Reason::window, "needs at most 2^15 taps an output"};
+  if (positions > largest_count) return Refusal{Reason::size, "needs at most 2^29 outputs a channel"};
+  return std::nullopt;
+}
+
+void transpose(Geometry& geometry) {
+  std::swap(geometry.axes[1], geometry.axes[2]);
+  for (Strides* strides : {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual}) {
+    std::swap(strides->spatial[1], strides->spatial[2]);
+  }
+}
+
+// The most elements of a view that move as one along the axis of `stride`, which is one of `strides`.
+int grain_of(const View& view, const Strides& strides, const i64& stride, i64 extent) {
+  if (stride != 1) return 1;
+  i64 grain = std::gcd(extent, std::max(view.alignment / size_of(view.dtype), 1));
+  for (const i64* other : {&strides.image, &strides.channel, strides.spatial, strides.spatial + 1, strides.spatial + 2}) {
+    if (other != &stride) grain = std::gcd(grain, *other);
+  }
+  return static_cast<int>(grain);
+}
+
+Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channels) {
+  const bool backward = problem.pass == Pass::grad_input;
+  const Axis& across = geometry.axes[2];
+  const View& input = backward ? problem.output : problem.input;
+  const bool same_channels = geometry.multiplier == 1 && geometry.summands == 1;
+  Grains grains{.channels = same_channels ? grain_of(input, geometry.input, geometry.input.channel, channels) : 1,
+                .input_columns = across.outside == Outside::zeros
+                                     ? grain_of(input, geometry.input, geometry.input.spatial[2], across.input)
+                                     : 1,
+                .output_columns = max_alignment};
+  const auto admit = [&](const View& view, const Strides& strides) {
+    grains.channels = std::min(grains.channels, grain_of(view, strides, strides.channel, channels));
+    grains.output_columns = std::min(grains.output_columns, grain_of(view, strides, strides.spatial[2], across.output));
+  };
+  admit(backward ? problem.input : problem.output, geometry.output);
+  if (problem.residual) admit(*problem.residual, geometry.residual);
+  if (problem.bias && has_full_bias(problem)) admit(*problem.bias, geometry.full_bias);
+  // Classes of alignment are few if the grains of the narrower tensor follow those of the wider.
+  if (across.spread == 1 && across.outside == Outside::zeros) grains.output_columns = std::min(grains.output_columns, grains.input_columns);
+  if (across.stride == 1) grains.input_columns = std::min(grains.input_columns, grains.output_columns);
+  return grains;
+}
+
+Task task_of(const Depthwise& problem, Geometry geometry, const Request& request) {
+  const auto channels = static_cast<int>(geometry.channels * geometry.multiplier / geometry.summands);
+  // The output's layout decides, unless it is a gradient that is broadcast over the channels.
+  const bool channels_inner = (geometry.output.channel != 0 ? geometry.output : geometry.input).channel == 1;
+  // A signal with its channels innermost becomes a single column, so that threads march along it. Otherwise the columns
+  // are the inner axis, whose stride is compiled in and does not depend on the image's size.
+  const i64 row_stride = std::abs(geometry.input.spatial[1]);
+  const bool signal = problem.input.sizes.size() == 3;
+  if (signal ? channels_inner : row_stride != 0 && row_stride < std::abs(geometry.input.spatial[2])) transpose(geometry);
+  const DType dtype = problem.input.dtype;
+  return {.geometry = geometry,
+          .sums_weights = problem.pass == Pass::grad_weight,
+          .channels_inner = channels_inner,
+          .channels = channels,
+          .element_bytes = size_of(dtype),
+          .sum_bytes = std::max(size_of(dtype), 4),
+          .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)},
+          .most_parts = most_parts(partial_sums_of(problem, geometry), dtype, request),
+          .bytes = work_of(problem).bytes,
+          .grains = grains_of(problem, geometry, channels)};
+}
+
+int pitch_of(const Strides& strides) { return static_cast<int>(strides.spatial[2]); }
+
+std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, const Tile& tile) {
+  const Geometry& geometry = task.geometry;
+  const Pace& rows = tile.row_pace;
+  const Pace& columns = tile.column_pace;
+  return {{"Element", problem.input.dtype},
+          {"CHANNELS", tile.channels},
+          {"COLUMNS", tile.columns},
+          {"INPUT_GRAIN", tile.input_grain},
+          {"OUTPUT_GRAIN", tile.output_grain},
+          {"INPUT_PITCH", pitch_of(geometry.input)},
+          {"OUTPUT_PITCH", pitch_of(geometry.output)},
+          {"COLUMN_PHASES", static_cast<int>(geometry.axes[2].dilation) / columns.dilation},
+          {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
+          {"OUTSIDE", static_cast<int>(problem.padding_mode)},
+          {"VOLUME", problem.input.sizes.size() == 5},
+          {"DEPTH_TAPS", tile.depth_taps},
+          {"ROW_TAPS", rows.taps},
+          {"ROW_STRIDE", rows.stride},
+          {"ROW_SPREAD", rows.spread},
+          {"ROW_DILATION", rows.dilation},
+          {"ROW_LEAD", rows.lead},
+          {"COLUMN_TAPS", columns.taps},
+          {"COLUMN_STRIDE", columns.stride},
+          {"COLUMN_SPREAD", columns.spread},
+          {"COLUMN_DILATION", columns.dilation},
+          {"COLUMN_LEAD", columns.lead}};
+}
+
+std::string label_of(const Tiling& tiling) {
+  const Division& division = tiling.division;
+  const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
+  return (tiling.tile.method == Method::patch ? "patch" : "march") + word("channels", tiling.tile.channels) +
+         word("columns", tiling.tile.columns) + word("ahead", tiling.tile.ahead) + word("rows", division.rows.length) +
+         word("lanes", division.lanes.value) + word("workers", division.workers) + word("parts", tiling.parts);
+}
+
+Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& tiling) {
+  const Tile& tile = tiling.tile;
+  Schedule schedule{.label = label_of(tiling), .estimate_us = tiling.estimate_us, .fast = true};
+  Launch& launch = schedule.launches.emplace_back(Launch{.kernel = {.constants = constants_of(problem, task, tile)},
+                                                         .blocks = static_cast<u32>(tiling.blocks()),
+                                                         .threads = tiling.threads,
+                                                         .shared_bytes = tiling.shared_bytes});
+  const auto select = [&](std::string_view file, std::string_view entry, std::initializer_list<Constant> constants) {
+    launch.kernel.file = file;
+    launch.kernel.entry = entry;
+    launch.kernel.constants.insert(launch.kernel.constants.end(), constants);
+  };
+
+  if (task.sums_weights) {
+    PartialSums sums = partial_sums_of(problem, task.geometry);
+    sums.parts = tiling.parts;
+    // With channels outermost the kernels already differ by grain, and the test is once a grain, so it is always made.
+    const Cut& columns = tiling.division.columns;
+    const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases.value) != 0;
+    select("ops/depthwise/direct/gradient.cu", "direct_gradient",
+           {{"AHEAD", tile.ahead},
+            {"RAGGED", ragged}});
+    launch.parameters = bytes_of(GradientParameters{.sums = sums,
+                                                    .division = tiling.division,
+                                                    .row_sections = Divisor::of(tiling.row_sections),
+                                                    .depth_sections = Divisor::of(tiling.depth_sections)});
+    launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
+    add_up_parts(sums, problem.input.dtype, schedule);
+    return schedule;
+  }
+
+  const Staging staging = tile.staging();
+  std::vector<Constant>& constants = launch.kernel.constants;
+  constants.insert(constants.end(), {{"SUMMANDS", static_cast<int>(task.geometry.summands)}, {"FILTER_ROW", staging.row}, {"FILTER_COLUMN", staging.column}, {"FILTER_LAYER", staging.layer},
+  {"BIAS_PITCH", pitch_of(task.geometry.full_bias)}, {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
+  if (tile.method == Method::patch) {
+    select("ops/depthwise/direct/patch.cu", "direct_patch", {{"ROWS", tile.rows}});
+  } else {
+    select("ops/depthwise/direct/march.cu", "direct_march",
+           {{"AHEAD", tile.ahead}});
+  }
+  launch.parameters = bytes_of(
+      FilterParameters{.geometry = task.geometry, .division = tiling.division, .has_bias = problem.bias.has_value()});
+  launch.pointers = filtering_of(problem).pointers;
+  add_epilogue(problem, launch);
+  return schedule;
+}
+
+}  // namespace
+}  // namespace direct
+
+Verdict plan_direct(const Depthwise& problem, const Request& request) {
+  using namespace direct;
+  const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+  if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
+
+  const Task task = task_of(problem, geometry, request);
+  std::vector<Tiling> tilings;
+  for (const Tile& tile : tiles_for(task)) add_tilings(task, tile, *request.gpu, tilings);
+  if (tilings.empty()) return Refusal{Reason::window, "needs a row of the filter to fit in registers"};
+
+  const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));
+  std::ranges::partial_sort(tilings, tilings.begin() + count, {}, &Tiling::estimate_us);
+  std::vector<Schedule> schedules;
+  for (const Tiling& tiling : std::span(tilings).first(count)) schedules.push_back(schedule_of(problem, task, tiling));
+  return schedules;
+}
+
+}  // namespace chanwise::depthwise

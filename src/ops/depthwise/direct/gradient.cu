@@ -1,0 +1,131 @@
+// dw[c,q,r,s] = sum over n,z,i,j of dy[n,c,z,i,j] * x[n, c / M, z + q, i + r, j + s], each axis with its stride,
+// dilation and padding, and dbias[c] = the sum of dy[n,c,z,i,j].
+// Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS whole rows.
+//         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
+//         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
+// Limits: one row of taps and the columns under it must fit in registers.
+#include "ops/depthwise/direct/operands.cuh"
+#include "ops/depthwise/partial_sums.cuh"
+
+namespace chanwise::depthwise::direct {
+
+constexpr int lag = row_pace.lag();
+constexpr int section_taps = DEPTH_TAPS * ROW_TAPS * COLUMN_TAPS;
+
+/// By channel, the section's taps and then the bias.
+using Totals = Sum[CHANNELS][section_taps + 1];
+
+struct Section {
+  int first_row;
+  int first_depth;
+};
+
+/// Adds the products of a row of x and a row of dy to a row of taps. Columns past the image's edge are left out rather
+/// than taken as zeros, which would carry a NaN in x to taps that never meet it.
+__device__ __forceinline__ void add_products(Totals& totals, int first_tap, const Window& window,
+                                             const Values<COLUMNS>& gradients, const OutputColumns& columns) {
+  unrolled<COLUMNS>([&](auto column) {
+    if (RAGGED && column >= OUTPUT_GRAIN && !columns.has(column)) return;
+#pragma unroll
+    for (int i = 0; i < COLUMN_TAPS * CHANNELS; ++i) {
+      const int tap = i % COLUMN_TAPS;
+      const int channel = i / COLUMN_TAPS;
+      totals[channel][first_tap + tap] +=
+          window.at[window_column(column, tap) * CHANNELS + channel] * gradients.at[column * CHANNELS + channel];
+    }
+  });
+}
+
+__device__ __forceinline__ void add_piece(Totals& totals, const GradientParameters& p, const Element* input,
+                                          const Element* gradient, const Piece& piece, int channel, int first_depth) {
+  const Geometry& geometry = p.sums.geometry;
+  const Source source(geometry, p.division, piece);
+  const OutputRows<const Element, OUTPUT_PITCH> gradient_rows(gradient, geometry.output, piece, channel);
+  Feed<AHEAD, DEPTH_TAPS> feed(source, 0, [&](int tap) { return source.layer(input, channel / MULTIPLIER, first_depth + tap); });
+  FetchedRow fetched[AHEAD];
+  unrolled<AHEAD>([&](auto turn) { gradient_rows.fetch(fetched[turn], turn); });
+
+  Values<COLUMNS> gradients[lag + 1] = {};  // the latest rows, the oldest first
+  fetched[0].widen_into(gradients[lag].at);
+  feed.begin();
+  const int end_step = greater(piece.rows.outputs, ceil_div(source.end_row, ROW_STRIDE));
+  int step = 0;
+#pragma unroll 1
+  while (step < end_step) {
+    unrolled<AHEAD>([&](auto turn) {
+      gradient_rows.fetch(fetched[turn], step + AHEAD);
+#pragma unroll
+      for (int i = 0; i < COLUMNS * CHANNELS; ++i) totals[i % CHANNELS][section_taps] += gradients[lag].at[i];
+      feed.take_step(turn, step, [&](const Window& window, auto row, auto depth_tap, bool exists) {
+        if (!exists) return;
+        unrolled<lag + 1>([&](auto slot) {
+          constexpr int tap = row_pace.tap_between(decltype(slot)::value - lag, decltype(row)::value);
+          if (tap < 0 || !gradient_rows.has(step - lag + slot)) return;
+          add_products(totals, (depth_tap * ROW_TAPS + tap) * COLUMN_TAPS, window, gradients[slot], gradient_rows.columns_in(step - lag + slot));
+        });
+      });
+      unrolled<lag>([&](auto slot) { gradients[slot] = gradients[slot + 1]; });
+      fetched[(turn + 1) % AHEAD].widen_into(gradients[lag].at);
+      ++step;
+    });
+  }
+}
+
+/// Adds up the totals of the block's workers in their order, through shared memory.
+__device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p, const Seat& seat,
+                                             const Section& section, int part, const Gradients& to) {
+  constexpr int count = CHANNELS * (section_taps + 1);
+  constexpr int thread_bytes = (count | 1) * sizeof(Sum);  // odd, to spread the threads over the banks
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    store_shared(thread_index() * thread_bytes + i * sizeof(Sum), totals[i / (section_taps + 1)][i % (section_taps + 1)]);
+  }
+  sync_block();
+
+  const PartialSums& sums = p.sums;
+  const int lanes = p.division.lanes.value;
+  const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
+#pragma unroll 1
+  for (int job = thread_index(); job < lesser(lanes, p.division.groups - seat.first_group) * count;
+       job += thread_count()) {
+    Sum total = 0;
+    const int first = job / count * thread_bytes + job % count * sizeof(Sum);
+#pragma unroll 4
+    for (int worker = 0; worker < p.division.workers; ++worker) {
+      total += load_shared<Sum>(first + worker * lanes * thread_bytes);
+    }
+    const int filter = seat.first_group * CHANNELS + job / (section_taps + 1);
+    const int tap = job % (section_taps + 1);
+    const int row = section.first_row + tap / COLUMN_TAPS % ROW_TAPS;
+    const int depth = section.first_depth + tap / COLUMN_TAPS / ROW_TAPS;
+    const bool is_bias = tap == section_taps;
+    const int result =
+        is_bias ? static_cast<int>(sums.taps) : (depth * filter_rows + row) * COLUMN_TAPS + tap % COLUMN_TAPS;
+    const bool wanted = is_bias ? result < sums.results && section.first_row + section.first_depth == 0 : row < filter_rows;
+    if (wanted) store_part(sums, to, part, filter, result, total);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(most_threads, 1)
+    direct_gradient(const __grid_constant__ GradientParameters p, const Element* input, const Element* gradient,
+                    Element* weight, Element* bias, Sum* partial) {
+  const Division& division = p.division;
+  int part = static_cast<int>(block_index());
+  const Section section{.first_row = p.row_sections.take_from(part) * ROW_TAPS,
+                        .first_depth = p.depth_sections.take_from(part) * DEPTH_TAPS};
+  const Seat seat(division, part);
+  Totals totals = {};
+  if (seat.is_taken(division)) {
+#pragma unroll 1
+    for (int number = part * division.workers + seat.worker; number < division.pieces;
+         number += p.sums.parts * division.workers) {
+      Piece piece(division, number);
+      if (!piece.has_outputs(p.sums.geometry)) continue;
+      piece.rows.first_input += section.first_row * piece.rows.step;
+      add_piece(totals, p, input, gradient, piece, seat.channel(), section.first_depth);
+    }
+  }
+  store_totals(totals, p, seat, section, part, {weight, bias, partial});
+}
+
+}  // namespace chanwise::depthwise::direct

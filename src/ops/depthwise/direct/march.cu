@@ -1,0 +1,93 @@
+// y[n,c,z,i,j] = epilogue(sum over m,q,r,s of x[n, c / M + m, z + q, i + r, j + s] * w[c + m, q, r, s]), each axis with
+// its stride, spread, dilation and padding. That is the forward pass and the input gradient.
+// Tiles:  thread = CHANNELS channels by COLUMNS columns, marching down a band of rows with the whole filter in
+//         registers. Each input row is loaded once, AHEAD steps before its use, and added to every output row that is
+//         open; each step completes the oldest of those.
+// Limits: the filter and the open rows must fit in registers.
+#include "ops/depthwise/direct/filtering.cuh"
+
+namespace chanwise::depthwise::direct {
+
+constexpr int lag = row_pace.lag();
+constexpr int open_rows = row_pace.open_outputs();
+
+/// Adds a row of a step to the open rows. An instruction reads one register from each of two banks and can keep a third
+/// from its predecessor. So an input stays while its products pass, and a filter's rows alternate between the banks,
+/// which leaves the other bank to their sums.
+__device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], const Window& window, int row,
+                                           const Sum* taps) {
+#pragma unroll
+  for (int input = 0; input < window_columns * CHANNELS; ++input) {
+#pragma unroll
+    for (int output = 0; output < open_rows * COLUMNS; ++output) {
+      const int slot = output / COLUMNS;
+      const int column = output % COLUMNS;
+      const int channel = input % CHANNELS;
+      const int row_tap = row_pace.tap_between(slot - lag * ROW_SPREAD, row);
+      const int column_tap = column_pace.tap_between(column, input / CHANNELS);
+      if (row_tap < 0 || column_tap < 0) continue;
+      sums[slot].at[column * CHANNELS + channel] += window.at[input] * taps[staged_place(row_tap, column_tap, channel)];
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(most_threads, 1)
+    direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
+                 Element* output, const Element* bias, const Element* residual) {
+  int block = static_cast<int>(block_index());
+  const Seat seat(p.division, block);
+  const Piece piece(p.division, block * p.division.workers + seat.worker);
+  const bool busy = seat.is_taken(p.division) && piece.has_outputs(p.geometry);
+  Source source(p.geometry, p.division, piece);
+  if (!busy) source.end_row = 0;
+
+  // Steps above the image add nothing, so only those that complete an output are taken.
+  const int first_step = lesser(source.first_row / ROW_STRIDE, lag);
+  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(p, source, input, seat, layer); });
+  stage_filters(p, weight, seat);
+  if (!busy) return;
+  const Taps<filter_sums> taps(seat, 0);
+  const Sink sink(p, piece, seat.channel(), output, bias, residual);
+  Addends addends[AHEAD][ROW_SPREAD];
+  unrolled<AHEAD * ROW_SPREAD>([&](auto i) {
+    sink.fetch(addends[i / ROW_SPREAD][i % ROW_SPREAD], (first_step - lag) * ROW_SPREAD + i);
+  });
+
+  Values<COLUMNS> sums[open_rows];
+  unrolled<open_rows>([&](auto slot) { sums[slot] = sink.fresh(); });
+  // Moving a row up costs nothing where the next instruction is its first multiply-add, which can write elsewhere.
+  const auto move_up = [&](auto slot) {
+    if constexpr (slot + ROW_SPREAD < open_rows) {
+      sums[slot] = sums[slot + ROW_SPREAD];
+    } else {
+      sums[slot] = sink.fresh();
+    }
+  };
+
+  feed.begin();
+  int step = first_step;
+#pragma unroll 1
+  while (step * ROW_STRIDE < source.end_row) {
+    unrolled<AHEAD>([&](auto turn) {
+      const int top_row = (step - lag) * ROW_SPREAD;
+      unrolled<open_rows>(move_up);
+      feed.take_step(turn, step, [&](const Window& window, int row, int layer, bool /*exists*/) {
+        add_window(sums, window, row, taps.at + layer * FILTER_LAYER);
+      });
+      unrolled<ROW_SPREAD>([&](auto slot) {
+        sink.store(top_row + slot, sums[slot], addends[turn][slot]);
+        sink.fetch(addends[turn][slot], top_row + AHEAD * ROW_SPREAD + slot);
+      });
+      ++step;
+    });
+  }
+
+  // Below the image, the rows that are still open only pass out.
+#pragma unroll 1
+  for (int top_row = (step - lag) * ROW_SPREAD; top_row < piece.rows.outputs; top_row += ROW_SPREAD) {
+    unrolled<open_rows>(move_up);
+    unrolled<ROW_SPREAD>([&](auto slot) { sink.store(top_row + slot, sums[slot]); });
+  }
+}
+
+}  // namespace chanwise::depthwise::direct

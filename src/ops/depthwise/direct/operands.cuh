@@ -1,0 +1,167 @@
+// Where a piece's rows lie in the tensors that it reads and writes.
+#pragma once
+
+#include "ops/depthwise/direct/row.cuh"
+
+namespace chanwise::depthwise::direct {
+
+constexpr int window_columns = column_pace.end_input(COLUMNS);
+using Window = Values<window_columns>;
+using FetchedWindow = Fetched<INPUT_GRAIN, column_pace.first_input(), window_columns>;
+using FetchedRow = Fetched<OUTPUT_GRAIN, 0, COLUMNS>;
+using OutputColumns = Presence<COLUMNS, OUTPUT_GRAIN>;
+
+/// The column of the window that an output column meets at a tap, or -1 if that falls between two spread inputs.
+constexpr int window_column(int column, int tap) {
+  const int place = column * column_pace.stride + column_pace.lead + tap * column_pace.dilation;
+  return place % column_pace.spread == 0 ? place / column_pace.spread : -1;
+}
+
+/// The inputs that a piece reads. A layer is one depth of one input channel.
+class Source {
+  static constexpr auto outside = static_cast<Outside>(OUTSIDE);
+  static constexpr bool zero_padded = outside == Outside::zeros;
+  static_assert(zero_padded || INPUT_GRAIN == 1);
+
+ public:
+  struct Layer {
+    const Element* origin;  // of the piece, or with a padding mode of the plane
+    bool exists;
+  };
+
+  // The piece's input rows that hold data.
+  int first_row = 0;
+  int end_row;
+
+  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece)
+      : end_row(row_pace.end_input(piece.rows.outputs)), geometry_(geometry), division_(division), piece_(piece) {
+    if constexpr (zero_padded) {
+      first_row = piece.rows.inputs_before(division.rows, 0);
+      end_row = lesser(end_row, piece.rows.inputs_before(division.rows, division.rows.input));
+      columns_ = Columns::between(piece.columns.inputs_before(division.columns, 0),
+                                  piece.columns.inputs_before(division.columns, division.columns.input));
+    } else {
+      columns_ = Columns::between(0, window_columns);
+    }
+  }
+
+  [[nodiscard]] __device__ Layer layer(const Element* input, int channel, int depth_tap) const {
+    Position<int> at{piece_.image, channel, {0, piece_.rows.first_input, piece_.columns.first_input}};
+    if (!zero_padded) at.spatial[1] = at.spatial[2] = 0;
+    const bool exists = !VOLUME || meets(geometry_.axes[0], piece_.depth, depth_tap, at.spatial[0]);
+    return {opaque(input + offset_of(geometry_.input, at)), exists};
+  }
+
+  [[nodiscard]] __device__ bool has(const Layer& layer, int row) const {
+    return layer.exists && row >= first_row && row < end_row;
+  }
+
+  __device__ __forceinline__ void fetch(FetchedWindow& window, const Layer& layer, int row) const {
+    const auto row_stride = static_cast<int>(geometry_.input.spatial[1]);
+    const Element* start = opaque(zero_padded ? layer.origin + i64{row} * (row_stride * piece_.rows.step)
+                                       : layer.origin + i64{mapped(division_.rows, piece_.rows, row)} * row_stride);
+    window.fetch(columns_.in_row(has(layer, row)), [&](int column) {
+      const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns, column);
+      return start + i64{place} * INPUT_PITCH;
+    });
+  }
+
+ private:
+  using Columns = Presence<window_columns, INPUT_GRAIN>;
+
+  // What lies beyond the padding meets only outputs that do not exist, so any element will do for it.
+  static __device__ int mapped(const Cut& cut, const Stretch& stretch, int index) {
+    const int place = source_of(outside, stretch.first_input + index * stretch.step, cut.input);
+    return greater(lesser(place, cut.input - 1), 0);
+  }
+
+  const Geometry& geometry_;
+  const Division& division_;
+  const Piece& piece_;
+  Columns columns_;
+};
+
+/// Hands a march its input rows in order: by step, then by row of the step, then by layer. The loads of a row start
+/// `Ahead` steps before its use. A row is widened as its predecessor is done with, which frees its place for the next
+/// loads; were those started first, each value would need a move.
+template <int Ahead, int Layers>
+class Feed {
+ public:
+  /// `layer_of` gives each of the layers.
+  template <class LayerOf>
+  __device__ __forceinline__ Feed(const Source& source, int first_step, const LayerOf& layer_of) : source_(source) {
+    unrolled<Layers>([&](auto layer) { layers_[layer] = layer_of(layer); });
+    unrolled<places>([&](auto place) { fetch(place, first_step + place / step_windows); });
+  }
+
+  /// Waits for the first row.
+  __device__ __forceinline__ void begin() { fetched_[0].widen_into(window_.at); }
+
+  /// Calls `use(window, row, layer, exists)` for each row of a step. `turn` counts the steps taken, modulo `Ahead`.
+  template <class Use>
+  __device__ __forceinline__ void take_step(int turn, int step, const Use& use) {
+    unrolled<step_windows>([&](auto index) {
+      constexpr Index<decltype(index)::value / Layers> row;
+      constexpr Index<decltype(index)::value % Layers> layer;
+      const int place = turn * step_windows + index;
+      fetch(place, step + Ahead);
+      use(window_, row, layer, source_.has(layers_[layer], step * ROW_STRIDE + row));
+      fetched_[(place + 1) % places].widen_into(window_.at);
+    });
+  }
+
+ private:
+  static constexpr int step_windows = ROW_STRIDE * Layers;
+  static constexpr int places = Ahead * step_windows;
+
+  __device__ __forceinline__ void fetch(int place, int step) {
+    source_.fetch(fetched_[place], layers_[place % Layers], step * ROW_STRIDE + place % step_windows / Layers);
+  }
+
+  const Source& source_;
+  Source::Layer layers_[Layers];
+  FetchedWindow fetched_[places];
+  Window window_;
+};
+
+/// A piece's part of a tensor of the output's shape, whose columns are `Pitch` elements apart.
+template <class T, int Pitch>
+class OutputRows {
+ public:
+  __device__ OutputRows(T* tensor, const Strides& strides, const Piece& piece, int channel)
+      : origin_(opaque(tensor + piece.offset_in(strides, channel))),
+        row_pitch_(static_cast<int>(strides.spatial[1]) * piece.rows.step),
+        rows_(piece.rows.outputs),
+        columns_(OutputColumns::between(0, piece.columns.outputs)) {}
+
+  [[nodiscard]] __device__ bool has(int row) const { return static_cast<u32>(row) < rows_; }
+  [[nodiscard]] __device__ OutputColumns columns_in(int row) const { return columns_.in_row(has(row)); }
+
+  __device__ __forceinline__ void fetch(FetchedRow& fetched, int row) const {
+    T* const start = start_of(row);
+    fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
+  }
+
+  __device__ __forceinline__ void store(int row, const Values<COLUMNS>& values) const {
+    T* const start = start_of(row);
+    const OutputColumns columns = columns_in(row);
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += OUTPUT_GRAIN) {
+      using Access = Vector<OUTPUT_GRAIN * CHANNELS>;
+      const Access rounded = Access::rounded(values.at + column * CHANNELS);
+      if (columns.has(column)) rounded.store(start + column * column_pitch);
+    }
+  }
+
+ private:
+  static constexpr i64 column_pitch = i64{COLUMN_PHASES} * Pitch;
+
+  [[nodiscard]] __device__ T* start_of(int row) const { return opaque(origin_ + i64{row} * row_pitch_); }
+
+  T* origin_;
+  int row_pitch_;
+  u32 rows_;
+  OutputColumns columns_;
+};
+
+}  // namespace chanwise::depthwise::direct

@@ -1,0 +1,58 @@
+// The formula of march.cu, for filters that do not fit in registers.
+// Tiles:  thread = a patch of ROWS by COLUMNS outputs of one channel. It loads each input row once, and for each of its
+//         output rows reads the row of taps that joins the two from shared memory. Rows of padding are skipped.
+// Limits: one row of taps and the columns under it must fit in registers, and a lane's filter in shared memory.
+#include "ops/depthwise/direct/filtering.cuh"
+
+namespace chanwise::depthwise::direct {
+
+static_assert(CHANNELS == 1 && FILTER_COLUMN == 1);
+
+/// Adds one input row, filtered with one row of taps, to one output row.
+__device__ __forceinline__ void add_filtered(Values<COLUMNS>& sums, const Window& window,
+                                             const Taps<COLUMN_TAPS>& taps) {
+#pragma unroll
+  for (int i = 0; i < COLUMN_TAPS * COLUMNS; ++i) {
+    const int input = window_column(i % COLUMNS, i / COLUMNS);
+    if (input >= 0) sums.at[i % COLUMNS] += window.at[input] * taps.at[i / COLUMNS];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(most_threads, 1)
+    direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
+                 Element* output, const Element* bias, const Element* residual) {
+  int block = static_cast<int>(block_index());
+  const Seat seat(p.division, block);
+  stage_filters(p, weight, seat);
+  const Piece piece(p.division, block * p.division.workers + seat.worker);
+  if (!seat.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
+  const Source source(p.geometry, p.division, piece);
+  const Sink sink(p, piece, seat.channel(), output, bias, residual);
+
+  Values<COLUMNS> sums[ROWS];
+  unrolled<ROWS>([&](auto row) { sums[row] = sink.fresh(); });
+#pragma unroll 1
+  for (int layer = 0; layer < layers; ++layer) {
+    const Source::Layer origin = layer_of(p, source, input, seat, layer);
+    if (!origin.exists) continue;
+    FetchedWindow fetched;
+    Window window;
+    source.fetch(fetched, origin, source.first_row);
+    fetched.widen_into(window.at);
+#pragma unroll 1
+    for (int input_row = source.first_row; input_row < source.end_row; ++input_row) {
+      source.fetch(fetched, origin, input_row + 1);
+      unrolled<ROWS>([&](auto row) {
+        const int tap = row_pace.tap_between(row, input_row);
+        if (tap < 0) return;
+        add_filtered(sums[row], window, Taps<COLUMN_TAPS>(seat, layer * FILTER_LAYER + tap * FILTER_ROW));
+      });
+      fetched.widen_into(window.at);
+    }
+  }
+  unrolled<ROWS>([&](auto row) {
+    sink.store(row, sums[row]);
+  });
+}
+
+}  // namespace chanwise::depthwise::direct

@@ -1,0 +1,94 @@
+// A problem in the terms of the direct kernels, and the choices that make a schedule of it.
+#pragma once
+
+#include <vector>
+
+#include "ops/depthwise/direct/direct_parameters.h"
+#include "ops/depthwise/problem.h"
+
+namespace chanwise::depthwise::direct {
+
+/// The most elements that one aligned access can move.
+struct Grains {
+  int channels = 1;
+  int input_columns = 1;
+  int output_columns = 1;
+};
+
+struct Task {
+  Geometry geometry;
+  bool sums_weights = false;    // whether it is a weight gradient
+  bool channels_inner = false;  // whether neighbouring lanes should take neighbouring channels
+  int channels = 0;             // of the output
+  int element_bytes = 0;
+  int sum_bytes = 0;
+  int addends = 0;  // operands of the epilogue that have the output's shape
+  int most_parts = 1;  // of a weight gradient
+  double bytes = 0;
+  Grains grains;
+};
+
+enum class Method : std::uint8_t { march, patch, gradient };
+
+/// The distances between the taps of a filter in shared memory. A tile's channels count as columns.
+struct Staging {
+  int row;
+  int column;
+  int layer;
+};
+
+/// What one thread holds in registers. This decides the kernel that is compiled.
+struct Tile {
+  Method method = Method::march;
+  int channels = 1;
+  int columns = 1;
+  int rows = 0;  // of a patch
+  int input_grain = 1;
+  int output_grain = 1;
+  int depth_taps = 1;  // these and the row pace's taps are a section's, in a weight gradient
+  Pace row_pace;
+  Pace column_pace;
+  int ahead = 1;       // steps between a load and its use
+  int registers = 0;   // an estimate
+
+  /// A patch reads a filter's rows singly, so each starts on 16 bytes. A march wants each row in one register bank.
+  [[nodiscard]] Staging staging() const {
+    const int row = round_up(column_pace.taps, 4);
+    const int column = round_up(row_pace.taps, 2);
+    if (method == Method::patch) return {.row = row, .column = 1, .layer = row_pace.taps * row};
+    return {.row = 1, .column = column, .layer = column_pace.taps * channels * column};
+  }
+
+  /// The input columns that a thread reads from each row, and the accesses that takes.
+  [[nodiscard]] int window_columns() const { return column_pace.end_input(columns) - column_pace.first_input(); }
+  [[nodiscard]] int window_accesses() const {
+    return ceil_div(column_pace.end_input(columns), input_grain) - column_pace.first_input() / input_grain;
+  }
+};
+
+/// A tile, and the arguments that spread it over the problem.
+struct Tiling {
+  Tile tile;
+  Division division;
+  int threads = 0;
+  int shared_bytes = 0;
+  int row_sections = 1;
+  int depth_sections = 1;
+  int parts = 1;  // blocks that share the pieces of one section of one set of lanes
+  double estimate_us = 0;
+
+  [[nodiscard]] i64 blocks() const { return i64{parts} * division.lane_sets.value * row_sections * depth_sections; }
+};
+
+/// The tiles worth trying. They are few and depend on extents only through the grains, so that images of many sizes
+/// share their kernels.
+std::vector<Tile> tiles_for(const Task& task);
+
+void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector<Tiling>& tilings);
+
+/// How many such blocks a multiprocessor runs at once.
+int resident_blocks(const Tiling& tiling, const Gpu& gpu);
+
+double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu);
+
+}  // namespace chanwise::depthwise::direct

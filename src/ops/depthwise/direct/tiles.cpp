@@ -1,0 +1,166 @@
+// Which register tiles suit a problem.
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "ops/depthwise/direct/task.h"
+
+namespace chanwise::depthwise::direct {
+namespace {
+
+// Of a thread's 255 registers. The rest is a margin for the error of `registers_of`.
+constexpr int most_registers = 240;
+// The most with which a multiprocessor holds twelve warps rather than eight.
+constexpr int twelve_warp_registers = 168;
+// Up to this many taps, memory bounds a kernel rather than arithmetic.
+constexpr int few_taps = 16;
+// Multiply-adds in a kernel's loop, which bound the time that it takes to compile.
+constexpr int most_products = 1600;
+
+int remainder_of(i64 number, int divisor) { return static_cast<int>(number - floor_div(number, divisor) * divisor); }
+
+Pace pace_of(const Axis& axis, bool keeps_dilation) {
+  return {.taps = static_cast<int>(axis.taps),
+          .stride = static_cast<int>(axis.stride),
+          .spread = static_cast<int>(axis.spread),
+          .dilation = keeps_dilation ? static_cast<int>(axis.dilation) : 1};
+}
+
+// The lead makes a step end on the last row that its oldest output needs, or start on the first that its newest does.
+Pace row_pace_of(const Axis& axis, int taps) {
+  Pace pace = pace_of(axis, axis.spread > 1);
+  pace.taps = taps;
+  pace.lead = pace.spread > 1 ? -remainder_of(axis.pad, pace.spread) : remainder_of(-pace.span(), pace.stride);
+  return pace;
+}
+
+// Phases would scatter neighbouring columns, so a short dilated filter keeps its gaps where columns move in grains.
+bool keeps_column_dilation(const Task& task) {
+  constexpr int longest_span = 32;
+  const Axis& axis = task.geometry.axes[2];
+  return axis.spread > 1 || (task.grains.input_columns > 1 && axis.taps * axis.dilation <= longest_span);
+}
+
+Tile tile_of(const Task& task, Method method, int channels, int columns) {
+  const Axis& across = task.geometry.axes[2];
+  Tile tile{.method = method,
+            .channels = channels,
+            .columns = round_up(columns, static_cast<int>(across.spread)),
+            .depth_taps = static_cast<int>(task.geometry.axes[0].taps),
+            .row_pace = row_pace_of(task.geometry.axes[1], static_cast<int>(task.geometry.axes[1].taps)),
+            .column_pace = pace_of(across, keeps_column_dilation(task))};
+  Pace& pace = tile.column_pace;
+  if (pace.dilation == across.dilation) {
+    tile.input_grain = std::gcd(task.grains.input_columns, tile.columns * pace.stride / pace.spread);
+    tile.output_grain = std::gcd(task.grains.output_columns, tile.columns);
+  }
+  // The lead puts a window's column 0 at the start of a grain.
+  pace.lead = remainder_of(-across.pad, pace.spread * tile.input_grain);
+  return tile;
+}
+
+int layers_of(const Task& task, const Tile& tile) {
+  return tile.method == Method::patch ? 1 : tile.depth_taps * static_cast<int>(task.geometry.summands);
+}
+
+int taps_held(const Task& task, const Tile& tile) {
+  const int rows = tile.method == Method::patch ? 1 : tile.row_pace.taps;
+  return tile.channels * layers_of(task, tile) * rows * tile.column_pace.taps;
+}
+
+// The factors are a fit to what NVRTC 13 allots for sm_90.
+int registers_of(const Task& task, const Tile& tile) {
+  const auto words = [&](int columns, int grain) {
+    return ceil_div(columns, grain) * ceil_div(grain * tile.channels * task.element_bytes, 4);
+  };
+  const Pace& pace = tile.row_pace;
+  const bool patch = tile.method == Method::patch;
+  const int windows = tile.ahead * (patch ? 1 : pace.stride) * layers_of(task, tile);
+  const int output_rows = tile.ahead * (task.sums_weights ? 1 : task.addends * pace.spread);
+  const int in_flight = windows * words(tile.window_columns(), std::min(tile.input_grain, 2)) +
+                        output_rows * words(tile.columns, tile.output_grain);
+  const int rows = patch ? tile.rows : ceil_div(pace.span(), pace.stride);
+  const int sums = taps_held(task, tile) + tile.channels * (rows * tile.columns + tile.window_columns());
+  const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
+  return static_cast<int>((task.sums_weights ? 1.1 : 1.0) * sums * task.sum_bytes / 4 + 1.25 * in_flight) + 5 * windows + mapped_columns + 16;
+}
+
+int products_of(const Task& task, const Tile& tile) {
+  return taps_held(task, tile) * tile.columns / tile.column_pace.spread * std::max(tile.ahead, tile.rows);
+}
+
+// Adds the tile if it fits, and tells whether it did.
+bool offer(const Task& task, Tile tile, std::vector<Tile>& tiles) {
+  tile.registers = registers_of(task, tile);
+  if (tile.registers > most_registers || products_of(task, tile) > most_products) return false;
+  tiles.push_back(tile);
+  return true;
+}
+
+// With channels innermost, 7 columns divide the planes of most networks, but a warp fills its sectors from pixels
+// smaller than one only by taking single columns. Otherwise a thread takes at most two grains,
+// as a warp's accesses scatter with more, unless the filter has enough taps to hide that.
+std::array<int, 2> column_counts(const Task& task, i64 taps) {
+  if (task.channels_inner && task.channels * task.element_bytes < 32) return {4, 1};
+  if (task.channels_inner) return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
+  if (task.grains.output_columns >= (taps > few_taps ? 2 : 4)) return {8, 4};
+  return {4, 2};
+}
+
+// Loads run as far ahead as keeps this within `registers`. Only filters that are bound by memory gain from a third step.
+Tile with_loads_ahead(const Task& task, Tile tile, i64 taps, int registers) {
+  tile.ahead = taps > few_taps ? 2 : 3;
+  while (tile.ahead > 1 && registers_of(task, tile) > registers) --tile.ahead;
+  return tile;
+}
+
+void offer_marches(const Task& task, std::vector<Tile>& tiles) {
+  const Method method = task.sums_weights ? Method::gradient : Method::march;
+  const auto& [depth, height, width] = task.geometry.axes;
+  const i64 taps = depth.taps * height.taps * width.taps;
+  const bool is_signal = task.channels_inner && width.output == 1;
+  // Memory wants wide accesses, and many taps leave no registers for more channels.
+  const int most_channels = std::min(task.grains.channels, taps <= few_taps ? 4 : taps <= 36 ? 2 : 1);
+  for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
+    for (const int columns : column_counts(task, taps)) {
+      const Tile tile = tile_of(task, method, channels, is_signal ? 1 : columns);
+      const Tile lean = with_loads_ahead(task, tile, taps, twelve_warp_registers);
+      const Tile deep = with_loads_ahead(task, tile, taps, most_registers);
+      offer(task, lean, tiles);
+      if (task.channels_inner && deep.ahead > lean.ahead) offer(task, deep, tiles);
+      if (is_signal) break;
+    }
+  }
+}
+
+// The sums of a large filter's gradient are split into as few equal sections as fit.
+void offer_sections(const Task& task, int columns, std::vector<Tile>& tiles) {
+  const Axis& down = task.geometry.axes[1];
+  Tile tile = tile_of(task, Method::gradient, 1, columns);
+  tile.depth_taps = 1;
+  for (int sections = 1; sections <= down.taps; ++sections) {
+    tile.row_pace = row_pace_of(down, static_cast<int>(ceil_div(down.taps, sections)));
+    if (offer(task, tile, tiles)) return;
+  }
+}
+
+void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {
+  Tile tile = tile_of(task, Method::patch, 1, columns);
+  for (const int rows : {4, 1}) {
+    tile.rows = round_up(rows, tile.row_pace.spread);
+    if (offer(task, tile, tiles)) return;
+  }
+}
+
+}  // namespace
+
+std::vector<Tile> tiles_for(const Task& task) {
+  std::vector<Tile> tiles;
+  offer_marches(task, tiles);
+  if (std::ranges::any_of(tiles, [](const Tile& tile) { return tile.registers <= twelve_warp_registers; })) return tiles;
+  // What is left is barely worth trying, so the kernels for large filters compete with it.
+  for (const int columns : {8, 4}) (task.sums_weights ? offer_sections : offer_patches)(task, columns, tiles);
+  return tiles;
+}
+
+}  // namespace chanwise::depthwise::direct
