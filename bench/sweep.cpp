@@ -1,8 +1,9 @@
 // Times many schedules of each problem on the GPU, to show how well the cost model ranks them.
 //
-//   chanwise_sweep BEST OTHERS < problem-lines > table.tsv
+//   chanwise_sweep BEST OTHERS [ALGORITHM] < problem-lines > table.tsv
 //
 // For each line it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring low ones.
+// They are those of the algorithm named, or else of the one that would be chosen. A line that it refuses is left out.
 // A row of the table is: problem, algorithm, rank, estimated and measured microseconds, schedule.
 #include <algorithm>
 #include <atomic>
@@ -29,9 +30,10 @@ struct Subject {
 };
 
 // Chooses the trials and compiles their kernels.
-void prepare(Subject& subject, std::size_t best, std::size_t others) {
+void prepare(Subject& subject, std::size_t best, std::size_t others, const Options& options) {
   constexpr std::size_t considered = 20000;
-  const Offer offer = offers_for(subject.problem, &cuda::describe(0), {}, considered).front();
+  const Offer offer = offers_for(subject.problem, &cuda::describe(0), options, considered).front();
+  if (std::holds_alternative<Refusal>(offer.verdict)) return;
   const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
   std::mt19937 random(schedules.size());
   std::set<std::size_t> ranks;
@@ -48,6 +50,7 @@ void prepare(Subject& subject, std::size_t best, std::size_t others) {
 }
 
 void measure(const Subject& subject) {
+  if (subject.schedules.empty()) return;
   const std::string line = to_string(subject.problem);
   const std::vector<double> times = time_schedules(0, subject.problem, subject.schedules);
   for (std::size_t trial = 0; trial < times.size(); ++trial) {
@@ -58,7 +61,7 @@ void measure(const Subject& subject) {
   std::cout.flush();
 }
 
-void sweep(std::size_t best, std::size_t others) {
+void sweep(std::size_t best, std::size_t others, const Options& options) {
   std::vector<Subject> subjects;
   for (std::string line; std::getline(std::cin >> std::ws, line);) subjects.push_back({.problem = parse_problem(line)});
   {
@@ -67,7 +70,7 @@ void sweep(std::size_t best, std::size_t others) {
     for (std::jthread& worker : workers) {
       worker = std::jthread([&] {
         for (std::size_t index = next++; index < subjects.size(); index = next++)
-          prepare(subjects[index], best, others);
+          prepare(subjects[index], best, others, options);
       });
     }
   }
@@ -78,8 +81,8 @@ void sweep(std::size_t best, std::size_t others) {
 }  // namespace chanwise
 
 int main(int count, char** arguments) try {
-  if (count != 3) throw std::invalid_argument("usage: chanwise_sweep BEST OTHERS < problem-lines");
-  chanwise::sweep(std::stoul(arguments[1]), std::stoul(arguments[2]));
+  if (count < 3 || count > 4) throw std::invalid_argument("usage: chanwise_sweep BEST OTHERS [ALGORITHM] < problem-lines");
+  chanwise::sweep(std::stoul(arguments[1]), std::stoul(arguments[2]), {.algorithm = count == 4 ? arguments[3] : ""});
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -205,9 +205,11 @@ Verdict plan_direct(const Depthwise& problem, const Request& request) {
   if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
 
   const Task task = task_of(problem, geometry, request);
+  const std::vector<Tile> tiles = tiles_for(task);
+  if (tiles.empty()) return Refusal{Reason::window, "needs a row of the filter to fit in registers"};
   std::vector<Tiling> tilings;
-  for (const Tile& tile : tiles_for(task)) add_tilings(task, tile, *request.gpu, tilings);
-  if (tilings.empty()) return Refusal{Reason::window, "needs a row of the filter to fit in registers"};
+  for (const Tile& tile : tiles) add_tilings(task, tile, *request.gpu, tilings);
+  if (tilings.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
 
   const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));
   std::ranges::partial_sort(tilings, tilings.begin() + count, {}, &Tiling::estimate_us);

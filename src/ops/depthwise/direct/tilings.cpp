@@ -70,9 +70,9 @@ int parts_of(const Task& task, Tiling tiling, const Gpu& gpu) {
   if (!task.sums_weights) return most;
   tiling.parts = 1;
   const i64 filling = std::max<i64>(i64{gpu.multiprocessors} * resident_blocks(tiling, gpu) / tiling.blocks(), 1);
-  const int longest = most_terms / (division.rows.length * division.columns.length);
-  const int rounds = std::min(ceil_div(most, static_cast<int>(filling)), std::max(longest, 1));
-  return std::min(ceil_div(most, rounds), task.most_parts);
+  const int longest = std::max(most_terms / (division.rows.length * division.columns.length), 1);
+  const int rounds = ceil_div(most, static_cast<int>(std::min<i64>(filling, task.most_parts)));
+  return ceil_div(most, std::min(rounds, longest));
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
       division.lanes = Divisor::of(lanes);
       division.lane_sets = Divisor::of(ceil_div(division.groups, lanes));
       // A warp that stays within one band branches as one around the rows of padding.
-      const int near_images = std::clamp(32 / (lanes * strips * division.depths.value), 1, images);
+      const int near_images = std::clamp(32 / lanes / strips / division.depths.value, 1, images);
       division.near_images = Divisor::of(ceil_div(images, ceil_div(images, near_images)));
       division.pieces = round_up(images, division.near_images.value) * image_pieces;
       for (const int most : {64, 128, most_threads}) {
@@ -106,7 +106,7 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
         tiling.shared_bytes = shared_bytes_of(task, tiling);
         if (tiling.shared_bytes > gpu.shared_bytes_per_block) continue;
         tiling.parts = parts_of(task, tiling, gpu);
-        if (tiling.blocks() > most_blocks) continue;
+        if (tiling.blocks() > most_blocks || (task.sums_weights && tiling.parts > task.most_parts)) continue;
         tiling.estimate_us = estimate_us(task, tiling, gpu);
         tilings.push_back(tiling);
       }
