@@ -2,8 +2,8 @@
 //
 //   chanwise_sweep BEST OTHERS < problem-lines > table.tsv
 //
-// For each line it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring low ones.
-// A row of the table is: problem, algorithm, rank, estimated and measured microseconds, schedule.
+// For each line and algorithm it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring
+// low ones. A row of the table is: problem, algorithm, rank, estimated and measured microseconds, schedule.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -21,29 +21,34 @@
 namespace chanwise {
 namespace {
 
+// An algorithm whose estimate is this many times the lowest is left out.
+constexpr double hopeless = 3;
+
 struct Subject {
   Problem problem;
-  std::string algorithm;
-  std::vector<std::size_t> ranks;
-  std::vector<Schedule> schedules;  // of those ranks
+  std::vector<std::pair<std::string_view, std::size_t>> ranks;  // an algorithm, and a place in its list
+  std::vector<Schedule> schedules;                              // of those ranks
 };
 
 // Chooses the trials and compiles their kernels.
 void prepare(Subject& subject, std::size_t best, std::size_t others) {
   constexpr std::size_t considered = 20000;
-  const Offer offer = offers_for(subject.problem, &cuda::describe(0), {.allow_split = true}, considered).front();
-  const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
-  std::mt19937 random(schedules.size());
-  std::set<std::size_t> ranks;
-  while (ranks.size() < std::min(best + others, schedules.size())) {
-    const double draw = std::pow(std::uniform_real_distribution()(random), 3) * static_cast<double>(schedules.size());
-    ranks.insert(ranks.size() < best ? ranks.size() : static_cast<std::size_t>(draw));
-  }
-  subject.algorithm = offer.algorithm;
-  for (const std::size_t rank : ranks) {
-    subject.ranks.push_back(rank);
-    subject.schedules.push_back(schedules[rank]);
-    const cuda::Program warmed(0, schedules[rank].launches);
+  for (const Offer& offer : offers_for(subject.problem, &cuda::describe(0), {.allow_split = true}, considered)) {
+    const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+    if (schedules == nullptr) return;
+    if (!subject.schedules.empty() && schedules->front().estimate_us > hopeless * subject.schedules[0].estimate_us)
+      return;
+    std::mt19937 random(schedules->size());
+    std::set<std::size_t> ranks;
+    while (ranks.size() < std::min(best + others, schedules->size())) {
+      const double draw =
+          std::pow(std::uniform_real_distribution()(random), 3) * static_cast<double>(schedules->size());
+      ranks.insert(ranks.size() < best ? ranks.size() : static_cast<std::size_t>(draw));
+    }
+    for (const std::size_t rank : ranks) {
+      subject.ranks.emplace_back(offer.algorithm, rank);
+      const cuda::Program warmed(0, subject.schedules.emplace_back((*schedules)[rank]).launches);
+    }
   }
 }
 
@@ -52,8 +57,9 @@ void measure(const Subject& subject) {
   const std::vector<double> times = time_schedules(0, subject.problem, subject.schedules);
   for (std::size_t trial = 0; trial < times.size(); ++trial) {
     const Schedule& schedule = subject.schedules[trial];
-    std::cout << line << '\t' << subject.algorithm << '\t' << subject.ranks[trial] << '\t' << schedule.estimate_us
-              << '\t' << times[trial] << '\t' << schedule.label << '\n';
+    const auto& [algorithm, rank] = subject.ranks[trial];
+    std::cout << line << '\t' << algorithm << '\t' << rank << '\t' << schedule.estimate_us << '\t' << times[trial]
+              << '\t' << schedule.label << '\n';
   }
   std::cout.flush();
 }

@@ -57,6 +57,9 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
   walk.in_tensor = left[column_axis] > padding ? walk.in_tile : 0;
   if (outer == column_axis && !layout.walks_slices && walk.in_tensor > 0)
     walk.in_tensor = packets_within(left[column_axis] - padding);
+  if (box.missing > 0 && left[column_axis] - padding <= box.missing && walk.in_tensor > 0) {
+    if (!layout.walks_slices || left[row_axis] == 1) walk.in_tensor = packets_within(left[row_axis] - 1);
+  }
   return walk;
 }
 

@@ -29,6 +29,7 @@ constexpr int packets_in_flight(int packet_bytes) { return 128 / greater(packet_
 struct Box {
   int first[tile_axes];
   int size[tile_axes];
+  int missing = 0;  // columns that the last row lacks, unless rows are innermost
 };
 
 /// The order of a tensor's axes in global memory, given the innermost: `place` 0 is that one, and 3 the outermost.

@@ -284,6 +284,15 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
   return geometry;
 }
 
+std::array<depthwise::Strides*, 5> depthwise::all_strides(Geometry& geometry) {
+  return {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual};
+}
+
+void depthwise::swap_rows_and_columns(Geometry& geometry) {
+  std::swap(geometry.axes[1], geometry.axes[2]);
+  for (Strides* strides : all_strides(geometry)) std::swap(strides->spatial[1], strides->spatial[2]);
+}
+
 depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
   Geometry geometry = geometry_of(problem);
   if (problem.pass == Pass::forward) return {geometry, {input_slot, weight_slot, output_slot, bias_slot}};

@@ -1,6 +1,7 @@
 // What the plan layer and the planners need to know about a depthwise problem.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,6 +46,9 @@ Depthwise adjoint_of(const Depthwise& transposed);
 
 /// Takes a problem that is not transposed.
 Geometry geometry_of(const Depthwise& problem);
+
+std::array<Strides*, 5> all_strides(Geometry& geometry);
+void swap_rows_and_columns(Geometry& geometry);
 
 /// The forward pass or the input gradient, stated as a forward pass so that one kernel computes both.
 struct Filtering {

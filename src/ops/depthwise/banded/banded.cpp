@@ -65,8 +65,22 @@ Band band_of(const Axis& axis) {
 void move_batch_to(Geometry& geometry, int axis) {
   geometry.axes[axis] = {.input = geometry.images, .output = geometry.images};
   geometry.images = 1;
-  for (Strides* strides : {&geometry.input, &geometry.output, &geometry.full_bias, &geometry.residual})
-    strides->spatial[axis] = std::exchange(strides->image, 0);
+  for (Strides* strides : all_strides(geometry)) strides->spatial[axis] = std::exchange(strides->image, 0);
+}
+
+// Takes a signal whose batch is on the first axis.
+Geometry folded(Geometry geometry) {
+  const Axis signal = geometry.axes[2];
+  const i64 rows_before = ceil_div(signal.pad, fold_columns);
+  geometry.axes[1] = {.input = ceil_div(signal.input, fold_columns),
+                      .output = ceil_div(signal.output, fold_columns),
+                      .taps = rows_before + ceil_div(signal.taps - 1 - signal.pad, fold_columns) + 1,
+                      .pad = rows_before};
+  geometry.axes[2] = {
+      .input = fold_columns, .output = fold_columns, .taps = 2 * fold_columns - 1, .pad = fold_columns - 1};
+  for (Strides* strides : all_strides(geometry)) strides->spatial[1] = fold_columns * strides->spatial[2];
+  geometry.first_tap += fold_origin(signal, geometry.axes[1]) * geometry.weight.spatial[2];
+  return geometry;
 }
 
 double least_bytes(const Depthwise& problem) {
@@ -75,31 +89,30 @@ double least_bytes(const Depthwise& problem) {
   return static_cast<double>(element_count(problem.input.sizes) + outputs) * size_of(problem.input.dtype);
 }
 
-Oriented oriented(const Depthwise& problem, const Request& request, bool transposed) {
-  auto [geometry, pointers] =
+Oriented oriented(const Depthwise& problem, const Request& request, Orientation orientation) {
+  auto [unfolded, pointers] =
       problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
-  if (transposed) {
-    std::swap(geometry.axes[1], geometry.axes[2]);
-    for (Strides* strides :
-         {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual})
-      std::swap(strides->spatial[1], strides->spatial[2]);
-  }
+  if (orientation == Orientation::transposed) swap_rows_and_columns(unfolded);
+  const bool folds = orientation == Orientation::folded;
   const std::size_t rank = problem.input.sizes.size() - 2;
-  if (rank < 3) move_batch_to(geometry, rank == 2 ? 0 : 1);
+  if (rank < 3) move_batch_to(unfolded, rank == 2 || folds ? 0 : 1);
 
+  const Geometry geometry = folds ? folded(unfolded) : unfolded;
+  Oriented seen{.problem = problem,
+                .request = request,
+                .geometry = geometry,
+                .unfolded = unfolded,
+                .pointers = pointers,
+                .orientation = orientation,
+                .volumes = rank == 3,
+                .bytes = least_bytes(problem),
+                .slices = pace_of(geometry.axes[0]),
+                .rows = pace_of(geometry.axes[1]),
+                .band = band_of(geometry.axes[2])};
   const bool backward = problem.pass == Pass::grad_input;
-  return {.problem = problem,
-          .request = request,
-          .geometry = geometry,
-          .pointers = pointers,
-          .transposed = transposed,
-          .volumes = rank == 3,
-          .bytes = least_bytes(problem),
-          .slices = pace_of(geometry.axes[0]),
-          .rows = pace_of(geometry.axes[1]),
-          .band = band_of(geometry.axes[2]),
-          .input = tiled_tensor(geometry, &Axis::input, geometry.input, backward ? problem.output : problem.input),
-          .output = tiled_tensor(geometry, &Axis::output, geometry.output, backward ? problem.input : problem.output)};
+  seen.input = seen.tensor(&Axis::input, geometry.input, backward ? problem.output : problem.input);
+  seen.output = seen.tensor(&Axis::output, geometry.output, backward ? problem.input : problem.output);
+  return seen;
 }
 
 Verdict plan(const Depthwise& problem, const Request& request) {
@@ -108,9 +121,13 @@ Verdict plan(const Depthwise& problem, const Request& request) {
 
   Shortlist shortlist(request);
   const auto offer = problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
-  offer(oriented(problem, request, false), shortlist);
+  offer(oriented(problem, request, Orientation::upright), shortlist);
   // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side.
-  if (geometry.axes[1].taps > geometry.axes[2].taps) offer(oriented(problem, request, true), shortlist);
+  const Axis& width = geometry.axes[2];
+  if (geometry.axes[1].taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
+  if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) {
+    offer(oriented(problem, request, Orientation::folded), shortlist);
+  }
 
   std::vector<Schedule> schedules = shortlist.take();
   if (schedules.empty()) return Refusal{Reason::size, "has no tile that fits this filter"};

@@ -74,9 +74,8 @@ class FilterPlanner {
         planes_(problem.summands() * problem.slice_taps()) {
     const Geometry& geometry = problem.geometry;
     const Depthwise& given = problem.problem;
-    if (given.bias && has_full_bias(given))
-      full_bias_ = tiled_tensor(geometry, &Axis::output, geometry.full_bias, *given.bias);
-    if (given.residual) residual_ = tiled_tensor(geometry, &Axis::output, geometry.residual, *given.residual);
+    if (given.bias && has_full_bias(given)) full_bias_ = problem.tensor(&Axis::output, geometry.full_bias, *given.bias);
+    if (given.residual) residual_ = problem.tensor(&Axis::output, geometry.residual, *given.residual);
   }
 
   // A tile is a whole number of jobs along each axis, and no more of them than a block has warps.
@@ -182,6 +181,7 @@ class FilterPlanner {
                                      const Grid& grid) const {
     const BandedFilter parameters{
         .geometry = problem_.geometry,
+        .unfolded = problem_.unfolded,
         .tiling = tiling,
         .input = copies.input.layout,
         .output = copies.output.layout,

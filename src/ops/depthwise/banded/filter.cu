@@ -45,9 +45,11 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
       const int rows_present = position % COLUMN_DILATION == 0 && column < geometry.axes[2].taps ? rows_left : 0;
       const Element* tap =
           weight + geometry.first_tap + offset_of(geometry.weight, start) + column * geometry.weight.spatial[2];
+      const u32 unfolded = first_row * fold_columns + column + fold_origin(p.unfolded.axes[2], geometry.axes[1]);
 #pragma unroll
       for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
-        const Packet<parts> bits = load_global_if<parts>(row < rows_present, tap);
+        const bool in_signal = !FOLDED || unfolded + row * fold_columns < static_cast<u32>(p.unfolded.axes[2].taps);
+        const Packet<parts> bits = load_global_if<parts>(row < rows_present && in_signal, tap);
 #pragma unroll
         for (int i = 0; i < parts; ++i) pairs[row].put(half * parts + i, bits.get(i));
       }
@@ -252,7 +254,7 @@ class Job {
 __device__ inline Tile tile_of_block(const BandedFilter& p) {
   int index = static_cast<int>(block_index());
   const int channel_group = p.tiling.count[channel_axis].take_from(index);
-  return {p.geometry, p.tiling, channel_group, index};
+  return {p.geometry, p.unfolded, p.tiling, channel_group, index};
 }
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
@@ -267,9 +269,9 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
     const int row = take_from(slice, size[row_axis]);
     const int channel = take_from(slice, size[channel_axis]);
     const int offset = tile_offset(p.output, channel, slice, row, column);
-    if (is_finite(widen(load_shared<Part>(offset)))) continue;
+    if (column >= tile.columns_in(row) || is_finite(widen(load_shared<Part>(offset)))) continue;
     const Position<int> at = tile.position(channel, slice, row, column);
-    const float result = finish_at(p.geometry, filter_at(p.geometry, input, weight, at), bias, residual, at);
+    const float result = finish_at(p.unfolded, filter_at(p.unfolded, input, weight, at), bias, residual, at);
     Packet<2> fields[parts];
     Split<Element>::to_fields(result, 0, fields);
 #pragma unroll

@@ -25,6 +25,7 @@ constexpr int last_chunk(const Band& band, int blocks) {
 
 struct BandedFilter {
   Geometry geometry;
+  Geometry unfolded;
   Tiling tiling;
   TileLayout input;
   TileLayout output;     // a channel's results overwrite its input

@@ -33,7 +33,7 @@ class GradientPlanner {
         tap_groups_(problem.rows.tap_step() *
                     ceil_div(static_cast<int>(problem.height().taps), 2 * shape.pairs * problem.rows.tap_step())),
         diagonal_sets_(stride_ * ceil_div(problem.band.last - problem.band.first + 1, stride_ * shape.diagonals)),
-        sums_(partial_sums_of(problem.problem, problem.geometry)),
+        sums_(partial_sums_of(problem.problem, problem.unfolded)),
         most_parts_(most_parts(sums_, problem.problem.input.dtype, problem.request)),
         products_per_block_(products_per_block()) {}
 
@@ -91,7 +91,8 @@ class GradientPlanner {
   }
 
   void offer_jobs(TilePair tile, int strip_rows, int groups, double steps) {
-    const int slots = static_cast<int>(sums_.taps) + tap_groups_;
+    const int slots =
+        problem_.slice_taps() * static_cast<int>(problem_.height().taps * problem_.width().taps) + tap_groups_;
     // The share of the tiles' columns that lie in the image.
     const double fill = 1.0 * round_up(tile.tiling.extent[column_axis], block_columns) /
                         (tile.tiling.count[column_axis].value * round_up(tile.output[column_axis], block_columns));
@@ -124,6 +125,7 @@ class GradientPlanner {
           one_tile.copying += demand_of(gradient, tile.output, 32 * warps, Direction::load);
           offer_runs(tile.tiling, splits, one_tile, [&](int run, const Grid& grid) {
             return schedule_of({.sums = sums_,
+                                .geometry = problem_.geometry,
                                 .tiling = tile.tiling,
                                 .input = input.layout,
                                 .gradient = gradient.layout,

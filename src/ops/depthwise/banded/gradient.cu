@@ -144,7 +144,7 @@ class Job {
     float sum = sums[0] + sums[1];
     sum += exchange_lanes(sum, 1);
     sum += exchange_lanes(sum, 2);
-    const int total = total_offset(p_, channel_, split_, static_cast<int>(p_.sums.taps) + tap_group_);
+    const int total = total_offset(p_, channel_, split_, p_.slots - p_.tap_groups.value + tap_group_);
     if (lane_index() == 0) store_shared(total, load_shared<float>(total) + sum);
   }
 
@@ -161,7 +161,7 @@ class Job {
 
   // Multiplies the blocks that meet on the diagonals from `highest` down. Returns whether there were any.
   __device__ bool multiply(Products& products, int highest, int term) const {
-    const Geometry& geometry = p_.sums.geometry;
+    const Geometry& geometry = p_.geometry;
     const int piece = lane_index() % 8 + lane_index() / 16 * 8;
     const int blocks = ceil_div(tile_.output.size[column_axis], block_columns);
     const int in_band = lesser(floor_div(highest - p_.first_diagonal, COLUMN_STRIDE) + 1, JOB_DIAGONALS);
@@ -198,7 +198,7 @@ class Job {
 
   // Adds the products' diagonals to the taps' totals. That also keeps short the sums that tensor cores truncate.
   __device__ void keep(const Products& products, int highest, int scratch) const {
-    const Geometry& geometry = p_.sums.geometry;
+    const Geometry& geometry = p_.geometry;
     const auto tap_rows = static_cast<int>(geometry.axes[1].taps);
     const auto tap_columns = static_cast<int>(geometry.axes[2].taps);
     float sums[2 * JOB_PAIRS][diagonals_per_lane];
@@ -235,6 +235,31 @@ class Job {
   int channel_;
 };
 
+// Adds up the slots of a tap or the bias.
+__device__ inline float total_of(const BandedGradient& p, int channel, int result) {
+  int first = result;
+  int end = result + 1;
+  int step = 1;
+  if (result >= p.sums.taps) {
+    first = p.slots - p.tap_groups.value;
+    end = p.slots;
+  } else if (FOLDED) {
+    const Axis& height = p.geometry.axes[1];
+    const int place = result - fold_origin(p.sums.geometry.axes[2], height);
+    step = fold_columns - 1;  // from a tap to its copy in the next row
+    first = place + step * greater(ceil_div(place - 2 * step, fold_columns), 0);
+    end = place + step * lesser(place / fold_columns, static_cast<int>(height.taps) - 1) + 1;
+  }
+  float total = 0;
+#pragma unroll 1
+  for (int slot = first; slot < end; slot += step) {
+#pragma unroll 1
+    for (int split = 0; split < p.splits.value; ++split)
+      total += load_shared<float>(total_offset(p, channel, split, slot));
+  }
+  return total;
+}
+
 // This block's channels and tiles.
 struct Share {
   int part;
@@ -252,20 +277,19 @@ struct Share {
 // The zeros around a tile turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
 __device__ __noinline__ float repaired(const BandedGradient& p, const Element* input, const Element* gradient,
                                        int channel, int result) {
-  const Geometry& geometry = p.sums.geometry;
   const Share share(p);
   int tap[3];
-  tap_of(geometry, result, tap);
+  tap_of(p.sums.geometry, result, tap);
   float total = 0;
 #pragma unroll 1
   for (int index = share.first_tile; index < share.end_tile; ++index) {
-    const Tile tile(geometry, p.tiling, share.channel_group, index);
+    const Tile tile(p.geometry, p.sums.geometry, p.tiling, share.channel_group, index);
     const int* size = tile.output.size;
 #pragma unroll 1
     for (int line = 0; line < size[slice_axis] * size[row_axis] && total == total; ++line) {
       float sum = 0;
 #pragma unroll 1
-      for (int column = 0; column < size[column_axis]; ++column) {
+      for (int column = 0; column < tile.columns_in(line % size[row_axis]); ++column) {
         const Position<int> at = tile.position(channel, line / size[row_axis], line % size[row_axis], column);
         sum += term_at(p.sums, input, gradient, result, tap, at);
       }
@@ -278,7 +302,7 @@ __device__ __noinline__ float repaired(const BandedGradient& p, const Element* i
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_weight_gradient(const __grid_constant__ BandedGradient p, const Element* input, const Element* gradient,
                            Element* weight, Element* bias, float* partial) {
-  const Geometry& geometry = p.sums.geometry;
+  const Geometry& geometry = p.geometry;
   const Share share(p);
   const int first_channel = share.channel_group * p.tiling.size[channel_axis];
   const int channels = lesser(p.tiling.size[channel_axis], p.tiling.extent[channel_axis] - first_channel);
@@ -290,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   store_zeros(p.input.offset);
 #pragma unroll 1
   for (int index = share.first_tile; index < share.end_tile; ++index) {
-    const Tile tile(geometry, p.tiling, share.channel_group, index);
+    const Tile tile(p.geometry, p.sums.geometry, p.tiling, share.channel_group, index);
     load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
     load_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.gradient, tile.output, gradient + tile.volume * geometry.output.image);
     wait_for_tiles();
@@ -308,13 +332,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   for (int index = thread_index(); index < channels * results; index += thread_count()) {
     int channel = index;
     const int result = p.results.take_from(channel);
-    float total = 0;
-#pragma unroll 1
-    for (int slot = result; slot < (result < taps ? result + 1 : p.slots); ++slot) {
-#pragma unroll 1
-      for (int split = 0; split < p.splits.value; ++split)
-        total += load_shared<float>(total_offset(p, channel, split, slot));
-    }
+    float total = total_of(p, channel, result);
     if (!is_finite(total)) total = repaired(p, input, gradient, channel, result);
     store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);
   }

@@ -11,7 +11,8 @@ constexpr int scratch_columns(int blocks, int stride) { return stride * (blocks 
 constexpr int scratch_bytes(int blocks, int stride) { return 8 * 4 * scratch_columns(blocks, stride); }
 
 struct BandedGradient {
-  PartialSums sums;
+  PartialSums sums;  // of the unfolded problem
+  Geometry geometry;
   Tiling tiling;
   TileLayout input;
   TileLayout gradient;

@@ -1,5 +1,6 @@
 #include "ops/depthwise/banded/tiling.h"
 
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -22,9 +23,10 @@ int largest_read(const Axis& axis, Pace pace, int tile, int unit) {
 
 }  // namespace
 
-TiledTensor tiled_tensor(const Geometry& geometry, i64 Axis::* size, const Strides& strides, const View& view) {
+TiledTensor Oriented::tensor(i64 Axis::* size, const Strides& strides, const View& view) const {
   const auto extent = [&](int axis) { return static_cast<int>(geometry.axes[axis].*size); };
-  const i64 offsets = view.alignment / size_of(view.dtype) | strides.image;
+  const i64 row_ends = strides.spatial[2] == 1 ? unfolded.axes[2].*size : 0;
+  const i64 offsets = view.alignment / size_of(view.dtype) | strides.image | row_ends;
   return {.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
           .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
           .parts = size_of(view.dtype) / 2,
@@ -48,6 +50,7 @@ std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const Tile
                                           int resident_threads) const {
   return {{"Element", problem.input.dtype},
           {"VOLUMES", volumes},
+          {"FOLDED", orientation == Orientation::folded},
           {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
           {"SUMMANDS", summands()},
           {"SLICE_TAPS", slice_taps()},
@@ -69,7 +72,8 @@ std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const Tile
 
 std::string Oriented::label(const Tiling& tiling, int warps) const {
   const int* size = tiling.size;
-  return std::string(transposed ? "band=height" : "band=width") +
+  constexpr std::array bands{"band=width", "band=height", "band=folded"};
+  return std::string(bands[static_cast<int>(orientation)]) +
          " tile=" + join({size[slice_axis], size[channel_axis], size[row_axis], size[column_axis]}) +
          " strips=" + std::to_string(pieces >> tiling.slice_bits) + " warps=" + std::to_string(warps);
 }

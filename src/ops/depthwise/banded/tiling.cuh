@@ -30,7 +30,8 @@ struct Tile {
   Box output;
   Box input;
 
-  __device__ Tile(const Geometry& geometry, const Tiling& tiling, int channel_group, int index) {
+  __device__ Tile(const Geometry& geometry, const Geometry& unfolded, const Tiling& tiling, int channel_group,
+                  int index) {
     const int column = tiling.count[column_axis].take_from(index);
     const int row = tiling.count[row_axis].take_from(index);
     const int slice = VOLUMES ? tiling.count[slice_axis].take_from(index) : index;
@@ -47,6 +48,10 @@ struct Tile {
     if (VOLUMES) read_through(slice_axis, geometry.axes[0], slices, 1);
     input.first[channel_axis] = output.first[channel_axis] * SUMMANDS / MULTIPLIER;
     input.size[channel_axis] *= SUMMANDS;
+    if (FOLDED) {
+      input.missing = end_of(input) - static_cast<int>(unfolded.axes[2].input);
+      output.missing = end_of(output) - static_cast<int>(unfolded.axes[2].output);
+    }
   }
 
   /// The slice of the input's tile that this slice of the output's meets through this tap; negative if there is none.
@@ -69,14 +74,25 @@ struct Tile {
     return {first, lesser(ceil_div(input.size[row_axis] - row, input_step), count) - first};
   }
 
+  [[nodiscard]] __device__ int columns_in(int row) const {
+    return output.size[column_axis] - (row + 1 == output.size[row_axis] ? greater(output.missing, 0) : 0);
+  }
+
+  /// The place of an output in the unfolded problem.
   [[nodiscard]] __device__ Position<int> position(int channel, int slice, int row, int column) const {
-    const int* first = output.first;
+    row += output.first[row_axis];
+    column += output.first[column_axis];
     return {volume,
-            first[channel_axis] + channel,
-            {first[slice_axis] + slice, first[row_axis] + row, first[column_axis] + column}};
+            output.first[channel_axis] + channel,
+            {output.first[slice_axis] + slice, FOLDED ? 0 : row, FOLDED ? row * fold_columns + column : column}};
   }
 
  private:
+  static __device__ int end_of(const Box& box) {
+    return (box.first[row_axis] + box.size[row_axis] - 1) * fold_columns + box.first[column_axis] +
+           box.size[column_axis];
+  }
+
   __device__ void read_through(int axis, const Axis& window, Pace pace, int unit) {
     const Interval read = inputs_read(window, pace, {output.first[axis], output.size[axis]}, unit);
     input.first[axis] = read.first;

@@ -19,8 +19,7 @@ inline constexpr int most_warps = 16;
 /// take this many of its leading terms, and keep the accuracy of the split.
 inline constexpr int longest_float_sum = 400;
 
-/// An operand with these sizes along the three axes.
-TiledTensor tiled_tensor(const Geometry& geometry, i64 Axis::* size, const Strides& strides, const View& view);
+enum class Orientation : std::uint8_t { upright, transposed, folded };
 
 /// A problem as the kernels see it. Its three axes are slices, rows and columns, and the band lies along the columns.
 /// Unless it has `volumes`, the batch takes the place of an axis that the problem lacks.
@@ -28,8 +27,9 @@ struct Oriented {
   const Depthwise& problem;
   const Request& request;
   Geometry geometry;
+  Geometry unfolded;
   std::vector<Slot> pointers;  // of the forward pass or the input gradient
-  bool transposed;
+  Orientation orientation;
   bool volumes;
   double bytes;  // that must cross device memory
   Pace slices;
@@ -45,6 +45,8 @@ struct Oriented {
   [[nodiscard]] int slice_taps() const { return static_cast<int>(geometry.axes[0].taps); }
   [[nodiscard]] int summands() const { return static_cast<int>(geometry.summands); }
 
+  /// An operand with these sizes along the three axes.
+  [[nodiscard]] TiledTensor tensor(i64 Axis::* size, const Strides& strides, const View& view) const;
   /// The channel counts worth trying for a tile.
   [[nodiscard]] std::vector<int> channel_counts() const;
   /// The most slices that one matrix can fill, as a `Tiling::slice_bits`.
@@ -86,14 +88,6 @@ class Shortlist {
     if (best_.size() == request_.schedules && estimate >= best_.front().estimate_us) return;
     Schedule schedule = build();
     schedule.estimate_us = estimate;
-#ifdef CHANWISE_FIT
-    for (double v : {grid.blocks, 1.0 * grid.threads, 1.0 * grid.shared_bytes, 1.0 * grid.resident_threads, grid.bytes,
-                     grid.busy_warps, extra_us})
-      schedule.label += "\t" + std::to_string(v);
-    for (auto& d : {grid.copying, grid.computing})
-      for (double v : {d.matrix_products, d.shared_passes, d.instructions, d.lines, d.partial_sectors, d.round_trips})
-        schedule.label += "\t" + std::to_string(v);
-#endif
     add(std::move(schedule));
   }
 

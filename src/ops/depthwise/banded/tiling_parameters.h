@@ -11,6 +11,15 @@ namespace chanwise::depthwise {
 
 inline constexpr int pieces = 16;
 
+/// A signal can be *folded* into rows of this many columns, so that one of them has enough pieces. Its filter is then a
+/// plane whose rows overlap: tap (r, s) is the signal's tap r * fold_columns + s + fold_origin, or zero if there is
+/// none.
+inline constexpr int fold_columns = 16;
+
+constexpr int fold_origin(const Axis& signal, const Axis& rows) {
+  return static_cast<int>(signal.pad - rows.pad * fold_columns) - (fold_columns - 1);
+}
+
 /// The part of an Axis that is compiled in.
 struct Pace {
   int stride = 1;

@@ -48,14 +48,6 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
   return std::nullopt;
 }
 
-void transpose(Geometry& geometry) {
-  std::swap(geometry.axes[1], geometry.axes[2]);
-  for (Strides* strides :
-       {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual}) {
-    std::swap(strides->spatial[1], strides->spatial[2]);
-  }
-}
-
 // The most elements of a view that move as one along the axis of `stride`, which is one of `strides`.
 int grain_of(const View& view, const Strides& strides, const i64& stride, i64 extent) {
   if (stride != 1) return 1;
@@ -100,7 +92,7 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
   const i64 row_stride = std::abs(geometry.input.spatial[1]);
   const bool signal = problem.input.sizes.size() == 3;
   if (signal ? channels_inner : row_stride != 0 && row_stride < std::abs(geometry.input.spatial[2]))
-    transpose(geometry);
+    swap_rows_and_columns(geometry);
   const DType dtype = problem.input.dtype;
   return {.geometry = geometry,
           .sums_weights = problem.pass == Pass::grad_weight,
