@@ -22,7 +22,7 @@ namespace chanwise {
 namespace {
 
 // An algorithm whose estimate is this many times the lowest is left out.
-constexpr double hopeless = 3;
+constexpr double hopeless = 1.7;
 
 struct Subject {
   Problem problem;

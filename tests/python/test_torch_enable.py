@@ -212,3 +212,16 @@ def test_a_large_filter_layer_runs_on_tensor_cores(dtype, layout, cudnn):
         assert strides_of(results) == strides_of(step())
     assert calls == {"banded": 3}
     assert_rounded_once(results, partial(F.conv2d, padding=6, groups=32), [x, *layer.parameters()], dy)
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("route", [cw.conv2d, F.conv2d], ids=["conv2d", "enable"])
+def test_float32_is_split_only_while_pytorch_allows_tf32(route, monkeypatch):
+    x, w = torch.randn(32, 64, 28, 28, device="cuda"), torch.randn(64, 1, 21, 21, device="cuda")
+    want, magnitude = (F.conv2d(a.double(), b.double(), groups=64) for a, b in ((x, w), (x.abs(), w.abs())))
+    for allowed, algorithm, share in ((True, "banded_split", 2**-15), (False, "direct", 2**-19)):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        with cw.enabled(), counting() as calls:
+            y = route(x, w, groups=64)
+        assert calls == {algorithm: 1}
+        assert ((y - want).abs() <= share * magnitude).all()

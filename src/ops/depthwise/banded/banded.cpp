@@ -1,4 +1,5 @@
 // Which problems the tensor-core kernels take, and along which axis their band lies.
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -112,6 +113,12 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
   const bool backward = problem.pass == Pass::grad_input;
   seen.input = seen.tensor(&Axis::input, geometry.input, backward ? problem.output : problem.input);
   seen.output = seen.tensor(&Axis::output, geometry.output, backward ? problem.input : problem.output);
+  // Classes of alignment are few if the convolution's output is taken to be no better aligned than its input.
+  const TiledTensor& x = backward ? seen.output : seen.input;
+  TiledTensor& y = backward ? seen.input : seen.output;
+  if (x.innermost() == column_axis && y.innermost() == column_axis) {
+    y.grain = std::gcd(y.grain, std::gcd(x.grain, x.extent[column_axis]));
+  }
   return seen;
 }
 

@@ -1,0 +1,130 @@
+// The way from a problem to a plan: its line, its validation, the choice of an algorithm, and the cache.
+#include "chanwise/plan.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/float16.h"
+#include "harness.h"
+#include "plan/choice.h"
+#include "plan/lru_cache.h"
+
+namespace chanwise::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+auto refuses_with(const char* cause) { return ThrowsMessage<InvalidArgument>(HasSubstr(cause)); }
+
+TEST(ProblemLine, ParsesBackToItself) {
+  for (const std::string line : {
+           "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16 layout=last",
+           "depthwise pass=grad_input input=2x4x99 filter=4 stride=3 dilation=2 padding=6:0 dtype=float64",
+           "depthwise pass=grad_weight input=1x2x5x6x7 filter=1x2x3 multiplier=3 mode=convolution bias=yes "
+           "dtype=float16",
+           "depthwise input=2x3x8 filter=3 dtype=float32 input.strides=0,-9,1 input.alignment=4",
+       }) {
+    EXPECT_EQ(to_string(parse_problem(line)), line);
+  }
+}
+
+TEST(ProblemLine, ErrorsNameTheirCause) {
+  for (const auto& [line, cause] : {
+           std::pair{"pooling input=1x1x4", "pooling"},
+           std::pair{"depthwise filter=3", "input"},
+           std::pair{"depthwise input=1x2x4 filter=3x3", "one size for each spatial axis"},
+           std::pair{"depthwise input=1x2x4 filter=3 strides=2", "strides"},
+           std::pair{"depthwise input=1x2x4 filter=3 stride=0", "stride"},
+           std::pair{"depthwise input=1x2x4 filter=3 padding=-1", "padding"},
+           std::pair{"depthwise input=1x2x4 filter=3 dtype=half", "float16"},
+           std::pair{"depthwise input=1x2x4 filter=3 output.strides=0,0,1", "output"},
+           std::pair{"depthwise input=4000000000x4000000000x4 filter=3", "input"},
+       }) {
+    const char* text = line;
+    EXPECT_THAT([&] { parse_problem(text); }, refuses_with(cause)) << line;
+  }
+}
+
+std::string_view chosen(const std::string& line, const Options& options = {}, const Gpu& gpu = h100) {
+  return choose(parse_depthwise(line), &gpu, options, std::nullopt).algorithm;
+}
+
+TEST(Choice, FollowsTheKindOfProblem) {
+  EXPECT_EQ(chosen("input=32x64x56x56 filter=31x31 padding=15 dtype=float16"), "banded");
+  EXPECT_EQ(chosen("input=32x64x56x56 filter=3x3 padding=1 dtype=float16 layout=last"), "direct");
+  EXPECT_EQ(chosen("input=1x512x9000 filter=200 dtype=bfloat16"), "banded");
+  EXPECT_EQ(chosen("input=1x4x90000 filter=3 dilation=20000 stride=100"), "general");
+}
+
+TEST(Choice, KeepsToTheCallersOptions) {
+  const std::string line = "input=32x64x56x56 filter=31x31 padding=15";
+  EXPECT_EQ(chosen(line), "direct");
+  EXPECT_EQ(chosen(line, {.allow_split = true}), "banded_split");
+  EXPECT_EQ(chosen(line, {.algorithm = "general"}), "general");
+  EXPECT_EQ(chosen(line, {.batch_invariant = true}), "general");
+  EXPECT_THAT([&] { chosen(line, {.algorithm = "banded"}); }, refuses_with("'banded' needs float16 or bfloat16"));
+  EXPECT_THAT([&] { chosen(line, {.algorithm = "fastest"}); }, refuses_with("no algorithm named 'fastest'"));
+
+  const Depthwise gradient = parse_depthwise("input=64x2x56x56 filter=9x9 pass=grad_weight dtype=float16");
+  EXPECT_GT(choose(gradient, &h100, {}, std::nullopt).schedule.workspace_bytes, 0);
+  EXPECT_EQ(choose(gradient, &h100, {.workspace_limit = 0}, std::nullopt).schedule.workspace_bytes, 0);
+}
+
+TEST(Choice, ACardWithoutTheInstructionsGetsTheDirectKernels) {
+  Gpu turing = h100;
+  turing.architecture = 75;
+  EXPECT_EQ(chosen("input=32x64x56x56 filter=31x31 padding=15 dtype=float16", {}, turing), "direct");
+}
+
+TEST(Plan, ChecksItsOperandsBeforeItWrites) {
+  const Plan plan(parse_depthwise("input=1x1x4 filter=2"), Device::cpu(), {.algorithm = "reference"});
+  alignas(max_alignment) std::array<float, 5> x{1, 2, 3, 4};
+  alignas(max_alignment) std::array<float, 2> w{1, 10};
+  alignas(max_alignment) std::array<float, 3> y{};
+  const auto runs = counters()["reference"];
+  EXPECT_THAT([&] { plan.run({x.data(), nullptr, y.data()}); }, refuses_with("weight is null"));
+  EXPECT_THAT([&] { plan.run({&x[1], w.data(), y.data()}); }, refuses_with("input is not aligned"));
+  EXPECT_THAT([&] { plan.run({y.data(), w.data(), y.data()}); }, refuses_with("cannot share memory with input"));
+  EXPECT_THAT(y, ElementsAre(0, 0, 0));
+  plan.run({x.data(), w.data(), y.data()});
+  EXPECT_THAT(y, ElementsAre(21, 32, 43));
+  EXPECT_EQ(counters()["reference"], runs + 1);
+}
+
+TEST(LruCache, ForgetsTheLeastRecentlyUsed) {
+  LruCache<int, int> cache(2);
+  std::vector<int> made;
+  for (const int key : {1, 2, 1, 3, 1, 2}) {
+    EXPECT_EQ(cache.get(key, [&] { return -made.emplace_back(key); }), -key);
+  }
+  EXPECT_THAT(made, ElementsAre(1, 2, 3, 2));
+}
+
+template <class Format>
+void expect_nearest_even() {
+  for (std::uint16_t bits = 0; bits + 1 < Format::infinity; ++bits) {
+    const double value = Format::decode(bits);
+    const double tie = (value + Format::decode(bits + 1)) / 2;
+    ASSERT_EQ(Format::encode(-value), bits | 0x8000);
+    ASSERT_EQ(Format::encode(tie), bits + bits % 2);
+    ASSERT_EQ(Format::encode(tie * (1 + 1e-12)), bits + 1);
+  }
+}
+
+TEST(SmallFloat, RoundsToNearestEven) {
+  expect_nearest_even<Float16Format>();
+  expect_nearest_even<BFloat16Format>();
+  EXPECT_EQ(Float16Format::encode(65519), 0x7bff);
+  EXPECT_EQ(Float16Format::encode(65520), 0x7c00);
+  EXPECT_EQ(BFloat16Format::decode(0x3fc0), 1.5);
+}
+
+}  // namespace
+}  // namespace chanwise::testing
