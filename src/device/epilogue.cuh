@@ -32,7 +32,7 @@ __device__ inline T activation_derivative(T v) {
   if constexpr (ACTIVATION == relu_code) return v > 0 ? 1 : 0;
   if constexpr (ACTIVATION == sigmoid_code) return sigmoid(v) * sigmoid(-v);
   if constexpr (ACTIVATION == hswish_code) return v < -3 ? 0 : v > 3 ? 1 : (2 * v + 3) * (T{1} / 6);
-  if constexpr (ACTIVATION == silu_code) return sigmoid(v) * (1 + v * sigmoid(-v));
+  if constexpr (ACTIVATION == silu_code) return sigmoid(v) * (1 + v * (1 - sigmoid(v)));
   return 1;
 }
 

@@ -73,9 +73,16 @@ __device__ inline T* opaque(T* address) {
 }
 
 /// In float these take the special-function unit, which is good to a few units in the last place.
-__device__ inline float exponential(float value) { return __expf(value); }
+/// They flush subnormal numbers to zero, which saves the six instructions that would scale those.
+__device__ inline float exponential(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504F));
+  return value;
+}
 __device__ inline double exponential(double value) { return exp(value); }
-__device__ inline float reciprocal(float value) { return __fdividef(1, value); }
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 __device__ inline double reciprocal(double value) { return 1 / value; }
 
 /// Rounds to nearest, ties to even.

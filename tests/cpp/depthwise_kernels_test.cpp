@@ -70,6 +70,16 @@ const std::vector<Case> cases{
     {"direct", "sliced", "input=2x4x9x12 filter=3x3 padding=1 input.strides=2000,300,-24,1 input.alignment=4 weight.strides=1,0,-4,15 output.strides=900,1,96,8 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"direct", "zero_strides", "input=4x3x10x16 filter=2x2 input.strides=0,16,0,1", true},
 
+    {"streaming", "aligned_rows", "input=3x2x264 filter=4 padding=3:0 dtype=bfloat16 bias=yes"},
+    {"streaming", "rows_of_odd_length", "input=3x3x296 filter=4 padding=3 dtype=bfloat16"},
+    {"streaming", "misaligned_rows", "input=2x3x37 filter=16 padding=7:20 dtype=float16 mode=convolution input.alignment=2 output.alignment=4 bias=yes"},
+    {"streaming", "short_rows", "input=70x2x3 filter=5 padding=2 input.strides=-20,7,1 bias=yes"},
+    {"streaming", "fused_rows", "input=2x2x41 filter=3 padding=0 bias=full residual=yes activation=hswish alpha=2 dtype=float16"},
+    {"streaming", "columns", "input=3x40x75 filter=4 padding=3 layout=last dtype=bfloat16 bias=yes"},
+    {"streaming", "wide_columns", "input=1x260x40 filter=3 padding=1 layout=last"},
+    {"streaming", "fused_columns", "input=2x6x50 filter=9 padding=4 layout=last bias=full residual=yes activation=relu gamma=-1"},
+    {"streaming", "any_strides", "input=2x35x20 filter=2 padding=0:1 input.strides=1500,41,-2 weight.strides=1,0,-35 dtype=float16"},
+
     {"banded", "sixteen_images", "input=16x2x32x32 filter=31x31 padding=15 dtype=float16"},
     {"banded", "ragged_batch", "input=19x3x14x14 filter=27x27 padding=13 dtype=bfloat16 bias=yes"},
     {"banded", "tiny_planes", "input=35x5x7x7 filter=13x13 padding=6 dtype=bfloat16"},

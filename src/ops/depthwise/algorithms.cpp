@@ -15,6 +15,7 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
        {.batch_invariant = true, .precision = Precision::float64},
        plan_forms<plan_reference, all_forms>},
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
+      {"streaming", cuda, {}, plan_forms<plan_streaming, Forms{.epilogue = true}>},
       {"banded", cuda, {}, plan_forms<plan_banded, Forms{.epilogue = true}>},
       {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.epilogue = true}>},
       {"direct", cuda, {}, plan_forms<plan_direct, Forms{.epilogue = true, .padding_modes = true}>},

@@ -8,6 +8,7 @@ namespace chanwise::depthwise {
 Verdict plan_reference(const Depthwise& problem, const Request& request);
 Verdict plan_general(const Depthwise& problem, const Request& request);
 Verdict plan_direct(const Depthwise& problem, const Request& request);
+Verdict plan_streaming(const Depthwise& problem, const Request& request);
 Verdict plan_banded(const Depthwise& problem, const Request& request);
 Verdict plan_banded_split(const Depthwise& problem, const Request& request);
 

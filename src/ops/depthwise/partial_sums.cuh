@@ -6,11 +6,13 @@
 
 namespace chanwise::depthwise {
 
-struct Gradients {
-  Element* weight;
-  Element* bias;
+template <class Result>
+struct GradientsOf {
+  Result* weight;
+  Result* bias;
   Sum* partial;
 };
+using Gradients = GradientsOf<Element>;
 
 template <class Index>
 __device__ inline void tap_of(const Geometry& geometry, Index result, Index (&tap)[3]) {
@@ -27,11 +29,11 @@ __device__ inline Sum term_at(const PartialSums& sums, const Element* input, con
   return widen(load_global(gradient + offset_of(sums.geometry.output, at)));
 }
 
-template <class Index>
-__device__ inline void store_total(const PartialSums& sums, const Gradients& to, Index filter, Index result,
+template <class Index, class Result = Element>
+__device__ inline void store_total(const PartialSums& sums, const GradientsOf<Result>& to, Index filter, Index result,
                                    Sum total) {
   const Geometry& geometry = sums.geometry;
-  Element* address = to.weight + filter * sums.taps + result;
+  Result* address = to.weight + filter * sums.taps + result;
   if (result >= sums.taps) {
     address = to.bias + filter * geometry.bias_stride;
   } else if (!sums.dense) {
@@ -39,12 +41,12 @@ __device__ inline void store_total(const PartialSums& sums, const Gradients& to,
     tap_of(geometry, result, tap.spatial);
     address = to.weight + geometry.first_tap + offset_of(geometry.weight, tap);
   }
-  store_global(address, narrow<Element>(total));
+  store_global(address, narrow<Result>(total));
 }
 
-template <class Index>
-__device__ inline void store_part(const PartialSums& sums, const Gradients& to, int part, Index filter, Index result,
-                                  Sum sum) {
+template <class Index, class Result = Element>
+__device__ inline void store_part(const PartialSums& sums, const GradientsOf<Result>& to, int part, Index filter,
+                                  Index result, Sum sum) {
   if (sums.parts == 1) {
     store_total(sums, to, filter, result, sum);
   } else {
