@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "chanwise/causal.h"
 #include "chanwise/depthwise.h"
 #include "chanwise/device.h"
 #include "chanwise/error.h"
@@ -19,7 +20,7 @@
 namespace chanwise {
 
 /// One pass of one operator. Later releases add alternatives.
-using Problem = std::variant<Depthwise>;
+using Problem = std::variant<Depthwise, Causal, CausalUpdate>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);
@@ -41,7 +42,7 @@ struct Options {
 };
 
 /// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
-using Operands = std::array<void*, 8>;
+using Operands = std::array<void*, 16>;
 
 /// A problem with its algorithm chosen and its kernels loaded. Copies are cheap.
 class Plan {

@@ -10,7 +10,8 @@
 
 namespace chanwise {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64 };
+/// int32 is for indices.
+enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int32 };
 
 /// Bytes per element.
 int size_of(DType dtype);

@@ -14,7 +14,7 @@ namespace chanwise {
 
 using Names = std::span<const std::string_view>;
 
-inline constexpr std::array<std::string_view, 4> dtype_names{"float16", "bfloat16", "float32", "float64"};
+inline constexpr std::array<std::string_view, 5> dtype_names{"float16", "bfloat16", "float32", "float64", "int32"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};
 inline constexpr std::array<std::string_view, 5> activation_names{"identity", "relu", "sigmoid", "hswish", "silu"};

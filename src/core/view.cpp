@@ -30,11 +30,12 @@ int size_of(DType dtype) {
     case DType::bfloat16:
       return 2;
     case DType::float32:
+    case DType::int32:
       return 4;
     case DType::float64:
       return 8;
   }
-  throw InvalidArgument("dtype is not one of float16, bfloat16, float32 and float64");
+  throw InvalidArgument("dtype is not one of float16, bfloat16, float32, float64 and int32");
 }
 
 Dims::Dims(std::span<const std::int64_t> values) {

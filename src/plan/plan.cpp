@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
@@ -151,8 +152,8 @@ std::vector<Problem> used_problems(Device device) {
 }
 
 bool has_fast_kernel(const Problem& problem, Device device, const Options& options) {
- return cache_of<bool>().get({problem, device, options}, [&] {
- return choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule.fast;
+  return cache_of<bool>().get({problem, device, options}, [&] {
+    return choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule.fast;
   });
 }
 

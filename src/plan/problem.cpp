@@ -2,6 +2,7 @@
 #include "ops/depthwise/problem.h"
 
 #include "chanwise/plan.h"
+#include "ops/depthwise/causal/problem.h"
 #include "plan/floor.h"
 
 namespace chanwise {
@@ -12,12 +13,14 @@ std::string to_string(const Problem& problem) {
 
 Problem parse_problem(std::string_view line) {
   Line words(line);
-  if (words.operator_name() != "depthwise") {
-    throw InvalidArgument("'" + words.operator_name() + "': a problem line starts with its operator: depthwise");
-  }
-  const Depthwise problem = depthwise::parse(words);
+  const Problem problem = [&, &name = words.operator_name()]() -> Problem {
+    if (name == "depthwise") return depthwise::parse(words);
+    if (name == "causal") return depthwise::causal::parse_convolution(words);
+    if (name == "causal_update") return depthwise::causal::parse_update(words);
+    throw InvalidArgument("'" + name + "': a problem line starts with its operator: depthwise, causal, causal_update");
+  }();
   words.finish();
-  validate(problem);
+  std::visit([](const auto& operation) { validate(operation); }, problem);
   return problem;
 }
 

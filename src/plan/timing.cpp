@@ -6,6 +6,7 @@
 
 #include "core/float16.h"
 #include "device/arithmetic.h"
+#include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"

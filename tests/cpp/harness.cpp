@@ -8,14 +8,13 @@
 #include "core/float16.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
+#include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
 
 namespace chanwise::testing {
 namespace {
-
-using Values = std::vector<double>;  // in row-major order
 
 // A view's memory, aligned exactly as the view says and no better. All bits set are a NaN in every type.
 class Tensor {
@@ -68,20 +67,6 @@ class Tensor {
   std::int64_t begin_ = 0;
   std::int64_t end_ = 0;
 };
-
-Values make_values(std::size_t count, Data data, bool activation, std::mt19937& random) {
-  Values values(count);
-  for (double& value : values) {
-    value = data == Data::random ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
-  }
-  if (data == Data::non_finite && activation && count > 0) {
-    constexpr double infinity = std::numeric_limits<double>::infinity();
-    values[random() % count] = std::numeric_limits<double>::quiet_NaN();
-    values[random() % count] = infinity;
-    values.back() = -infinity;
-  }
-  return values;
-}
 
 std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
   for (View* view : {&problem.input, &problem.weight, &problem.output})
@@ -171,16 +156,63 @@ bool is_acceptable(DType dtype, double got, double want, double slack) {
 
 Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
 
+Values make_values(const View& view, Data data, bool activation, std::mt19937& random) {
+  const std::size_t count = element_count(view.sizes);
+  Values values(count);
+  for (double& value : values) {
+    value = data == Data::random ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
+    value = rounded(view.dtype, value);
+  }
+  if (data == Data::non_finite && activation && count > 0) {
+    constexpr double infinity = std::numeric_limits<double>::infinity();
+    values[random() % count] = std::numeric_limits<double>::quiet_NaN();
+    values[random() % count] = infinity;
+    values.back() = -infinity;
+  }
+  return values;
+}
+
+::testing::AssertionResult turns_into(const Problem& problem, const Schedule& schedule, Executor executor,
+                                      const std::vector<Values>& given, const std::vector<Values>& wanted,
+                                      const std::function<Leeway(std::size_t, std::size_t)>& leeway,
+                                      Precision precision) {
+  const auto roles = std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+  std::vector<Tensor> tensors;
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) tensors.emplace_back(*roles[slot].view).write(given[slot]);
+  if (executor == Executor::gpu) {
+    run_on_gpu(schedule, tensors);
+  } else {
+    run_emulated(schedule, roles, tensors);
+  }
+
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
+    const auto failure = [&] {
+      return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name;
+    };
+    if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
+    // 32 roundings of the sum's type: the accuracy that the documentation states.
+    const DType dtype = roles[slot].view->dtype;
+    const double share = precision == Precision::split ? 0x1p-15 : std::ldexp(32, dtype == DType::float64 ? -53 : -24);
+    const Values got = tensors[slot].read();
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      const auto [magnitude, may_be_nan] = roles[slot].written ? leeway(slot, i) : Leeway{};
+      if (may_be_nan && std::isnan(got[i])) continue;
+      if (!is_acceptable(dtype, got[i], wanted[slot][i], std::isfinite(magnitude) ? share * magnitude : 0)) {
+        return failure() << " element " << i << " is " << got[i] << ", not " << wanted[slot][i];
+      }
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision) {
-  const std::vector<Operand> roles = operands_of(problem);
   std::mt19937 random(hash_of(problem));
-  std::vector<Tensor> tensors;
   std::vector<Values> given;
-  for (const Operand& role : roles) {
-    Tensor& tensor = tensors.emplace_back(*role.view);
+  for (const Operand& role : operands_of(problem)) {
     const bool activation = role.view == &problem.input || role.view == &problem.output;
-    if (!role.written) tensor.write(make_values(element_count(role.view->sizes), data, activation, random));
+    Tensor tensor(*role.view);
+    if (!role.written) tensor.write(make_values(*role.view, data, activation, random));
     given.push_back(tensor.read());
   }
   const std::vector<Values> wanted = reference(problem, given);
@@ -188,34 +220,13 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
   const std::vector<Values> magnitudes = exact ? given : magnitudes_of(problem, given);
   const std::vector<bool> may_be_nan =
       data == Data::non_finite ? taps_that_may_be_nan(problem, given) : std::vector<bool>{};
-
-  if (executor == Executor::gpu) {
-    run_on_gpu(schedule, tensors);
-  } else {
-    run_emulated(schedule, roles, tensors);
-  }
-
-  // 32 roundings of the sum's type: the accuracy that the documentation states.
-  const DType dtype = problem.input.dtype;
-  const double share = precision == Precision::split ? 0x1p-15 : std::ldexp(32, dtype == DType::float64 ? -53 : -24);
-  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
-    const auto failure = [&] {
-      return ::testing::AssertionFailure() << to_string(problem) << " [" << schedule.label << "]: " << roles[slot].name;
-    };
-    if (!tensors[slot].surroundings_intact()) return failure() << " has a stray write around its elements";
-    const Values got = tensors[slot].read();
-    for (std::size_t i = 0; i < got.size(); ++i) {
-      if (slot == depthwise::weight_slot && !may_be_nan.empty() && may_be_nan[i] && std::isnan(got[i])) continue;
-      // An activation has rounding errors of its own, in proportion to its result.
-      const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
-      const bool rounds = !exact && roles[slot].written && std::isfinite(magnitudes[slot][i]);
-      const double slack = rounds ? share * (magnitudes[slot][i] + own) : 0;
-      if (!is_acceptable(dtype, got[i], wanted[slot][i], slack)) {
-        return failure() << " element " << i << " is " << got[i] << ", not " << wanted[slot][i];
-      }
-    }
-  }
-  return ::testing::AssertionSuccess();
+  const auto leeway = [&](std::size_t slot, std::size_t i) {
+    // An activation has rounding errors of its own, in proportion to its result.
+    const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i] + own,
+                  .may_be_nan = slot == depthwise::weight_slot && !may_be_nan.empty() && may_be_nan[i]};
+  };
+  return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }
 
 }  // namespace chanwise::testing

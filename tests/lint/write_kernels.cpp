@@ -24,6 +24,11 @@ constexpr std::array problems{
     "depthwise input=8x32x28x28 filter=3x3 padding=1 residual=yes activation=relu dtype=float16 layout=last",
     "depthwise input=8x32x28x28 filter=21x21 padding=10 padding_mode=reflect",
     "depthwise input=8x32x9x28x28 filter=3x3x3 padding=1 bias=yes pass=grad_weight",
+    "causal input=2x64x999 filter=4 bias=yes activation=silu seq_idx=yes dtype=bfloat16",
+    "causal input=2x64x999 filter=4 initial_states=yes dtype=bfloat16 weight.dtype=float32 pass=backward",
+    "causal input=2x64x999 filter=4 final_states=yes layout=last",
+    "causal input=1x64x999 filter=4 activation=silu sequences=3 dtype=float16 layout=last pass=backward",
+    "causal_update input=8x64x1 filter=4 slots=4 cache_seqlens=yes rows=16 dtype=bfloat16",
 };
 
 /// The translation units that the problems lead to, by the file that they include.

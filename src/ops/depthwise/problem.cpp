@@ -179,6 +179,7 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
+  if (problem.input.dtype == DType::int32) throw InvalidArgument("input must have a floating-point dtype");
   validate_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);

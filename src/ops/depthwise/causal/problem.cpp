@@ -1,0 +1,239 @@
+#include "ops/depthwise/causal/problem.h"
+
+#include <array>
+#include <cstdlib>
+
+namespace chanwise {
+namespace {
+
+using namespace depthwise::causal;
+
+const View* view_in(const std::optional<View>& view) { return view ? &*view : &absent_view(); }
+
+// Throws unless the operand is absent, or valid with this type and these sizes.
+void expect(const Operand& operand, DType dtype, const Dims& sizes) {
+  if (operand.view == &absent_view()) return;
+  const std::string name(operand.name);
+  if (operand.view->dtype != dtype) {
+    throw InvalidArgument(name + " has dtype " + name_of(operand.view->dtype, dtype_names) + ", but must have " +
+                          name_of(dtype, dtype_names));
+  }
+  if (operand.view->sizes != sizes) {
+    throw InvalidArgument(name + " (" + join(operand.view->sizes) + ") must be " + join(sizes));
+  }
+  validate(operand);
+}
+
+void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
+  const View& input = problem.input;
+  const View& weight = problem.weight;
+  if (problem.activation != Activation::identity && problem.activation != Activation::silu) {
+    throw InvalidArgument("the activation of a causal convolution must be identity or silu");
+  }
+  if (input.sizes.size() != 3) {
+    throw InvalidArgument("input (" + join(input.sizes) + ") must be batch x channels x steps");
+  }
+  if (weight.sizes.size() != 2 || weight.sizes[0] != input.sizes[1] || weight.sizes[1] < 1) {
+    throw InvalidArgument("weight (" + join(weight.sizes) + ") must be " + std::to_string(input.sizes[1]) +
+                          " channels x (at least 1 tap)");
+  }
+  if (input.dtype == DType::int32 || weight.dtype == DType::int32 ||
+      (input.dtype == DType::float64) != (weight.dtype == DType::float64)) {
+    throw InvalidArgument("input has dtype " + name_of(input.dtype, dtype_names) + " and weight " +
+                          name_of(weight.dtype, dtype_names) +
+                          ", but they must be floating-point types, of which float64 mixes with no other");
+  }
+  validate(operands[depthwise::input_slot]);
+  validate(operands[depthwise::weight_slot]);
+  expect(operands[depthwise::output_slot], input.dtype, input.sizes);
+  expect(operands[depthwise::bias_slot], weight.dtype, {input.sizes[1]});
+}
+
+i64 sequences_of(const Causal& problem) {
+  return problem.cu_seqlens ? problem.cu_seqlens->sizes[0] - 1 : problem.input.sizes[0];
+}
+
+void validate_sequences(const Causal& problem) {
+  const bool grad_states = problem.gradients && problem.gradients->initial_states;
+  if (problem.seq_idx && (problem.cu_seqlens || problem.initial_states || problem.final_states || grad_states)) {
+    throw InvalidArgument("seq_idx goes with neither states nor cu_seqlens; for a state per sequence, use cu_seqlens");
+  }
+  if (!problem.cu_seqlens) return;
+  if (const Dims& sizes = problem.cu_seqlens->sizes; sizes.size() != 1 || sizes[0] < 1) {
+    throw InvalidArgument("cu_seqlens (" + join(sizes) + ") must hold the start of each sequence, then the last's end");
+  }
+  if (problem.input.sizes[0] != 1) {
+    throw InvalidArgument("with cu_seqlens, input (" + join(problem.input.sizes) + ") must have a batch of 1");
+  }
+}
+
+// The optional operands are left to the comparison.
+std::size_t hash_of_filtering(const auto& problem, bool backward) {
+  const std::size_t hash = hash_of(Dims{static_cast<int>(problem.activation), backward}, 0);
+  return hash_of(problem.output, hash_of(problem.weight, hash_of(problem.input, hash)));
+}
+
+Work work_of_passes(const auto& problem, int signals, int products) {
+  const auto elements = static_cast<double>(element_count(problem.input.sizes));
+  return {.bytes = signals * elements * size_of(problem.input.dtype),
+          .multiply_adds = products * elements * static_cast<double>(problem.weight.sizes[1])};
+}
+
+i64 stride_of(const View& view, std::size_t axis) {
+  return view.sizes[axis] > 1 && element_count(view.sizes) > 0 ? view.strides[axis] : 0;
+}
+
+Optional signal_of(const View* view) {
+  if (view == &absent_view()) return {};
+  const std::size_t rank = view->sizes.size();
+  return {{.image = rank > 1 ? stride_of(*view, 0) : 0,
+           .channel = rank > 2 ? stride_of(*view, 1) : 0,
+           .step = stride_of(*view, rank - 1)},
+          true};
+}
+
+Shape filtering_shape_of(const auto& problem) {
+  const depthwise::Signal input = signal_of(&problem.input);
+  return {.images = problem.input.sizes[0],
+          .channels = problem.input.sizes[1],
+          .steps = problem.input.sizes[2],
+          .taps = problem.weight.sizes[1],
+          .input = input,
+          .output = signal_of(&problem.output),
+          .filters = filters_of(problem.weight, problem.bias),
+          .channels_last = std::abs(input.channel) < std::abs(input.step)};
+}
+
+}  // namespace
+
+std::vector<Operand> operands_of(const Causal& problem) {
+  const bool forward = !problem.gradients;
+  std::vector<Operand> operands{
+      {"input", &problem.input, false},
+      {"weight", &problem.weight, false},
+      {"output", &problem.output, forward},
+      {"bias", view_in(problem.bias), false},
+      {"initial_states", view_in(problem.initial_states), false},
+      {"final_states", view_in(problem.final_states), forward},
+      {"seq_idx", view_in(problem.seq_idx), false},
+      {"cu_seqlens", view_in(problem.cu_seqlens), false},
+  };
+  if (const auto& gradients = problem.gradients) {
+    operands.insert(operands.end(), {{"grad_input", &gradients->input, true},
+                                     {"grad_weight", &gradients->weight, true},
+                                     {"grad_bias", view_in(gradients->bias), true},
+                                     {"grad_initial_states", view_in(gradients->initial_states), true}});
+  }
+  return operands;
+}
+
+std::vector<Operand> operands_of(const CausalUpdate& problem) {
+  return {
+      {"input", &problem.input, false},
+      {"weight", &problem.weight, false},
+      {"output", &problem.output, true},
+      {"bias", view_in(problem.bias), false},
+      {"state", &problem.state, true},
+      {"cache_seqlens", view_in(problem.cache_seqlens), false},
+      {"state_indices", view_in(problem.state_indices), false},
+  };
+}
+
+void validate(const Causal& problem) {
+  const std::vector<Operand> operands = operands_of(problem);
+  validate_filtering(problem, operands);
+  validate_sequences(problem);
+  const View& input = problem.input;
+  const View& weight = problem.weight;
+  const Dims states{sequences_of(problem), input.sizes[1], weight.sizes[1] - 1};
+  expect(operands[initial_states_slot], input.dtype, states);
+  expect(operands[final_states_slot], input.dtype, states);
+  expect(operands[seq_idx_slot], DType::int32, {input.sizes[0], input.sizes[2]});
+  expect(operands[cu_seqlens_slot], DType::int32, {states[0] + 1});
+  if (!problem.gradients) return;
+  if (problem.gradients->bias.has_value() != problem.bias.has_value()) {
+    throw InvalidArgument("grad_bias must be given exactly if bias is");
+  }
+  expect(operands[grad_input_slot], input.dtype, input.sizes);
+  expect(operands[grad_weight_slot], weight.dtype, weight.sizes);
+  expect(operands[grad_bias_slot], weight.dtype, {weight.sizes[0]});
+  expect(operands[grad_initial_states_slot], input.dtype, states);
+}
+
+void validate(const CausalUpdate& problem) {
+  const std::vector<Operand> operands = operands_of(problem);
+  validate_filtering(problem, operands);
+  const Dims& input = problem.input.sizes;
+  const Dims& state = problem.state.sizes;
+  const i64 history = problem.weight.sizes[1] - 1;
+  if (state.size() != 3 || state[2] < history) {
+    throw InvalidArgument("state (" + join(state) + ") must be rows x channels x (at least " + std::to_string(history) +
+                          " slots)");
+  }
+  expect(operands[state_slot], problem.input.dtype, {problem.state_indices ? state[0] : input[0], input[1], state[2]});
+  expect(operands[cache_seqlens_slot], DType::int32, {input[0]});
+  expect(operands[state_indices_slot], DType::int32, {input[0]});
+}
+
+std::size_t hash_of(const Causal& problem) { return hash_of_filtering(problem, problem.gradients.has_value()); }
+std::size_t hash_of(const CausalUpdate& problem) { return hash_of(problem.state, hash_of_filtering(problem, false)); }
+
+Work work_of(const Causal& problem) {
+  return problem.gradients ? work_of_passes(problem, 3, 2) : work_of_passes(problem, 2, 1);
+}
+Work work_of(const CausalUpdate& problem) { return work_of_passes(problem, 2, 1); }
+
+std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
+  using enum Device::Kind;
+  static constexpr auto list = std::to_array<Algorithm<Causal>>({
+      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
+      {"general", cuda, {.batch_invariant = true}, plan_general},
+      {"streaming", cuda, {}, plan_streaming},
+  });
+  return list;
+}
+
+std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& /*problem*/) {
+  using enum Device::Kind;
+  static constexpr auto list = std::to_array<Algorithm<CausalUpdate>>({
+      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
+      {"update", cuda, {.batch_invariant = true}, plan_update},
+  });
+  return list;
+}
+
+namespace depthwise::causal {
+
+Filters filters_of(const View& weight, const std::optional<View>& bias) {
+  return {.channel = stride_of(weight, 0),
+          .tap = stride_of(weight, 1),
+          .bias = bias ? stride_of(*bias, 0) : 0,
+          .has_bias = bias.has_value()};
+}
+
+Convolution shape_of(const Causal& problem) {
+  Convolution shape{filtering_shape_of(problem)};
+  shape.sequences = sequences_of(problem);
+  shape.initial_states = signal_of(view_in(problem.initial_states));
+  shape.final_states = signal_of(view_in(problem.final_states));
+  shape.seq_idx = signal_of(view_in(problem.seq_idx));
+  shape.cu_seqlens = signal_of(view_in(problem.cu_seqlens));
+  if (problem.gradients) {
+    shape.grad_input = signal_of(&problem.gradients->input);
+    shape.grad_initial_states = signal_of(view_in(problem.gradients->initial_states));
+  }
+  return shape;
+}
+
+Update shape_of(const CausalUpdate& problem) {
+  Update shape{filtering_shape_of(problem)};
+  shape.rows = problem.state.sizes[0];
+  shape.slots = problem.state.sizes[2];
+  shape.state = signal_of(&problem.state);
+  shape.cache_seqlens = signal_of(view_in(problem.cache_seqlens));
+  shape.state_indices = signal_of(view_in(problem.state_indices));
+  return shape;
+}
+
+}  // namespace depthwise::causal
+}  // namespace chanwise

@@ -1,0 +1,262 @@
+// The causal problems: their lines, their errors, and their kernels against the reference, in the emulator and on a GPU
+// where there is one. tests/python/test_causal.py checks the reference itself. A fixed bug adds a row.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "harness.h"
+#include "ops/depthwise/causal/problem.h"
+#include "plan/choice.h"
+#include "runtime/cuda/runtime.h"
+#include "runtime/sources.h"
+
+namespace chanwise::testing {
+namespace {
+
+struct Case {
+  const char* algorithm;
+  const char* name;
+  const char* line;
+};
+
+// clang-format off
+constexpr auto cases = std::to_array<Case>({
+    {"general", "states", "causal input=2x3x9 filter=20 bias=yes activation=silu initial_states=yes final_states=yes dtype=float64"},
+    {"general", "seq_idx", "causal input=2x2x700 filter=3 bias=yes seq_idx=yes seq_idx.strides=1,2 input.strides=1,-2,5"},
+    {"general", "packed", "causal input=1x3x40 filter=3 sequences=9 initial_states=yes final_states=yes layout=last"},
+    {"general", "no_sequences", "causal input=1x3x5 filter=3 sequences=0 bias=yes"},
+    {"general", "no_steps", "causal input=2x3x0 filter=3 initial_states=yes final_states=yes"},
+    {"general", "no_channels", "causal input=2x0x5 filter=3"},
+
+    {"streaming", "rows", "causal input=3x2x520 filter=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
+    {"streaming", "rows_states", "causal input=3x2x43 filter=4 bias=yes initial_states=yes final_states=yes dtype=float16"},
+    {"streaming", "rows_shorter_than_filter", "causal input=3x2x2 filter=4 initial_states=yes final_states=yes dtype=float16"},
+    {"streaming", "rows_seq_idx", "causal input=2x2x139 filter=3 bias=yes activation=silu seq_idx=yes"},
+    {"streaming", "rows_packed", "causal input=1x2x96 filter=6 sequences=12 initial_states=yes final_states=yes dtype=bfloat16"},
+    {"streaming", "columns", "causal input=2x24x150 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last input.strides=9600,1,64"},
+    {"streaming", "columns_states", "causal input=2x6x40 filter=16 initial_states=yes final_states=yes layout=last weight.dtype=float16"},
+    {"streaming", "columns_packed", "causal input=1x8x130 filter=4 bias=yes activation=silu sequences=9 initial_states=yes dtype=float16 layout=last"},
+    {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
+    {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
+
+    {"update", "one_step", "causal_update input=3x50x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
+    {"update", "more_steps_than_slots", "causal_update input=3x5x7 filter=4 slots=3 layout=last"},
+    {"update", "ring", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 bias=yes"},
+    {"update", "ring_one_step", "causal_update input=9x3x1 filter=3 slots=2 cache_seqlens=yes dtype=float16"},
+    {"update", "ring_overrun", "causal_update input=9x3x8 filter=4 slots=3 cache_seqlens=yes"},
+    {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
+    {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
+});
+// clang-format on
+
+std::vector<Operand> roles_of(const Problem& problem) {
+  return std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+}
+
+// The case's problem and, if it has one, its backward pass.
+std::vector<Problem> problems_of(const Case& row) {
+  const Problem forward = parse_problem(row.line);
+  const auto* causal = std::get_if<Causal>(&forward);
+  if (causal == nullptr) return {forward};
+  const std::string states = causal->final_states ? " grad_initial_states=yes" : "";
+  return {forward, parse_problem(row.line + states + " pass=backward")};
+}
+
+// Indices with every irregularity that has a defined result.
+Values make_indices(const Operand& role, std::int64_t steps, std::mt19937& random) {
+  Values values(element_count(role.view->sizes));
+  const auto draw = [&](std::int64_t least, std::int64_t most) {
+    return static_cast<double>(std::uniform_int_distribution(least, most)(random));
+  };
+  if (role.name == "seq_idx") {
+    double id = 0;
+    for (double& value : values) value = id = draw(0, 3) == 0 ? draw(-1, 2) : id;
+  } else if (role.name == "cu_seqlens") {
+    for (double& value : values) value = draw(-2, steps + 2);
+    std::ranges::sort(values);
+  } else if (role.name == "cache_seqlens") {
+    for (double& value : values) value = draw(std::numeric_limits<int>::min(), std::numeric_limits<int>::max());
+  } else {
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = 2 * static_cast<double>(i) - 3;
+    std::ranges::shuffle(values, random);
+  }
+  return values;
+}
+
+std::vector<Values> make_operands(const Problem& problem, Data data) {
+  std::mt19937 random(static_cast<int>(data));
+  const std::vector<Operand> roles = roles_of(problem);
+  std::vector<Values> operands;
+  for (const Operand& role : roles) {
+    if (role.view->dtype == DType::int32) {
+      operands.push_back(make_indices(role, roles[0].view->sizes[2], random));
+    } else if (role.written && role.name != "state") {
+      operands.emplace_back(element_count(role.view->sizes), std::numeric_limits<double>::quiet_NaN());
+    } else {
+      operands.push_back(make_values(*role.view, data, role.name != "weight" && role.name != "bias", random));
+    }
+  }
+  return operands;
+}
+
+std::vector<Values> reference(Problem problem, std::vector<Values> values) {
+  std::vector<std::vector<int>> indices(values.size());
+  Operands operands{};
+  const std::vector<Operand> roles = roles_of(problem);
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
+    if (roles[slot].view == &absent_view()) continue;
+    View& view = const_cast<View&>(*roles[slot].view);  // a part of our own copy of the problem
+    const bool is_index = view.dtype == DType::int32;
+    view = View::dense(is_index ? DType::int32 : DType::float64, view.sizes);
+    if (is_index) indices[slot].assign(values[slot].begin(), values[slot].end());
+    operands[slot] = is_index ? static_cast<void*>(indices[slot].data()) : values[slot].data();
+  }
+  Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
+  return values;
+}
+
+Activation& activation_of(Problem& problem) {
+  auto* causal = std::get_if<Causal>(&problem);
+  return causal != nullptr ? causal->activation : std::get<CausalUpdate>(problem).activation;
+}
+
+// The sums of the magnitudes of each result's terms. SiLU and its slope change no faster than about their argument, so
+// the slope carries the error of the forward sum into each gradient.
+std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
+  const std::vector<Operand> roles = roles_of(problem);
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
+    if (roles[slot].view->dtype == DType::int32) continue;
+    for (double& value : values[slot]) value = std::abs(value);
+  }
+  const bool activated = std::exchange(activation_of(problem), Activation::identity) != Activation::identity;
+  if (const auto* backward = std::get_if<Causal>(&problem); activated && backward != nullptr && backward->gradients) {
+    Causal forward = *backward;
+    forward.gradients.reset();
+    const Values sums = reference(forward, values)[depthwise::output_slot];
+    for (std::size_t i = 0; i < sums.size(); ++i) values[depthwise::output_slot][i] *= 1 + sums[i];
+  }
+  return reference(problem, values);
+}
+
+::testing::AssertionResult matches(Problem problem, const Schedule& schedule, Data data, Executor executor) {
+  const std::vector<Values> given = make_operands(problem, data);
+  const std::vector<Values> magnitudes = magnitudes_of(problem, given);
+  const bool exact = data != Data::random && activation_of(problem) == Activation::identity;
+  return turns_into(problem, schedule, executor, given, reference(problem, given),
+                    [&](std::size_t slot, std::size_t i) { return Leeway{exact ? 0 : magnitudes[slot][i]}; });
+}
+
+std::vector<Schedule> schedules_of(const Problem& problem, const Gpu& gpu, const Options& options) {
+  Offer offer = offers_for(problem, &gpu, options, SIZE_MAX).front();
+  return std::get<std::vector<Schedule>>(std::move(offer.verdict));
+}
+
+class CausalKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>> {};
+
+TEST_P(CausalKernels, MatchTheReference) {
+  const auto& [executor, row] = GetParam();
+  if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
+  const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
+  for (const Problem& problem : problems_of(row)) {
+    EXPECT_EQ(parse_problem(to_string(problem)), problem);
+    const std::vector<Schedule> schedules = schedules_of(problem, gpu, {.algorithm = row.algorithm});
+    for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
+      EXPECT_TRUE(matches(problem, schedules.front(), data, executor));
+    }
+    for (const Schedule& other : std::span(schedules).subspan(1)) {
+      EXPECT_TRUE(matches(problem, other, Data::integers, executor));
+    }
+  }
+}
+
+std::string name_of(const ::testing::TestParamInfo<std::tuple<Executor, Case>>& info) {
+  const Case& row = std::get<Case>(info.param);
+  return std::string(row.algorithm) + "_" + row.name;
+}
+
+auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases)); }
+
+INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpu, CausalKernels, all_on(Executor::gpu), name_of);
+
+// The results are unspecified, but the emulator throws at any access out of bounds.
+TEST(Causal, DisorderedCuSeqlensStayInBounds) {
+  for (const Problem& problem : problems_of(
+           {.line = "causal input=1x3x40 filter=3 sequences=5 initial_states=yes final_states=yes layout=last"})) {
+    std::vector<Values> given = make_operands(problem, Data::integers);
+    given[depthwise::causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2,
+                                                 39, std::numeric_limits<int>::min(), 41};
+    for (const char* algorithm : {"general", "streaming"}) {
+      const Schedule schedule = schedules_of(problem, h100, {.algorithm = algorithm}).front();
+      const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
+      EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, reference(problem, given), any));
+    }
+  }
+}
+
+TEST(Causal, KeepsToAWorkspaceLimit) {
+  const Problem problem = parse_problem("causal input=64x64x4096 filter=4 seq_idx=yes pass=backward");
+  for (const std::size_t limit : {0, 1 << 19, (1 << 19) + 3000}) {
+    EXPECT_LE(choose(problem, &h100, {.workspace_limit = limit}).schedule.workspace_bytes, limit);
+  }
+}
+
+TEST(Causal, SequenceLengthsShareKernels) {
+  const std::string causal = "causal activation=silu";
+  const std::string plain = "depthwise padding=3";
+  for (const std::string& words :
+       {causal, causal + " pass=backward", plain, plain + " pass=grad_input", plain + " pass=grad_weight"}) {
+    for (const char* layout : {" layout=first", " layout=last"}) {
+      std::set<std::string> kernels;
+      for (int index = 0; index < 200; ++index) {
+        const std::string steps = std::to_string(1 + index * index / 3 + index);
+        const Problem problem = parse_problem(
+            std::string(words).append(layout).append(" filter=4 dtype=bfloat16 input=4x768x").append(steps));
+        for (const Launch& launch : choose(problem, &h100, {}).schedule.launches) {
+          kernels.insert(std::string(launch.kernel.entry) + translation_unit(launch.kernel));
+        }
+      }
+      EXPECT_LE(kernels.size(), 12) << words << layout;
+    }
+  }
+}
+
+TEST(Causal, ShortFiltersStreamAndDecodingIsOneLaunch) {
+  for (const char* words : {"", " layout=last", " pass=backward", " layout=last pass=backward"}) {
+    const Problem problem = parse_problem(std::string("causal input=2x768x999 filter=4 dtype=float16") + words);
+    EXPECT_EQ(choose(problem, &h100, {}).algorithm, "streaming") << words;
+  }
+  const Problem update = parse_problem("causal_update input=64x768x1 filter=4 slots=4 cache_seqlens=yes rows=99");
+  EXPECT_EQ(choose(update, &h100, {}).schedule.launches.size(), 1);
+}
+
+TEST(Causal, ErrorsNameTheirCause) {
+  const std::vector<std::pair<const char*, const char*>> rows{
+      {"causal input=2x3 filter=4", "batch x channels x steps"},
+      {"causal input=2x3x9 filter=0", "at least 1"},
+      {"causal input=2x3x9 filter=4 activation=relu", "identity or silu"},
+      {"causal input=2x3x9 filter=4 dtype=int32", "floating-point"},
+      {"causal input=2x3x9 filter=4 weight.dtype=float64", "float64 mixes with no other"},
+      {"causal input=2x3x9 filter=4 seq_idx=yes final_states=yes", "seq_idx goes with neither"},
+      {"causal input=2x3x9 filter=4 sequences=2", "batch of 1"},
+      {"causal input=2x3x9 filter=4 pass=backward grad_input.strides=0,9,1", "grad_input is written"},
+      {"causal_update input=2x3x1 filter=4 slots=2", "at least 3 slots"},
+      {"causal_update input=2x3x1 filter=4 slots=3 state.strides=0,3,1", "state is written"},
+      {"depthwise input=2x3x9 filter=4 dtype=int32", "floating-point"},
+  };
+  for (const auto& row : rows) {
+    EXPECT_THAT([&] { parse_problem(row.first); },
+                ::testing::ThrowsMessage<InvalidArgument>(::testing::HasSubstr(row.second)));
+  }
+}
+
+}  // namespace
+}  // namespace chanwise::testing
