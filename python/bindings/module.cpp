@@ -5,6 +5,7 @@ NB_MODULE(_core, module) {
   using namespace chanwise::python;
   bind_arrays(module);
   bind_depthwise(module);
+  bind_causal(module);
   bind_plan(module);
   bind_tune(module);
   bind_cuda(module);

@@ -35,7 +35,8 @@ Abi load() {
   Abi abi{.cpu_type = constant("aoti_torch_device_type_cpu"),
           .cuda_type = constant("aoti_torch_device_type_cuda"),
           .dtypes = {constant("aoti_torch_dtype_float16"), constant("aoti_torch_dtype_bfloat16"),
-                     constant("aoti_torch_dtype_float32"), constant("aoti_torch_dtype_float64")}};
+                     constant("aoti_torch_dtype_float32"), constant("aoti_torch_dtype_float64"),
+                     constant("aoti_torch_dtype_int32")}};
 
   find(cpu, "aoti_torch_is_defined", abi.is_defined);
   find(cpu, "aoti_torch_get_dim", abi.get_dim);
@@ -45,6 +46,7 @@ Abi load() {
   find(cpu, "aoti_torch_get_device_type", abi.get_device_type);
   find(cpu, "aoti_torch_get_device_index", abi.get_device_index);
   find(cpu, "torch_get_const_data_ptr", abi.get_const_data_ptr);
+  find(cpu, "torch_get_mutable_data_ptr", abi.get_mutable_data_ptr);
   find(cpu, "aoti_torch_empty_strided", abi.empty_strided);
   find(cpu, "aoti_torch_new_uninitialized_tensor", abi.new_undefined_tensor);
   find(cpu, "aoti_torch_delete_tensor_object", abi.delete_tensor);
@@ -94,13 +96,15 @@ void* global_context() {
 }  // namespace
 
 bool cudnn_enabled() {
-  static const auto enabled = reinterpret_cast<bool (*)(void*)>(dlsym(cpu_library(), "_ZNK2at7Context16userEnabledCuDNNEv"));
+  static const auto enabled =
+      reinterpret_cast<bool (*)(void*)>(dlsym(cpu_library(), "_ZNK2at7Context16userEnabledCuDNNEv"));
   return global_context() == nullptr || enabled == nullptr || enabled(global_context());
 }
 
 bool tf32_convolutions() {
   constexpr int convolution = 1;  // at::Float32Op::CONV
-  static const auto allowed = reinterpret_cast<bool (*)(void*, std::optional<int>)>(dlsym(cpu_library(), "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE"));
+  static const auto allowed = reinterpret_cast<bool (*)(void*, std::optional<int>)>(
+      dlsym(cpu_library(), "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE"));
   return global_context() != nullptr && allowed != nullptr && allowed(global_context(), convolution);
 }
 

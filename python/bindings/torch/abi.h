@@ -36,7 +36,7 @@ struct StockKernels {
 struct Abi {
   std::int32_t cpu_type;
   std::int32_t cuda_type;
-  std::int32_t dtypes[4];  // in the order of DType
+  std::int32_t dtypes[5];  // in the order of DType
 
   Status (*is_defined)(TensorHandle, bool*);
   Status (*get_dim)(TensorHandle, Int*);
@@ -46,6 +46,7 @@ struct Abi {
   Status (*get_device_type)(TensorHandle, std::int32_t*);
   Status (*get_device_index)(TensorHandle, std::int32_t*);
   Status (*get_const_data_ptr)(TensorHandle, const void**);
+  Status (*get_mutable_data_ptr)(TensorHandle, void**);
   Status (*empty_strided)(Int rank, const Int* sizes, const Int* strides, std::int32_t dtype, std::int32_t device_type,
                           std::int32_t device_index, TensorHandle*);
   Status (*new_undefined_tensor)(TensorHandle*);

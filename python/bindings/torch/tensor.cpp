@@ -27,6 +27,7 @@ std::span<const Int> sizes_of(TensorHandle tensor) {
 
 // Asking for a mutable pointer would make a copy-on-write input copy itself. We write only to tensors that we made.
 void* data_of(TensorHandle tensor) { return const_cast<void*>(get(abi().get_const_data_ptr, tensor)); }
+void* mutable_data_of(TensorHandle tensor) { return get(abi().get_mutable_data_ptr, tensor); }
 
 Device device_of(TensorHandle tensor) {
   if (get(abi().get_device_type, tensor) != abi().cuda_type) return Device::cpu();
@@ -35,7 +36,8 @@ Device device_of(TensorHandle tensor) {
 
 View view_of(TensorHandle tensor, Device device) {
   const auto* const dtype = std::ranges::find(abi().dtypes, get(abi().get_dtype, tensor));
-  if (dtype == std::end(abi().dtypes)) throw InvalidArgument("a tensor is not of a floating-point type");
+  if (dtype == std::end(abi().dtypes))
+    throw InvalidArgument("the dtype is none of float16, bfloat16, float32, float64 and int32");
   if (device_of(tensor) != device) throw InvalidArgument("the tensors are on different devices");
   const std::span<const Int> sizes = sizes_of(tensor);
   return {.dtype = static_cast<DType>(dtype - abi().dtypes),

@@ -17,6 +17,8 @@ using OwnedTensor = std::unique_ptr<OpaqueTensor, DeleteTensor>;
 bool is_defined(TensorHandle tensor);
 std::span<const Int> sizes_of(TensorHandle tensor);
 void* data_of(TensorHandle tensor);
+/// For writing to a tensor that the caller made.
+void* mutable_data_of(TensorHandle tensor);
 
 /// For a tensor on the CPU or a CUDA device, the only ones that reach our kernels.
 Device device_of(TensorHandle tensor);

@@ -13,9 +13,12 @@ class Case:
 
 def case_of(line: str, name: str = "") -> Case:
     """A line that names no pass stands for all three. Raises ValueError if it is not a valid problem."""
-    if _core.least_work(_core.parse_problem(line))[1] == 0:
+    if not isinstance(given := _core.parse_problem(line), _core.Depthwise):
+        raise ValueError("only depthwise lines can be benchmarked")
+    if _core.least_work(given)[1] == 0:
         raise ValueError("the problem has no products to time")
-    return Case((f"{name}: " if name else "") + " ".join(line.split()[1:]), _core.parse_problems(line))
+    problems = [problem for problem in _core.parse_problems(line) if isinstance(problem, _core.Depthwise)]
+    return Case((f"{name}: " if name else "") + " ".join(line.split()[1:]), problems)
 
 
 def suite(on_gpu: bool, quick: bool) -> list[Case]:

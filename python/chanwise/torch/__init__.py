@@ -1,5 +1,6 @@
 """chanwise in PyTorch: `enable()` for whole models, and stand-ins for the convolutions of torch.nn.functional."""
 
+from chanwise.torch._causal import causal_conv
 from chanwise.torch._functional import (
     conv1d,
     conv2d,
@@ -12,6 +13,7 @@ from chanwise.torch._functional import (
 from chanwise.torch._override import disable, enable, enabled
 
 __all__ = [
+    "causal_conv",
     "conv1d",
     "conv2d",
     "conv3d",

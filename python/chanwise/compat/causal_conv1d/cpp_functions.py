@@ -1,0 +1,54 @@
+"""The passes without autograd, which Mamba calls from inside its own fused functions."""
+
+from torch import Tensor
+
+from chanwise.torch import _causal
+
+
+def causal_conv1d_fwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    final_states_out: Tensor | None,
+    silu_activation: bool,
+) -> Tensor:
+    """Returns the output, and fills `final_states_out` if that is given."""
+    wanted = final_states_out is not None
+    y, final_states = _causal.forward(x, weight, bias, initial_states, seq_idx, None, silu_activation, wanted)
+    if final_states is not None and final_states_out is not None:
+        _causal.store_states(final_states, final_states_out)
+    return y
+
+
+def causal_conv1d_bwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dout: Tensor,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    dfinal_states: Tensor | None,
+    dx: Tensor | None,
+    return_dinitial_states: bool,
+    silu_activation: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Returns the gradients of x, weight, bias and initial_states. The first goes into `dx` if that is given."""
+    return _causal.backward(
+        x, weight, bias, initial_states, seq_idx, None, silu_activation, dout, dfinal_states, return_dinitial_states, dx
+    )
+
+
+def causal_conv1d_update_function(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu_activation: bool,
+    cache_seqlens: Tensor | None,
+    conv_state_indices: Tensor | None,
+) -> Tensor:
+    """`causal_conv1d_update`, with a flag for the activation."""
+    y: Tensor = _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, silu_activation)
+    return y

@@ -1,0 +1,223 @@
+"""Causal convolution and its drop-in, against plain PyTorch expressions in float64."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from chanwise.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update, cpp_functions
+from chanwise.compat.causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
+from chanwise.torch import causal_conv
+from support import channels_last, counting, dense, every_third, middle_channels, needs_cuda, one_element_in, table
+
+
+def plain(x, w, bias=None, states=None, silu=False):
+    """The output and the final states."""
+    history = w.shape[1] - 1
+    signal = F.pad(x, (history, 0)) if states is None else torch.cat([states, x], 2)
+    y = sum(w[:, tap, None] * signal[..., tap : tap + x.shape[2]] for tap in range(w.shape[1]))
+    y = y if bias is None else y + bias[:, None]
+    return F.silu(y) if silu else y, signal[..., x.shape[2] :]
+
+
+def randn(device, dtype, *shapes):
+    return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+
+
+def assert_close(got, want):
+    """`want` is in float64. The sums here have at most a thousand terms of about 1, which float32 adds within 1e-4."""
+    eps = torch.finfo(got.dtype).eps
+    torch.testing.assert_close(
+        got.cpu().double(), want.cpu(), rtol=eps, atol=1e-12 if got.dtype == torch.float64 else 1e-4
+    )
+
+
+def assert_same_function(ours, theirs, tensors):
+    """Compares two functions that return tuples, and their gradients."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in tensors]
+    got, want = ours(*leaves), theirs(*wide)
+    upstream = [torch.randn(result.shape, dtype=result.dtype, device=result.device) for result in got]
+    gradients = torch.autograd.grad(got, leaves, upstream)
+    wide_gradients = torch.autograd.grad(want, wide, [gradient.cpu().double() for gradient in upstream])
+    assert [gradient.dtype for gradient in gradients] == [tensor.dtype for tensor in tensors]
+    for result, exact in zip((*got, *gradients), (*want, *wide_gradients), strict=True):
+        assert_close(result, exact)
+
+
+@table(
+    mamba=((2, 16, 256), 4, torch.bfloat16, torch.float32, dense),
+    mamba2=((2, 24, 151), 4, torch.float16, torch.float16, middle_channels),
+    odd_start=((3, 5, 67), 2, torch.bfloat16, torch.bfloat16, one_element_in),
+    shorter_than_filter=((2, 3, 2), 5, torch.float32, torch.bfloat16, channels_last),
+    long_filter=((2, 3, 70), 33, torch.float32, torch.float32, every_third),
+    double=((2, 3, 9), 3, torch.float64, torch.float64, dense),
+)
+@pytest.mark.parametrize("activation", [None, "swish"])
+def test_states_and_gradients(device, row, activation):
+    (batch, channels, steps), taps, dtype, weight_dtype, place = row
+    x, states = randn(device, dtype, (batch, channels, steps), (batch, channels, taps - 1))
+    w, bias = randn(device, weight_dtype, (channels, taps), channels)
+    assert_same_function(
+        lambda x, w, bias, states: causal_conv1d_fn(x, w, bias, None, states, True, None, activation),
+        lambda *tensors: plain(*tensors, silu=activation is not None),
+        [place(x), w, bias, states],
+    )
+    assert_same_function(lambda x, w: [causal_conv1d_fn(x, w)], lambda x, w: plain(x, w)[:1], [place(x), w])
+
+
+@pytest.mark.parametrize("place", [dense, channels_last])
+def test_a_layer_takes_one_fast_call_each_way(device, place):
+    x, w, bias = randn(device, torch.bfloat16, (1, 256, 900), (256, 4), 256)
+    with counting() as calls:
+        assert_same_function(
+            lambda *tensors: [causal_conv(*tensors, activation="silu")],
+            lambda *tensors: plain(*tensors, silu=True)[:1],
+            [place(x), w, bias],
+        )
+    assert calls == {"streaming" if x.is_cuda else "reference": 2}
+
+
+def test_known_answer(device):
+    x, w = torch.tensor([[[1.0, 2, 3, 4]]], device=device), torch.ones(1, 2, device=device)
+    seq_idx = torch.tensor([[0, 0, 1, 1]], dtype=torch.int32, device=device)
+    assert causal_conv1d_fn(x, w, seq_idx=seq_idx).flatten().tolist() == [1, 3, 3, 7]
+
+
+@pytest.mark.parametrize("place", [dense, channels_last])
+def test_sequences_behave_as_if_alone(device, place):
+    bounds = [2, 2, 3, 40, 42, 97]  # the first is empty, and there is padding at both ends
+    cu_seqlens = torch.tensor(bounds, dtype=torch.int32, device=device)
+    x, w, bias, states = randn(device, torch.float32, (1, 8, 99), (8, 4), 8, (5, 8, 3))
+
+    def one_by_one(x, w, bias, states=None):
+        parts = [
+            plain(x[..., begin:end], w, bias, None if states is None else states[index, None], silu=True)
+            for index, (begin, end) in enumerate(itertools.pairwise(bounds))
+        ]
+        return F.pad(torch.cat([y for y, _ in parts], 2), (2, 2)), torch.cat([final for _, final in parts])
+
+    def packed(x, w, bias, states):
+        y, final_states = causal_conv(
+            x[0], w, bias, activation="silu", initial_states=states, return_final_states=True, cu_seqlens=cu_seqlens
+        )
+        return y[None], final_states
+
+    assert_same_function(packed, one_by_one, [place(x), w, bias, states])
+
+    seq_idx = torch.bucketize(torch.arange(99, device=device), cu_seqlens, right=True, out_int32=True)[None] % 6 - 1
+    assert_same_function(
+        lambda *tensors: [causal_conv1d_fn(*tensors, seq_idx, activation="silu")],
+        lambda *tensors: one_by_one(*tensors)[:1],
+        [place(x), w, bias],
+    )
+    assert torch.equal(causal_conv1d_varlen_states(x[0].T, cu_seqlens, 3), one_by_one(x, w, bias)[1])
+
+
+def test_chunks_may_keep_their_states_in_one_tensor(device):
+    x, w = randn(device, torch.float32, (2, 8, 30), (8, 4))
+    states = torch.zeros(2, 8, 3, device=device)
+    chunks = [causal_conv1d_fn(chunk, w, None, None, states, True, states) for chunk in x.split([13, 2, 15], 2)]
+    assert all(final is states for _, final in chunks)
+    assert_close(torch.cat([y for y, _ in chunks], 2), plain(x.double(), w.double())[0])
+
+
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize(("taps", "slots"), [(4, 3), (4, 4), (2, 7), (20, 19)])
+def test_decoding_continues_the_convolution(device, ring, taps, slots):
+    x, w, bias = randn(device, torch.bfloat16, (4, 10, 25), (10, taps), 10)
+    state = torch.zeros(6, 10, slots, dtype=x.dtype, device=device)
+    rows = torch.tensor([4, -1, 0, 6], dtype=torch.int32, device=device)
+    position = torch.tensor([0, 5, 12, 1], dtype=torch.int32, device=device)
+    outputs = []
+    for chunk in x.split([1, 9, 1, 2, 12], 2):
+        given = chunk[..., 0] if chunk.shape[2] == 1 else chunk
+        y = causal_conv1d_update(given, state, w, bias, "silu", position if ring else None, rows)
+        assert y.shape == given.shape
+        outputs.append(y.reshape(chunk.shape))
+        position += chunk.shape[2]
+    want = plain(x.double(), w.double(), bias.double(), silu=True)[0]
+    want[1::2] = 0
+    assert_close(torch.cat(outputs, 2), want)
+    for image, row in ((0, 4), (2, 0)):
+        assert torch.equal(state[row], x[image, :, -slots:].roll(position[image].item() if ring else 0, 1))
+    assert not state[[1, 2, 3, 5]].any()
+
+
+def test_passes_that_mamba_calls(device):
+    xz, dy, w, bias = randn(device, torch.float32, (2, 16, 40), (2, 8, 40), (8, 4), 8)
+    x = xz[:, :8]
+    leaves = [tensor.double().requires_grad_() for tensor in (x, w, bias)]
+    want, final_states = plain(*leaves, silu=True)
+    state = x.new_empty(2, 8, 3)
+    assert_close(cpp_functions.causal_conv1d_fwd_function(x, w, bias, None, None, state, True), want)
+    assert_close(state, final_states)
+
+    dxz = torch.zeros_like(xz)
+    dx, dw, dbias, dstates = cpp_functions.causal_conv1d_bwd_function(
+        x, w, bias, dy, None, None, None, dxz[:, :8], False, True
+    )
+    assert dx.data_ptr() == dxz.data_ptr() and dstates is None and not dxz[:, 8:].any()
+    for got, exact in zip((dx, dw, dbias), torch.autograd.grad(want, leaves, dy.double()), strict=True):
+        assert_close(got, exact)
+
+    y = cpp_functions.causal_conv1d_update_function(dy, state, w, bias, False, None, None)
+    assert_close(y, plain(dy.double(), w.double(), bias.double(), final_states)[0])
+
+
+def test_signatures():
+    """transformers drops any keyword that the signature does not show."""
+    convolution = "x weight bias seq_idx initial_states return_final_states final_states_out activation"
+    assert list(inspect.signature(causal_conv1d_fn).parameters) == convolution.split()
+    update = "x conv_state weight bias activation cache_seqlens conv_state_indices"
+    assert list(inspect.signature(causal_conv1d_update).parameters) == update.split()
+
+
+def test_compiled_graphs(device):
+    def step(x, w, states):
+        y, final_states = causal_conv1d_fn(x, w, initial_states=states, return_final_states=True, activation="silu")
+        return 2 * y, final_states
+
+    x, w, states = randn(device, torch.float32, (2, 8, 30), (8, 4), (2, 8, 3))
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_function(
+        compiled, lambda x, w, states: (2 * (pair := plain(x, w, None, states, True))[0], pair[1]), [x, w, states]
+    )
+    for given in (x[..., 0], x, channels_last(x)):
+        torch.library.opcheck(torch.ops.chanwise._causal_conv_update, (given, w, None, states, None, None, True))
+
+
+@table(
+    rank=(lambda x, w: causal_conv1d_fn(x[0], w), "batch x channels x steps"),
+    channels=(lambda x, w: causal_conv1d_fn(x, w[1:]), "weight .* must be 8 channels"),
+    bias_dtype=(lambda x, w: causal_conv1d_fn(x, w, w[:, 0].half()), "bias has dtype float16"),
+    long_indices=(lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0].long()), "seq_idx: .*int32"),
+    states=(lambda x, w: causal_conv1d_fn(x, w, initial_states=x), r"initial_states \(2x8x9\) must be 2x8x3"),
+    states_out=(lambda x, w: causal_conv1d_fn(x, w, None, None, None, True, x), "final_states_out must be"),
+    short_state=(lambda x, w: causal_conv1d_update(x, x[..., :2].clone(), w), "at least 3 slots"),
+    state_is_input=(lambda x, w: causal_conv1d_update(x, x, w), "state is written"),
+    activation=(lambda x, w: causal_conv(x, w, activation="relu"), "activation must be"),
+)
+def test_bad_input(device, row):
+    call, cause = row
+    with pytest.raises(ValueError, match=cause):
+        call(*randn(device, torch.float32, (2, 8, 9), (8, 4)))
+
+
+def test_other_activations_are_not_implemented():
+    with pytest.raises(NotImplementedError, match="relu"):
+        causal_conv1d_fn(torch.ones(1, 1, 1), torch.ones(1, 2), activation="relu")
+
+
+@needs_cuda
+def test_decoding_in_a_cuda_graph():
+    x, w, state = randn("cuda", torch.float16, (3, 40), (40, 3), (3, 40, 2))
+    want = plain(x.double()[..., None].expand(3, 40, 2), w.double(), None, state.double())[0]
+    graph = torch.cuda.CUDAGraph()
+    with counting() as calls, torch.cuda.graph(graph):
+        y = causal_conv1d_update(x, state, w)
+    assert calls == {"update": 1}
+    for step in range(2):
+        graph.replay()
+        assert_close(y, want[..., step])
