@@ -18,7 +18,7 @@ void bind_plan(nb::module_& module) {
       .def(
           "__init__",
           [](Plan* self, const Problem& problem, GpuIndex gpu, const std::string& algorithm, bool allow_split) {
- new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm, .allow_split = allow_split});
+            new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm, .allow_split = allow_split});
           },
           "problem"_a, "gpu"_a.none(), "algorithm"_a, "allow_split"_a = false, WithoutGil())
       .def_prop_ro("algorithm", &Plan::algorithm)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "device/arithmetic.h"
+
 namespace chanwise {
 namespace {
 
@@ -29,6 +31,25 @@ Demand& Demand::operator+=(const Demand& other) {
 Demand Demand::operator*(double times) const {
   return {matrix_products * times, shared_passes * times,   instructions * times,
           lines * times,           partial_sectors * times, round_trips * times};
+}
+
+int resident_threads(int registers) {
+  constexpr int schedulers = 4;
+  constexpr int scheduler_registers = 16384;
+  constexpr int scheduler_warps = 16;
+  return schedulers * 32 * std::min(scheduler_registers / (32 * round_up(registers, 8)), scheduler_warps);
+}
+
+int resident_blocks(const Grid& grid, const Gpu& gpu) {
+  constexpr int most_blocks = 32;
+  constexpr int reserved_shared_bytes = 1024;
+  return std::min({grid.resident_threads / grid.threads, most_blocks,
+                   gpu.shared_bytes_per_multiprocessor / (grid.shared_bytes + reserved_shared_bytes)});
+}
+
+double issue_us(double instructions, const Gpu& gpu) {
+  constexpr double lanes_per_cycle = 128;
+  return 4 + instructions / (lanes_per_cycle * gpu.multiprocessors * gpu.cycles_per_us);
 }
 
 double estimate_us(const Grid& grid, const Gpu& gpu) {

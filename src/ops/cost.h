@@ -12,7 +12,7 @@ struct Demand {
   double instructions = 0;     // of whole warps
   double lines = 0;            // of the L2 cache, that it reads or writes
   double partial_sectors = 0;  // stores of less than 32 bytes, which the L2 cache must merge
-  double round_trips = 0;      // to global memory, one after another, that nothing in the block hides
+  double round_trips = 0;      // to global memory, one after another
 
   Demand& operator+=(const Demand& other);
   Demand operator*(double times) const;
@@ -24,11 +24,20 @@ struct Grid {
   int shared_bytes = 0;
   int resident_threads = 0;  // as many as a multiprocessor's registers hold
   double bytes = 0;          // to or from device memory, in all
-  Demand copying;            // per block, with all its warps at work
-  Demand computing;          // per block
+  Demand copying;            // per block, with all its warps at work; nothing hides its round trips
+  Demand computing;          // per block; its round trips overlap its work
   double busy_warps = 0;     // on average, while it computes
 };
 
+/// How many threads a multiprocessor holds, if each takes so many registers.
+int resident_threads(int registers);
+
+/// How many of the grid's blocks it holds.
+int resident_blocks(const Grid& grid, const Gpu& gpu);
+
 double estimate_us(const Grid& grid, const Gpu& gpu);
+
+/// The time of a kernel that only its instructions bound, counted over all its threads.
+double issue_us(double instructions, const Gpu& gpu);
 
 }  // namespace chanwise

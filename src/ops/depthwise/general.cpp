@@ -4,6 +4,7 @@
 
 #include "core/window.h"
 #include "device/arithmetic.h"
+#include "ops/cost.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/general_parameters.h"
@@ -27,11 +28,8 @@ bool needs_wide_indices(const Geometry& geometry, i64 count) {
 }
 
 // Index arithmetic bounds these kernels, at this many instructions for each product, in the padding or not.
-double estimate_us(const Gpu& gpu, double products, double instructions_each) {
-  constexpr double lanes_per_cycle = 128;
-  constexpr double launch_us = 4;
-  return launch_us + products * instructions_each / (lanes_per_cycle * gpu.multiprocessors * gpu.cycles_per_us);
-}
+constexpr double filter_instructions = 40;
+constexpr double gradient_instructions = 200;
 
 // How far the last window reaches beyond the input.
 i64 overhang_of(const Axis& axis) {
@@ -73,7 +71,8 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
   add_epilogue(problem, launch);
   const i64 taps = geometry.summands * depth.taps * height.taps * width.taps * (folds ? 2 : 1);
   return {.launches = {launch},
-          .estimate_us = estimate_us(gpu, static_cast<double>(p.outputs) * static_cast<double>(taps + 6), 40)};
+          .estimate_us =
+              issue_us(filter_instructions * static_cast<double>(p.outputs) * static_cast<double>(taps + 6), gpu)};
 }
 
 Schedule schedule_weight_gradient(const Depthwise& problem, const Request& request) {
@@ -98,8 +97,9 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                                   .shared_bytes = general_threads / 32 * sizeof(double),
                                   .parameters = bytes_of(GeneralGradient{.sums = sums, .positions = positions}),
                                   .pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot}}},
-                    .estimate_us = estimate_us(
-                        gpu, static_cast<double>(results) * static_cast<double>(positions + general_threads), 200)};
+                    .estimate_us = issue_us(gradient_instructions * static_cast<double>(results) *
+                                                static_cast<double>(positions + general_threads),
+                                            gpu)};
   add_up_parts(sums, dtype, schedule);
   return schedule;
 }

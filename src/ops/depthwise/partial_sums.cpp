@@ -32,15 +32,21 @@ int most_parts(const PartialSums& sums, DType dtype, const Request& request) {
   return static_cast<int>(std::max<std::size_t>(room / std::max<std::size_t>(bytes_per_part(sums, dtype), 1), 1));
 }
 
+double adding_us(i64 parts, i64 results, const Gpu& gpu) {
+  constexpr double launch_us = 2;
+  return parts == 1 ? 0 : launch_us + 4 * static_cast<double>(parts * results) / gpu.bytes_per_us;
+}
+
 void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
   if (sums.parts == 1) return;
-  constexpr int threads = 128;
+  const int run = adding_threads / adding_teams(sums.parts);
   schedule.workspace_bytes = sums.parts * bytes_per_part(sums, dtype);
   schedule.launches.push_back({.kernel = {.file = "ops/depthwise/partial_sums.cu",
                                           .entry = "add_partial_sums",
                                           .constants = {{"Element", dtype}}},
-                               .blocks = static_cast<u32>(ceil_div(sums.filters * sums.results, threads)),
-                               .threads = threads,
+                               .blocks = static_cast<u32>(ceil_div(sums.filters * sums.results, run)),
+                               .threads = adding_threads,
+                               .shared_bytes = adding_threads * int{sizeof(double)},
                                .parameters = bytes_of(sums),
                                .pointers = {weight_slot, bias_slot, workspace_slot}});
 }

@@ -15,4 +15,14 @@ struct PartialSums {
   bool dense = false;  // whether the weight lies in memory in that order, which spares its stores the divisions
 };
 
+inline constexpr int adding_threads = 256;
+inline constexpr int adding_batch = 8;  // loads in flight
+
+/// How many threads share the parts of one result. With more, a warp would read less than a sector from each part.
+constexpr int adding_teams(int parts) {
+  int teams = 1;
+  while (teams < 32 && teams * adding_batch < parts) teams *= 2;
+  return teams;
+}
+
 }  // namespace chanwise::depthwise

@@ -172,13 +172,12 @@ class GradientPlanner {
     for (const int most : even_cuts(tiling.tiles, std::min(most_parts_, enough_parts))) {
       const int run = ceil_div(tiling.tiles, most);
       const int parts = ceil_div(tiling.tiles, run);
-      const double partial_bytes = 4.0 * parts * static_cast<double>(sums_.filters * sums_.results);
       Grid grid = one_tile;
       grid.blocks = 1.0 * channel_groups * parts;
       grid.copying = one_tile.copying * run;
       grid.copying += {.shared_passes = results * splits / 16, .instructions = results * 3, .lines = results / 32};
       grid.computing = one_tile.computing * run;
-      shortlist_.offer(grid, parts == 1 ? 0 : 2.5 + partial_bytes / gpu.bytes_per_us, [&] { return build(run, grid); });
+      shortlist_.offer(grid, adding_us(parts, sums_.filters * sums_.results, gpu), [&] { return build(run, grid); });
     }
   }
 

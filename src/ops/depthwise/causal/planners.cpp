@@ -4,6 +4,7 @@
 // compute the few steps at the ends of each sequence that states affect, and the states themselves.
 #include <algorithm>
 
+#include "ops/cost.h"
 #include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/partial_sums.h"
@@ -61,13 +62,8 @@ Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const aut
   return launch;
 }
 
-// Index arithmetic bounds the general kernels, at about this many instructions for each tap that a thread visits.
-double general_us(const Gpu& gpu, double visits) {
-  constexpr double instructions_each = 60;
-  constexpr double lanes_per_cycle = 128;
-  constexpr double launch_us = 4;
-  return launch_us + visits * instructions_each / (lanes_per_cycle * gpu.multiprocessors * gpu.cycles_per_us);
-}
+// Index arithmetic bounds the general kernels, at about 60 instructions for each tap that a thread visits.
+double general_us(const Gpu& gpu, double visits) { return issue_us(60 * visits, gpu); }
 
 // The taps that the gradient of one output visits.
 double visits_per_gradient(const Causal& problem) {

@@ -148,7 +148,7 @@ class OutputRows {
     const OutputColumns columns = columns_in(row);
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += OUTPUT_GRAIN) {
-      using Access = Vector<OUTPUT_GRAIN * CHANNELS>;
+      using Access = Vector<Element, OUTPUT_GRAIN * CHANNELS>;
       const Access rounded = Access::rounded(values.at + column * CHANNELS);
       if (columns.has(column)) rounded.store(start + column * column_pitch);
     }

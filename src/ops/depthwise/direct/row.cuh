@@ -3,6 +3,7 @@
 // columns are constants, so that all accesses to a row share one address register.
 #pragma once
 
+#include "device/vector.cuh"
 #include "ops/depthwise/direct/piece.cuh"
 
 namespace chanwise::depthwise::direct {
@@ -23,55 +24,6 @@ __device__ __forceinline__ void unrolled(const Body& body) {
     body(Index<Count - 1>{});
   }
 }
-
-/// Elements that move as one aligned access.
-template <int Count, bool Short = sizeof(Element) == 2>
-struct alignas(Count * sizeof(Element)) Vector {
-  Element elements[Count];
-
-  static __device__ Vector load(const Element* address) {
-    return load_global(reinterpret_cast<const Vector*>(address));
-  }
-  static __device__ Vector rounded(const Sum* values) {
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) vector.elements[i] = narrow<Element>(values[i]);
-    return vector;
-  }
-  __device__ void store(Element* address) const { store_global(reinterpret_cast<Vector*>(address), *this); }
-  [[nodiscard]] __device__ Sum operator[](int index) const { return widen(elements[index]); }
-};
-
-/// 16-bit ones stay in whole words, as the compiler spends an instruction on each half word that it moves.
-template <int Count>
-struct Vector<Count, true> {
-  Packet<greater(Count, 2)> packet;
-
-  static __device__ Vector load(const Element* address) {
-    if constexpr (Count == 1) {
-      return {{load_global_half(reinterpret_cast<const u16*>(address))}};
-    } else {
-      return {load_global(reinterpret_cast<const Packet<Count>*>(address))};
-    }
-  }
-  static __device__ Vector rounded(const Sum* values) {
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < Count; i += 2)
-      vector.packet.words[i / 2] = narrow_pair<Element>(values[i], Count > 1 ? values[i + 1] : 0);
-    return vector;
-  }
-  __device__ void store(Element* address) const {
-    if constexpr (Count == 1) {
-      store_global(reinterpret_cast<u16*>(address), packet.get(0));
-    } else {
-      store_global(reinterpret_cast<Packet<Count>*>(address), packet);
-    }
-  }
-  [[nodiscard]] __device__ Sum operator[](int index) const {
-    return widen_half<Element>(packet.words[index / 2], index % 2);
-  }
-};
 
 /// The widened values of a row, by column and then channel.
 template <int Columns>
@@ -119,7 +71,7 @@ struct Fetched {
     return columns;
   }();
   static constexpr int start = First / width * width;
-  using Access = Vector<width * CHANNELS>;
+  using Access = Vector<Element, width * CHANNELS>;
 
   Access access;
   Fetched<Grain, end, End> rest;
@@ -133,7 +85,7 @@ struct Fetched {
 
   __device__ __forceinline__ void widen_into(Sum* values) const {
 #pragma unroll
-    for (int i = First * CHANNELS; i < end * CHANNELS; ++i) values[i] = opaque(access[i - start * CHANNELS]);
+    for (int i = First * CHANNELS; i < end * CHANNELS; ++i) values[i] = opaque(access.widened(i - start * CHANNELS));
     rest.widen_into(values);
   }
 };

@@ -10,9 +10,9 @@
 #pragma once
 
 #include "device/epilogue.cuh"
+#include "device/vector.cuh"
 #include "ops/depthwise/partial_sums.cuh"
 #include "ops/depthwise/streaming/stream_parameters.h"
-#include "ops/depthwise/streaming/vector.cuh"
 
 namespace chanwise::depthwise::streaming {
 
