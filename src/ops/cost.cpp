@@ -8,12 +8,29 @@
 namespace chanwise {
 namespace {
 
-double soft_max(double a, double b) { return std::sqrt(a * a + b * b); }
+// The largest of some limits, and a little more where others come close.
+template <class... Limits>
+double soft_max(Limits... limits) {
+  return std::sqrt(((limits * limits) + ...));
+}
 
+// On a multiprocessor that has enough warps to keep it busy: its tensor cores, its caches or its four schedulers.
 double cycles(const Demand& demand) {
-  return soft_max(
-      soft_max(1.5 * demand.matrix_products, 0.6 * demand.shared_passes + 1.4 * demand.lines + demand.partial_sectors),
-      demand.instructions / 4);
+  return soft_max(1.8 * demand.matrix_products, 0.6 * demand.shared_passes + 1.9 * demand.lines + 0.73 * demand.sectors,
+                  demand.instructions / 4);
+}
+
+// For a block that has a multiprocessor to itself, and so waits for its own results.
+double cycles_alone(const Grid& grid) {
+  constexpr double round_trip = 800;
+  constexpr double bytes_per_cycle = 9;
+  const Demand& copying = grid.copying;
+  const Demand& computing = grid.computing;
+  const double transfer = grid.stages_bytes ? grid.bytes / grid.blocks / bytes_per_cycle : 0;
+  return round_trip * (1 + copying.round_trips) +
+         soft_max(cycles(copying), 6.25 * copying.instructions / (grid.threads / 32.0), transfer) +
+         soft_max(cycles(computing), round_trip * computing.round_trips,
+                  (9.4 * computing.matrix_products + 2.9 * computing.instructions) / grid.busy_warps);
 }
 
 }  // namespace
@@ -23,14 +40,14 @@ Demand& Demand::operator+=(const Demand& other) {
   shared_passes += other.shared_passes;
   instructions += other.instructions;
   lines += other.lines;
-  partial_sectors += other.partial_sectors;
+  sectors += other.sectors;
   round_trips += other.round_trips;
   return *this;
 }
 
 Demand Demand::operator*(double times) const {
-  return {matrix_products * times, shared_passes * times,   instructions * times,
-          lines * times,           partial_sectors * times, round_trips * times};
+  return {matrix_products * times, shared_passes * times, instructions * times,
+          lines * times,           sectors * times,       round_trips * times};
 }
 
 int resident_threads(int registers) {
@@ -53,21 +70,15 @@ double issue_us(double instructions, const Gpu& gpu) {
 }
 
 double estimate_us(const Grid& grid, const Gpu& gpu) {
-  constexpr int reserved_shared_bytes = 1024;
   const double blocks = std::ceil(grid.blocks / gpu.multiprocessors);
-  const double resident = std::min<double>(
-      blocks, std::min(grid.resident_threads / grid.threads,
-                       gpu.shared_bytes_per_multiprocessor / (grid.shared_bytes + reserved_shared_bytes)));
+  const double waves = std::max(blocks / resident_blocks(grid, gpu), 1.0);
   Demand all = grid.copying;
   all += grid.computing;
   const double memory = grid.bytes / gpu.bytes_per_us * gpu.cycles_per_us;
-  const double throughput = soft_max(blocks * cycles(all), memory);
-  const double warps = grid.threads / 32.0;
-  const double alone =
-      1500 + 1200 * all.round_trips + soft_max(cycles(grid.copying), 4 * grid.copying.instructions / warps) +
-      soft_max(cycles(grid.computing),
-               (7 * grid.computing.matrix_products + 2 * grid.computing.instructions) / grid.busy_warps);
-  return 3 + (0.3 * alone + soft_max(throughput, 0.8 * alone * std::ceil(blocks / resident))) / gpu.cycles_per_us;
+  const double busy = soft_max(blocks * cycles(all), memory, 0.6 * cycles_alone(grid) * std::ceil(waves));
+  // Blocks of later waves start at different times, so the card drains as the last ones finish.
+  const double draining = waves > 1 ? 0.1 * busy / waves : 0;
+  return launch_us + (busy + draining) / gpu.cycles_per_us;
 }
 
 }  // namespace chanwise

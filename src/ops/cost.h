@@ -1,9 +1,14 @@
 // A model of how long a tiled kernel takes, with which a planner ranks its schedules.
+//
+// Its weights, and the planners' counts of instructions, are fitted to the times of many schedules on an H100.
 #pragma once
 
 #include "runtime/gpu.h"
 
 namespace chanwise {
+
+/// What a launch costs the card, however little it does.
+inline constexpr double launch_us = 2;
 
 /// What one block asks of its multiprocessor.
 struct Demand {
@@ -11,7 +16,7 @@ struct Demand {
   double shared_passes = 0;    // of 128 bytes through shared memory or the L1 cache
   double instructions = 0;     // of whole warps
   double lines = 0;            // of the L2 cache, that it reads or writes
-  double partial_sectors = 0;  // stores of less than 32 bytes, which the L2 cache must merge
+  double sectors = 0;          // of 32 bytes, that move singly between the two caches
   double round_trips = 0;      // to global memory, one after another
 
   Demand& operator+=(const Demand& other);
@@ -22,11 +27,12 @@ struct Grid {
   double blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
-  int resident_threads = 0;  // as many as a multiprocessor's registers hold
-  double bytes = 0;          // to or from device memory, in all
-  Demand copying;            // per block, with all its warps at work; nothing hides its round trips
-  Demand computing;          // per block; its round trips overlap its work
-  double busy_warps = 0;     // on average, while it computes
+  int resident_threads = 0;   // as many as a multiprocessor's registers hold
+  double bytes = 0;           // to or from device memory, in all
+  bool stages_bytes = false;  // whether those move while it copies, rather than while it computes
+  Demand copying;             // per block, with all its warps at work; nothing hides its round trips
+  Demand computing;           // per block; its round trips overlap its work
+  double busy_warps = 0;      // on average, while it computes
 };
 
 /// How many threads a multiprocessor holds, if each takes so many registers.

@@ -124,9 +124,9 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
           .instructions =
-              70 * walks + 6 * walks * round_up(length, batch) + 3 * shared_accesses + (copy.parts - 1) * halves / 32,
+              50 * walks + 7 * walks * round_up(length, batch) + 5 * shared_accesses + (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
-          .partial_sectors = run_bytes < 32 && direction == Direction::store ? runs : 0,
+          .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/arithmetic.h"
+#include "ops/cost.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -33,8 +34,8 @@ int most_parts(const PartialSums& sums, DType dtype, const Request& request) {
 }
 
 double adding_us(i64 parts, i64 results, const Gpu& gpu) {
-  constexpr double launch_us = 2;
-  return parts == 1 ? 0 : launch_us + 4 * static_cast<double>(parts * results) / gpu.bytes_per_us;
+  const auto bytes = static_cast<double>(4 * parts * results);
+  return parts == 1 ? 0 : 2 * (launch_us + bytes / gpu.bytes_per_us);  // the sums are written, then read
 }
 
 void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {

@@ -17,7 +17,7 @@ struct JobShape {
   int resident_threads;  // sets the registers per thread: the fewest at which the kernel does not spill
 };
 
-constexpr std::array job_shapes{JobShape{4, 4, 512}, JobShape{7, 2, 512}, JobShape{4, 2, 768}, JobShape{7, 1, 768}};
+constexpr std::array job_shapes{JobShape{4, 4, 512}, JobShape{7, 2, 512}, JobShape{7, 1, 768}};
 
 // What one step down the filter costs a job, over the chunks that it does not skip.
 struct RowCost {
@@ -127,8 +127,9 @@ class FilterPlanner {
                   .shared_bytes = static_cast<int>(shared_bytes),
                   .resident_threads = shape_.resident_threads,
                   .bytes = problem_.bytes,
-                  .copying = {.shared_passes = 24 * filter_loads,
-                              .instructions = 250.0 * threads / 32 + 130 * filter_loads,
+                  .stages_bytes = true,
+                  .copying = {.shared_passes = 27 * filter_loads,
+                              .instructions = 145.0 * threads / 32 + 265 * filter_loads,
                               .round_trips = 0.5 * std::ceil(32 * filter_loads / threads)},
                   .computing = job_demand(tile, steps) * (all_jobs_ / blocks),
                   .busy_warps = all_jobs_ / blocks / ceil_div(channels, teams)};
@@ -174,7 +175,7 @@ class FilterPlanner {
     return {.matrix_products = sweeps * row_cost_.products * shape_.rows * steps,
             .shared_passes =
                 4 * tile.input_pitches.conflicts * row_loads + tap_loads + stores * tile.output_pitches.conflicts,
-            .instructions = 100 + 50 * sweeps + 7 * stores + 30 * passes + 8 * row_loads + tap_loads};
+            .instructions = 125 + 60 * sweeps + 9 * stores + 30 * passes + 12 * row_loads + tap_loads};
   }
 
   [[nodiscard]] Schedule schedule_of(const Tiling& tiling, const Copies& copies, int column_jobs, int jobs,

@@ -118,7 +118,8 @@ class GradientPlanner {
                         .shared_bytes = static_cast<int>(shared_bytes),
                         .resident_threads = shape_.resident_threads(),
                         .bytes = problem_.bytes,
-                        .copying = {.instructions = 150.0 * warps},
+                        .stages_bytes = true,
+                        .copying = {.instructions = 130.0 * warps},
                         .computing = job_demand(tile, problem_.terms() * fill * groups / splits, steps) * jobs,
                         .busy_warps = fill * steps / strip_rows * jobs / ceil_div(jobs, warps)};
           one_tile.copying += demand_of(input, tile.input, 32 * warps, Direction::load);
@@ -159,8 +160,8 @@ class GradientPlanner {
     return {.matrix_products = products * steps * shape_.pairs,
             .shared_passes = 4 * tile.input_pitches.conflicts * input_loads +
                              2 * tile.output_pitches.conflicts * gradient_loads + sums,
-            .instructions = diagonal_sets_ * (100 + 80 * groups) + 30 * passes + (14 + 4 * shape_.pairs) * input_loads +
-                            gradient_loads + 2 * sums};
+            .instructions = diagonal_sets_ * (90 + 85 * groups) + 30 * passes + (21 + 3 * shape_.pairs) * input_loads +
+                            gradient_loads + 1.7 * sums};
   }
 
   // A block takes a run of tiles. Shorter runs fill the card better, but leave more parts to add up.

@@ -94,6 +94,7 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
   if (signal ? channels_inner : row_stride != 0 && row_stride < std::abs(geometry.input.spatial[2]))
     swap_rows_and_columns(geometry);
   const DType dtype = problem.input.dtype;
+  const PartialSums sums = partial_sums_of(problem, geometry);
   return {.geometry = geometry,
           .sums_weights = problem.pass == Pass::grad_weight,
           .channels_inner = channels_inner,
@@ -101,7 +102,8 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
           .element_bytes = size_of(dtype),
           .sum_bytes = std::max(size_of(dtype), 4),
           .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)},
-          .most_parts = most_parts(partial_sums_of(problem, geometry), dtype, request),
+          .most_parts = most_parts(sums, dtype, request),
+          .results = sums.filters * sums.results,
           .bytes = work_of(problem).bytes,
           .grains = grains_of(problem, geometry, channels)};
 }

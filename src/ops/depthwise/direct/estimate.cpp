@@ -3,14 +3,10 @@
 #include <cmath>
 
 #include "ops/depthwise/direct/task.h"
+#include "ops/depthwise/partial_sums.h"
 
 namespace chanwise::depthwise::direct {
-double K[40] = {3,   1.25, 1.4, 3.2,  10,  243,  300, 700,   1.59, 0.95, 0.147, 0.45,  1.9, 1.05,
-                1.5, 0.04, 0.1, 6.17, 0.6, 2.89, 1,   0.615, 1.07, 8,    20,    0.155, 0.8};
 namespace {
-
-// The larger of two limits, and a little more where they are close.
-double soft_max(double a, double b) { return std::pow(std::pow(a, K[19]) + std::pow(b, K[19]), 1 / K[19]); }
 
 // What one access of a whole warp touches.
 struct Footprint {
@@ -37,14 +33,12 @@ Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& st
   return {dense ? run * neighbours / lanes : task.element_bytes, units(32), units(128)};
 }
 
-// What one thread does.
+// What one thread does for one piece.
 struct Labour {
-  double products = 0;
-  double other_instructions = 0;
+  double instructions = 0;
   double input_rows = 0;   // that it loads
   double output_rows = 0;  // that it stores or, in a weight gradient, loads
   double steps = 0;
-  double starts = 0;  // times that it waits for a first load
 };
 
 Labour labour_of(const Task& task, const Tiling& tiling) {
@@ -65,79 +59,73 @@ Labour labour_of(const Task& task, const Tiling& tiling) {
   const bool skips = tile.method != Method::march;
   const double row_pairs = skips ? outputs * pace.taps / pace.spread * inside : inputs * pace.taps / pace.stride;
 
-  Labour labour{
-      .products = layers * row_pairs * tile.column_pace.taps * tile.columns * tile.channels / tile.column_pace.spread,
-      .input_rows = layers * inputs,
-      .output_rows = outputs * (1 + task.addends),
-      .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag() * K[20],
-      .starts = 1};
+  Labour labour{.input_rows = layers * inputs,
+                .output_rows = outputs * (1 + task.addends),
+                .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
   const double row_values = tile.columns * tile.channels;
-  labour.other_instructions =
-      labour.input_rows * (K[3] * tile.window_accesses() + tile.window_columns() * tile.channels) +
-      labour.output_rows * (K[3] * tile.columns / tile.output_grain + row_values) + K[4] * labour.steps + K[5];
-  if (skips) labour.other_instructions += layers * row_pairs * (K[17] + (patch ? tile.column_pace.taps * K[21] : 0));
-  if (task.sums_weights) {
-    labour.other_instructions += labour.steps * pace.lag() * row_values;
-    labour.starts = ceil_div(tiling.division.pieces, tiling.parts * tiling.division.workers);
-  }
+  const double products = layers * row_pairs * tile.column_pace.taps * row_values / tile.column_pace.spread;
+  const double accesses =
+      labour.input_rows * tile.window_accesses() + labour.output_rows * tile.columns / tile.output_grain;
+  const double conversions =
+      labour.input_rows * tile.window_columns() * tile.channels + labour.output_rows * row_values;
+  labour.instructions = 450 + (task.sums_weights ? 0.83 : 0.52) * products * task.sum_bytes / 4 + 2.4 * accesses +
+                        1.3 * conversions + 15 * labour.steps;
+  if (skips) labour.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
+  if (task.sums_weights) labour.instructions += labour.steps * pace.lag() * row_values;
   return labour;
+}
+
+// The share of the input's rows that two bands read.
+double reread_share(const Tiling& tiling) {
+  const Cut& rows = tiling.division.rows;
+  const Pace& pace = tiling.tile.row_pace;
+  if (tiling.tile.method == Method::patch) return 0;
+  const double borders = (rows.pieces.value - 1.0) * rows.phases.value;
+  return std::min(borders * std::max(pace.span() - pace.stride, 0) / (rows.input * pace.spread), 1.0);
 }
 
 }  // namespace
 
-int resident_blocks(const Tiling& tiling, const Gpu& gpu) {
-  constexpr int scheduler_registers = 16384;
-  constexpr int reserved_shared_bytes = 1024;
-  const int warps = 4 * std::min(scheduler_registers / (32 * round_up(tiling.tile.registers, 8)), 16);
-  return std::min(warps * 32 / tiling.threads,
-                  gpu.shared_bytes_per_multiprocessor / (tiling.shared_bytes + reserved_shared_bytes));
+Grid grid_of(const Tiling& tiling) {
+  return {.blocks = static_cast<double>(tiling.blocks()),
+          .threads = tiling.threads,
+          .shared_bytes = tiling.shared_bytes,
+          .resident_threads = resident_threads(tiling.tile.registers)};
 }
 
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
   const Division& division = tiling.division;
   const Labour labour = labour_of(task, tiling);
-  const double pace = static_cast<double>(tile.column_pace.stride) / tile.column_pace.spread;
-  const Footprint input = footprint_of(task, tiling, task.geometry.input, tile.columns * pace);
+  const double own_columns = 1.0 * tile.columns * tile.column_pace.stride / tile.column_pace.spread;
+  const Footprint input = footprint_of(task, tiling, task.geometry.input, own_columns);
   const Footprint output = footprint_of(task, tiling, task.geometry.output, tile.columns);
-
-  const double all_warps = tiling.threads / 32.0;
-  const double warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
-  const double blocks = std::ceil(static_cast<double>(tiling.blocks()) / gpu.multiprocessors);
-  const double resident = std::min<double>(blocks, resident_blocks(tiling, gpu));
-  const double exchanged = tiling.shared_bytes / static_cast<double>(task.sum_bytes) / tiling.threads;
-  const double staging = exchanged * (task.sums_weights ? K[22] + 4 : K[23] + 10);
-  const double instructions =
-      labour.starts * (K[1] * labour.products * task.sum_bytes / 4 + K[2] * labour.other_instructions);
-
   const double output_accesses = labour.output_rows * tile.columns / tile.output_grain;
-  const double issue = blocks * (warps * instructions + all_warps * staging) / 4;
-  const double lines = K[11] * blocks * warps * labour.starts *
-                       (labour.input_rows * tile.window_accesses() * input.lines + output_accesses * output.lines);
-  const double input_sectors = labour.input_rows * tile.channels * task.element_bytes *
-                               (tile.columns * pace + K[18] * (tile.window_columns() - tile.columns * pace));
-  const double output_sectors = task.sums_weights
-                                    ? labour.output_rows * tile.columns * tile.channels * task.element_bytes
-                                    : output_accesses * output.sectors;
-  const double sectors = blocks * warps * labour.starts * (K[13] * input_sectors + K[12] * output_sectors);
 
-  const Cut& rows = division.rows;
-  const double reread = tile.method == Method::patch
-                            ? 0
-                            : std::max(tile.row_pace.span() - tile.row_pace.stride, 0) * (rows.pieces.value - 1.0) *
-                                  rows.phases.value / (rows.input * tile.row_pace.spread);
-  const double memory = task.bytes * (1 + K[16] * std::min(reread, 1.0)) *
-                        (1 + K[10] * 64 / std::max(std::min(input.run_bytes, output.run_bytes), 32.0)) /
-                        (K[9] * gpu.bytes_per_us) * gpu.cycles_per_us;
+  // A warp's column of 32 elements fills this many sectors. Loads share theirs through the L1 cache; stores do not.
+  const double column_sectors = tile.channels * task.element_bytes;
+  const double input_sectors =
+      labour.input_rows * column_sectors * (own_columns + 0.6 * (tile.window_columns() - own_columns));
+  const double output_sectors =
+      task.sums_weights ? labour.output_rows * column_sectors * tile.columns : 1.8 * output_accesses * output.sectors;
+  const Demand warp{.shared_passes = 0.4 * (labour.input_rows * tile.window_accesses() * input.lines +
+                                            output_accesses * output.lines),
+                    .instructions = labour.instructions,
+                    .sectors = input_sectors + output_sectors};
+  const int pieces = ceil_div(division.pieces, tiling.parts * division.workers);  // of one thread
 
-  const double alone =
-      K[7] + 4 * staging + (task.sums_weights ? K[24] * division.workers : 0) + labour.starts * K[6] +
-      soft_max(labour.starts * labour.steps * K[6] / std::pow(tile.ahead, 0.5 + K[25]), K[8] * instructions);
-  const double waves = blocks / resident;
-  const double latency = alone * (waves + K[26] * (std::ceil(waves) - waves));
-  const double cycles = soft_max(soft_max(soft_max(issue, lines), soft_max(sectors, memory)), latency);
-  const double adding = task.sums_weights && tiling.parts > 1 ? K[14] + K[15] * tiling.parts : 0;
-  return K[0] + cycles / gpu.cycles_per_us + adding;
+  // Device memory is slower for short runs, and the more so if a tall band writes neighbouring ones far apart in time.
+  const double run_bytes = std::max(std::min(input.run_bytes, output.run_bytes), 32.0);
+  const double scatter = task.writes_images() ? 0.024 * division.rows.length / std::sqrt(run_bytes) : 0;
+  Grid grid = grid_of(tiling);
+  grid.bytes = task.bytes * (0.9 + 0.1 * reread_share(tiling) + 4.25 / run_bytes + scatter);
+  grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
+  grid.computing = warp * (pieces * grid.busy_warps);
+  grid.computing.round_trips = pieces * (1 + 1.9 * labour.steps / tile.ahead);
+  const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
+  grid.copying = task.sums_weights ? Demand{.instructions = 7.5 * shared_words, .round_trips = 0.02 * division.workers}
+                                   : Demand{.instructions = 20 * shared_words, .round_trips = 0.3};
+  return chanwise::estimate_us(grid, gpu) + (task.sums_weights ? adding_us(tiling.parts, task.results, gpu) : 0);
 }
 
 }  // namespace chanwise::depthwise::direct

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ops/cost.h"
 #include "ops/depthwise/direct/direct_parameters.h"
 #include "ops/depthwise/problem.h"
 
@@ -24,8 +25,11 @@ struct Task {
   int sum_bytes = 0;
   int addends = 0;     // operands of the epilogue that have the output's shape
   int most_parts = 1;  // of a weight gradient
+  i64 results = 0;     // of a weight gradient
   double bytes = 0;
   Grains grains;
+
+  [[nodiscard]] bool writes_images() const { return !sums_weights; }
 };
 
 enum class Method : std::uint8_t { march, patch, gradient };
@@ -86,8 +90,8 @@ std::vector<Tile> tiles_for(const Task& task);
 
 void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector<Tiling>& tilings);
 
-/// How many such blocks a multiprocessor runs at once.
-int resident_blocks(const Tiling& tiling, const Gpu& gpu);
+/// The grid without its demands.
+Grid grid_of(const Tiling& tiling);
 
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu);
 

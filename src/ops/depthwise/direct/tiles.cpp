@@ -108,31 +108,33 @@ std::array<int, 2> column_counts(const Task& task, i64 taps) {
   return {4, 2};
 }
 
-// Loads run as far ahead as keeps this within `registers`. Only filters that are bound by memory gain from a third
-// step.
-Tile with_loads_ahead(const Task& task, Tile tile, i64 taps, int registers) {
+// Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
+// loads in flight than from resident warps.
+Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
+  const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
   tile.ahead = taps > few_taps ? 2 : 3;
   while (tile.ahead > 1 && registers_of(task, tile) > registers) --tile.ahead;
   return tile;
 }
 
-void offer_marches(const Task& task, std::vector<Tile>& tiles) {
+// Tells whether the filter leaves a march enough registers to run well.
+bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
   const Method method = task.sums_weights ? Method::gradient : Method::march;
   const auto& [depth, height, width] = task.geometry.axes;
   const i64 taps = depth.taps * height.taps * width.taps;
   const bool is_signal = task.channels_inner && width.output == 1;
   // Memory wants wide accesses, and many taps leave no registers for more channels.
   const int most_channels = std::min(task.grains.channels, taps <= few_taps ? 4 : taps <= 36 ? 2 : 1);
+  bool roomy = false;
   for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
     for (const int columns : column_counts(task, taps)) {
       const Tile tile = tile_of(task, method, channels, is_signal ? 1 : columns);
-      const Tile lean = with_loads_ahead(task, tile, taps, twelve_warp_registers);
-      const Tile deep = with_loads_ahead(task, tile, taps, most_registers);
-      offer(task, lean, tiles);
-      if (task.channels_inner && deep.ahead > lean.ahead) offer(task, deep, tiles);
+      const bool offered = offer(task, with_loads_ahead(task, tile, taps), tiles);
+      roomy = roomy || (offered && registers_of(task, tile) <= twelve_warp_registers);
       if (is_signal) break;
     }
   }
+  return roomy;
 }
 
 // The sums of a large filter's gradient are split into as few equal sections as fit.
@@ -158,9 +160,7 @@ void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {
 
 std::vector<Tile> tiles_for(const Task& task) {
   std::vector<Tile> tiles;
-  offer_marches(task, tiles);
-  if (std::ranges::any_of(tiles, [](const Tile& tile) { return tile.registers <= twelve_warp_registers; }))
-    return tiles;
+  if (offer_marches(task, tiles)) return tiles;
   // What is left is barely worth trying, so the kernels for large filters compete with it.
   for (const int columns : {8, 4}) (task.sums_weights ? offer_sections : offer_patches)(task, columns, tiles);
   return tiles;

@@ -40,11 +40,14 @@ std::vector<int> band_heights(const Task& task, const Tile& tile) {
   return heights;
 }
 
-std::vector<int> lane_counts(const Task& task, int groups, int pieces) {
+std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int pieces) {
   std::vector<int> counts;
   if (task.channels_inner) {
-    for (const int most : {8, 16, 32, 64}) counts.push_back(std::min(most, groups));
+    counts = {8, 16, 32, 64};
     for (const int most : {24, 48, 128}) counts.push_back(ceil_div(groups, ceil_div(groups, most)));
+    // A sector that two blocks write at different times goes to device memory twice.
+    const int sector_lanes = task.writes_images() ? ceil_div(32, tile.channels * task.element_bytes) : 1;
+    for (int& count : counts) count = std::min(round_up(count, sector_lanes), groups);
   } else {
     // Several channels only where one has too few pieces for a block.
     counts = {1, std::clamp(64 / pieces, 1, groups)};
@@ -69,7 +72,8 @@ int parts_of(const Task& task, Tiling tiling, const Gpu& gpu) {
   const int most = ceil_div(division.pieces, division.workers);
   if (!task.sums_weights) return most;
   tiling.parts = 1;
-  const i64 filling = std::max<i64>(i64{gpu.multiprocessors} * resident_blocks(tiling, gpu) / tiling.blocks(), 1);
+  const i64 filling =
+      std::max<i64>(i64{gpu.multiprocessors} * resident_blocks(grid_of(tiling), gpu) / tiling.blocks(), 1);
   const int longest = std::max(most_terms / (division.rows.length * division.columns.length), 1);
   const int rounds = ceil_div(most, static_cast<int>(std::min<i64>(filling, task.most_parts)));
   return ceil_div(most, std::min(rounds, longest));
@@ -92,7 +96,7 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
   for (const int rows : band_heights(task, tile)) {
     division.rows = cut_of(height, tile.row_pace, rows);
     const int image_pieces = strips * division.depths.value * division.rows.phases.value * division.rows.pieces.value;
-    for (const int lanes : lane_counts(task, division.groups, images * image_pieces)) {
+    for (const int lanes : lane_counts(task, tile, division.groups, images * image_pieces)) {
       division.lanes = Divisor::of(lanes);
       division.lane_sets = Divisor::of(ceil_div(division.groups, lanes));
       // A warp that stays within one band branches as one around the rows of padding.

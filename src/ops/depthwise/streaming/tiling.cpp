@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "chanwise/tensor.h"
+#include "ops/cost.h"
+#include "ops/depthwise/partial_sums.h"
 #include "ops/depthwise/streaming/stream_parameters.h"
 
 namespace chanwise::depthwise::streaming {
@@ -50,7 +52,10 @@ Labour labour_of(const Workload& work, const Tiling& tiling) {
   if (tiling.rows) {
     const auto runs = static_cast<double>(round_up(segments, tiling.depth));
     const double halo = history * (2 + (work.backward ? activation : 0));
-    return {.instructions = setup + runs * (run_of(work) * arithmetic + halo + work.tensors * (work.aligned ? 15 : 45)),
+    // The share of the warps that hold an end of a row, and so take the careful path as well.
+    const double edges = std::min(64 / static_cast<double>(tiling.segments_per_image), 1.0);
+    const double access = work.aligned ? 15 : 45 + 45 * edges;
+    return {.instructions = setup + runs * (run_of(work) * arithmetic + halo + work.tensors * access),
             .batches = runs / tiling.depth,
             .lines = runs * work.tensors * (8 + 32 / static_cast<double>(tiling.segments_per_image))};
   }
@@ -64,33 +69,23 @@ Labour labour_of(const Workload& work, const Tiling& tiling) {
   return {.instructions = setup + 100 + steps * (tiling.channels * arithmetic + 7 * work.tensors),
           .batches = steps / tiling.depth,
           .lines = steps * (work.tensors * 32 / lanes * std::ceil(run_bytes / 128) + 64 * work.scattered_tensors),
-          .traffic = 1 + halo + 8 / std::max(run_bytes, 32.0)};
+          .traffic = 1 + halo + 6.25 / std::max(run_bytes, 32.0)};
 }
 
 double estimate_us(const Workload& work, const Tiling& tiling, const Gpu& gpu) {
-  constexpr double memory_share = 0.9;  // of its peak rate, that a copy reaches on an H100
-  constexpr double round_trip_cycles = 1200;
-  constexpr double block_start_cycles = 150;
-  constexpr double tail_share = 0.3;  // of a block's time, that the card idles as the last ones finish
-  constexpr double launch_us = 2;
-
   const Labour labour = labour_of(work, tiling);
-  const double blocks = std::ceil(static_cast<double>(tiling.parts * tiling.groups) / gpu.multiprocessors);
-  const double warps = blocks * tiling.threads / 32;
-  const int resident = std::clamp(65536 / std::max(registers_of(work, tiling), 32) / tiling.threads, 1, 32);
-  const double alone = (1 + labour.batches) * round_trip_cycles + 2 * labour.instructions;
-  const double bytes = static_cast<double>(work.images * work.channels) * static_cast<double>(work.steps) *
-                       work.tensors * work.element_bytes;
-
-  // The largest of these limits, and a little more where others come close.
-  double sum = 0;
-  for (const double cycles : {bytes * labour.traffic / (memory_share * gpu.bytes_per_us) * gpu.cycles_per_us,
-                              warps * labour.instructions / 3.5, warps * labour.lines, blocks * block_start_cycles,
-                              alone * std::ceil(blocks / resident)}) {
-    sum += std::pow(cycles, 4);
-  }
-  const double adding_us = work.backward && tiling.parts > 1 ? launch_us + 0.05 * static_cast<double>(tiling.parts) : 0;
-  return launch_us + (std::pow(sum, 0.25) + tail_share * alone) / gpu.cycles_per_us + adding_us;
+  const double warps = tiling.threads / 32.0;
+  const Grid grid{.blocks = static_cast<double>(tiling.parts * tiling.groups),
+                  .threads = tiling.threads,
+                  .resident_threads = resident_threads(registers_of(work, tiling)),
+                  .bytes = static_cast<double>(work.images * work.channels) * static_cast<double>(work.steps) *
+                           work.tensors * work.element_bytes * labour.traffic,
+                  .copying = {.round_trips = 0.5},
+                  .computing = {.shared_passes = 1.3 * warps * labour.lines,
+                                .instructions = warps * labour.instructions,
+                                .round_trips = 3.1 * labour.batches},
+                  .busy_warps = warps};
+  return estimate_us(grid, gpu) + (work.backward ? adding_us(tiling.parts, work.channels * (work.taps + 1), gpu) : 0);
 }
 
 class Tilings {
@@ -100,11 +95,12 @@ class Tilings {
   void add_rows() {
     // A row that starts inside a vector reaches into one more.
     const i64 steps = work_.steps + (work_.aligned || !work_.writes_steps ? 0 : run_of(work_) - 1);
+    const int fewest_threads = work_.images * steps < i64{256} * run_of(work_) ? 32 : 128;
     for (const int depth : {1, 2, 4}) {
       Tiling tiling{.rows = true, .depth = depth, .segment_steps = run_of(work_)};
       if (depth > 1 && registers_of(work_, tiling) > most_registers / 2) break;
       if (depth == 4 && work_.backward) break;
-      for (tiling.threads = 32; tiling.threads <= most_threads; tiling.threads *= 2) {
+      for (tiling.threads = fewest_threads; tiling.threads <= most_threads; tiling.threads *= 2) {
         for (i64 batches = 1; batches <= 64; batches *= 2) {
           if (add(tiling, steps, depth * batches) <= 1) break;
         }
