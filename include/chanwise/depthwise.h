@@ -17,6 +17,9 @@ enum class Pass : std::uint8_t {
   forward,      ///< Writes `output`.
   grad_input,   ///< Reads the output's gradient from `output`, and writes the input's to `input`. Takes no bias.
   grad_weight,  ///< Reads the output's gradient from `output`, and writes those of `weight` and, if given, `bias`.
+  /// Both gradients. Reads `input`, `weight` and the output's gradient, and writes `bias` if given. The other two
+  /// gradients go to operands of their own, which have the views of `input` and `weight`.
+  backward,
 };
 
 enum class Mode : std::uint8_t {
@@ -44,7 +47,8 @@ struct Window {
 };
 
 /// One pass of a depthwise convolution.
-/// `Plan::run` takes its operands in the order input, weight, output, bias, residual.
+/// `Plan::run` takes its operands in the order input, weight, output, bias, residual, and for
+/// `Pass::backward` the gradients of the input and the weight.
 struct Depthwise {
   Pass pass = Pass::forward;
   View input;                ///< (N, C, I...)

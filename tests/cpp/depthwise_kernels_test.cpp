@@ -122,6 +122,18 @@ const std::vector<Case> cases{
     {"banded", "sliced", "input=2x3x9x12 filter=5x5 padding=2 input.strides=2000,600,-60,2 weight.strides=1,0,-3,15 output.strides=900,250,24,1 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"banded", "zero_strides", "input=4x3x10x16 filter=5x5 padding=2 input.strides=0,16,0,1 dtype=float16", true},
 };
+
+// For the joint backward pass. Those named "joint" must get the one kernel, and the others two passes.
+const std::vector<Case> backward_cases{
+    {"direct", "joint_last", "input=3x24x13x10 filter=3x3 padding=1 layout=last dtype=bfloat16 bias=yes"},
+    {"direct", "joint_first", "input=5x2x37x40 filter=3x3 padding=1 dtype=float16 bias=yes"},
+    {"direct", "joint_stride_2", "input=2x6x21x18 filter=3x3 padding=1 stride=2 layout=last bias=yes"},
+    {"direct", "joint_uneven", "input=2x3x19x23 filter=4x3 padding=3:0x0 stride=3x1 mode=convolution dtype=float64 bias=yes"},
+    {"direct", "joint_stride_beyond_filter", "input=2x2x21x24 filter=1x2 stride=2x4 bias=yes"},
+    {"direct", "joint_signal", "input=2x8x75 filter=7 padding=6:0 layout=last dtype=float16 bias=yes"},
+    {"direct", "much_padding", "input=2x2x9x12 filter=3x3 padding=2 bias=yes"},
+    {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
+};
 // clang-format on
 
 using Parameters = std::tuple<Executor, Case, const char*>;
@@ -143,6 +155,9 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   ASSERT_EQ(offer.algorithm, row.algorithm);
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   ASSERT_NE(schedules, nullptr) << std::get<Refusal>(offer.verdict).message;
+
+  EXPECT_EQ(schedules->front().launches.front().kernel.entry == "direct_backward",
+            std::string_view(row.name).starts_with("joint"));
 
   const Precision precision =
       std::ranges::find(algorithms_for(problem), offer.algorithm, &Algorithm<Depthwise>::name)->attributes.precision;
@@ -166,6 +181,13 @@ auto all_on(Executor executor) {
                             Values("forward", "grad_input", "grad_weight"));
 }
 
+auto backward_on(Executor executor) {
+  using ::testing::Values;
+  return ::testing::Combine(Values(executor), ::testing::ValuesIn(backward_cases), Values("backward"));
+}
+
+INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpuBackward, DepthwiseKernels, backward_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, DepthwiseKernels, all_on(Executor::gpu), name_of);
 

@@ -89,11 +89,15 @@ std::vector<Values> magnitudes_of(Depthwise problem, std::vector<Values> values)
   return reference(problem, std::move(values));
 }
 
+std::size_t slot_of_taps(const Depthwise& problem) {
+  return problem.pass == Pass::backward ? depthwise::weight_gradient_slot : depthwise::weight_slot;
+}
+
 // The taps at which a non-finite gradient meets zero padding. The library lets that product be nothing or NaN.
 std::vector<bool> taps_that_may_be_nan(const Depthwise& problem, std::vector<Values> values) {
   using namespace depthwise;
   std::vector<bool> allowed(values[weight_slot].size());
-  if (problem.pass != Pass::grad_weight || problem.padding_mode != PaddingMode::zeros) return allowed;
+  if (problem.pass < Pass::grad_weight || problem.padding_mode != PaddingMode::zeros) return allowed;
   // Counts the non-finite values of each channel, and those of them that meet the image at each tap.
   const Dims& sizes = (problem.transposed ? problem.input : problem.output).sizes;
   Values& marks = values[problem.transposed ? input_slot : output_slot];
@@ -103,7 +107,7 @@ std::vector<bool> taps_that_may_be_nan(const Depthwise& problem, std::vector<Val
     counts[i / (marks.size() / sizes[0] / sizes[1]) % sizes[1]] += marks[i];
   }
   std::ranges::fill(values[problem.transposed ? output_slot : input_slot], 1);
-  const Values inside = reference(problem, std::move(values))[weight_slot];
+  const Values inside = reference(problem, std::move(values))[slot_of_taps(problem)];
   for (std::size_t i = 0; i < inside.size(); ++i) allowed[i] = inside[i] < counts[i * counts.size() / inside.size()];
   return allowed;
 }
@@ -224,7 +228,7 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
     // An activation has rounding errors of its own, in proportion to its result.
     const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
     return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i] + own,
-                  .may_be_nan = slot == depthwise::weight_slot && !may_be_nan.empty() && may_be_nan[i]};
+                  .may_be_nan = slot == slot_of_taps(problem) && !may_be_nan.empty() && may_be_nan[i]};
   };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }

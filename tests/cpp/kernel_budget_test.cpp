@@ -24,6 +24,7 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
            "filter=5x5 padding=2 stride=2 dtype=bfloat16",
            "filter=7x7 padding=3 dtype=bfloat16",
            "filter=7x7 padding=3 dtype=bfloat16 layout=last",
+           "filter=5x5 padding=2 dtype=bfloat16",
            "filter=7x7 padding=3",
            "filter=31x31 padding=15 dtype=float16",
            "filter=15x15 padding=7 stride=2 dtype=float16",

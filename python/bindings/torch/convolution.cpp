@@ -127,24 +127,50 @@ struct Gradients {
 // Whether each of the three gradients is still to be computed.
 using Mask = std::array<std::int32_t, 3>;
 
+// The two passes as one, if each gradient will lie like its operand and that is faster.
+std::optional<Depthwise> joined(const Depthwise& grad_input, Depthwise grad_weight, Device device) {
+  const auto lie_alike = [](const View& a, const View& b) {
+    for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
+      if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+    }
+    return true;
+  };
+  if (!lie_alike(grad_input.input, grad_weight.input) || !lie_alike(grad_input.weight, grad_weight.weight))
+    return std::nullopt;
+  grad_weight.pass = Pass::backward;
+  grad_weight.weight = grad_input.weight;  // the one that we did not allocate is no better aligned
+  if (joining_pays(grad_weight, device, current_options())) return grad_weight;
+  return std::nullopt;
+}
+
 // Computes the gradients that we have a fast kernel for, and takes them off the mask.
 Gradients take_gradients(const Call& call, TensorHandle grad_output, Mask& mask) {
   auto& [wants_input, wants_weight, wants_bias] = mask;
+  const auto input = wants_input ? pass_to_take(call, Pass::grad_input, grad_output) : std::nullopt;
+  const auto weight = wants_weight ? pass_to_take(call, Pass::grad_weight, grad_output, wants_bias != 0) : std::nullopt;
   Gradients gradients;
-  if (const auto taken = wants_input ? pass_to_take(call, Pass::grad_input, grad_output) : std::nullopt) {
-    gradients.input = allocate(taken->result, call.device);
-    run(taken->problem, call.device, {data_of(gradients.input.get()), data_of(call.weight), data_of(grad_output)});
+  if (!input && !weight) return gradients;
+  if (input) {
+    gradients.input = allocate(input->result, call.device);
     wants_input = 0;
   }
-  if (const auto taken =
-          wants_weight ? pass_to_take(call, Pass::grad_weight, grad_output, wants_bias != 0) : std::nullopt) {
-    gradients.weight = allocate(taken->result, call.device);
-    if (taken->problem.bias) gradients.bias = allocate(*taken->problem.bias, call.device);
-    run(taken->problem, call.device,
-        {data_of(call.input), data_of(gradients.weight.get()), data_of(grad_output),
-         gradients.bias ? data_of(gradients.bias.get()) : nullptr});
+  if (weight) {
+    gradients.weight = allocate(weight->result, call.device);
+    if (weight->problem.bias) gradients.bias = allocate(*weight->problem.bias, call.device);
     wants_weight = wants_bias = 0;
   }
+
+  const auto address = [](const OwnedTensor& tensor) { return tensor ? data_of(tensor.get()) : nullptr; };
+  void* const x = data_of(call.input);
+  void* const w = data_of(call.weight);
+  void* const dy = data_of(grad_output);
+  if (const auto both = input && weight ? joined(input->problem, weight->problem, call.device) : std::nullopt) {
+    run(*both, call.device,
+        {x, w, dy, address(gradients.bias), nullptr, address(gradients.input), address(gradients.weight)});
+    return gradients;
+  }
+  if (input) run(input->problem, call.device, {address(gradients.input), w, dy});
+  if (weight) run(weight->problem, call.device, {x, address(gradients.weight), dy, address(gradients.bias)});
   return gradients;
 }
 

@@ -1,6 +1,7 @@
 #include "ops/depthwise/forms.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "ops/depthwise/algorithms.h"
@@ -15,29 +16,42 @@ Verdict amended(Verdict verdict, auto change) {
   return verdict;
 }
 
-// Makes the schedule find its input and its output in these slots of the caller's.
-void rewire(Schedule& schedule, Slot input, Slot output) {
+// Makes the schedule find its first three operands in these slots of the caller's.
+void rewire(Schedule& schedule, const std::array<Slot, 3>& slots) {
   for (Launch& launch : schedule.launches) {
-    for (Slot& slot : launch.pointers) slot = slot == input_slot ? input : slot == output_slot ? output : slot;
+    for (Slot& slot : launch.pointers) {
+      if (slot >= 0 && slot < std::ssize(slots)) slot = slots[slot];
+    }
   }
   if (!schedule.on_host) return;
-  schedule.on_host = [run = std::move(schedule.on_host), input, output](const Operands& given) {
+  schedule.on_host = [run = std::move(schedule.on_host), slots](const Operands& given) {
     Operands operands = given;
-    operands[input_slot] = given[input];
-    operands[output_slot] = given[output];
+    std::ranges::transform(slots, operands.begin(), [&](Slot slot) { return given[slot]; });
     run(operands);
   };
+}
+
+Verdict rewired(Verdict verdict, const std::array<Slot, 3>& slots) {
+  return amended(std::move(verdict), [&](Schedule& schedule) { rewire(schedule, slots); });
 }
 
 void run_before(const Schedule& first, Schedule& schedule) {
   schedule.launches.insert(schedule.launches.begin(), first.launches.begin(), first.launches.end());
   schedule.workspace_bytes = std::max(schedule.workspace_bytes, first.workspace_bytes);
   schedule.estimate_us += first.estimate_us;
+  schedule.fast = schedule.fast && first.fast;
   if (!schedule.on_host) return;
   schedule.on_host = [before = first.on_host, after = std::move(schedule.on_host)](const Operands& operands) {
     before(operands);
     after(operands);
   };
+}
+
+// Each schedule of `second`, after the best of `first`.
+Verdict in_turn(Verdict first, Verdict second) {
+  const auto* schedules = std::get_if<std::vector<Schedule>>(&first);
+  if (schedules == nullptr) return first;
+  return amended(std::move(second), [&](Schedule& schedule) { run_before(schedules->front(), schedule); });
 }
 
 // A one-tap weight gradient of the output's gradient with itself, wanted only for the bias gradient that comes with it.
@@ -53,17 +67,10 @@ Depthwise bias_gradient_of(const Depthwise& problem) {
 }
 
 Verdict plan_transposed(Planner plan, const Depthwise& problem, const Request& request) {
-  Verdict verdict = amended(plan(adjoint_of(problem), request),
-                            [](Schedule& schedule) { rewire(schedule, output_slot, input_slot); });
+  Verdict verdict = rewired(plan(adjoint_of(problem), request), {output_slot, weight_slot, input_slot});
   if (problem.pass != Pass::grad_weight || !problem.bias) return verdict;
-
-  Request one = request;
-  one.schedules = 1;
-  Verdict bias = plan(bias_gradient_of(problem), one);
-  if (std::holds_alternative<Refusal>(bias)) return bias;
-  Schedule& first = std::get<std::vector<Schedule>>(bias).front();
-  rewire(first, output_slot, output_slot);
-  return amended(std::move(verdict), [&](Schedule& schedule) { run_before(first, schedule); });
+  return in_turn(rewired(plan(bias_gradient_of(problem), request), {output_slot, weight_slot, output_slot}),
+                 std::move(verdict));
 }
 
 // A padding mode changes only the results near the border. So the planner's kernels run with zero padding, and the
@@ -90,12 +97,22 @@ Verdict plan_periodic_gradient(Planner plan, Depthwise problem, const Request& r
   problem.mode = problem.mode == Mode::correlation ? Mode::convolution : Mode::correlation;
   std::swap(problem.input, problem.output);
   std::swap(problem.window.pad_before, problem.window.pad_after);
-  return amended(plan(problem, request), [](Schedule& schedule) { rewire(schedule, output_slot, input_slot); });
+  return rewired(plan(problem, request), {output_slot, weight_slot, input_slot});
+}
+
+Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  if (forms.backward && !problem.transposed && problem.padding_mode == PaddingMode::zeros) {
+    if (Verdict joint = plan(problem, request); !std::holds_alternative<Refusal>(joint)) return joint;
+  }
+  const auto alone = [&](Pass pass) { return plan_restated(plan, forms, in_pass(problem, pass), request); };
+  return in_turn(rewired(alone(Pass::grad_input), {input_gradient_slot, weight_slot, output_slot}),
+                 rewired(alone(Pass::grad_weight), {input_slot, weight_gradient_slot, output_slot}));
 }
 
 }  // namespace
 
 Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  if (problem.pass == Pass::backward) return plan_backward(plan, forms, problem, request);
   if (is_fused(problem) && !forms.epilogue) return Refusal{Reason::form, "has no fused epilogue"};
   if (problem.transposed) {
     if (problem.input.sizes[1] != problem.output.sizes[1] && !forms.transposed_multiplier) {

@@ -1,4 +1,4 @@
-// Transposed convolution and padding modes, restated as problems that a planner already takes.
+// Transposed convolution, padding modes and the joint backward pass, restated as problems that a planner already takes.
 //
 // A planner that is listed through `plan_forms` never sees `transposed`. Instead, its input gradient may come with a
 // bias, and with an epilogue if it takes those. On a GPU it never sees a padding mode in the input gradient either.
@@ -15,6 +15,8 @@ struct Forms {
   /// A transposed convolution's multiplier: summands in the forward pass and the weight gradient, and a multiplier
   /// beside a spread in the input gradient.
   bool transposed_multiplier = false;
+  /// Some of `Pass::backward`, with zero padding and not transposed. What the planner refuses runs as two passes.
+  bool backward = false;
 };
 
 inline constexpr Forms all_forms{.epilogue = true, .padding_modes = true, .transposed_multiplier = true};

@@ -10,7 +10,7 @@
 namespace chanwise {
 namespace {
 
-constexpr std::array<std::string_view, 3> pass_names{"forward", "grad_input", "grad_weight"};
+constexpr std::array<std::string_view, 4> pass_names{"forward", "grad_input", "grad_weight", "backward"};
 constexpr std::array<std::string_view, 2> mode_names{"correlation", "convolution"};
 constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
 
@@ -130,7 +130,9 @@ std::string line_of(const Depthwise& problem) {
   line += epilogue_words(problem);
   line += " dtype=" + name_of(dtype, dtype_names);
   if (last) line += " layout=last";
-  for (const Operand& operand : operands_of(problem)) {
+  std::vector<Operand> operands = operands_of(problem);
+  if (problem.pass == Pass::backward) operands.resize(depthwise::input_gradient_slot);  // the rest repeat two views
+  for (const Operand& operand : operands) {
     const Layout layout = last && operand.view != &problem.weight ? Layout::channels_last : Layout::channels_first;
     line += view_words(operand.name, *operand.view, View::dense(dtype, operand.view->sizes, layout));
   }

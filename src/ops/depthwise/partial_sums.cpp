@@ -38,7 +38,7 @@ double adding_us(i64 parts, i64 results, const Gpu& gpu) {
   return parts == 1 ? 0 : 2 * (launch_us + bytes / gpu.bytes_per_us);  // the sums are written, then read
 }
 
-void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
+void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule, Slot weight) {
   if (sums.parts == 1) return;
   const int run = adding_threads / adding_teams(sums.parts);
   schedule.workspace_bytes = sums.parts * bytes_per_part(sums, dtype);
@@ -49,7 +49,7 @@ void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
                                .threads = adding_threads,
                                .shared_bytes = adding_threads * int{sizeof(double)},
                                .parameters = bytes_of(sums),
-                               .pointers = {weight_slot, bias_slot, workspace_slot}});
+                               .pointers = {weight, bias_slot, workspace_slot}});
 }
 
 }  // namespace chanwise::depthwise

@@ -17,6 +17,6 @@ int most_parts(const PartialSums& sums, DType dtype, const Request& request);
 double adding_us(i64 parts, i64 results, const Gpu& gpu);
 
 /// Appends the launch that adds up the parts, and its workspace, if there are several.
-void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule);
+void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule, Slot weight = weight_slot);
 
 }  // namespace chanwise::depthwise

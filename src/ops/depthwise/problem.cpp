@@ -168,16 +168,21 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
       {.name = "input", .view = &problem.input, .written = problem.pass == Pass::grad_input},
       {.name = "weight", .view = &problem.weight, .written = problem.pass == Pass::grad_weight},
       {.name = "output", .view = &problem.output, .written = problem.pass == Pass::forward}};
-  if (problem.bias || problem.residual) {
-    const View* bias = problem.bias ? &*problem.bias : &absent_view();
-    operands.push_back({.name = "bias", .view = bias, .written = problem.pass == Pass::grad_weight});
+  const auto add = [&](Slot slot, std::string_view name, const View& view, bool written) {
+    operands.resize(slot, {.view = &absent_view()});
+    operands.push_back({.name = name, .view = &view, .written = written});
+  };
+  if (problem.bias) add(depthwise::bias_slot, "bias", *problem.bias, problem.pass != Pass::forward);
+  if (problem.residual) add(depthwise::residual_slot, "residual", *problem.residual, false);
+  if (problem.pass == Pass::backward) {
+    add(depthwise::input_gradient_slot, "the input's gradient", problem.input, true);
+    add(depthwise::weight_gradient_slot, "the weight's gradient", problem.weight, true);
   }
-  if (problem.residual) operands.push_back({.name = "residual", .view = &*problem.residual, .written = false});
   return operands;
 }
 
 void validate(const Depthwise& problem) {
-  if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass is not a Pass");
+  if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
   if (problem.input.dtype == DType::int32) throw InvalidArgument("input must have a floating-point dtype");
   validate_output(problem);
@@ -208,10 +213,11 @@ Work work_of(const Depthwise& problem) {
   const depthwise::Geometry geometry =
       depthwise::geometry_of(problem.transposed ? depthwise::adjoint_of(problem) : problem);
   const int output_sized = 1 + int{problem.residual.has_value()} + int{depthwise::has_full_bias(problem)};
-  const auto elements =
-      static_cast<double>(element_count(problem.input.sizes) + output_sized * element_count(problem.output.sizes));
+  const int passes = problem.pass == Pass::backward ? 2 : 1;
+  const auto elements = static_cast<double>(passes * element_count(problem.input.sizes) +
+                                            output_sized * element_count(problem.output.sizes));
   Work work{.bytes = elements * size_of(problem.input.dtype),
-            .multiply_adds = static_cast<double>(geometry.images * geometry.channels * geometry.multiplier)};
+            .multiply_adds = static_cast<double>(passes * geometry.images * geometry.channels * geometry.multiplier)};
   for (const Axis& axis : geometry.axes) {
     double products = 0;
     for (std::int64_t tap = 0; tap < axis.taps; ++tap) {

@@ -30,6 +30,8 @@ inline constexpr Slot weight_slot = 1;
 inline constexpr Slot output_slot = 2;
 inline constexpr Slot bias_slot = 3;
 inline constexpr Slot residual_slot = 4;
+inline constexpr Slot input_gradient_slot = 5;
+inline constexpr Slot weight_gradient_slot = 6;
 
 Depthwise parse(Line& line);
 

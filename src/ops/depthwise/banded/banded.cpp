@@ -48,18 +48,20 @@ Pace pace_of(const Axis& axis) {
 }
 
 // Input block 0 lies `pad` columns into the window of output block 0. Diagonals that the image is too narrow for are
-// dropped.
+// dropped only if it is tiny or they are most of the band, since each band is a kernel of its own.
 Band band_of(const Axis& axis) {
   const Pace pace = pace_of(axis);
   const auto pad = static_cast<int>(axis.pad);
   const int last_tap = (static_cast<int>(axis.taps) - 1) * pace.dilation;
   const auto last_block = [](i64 size) { return static_cast<int>(size - 1) / block_columns; };
-  Band band{.pace = pace,
-            .first = ceil_div(-pad - (block_columns - 1) * pace.spread, block_columns),
-            .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns)};
-  band.first = std::min(std::max(band.first, band.diagonal(0, last_block(axis.output))), band.last);
-  band.last = std::max(std::min(band.last, band.diagonal(last_block(axis.input), 0)), band.first);
-  return band;
+  const Band band{.pace = pace,
+                  .first = ceil_div(-pad - (block_columns - 1) * pace.spread, block_columns),
+                  .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns)};
+  Band used = band;
+  used.first = std::min(std::max(band.first, band.diagonal(0, last_block(axis.output))), band.last);
+  used.last = std::max(std::min(band.last, band.diagonal(last_block(axis.input), 0)), used.first);
+  const bool tiny = last_block(std::min(axis.input, axis.output)) < 2;
+  return tiny || 2 * (used.last - used.first) < band.last - band.first ? used : band;
 }
 
 // Makes the batch a spatial axis with a filter of one tap.

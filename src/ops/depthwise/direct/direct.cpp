@@ -48,6 +48,16 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
   return std::nullopt;
 }
 
+// Whether backward.cu takes the problem. Joining the passes saves only bytes, and so no time if there are many taps.
+bool can_join(const Depthwise& problem) {
+  const Geometry geometry = geometry_of(problem);
+  const auto is_plain = [](const Axis& axis) {
+    return axis.dilation == 1 && axis.pad < axis.taps && axis.output <= ceil_div(axis.input, axis.stride);
+  };
+  return problem.input.sizes.size() < 5 && geometry.multiplier == 1 && std::ranges::all_of(geometry.axes, is_plain) &&
+         geometry.axes[1].taps * geometry.axes[2].taps <= few_taps;
+}
+
 // The most elements of a view that move as one along the axis of `stride`, which is one of `strides`.
 int grain_of(const View& view, const Strides& strides, const i64& stride, i64 extent) {
   if (stride != 1) return 1;
@@ -60,7 +70,7 @@ int grain_of(const View& view, const Strides& strides, const i64& stride, i64 ex
 }
 
 Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channels) {
-  const bool backward = problem.pass == Pass::grad_input;
+  const bool backward = problem.pass == Pass::grad_input || problem.pass == Pass::backward;
   const Axis& across = geometry.axes[2];
   const View& input = backward ? problem.output : problem.input;
   const bool same_channels = geometry.multiplier == 1 && geometry.summands == 1;
@@ -96,7 +106,8 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
   const DType dtype = problem.input.dtype;
   const PartialSums sums = partial_sums_of(problem, geometry);
   return {.geometry = geometry,
-          .sums_weights = problem.pass == Pass::grad_weight,
+          .writes_images = problem.pass != Pass::grad_weight,
+          .sums_weights = problem.pass == Pass::grad_weight || problem.pass == Pass::backward,
           .channels_inner = channels_inner,
           .channels = channels,
           .element_bytes = size_of(dtype),
@@ -159,29 +170,43 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     launch.kernel.constants.insert(launch.kernel.constants.end(), constants);
   };
 
+  std::vector<Constant>& constants = launch.kernel.constants;
+  if (task.writes_images) {
+    const Staging staging = tile.staging();
+    constants.insert(constants.end(), {{"SUMMANDS", static_cast<int>(task.geometry.summands)},
+                                       {"FILTER_ROW", staging.row},
+                                       {"FILTER_COLUMN", staging.column},
+                                       {"FILTER_LAYER", staging.layer}});
+  }
+
   if (task.sums_weights) {
+    // The grid is one wave, which a few registers more than estimated would make two.
+    constants.push_back({"RESIDENT_THREADS", std::min(resident_threads(tile.registers), 2 * most_threads)});
+    const Cut& columns = tiling.division.columns;
+    if (task.writes_images) {
+      const int own_column = (columns.pad + tile.column_pace.lead) / tile.column_pace.spread;
+      select("ops/depthwise/direct/backward.cu", "direct_backward",
+             {{"AHEAD", tile.ahead}, {"OWN_COLUMN", own_column}});
+      launch.pointers = {input_slot,           weight_slot, output_slot,   input_gradient_slot,
+                         weight_gradient_slot, bias_slot,   workspace_slot};
+    } else {
+      // With channels outermost the kernels already differ by grain, and the test is once a grain, so it is always
+      // made.
+      const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases.value) != 0;
+      select("ops/depthwise/direct/gradient.cu", "direct_gradient", {{"AHEAD", tile.ahead}, {"RAGGED", ragged}});
+      launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
+    }
     PartialSums sums = partial_sums_of(problem, task.geometry);
     sums.parts = tiling.parts;
-    // With channels outermost the kernels already differ by grain, and the test is once a grain, so it is always made.
-    const Cut& columns = tiling.division.columns;
-    const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases.value) != 0;
-    select("ops/depthwise/direct/gradient.cu", "direct_gradient", {{"AHEAD", tile.ahead}, {"RAGGED", ragged}});
     launch.parameters = bytes_of(GradientParameters{.sums = sums,
                                                     .division = tiling.division,
                                                     .row_sections = Divisor::of(tiling.row_sections),
                                                     .depth_sections = Divisor::of(tiling.depth_sections)});
-    launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
-    add_up_parts(sums, problem.input.dtype, schedule);
+    add_up_parts(sums, problem.input.dtype, schedule, task.writes_images ? weight_gradient_slot : weight_slot);
     return schedule;
   }
 
-  const Staging staging = tile.staging();
-  std::vector<Constant>& constants = launch.kernel.constants;
-  constants.insert(constants.end(), {{"SUMMANDS", static_cast<int>(task.geometry.summands)},
-                                     {"FILTER_ROW", staging.row},
-                                     {"FILTER_COLUMN", staging.column},
-                                     {"FILTER_LAYER", staging.layer},
-                                     {"BIAS_PITCH", pitch_of(task.geometry.full_bias)},
+  constants.insert(constants.end(), {{"BIAS_PITCH", pitch_of(task.geometry.full_bias)},
                                      {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
   if (tile.method == Method::patch) {
     select("ops/depthwise/direct/patch.cu", "direct_patch", {{"ROWS", tile.rows}});
@@ -202,6 +227,8 @@ Verdict plan_direct(const Depthwise& problem, const Request& request) {
   using namespace direct;
   const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
   if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
+
+  if (problem.pass == Pass::backward && !can_join(problem)) return Refusal{Reason::form, "takes the gradients singly"};
 
   const Task task = task_of(problem, geometry, request);
   const std::vector<Tile> tiles = tiles_for(task);

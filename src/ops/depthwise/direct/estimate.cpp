@@ -37,7 +37,7 @@ Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& st
 struct Labour {
   double instructions = 0;
   double input_rows = 0;   // that it loads
-  double output_rows = 0;  // that it stores or, in a weight gradient, loads
+  double output_rows = 0;  // that it stores or, for a weight gradient, loads
   double steps = 0;
 };
 
@@ -56,11 +56,11 @@ Labour labour_of(const Task& task, const Tiling& tiling) {
   const double all_taps = static_cast<double>(task.geometry.axes[1].taps);
   const double inside =
       std::max(1 - all_taps / (4 * phase_inputs * pace.spread), phase_inputs / (phase_inputs + all_taps));
-  const bool skips = tile.method != Method::march;
+  const bool skips = patch || tile.method == Method::gradient;
   const double row_pairs = skips ? outputs * pace.taps / pace.spread * inside : inputs * pace.taps / pace.stride;
 
   Labour labour{.input_rows = layers * inputs,
-                .output_rows = outputs * (1 + task.addends),
+                .output_rows = outputs * (int{task.writes_images} + int{task.sums_weights} + task.addends),
                 .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
   const double row_values = tile.columns * tile.channels;
   const double products = layers * row_pairs * tile.column_pace.taps * row_values / tile.column_pace.spread;
@@ -68,8 +68,9 @@ Labour labour_of(const Task& task, const Tiling& tiling) {
       labour.input_rows * tile.window_accesses() + labour.output_rows * tile.columns / tile.output_grain;
   const double conversions =
       labour.input_rows * tile.window_columns() * tile.channels + labour.output_rows * row_values;
-  labour.instructions = 450 + (task.sums_weights ? 0.83 : 0.52) * products * task.sum_bytes / 4 + 2.4 * accesses +
-                        1.3 * conversions + 15 * labour.steps;
+  labour.instructions =
+      450 + ((task.writes_images ? 0.52 : 0) + (task.sums_weights ? 0.83 : 0)) * products * task.sum_bytes / 4 +
+      2.4 * accesses + 1.3 * conversions + 15 * labour.steps;
   if (skips) labour.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
   if (task.sums_weights) labour.instructions += labour.steps * pace.lag() * row_values;
   return labour;
@@ -107,7 +108,7 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const double input_sectors =
       labour.input_rows * column_sectors * (own_columns + 0.6 * (tile.window_columns() - own_columns));
   const double output_sectors =
-      task.sums_weights ? labour.output_rows * column_sectors * tile.columns : 1.8 * output_accesses * output.sectors;
+      task.writes_images ? 1.8 * output_accesses * output.sectors : labour.output_rows * column_sectors * tile.columns;
   const Demand warp{.shared_passes = 0.4 * (labour.input_rows * tile.window_accesses() * input.lines +
                                             output_accesses * output.lines),
                     .instructions = labour.instructions,
@@ -116,7 +117,7 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
 
   // Device memory is slower for short runs, and the more so if a tall band writes neighbouring ones far apart in time.
   const double run_bytes = std::max(std::min(input.run_bytes, output.run_bytes), 32.0);
-  const double scatter = task.writes_images() ? 0.024 * division.rows.length / std::sqrt(run_bytes) : 0;
+  const double scatter = task.writes_images ? 0.024 * division.rows.length / std::sqrt(run_bytes) : 0;
   Grid grid = grid_of(tiling);
   grid.bytes = task.bytes * (0.9 + 0.1 * reread_share(tiling) + 4.25 / run_bytes + scatter);
   grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);

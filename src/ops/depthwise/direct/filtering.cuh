@@ -1,7 +1,6 @@
-// What the two filtering kernels share: filters staged in shared memory, a row's products, and a row's way out.
+// What the kernels that filter share: filters staged in shared memory, and a row's products.
 #pragma once
 
-#include "device/epilogue.cuh"
 #include "ops/depthwise/direct/operands.cuh"
 
 namespace chanwise::depthwise::direct {
@@ -18,10 +17,10 @@ constexpr int staged_place(int row, int column, int channel) {
 
 /// Copies the block's filters to shared memory. Neighbouring threads read neighbouring taps, whereas each thread
 /// reading its own filter would touch a cache line per lane and tap.
-__device__ inline void stage_filters(const FilterParameters& p, const Element* weight, const Seat& seat) {
+__device__ inline void stage_filters(const Geometry& geometry, const Division& division, const Element* weight,
+                                     const Seat& seat) {
   constexpr int taps = CHANNELS * layers * ROW_TAPS * COLUMN_TAPS;
-  const Geometry& geometry = p.geometry;
-  const int lanes = lesser(p.division.lanes.value, p.division.groups - seat.first_group);
+  const int lanes = lesser(division.lanes.value, division.groups - seat.first_group);
   const int teams = greater(thread_count() / taps, 1);
   const i64 lane_stride = CHANNELS * SUMMANDS * geometry.weight.channel;
 #pragma unroll 1
@@ -73,73 +72,31 @@ struct Taps {
   }
 };
 
+constexpr int open_rows = row_pace.open_outputs();
+
+/// Adds a row of a step to the open rows. An instruction reads one register from each of two banks and can keep a third
+/// from its predecessor. So an input stays while its products pass, and a filter's rows alternate between the banks,
+/// which leaves the other bank to their sums.
+__device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], const Window& window, int row,
+                                           const Sum* taps) {
+#pragma unroll
+  for (int input = 0; input < window_columns * CHANNELS; ++input) {
+#pragma unroll
+    for (int output = 0; output < open_rows * COLUMNS; ++output) {
+      const int slot = output / COLUMNS;
+      const int column = output % COLUMNS;
+      const int channel = input % CHANNELS;
+      const int row_tap = row_pace.tap_between(slot - lag * ROW_SPREAD, row);
+      const int column_tap = column_pace.tap_between(column, input / CHANNELS);
+      if (row_tap < 0 || column_tap < 0) continue;
+      sums[slot].at[column * CHANNELS + channel] += window.at[input] * taps[staged_place(row_tap, column_tap, channel)];
+    }
+  }
+}
+
 __device__ inline Source::Layer layer_of(const FilterParameters& p, const Source& source, const Element* input,
                                          const Seat& seat, int layer) {
   return source.layer(input, seat.channel() / MULTIPLIER * SUMMANDS + layer / DEPTH_TAPS, layer % DEPTH_TAPS);
 }
-
-/// The operands of the epilogue that have the output's shape, for one row.
-struct Addends {
-  FetchedRow bias;
-  FetchedRow residual;
-};
-
-/// Turns finished sums into outputs.
-class Sink {
- public:
-  __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Element* output, const Element* bias,
-                  const Element* residual)
-      : scales_(p.geometry.scales),
-        output_(output, p.geometry.output, piece, channel),
-        full_bias_(bias, p.geometry.full_bias, piece, channel),
-        residual_(residual, p.geometry.residual, piece, channel) {
-#pragma unroll
-    for (int i = 0; i < CHANNELS; ++i) {
-      bias_[i] = p.has_bias && !FULL_BIAS ? widen(load_global(bias + (channel + i) * p.geometry.bias_stride)) : 0;
-    }
-  }
-
-  [[nodiscard]] __device__ bool has(int row) const { return output_.has(row); }
-
-  /// What a row's sums start from. A bias alone costs nothing here.
-  [[nodiscard]] __device__ Values<COLUMNS> fresh() const {
-    Values<COLUMNS> sums;
-#pragma unroll
-    for (int i = 0; i < COLUMNS * CHANNELS; ++i) sums.at[i] = FUSED ? 0 : bias_[i % CHANNELS];
-    return sums;
-  }
-
-  __device__ __forceinline__ void fetch(Addends& addends, int row) const {
-    if constexpr (FULL_BIAS) full_bias_.fetch(addends.bias, row);
-    if constexpr (RESIDUAL) residual_.fetch(addends.residual, row);
-  }
-
-  __device__ __forceinline__ void store(int row, Values<COLUMNS> sums, const Addends& addends) const {
-    if constexpr (FUSED) {
-      Values<COLUMNS> bias;
-      Values<COLUMNS> residual{};
-      if constexpr (FULL_BIAS) addends.bias.widen_into(bias.at);
-      if constexpr (RESIDUAL) addends.residual.widen_into(residual.at);
-#pragma unroll
-      for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
-        sums.at[i] = finish(scales_, sums.at[i], FULL_BIAS ? bias.at[i] : bias_[i % CHANNELS], residual.at[i]);
-      }
-    }
-    output_.store(row, sums);
-  }
-
-  __device__ __forceinline__ void store(int row, const Values<COLUMNS>& sums) const {
-    Addends addends;
-    fetch(addends, row);
-    store(row, sums, addends);
-  }
-
- private:
-  const Scales& scales_;
-  OutputRows<Element, OUTPUT_PITCH> output_;
-  OutputRows<const Element, BIAS_PITCH> full_bias_;
-  OutputRows<const Element, RESIDUAL_PITCH> residual_;
-  Sum bias_[CHANNELS];
-};
 
 }  // namespace chanwise::depthwise::direct

@@ -4,21 +4,9 @@
 //         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
 // Limits: one row of taps and the columns under it must fit in registers.
-#include "ops/depthwise/direct/operands.cuh"
-#include "ops/depthwise/partial_sums.cuh"
+#include "ops/depthwise/direct/totals.cuh"
 
 namespace chanwise::depthwise::direct {
-
-constexpr int lag = row_pace.lag();
-constexpr int section_taps = DEPTH_TAPS * ROW_TAPS * COLUMN_TAPS;
-
-/// By channel, the section's taps and then the bias.
-using Totals = Sum[CHANNELS][section_taps + 1];
-
-struct Section {
-  int first_row;
-  int first_depth;
-};
 
 /// Adds the products of a row of x and a row of dy to a row of taps. Columns past the image's edge are left out rather
 /// than taken as zeros, which would carry a NaN in x to taps that never meet it.
@@ -73,44 +61,7 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
   }
 }
 
-/// Adds up the totals of the block's workers in their order, through shared memory.
-__device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p, const Seat& seat,
-                                             const Section& section, int part, const Gradients& to) {
-  constexpr int count = CHANNELS * (section_taps + 1);
-  constexpr int thread_bytes = (count | 1) * sizeof(Sum);  // odd, to spread the threads over the banks
-#pragma unroll
-  for (int i = 0; i < count; ++i) {
-    store_shared(thread_index() * thread_bytes + i * sizeof(Sum),
-                 totals[i / (section_taps + 1)][i % (section_taps + 1)]);
-  }
-  sync_block();
-
-  const PartialSums& sums = p.sums;
-  const int lanes = p.division.lanes.value;
-  const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
-#pragma unroll 1
-  for (int job = thread_index(); job < lesser(lanes, p.division.groups - seat.first_group) * count;
-       job += thread_count()) {
-    Sum total = 0;
-    const int first = job / count * thread_bytes + job % count * sizeof(Sum);
-#pragma unroll 4
-    for (int worker = 0; worker < p.division.workers; ++worker) {
-      total += load_shared<Sum>(first + worker * lanes * thread_bytes);
-    }
-    const int filter = seat.first_group * CHANNELS + job / (section_taps + 1);
-    const int tap = job % (section_taps + 1);
-    const int row = section.first_row + tap / COLUMN_TAPS % ROW_TAPS;
-    const int depth = section.first_depth + tap / COLUMN_TAPS / ROW_TAPS;
-    const bool is_bias = tap == section_taps;
-    const int result =
-        is_bias ? static_cast<int>(sums.taps) : (depth * filter_rows + row) * COLUMN_TAPS + tap % COLUMN_TAPS;
-    const bool wanted =
-        is_bias ? result < sums.results && section.first_row + section.first_depth == 0 : row < filter_rows;
-    if (wanted) store_part(sums, to, part, filter, result, total);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(most_threads, 1)
+extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     direct_gradient(const __grid_constant__ GradientParameters p, const Element* input, const Element* gradient,
                     Element* weight, Element* bias, Sum* partial) {
   const Division& division = p.division;
@@ -120,14 +71,10 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   const Seat seat(division, part);
   Totals totals = {};
   if (seat.is_taken(division)) {
-#pragma unroll 1
-    for (int number = part * division.workers + seat.worker; number < division.pieces;
-         number += p.sums.parts * division.workers) {
-      Piece piece(division, number);
-      if (!piece.has_outputs(p.sums.geometry)) continue;
+    for_each_piece(p, seat, part, [&](Piece piece) {
       piece.rows.first_input += section.first_row * piece.rows.step;
       add_piece(totals, p, input, gradient, piece, seat.channel(), section.first_depth);
-    }
+    });
   }
   store_totals(totals, p, seat, section, part, {weight, bias, partial});
 }

@@ -5,31 +5,9 @@
 //         open; each step completes the oldest of those.
 // Limits: the filter and the open rows must fit in registers.
 #include "ops/depthwise/direct/filtering.cuh"
+#include "ops/depthwise/direct/sink.cuh"
 
 namespace chanwise::depthwise::direct {
-
-constexpr int lag = row_pace.lag();
-constexpr int open_rows = row_pace.open_outputs();
-
-/// Adds a row of a step to the open rows. An instruction reads one register from each of two banks and can keep a third
-/// from its predecessor. So an input stays while its products pass, and a filter's rows alternate between the banks,
-/// which leaves the other bank to their sums.
-__device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], const Window& window, int row,
-                                           const Sum* taps) {
-#pragma unroll
-  for (int input = 0; input < window_columns * CHANNELS; ++input) {
-#pragma unroll
-    for (int output = 0; output < open_rows * COLUMNS; ++output) {
-      const int slot = output / COLUMNS;
-      const int column = output % COLUMNS;
-      const int channel = input % CHANNELS;
-      const int row_tap = row_pace.tap_between(slot - lag * ROW_SPREAD, row);
-      const int column_tap = column_pace.tap_between(column, input / CHANNELS);
-      if (row_tap < 0 || column_tap < 0) continue;
-      sums[slot].at[column * CHANNELS + channel] += window.at[input] * taps[staged_place(row_tap, column_tap, channel)];
-    }
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
@@ -44,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   // Steps above the image add nothing, so only those that complete an output are taken.
   const int first_step = lesser(source.first_row / ROW_STRIDE, lag);
   Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(p, source, input, seat, layer); });
-  stage_filters(p, weight, seat);
+  stage_filters(p.geometry, p.division, weight, seat);
   if (!busy) return;
   const Taps<filter_sums> taps(seat, 0);
   const Sink sink(p, piece, seat.channel(), output, bias, residual);

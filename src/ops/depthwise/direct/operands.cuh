@@ -24,6 +24,8 @@ class Source {
   static_assert(zero_padded || INPUT_GRAIN == 1);
 
  public:
+  using Columns = Presence<window_columns, INPUT_GRAIN>;
+
   struct Layer {
     const Element* origin;  // of the piece, or with a padding mode of the plane
     bool exists;
@@ -56,6 +58,8 @@ class Source {
     return layer.exists && row >= first_row && row < end_row;
   }
 
+  [[nodiscard]] __device__ const Columns& columns() const { return columns_; }
+
   __device__ __forceinline__ void fetch(FetchedWindow& window, const Layer& layer, int row) const {
     const auto row_stride = static_cast<int>(geometry_.input.spatial[1]);
     const Element* start =
@@ -68,8 +72,6 @@ class Source {
   }
 
  private:
-  using Columns = Presence<window_columns, INPUT_GRAIN>;
-
   // What lies beyond the padding meets only outputs that do not exist, so any element will do for it.
   static __device__ int mapped(const Cut& cut, const Stretch& stretch, int index) {
     const int place = source_of(outside, stretch.first_input + index * stretch.step, cut.input);

@@ -3,6 +3,7 @@
 //         output rows reads the row of taps that joins the two from shared memory. Rows of padding are skipped.
 // Limits: one row of taps and the columns under it must fit in registers, and a lane's filter in shared memory.
 #include "ops/depthwise/direct/filtering.cuh"
+#include "ops/depthwise/direct/sink.cuh"
 
 namespace chanwise::depthwise::direct {
 
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
                  Element* output, const Element* bias, const Element* residual) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
-  stage_filters(p, weight, seat);
+  stage_filters(p.geometry, p.division, weight, seat);
   const Piece piece(p.division, block * p.division.workers + seat.worker);
   if (!seat.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
   const Source source(p.geometry, p.division, piece);

@@ -8,6 +8,7 @@ namespace chanwise::depthwise::direct {
 
 constexpr Pace row_pace{ROW_TAPS, ROW_STRIDE, ROW_SPREAD, ROW_DILATION, ROW_LEAD};
 constexpr Pace column_pace{COLUMN_TAPS, COLUMN_STRIDE, COLUMN_SPREAD, COLUMN_DILATION, COLUMN_LEAD};
+constexpr int lag = row_pace.lag();
 
 /// A thread's place in its block.
 struct Seat {

@@ -9,6 +9,9 @@
 
 namespace chanwise::depthwise::direct {
 
+/// Up to this many taps, memory bounds a kernel rather than arithmetic.
+inline constexpr int few_taps = 16;
+
 /// The most elements that one aligned access can move.
 struct Grains {
   int channels = 1;
@@ -18,7 +21,8 @@ struct Grains {
 
 struct Task {
   Geometry geometry;
-  bool sums_weights = false;    // whether it is a weight gradient
+  bool writes_images = false;   // an output or an input gradient
+  bool sums_weights = false;    // for a weight gradient; a backward pass does both
   bool channels_inner = false;  // whether neighbouring lanes should take neighbouring channels
   int channels = 0;             // of the output
   int element_bytes = 0;
@@ -28,11 +32,9 @@ struct Task {
   i64 results = 0;     // of a weight gradient
   double bytes = 0;
   Grains grains;
-
-  [[nodiscard]] bool writes_images() const { return !sums_weights; }
 };
 
-enum class Method : std::uint8_t { march, patch, gradient };
+enum class Method : std::uint8_t { march, patch, gradient, backward };
 
 /// The distances between the taps of a filter in shared memory. A tile's channels count as columns.
 struct Staging {

@@ -1,6 +1,5 @@
 // Which register tiles suit a problem.
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "ops/depthwise/direct/task.h"
@@ -12,8 +11,6 @@ namespace {
 constexpr int most_registers = 240;
 // The most with which a multiprocessor holds twelve warps rather than eight.
 constexpr int twelve_warp_registers = 168;
-// Up to this many taps, memory bounds a kernel rather than arithmetic.
-constexpr int few_taps = 16;
 // Multiply-adds in a kernel's loop, which bound the time that it takes to compile.
 constexpr int most_products = 1600;
 
@@ -63,6 +60,8 @@ int layers_of(const Task& task, const Tile& tile) {
   return tile.method == Method::patch ? 1 : tile.depth_taps * static_cast<int>(task.geometry.summands);
 }
 
+int passes_of(const Tile& tile) { return tile.method == Method::backward ? 2 : 1; }
+
 int taps_held(const Task& task, const Tile& tile) {
   const int rows = tile.method == Method::patch ? 1 : tile.row_pace.taps;
   return tile.channels * layers_of(task, tile) * rows * tile.column_pace.taps;
@@ -76,18 +75,20 @@ int registers_of(const Task& task, const Tile& tile) {
   const Pace& pace = tile.row_pace;
   const bool patch = tile.method == Method::patch;
   const int windows = tile.ahead * (patch ? 1 : pace.stride) * layers_of(task, tile);
-  const int output_rows = tile.ahead * (task.sums_weights ? 1 : task.addends * pace.spread);
+  const int output_rows = tile.ahead * (task.addends + int{task.sums_weights}) * pace.spread;
   const int in_flight = windows * words(tile.window_columns(), std::min(tile.input_grain, 2)) +
                         output_rows * words(tile.columns, tile.output_grain);
   const int rows = patch ? tile.rows : ceil_div(pace.span(), pace.stride);
-  const int sums = taps_held(task, tile) + tile.channels * (rows * tile.columns + tile.window_columns());
+  const int sums = passes_of(tile) * (taps_held(task, tile) + tile.channels * rows * tile.columns) +
+                   tile.channels * tile.window_columns();
   const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
   return static_cast<int>((task.sums_weights ? 1.1 : 1.0) * sums * task.sum_bytes / 4 + 1.25 * in_flight) +
          5 * windows + mapped_columns + 16;
 }
 
 int products_of(const Task& task, const Tile& tile) {
-  return taps_held(task, tile) * tile.columns / tile.column_pace.spread * std::max(tile.ahead, tile.rows);
+  return passes_of(tile) * taps_held(task, tile) * tile.columns / tile.column_pace.spread *
+         std::max(tile.ahead, tile.rows);
 }
 
 // Adds the tile if it fits, and tells whether it did.
@@ -99,13 +100,21 @@ bool offer(const Task& task, Tile tile, std::vector<Tile>& tiles) {
 }
 
 // With channels innermost, 7 columns divide the planes of most networks, but a warp fills its sectors from pixels
-// smaller than one only by taking single columns. Otherwise a thread takes at most two grains,
-// as a warp's accesses scatter with more, unless the filter has enough taps to hide that.
-std::array<int, 2> column_counts(const Task& task, i64 taps) {
-  if (task.channels_inner && task.channels * task.element_bytes < 32) return {4, 1};
-  if (task.channels_inner) return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
-  if (task.grains.output_columns >= (taps > few_taps ? 2 : 4)) return {8, 4};
-  return {4, 2};
+// smaller than one only by taking single columns.
+std::vector<int> columns_across_channels(const Task& task) {
+  if (task.channels * task.element_bytes < 32) return {4, 1};
+  if (task.sums_weights && task.writes_images) return {4, 2};
+  return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
+}
+
+// Otherwise a warp's accesses scatter if a thread takes more than one grain, unless the filter has enough taps to hide
+// that. Each grain has kernels of its own, so there is mostly one choice: 4 columns follow 8 only for want of
+// registers.
+std::vector<int> columns_along_rows(const Task& task, i64 taps) {
+  const int grain = task.grains.output_columns;
+  if (task.geometry.axes[2].stride == 1 && grain >= (taps > few_taps ? 4 : 8)) return {8, 4};
+  if (grain == 1 && taps <= few_taps) return {4, 2};
+  return {4};
 }
 
 // Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
@@ -119,7 +128,7 @@ Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
 
 // Tells whether the filter leaves a march enough registers to run well.
 bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
-  const Method method = task.sums_weights ? Method::gradient : Method::march;
+  const Method method = !task.sums_weights ? Method::march : task.writes_images ? Method::backward : Method::gradient;
   const auto& [depth, height, width] = task.geometry.axes;
   const i64 taps = depth.taps * height.taps * width.taps;
   const bool is_signal = task.channels_inner && width.output == 1;
@@ -127,11 +136,11 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
   const int most_channels = std::min(task.grains.channels, taps <= few_taps ? 4 : taps <= 36 ? 2 : 1);
   bool roomy = false;
   for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
-    for (const int columns : column_counts(task, taps)) {
+    for (const int columns : task.channels_inner ? columns_across_channels(task) : columns_along_rows(task, taps)) {
       const Tile tile = tile_of(task, method, channels, is_signal ? 1 : columns);
       const bool offered = offer(task, with_loads_ahead(task, tile, taps), tiles);
       roomy = roomy || (offered && registers_of(task, tile) <= twelve_warp_registers);
-      if (is_signal) break;
+      if (is_signal || (roomy && columns == 8 && !task.channels_inner)) break;
     }
   }
   return roomy;
@@ -160,7 +169,7 @@ void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {
 
 std::vector<Tile> tiles_for(const Task& task) {
   std::vector<Tile> tiles;
-  if (offer_marches(task, tiles)) return tiles;
+  if (offer_marches(task, tiles) || (task.sums_weights && task.writes_images)) return tiles;
   // What is left is barely worth trying, so the kernels for large filters compete with it.
   for (const int columns : {8, 4}) (task.sums_weights ? offer_sections : offer_patches)(task, columns, tiles);
   return tiles;

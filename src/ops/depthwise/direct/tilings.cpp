@@ -46,7 +46,7 @@ std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int
     counts = {8, 16, 32, 64};
     for (const int most : {24, 48, 128}) counts.push_back(ceil_div(groups, ceil_div(groups, most)));
     // A sector that two blocks write at different times goes to device memory twice.
-    const int sector_lanes = task.writes_images() ? ceil_div(32, tile.channels * task.element_bytes) : 1;
+    const int sector_lanes = task.writes_images ? ceil_div(32, tile.channels * task.element_bytes) : 1;
     for (int& count : counts) count = std::min(round_up(count, sector_lanes), groups);
   } else {
     // Several channels only where one has too few pieces for a block.
@@ -58,12 +58,11 @@ std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int
 
 int shared_bytes_of(const Task& task, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
-  if (task.sums_weights) {
-    const int taps = tile.depth_taps * tile.row_pace.taps * tile.column_pace.taps;
-    return tiling.threads * (tile.channels * (taps + 1) | 1) * task.sum_bytes;
-  }
+  const int taps = tile.depth_taps * tile.row_pace.taps * tile.column_pace.taps;
+  const int totals = tiling.threads * (tile.channels * (taps + 1) | 1) * task.sum_bytes;
   const int sums = static_cast<int>(task.geometry.summands) * tile.depth_taps * tile.staging().layer;
-  return tiling.division.lanes.value * filter_pitch(sums * task.sum_bytes);
+  const int filters = tiling.division.lanes.value * filter_pitch(sums * task.sum_bytes);
+  return std::max(task.sums_weights ? totals : 0, task.writes_images ? filters : 0);
 }
 
 // The blocks of a weight gradient take several pieces each, to keep the partial sums few.

@@ -1,0 +1,102 @@
+// The gradients of the input, the weight and the bias from one reading of x and dy.
+// Tiles:  the blocks of gradient.cu and the march of march.cu, in the input gradient's terms: the windows hold dy, and
+// x
+//         has the output's shape. Wherever a value of dy times a tap goes to an open row of dx, that value times the
+//         same place of x goes to the tap's gradient.
+// Limits: a plane or a signal, multiplier 1, dilation 1, less padding than taps and no more outputs than strides fit in
+//         the input. The filter, its gradient and the open rows of x and dx must fit in registers.
+#include "ops/depthwise/direct/filtering.cuh"
+#include "ops/depthwise/direct/totals.cuh"
+
+namespace chanwise::depthwise::direct {
+
+/// Adds the products of a row of dy and a row of x to a row of taps. Columns of dy past its edge are left out rather
+/// than taken as zeros, which would carry a NaN in x to taps that never meet it.
+__device__ __forceinline__ void add_products(Totals& totals, int row_tap, const Window& gradients,
+                                             const Source::Columns& present, const Values<COLUMNS>& inputs) {
+  unrolled<window_columns>([&](auto column) {
+    if (!present.has(column)) return;
+#pragma unroll
+    for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
+      const int channel = i % CHANNELS;
+      const int tap = column_pace.tap_between(i / CHANNELS, column);
+      if (tap >= 0)
+        totals[channel][row_tap * COLUMN_TAPS + tap] += gradients.at[column * CHANNELS + channel] * inputs.at[i];
+    }
+  });
+}
+
+/// Windows overlap, so an element of dy counts for the bias in the piece that holds its index times the stride.
+__device__ __forceinline__ void add_to_bias(Totals& totals, const Window& gradients) {
+#pragma unroll
+  for (int i = 0; i < COLUMNS / COLUMN_SPREAD * CHANNELS; ++i) {
+    totals[i % CHANNELS][section_taps] += gradients.at[OWN_COLUMN * CHANNELS + i];
+  }
+}
+
+__device__ __forceinline__ void take_piece(Totals& totals, const GradientParameters& p, const Piece& piece, int channel,
+                                           const Sum* taps, const Element* input, const Element* gradient,
+                                           Element* grad_input) {
+  const Geometry& geometry = p.sums.geometry;
+  const Source source(geometry, p.division, piece);
+  const OutputRows<const Element, OUTPUT_PITCH> input_rows(input, geometry.output, piece, channel);
+  const OutputRows<Element, OUTPUT_PITCH> result_rows(grad_input, geometry.output, piece, channel);
+  Feed<AHEAD, 1> feed(source, 0, [&](int /*layer*/) { return source.layer(gradient, channel, 0); });
+  FetchedRow fetched[AHEAD][ROW_SPREAD];
+  unrolled<AHEAD * ROW_SPREAD>([&](auto row) { input_rows.fetch(fetched[row / ROW_SPREAD][row % ROW_SPREAD], row); });
+
+  Values<COLUMNS> sums[open_rows] = {};
+  Values<COLUMNS> inputs[open_rows] = {};
+  const int first_own_step = piece.rows.first_output / ROW_SPREAD - piece.rows.first_input;
+  const int own_steps = ceil_div(piece.rows.outputs, ROW_SPREAD);
+  feed.begin();
+  int step = 0;
+#pragma unroll 1
+  while (step < own_steps + lag) {
+    unrolled<AHEAD>([&](auto turn) {
+      const int top_row = (step - lag) * ROW_SPREAD;
+      unrolled<lag * ROW_SPREAD>([&](auto slot) {
+        sums[slot] = sums[slot + ROW_SPREAD];
+        inputs[slot] = inputs[slot + ROW_SPREAD];
+      });
+      unrolled<ROW_SPREAD>([&](auto row) {
+        sums[lag * ROW_SPREAD + row] = {};
+        fetched[turn][row].widen_into(inputs[lag * ROW_SPREAD + row].at);
+        input_rows.fetch(fetched[turn][row], (step + AHEAD) * ROW_SPREAD + row);
+      });
+      feed.take_step(turn, step, [&](const Window& window, int /*row*/, int /*layer*/, bool exists) {
+        add_window(sums, window, 0, taps);
+        if (static_cast<u32>(step - first_own_step) < own_steps) add_to_bias(totals, window);
+        unrolled<open_rows>([&](auto slot) {
+          constexpr int tap = row_pace.tap_between(decltype(slot)::value - lag * ROW_SPREAD, 0);
+          if constexpr (tap >= 0) {
+            add_products(totals, tap, window, source.columns().in_row(exists && input_rows.has(top_row + slot)),
+                         inputs[slot]);
+          }
+        });
+      });
+      unrolled<ROW_SPREAD>([&](auto slot) { result_rows.store(top_row + slot, sums[slot]); });
+      ++step;
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
+    direct_backward(const __grid_constant__ GradientParameters p, const Element* input, const Element* weight,
+                    const Element* gradient, Element* grad_input, Element* grad_weight, Element* grad_bias,
+                    Sum* partial) {
+  int part = static_cast<int>(block_index());
+  const Seat seat(p.division, part);
+  stage_filters(p.sums.geometry, p.division, weight, seat);
+  Totals totals = {};
+  if (seat.is_taken(p.division)) {
+    const Taps<filter_sums> taps(seat, 0);
+    for_each_piece(p, seat, part, [&](const Piece& piece) {
+      take_piece(totals, p, piece, seat.channel(), taps.at, input, gradient, grad_input);
+    });
+  }
+  sync_block();  // the totals take the filters' place
+  store_totals(totals, p, seat, {}, part, {grad_weight, grad_bias, partial});
+}
+
+}  // namespace chanwise::depthwise::direct
