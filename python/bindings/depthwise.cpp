@@ -10,7 +10,8 @@ void bind_depthwise(nb::module_& module) {
   nb::enum_<Pass>(module, "Pass")
       .value("forward", Pass::forward)
       .value("grad_input", Pass::grad_input)
-      .value("grad_weight", Pass::grad_weight);
+      .value("grad_weight", Pass::grad_weight)
+      .value("backward", Pass::backward);
 
   nb::enum_<Mode>(module, "Mode").value("correlation", Mode::correlation).value("convolution", Mode::convolution);
 

@@ -41,6 +41,7 @@ class Pass(enum.Enum):
     forward = 0
     grad_input = 1
     grad_weight = 2
+    backward = 3
 
 class Mode(enum.Enum):
     correlation = 0

@@ -151,24 +151,11 @@ std::vector<Problem> used_problems(Device device) {
   return problems;
 }
 
-bool has_fast_kernel(const Problem& problem, Device device, const Options& options) {
-  return cache_of<bool>().get({problem, device, options}, [&] {
-    return choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule.fast;
+Forecast forecast(const Problem& problem, Device device, const Options& options) {
+  return cache_of<Forecast>().get({problem, device, options}, [&] {
+    const Schedule schedule = choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule;
+    return Forecast{.fast = schedule.fast, .estimate_us = schedule.estimate_us};
   });
-}
-
-bool joining_pays(const Depthwise& backward, Device device, const Options& options) {
-  struct Answer {
-    bool pays;
-  };
-  const auto estimate = [&](Pass pass) {
-    return choose(depthwise::in_pass(backward, pass), gpu_of(device), options).schedule.estimate_us;
-  };
-  constexpr double margin = 0.97;  // two passes in turn are on offer too, at exactly the sum
-  const auto answer = [&] {
-    return Answer{estimate(Pass::backward) < margin * (estimate(Pass::grad_input) + estimate(Pass::grad_weight))};
-  };
-  return device.kind == Device::Kind::cuda && cache_of<Answer>().get({backward, device, options}, answer).pays;
 }
 
 }  // namespace chanwise

@@ -5,12 +5,14 @@
 
 namespace chanwise {
 
-/// Whether the algorithm that would be chosen is expected to beat a vendor library. Cached; compiles nothing.
-bool has_fast_kernel(const Problem& problem, Device device, const Options& options = {});
+/// What is expected of the schedule that would be chosen.
+struct Forecast {
+  bool fast = false;  // whether it beats a vendor library
+  double estimate_us = 0;
+};
 
-/// Whether one `Pass::backward` is expected to take less time than the best kernels for its two gradients. Cached;
-/// compiles nothing.
-bool joining_pays(const Depthwise& backward, Device device, const Options& options = {});
+/// Cached; compiles nothing.
+Forecast forecast(const Problem& problem, Device device, const Options& options = {});
 
 /// Counts a call that was handed back to PyTorch, under the name "torch".
 void count_hand_back();

@@ -29,6 +29,7 @@ TEST(ProblemLine, ParsesBackToItself) {
            "depthwise pass=grad_input input=2x4x99 filter=4 stride=3 dilation=2 padding=6:0 dtype=float64",
            "depthwise pass=grad_weight input=1x2x5x6x7 filter=1x2x3 multiplier=3 mode=convolution bias=yes "
            "dtype=float16",
+           "depthwise pass=backward input=2x3x8 filter=3 bias=yes dtype=float32 weight.strides=1,0,3",
            "depthwise input=2x3x8 filter=3 dtype=float32 input.strides=0,-9,1 input.alignment=4",
        }) {
     EXPECT_EQ(to_string(parse_problem(line)), line);
@@ -61,6 +62,15 @@ TEST(Choice, FollowsTheKindOfProblem) {
   EXPECT_EQ(chosen("input=32x64x56x56 filter=3x3 padding=1 dtype=float16 layout=last"), "direct");
   EXPECT_EQ(chosen("input=1x512x9000 filter=200 dtype=bfloat16"), "banded");
   EXPECT_EQ(chosen("input=1x4x90000 filter=3 dilation=20000 stride=100"), "general");
+}
+
+TEST(Choice, OnlyAJointBackwardPassCountsAsFast) {
+  const auto backward = [](const std::string& window) {
+    return choose(parse_depthwise("input=32x64x56x56 dtype=float16 layout=last pass=backward " + window), &h100, {})
+        .schedule;
+  };
+  EXPECT_TRUE(backward("filter=3x3 padding=1").fast);
+  EXPECT_FALSE(backward("filter=13x13 padding=6").fast);
 }
 
 TEST(Choice, KeepsToTheCallersOptions) {

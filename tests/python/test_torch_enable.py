@@ -17,6 +17,7 @@ from support import (
     dense,
     every_third,
     middle_channels,
+    needs_cuda,
     needs_tensor_cores,
     run_python,
     table,
@@ -212,6 +213,19 @@ def test_a_large_filter_layer_runs_on_tensor_cores(dtype, layout, cudnn):
         assert strides_of(results) == strides_of(step())
     assert calls == {"banded": 3}
     assert_rounded_once(results, partial(F.conv2d, padding=6, groups=32), [x, *layer.parameters()], dy)
+
+
+@needs_cuda
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_small_filter_gets_all_its_gradients_from_one_call(layout):
+    layer = nn.Conv2d(64, 64, 3, padding=1, groups=64).to("cuda", memory_format=layout)
+    x, dy = (torch.randn(16, 64, 56, 56).to("cuda", memory_format=layout) for _ in range(2))
+    y = layer(x.requires_grad_())
+    with cw.enabled(), counting() as calls:
+        gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy)
+    assert calls == {"direct": 1}
+    assert strides_of(gradients) == strides_of([x, *layer.parameters()])
+    assert_rounded_once([y, *gradients], partial(F.conv2d, padding=1, groups=64), [x, *layer.parameters()], dy)
 
 
 @needs_tensor_cores

@@ -79,6 +79,7 @@ View filters_of(const Call& call, View weight) {
 struct Taken {
   Depthwise problem;
   View result;  // the output or the gradient, as PyTorch would shape it and lay it out
+  double estimate_us = 0;
 };
 
 // One pass, if we should run it. `other` is the bias of the forward pass, which may be null, or the output's gradient.
@@ -90,7 +91,7 @@ std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle othe
                           .weight = filters_of(call, weight),
                           .window = {Dims(call.stride), Dims(call.dilation), Dims(call.padding), Dims(call.padding)},
                           .transposed = call.transposed}};
-  auto& [problem, result] = taken;
+  auto& [problem, result, estimate_us] = taken;
   if (weight.dtype != problem.input.dtype) return std::nullopt;
   const Layout layout = predicted_layout(problem.input, weight, call.device);
   const auto dense = [&](const Dims& sizes) { return View::dense(weight.dtype, sizes, layout); };
@@ -112,7 +113,9 @@ std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle othe
     problem.weight = filters_of(call, result);
     if (grad_bias) problem.bias = dense({problem.weight.sizes[0]});
   }
-  if (has_fast_kernel(problem, call.device, current_options()) || take_slow_problems) return taken;
+  const Forecast expected = forecast(problem, call.device, current_options());
+  estimate_us = expected.estimate_us;
+  if (expected.fast || take_slow_problems) return taken;
   return std::nullopt;
 } catch (const InvalidArgument&) {
   return std::nullopt;  // PyTorch may know what to do with it, and if not, the user gets the error that they know
@@ -127,19 +130,21 @@ struct Gradients {
 // Whether each of the three gradients is still to be computed.
 using Mask = std::array<std::int32_t, 3>;
 
+bool lie_alike(const View& a, const View& b) {
+  for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
+    if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 // The two passes as one, if each gradient will lie like its operand and that is faster.
-std::optional<Depthwise> joined(const Depthwise& grad_input, Depthwise grad_weight, Device device) {
-  const auto lie_alike = [](const View& a, const View& b) {
-    for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
-      if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-    }
-    return true;
-  };
-  if (!lie_alike(grad_input.input, grad_weight.input) || !lie_alike(grad_input.weight, grad_weight.weight))
-    return std::nullopt;
-  grad_weight.pass = Pass::backward;
-  grad_weight.weight = grad_input.weight;  // the one that we did not allocate is no better aligned
-  if (joining_pays(grad_weight, device, current_options())) return grad_weight;
+std::optional<Depthwise> joined(const Taken& input, const Taken& weight, Device device) {
+  Depthwise both = weight.problem;
+  if (!lie_alike(both.input, input.problem.input) || !lie_alike(both.weight, input.problem.weight)) return std::nullopt;
+  both.pass = Pass::backward;
+  both.weight = input.problem.weight;  // whose alignment holds for the new gradient too
+  const Forecast expected = forecast(both, device, current_options());
+  if (expected.fast && expected.estimate_us < input.estimate_us + weight.estimate_us) return both;
   return std::nullopt;
 }
 
@@ -164,7 +169,7 @@ Gradients take_gradients(const Call& call, TensorHandle grad_output, Mask& mask)
   void* const x = data_of(call.input);
   void* const w = data_of(call.weight);
   void* const dy = data_of(grad_output);
-  if (const auto both = input && weight ? joined(input->problem, weight->problem, call.device) : std::nullopt) {
+  if (const auto both = input && weight ? joined(*input, *weight, call.device) : std::nullopt) {
     run(*both, call.device,
         {x, w, dy, address(gradients.bias), nullptr, address(gradients.input), address(gradients.weight)});
     return gradients;

@@ -15,6 +15,8 @@ def case_of(line: str, name: str = "") -> Case:
     """A line that names no pass stands for all three. Raises ValueError if it is not a valid problem."""
     if not isinstance(given := _core.parse_problem(line), _core.Depthwise):
         raise ValueError("only depthwise lines can be benchmarked")
+    if given.which == _core.Pass.backward:
+        raise ValueError("the two gradients are benchmarked singly, as pass=grad_input and pass=grad_weight")
     if _core.least_work(given)[1] == 0:
         raise ValueError("the problem has no products to time")
     problems = [problem for problem in _core.parse_problems(line) if isinstance(problem, _core.Depthwise)]

@@ -39,7 +39,6 @@ void run_before(const Schedule& first, Schedule& schedule) {
   schedule.launches.insert(schedule.launches.begin(), first.launches.begin(), first.launches.end());
   schedule.workspace_bytes = std::max(schedule.workspace_bytes, first.workspace_bytes);
   schedule.estimate_us += first.estimate_us;
-  schedule.fast = schedule.fast && first.fast;
   if (!schedule.on_host) return;
   schedule.on_host = [before = first.on_host, after = std::move(schedule.on_host)](const Operands& operands) {
     before(operands);
@@ -105,8 +104,10 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
     if (Verdict joint = plan(problem, request); !std::holds_alternative<Refusal>(joint)) return joint;
   }
   const auto alone = [&](Pass pass) { return plan_restated(plan, forms, in_pass(problem, pass), request); };
-  return in_turn(rewired(alone(Pass::grad_input), {input_gradient_slot, weight_slot, output_slot}),
-                 rewired(alone(Pass::grad_weight), {input_slot, weight_gradient_slot, output_slot}));
+  Verdict both = in_turn(rewired(alone(Pass::grad_input), {input_gradient_slot, weight_slot, output_slot}),
+                         rewired(alone(Pass::grad_weight), {input_slot, weight_gradient_slot, output_slot}));
+  // A framework does better to choose for each pass by itself.
+  return amended(std::move(both), [](Schedule& schedule) { schedule.fast = false; });
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
       const int rows_present = position % COLUMN_DILATION == 0 && column < geometry.axes[2].taps ? rows_left : 0;
       const Element* tap =
           weight + geometry.first_tap + offset_of(geometry.weight, start) + column * geometry.weight.spatial[2];
-      const u32 unfolded = first_row * fold_columns + column + fold_origin(p.unfolded.axes[2], geometry.axes[1]);
+      [[maybe_unused]] const u32 unfolded =
+          first_row * fold_columns + column + fold_origin(p.unfolded.axes[2], geometry.axes[1]);
 #pragma unroll
       for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
         const bool in_signal = !FOLDED || unfolded + row * fold_columns < static_cast<u32>(p.unfolded.axes[2].taps);
@@ -223,9 +224,9 @@ class Job {
     float results[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      // A NaN must stay in sight of `repair`, and only a derivative can hide one.
+      // The NaNs that the band makes must stay in sight of `repair`, and only a derivative can hide one.
       results[i] =
-          DERIVATIVE && pair[i] != pair[i] ? pair[i] : finish(p_.geometry.scales, pair[i], biases[i], residuals[i]);
+          DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finish(p_.geometry.scales, pair[i], biases[i], residuals[i]);
     }
     Packet<2> fields[parts];
     Split<Element>::to_fields(results[0], results[1], fields);

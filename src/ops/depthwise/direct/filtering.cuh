@@ -94,8 +94,7 @@ __device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], c
   }
 }
 
-__device__ inline Source::Layer layer_of(const FilterParameters& p, const Source& source, const Element* input,
-                                         const Seat& seat, int layer) {
+__device__ inline Source::Layer layer_of(const Source& source, const Element* input, const Seat& seat, int layer) {
   return source.layer(input, seat.channel() / MULTIPLIER * SUMMANDS + layer / DEPTH_TAPS, layer % DEPTH_TAPS);
 }
 

@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
 
   // Steps above the image add nothing, so only those that complete an output are taken.
   const int first_step = lesser(source.first_row / ROW_STRIDE, lag);
-  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(p, source, input, seat, layer); });
+  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(source, input, seat, layer); });
   stage_filters(p.geometry, p.division, weight, seat);
   if (!busy) return;
   const Taps<filter_sums> taps(seat, 0);

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   unrolled<ROWS>([&](auto row) { sums[row] = sink.fresh(); });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
-    const Source::Layer origin = layer_of(p, source, input, seat, layer);
+    const Source::Layer origin = layer_of(source, input, seat, layer);
     if (!origin.exists) continue;
     FetchedWindow fetched;
     Window window;
