@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <random>
 #include <string>
@@ -24,7 +25,7 @@ struct Case {
 };
 
 // clang-format off
-const std::vector<Case> cases{
+constexpr auto cases = std::to_array<Case>({
     {"general", "line", "input=3x4x37 filter=4 padding=3:0 bias=yes"},
     {"general", "plane", "input=2x5x13x17 filter=3x5 padding=1x2 dtype=float64 bias=yes"},
     {"general", "volume", "input=2x3x6x9x11 filter=3x5x2 padding=1x2x0 dilation=1x1x2 stride=2x1x1 layout=last dtype=float16"},
@@ -121,10 +122,10 @@ const std::vector<Case> cases{
     {"banded", "misaligned", "input=2x3x16x16 filter=7x7 padding=3 input.alignment=2 output.alignment=4 weight.alignment=2 dtype=float16"},
     {"banded", "sliced", "input=2x3x9x12 filter=5x5 padding=2 input.strides=2000,600,-60,2 weight.strides=1,0,-3,15 output.strides=900,250,24,1 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"banded", "zero_strides", "input=4x3x10x16 filter=5x5 padding=2 input.strides=0,16,0,1 dtype=float16", true},
-};
+});
 
 // For the joint backward pass. Those named "joint" must get the one kernel, and the others two passes.
-const std::vector<Case> backward_cases{
+constexpr auto backward_cases = std::to_array<Case>({
     {"direct", "joint_last", "input=3x24x13x10 filter=3x3 padding=1 layout=last dtype=bfloat16 bias=yes"},
     {"direct", "joint_first", "input=5x2x37x40 filter=3x3 padding=1 dtype=float16 bias=yes"},
     {"direct", "joint_stride_2", "input=2x6x21x18 filter=3x3 padding=1 stride=2 layout=last bias=yes"},
@@ -133,7 +134,7 @@ const std::vector<Case> backward_cases{
     {"direct", "joint_signal", "input=2x8x75 filter=7 padding=6:0 layout=last dtype=float16 bias=yes"},
     {"direct", "much_padding", "input=2x2x9x12 filter=3x3 padding=2 bias=yes"},
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
-};
+});
 // clang-format on
 
 using Parameters = std::tuple<Executor, Case, const char*>;
@@ -156,7 +157,8 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   ASSERT_NE(schedules, nullptr) << std::get<Refusal>(offer.verdict).message;
 
-  EXPECT_EQ(schedules->front().launches.front().kernel.entry == "direct_backward",
+  const auto is_joint = [](const Launch& launch) { return launch.kernel.entry == "direct_backward"; };
+  EXPECT_EQ(std::ranges::any_of(schedules->front().launches, is_joint),
             std::string_view(row.name).starts_with("joint"));
 
   const Precision precision =

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "chanwise/plan.h"
+#include "emulator/card.h"
 #include "ops/algorithm.h"
 
 namespace chanwise::testing {
@@ -21,15 +22,6 @@ enum class Data : std::uint8_t {
 };
 
 enum class Executor : std::uint8_t { emulator, gpu };
-
-/// The card that the emulator stands for.
-inline const Gpu h100{.name = "H100",
-                      .architecture = 90,
-                      .multiprocessors = 132,
-                      .shared_bytes_per_block = 227 << 10,
-                      .shared_bytes_per_multiprocessor = 228 << 10,
-                      .cycles_per_us = 1980,
-                      .bytes_per_us = 3.35e6};
 
 Depthwise parse_depthwise(const std::string& line);
 

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "emulator/card.h"
 #include "plan/choice.h"
 #include "runtime/sources.h"
 
@@ -34,16 +35,9 @@ constexpr std::array problems{
 
 /// The translation units that the problems lead to, by the file that they include.
 std::map<std::string_view, std::set<std::string>> samples() {
-  const Gpu gpu{.name = "H100",
-                .architecture = 90,
-                .multiprocessors = 132,
-                .shared_bytes_per_block = 227 << 10,
-                .shared_bytes_per_multiprocessor = 228 << 10,
-                .cycles_per_us = 1980,
-                .bytes_per_us = 3.35e6};
   std::map<std::string_view, std::set<std::string>> units;
   for (const char* line : problems) {
-    for (const Offer& offer : offers_for(parse_problem(line), &gpu, {})) {
+    for (const Offer& offer : offers_for(parse_problem(line), &testing::h100, {})) {
       const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
       if (schedules == nullptr) continue;
       for (const Launch& launch : schedules->front().launches) {
