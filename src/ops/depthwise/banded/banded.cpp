@@ -5,7 +5,6 @@
 
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/banded/tiling.h"
-#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -86,12 +85,6 @@ Geometry folded(Geometry geometry) {
   return geometry;
 }
 
-double least_bytes(const Depthwise& problem) {
-  const i64 outputs =
-      element_count(problem.output.sizes) * (1 + int{has_full_bias(problem)} + int{problem.residual.has_value()});
-  return static_cast<double>(element_count(problem.input.sizes) + outputs) * size_of(problem.input.dtype);
-}
-
 Oriented oriented(const Depthwise& problem, const Request& request, Orientation orientation) {
   auto [unfolded, pointers] =
       problem.pass == Pass::grad_weight ? Filtering{geometry_of(problem)} : filtering_of(problem);
@@ -108,7 +101,7 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
                 .pointers = pointers,
                 .orientation = orientation,
                 .volumes = rank == 3,
-                .bytes = least_bytes(problem),
+                .bytes = work_of(problem).bytes,
                 .slices = pace_of(geometry.axes[0]),
                 .rows = pace_of(geometry.axes[1]),
                 .band = band_of(geometry.axes[2])};
