@@ -34,11 +34,13 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX /vector/target/target.cpp$)
 add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
 target_include_directories(chanwise PUBLIC include src)
 target_include_directories(chanwise SYSTEM PUBLIC ${CUDA_INCLUDE_DIR} ${NVRTC_INCLUDE_DIR})
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+include(cmake/cpu.cmake)
 
 if(CHANWISE_PYTHON)
   add_subdirectory(python/bindings)

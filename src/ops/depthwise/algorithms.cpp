@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/depthwise/forms.h"
+#include "ops/depthwise/vector/vector.h"
 
 namespace chanwise {
 
@@ -10,6 +11,11 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
   using namespace depthwise;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<Depthwise>>({
+#ifdef __x86_64__
+      {"vector_avx512", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::avx512>, all_forms>},
+      {"vector_avx2", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::avx2>, all_forms>},
+#endif
+      {"vector_baseline", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::baseline>, all_forms>},
       {"reference",
        cpu,
        {.batch_invariant = true, .precision = Precision::float64},

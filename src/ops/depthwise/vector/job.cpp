@@ -1,0 +1,84 @@
+#include "ops/depthwise/vector/job.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "ops/depthwise/epilogue.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+i64 knob(const char* n, i64 d) { const char* v = getenv(n); return v ? atoll(v) : d; }
+
+void choose_access(Job& job) {
+  const Kernels& kernels = *job.kernels;
+  for (Role* role : {&job.signal, &job.tiled, &job.biases, &job.residuals}) {
+    role->adjacent = job.units >= kernels.lanes && role->strides.channel == 1 && role->sharers == job.summands;
+  }
+  if (job.dtype != kernels.dtype) return;
+  // A copy pays for itself if it is read many times, or if the original's pixels would evict each other.
+  const bool reads_in_place = job.filter(0) * job.filter(1) * job.filter(2) <= knob("TAPS", 25) &&
+                              job.signal.strides.spatial[2] * size_of(job.dtype) % knob("MOD", 2048) != 0;
+  job.signal.in_place = job.signal.adjacent && reads_in_place && job.axes[2].outside == Outside::zeros;
+  const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
+  job.tiled.in_place = job.tiled.adjacent && (job.weight_gradient ? reads_in_place : written_once);
+}
+
+}  // namespace
+
+std::array<Fold, 3> folds_of(Outside outside, i64 size, i64 begin, i64 end) {
+  const i64 beyond = outside == Outside::reflect ? -1 : outside == Outside::replicate ? 0 : 1;
+  const auto fold = [&](i64 first, i64 last, i64 direction) {
+    return Fold{first, last - first, source_of(outside, first, size), direction};
+  };
+  const i64 low = std::clamp<i64>(0, begin, end);
+  const i64 high = std::clamp(size, begin, end);
+  return {fold(begin, low, beyond), fold(low, high, 1), fold(high, end, beyond)};
+}
+
+Job job_of(const Depthwise& problem, const Kernels& kernels) {
+  // The weight is packed in the order of its memory, which is fastest, and mirrored by how the copy is read.
+  Depthwise unmirrored = problem;
+  unmirrored.mode = Mode::correlation;
+  const Geometry stated = geometry_of(unmirrored);
+  const bool input_gradient = problem.pass == Pass::grad_input;
+  const bool weight_gradient = problem.pass == Pass::grad_weight;
+  const Geometry geometry = input_gradient ? filtering_of(problem).geometry : stated;
+  const i64 summands = weight_gradient ? 1 : geometry.summands;
+
+  Job job{.kernels = &kernels,
+          .dtype = problem.input.dtype,
+          .weight_gradient = weight_gradient,
+          .mirrored = (problem.mode == Mode::convolution) != input_gradient,
+          .bias = problem.bias.has_value(),
+          .full_bias = has_full_bias(problem),
+          .residual = problem.residual.has_value(),
+          .fused = is_fused(problem),
+          .epilogue = problem.epilogue,
+          .images = geometry.images,
+          .units = problem.weight.sizes[0] / summands,
+          .summands = summands,
+          .signal = {input_gradient ? output_slot : input_slot, geometry.input, geometry.multiplier},
+          .tiled = {input_gradient ? input_slot : output_slot, geometry.output, geometry.summands},
+          .weight = {weight_slot, stated.weight},
+          .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride}, summands},
+          .residuals = {residual_slot, stated.residual, summands}};
+  for (int index = 0; index < 3; ++index) {
+    Axis& axis = job.axes[index] = geometry.axes[index];
+    if (weight_gradient) {
+      std::swap(axis.output, axis.taps);
+      std::swap(axis.stride, axis.dilation);
+    }
+    if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {
+      const i64 reach = (forward.output - 1) * forward.stride + (forward.taps - 1) * forward.dilation + 1;
+      job.folded = forward.outside;
+      job.before[index] = forward.pad;
+      job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
+    }
+  }
+  choose_access(job);
+  return job;
+}
+
+}  // namespace chanwise::depthwise::vector

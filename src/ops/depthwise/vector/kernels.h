@@ -1,0 +1,113 @@
+// The CPU's kernels, of which each instruction set has a table. The lanes of a vector are independent convolutions
+// of one shape, most often neighbouring channels. So kernels never shuffle while they sum, and skip padding exactly.
+//
+// All three passes are one correlation, result[o] = sum over k of taps[k] * signal[o * stride + k * dilation - pad].
+// In the weight gradient the taps are the output's gradient. Only plain data crosses this interface: see target.cpp.
+#pragma once
+
+#include <cstddef>
+
+#include "chanwise/epilogue.h"
+#include "chanwise/tensor.h"
+#include "device/types.h"
+
+namespace chanwise::depthwise::vector {
+
+inline constexpr int most_lanes = 16;
+
+/// Vectors on three axes, in scratch memory or in an operand whose channels are adjacent.
+struct Grid {
+  std::byte* data = nullptr;
+  i64 steps[3] = {};  // in bytes
+};
+
+/// The taps that meet the signal for one result on an outer axis.
+struct Meeting {
+  i64 tap;
+  i64 signal;  // what the first of them meets
+  i64 count;
+};
+
+/// Evenly spaced taps on the inner axis, such that the next tap meets for each result of a block what this one meets
+/// for the next. A tap of the head meets the signal for only the last few results, and one of the tail for the first.
+struct Run {
+  i64 tap;
+  i64 signal;  // the first element that is met
+  i64 body;    // how many taps meet it for all results
+  int head_first, head_last;  // how many results the first and the last tap of the head reach; it is empty if last is 0
+  int tail_first, tail_last;  // the same of the tail, which is empty if first is 0
+};
+
+/// Evenly spaced results on the inner axis, which are summed in registers.
+struct Block {
+  i64 result;
+  int size;
+  int runs;  // how many of the sweep's runs are this block's
+};
+
+/// Which taps meet which elements of the signal along one axis. The inner axis has blocks, and the others meetings.
+struct Sweep {
+  i64 count = 0;  // of meetings or blocks
+  const Meeting* meetings = nullptr;
+  const Block* blocks = nullptr;
+  const Run* runs = nullptr;
+  i64 result_step = 1;
+  i64 tap_step = 1;
+  i64 signal_step = 1;
+};
+
+struct Correlation {
+  Sweep sweeps[3];  // the inner axis is last, here and in the grids
+  Grid taps;
+  Grid signal;
+  Grid result;
+  const std::byte* start = nullptr;  // a vector that each sum starts from, in place of zero
+  bool add = false;                  // to what the result holds
+  bool any_order = false;            // whether the order of a sum may depend on the size of its block
+};
+
+/// A box of an operand's elements for each lane, and its place in scratch memory.
+struct Transfer {
+  std::byte* memory;
+  DType dtype;
+  int lanes;      // the others are read as zero, and not written
+  bool adjacent;  // whether the lanes fill a vector and lie side by side, so that they need no offsets
+  i64 offsets[most_lanes];  // of the lanes, in bytes
+  i64 sizes[3];
+  i64 strides[3];  // in bytes
+  Grid packed;
+};
+
+/// The epilogue of `count` vectors of sums, in place. Absent operands are null.
+struct Finish {
+  Epilogue epilogue;
+  std::byte* sums;
+  i64 count;
+  const std::byte* bias;
+  bool full_bias;  // else it is one vector
+  const std::byte* residual;
+};
+
+/// For one type of sum.
+struct Kernels {
+  DType dtype;
+  int lanes;
+  int vector_bytes;
+  int largest_block;
+  void (*correlate)(const Correlation&);
+  void (*pack)(const Transfer&);
+  void (*unpack)(const Transfer&);
+  void (*finish)(const Finish&);
+  /// Adds `parts` consecutive arrays of `count` vectors into the first, and there each lane l to lane l % `width`.
+  void (*total)(std::byte* sums, i64 count, i64 parts, int width);
+};
+
+struct Target {
+  Kernels float32;  // for the 16-bit types too
+  Kernels float64;
+};
+
+/// `baseline` is SSE2 on x86-64 and NEON on AArch64. Only x86-64 has the others.
+extern const Target baseline, avx2, avx512;
+
+}  // namespace chanwise::depthwise::vector

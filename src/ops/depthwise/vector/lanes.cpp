@@ -1,0 +1,40 @@
+#include "ops/depthwise/vector/lanes.h"
+
+namespace chanwise::depthwise::vector {
+
+Grid ones(const Kernels& kernels) {
+  alignas(64) static constinit std::array<float, most_lanes> narrow{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  alignas(64) static constinit std::array<double, most_lanes / 2> wide{1, 1, 1, 1, 1, 1, 1, 1};
+  void* const data = kernels.dtype == DType::float64 ? static_cast<void*>(wide.data()) : narrow.data();
+  return {.data = static_cast<std::byte*>(data)};
+}
+
+Lanes::Lanes(const Kernels& kernels, void* data, DType dtype, const i64 (&strides)[3])
+    : kernels_(kernels),
+      data_(static_cast<std::byte*>(data)),
+      element_bytes_(size_of(dtype)),
+      strides_{strides[0] * element_bytes_, strides[1] * element_bytes_, strides[2] * element_bytes_},
+      box_{.dtype = dtype} {}
+
+void Lanes::move(void (*kernel)(const Transfer&), const Point& first, const Point& sizes, const Grid& packed,
+                 const Point& directions) {
+  if (sizes[0] * sizes[1] * sizes[2] == 0) return;
+  box_.memory = in_place(first).data;
+  box_.packed = packed;
+  for (int axis = 0; axis < 3; ++axis) {
+    box_.sizes[axis] = sizes[axis];
+    box_.strides[axis] = strides_[axis] * directions[axis];
+  }
+  // Rows that follow each other on both sides make one long row, which is transposed with less waste.
+  for (int axis = 1; axis >= 0; --axis) {
+    i64& length = box_.sizes[2];
+    if (box_.sizes[axis] == 1 || packed.steps[axis] != length * packed.steps[2]) continue;
+    if (length == 1) box_.strides[2] = box_.strides[axis];
+    if (box_.strides[axis] != length * box_.strides[2]) continue;
+    length *= box_.sizes[axis];
+    box_.sizes[axis] = 1;
+  }
+  kernel(box_);
+}
+
+}  // namespace chanwise::depthwise::vector

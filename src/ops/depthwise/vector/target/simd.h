@@ -1,0 +1,113 @@
+// The vectors of the instruction set that this is compiled for, and their conversions from and to storage types.
+#pragma once
+
+#include <cstdint>
+#include <experimental/simd>
+#include <type_traits>
+#include <utility>
+
+#include "ops/depthwise/vector/kernels.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+namespace stdx = std::experimental;
+
+template <class T>
+using Vector = stdx::native_simd<T>;
+template <class T>
+constexpr int lanes_of = Vector<T>::size();
+constexpr int vector_bytes = sizeof(Vector<float>);
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int registers = 32;
+#else
+constexpr int registers = 16;
+#endif
+
+/// The unsigned integers that hold the bits of a vector.
+template <class T>
+using Bits = Vector<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+
+template <class To, class From>
+[[gnu::always_inline]] inline To bits_as(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+/// The type in which elements of type `Stored` are summed.
+template <class Stored>
+using Sum = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+
+[[gnu::always_inline]] inline Bits<float> load_halves(const std::byte* from) {
+  return {reinterpret_cast<const u16*>(from), stdx::element_aligned};
+}
+[[gnu::always_inline]] inline void store_halves(const Bits<float>& bits, std::byte* to) {
+  bits.copy_to(reinterpret_cast<u16*>(to), stdx::element_aligned);
+}
+
+#if defined(__AVX512F__)
+// The forms without a mask make GCC 12 warn of an uninitialised variable in its own header.
+[[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {
+  return bits_as<Vector<float>>(_mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+[[gnu::always_inline]] inline void store_float16(const Vector<float>& values, std::byte* to) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xffff, bits_as<__m512>(values), _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__F16C__)
+[[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {
+  return bits_as<Vector<float>>(_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+[[gnu::always_inline]] inline void store_float16(const Vector<float>& values, std::byte* to) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(bits_as<__m256>(values), _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+// No step makes a subnormal float32, so these work where the caller has those flushed to zero.
+[[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {
+  const Bits<float> half = load_halves(from);
+  const Bits<float> magnitude = half & 0x7fffU;
+  Bits<float> bits = (magnitude << 13) + (112U << 23);
+  where(magnitude >= 0x7c00U, bits) += 112U << 23;
+  where(magnitude < 0x400U, bits) = bits_as<Bits<float>>(bits_as<Vector<float>>(bits + (1U << 23)) - 0x1p-14F);
+  return bits_as<Vector<float>>(bits | (half ^ magnitude) << 16);
+}
+[[gnu::always_inline]] inline void store_float16(const Vector<float>& values, std::byte* to) {
+  const auto bits = bits_as<Bits<float>>(values);
+  const Bits<float> magnitude = bits & 0x7fffffffU;
+  Bits<float> half = (magnitude - (112U << 23) + 0xfffU + (magnitude >> 13 & 1U)) >> 13;
+  // The last place of 0.5 is that of a subnormal float16, so adding it rounds.
+  where(magnitude < 113U << 23, half) = bits_as<Bits<float>>(bits_as<Vector<float>>(magnitude) + 0.5F) & 0x7ffU;
+  where(magnitude >= 143U << 23, half) = 0x7c00U;
+  where(magnitude > 255U << 23, half) = 0x7fffU;
+  store_halves(half | (bits ^ magnitude) >> 16, to);
+}
+#endif
+
+template <class Stored>
+[[gnu::always_inline]] inline Vector<Sum<Stored>> load(const std::byte* from) {
+  if constexpr (std::is_same_v<Stored, Float16>) {
+    return load_float16(from);
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return bits_as<Vector<float>>(load_halves(from) << 16);
+  } else {
+    return {reinterpret_cast<const Stored*>(from), stdx::element_aligned};
+  }
+}
+
+/// Rounds to nearest, with ties to even.
+template <class Stored>
+[[gnu::always_inline]] inline void store(const Vector<Sum<Stored>>& values, std::byte* to) {
+  if constexpr (std::is_same_v<Stored, Float16>) {
+    store_float16(values, to);
+  } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+    // A NaN whose fraction is all ones would carry into the sign.
+    Vector<float> tame = values;
+    where(values != values, tame) = __builtin_nanf("");  // NOLINT(misc-redundant-expression)
+    const auto bits = bits_as<Bits<float>>(tame);
+    store_halves((bits + 0x7fffU + (bits >> 16 & 1U)) >> 16, to);
+  } else {
+    values.copy_to(reinterpret_cast<Stored*>(to), stdx::element_aligned);
+  }
+}
+
+}  // namespace
+}  // namespace chanwise::depthwise::vector

@@ -1,0 +1,28 @@
+// The table of one instruction set. cmake/cpu.cmake compiles this once for each, and names it in
+// CHANWISE_TARGET.
+//
+// The table is the only symbol that leaves this file. An inline function that other files use too must not be called
+// here unless it is always inlined: the linker could keep this copy, whose instructions the CPU may lack.
+#include "ops/depthwise/vector/target/correlate.h"
+#include "ops/depthwise/vector/target/finish.h"
+#include "ops/depthwise/vector/target/transfer.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+template <class T>
+constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::float32,
+.lanes = lanes_of<T>,
+                              .vector_bytes = vector_bytes,
+                              .largest_block = largest_block<T>,
+                              .correlate = correlate<T>,
+                              .pack = transfer<T, true>,
+                              .unpack = transfer<T, false>,
+                              .finish = finish<T>,
+                              .total = total<T>};
+
+}  // namespace
+
+constinit const Target CHANWISE_TARGET{.float32 = kernels_for<float>, .float64 = kernels_for<double>};
+
+}  // namespace chanwise::depthwise::vector

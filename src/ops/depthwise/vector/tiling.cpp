@@ -1,0 +1,248 @@
+#include "ops/depthwise/vector/tiling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "device/arithmetic.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+i64 knob(const char* n, i64 d) { const char* v = getenv(n); return v ? atoll(v) : d; }
+
+constexpr double planned_threads = 16;
+constexpr double least_task_cycles = 10'000;
+constexpr i64 cache_line = 64;
+
+// The correlation for the `size` elements from `begin` of what tiles are cut from.
+Term term_of(const Job& job, int index, i64 begin, i64 size) {
+  Axis axis = job.axes[index];
+  (job.weight_gradient ? axis.taps : axis.output) = size;
+  const i64 origin = begin * (job.weight_gradient ? axis.dilation : axis.stride) - axis.pad;
+  i64 first = ceil_div(origin, axis.spread);
+  i64 end = floor_div(origin + (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation, axis.spread) + 1;
+  if (axis.outside == Outside::zeros) {
+    first = std::clamp<i64>(first, 0, axis.input);
+    end = std::clamp(end, first, axis.input);
+  }
+  axis.input = end - first;
+  axis.pad = first * axis.spread - origin;
+  return {.axis = axis, .signal = first, .result = 0, .direction = 1};
+}
+
+// Appends the terms for the positions in the padding that a piece serves.
+void add_folded_terms(const Job& job, int index, Stretch& piece) {
+  const i64 size = job.extent(index);
+  const auto [before, inside, after] = folds_of(job.folded, size, -job.before[index], size + job.after[index]);
+  for (const Fold& fold : {before, after}) {
+    const i64 place = fold.source - piece.begin;  // of the fold's first position
+    if (fold.direction == 0 && (place < 0 || place >= piece.size)) continue;
+    const i64 entry = fold.direction == 0 ? 0 : fold.direction > 0 ? -place : place - piece.size + 1;
+    const i64 first = std::max<i64>(entry, 0);
+    const i64 end = fold.direction == 0 ? fold.size : std::min(entry + piece.size, fold.size);
+    if (first >= end) continue;
+    Term& term = piece.terms.emplace_back(term_of(job, index, fold.begin + first, end - first));
+    term.result = place + first * fold.direction;
+    term.direction = fold.direction;
+  }
+}
+
+// `size` must be a multiple of the spread, or the whole axis.
+std::vector<Stretch> cut(const Job& job, int index, i64 size) {
+  const Axis& axis = job.axes[index];
+  const i64 extent = job.extent(index);
+  const i64 pitch = job.weight_gradient ? axis.dilation : axis.stride;
+  const i64 reach = (job.filter(index) - 1) * (job.weight_gradient ? axis.stride : axis.dilation);
+  // The elements between these two meet no padding, and serve none.
+  const i64 folded = std::max(job.before[index], job.after[index]);
+  const i64 margin = folded > 0 ? folded + 1 : 0;
+  const i64 plain_begin = std::max(ceil_div(axis.pad, pitch), margin);
+  const i64 plain_end = std::min(floor_div((axis.input - 1) * axis.spread + axis.pad - reach, pitch) + 1, extent - margin);
+
+  std::vector<Stretch> stretches;
+  for (i64 begin = 0; begin < extent; begin += stretches.back().count * size) {
+    Stretch& stretch = stretches.emplace_back(Stretch{.begin = begin, .size = std::min(size, extent - begin), .count = 1});
+    if (begin >= plain_begin) stretch.count = std::max<i64>((plain_end - begin) / size, 1);
+    stretch.terms.push_back(term_of(job, index, begin, stretch.size));
+    if (folded > 0) add_folded_terms(job, index, stretch);
+  }
+  return stretches;
+}
+
+// The share of an axis's pairs of result and tap that meet the signal, roughly.
+double density_of(const Axis& axis) {
+  const double window = static_cast<double>(std::min((axis.taps - 1) * axis.dilation, (axis.output - 1) * axis.stride));
+  const auto signal = static_cast<double>(axis.input * axis.spread);
+  const double span = static_cast<double>((axis.taps - 1) * axis.dilation + (axis.output - 1) * axis.stride + 1);
+  const double lost = std::max(span - signal, 0.0) / 2;  // at each end
+  const double area = (window + 1) * (span - window);
+  return std::max(1 - lost * std::min(lost, window + 1) / area, 0.1) / static_cast<double>(axis.spread);
+}
+
+double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
+  constexpr double cycles_per_run = 5;
+  double cycles = 1;
+  for (int index = 0; index < 3; ++index) {
+    const Axis& axis = *axes[index];
+    const double taps = static_cast<double>(axis.taps) * density_of(axis);
+    if (index != inner) {
+      cycles *= static_cast<double>(axis.output) * taps;
+      continue;
+    }
+    const Phases phases = Phases::of(axis);
+    const i64 strands = std::min(phases.results, axis.output);
+    const auto blocks = static_cast<double>(strands * ceil_div(ceil_div(axis.output, strands), job.kernels->largest_block));
+    const auto size = static_cast<double>(axis.output) / blocks;
+    // Two products a cycle, unless too few sums hide their latency or too few results share a tap's load.
+    const double per_tap = std::max(size / 2, job.weight_gradient ? 1.5 : 3.5);
+    const auto runs = static_cast<double>(ceil_div(std::min(phases.taps, axis.taps), axis.spread));
+    cycles *= blocks * (taps * per_tap + runs * cycles_per_run);
+  }
+  return cycles;
+}
+
+// It does not depend on the batch, because it sets the order of the sums.
+int inner_axis_of(const Job& job) {
+  const Axis* const axes[3] = {&job.axes[0], &job.axes[1], &job.axes[2]};
+  int inner = 2;
+  double least = 0.85 * kernel_cycles(job, axes, inner);  // The last axis is the one that is contiguous.
+  for (const int index : {1, 0}) {
+    if (const double cycles = kernel_cycles(job, axes, index); cycles < least) {
+      inner = index;
+      least = cycles;
+    }
+  }
+  return knob("INNER", inner);
+}
+
+double transfer_cycles(const Job& job, const Role& role, const Point& sizes, bool whole_rows) {
+  constexpr double cycles_per_row = 20;
+  const i64 lanes = job.kernels->lanes;
+  const i64 length = whole_rows ? sizes[1] * sizes[2] : sizes[2];
+  const bool transposes = role.strides.spatial[2] == 1 && length >= lanes;
+  const i64 per_row = role.adjacent ? 2 * length : transposes ? 3 * round_up(length, lanes) : lanes * length;
+  return static_cast<double>(sizes[0] * (whole_rows ? 1 : sizes[1])) * (static_cast<double>(per_row) + cycles_per_row);
+}
+
+// Sets the ranges and parts, and returns the cycles that are lost while the last tasks keep other threads waiting.
+double divide_into_tasks(const Job& job, Tiling& tiling) {
+  const i64 vector_bytes = job.kernels->vector_bytes;
+  const i64 taps = job.summands * job.filter(0) * job.filter(1) * job.filter(2);
+  tiling.ranges = tiling.groups;
+  if (job.channels_last()) {
+    // A task takes whole cache lines of each pixel, and more while their filters stay in the first-level cache. A last
+    // group that overlaps the one before must be in its task.
+    const i64 least = std::max<i64>(cache_line / (size_of(job.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
+    tiling.ranges = std::min(ceil_div(tiling.groups * taps * vector_bytes, knob("WB", 16 << 10)), std::max<i64>(tiling.groups / least, 1));
+  }
+  // Each part of a weight gradient has sums of its own to clear and add.
+  const double tasks = std::min((job.weight_gradient ? 4 : 16) * planned_threads, tiling.cycles / least_task_cycles);
+  const auto parts = static_cast<i64>(std::ceil(tasks / static_cast<double>(tiling.ranges)));
+  tiling.parts = std::max<i64>(std::min(parts, tiling.batches()), 1);
+  if (job.weight_gradient) tiling.cycles += static_cast<double>(4 * tiling.parts * tiling.groups * taps);
+  const double threads = std::min(planned_threads, tiling.cycles / least_task_cycles);
+  return threads / 4 * tiling.cycles / static_cast<double>(tiling.ranges * tiling.parts);
+}
+
+struct Candidate {
+  Point sizes;
+  Tiling tiling;
+  double cost = std::numeric_limits<double>::infinity();
+};
+
+Candidate candidate_of(const Job& job, int inner, int width, const Point& sizes) {
+  constexpr double cycles_per_tile = 200;
+  Tiling tiling{.width = width, .copies = job.kernels->lanes / width, .groups = ceil_div(job.units, width)};
+  const i64 images = tiling.copies == 1 ? 1 : job.images;
+  tiling.rounds = tiling.copies == 1 ? job.images : 1;
+  for (int index = 0; index < 3; ++index) tiling.stretches[index] = cut(job, index, sizes[index]);
+
+  const auto add_shape = [&](Shape shape) {
+    const Axis* axes[3];
+    Point signal{};
+    Point tiled{};
+    for (int index = 0; index < 3; ++index) {
+      const Stretch& stretch = tiling.stretches[index][shape.stretches[index]];
+      shape.tiles *= stretch.count;
+      axes[index] = &stretch.terms.front().axis;
+      tiled[index] = stretch.size;
+      for (const Term& term : stretch.terms) signal[index] = std::max(signal[index], term.axis.input);
+    }
+    const i64 batches = ceil_div(shape.tiles, tiling.copies);
+    const bool whole_rows = tiled[2] == job.extent(2);
+    const double cycles = kernel_cycles(job, axes, inner) + transfer_cycles(job, job.signal, signal, whole_rows) +
+                          transfer_cycles(job, job.tiled, tiled, whole_rows) + cycles_per_tile;
+    tiling.cycles += cycles * static_cast<double>(batches * tiling.rounds * tiling.groups * job.summands);
+    tiling.batches_per_round += batches;
+    tiling.signal_vectors = std::max(tiling.signal_vectors, signal[0] * signal[1] * (signal[2] + 1));
+    tiling.tiled_vectors = std::max(tiling.tiled_vectors, packed_vectors(tiled));
+    tiling.shapes.push_back(shape);
+  };
+  for (int deep = 0; deep < std::ssize(tiling.stretches[0]); ++deep) {
+    for (int high = 0; high < std::ssize(tiling.stretches[1]); ++high) {
+      for (int wide = 0; wide < std::ssize(tiling.stretches[2]); ++wide) {
+        add_shape({.stretches = {deep, high, wide}, .tiles = images, .first_batch = tiling.batches_per_round});
+      }
+    }
+  }
+
+  const double waiting = divide_into_tasks(job, tiling);
+  const auto budget = static_cast<double>(job.signal.in_place ? knob("IB", 512) : knob("PB", 4096));
+  const auto vectors = static_cast<double>(tiling.signal_vectors + tiling.tiled_vectors);
+  const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.01 * knob("POW", 25));
+  return {.sizes = sizes, .tiling = std::move(tiling), .cost = cost};
+}
+
+// Halves the tile again and again, each time on the axis where that costs least.
+Candidate best_for(const Job& job, int inner, int width) {
+  Candidate best = candidate_of(job, inner, width, {job.extent(0), job.extent(1), job.extent(2)});
+  for (Point sizes = best.sizes;;) {
+    Candidate next;
+    for (int index = 0; index < 3; ++index) {
+      Point halved = sizes;
+      halved[index] = round_up(ceil_div(sizes[index], 2), job.axes[index].spread);
+      if (halved[index] >= sizes[index]) continue;
+      Candidate candidate = candidate_of(job, inner, width, halved);
+      if (candidate.cost < next.cost) next = std::move(candidate);
+    }
+    // Several copies gain nothing until tiles are small enough to be alike, so that search goes on for longer.
+    if (next.cost >= (best.tiling.copies > 1 ? 1.5 : 1) * best.cost) return best;
+    sizes = next.sizes;
+    if (next.cost < best.cost) best = std::move(next);
+  }
+}
+
+}  // namespace
+
+Tiling tiling_of(const Job& job) {
+  const int lanes = job.kernels->lanes;
+  const int inner = inner_axis_of(job);
+  Candidate best = best_for(job, inner, lanes);
+  // Narrower groups must divide the units. They are worth a try if wide ones leave an eighth of the lanes idle.
+  if (!job.channels_last() && 8 * job.units < 7 * round_up(job.units, lanes)) {
+    for (int width = lanes / 2; width > 0; --width) {
+      if (job.units % width != 0) continue;
+      Candidate candidate = best_for(job, inner, width);
+      if (candidate.cost < best.cost) best = std::move(candidate);
+      if (lanes % width == 0) break;
+    }
+  }
+
+  Tiling& tiling = best.tiling;
+  std::rotate(tiling.order + inner, tiling.order + inner + 1, tiling.order + 3);
+  for (int index = 0; index < 3; ++index) {
+    const auto sweep_of = [&](const Axis& axis) {
+      return index == inner ? SweepPlan::inner(axis, knob("R", job.kernels->largest_block)) : SweepPlan::outer(axis);
+    };
+    for (Stretch& stretch : tiling.stretches[index]) {
+      for (Term& term : stretch.terms) term.sweep = sweep_of(term.axis);
+      if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
+    }
+  }
+  if (knob("SHOW", 0)) fprintf(stderr, "  [tile %lldx%lldx%lld inner %d width %d ranges %lld parts %lld batches %lld cycles %.0f inplace %d%d]\n", best.sizes[0], best.sizes[1], best.sizes[2], inner, tiling.width, tiling.ranges, tiling.parts, tiling.batches(), tiling.cycles, job.signal.in_place, job.tiled.in_place);
+  return std::move(tiling);
+}
+
+}  // namespace chanwise::depthwise::vector

@@ -1,0 +1,55 @@
+#include "ops/depthwise/vector/vector.h"
+
+#include <memory>
+
+#include "ops/depthwise/vector/run.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+// Products of two such steps and a size stay far within 64 bits.
+constexpr i64 largest_step = 1 << 20;
+// Only a dilation in the hundreds on several axes comes near this, because a tile holds all that its windows span.
+constexpr i64 most_scratch_bytes = 256 << 20;
+
+bool is_supported([[maybe_unused]] const Target& target) {
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  if (&target == &avx2) return has_avx2;
+  if (&target == &avx512) {
+    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  }
+#endif
+  return true;
+}
+
+}  // namespace
+
+const Kernels* kernels_of(const Target& target, DType dtype) {
+  return !is_supported(target) ? nullptr : dtype == DType::float64 ? &target.float64 : &target.float32;
+}
+
+Verdict plan(const Target& target, const Depthwise& problem) {
+  const Kernels* kernels = kernels_of(target, problem.input.dtype);
+  if (kernels == nullptr) return Refusal{Reason::architecture, "needs instructions that this CPU lacks"};
+  const Job job = job_of(problem, *kernels);
+  for (const Axis& axis : job.axes) {
+    if (axis.stride * axis.spread > largest_step || axis.dilation > largest_step) {
+      return Refusal{Reason::window, "needs a stride and a dilation of at most 2^20"};
+    }
+  }
+  if (job.units == 0 || job.extent(0) * job.extent(1) * job.extent(2) == 0) {
+    return std::vector{Schedule{.on_host = [](const Operands& /*operands*/) {}, .fast = true}};
+  }
+  const auto tiling = std::make_shared<const Tiling>(tiling_of(job));
+  if (scratch_bytes(job, *tiling) > most_scratch_bytes) return Refusal{Reason::size, "needs too much scratch memory"};
+
+  // In proportion to the work, so that the widest vectors win whatever the batch, which keeps the choice invariant too.
+  const double multiply_adds_per_us = 4000.0 * kernels->lanes;
+  return std::vector{Schedule{.on_host = [job, tiling](const Operands& operands) { run(job, *tiling, operands); },
+                              .estimate_us = work_of(problem).multiply_adds / multiply_adds_per_us,
+                              .fast = true}};
+}
+
+}  // namespace chanwise::depthwise::vector
