@@ -23,6 +23,7 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
       {"banded", cuda, {}, plan_forms<plan_banded, Forms{.epilogue = true}>},
       {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.epilogue = true}>},
+      {"direct", cuda, {}, plan_forms<plan_direct, Forms{.epilogue = true, .padding_modes = true}>},
   });
   return list;
 }
