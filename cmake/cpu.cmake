@@ -6,6 +6,8 @@ function(add_vector_target name)
   target_include_directories(chanwise_${name} PRIVATE include src)
   target_compile_definitions(chanwise_${name} PRIVATE CHANWISE_TARGET=${name})
   target_compile_options(chanwise_${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
+  # Newer releases would split some multiply-adds in two, and a result's bits would then depend on its block.
+  target_compile_options(chanwise_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
   target_sources(chanwise PRIVATE $<TARGET_OBJECTS:chanwise_${name}>)
 endfunction()
 

@@ -143,6 +143,14 @@ void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, s
   }
 }
 
+void run_on_cpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
+  Operands operands{};
+  for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
+    operands[slot] = tensors[slot].first_in(tensors[slot].bytes.data());
+  }
+  schedule.on_host(operands);
+}
+
 void run_on_gpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
   const cuda::Memory workspace(0, schedule.workspace_bytes);
   std::vector<cuda::Memory> memories;
@@ -191,6 +199,8 @@ Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(
 
   if (executor == Executor::gpu) {
     run_on_gpu(schedule, tensors);
+  } else if (executor == Executor::cpu) {
+    run_on_cpu(schedule, tensors);
   } else {
     run_emulated(schedule, roles, tensors);
   }

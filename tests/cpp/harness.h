@@ -17,7 +17,7 @@ enum class Data : std::uint8_t {
   non_finite,  // Integers, with a few NaNs and Infs among the activations.
 };
 
-enum class Executor : std::uint8_t { emulator, gpu };
+enum class Executor : std::uint8_t { emulator, gpu, cpu };
 
 /// The card that the emulator stands for.
 inline const Gpu h100{.name = "H100",

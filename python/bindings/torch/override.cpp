@@ -5,6 +5,7 @@
 
 #include "module.h"
 #include "torch/convolution.h"
+#include "torch/threads.h"
 
 namespace chanwise::python {
 namespace {
@@ -43,6 +44,7 @@ void install() {
 }  // namespace
 
 void bind_torch(nb::module_& module) {
+  module.def("use_torch_threads", torch::use_threads);
   module.def("install_torch_override", install);
   module.def("remove_torch_override", [] { installed().clear(); });
   module.def("has_torch_override", [] { return !installed().empty(); });

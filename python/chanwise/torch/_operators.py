@@ -23,6 +23,9 @@ TRANSPOSED = "transposed"
 
 library: Any = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyped-call]
 
+# A second pool would ignore torch.set_num_threads, and its idle threads would spin against PyTorch's.
+_core.use_torch_threads()
+
 
 def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
     image: Tensor = PYTORCH.empty(x, shape, is_channels_last(x.shape, x.stride()))

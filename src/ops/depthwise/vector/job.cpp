@@ -13,9 +13,11 @@ i64 knob(const char* n, i64 d) { const char* v = getenv(n); return v ? atoll(v) 
 
 void choose_access(Job& job) {
   const Kernels& kernels = *job.kernels;
-  for (Role* role : {&job.signal, &job.tiled, &job.biases, &job.residuals}) {
-    role->adjacent = job.units >= kernels.lanes && role->strides.channel == 1 && role->sharers == job.summands;
-  }
+  const auto is_adjacent = [&](const Role& role) {
+    return job.units >= kernels.lanes && role.strides.channel == 1 && role.sharers == job.summands;
+  };
+  for (Role* role : {&job.signal, &job.tiled}) role->adjacent = is_adjacent(*role);
+  for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
   if (job.dtype != kernels.dtype) return;
   // A copy pays for itself if it is read many times, or if the original's pixels would evict each other.
   const bool reads_in_place = job.filter(0) * job.filter(1) * job.filter(2) <= knob("TAPS", 25) &&

@@ -2,9 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <experimental/simd>
 #include <type_traits>
 #include <utility>
+
+// GCC 12 warns of the variables that its own AVX-512 header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <experimental/simd>
+#pragma GCC diagnostic pop
 
 #include "ops/depthwise/vector/kernels.h"
 
@@ -46,12 +53,11 @@ using Sum = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 }
 
 #if defined(__AVX512F__)
-// The forms without a mask make GCC 12 warn of an uninitialised variable in its own header.
 [[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {
-  return bits_as<Vector<float>>(_mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+  return bits_as<Vector<float>>(_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }
 [[gnu::always_inline]] inline void store_float16(const Vector<float>& values, std::byte* to) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xffff, bits_as<__m512>(values), _MM_FROUND_TO_NEAREST_INT));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(bits_as<__m512>(values), _MM_FROUND_TO_NEAREST_INT));
 }
 #elif defined(__F16C__)
 [[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {

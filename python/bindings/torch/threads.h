@@ -1,0 +1,9 @@
+// PyTorch's threads as chanwise's.
+#pragma once
+
+namespace chanwise::torch {
+
+/// From now on CPU kernels run on PyTorch's threads, if its stable interface offers them.
+void use_threads();
+
+}  // namespace chanwise::torch
