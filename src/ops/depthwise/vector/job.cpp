@@ -39,6 +39,12 @@ std::array<Fold, 3> folds_of(Outside outside, i64 size, i64 begin, i64 end) {
   return {fold(begin, low, beyond), fold(low, high, 1), fold(high, end, beyond)};
 }
 
+Axis exchanged(Axis axis) {
+  std::swap(axis.output, axis.taps);
+  std::swap(axis.stride, axis.dilation);
+  return axis;
+}
+
 Job job_of(const Depthwise& problem, const Kernels& kernels) {
   // The weight is packed in the order of its memory, which is fastest, and mirrored by how the copy is read.
   Depthwise unmirrored = problem;
@@ -67,11 +73,7 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
           .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride}, summands},
           .residuals = {residual_slot, stated.residual, summands}};
   for (int index = 0; index < 3; ++index) {
-    Axis& axis = job.axes[index] = geometry.axes[index];
-    if (weight_gradient) {
-      std::swap(axis.output, axis.taps);
-      std::swap(axis.stride, axis.dilation);
-    }
+    job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];
     if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {
       const i64 reach = (forward.output - 1) * forward.stride + (forward.taps - 1) * forward.dilation + 1;
       job.folded = forward.outside;
@@ -79,6 +81,7 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
       job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
     }
   }
+  job.small = std::max({job.filter(0), job.filter(1), job.filter(2)}) <= knob("SMALL", 3);
   choose_access(job);
   return job;
 }

@@ -19,6 +19,9 @@ struct Fold {
 /// The parts of the positions from `begin` to `end` that lie before, in and after an axis of `size` elements.
 std::array<Fold, 3> folds_of(Outside outside, i64 size, i64 begin, i64 end);
 
+/// With outputs and taps in each other's place, which turns the forward pass into the weight gradient and back.
+Axis exchanged(Axis axis);
+
 /// The part that an operand plays. Filter f uses its channel f / `sharers`.
 struct Role {
   Slot slot;
@@ -32,6 +35,7 @@ struct Job {
   const Kernels* kernels;
   DType dtype;
   bool weight_gradient;
+  bool small;  // whether the filter is one for the kernels that slide it
   bool mirrored;  // whether the weight is read from its far corner
   bool bias;
   bool full_bias;

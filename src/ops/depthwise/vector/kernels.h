@@ -41,19 +41,29 @@ struct Run {
 /// Evenly spaced results on the inner axis, which are summed in registers.
 struct Block {
   i64 result;
+  i64 repeats;  // how many such blocks follow each other, each further along the signal
   int size;
   int runs;  // how many of the sweep's runs are this block's
 };
 
-/// Which taps meet which elements of the signal along one axis. The inner axis has blocks, and the others meetings.
+/// Evenly spaced results that meet the signal with the same taps.
+struct Span {
+  i64 result;
+  i64 size;
+  Meeting meeting;  // of the first
+};
+
+/// Which taps meet which elements of the signal along one axis. It has one of three lists.
 struct Sweep {
-  i64 count = 0;  // of meetings or blocks
+  i64 count = 0;  // of meetings, spans or blocks
   const Meeting* meetings = nullptr;
+  const Span* spans = nullptr;
   const Block* blocks = nullptr;
   const Run* runs = nullptr;
   i64 result_step = 1;
   i64 tap_step = 1;
-  i64 signal_step = 1;
+  i64 signal_step = 1;  // from tap to tap
+  i64 window_step = 1;  // in the signal, from result to result of a span
 };
 
 struct Correlation {
@@ -94,7 +104,12 @@ struct Kernels {
   int lanes;
   int vector_bytes;
   int largest_block;
+  /// Takes meetings on the outer axes, and blocks on the inner one.
   void (*correlate)(const Correlation&);
+  /// These take meetings on the first axis, and on the others spans of at most three taps. The second adds to a weight
+  /// gradient, by the sweeps of the forward pass.
+  void (*slide)(const Correlation&);
+  void (*slide_gradient)(const Correlation&);
   void (*pack)(const Transfer&);
   void (*unpack)(const Transfer&);
   void (*finish)(const Finish&);

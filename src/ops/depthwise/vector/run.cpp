@@ -197,7 +197,7 @@ class Worker {
     return packed;
   }
 
-  void correlate(const SweepPlan* const (&sweeps)[3], const Grid& taps, const Grid& signal, const Grid& result) {
+  void correlate(void (*kernel)(const Correlation&), const SweepPlan* const (&sweeps)[3], const Grid& taps, const Grid& signal, const Grid& result) {
     correlation_.taps.data = taps.data;
     correlation_.signal.data = signal.data;
     correlation_.result.data = result.data;
@@ -208,18 +208,19 @@ class Worker {
       correlation_.signal.steps[place] = signal.steps[axis];
       correlation_.result.steps[place] = result.steps[axis];
     }
-    kernels_.correlate(correlation_);
+    kernel(correlation_);
   }
 
   // After the first term, the others add to the result.
   void correlate_terms(const Grid& taps, const Grid& result) {
+    const auto kernel = !job_.small ? kernels_.correlate : job_.weight_gradient ? kernels_.slide_gradient : kernels_.slide;
     for (const Term& deep : stretches_[0]->terms) {
       for (const Term& high : stretches_[1]->terms) {
         for (const Term& wide : stretches_[2]->terms) {
           const Term* const terms[3] = {&deep, &high, &wide};
           Grid to = moved(result, {deep.result, high.result, wide.result});
           for (int axis = 0; axis < 3; ++axis) to.steps[axis] *= terms[axis]->direction;
-          correlate({&deep.sweep, &high.sweep, &wide.sweep}, taps, signal_of(terms), to);
+          correlate(kernel, {&deep.sweep, &high.sweep, &wide.sweep}, taps, signal_of(terms), to);
           correlation_.add = true;
           correlation_.start = nullptr;
         }
@@ -263,7 +264,7 @@ class Worker {
     correlation_.add = true;
     correlate_terms(gradient, as_read(filter_in(memory_of(group), 0)));
     if (!job_.bias) return;
-    correlate({&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient, ones(kernels_),
+    correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient, ones(kernels_),
               bias_in(memory_of(group)));
   }
 

@@ -42,7 +42,7 @@ Phases Phases::of(const Axis& axis) {
   return {.results = period / axis.stride, .taps = period / axis.dilation, .signal = period / axis.spread};
 }
 
-SweepPlan SweepPlan::outer(const Axis& axis) {
+SweepPlan SweepPlan::meetings(const Axis& axis) {
   const i64 common = std::gcd(axis.spread, axis.dilation);
   SweepPlan plan;
   plan.steps_ = {.count = axis.output, .tap_step = axis.spread / common, .signal_step = axis.dilation / common};
@@ -59,7 +59,26 @@ SweepPlan SweepPlan::outer(const Axis& axis) {
   return plan;
 }
 
-SweepPlan SweepPlan::inner(const Axis& axis, int largest_block) {
+SweepPlan SweepPlan::spans(const Axis& axis) {
+  const SweepPlan each = meetings(axis);
+  SweepPlan plan;
+  plan.steps_ = each.steps_;
+  plan.steps_.result_step = axis.spread;
+  plan.steps_.window_step = axis.stride;
+  for (i64 first = 0; first < std::min(axis.spread, axis.output); ++first) {
+    for (i64 result = first; result < axis.output; result += axis.spread) {
+      const Meeting& meeting = each.meetings_[result];
+      if (result == first || meeting.tap != plan.spans_.back().meeting.tap || meeting.count != plan.spans_.back().meeting.count) {
+        plan.spans_.push_back({.result = result, .meeting = meeting});
+      }
+      ++plan.spans_.back().size;
+    }
+  }
+  plan.steps_.count = std::ssize(plan.spans_);
+  return plan;
+}
+
+SweepPlan SweepPlan::blocks(const Axis& axis, int largest_block) {
   const Phases phases = Phases::of(axis);
   SweepPlan plan;
   plan.steps_ = {.result_step = phases.results, .tap_step = phases.taps, .signal_step = phases.signal};
@@ -78,7 +97,7 @@ void SweepPlan::add_blocks(const Axis& axis, i64 first_result, int largest_block
 
   for (i64 done = 0, blocks = ceil_div(results, largest); blocks > 0; --blocks) {
     const i64 size = ceil_div(results - done, blocks);
-    Block block{.result = first_result + done * steps_.result_step, .size = static_cast<int>(size)};
+    Block block{.result = first_result + done * steps_.result_step, .repeats = 1, .size = static_cast<int>(size)};
     for (const Strand& strand : strands) {
       // What the block's first result meets, from the first tap that reaches any result to just past the last.
       const i64 shift = strand.shift + done;
@@ -102,8 +121,26 @@ void SweepPlan::add_blocks(const Axis& axis, i64 first_result, int largest_block
       ++block.runs;
     }
     blocks_.push_back(block);
+    if (done > 0) merge_last_block();
     done += size;
   }
+}
+
+// Away from the ends of the signal, blocks of one size differ only by a shift.
+void SweepPlan::merge_last_block() {
+  const Block& last = blocks_.back();
+  Block& before = blocks_.end()[-2];
+  if (last.size != before.size || last.runs != before.runs) return;
+  const i64 shift = before.repeats * before.size * steps_.signal_step;
+  const auto follows = [&](const Run& run, const Run& earlier) {
+    const int edges = run.head_last + run.tail_first + earlier.head_last + earlier.tail_first;
+    return edges == 0 && run.tap == earlier.tap && run.body == earlier.body && run.signal == earlier.signal + shift;
+  };
+  const auto runs = runs_.end() - last.runs;
+  if (!std::equal(runs, runs_.end(), runs - last.runs, follows)) return;
+  ++before.repeats;
+  runs_.erase(runs, runs_.end());
+  blocks_.pop_back();
 }
 
 }  // namespace chanwise::depthwise::vector

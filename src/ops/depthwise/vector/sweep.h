@@ -21,12 +21,14 @@ struct Phases {
 /// A Sweep with the lists that it points to. The signal is the axis's input, and nothing outside it is met.
 class SweepPlan {
  public:
-  static SweepPlan outer(const Axis& axis);
-  static SweepPlan inner(const Axis& axis, int largest_block);
+  static SweepPlan meetings(const Axis& axis);
+  static SweepPlan spans(const Axis& axis);
+  static SweepPlan blocks(const Axis& axis, int largest_block);
 
   [[nodiscard]] Sweep get() const {
     Sweep sweep = steps_;
     sweep.meetings = meetings_.data();
+    sweep.spans = spans_.data();
     sweep.blocks = blocks_.data();
     sweep.runs = runs_.data();
     return sweep;
@@ -34,9 +36,11 @@ class SweepPlan {
 
  private:
   void add_blocks(const Axis& axis, i64 first_result, int largest_block);
+  void merge_last_block();
 
   Sweep steps_;
   std::vector<Meeting> meetings_;
+  std::vector<Span> spans_;
   std::vector<Block> blocks_;
   std::vector<Run> runs_;
 };

@@ -83,11 +83,12 @@ double density_of(const Axis& axis) {
 
 double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
   constexpr double cycles_per_run = 5;
-  double cycles = 1;
+  constexpr double cycles_per_slid_product = 0.6;
+  double cycles = job.small ? cycles_per_slid_product : 1;
   for (int index = 0; index < 3; ++index) {
     const Axis& axis = *axes[index];
     const double taps = static_cast<double>(axis.taps) * density_of(axis);
-    if (index != inner) {
+    if (index != inner || job.small) {
       cycles *= static_cast<double>(axis.output) * taps;
       continue;
     }
@@ -105,6 +106,7 @@ double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
 
 // It does not depend on the batch, because it sets the order of the sums.
 int inner_axis_of(const Job& job) {
+  if (job.small) return 2;
   const Axis* const axes[3] = {&job.axes[0], &job.axes[1], &job.axes[2]};
   int inner = 2;
   double least = 0.85 * kernel_cycles(job, axes, inner);  // The last axis is the one that is contiguous.
@@ -189,7 +191,7 @@ Candidate candidate_of(const Job& job, int inner, int width, const Point& sizes)
   }
 
   const double waiting = divide_into_tasks(job, tiling);
-  const auto budget = static_cast<double>(job.signal.in_place ? knob("IB", 512) : knob("PB", 4096));
+  const auto budget = static_cast<double>(job.signal.in_place ? knob("IB", 768) : knob("PB", 4096));
   const auto vectors = static_cast<double>(tiling.signal_vectors + tiling.tiled_vectors);
   const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.01 * knob("POW", 25));
   return {.sizes = sizes, .tiling = std::move(tiling), .cost = cost};
@@ -234,10 +236,14 @@ Tiling tiling_of(const Job& job) {
   std::rotate(tiling.order + inner, tiling.order + inner + 1, tiling.order + 3);
   for (int index = 0; index < 3; ++index) {
     const auto sweep_of = [&](const Axis& axis) {
-      return index == inner ? SweepPlan::inner(axis, knob("R", job.kernels->largest_block)) : SweepPlan::outer(axis);
+      return index == inner ? SweepPlan::blocks(axis, knob("R", job.kernels->largest_block)) : SweepPlan::meetings(axis);
+    };
+    const auto sliding_sweep_of = [&](const Axis& axis) {
+      const Axis forward = job.weight_gradient ? exchanged(axis) : axis;
+      return index == 0 ? SweepPlan::meetings(forward) : SweepPlan::spans(forward);
     };
     for (Stretch& stretch : tiling.stretches[index]) {
-      for (Term& term : stretch.terms) term.sweep = sweep_of(term.axis);
+      for (Term& term : stretch.terms) term.sweep = job.small ? sliding_sweep_of(term.axis) : sweep_of(term.axis);
       if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
     }
   }

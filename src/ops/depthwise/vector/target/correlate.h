@@ -29,8 +29,7 @@ struct Cursor {
 
   [[gnu::always_inline]] Vector<T> next() {
     const Vector<T> value = load<T>(at);
-    at += step;
-    asm("" : "+r"(at));  // Or the compiler keeps each multiple of the step, on the stack for want of registers.
+    at = opaque(at + step);
     return value;
   }
 };
@@ -54,13 +53,7 @@ class Sums {
   [[gnu::always_inline]] void write(std::byte* to, i64 step, bool add) {
 #pragma GCC unroll 32
     for (int i = Size; i < Sets * Size; ++i) sums_[i % Size] += sums_[i];
-    if (add) {
-#pragma GCC unroll 32
-      for (int i = 0; i < Size; ++i, to += step) store<T>(sums_[i] + load<T>(to), to);
-    } else {
-#pragma GCC unroll 32
-      for (int i = 0; i < Size; ++i, to += step) store<T>(sums_[i], to);
-    }
+    vector::write<T, Size>(sums_, to, step, add);
   }
 
  private:
@@ -74,10 +67,10 @@ class Sums {
     for (int i = 0; i < Size + Count - 1; ++i) {
       if (i < Count) held[i] = taps.next();
       const Vector<T> value = ahead.next();
-      if (i == Count - 1) signal = ahead;
+      if (i == Count - 1) signal.at = opaque(ahead.at);
 #pragma GCC unroll 4
       for (int tap = 0; tap < Count; ++tap) {
-        if (i >= tap && i - tap < Size) sums_[tap % Sets * Size + i - tap] += held[tap] * value;
+        if (i >= tap && i - tap < Size) multiply_add<T>(sums_[tap % Sets * Size + i - tap], held[tap], value);
       }
     }
   }
@@ -132,11 +125,13 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
     tap_steps[axis] = all.sweeps[axis].tap_step * taps.steps[axis];
     signal_steps[axis] = all.sweeps[axis].signal_step * signal.steps[axis];
   }
+  const i64 result_step = columns.result_step * result.steps[2];
+  for (i64 shift = 0; shift < block.repeats * Size; shift += Size) {
   for (i64 plane = 0; plane < planes.count; ++plane) {
     const Meeting deep = planes.meetings[plane];
     const std::byte* const plane_taps = taps.data + deep.tap * taps.steps[0];
-    const std::byte* const plane_signal = signal.data + deep.signal * signal.steps[0];
-    std::byte* to = result.data + plane * result.steps[0] + block.result * result.steps[2];
+    const std::byte* const plane_signal = signal.data + deep.signal * signal.steps[0] + shift * signal_steps[2];
+    std::byte* to = result.data + plane * result.steps[0] + block.result * result.steps[2] + shift * result_step;
     for (i64 row = 0; row < rows.count; ++row, to += result.steps[1]) {
       const Meeting& high = rows.meetings[row];
       Sums<T, Size, Sets> sums(all.start != nullptr ? load<T>(all.start) : 0);
@@ -151,9 +146,10 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
           }
         }
       }
-      sums.write(to, columns.result_step * result.steps[2], all.add);
+      sums.write(to, result_step, all.add);
     }
   }
+}
 }
 
 template <class T, int... Less>

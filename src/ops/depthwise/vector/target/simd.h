@@ -32,6 +32,10 @@ constexpr int registers = 32;
 constexpr int registers = 16;
 #endif
 
+/// The compiler's own vector, for what the standard's cannot do: shuffle, and be an operand of `asm`.
+template <class T>
+using Raw [[gnu::vector_size(vector_bytes)]] = T;
+
 /// The unsigned integers that hold the bits of a vector.
 template <class T>
 using Bits = Vector<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
@@ -112,6 +116,37 @@ template <class Stored>
     store_halves((bits + 0x7fffU + (bits >> 16 & 1U)) >> 16, to);
   } else {
     values.copy_to(reinterpret_cast<Stored*>(to), stdx::element_aligned);
+  }
+}
+
+/// Hides where an address comes from. A compiler that knows keeps each multiple of a step, and vectors that the next
+/// turn of a loop loads again, and so runs out of registers.
+template <class Byte>
+[[gnu::always_inline]] inline Byte* opaque(Byte* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class T>
+[[gnu::always_inline]] inline void multiply_add(Vector<T>& sum, const Vector<T>& tap, const Vector<T>& value) {
+  sum += tap * value;
+#if defined(__FMA__) && !defined(__clang__)
+  // With both factors still alive the sum stays in its register. Otherwise GCC moves sums about, and spills some.
+  auto raw = bits_as<Raw<T>>(sum);
+  asm("" : "+v"(raw) : "v"(bits_as<Raw<T>>(tap)), "v"(bits_as<Raw<T>>(value)));
+  sum = bits_as<Vector<T>>(raw);
+#endif
+}
+
+/// Stores the first `Count` sums, or adds them to what is there, one after the other because the step may be 0.
+template <class T, int Count>
+[[gnu::always_inline]] inline void write(const Vector<T>* sums, std::byte*& to, i64 step, bool add) {
+  if (add) [[unlikely]] {
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i, to = opaque(to + step)) store<T>(sums[i] + load<T>(to), to);
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i, to = opaque(to + step)) store<T>(sums[i], to);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "ops/depthwise/vector/target/correlate.h"
 #include "ops/depthwise/vector/target/finish.h"
 #include "ops/depthwise/vector/target/transfer.h"
+#include "ops/depthwise/vector/target/window.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
@@ -16,6 +17,8 @@ constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::
                               .vector_bytes = vector_bytes,
                               .largest_block = largest_block<T>,
                               .correlate = correlate<T>,
+.slide = slide<T, false>,
+.slide_gradient = slide<T, true>,
                               .pack = transfer<T, true>,
                               .unpack = transfer<T, false>,
                               .finish = finish<T>,

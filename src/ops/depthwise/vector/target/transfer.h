@@ -8,20 +8,17 @@ namespace chanwise::depthwise::vector {
 namespace {
 
 /// Within each `Span` lanes: every second group of `Granule` lanes of `a`, from group `Odd` on, then those of `b`.
-/// The standard's vectors cannot shuffle yet, so this goes through the compiler's.
 template <int Granule, int Span, int Odd, class T, int... Lane>
 [[gnu::always_inline]] inline Vector<T> unzip(const Vector<T>& a, const Vector<T>& b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  using Index = Bits<T>::value_type;
-  using Raw [[gnu::vector_size(vector_bytes)]] = T;
+  using Index = typename Bits<T>::value_type;
   constexpr auto source = [](int lane) {
     const int place = (lane % Span / Granule * 2 + Odd) * Granule + lane % Granule;
     return static_cast<Index>(place / Span * lanes_of<T> + lane / Span * Span + place % Span);
   };
 #ifdef __clang__
-  return bits_as<Vector<T>>(__builtin_shufflevector(bits_as<Raw>(a), bits_as<Raw>(b), source(Lane)...));
+  return bits_as<Vector<T>>(__builtin_shufflevector(bits_as<Raw<T>>(a), bits_as<Raw<T>>(b), source(Lane)...));
 #else
-  using Indices [[gnu::vector_size(vector_bytes)]] = Index;
-  return bits_as<Vector<T>>(__builtin_shuffle(bits_as<Raw>(a), bits_as<Raw>(b), Indices{source(Lane)...}));
+  return bits_as<Vector<T>>(__builtin_shuffle(bits_as<Raw<T>>(a), bits_as<Raw<T>>(b), Raw<Index>{source(Lane)...}));
 #endif
 }
 
