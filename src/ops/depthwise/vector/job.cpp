@@ -1,15 +1,12 @@
 #include "ops/depthwise/vector/job.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
-
-i64 knob(const char* n, i64 d) { const char* v = getenv(n); return v ? atoll(v) : d; }
 
 void choose_access(Job& job) {
   const Kernels& kernels = *job.kernels;
@@ -19,12 +16,14 @@ void choose_access(Job& job) {
   for (Role* role : {&job.signal, &job.tiled}) role->adjacent = is_adjacent(*role);
   for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
   if (job.dtype != kernels.dtype) return;
-  // A copy pays for itself if it is read many times, or if the original's pixels would evict each other.
-  const bool reads_in_place = job.filter(0) * job.filter(1) * job.filter(2) <= knob("TAPS", 25) &&
-                              job.signal.strides.spatial[2] * size_of(job.dtype) % knob("MOD", 2048) != 0;
-  job.signal.in_place = job.signal.adjacent && reads_in_place && job.axes[2].outside == Outside::zeros;
+  // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
+  constexpr i64 most_taps = 25;  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
   const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
-  job.tiled.in_place = job.tiled.adjacent && (job.weight_gradient ? reads_in_place : written_once);
+  const bool plain = job.signal.adjacent && job.axes[2].outside == Outside::zeros;
+  const bool evicts = job.signal.strides.spatial[2] * size_of(job.dtype) % 2048 == 0;
+  job.signal.in_place = plain && ((job.small && written_once && job.tiled.adjacent) ||
+                                  (job.filter(0) * job.filter(1) * job.filter(2) <= most_taps && !evicts));
+  job.tiled.in_place = job.tiled.adjacent && (job.weight_gradient ? job.signal.in_place : written_once);
 }
 
 }  // namespace
@@ -81,7 +80,7 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
       job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
     }
   }
-  job.small = std::max({job.filter(0), job.filter(1), job.filter(2)}) <= knob("SMALL", 3);
+  job.small = std::max({job.filter(0), job.filter(1), job.filter(2)}) <= 3;
   choose_access(job);
   return job;
 }

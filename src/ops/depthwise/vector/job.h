@@ -64,6 +64,8 @@ struct Job {
   [[nodiscard]] i64 extent(int axis) const { return weight_gradient ? axes[axis].taps : axes[axis].output; }
   [[nodiscard]] i64 filter(int axis) const { return weight_gradient ? axes[axis].output : axes[axis].taps; }
   [[nodiscard]] bool channels_last() const { return signal.adjacent || tiled.adjacent; }
+  /// Whether one call of the kernel takes many vectors of each pixel.
+  [[nodiscard]] bool sweeps_pixels() const { return small && signal.in_place && tiled.in_place; }
 };
 
 Job job_of(const Depthwise& problem, const Kernels& kernels);

@@ -74,6 +74,9 @@ struct Correlation {
   const std::byte* start = nullptr;  // a vector that each sum starts from, in place of zero
   bool add = false;                  // to what the result holds
   bool any_order = false;            // whether the order of a sum may depend on the size of its block
+  /// Only for the kernels that slide: how many vectors of each pixel to take, and the bytes between their filters.
+  i64 groups = 1;
+  i64 group_step = 0;
 };
 
 /// A box of an operand's elements for each lane, and its place in scratch memory.

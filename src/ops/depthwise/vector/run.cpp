@@ -40,6 +40,7 @@ class Worker {
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
     packed_tiled_ = packed_signal_ + tiling.signal_vectors * kernels_.vector_bytes;
     correlation_.any_order = job.weight_gradient;
+    correlation_.group_step = group_bytes_;
   }
 
   void filter(i64 task) {
@@ -168,7 +169,13 @@ class Worker {
     const i64 end = share_begin(tiling_.batches(), part + 1, tiling_.parts);
     for (i64 batch = share_begin(tiling_.batches(), part, tiling_.parts); batch < end; ++batch) {
       enter_batch(batch);
-      for (i64 group = first_group_; group < end_group_; ++group) visit(group);
+      i64 group = first_group_;
+      if (job_.sweeps_pixels()) {
+        correlation_.groups = std::min(end_group_, job_.units / tiling_.width) - group;
+        visit(group);
+        group += std::exchange(correlation_.groups, 1);
+      }
+      for (; group < end_group_; ++group) visit(group);
     }
   }
 
@@ -260,12 +267,13 @@ class Worker {
   void differentiate_tile(i64 group) {
     aim(signal_, job_.signal, group);
     if (job_.tiled.in_place) aim(tiled_, job_.tiled, group);
-    const Grid gradient = job_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, job_.tiled, group, 0);
+    Grid gradient = job_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, job_.tiled, group, 0);
     correlation_.add = true;
     correlate_terms(gradient, as_read(filter_in(memory_of(group), 0)));
-    if (!job_.bias) return;
-    correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient, ones(kernels_),
-              bias_in(memory_of(group)));
+    for (i64 next = 0; job_.bias && next < correlation_.groups; ++next, gradient.data += kernels_.vector_bytes) {
+      correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient, ones(kernels_),
+              bias_in(memory_of(group + next)));
+    }
   }
 
   const Job& job_;

@@ -10,11 +10,10 @@
 namespace chanwise::depthwise::vector {
 namespace {
 
-i64 knob(const char* n, i64 d) { const char* v = getenv(n); return v ? atoll(v) : d; }
-
 constexpr double planned_threads = 16;
 constexpr double least_task_cycles = 10'000;
 constexpr i64 cache_line = 64;
+constexpr i64 filter_bytes = 16 << 10;  // half a first-level cache
 
 // The correlation for the `size` elements from `begin` of what tiles are cut from.
 Term term_of(const Job& job, int index, i64 begin, i64 size) {
@@ -116,7 +115,7 @@ int inner_axis_of(const Job& job) {
       least = cycles;
     }
   }
-  return knob("INNER", inner);
+  return inner;
 }
 
 double transfer_cycles(const Job& job, const Role& role, const Point& sizes, bool whole_rows) {
@@ -137,7 +136,7 @@ double divide_into_tasks(const Job& job, Tiling& tiling) {
     // A task takes whole cache lines of each pixel, and more while their filters stay in the first-level cache. A last
     // group that overlaps the one before must be in its task.
     const i64 least = std::max<i64>(cache_line / (size_of(job.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
-    tiling.ranges = std::min(ceil_div(tiling.groups * taps * vector_bytes, knob("WB", 16 << 10)), std::max<i64>(tiling.groups / least, 1));
+    tiling.ranges = std::min(ceil_div(tiling.groups * taps * vector_bytes, filter_bytes), std::max<i64>(tiling.groups / least, 1));
   }
   // Each part of a weight gradient has sums of its own to clear and add.
   const double tasks = std::min((job.weight_gradient ? 4 : 16) * planned_threads, tiling.cycles / least_task_cycles);
@@ -191,9 +190,11 @@ Candidate candidate_of(const Job& job, int inner, int width, const Point& sizes)
   }
 
   const double waiting = divide_into_tasks(job, tiling);
-  const auto budget = static_cast<double>(job.signal.in_place ? knob("IB", 768) : knob("PB", 4096));
+  // How many vectors of one group a tile may have before it costs more: what the second-level cache holds with ease,
+  // or the first where groups take turns on an operand's own cache lines.
+  const double budget = job.sweeps_pixels() ? 8192.0 / static_cast<double>(tiling.groups_per_range()) : job.signal.in_place ? 768 : 4096;
   const auto vectors = static_cast<double>(tiling.signal_vectors + tiling.tiled_vectors);
-  const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.01 * knob("POW", 25));
+  const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.25);
   return {.sizes = sizes, .tiling = std::move(tiling), .cost = cost};
 }
 
@@ -236,7 +237,7 @@ Tiling tiling_of(const Job& job) {
   std::rotate(tiling.order + inner, tiling.order + inner + 1, tiling.order + 3);
   for (int index = 0; index < 3; ++index) {
     const auto sweep_of = [&](const Axis& axis) {
-      return index == inner ? SweepPlan::blocks(axis, knob("R", job.kernels->largest_block)) : SweepPlan::meetings(axis);
+      return index == inner ? SweepPlan::blocks(axis, job.kernels->largest_block) : SweepPlan::meetings(axis);
     };
     const auto sliding_sweep_of = [&](const Axis& axis) {
       const Axis forward = job.weight_gradient ? exchanged(axis) : axis;
@@ -247,7 +248,6 @@ Tiling tiling_of(const Job& job) {
       if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
     }
   }
-  if (knob("SHOW", 0)) fprintf(stderr, "  [tile %lldx%lldx%lld inner %d width %d ranges %lld parts %lld batches %lld cycles %.0f inplace %d%d]\n", best.sizes[0], best.sizes[1], best.sizes[2], inner, tiling.width, tiling.ranges, tiling.parts, tiling.batches(), tiling.cycles, job.signal.in_place, job.tiled.in_place);
   return std::move(tiling);
 }
 

@@ -22,6 +22,8 @@ struct Rectangle {
   i64 output_steps[2];
   const std::byte* start;
   bool add;
+  i64 groups;
+  i64 group_step;
 };
 
 /// If the window `Slides`, it moves by one tap from output to output, so that neighbours share their loads.
@@ -29,38 +31,55 @@ template <class T, int Rows, int Columns, bool Slides, bool Gradient>
 class Window {
  public:
   static void run(const Rectangle& area) {
-    Window window(area);
-    const std::byte* signal_row = area.signal;
-    std::byte* output_row = area.outputs;
-    for (i64 row = area.counts[0]; row > 0; --row, signal_row += area.window_steps[0], output_row += area.output_steps[0]) {
-      const std::byte* signal = signal_row;
-      std::byte* outputs = output_row;
-      i64 left = area.counts[1];
-      for (; left >= together; left -= together) window.template advance<together>(signal, outputs);
-      for (; left > 0; --left) window.template advance<1>(signal, outputs);
-    }
-    if constexpr (Gradient) {
-      window.for_each_tap(area, [](const Vector<T>& sum, std::byte* to) { store<T>(load<T>(to) + sum, to); });
+    if (area.groups == 1) return run_part(area, 0, 0, area.counts[0], 0, area.counts[1]);
+    // Groups take turns on a few pixels at a time, so that memory is read in the order in which it lies. Pixels
+    // that are a multiple of 1 KiB apart share few sets of the cache, so there a turn is as short as can be.
+    const i64 turn = area.output_steps[1] % 1024 == 0 ? registers / 4 : 16;
+    for (i64 row = 0; row < area.counts[0]; ++row) {
+      for (i64 column = 0; column < area.counts[1]; column += turn) {
+        const i64 columns = area.counts[1] - column < turn ? area.counts[1] - column : turn;
+        for (i64 group = 0; group < area.groups; ++group) run_part(area, group, row, 1, column, columns);
+      }
     }
   }
 
  private:
   static constexpr int together = Rows * Columns < 3 ? 1 : registers / 4;
 
-  [[gnu::always_inline]] explicit Window(const Rectangle& area)
-      : start_(area.start != nullptr ? load<T>(area.start) : 0),
+  [[gnu::always_inline]] static void run_part(const Rectangle& area, i64 group, i64 row, i64 rows, i64 column, i64 columns) {
+    Window window(area, group);
+    const std::byte* signal_row = area.signal + group * vector_bytes + row * area.window_steps[0] + column * area.window_steps[1];
+    std::byte* output_row = area.outputs + group * vector_bytes + row * area.output_steps[0] + column * area.output_steps[1];
+    for (; rows > 0; --rows, signal_row += area.window_steps[0], output_row += area.output_steps[0]) {
+      const std::byte* signal = signal_row;
+      std::byte* outputs = output_row;
+      i64 left = columns;
+      for (; left >= together; left -= together) window.template advance<together>(signal, outputs);
+      for (; left > 0; --left) window.template advance<1>(signal, outputs);
+    }
+    if constexpr (Gradient) {
+      window.for_each_tap(area, group, [](const Vector<T>& sum, std::byte* to) { store<T>(load<T>(to) + sum, to); });
+    }
+  }
+
+  [[gnu::always_inline]] Window(const Rectangle& area, i64 group)
+      : start_(area.start != nullptr ? load<T>(area.start + group * area.group_step) : 0),
         row_step_(area.signal_steps[0]),
         column_step_(area.signal_steps[1]),
         window_step_(area.window_steps[1]),
         output_step_(area.output_steps[1]),
         add_(area.add) {
-    for_each_tap(area, [](Vector<T>& tap, const std::byte* from) { tap = Gradient ? 0 : load<T>(from); });
+    for_each_tap(area, group, [](Vector<T>& tap, const std::byte* from) { tap = Gradient ? 0 : load<T>(from); });
   }
 
-  [[gnu::always_inline]] void for_each_tap(const Rectangle& area, auto visit) {
+  [[gnu::always_inline]] void for_each_tap(const Rectangle& area, i64 group, auto visit) {
+    std::byte* column = area.filter + group * area.group_step;
+    const i64 row_step = area.filter_steps[0];
+    const i64 column_step = area.filter_steps[1];
 #pragma GCC unroll 9
     for (int tap = 0; tap < Rows * Columns; ++tap) {
-      visit(filter_[tap], area.filter + tap % Rows * area.filter_steps[0] + tap / Rows * area.filter_steps[1]);
+      visit(filter_[tap], column + tap % Rows * row_step);
+      if (tap % Rows == Rows - 1) column = opaque(column + column_step);
     }
   }
 
@@ -120,6 +139,8 @@ void slide_shapes(const Correlation& all, std::integer_sequence<int, Shape...> /
   const Grid& outputs = Gradient ? all.taps : all.result;
   const Grid& signal = all.signal;
   Rectangle area;
+  area.groups = all.groups;
+  area.group_step = all.group_step;
   for (int side = 0; side < 2; ++side) {
     const Sweep& sweep = all.sweeps[side + 1];
     area.filter_steps[side] = sweep.tap_step * filter.steps[side + 1];
