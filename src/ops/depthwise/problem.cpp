@@ -179,6 +179,7 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
+  if (problem.input.dtype == DType::int32) throw InvalidArgument("input must have a floating-point dtype");
   validate_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);
@@ -282,6 +283,15 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
   for (Axis& axis : geometry.axes) axis.outside = static_cast<Outside>(problem.padding_mode);
   if (problem.mode == Mode::convolution) mirror_filter(geometry);
   return geometry;
+}
+
+std::array<depthwise::Strides*, 5> depthwise::all_strides(Geometry& geometry) {
+  return {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual};
+}
+
+void depthwise::swap_rows_and_columns(Geometry& geometry) {
+  std::swap(geometry.axes[1], geometry.axes[2]);
+  for (Strides* strides : all_strides(geometry)) std::swap(strides->spatial[1], strides->spatial[2]);
 }
 
 depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
