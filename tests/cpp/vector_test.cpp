@@ -97,7 +97,8 @@ std::string random_line(std::mt19937& random) {
   std::string line = "input=" + one_of({"1x", "2x", "3x"}) + one_of({"1x", "3x", "6x", "16x", "19x"}) + up_to(side);
   line += " filter=" + up_to(24 / rank) + " stride=" + up_to(4) + " dilation=" + up_to(4);
   line += " padding=" + per_axis([&] { return std::to_string(below(7)) + ":" + std::to_string(below(7)); });
-  line += one_of({"", "", " transposed=yes", " padding_mode=reflect", " padding_mode=replicate", " padding_mode=circular"});
+  line +=
+      one_of({"", "", " transposed=yes", " padding_mode=reflect", " padding_mode=replicate", " padding_mode=circular"});
   line += one_of({"", "", " multiplier=2", " mode=convolution"}) + one_of({"", " layout=last"});
   line += one_of({"", " bias=yes", " bias=full residual=yes activation=relu"});
   return line + one_of({"", "", " dtype=float64", " dtype=float16", " dtype=bfloat16"});
@@ -227,10 +228,12 @@ TEST_P(Vectors, RoundSixteenBitResultsOnce) {
     schedule_of(problem).on_host({input.data(), weight.data(), output.data()});
     for (int i = 0; i < std::ssize(output); ++i) {
       std::uint16_t rounded = 0;
-      write_element(dtype, &rounded, 0, static_cast<float>(read_element(dtype, input.data(), i % count) * factors[i / count]));
+      write_element(dtype, &rounded, 0,
+                    static_cast<float>(read_element(dtype, input.data(), i % count) * factors[i / count]));
       const double want = read_element(dtype, &rounded, 0);
       const double got = read_element(dtype, output.data(), i);
-      ASSERT_TRUE(got == want || (std::isnan(got) && std::isnan(want))) << type << " " << i << ": " << got << " for " << want;
+      ASSERT_TRUE(got == want || (std::isnan(got) && std::isnan(want)))
+          << type << " " << i << ": " << got << " for " << want;
     }
   }
 }

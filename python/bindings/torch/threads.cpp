@@ -20,7 +20,9 @@ int pool_size() {
   return static_cast<int>(threads);
 }
 
-void run_on_pool(int count, cpu::ThreadPool::Body body, void* context) { check(parallel_for(0, count, 1, body, context)); }
+void run_on_pool(int count, cpu::ThreadPool::Body body, void* context) {
+  check(parallel_for(0, count, 1, body, context));
+}
 
 }  // namespace
 

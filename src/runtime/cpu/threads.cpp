@@ -18,11 +18,12 @@ namespace {
 constexpr double least_cycles_per_thread = 10'000;
 
 #ifdef _OPENMP
-constexpr ThreadPool default_pool{.size = omp_get_max_threads, .run = [](int count, ThreadPool::Body body, void* context) {
-  // The team is always whole, because libgomp ends the threads that a smaller one leaves out.
+constexpr ThreadPool default_pool{.size = omp_get_max_threads,
+                                  .run = [](int count, ThreadPool::Body body, void* context) {
+// The team is always whole, because libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel for schedule(static, 1)
-  for (int index = 0; index < count; ++index) body(index, index + 1, context);
-}};
+                                    for (int index = 0; index < count; ++index) body(index, index + 1, context);
+                                  }};
 #else
 constexpr ThreadPool default_pool{.size = [] { return 1; }};
 #endif

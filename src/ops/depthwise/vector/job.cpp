@@ -17,7 +17,8 @@ void choose_access(Job& job) {
   for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
   if (job.dtype != kernels.dtype) return;
   // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
-  constexpr i64 most_taps = 25;  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
+  constexpr i64 most_taps =
+      25;  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
   const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
   const bool plain = job.signal.adjacent && job.axes[2].outside == Outside::zeros;
   const bool evicts = job.signal.strides.spatial[2] * size_of(job.dtype) % 2048 == 0;
@@ -69,7 +70,8 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
           .signal = {input_gradient ? output_slot : input_slot, geometry.input, geometry.multiplier},
           .tiled = {input_gradient ? input_slot : output_slot, geometry.output, geometry.summands},
           .weight = {weight_slot, stated.weight},
-          .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride}, summands},
+          .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride},
+                     summands},
           .residuals = {residual_slot, stated.residual, summands}};
   for (int index = 0; index < 3; ++index) {
     job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];

@@ -35,7 +35,7 @@ struct Job {
   const Kernels* kernels;
   DType dtype;
   bool weight_gradient;
-  bool small;  // whether the filter is one for the kernels that slide it
+  bool small;     // whether the filter is one for the kernels that slide it
   bool mirrored;  // whether the weight is read from its far corner
   bool bias;
   bool full_bias;

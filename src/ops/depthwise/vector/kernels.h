@@ -32,8 +32,8 @@ struct Meeting {
 /// for the next. A tap of the head meets the signal for only the last few results, and one of the tail for the first.
 struct Run {
   i64 tap;
-  i64 signal;  // the first element that is met
-  i64 body;    // how many taps meet it for all results
+  i64 signal;                 // the first element that is met
+  i64 body;                   // how many taps meet it for all results
   int head_first, head_last;  // how many results the first and the last tap of the head reach; it is empty if last is 0
   int tail_first, tail_last;  // the same of the tail, which is empty if first is 0
 };
@@ -83,8 +83,8 @@ struct Correlation {
 struct Transfer {
   std::byte* memory;
   DType dtype;
-  int lanes;      // the others are read as zero, and not written
-  bool adjacent;  // whether the lanes fill a vector and lie side by side, so that they need no offsets
+  int lanes;                // the others are read as zero, and not written
+  bool adjacent;            // whether the lanes fill a vector and lie side by side, so that they need no offsets
   i64 offsets[most_lanes];  // of the lanes, in bytes
   i64 sizes[3];
   i64 strides[3];  // in bytes

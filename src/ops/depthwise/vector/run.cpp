@@ -59,7 +59,8 @@ class Worker {
       if (tiling_.parts == 1) {
         store_gradients(group, memory_of(group));
       } else {
-        std::memcpy(partial + (group * tiling_.parts + task % tiling_.parts) * group_bytes_, memory_of(group), group_bytes_);
+        std::memcpy(partial + (group * tiling_.parts + task % tiling_.parts) * group_bytes_, memory_of(group),
+                    group_bytes_);
       }
     }
   }
@@ -159,7 +160,8 @@ class Worker {
       for (int axis = 2; axis >= 0; rest /= stretches_[axis--]->count) {
         const Axis& whole = job_.axes[axis];
         shifts_[copy][axis] = rest % stretches_[axis]->count * sizes_[axis];
-        signal_shifts_[copy][axis] = shifts_[copy][axis] * (job_.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
+        signal_shifts_[copy][axis] =
+            shifts_[copy][axis] * (job_.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
       }
       images_[copy] = round + rest;
     }
@@ -204,7 +206,8 @@ class Worker {
     return packed;
   }
 
-  void correlate(void (*kernel)(const Correlation&), const SweepPlan* const (&sweeps)[3], const Grid& taps, const Grid& signal, const Grid& result) {
+  void correlate(void (*kernel)(const Correlation&), const SweepPlan* const (&sweeps)[3], const Grid& taps,
+                 const Grid& signal, const Grid& result) {
     correlation_.taps.data = taps.data;
     correlation_.signal.data = signal.data;
     correlation_.result.data = result.data;
@@ -220,7 +223,9 @@ class Worker {
 
   // After the first term, the others add to the result.
   void correlate_terms(const Grid& taps, const Grid& result) {
-    const auto kernel = !job_.small ? kernels_.correlate : job_.weight_gradient ? kernels_.slide_gradient : kernels_.slide;
+    const auto kernel = !job_.small            ? kernels_.correlate
+                        : job_.weight_gradient ? kernels_.slide_gradient
+                                               : kernels_.slide;
     for (const Term& deep : stretches_[0]->terms) {
       for (const Term& high : stretches_[1]->terms) {
         for (const Term& wide : stretches_[2]->terms) {
@@ -237,7 +242,8 @@ class Worker {
 
   // Packs the batch's tiles of an operand that has the shape of `tiled`, into the scratch tile of this number.
   Grid pack_tile(Lanes& lanes, const Role& role, i64 group, int tile) {
-    const Grid packed = packed_grid(kernels_, packed_tiled_ + tile * tiling_.tiled_vectors * kernels_.vector_bytes, sizes_);
+    const Grid packed =
+        packed_grid(kernels_, packed_tiled_ + tile * tiling_.tiled_vectors * kernels_.vector_bytes, sizes_);
     aim(lanes, role, group);
     lanes.pack(begin_, sizes_, packed);
     return packed;
@@ -259,7 +265,8 @@ class Worker {
                        .count = packed_vectors(sizes_),
                        .bias = job_.full_bias ? pack_tile(biases_, job_.biases, group, 1).data : bias,
                        .full_bias = job_.full_bias,
-                       .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data : nullptr});
+                       .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data
+                                                 : nullptr});
     }
     if (!job_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
   }
@@ -271,8 +278,8 @@ class Worker {
     correlation_.add = true;
     correlate_terms(gradient, as_read(filter_in(memory_of(group), 0)));
     for (i64 next = 0; job_.bias && next < correlation_.groups; ++next, gradient.data += kernels_.vector_bytes) {
-      correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient, ones(kernels_),
-              bias_in(memory_of(group + next)));
+      correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient,
+                ones(kernels_), bias_in(memory_of(group + next)));
     }
   }
 
@@ -316,7 +323,8 @@ void run(const Job& job, const Tiling& tiling, const Operands& operands) {
     });
   };
   const i64 tasks = tiling.ranges * tiling.parts;
-  if (!job.weight_gradient) return for_each_task(tasks, tiling.cycles, [](Worker& worker, i64 task) { worker.filter(task); });
+  if (!job.weight_gradient)
+    return for_each_task(tasks, tiling.cycles, [](Worker& worker, i64 task) { worker.filter(task); });
 
   thread_local cpu::Scratch scratch;
   const i64 vectors = tiling.parts > 1 ? tiling.parts * group_vectors(job) : 0;  // per group
@@ -324,9 +332,10 @@ void run(const Job& job, const Tiling& tiling, const Operands& operands) {
   for_each_task(tasks, tiling.cycles, [&](Worker& worker, i64 task) { worker.differentiate(task, partial); });
   if (tiling.parts == 1) return;
   constexpr double cycles_per_vector = 10;  // from another core's cache
-  for_each_task(tiling.groups, static_cast<double>(tiling.groups * vectors) * cycles_per_vector, [&](Worker& worker, i64 group) {
-    worker.store_gradients(group, partial + group * vectors * job.kernels->vector_bytes);
-  });
+  for_each_task(tiling.groups, static_cast<double>(tiling.groups * vectors) * cycles_per_vector,
+                [&](Worker& worker, i64 group) {
+                  worker.store_gradients(group, partial + group * vectors * job.kernels->vector_bytes);
+                });
 }
 
 }  // namespace chanwise::depthwise::vector

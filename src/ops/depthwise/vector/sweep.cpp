@@ -68,7 +68,8 @@ SweepPlan SweepPlan::spans(const Axis& axis) {
   for (i64 first = 0; first < std::min(axis.spread, axis.output); ++first) {
     for (i64 result = first; result < axis.output; result += axis.spread) {
       const Meeting& meeting = each.meetings_[result];
-      if (result == first || meeting.tap != plan.spans_.back().meeting.tap || meeting.count != plan.spans_.back().meeting.count) {
+      if (result == first || meeting.tap != plan.spans_.back().meeting.tap ||
+          meeting.count != plan.spans_.back().meeting.count) {
         plan.spans_.push_back({.result = result, .meeting = meeting});
       }
       ++plan.spans_.back().size;

@@ -58,11 +58,13 @@ std::vector<Stretch> cut(const Job& job, int index, i64 size) {
   const i64 folded = std::max(job.before[index], job.after[index]);
   const i64 margin = folded > 0 ? folded + 1 : 0;
   const i64 plain_begin = std::max(ceil_div(axis.pad, pitch), margin);
-  const i64 plain_end = std::min(floor_div((axis.input - 1) * axis.spread + axis.pad - reach, pitch) + 1, extent - margin);
+  const i64 plain_end =
+      std::min(floor_div((axis.input - 1) * axis.spread + axis.pad - reach, pitch) + 1, extent - margin);
 
   std::vector<Stretch> stretches;
   for (i64 begin = 0; begin < extent; begin += stretches.back().count * size) {
-    Stretch& stretch = stretches.emplace_back(Stretch{.begin = begin, .size = std::min(size, extent - begin), .count = 1});
+    Stretch& stretch =
+        stretches.emplace_back(Stretch{.begin = begin, .size = std::min(size, extent - begin), .count = 1});
     if (begin >= plain_begin) stretch.count = std::max<i64>((plain_end - begin) / size, 1);
     stretch.terms.push_back(term_of(job, index, begin, stretch.size));
     if (folded > 0) add_folded_terms(job, index, stretch);
@@ -93,7 +95,8 @@ double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
     }
     const Phases phases = Phases::of(axis);
     const i64 strands = std::min(phases.results, axis.output);
-    const auto blocks = static_cast<double>(strands * ceil_div(ceil_div(axis.output, strands), job.kernels->largest_block));
+    const auto blocks =
+        static_cast<double>(strands * ceil_div(ceil_div(axis.output, strands), job.kernels->largest_block));
     const auto size = static_cast<double>(axis.output) / blocks;
     // Two products a cycle, unless too few sums hide their latency or too few results share a tap's load.
     const double per_tap = std::max(size / 2, job.weight_gradient ? 1.5 : 3.5);
@@ -135,8 +138,10 @@ double divide_into_tasks(const Job& job, Tiling& tiling) {
   if (job.channels_last()) {
     // A task takes whole cache lines of each pixel, and more while their filters stay in the first-level cache. A last
     // group that overlaps the one before must be in its task.
-    const i64 least = std::max<i64>(cache_line / (size_of(job.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
-    tiling.ranges = std::min(ceil_div(tiling.groups * taps * vector_bytes, filter_bytes), std::max<i64>(tiling.groups / least, 1));
+    const i64 least =
+        std::max<i64>(cache_line / (size_of(job.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
+    tiling.ranges =
+        std::min(ceil_div(tiling.groups * taps * vector_bytes, filter_bytes), std::max<i64>(tiling.groups / least, 1));
   }
   // Each part of a weight gradient has sums of its own to clear and add.
   const double tasks = std::min((job.weight_gradient ? 4 : 16) * planned_threads, tiling.cycles / least_task_cycles);
@@ -192,7 +197,9 @@ Candidate candidate_of(const Job& job, int inner, int width, const Point& sizes)
   const double waiting = divide_into_tasks(job, tiling);
   // How many vectors of one group a tile may have before it costs more: what the second-level cache holds with ease,
   // or the first where groups take turns on an operand's own cache lines.
-  const double budget = job.sweeps_pixels() ? 8192.0 / static_cast<double>(tiling.groups_per_range()) : job.signal.in_place ? 768 : 4096;
+  const double budget = job.sweeps_pixels()   ? 8192.0 / static_cast<double>(tiling.groups_per_range())
+                        : job.signal.in_place ? 768
+                                              : 4096;
   const auto vectors = static_cast<double>(tiling.signal_vectors + tiling.tiled_vectors);
   const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.25);
   return {.sizes = sizes, .tiling = std::move(tiling), .cost = cost};

@@ -16,10 +16,10 @@ namespace chanwise::depthwise::vector {
 
 /// A correlation that a piece of an axis takes. Only the input gradient of a padding mode has more than one.
 struct Term {
-  Axis axis;     // from the piece, and from `signal`
-  i64 signal;    // the first element that it reads; under a padding mode that may lie outside
-  i64 result;    // where in the piece its first result goes
-  i64 direction; // and from there the next
+  Axis axis;      // from the piece, and from `signal`
+  i64 signal;     // the first element that it reads; under a padding mode that may lie outside
+  i64 result;     // where in the piece its first result goes
+  i64 direction;  // and from there the next
   SweepPlan sweep;
 };
 

@@ -13,7 +13,9 @@ namespace {
 
 // Larger blocks gain little and cost code by the square of their size, so only the targets that matter most get them.
 template <class T>
-constexpr int largest_block = sizeof(T) == 8 || vector_bytes == 16 ? 8 : registers == 32 ? 16 : 12;
+constexpr int largest_block = sizeof(T) == 8 || vector_bytes == 16 ? 8
+                              : registers == 32                    ? 16
+                                                                   : 12;
 
 // Two pipes with a latency of four cycles need eight independent sums, so a small block keeps several per result.
 constexpr int sets_for(int size) {
@@ -127,29 +129,29 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
   }
   const i64 result_step = columns.result_step * result.steps[2];
   for (i64 shift = 0; shift < block.repeats * Size; shift += Size) {
-  for (i64 plane = 0; plane < planes.count; ++plane) {
-    const Meeting deep = planes.meetings[plane];
-    const std::byte* const plane_taps = taps.data + deep.tap * taps.steps[0];
-    const std::byte* const plane_signal = signal.data + deep.signal * signal.steps[0] + shift * signal_steps[2];
-    std::byte* to = result.data + plane * result.steps[0] + block.result * result.steps[2] + shift * result_step;
-    for (i64 row = 0; row < rows.count; ++row, to += result.steps[1]) {
-      const Meeting& high = rows.meetings[row];
-      Sums<T, Size, Sets> sums(all.start != nullptr ? load<T>(all.start) : 0);
-      for (const Run* run = runs; run < runs + block.runs; ++run) {
-        const std::byte* first_tap = plane_taps + high.tap * taps.steps[1] + run->tap * taps.steps[2];
-        const std::byte* first = plane_signal + high.signal * signal.steps[1] + run->signal * signal.steps[2];
-        for (i64 layer = deep.count; layer > 0; --layer, first_tap += tap_steps[0], first += signal_steps[0]) {
-          const std::byte* tap = first_tap;
-          const std::byte* from = first;
-          for (i64 line = high.count; line > 0; --line, tap += tap_steps[1], from += signal_steps[1]) {
-            sums.add(*run, {tap, tap_steps[2]}, {from, signal_steps[2]});
+    for (i64 plane = 0; plane < planes.count; ++plane) {
+      const Meeting deep = planes.meetings[plane];
+      const std::byte* const plane_taps = taps.data + deep.tap * taps.steps[0];
+      const std::byte* const plane_signal = signal.data + deep.signal * signal.steps[0] + shift * signal_steps[2];
+      std::byte* to = result.data + plane * result.steps[0] + block.result * result.steps[2] + shift * result_step;
+      for (i64 row = 0; row < rows.count; ++row, to += result.steps[1]) {
+        const Meeting& high = rows.meetings[row];
+        Sums<T, Size, Sets> sums(all.start != nullptr ? load<T>(all.start) : 0);
+        for (const Run* run = runs; run < runs + block.runs; ++run) {
+          const std::byte* first_tap = plane_taps + high.tap * taps.steps[1] + run->tap * taps.steps[2];
+          const std::byte* first = plane_signal + high.signal * signal.steps[1] + run->signal * signal.steps[2];
+          for (i64 layer = deep.count; layer > 0; --layer, first_tap += tap_steps[0], first += signal_steps[0]) {
+            const std::byte* tap = first_tap;
+            const std::byte* from = first;
+            for (i64 line = high.count; line > 0; --line, tap += tap_steps[1], from += signal_steps[1]) {
+              sums.add(*run, {tap, tap_steps[2]}, {from, signal_steps[2]});
+            }
           }
         }
+        sums.write(to, result_step, all.add);
       }
-      sums.write(to, result_step, all.add);
     }
   }
-}
 }
 
 template <class T, int... Less>

@@ -11,9 +11,9 @@ template <class T>
 [[gnu::always_inline]] inline Vector<T> sigmoid(const Vector<T>& v) {
   constexpr bool wide = sizeof(T) == 8;
   constexpr int fraction_bits = wide ? 52 : 23;
-  constexpr T limit = wide ? 708 : 87;                // of the exponents whose powers are normal numbers
+  constexpr T limit = wide ? 708 : 87;                        // of the exponents whose powers are normal numbers
   constexpr T rounder = T{3} * (1LL << (fraction_bits - 1));  // A sum with it holds a whole number in its last bits.
-  constexpr T ln2_high = 0.693145751953125;           // so short that its multiples are exact
+  constexpr T ln2_high = 0.693145751953125;                   // so short that its multiples are exact
   constexpr T ln2_low = 1.42860682030941723212e-6;
   Vector<T> x = -v;
   where(x < -limit, x) = -limit;

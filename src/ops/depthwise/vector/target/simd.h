@@ -61,7 +61,8 @@ using Sum = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
   return bits_as<Vector<float>>(_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }
 [[gnu::always_inline]] inline void store_float16(const Vector<float>& values, std::byte* to) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(bits_as<__m512>(values), _MM_FROUND_TO_NEAREST_INT));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(bits_as<__m512>(values), _MM_FROUND_TO_NEAREST_INT));
 }
 #elif defined(__F16C__)
 [[gnu::always_inline]] inline Vector<float> load_float16(const std::byte* from) {

@@ -13,12 +13,12 @@ namespace {
 
 template <class T>
 constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::float32,
-.lanes = lanes_of<T>,
+                              .lanes = lanes_of<T>,
                               .vector_bytes = vector_bytes,
                               .largest_block = largest_block<T>,
                               .correlate = correlate<T>,
-.slide = slide<T, false>,
-.slide_gradient = slide<T, true>,
+                              .slide = slide<T, false>,
+                              .slide_gradient = slide<T, true>,
                               .pack = transfer<T, true>,
                               .unpack = transfer<T, false>,
                               .finish = finish<T>,

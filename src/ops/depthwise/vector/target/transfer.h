@@ -9,7 +9,8 @@ namespace {
 
 /// Within each `Span` lanes: every second group of `Granule` lanes of `a`, from group `Odd` on, then those of `b`.
 template <int Granule, int Span, int Odd, class T, int... Lane>
-[[gnu::always_inline]] inline Vector<T> unzip(const Vector<T>& a, const Vector<T>& b, std::integer_sequence<int, Lane...> /*lanes*/) {
+[[gnu::always_inline]] inline Vector<T> unzip(const Vector<T>& a, const Vector<T>& b,
+                                              std::integer_sequence<int, Lane...> /*lanes*/) {
   using Index = typename Bits<T>::value_type;
   constexpr auto source = [](int lane) {
     const int place = (lane % Span / Granule * 2 + Odd) * Granule + lane % Granule;

@@ -46,10 +46,13 @@ class Window {
  private:
   static constexpr int together = Rows * Columns < 3 ? 1 : registers / 4;
 
-  [[gnu::always_inline]] static void run_part(const Rectangle& area, i64 group, i64 row, i64 rows, i64 column, i64 columns) {
+  [[gnu::always_inline]] static void run_part(const Rectangle& area, i64 group, i64 row, i64 rows, i64 column,
+                                              i64 columns) {
     Window window(area, group);
-    const std::byte* signal_row = area.signal + group * vector_bytes + row * area.window_steps[0] + column * area.window_steps[1];
-    std::byte* output_row = area.outputs + group * vector_bytes + row * area.output_steps[0] + column * area.output_steps[1];
+    const std::byte* signal_row =
+        area.signal + group * vector_bytes + row * area.window_steps[0] + column * area.window_steps[1];
+    std::byte* output_row =
+        area.outputs + group * vector_bytes + row * area.output_steps[0] + column * area.output_steps[1];
     for (; rows > 0; --rows, signal_row += area.window_steps[0], output_row += area.output_steps[0]) {
       const std::byte* signal = signal_row;
       std::byte* outputs = output_row;
@@ -162,8 +165,10 @@ void slide_shapes(const Correlation& all, std::integer_sequence<int, Shape...> /
           const Meeting& down = high->meeting;
           const Meeting& across = wide->meeting;
           area.filter = filter.data + tap * filter.steps[0] + down.tap * filter.steps[1] + across.tap * filter.steps[2];
-          area.signal = signal.data + source * signal.steps[0] + down.signal * signal.steps[1] + across.signal * signal.steps[2];
-          area.outputs = outputs.data + plane * outputs.steps[0] + high->result * outputs.steps[1] + wide->result * outputs.steps[2];
+          area.signal =
+              signal.data + source * signal.steps[0] + down.signal * signal.steps[1] + across.signal * signal.steps[2];
+          area.outputs = outputs.data + plane * outputs.steps[0] + high->result * outputs.steps[1] +
+                         wide->result * outputs.steps[2];
           area.counts[0] = high->size;
           area.counts[1] = wide->size;
           if (deep.count * down.count * across.count > 0) {
