@@ -158,6 +158,16 @@ class _GradWeight(_Pass):
         return dw + grad_weight(x_tangent, dy, w, window, form, False)[0], dbias
 
 
+def _may_be_differentiated(tensors: tuple[Tensor | None, ...]) -> bool:
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    # A wrapper that has outlived its transform hides whether the tensor inside requires a gradient.
+    return torch.is_grad_enabled() and any(
+        tensor is not None and (tensor.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        for tensor in tensors
+    )
+
+
 def _differentiable(function: Any) -> Any:
     """Dynamo cannot trace a Function that has a forward mode, so it gets the operator, with the same formula."""
     operator = function.operator
@@ -166,7 +176,11 @@ def _differentiable(function: Any) -> Any:
     )
 
     def call(*arguments: Any) -> Any:
-        return operator(*arguments) if torch.compiler.is_compiling() else function.apply(*arguments)
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        # `apply` takes longer than all the rest of a call, so inference and a plain backward pass go without it.
+        recorded = _may_be_differentiated(arguments[: len(function.input_axes)])
+        return function.apply(*arguments) if recorded else function.forward(*arguments)
 
     return call
 
