@@ -34,7 +34,7 @@ class Window {
     if (area.groups == 1) return run_part(area, 0, 0, area.counts[0], 0, area.counts[1]);
     // Groups take turns on a few pixels at a time, so that memory is read in the order in which it lies. Pixels
     // that are a multiple of 1 KiB apart share few sets of the cache, so there a turn is as short as can be.
-    const i64 turn = area.output_steps[1] % 1024 == 0 ? registers / 4 : 16;
+    const i64 turn = area.output_steps[1] % 1024 == 0 ? registers / 4 : longest_turn;
     for (i64 row = 0; row < area.counts[0]; ++row) {
       for (i64 column = 0; column < area.counts[1]; column += turn) {
         const i64 columns = area.counts[1] - column < turn ? area.counts[1] - column : turn;
@@ -44,6 +44,9 @@ class Window {
   }
 
  private:
+  // The hardware fetches ahead only while accesses ascend, which those of turns do not. So each output asks for the
+  // memory that is new to the one this much further on.
+  static constexpr int longest_turn = 16;
   static constexpr int together = Rows * Columns < 3 ? 1 : registers / 4;
 
   [[gnu::always_inline]] static void run_part(const Rectangle& area, i64 group, i64 row, i64 rows, i64 column,
@@ -92,6 +95,7 @@ class Window {
 #pragma GCC unroll 8
     for (int i = 0; i < Count; ++i) {
       held[i] = Gradient ? load<T>(outputs) : start_;
+      __builtin_prefetch(outputs + (Gradient ? 0 : i * output_step_) + longest_turn * output_step_);
       if (Gradient) outputs = opaque(outputs + output_step_);
     }
     // The column of the signal at `from` meets column `column` of the filter for output `first`, and in a sliding
@@ -100,6 +104,7 @@ class Window {
 #pragma GCC unroll 3
       for (int row = 0; row < Rows; ++row) {
         const Vector<T> value = load<T>(from + row * row_step_);
+        if (row >= Rows - (Slides ? 1 : 2)) __builtin_prefetch(from + row * row_step_ + longest_turn * window_step_);
 #pragma GCC unroll 3
         for (int i = 0; i < (Slides ? Columns : 1); ++i) {
           if (first + i < 0 || first + i >= Count) continue;
