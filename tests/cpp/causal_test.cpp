@@ -1,5 +1,5 @@
-// The causal problems: their lines, their errors, and their kernels against the reference, in the emulator and on a GPU
-// where there is one. tests/python/test_causal.py checks the reference itself. A fixed bug adds a row.
+// The causal problems: their lines, their errors, and their kernels against the reference, on the CPU, in the emulator
+// and on a GPU where there is one. tests/python/test_causal.py checks the reference itself. A fixed bug adds a row.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -12,6 +12,7 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu_test_support.h"
 #include "harness.h"
 #include "ops/depthwise/causal/problem.h"
 #include "plan/choice.h"
@@ -54,6 +55,18 @@ constexpr auto cases = std::to_array<Case>({
     {"update", "ring_overrun", "causal_update input=9x3x8 filter=4 slots=3 cache_seqlens=yes"},
     {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
     {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
+});
+
+// The CPU's kernels take those above too.
+constexpr auto cpu_lines = std::to_array({
+    "causal input=2x35x515 filter=5 bias=yes activation=silu initial_states=yes final_states=yes dtype=float64",
+    "causal input=2x300x66 filter=4 bias=yes initial_states=yes final_states=yes layout=last",
+    "causal input=2x18x200 filter=9 bias=yes seq_idx=yes layout=last dtype=bfloat16 weight.dtype=float32",
+    "causal input=1x17x600 filter=70 sequences=2 final_states=yes layout=last",
+    "causal input=1x16x3000 filter=2 sequences=90 initial_states=yes final_states=yes",
+    "causal input=0x3x5 filter=3 bias=yes",
+    "causal_update input=70x33x1 filter=4 slots=4 layout=last state.strides=132,1,33",
+    "causal_update input=5x20x40 filter=4 slots=37 cache_seqlens=yes rows=6 bias=yes activation=silu",
 });
 // clang-format on
 
@@ -187,16 +200,35 @@ auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(exe
 INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, CausalKernels, all_on(Executor::gpu), name_of);
 
-// The results are unspecified, but the emulator throws at any access out of bounds.
+class CausalVectors : public OnEachTarget {};
+
+TEST_P(CausalVectors, MatchTheReference) {
+  std::vector<Case> rows(cases.begin(), cases.end());
+  for (const char* line : cpu_lines) rows.push_back({.line = line});
+  for (const Case& row : rows) {
+    for (const Problem& problem : problems_of(row)) {
+      for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
+        EXPECT_TRUE(matches(problem, schedule_of(problem), data, Executor::cpu));
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, CausalVectors, ::testing::ValuesIn(targets()),
+                         [](const auto& info) { return info.param; });
+
+// The results are unspecified, but the emulator throws at any access out of bounds, and a stray write fails anywhere.
 TEST(Causal, DisorderedCuSeqlensStayInBounds) {
   for (const Problem& problem : problems_of(
            {.line = "causal input=1x3x40 filter=3 sequences=5 initial_states=yes final_states=yes layout=last"})) {
     std::vector<Values> given = make_operands(problem, Data::integers);
     given[depthwise::causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2,
                                                  39, std::numeric_limits<int>::min(), 41};
+    const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
+    EXPECT_TRUE(turns_into(problem, choose(problem, nullptr, {}).schedule, Executor::cpu, given,
+                           reference(problem, given), any));
     for (const char* algorithm : {"general", "streaming"}) {
       const Schedule schedule = schedules_of(problem, h100, {.algorithm = algorithm}).front();
-      const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
       EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, reference(problem, given), any));
     }
   }

@@ -7,13 +7,12 @@
 #include <limits>
 #include <random>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "core/float16.h"
+#include "cpu_test_support.h"
 #include "harness.h"
 #include "ops/depthwise/problem.h"
-#include "plan/choice.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::testing {
@@ -29,6 +28,9 @@ const std::vector<std::string> lines{
     "input=1x16x40x3 filter=25x1 padding=12x0 dtype=float16",
     "input=1x16x30x2x2 filter=9x1x2 padding=4x0x0 bias=yes",
     "input=3x2x1x1 filter=3x3 padding=1 dtype=float16 bias=yes",
+    // Many groups that take turns on a pixel, of which some are 1 KiB apart.
+    "input=1x256x5x40 filter=3x3 padding=1 layout=last bias=yes",
+    "input=1x530x4x5x6 filter=3x2x3 padding=1 stride=1x1x2 layout=last bias=yes",
     // Channels last: in place, packed, with an overlapping last group, and too few for a vector.
     "input=2x32x20x40 filter=3x3 padding=1 layout=last bias=yes",
     "input=2x37x21x19 filter=3x3 padding=1 stride=2 layout=last bias=yes dtype=float64",
@@ -104,41 +106,8 @@ std::string random_line(std::mt19937& random) {
   return line + one_of({"", "", " dtype=float64", " dtype=float16", " dtype=bfloat16"});
 }
 
-// A thread for each of any number of shares, however few cores there are.
-class PoolOf {
- public:
-  explicit PoolOf(int threads) {
-    size = threads;
-    cpu::use_pool(&pool);
-  }
-  PoolOf(const PoolOf&) = delete;
-  PoolOf& operator=(const PoolOf&) = delete;
-  ~PoolOf() { cpu::use_pool(nullptr); }
-
-  static inline int most_used = 0;
-
- private:
-  static void run(int count, cpu::ThreadPool::Body body, void* context) {
-    most_used = std::max(most_used, count);
-    std::vector<std::jthread> threads;
-    for (int index = 0; index < count; ++index) threads.emplace_back(body, index, index + 1, context);
-  }
-
-  static inline int size = 1;
-  static constexpr cpu::ThreadPool pool{.size = [] { return size; }, .run = run};
-};
-
-class Vectors : public ::testing::TestWithParam<std::string> {
+class Vectors : public OnEachTarget {
  protected:
-  void SetUp() override {
-    const Offer offer = offers_for(parse_depthwise("input=1x1x1 filter=1"), nullptr, {.algorithm = GetParam()}).front();
-    if (std::holds_alternative<Refusal>(offer.verdict)) GTEST_SKIP() << "this CPU lacks the instructions";
-  }
-
-  static Schedule schedule_of(const Problem& problem) {
-    return choose(problem, nullptr, {.algorithm = GetParam()}).schedule;
-  }
-
   // The bits of what a pass of dense float32 operands writes. Each operand's values begin alike whatever its size.
   static std::vector<std::uint32_t> bits_of(const Depthwise& problem) {
     std::vector<std::vector<std::uint32_t>> memories;
@@ -152,9 +121,6 @@ class Vectors : public ::testing::TestWithParam<std::string> {
     schedule_of(problem).on_host(operands);
     return memories[problem.pass == Pass::forward ? 2 : problem.pass == Pass::grad_input ? 0 : 1];
   }
-
- private:
-  PoolOf pool_{3};
 };
 
 TEST_P(Vectors, MatchTheReference) {
@@ -236,14 +202,6 @@ TEST_P(Vectors, RoundSixteenBitResultsOnce) {
           << type << " " << i << ": " << got << " for " << want;
     }
   }
-}
-
-std::vector<std::string> targets() {
-  std::vector<std::string> names;
-  for (const auto& algorithm : algorithms_for(Depthwise{})) {
-    if (algorithm.name.starts_with("vector_")) names.emplace_back(algorithm.name);
-  }
-  return names;
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Vectors, ::testing::ValuesIn(targets()), [](const auto& info) { return info.param; });

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "ops/depthwise/vector/vector.h"
+
 namespace chanwise {
 namespace {
 
@@ -184,8 +186,14 @@ Work work_of(const Causal& problem) {
 Work work_of(const CausalUpdate& problem) { return work_of_passes(problem, 2, 1); }
 
 std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
+  using namespace depthwise;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<Causal>>({
+#ifdef __x86_64__
+      {"vector_avx512", cpu, {.batch_invariant = true}, plan_vector<vector::avx512, Causal>},
+      {"vector_avx2", cpu, {.batch_invariant = true}, plan_vector<vector::avx2, Causal>},
+#endif
+      {"vector_baseline", cpu, {.batch_invariant = true}, plan_vector<vector::baseline, Causal>},
       {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
       {"general", cuda, {.batch_invariant = true}, plan_general},
       {"streaming", cuda, {}, plan_streaming},
@@ -194,8 +202,14 @@ std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
 }
 
 std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& /*problem*/) {
+  using namespace depthwise;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<CausalUpdate>>({
+#ifdef __x86_64__
+      {"vector_avx512", cpu, {.batch_invariant = true}, plan_vector<vector::avx512, CausalUpdate>},
+      {"vector_avx2", cpu, {.batch_invariant = true}, plan_vector<vector::avx2, CausalUpdate>},
+#endif
+      {"vector_baseline", cpu, {.batch_invariant = true}, plan_vector<vector::baseline, CausalUpdate>},
       {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
       {"update", cuda, {.batch_invariant = true}, plan_update},
   });

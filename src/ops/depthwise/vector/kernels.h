@@ -101,6 +101,23 @@ struct Finish {
   const std::byte* residual;
 };
 
+/// Consecutive steps of a causal convolution, packed. The first `taps` - 1 vectors of the signal are their history.
+struct Steps {
+  i64 count;
+  i64 taps;
+  bool silu;
+  const std::byte* filter;  // the taps, then the bias
+  std::byte* signal;
+  std::byte* outputs;
+  const int* ids = nullptr;  // the `seq_idx` of each vector of the signal, and of a history's worth after it
+
+  // Only for the backward pass. It takes the outputs' gradient, with zeros for a history's worth on either side,
+  // adds to `sums`, and replaces the history and the steps of the signal by their gradient.
+  i64 ahead = 0;              // how many later steps follow in the signal and the outputs, in place of zeros
+  i64 padding = 0;            // how many of the signal's first vectors are zero padding
+  std::byte* sums = nullptr;  // the gradient of `filter`
+};
+
 /// For one type of sum.
 struct Kernels {
   DType dtype;
@@ -113,6 +130,8 @@ struct Kernels {
   /// gradient, by the sweeps of the forward pass.
   void (*slide)(const Correlation&);
   void (*slide_gradient)(const Correlation&);
+  void (*filter_steps)(const Steps&);
+  void (*differentiate_steps)(const Steps&);
   void (*pack)(const Transfer&);
   void (*unpack)(const Transfer&);
   void (*finish)(const Finish&);

@@ -5,6 +5,7 @@
 // here unless it is always inlined: the linker could keep this copy, whose instructions the CPU may lack.
 #include "ops/depthwise/vector/target/correlate.h"
 #include "ops/depthwise/vector/target/finish.h"
+#include "ops/depthwise/vector/target/steps.h"
 #include "ops/depthwise/vector/target/transfer.h"
 #include "ops/depthwise/vector/target/window.h"
 
@@ -19,6 +20,8 @@ constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::
                               .correlate = correlate<T>,
                               .slide = slide<T, false>,
                               .slide_gradient = slide<T, true>,
+                              .filter_steps = filter_steps<T>,
+                              .differentiate_steps = differentiate_steps<T>,
                               .pack = transfer<T, true>,
                               .unpack = transfer<T, false>,
                               .finish = finish<T>,

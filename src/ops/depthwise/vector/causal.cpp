@@ -1,0 +1,366 @@
+// The causal problems on the vector kernels.
+//
+// Lanes:   a group of neighbouring channels.
+// Pieces:  a few steps of one sequence, packed behind their history. In an update, one row.
+// Tasks:   a range of groups, for a part of the pieces. Neither depends on the number of threads.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "ops/depthwise/causal/problem.h"
+#include "ops/depthwise/vector/lanes.h"
+#include "ops/depthwise/vector/vector.h"
+#include "runtime/cpu/threads.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+using namespace causal;
+
+constexpr i64 most_packed_steps = 1 << 16;  // of a filter, or of an update and its state
+constexpr i64 planned_tasks = 64;           // four for each of 16 threads
+
+// What is the same in every run of a problem.
+struct Division {
+  const Kernels* kernels;
+  DType dtype;
+  DType weight_dtype;
+  bool silu;
+  i64 groups;
+  i64 groups_per_range;
+  i64 piece_steps;
+  double cycles;
+
+  static Division of(const auto& problem, const Shape& shape, const Kernels& kernels) {
+    const i64 groups = ceil_div(shape.channels, kernels.lanes);
+    // Where channels are last, groups take turns on a few steps, so that memory is read in runs of 1 KiB.
+    const i64 together = shape.channels_last ? 1024 / (kernels.lanes * size_of(problem.input.dtype)) : 1;
+    return {.kernels = &kernels,
+            .dtype = problem.input.dtype,
+            .weight_dtype = problem.weight.dtype,
+            .silu = problem.activation == Activation::silu,
+            .groups = groups,
+            .groups_per_range = std::clamp<i64>(groups, 1, shape.taps <= 64 ? together : 1),
+            .piece_steps = std::max<i64>(shape.channels_last ? 32 : 256, 4 * shape.taps),
+            .cycles = work_of(problem).multiply_adds / kernels.lanes * (1 + 16.0 / static_cast<double>(shape.taps))};
+  }
+
+  [[nodiscard]] i64 ranges() const { return ceil_div(groups, groups_per_range); }
+  [[nodiscard]] i64 parts(i64 pieces) const { return std::clamp<i64>(pieces, 1, ceil_div(planned_tasks, ranges())); }
+};
+
+// One thread's view of the operands, and its scratch memory: the filters of a range, then a signal, then outputs.
+class Worker {
+ public:
+  Worker(const Division& division, const Shape& shape, const Operands& operands, i64 most_steps)
+      : division_(division), kernels_(*division.kernels), shape_(shape), operands_(operands), history_(shape.taps - 1) {
+    thread_local cpu::Scratch scratch;
+    const i64 filters = division.groups_per_range * (shape.taps + 1);
+    filters_ = scratch.reserve((filters + 2 * (most_steps + 2 * history_)) * kernels_.vector_bytes);
+    signal_ = after(filters_, filters);
+    outputs_ = after(signal_, most_steps + 3 * history_);
+  }
+
+  // Calls `visit(piece)` with each group of the task in turn as the present one.
+  void for_each_piece(i64 task, i64 pieces, auto visit) {
+    const i64 parts = division_.parts(pieces);
+    const i64 first = task / parts * division_.groups_per_range;
+    const i64 end = std::min(first + division_.groups_per_range, division_.groups);
+    if (std::exchange(first_group_, first) != first) {
+      for (group_ = first; group_ < end; ++group_) {
+        clear(after(filter(), shape_.taps), 1);
+        move_filter(&Worker::pack, weight_slot, bias_slot, shape_.filters, filter());
+      }
+    }
+    for (i64 piece = pieces * (task % parts) / parts; piece < pieces * (task % parts + 1) / parts; ++piece) {
+      for (group_ = first; group_ < end; ++group_) visit(piece);
+    }
+  }
+
+ protected:
+  // The present group's steps in one image of an operand.
+  struct Row {
+    Slot slot;
+    Signal strides;
+    i64 image = 0;
+  };
+  using Move = void (Worker::*)(const Row&, i64, i64, std::byte*) const;
+
+  void pack(const Row& row, i64 first, i64 count, std::byte* to) const {
+    lanes_of(row).pack({0, 0, first}, {1, 1, count}, packed_grid(kernels_, to, {1, 1, count}));
+  }
+  void unpack(const Row& row, i64 first, i64 count, std::byte* from) const {
+    lanes_of(row).unpack({0, 0, first}, {1, 1, count}, packed_grid(kernels_, from, {1, 1, count}));
+  }
+  void move_filter(Move move, Slot weight, Slot bias, const Filters& strides, std::byte* packed) const {
+    (this->*move)({weight, {.channel = strides.channel, .step = strides.tap}}, 0, shape_.taps, packed);
+    if (strides.has_bias) (this->*move)({bias, {.channel = strides.bias}}, 0, 1, after(packed, shape_.taps));
+  }
+  void clear(std::byte* vectors, i64 count) const { std::memset(vectors, 0, count * kernels_.vector_bytes); }
+
+  [[nodiscard]] std::byte* after(std::byte* vectors, i64 count) const {
+    return vectors + count * kernels_.vector_bytes;
+  }
+  [[nodiscard]] std::byte* filter() const { return after(filters_, (group_ - first_group_) * (shape_.taps + 1)); }
+  [[nodiscard]] Steps steps_of(std::byte* signal, i64 count) const {
+    return {.count = count,
+            .taps = shape_.taps,
+            .silu = division_.silu,
+            .filter = filter(),
+            .signal = signal,
+            .outputs = outputs_};
+  }
+
+  const Division& division_;
+  const Kernels& kernels_;
+  const Shape& shape_;
+  const Operands& operands_;
+  const i64 history_;
+  std::byte* signal_;
+  std::byte* outputs_;  // with room for a history on either side
+  i64 group_ = 0;
+
+ private:
+  [[nodiscard]] Lanes lanes_of(const Row& row) const {
+    const bool of_filter =
+        row.slot == weight_slot || row.slot == bias_slot || row.slot == grad_weight_slot || row.slot == grad_bias_slot;
+    Lanes lanes(kernels_, operands_[row.slot], of_filter ? division_.weight_dtype : division_.dtype,
+                {0, 0, row.strides.step});
+    const i64 first = group_ * kernels_.lanes;
+    const auto count = static_cast<int>(std::min<i64>(kernels_.lanes, shape_.channels - first));
+    if (row.strides.channel == 1 && count == kernels_.lanes) {
+      lanes.set_adjacent(row.strides.offset(row.image, first));
+    } else {
+      lanes.set(count, [&](int lane) { return row.strides.offset(row.image, first + lane); });
+    }
+    return lanes;
+  }
+
+  std::byte* filters_;
+  i64 first_group_ = -1;
+};
+
+i64 index_at(const Operands& operands, Slot slot, i64 offset) {
+  return static_cast<const int*>(operands[slot])[offset];
+}
+
+struct Piece {
+  i64 sequence;  // negative for steps that are in none
+  i64 image;
+  i64 origin;  // where the sequence starts in its image
+  i64 length;  // of the sequence
+  i64 begin;   // in the sequence
+  i64 count;
+};
+
+// They never overlap, whatever `cu_seqlens` holds. An empty sequence has one, for its states.
+std::vector<Piece> pieces_of(const Convolution& shape, i64 piece_steps, const Operands& operands) {
+  std::vector<Piece> pieces;
+  const auto cut = [&](i64 sequence, i64 image, i64 origin, i64 length) {
+    for (i64 begin = 0; begin == 0 || begin < length; begin += piece_steps) {
+      pieces.push_back({sequence, image, origin, length, begin, std::min(piece_steps, length - begin)});
+    }
+  };
+  if (!shape.cu_seqlens.present) {
+    for (i64 image = 0; image < shape.images; ++image) cut(image, image, 0, shape.steps);
+    return pieces;
+  }
+  i64 begin = 0;
+  for (i64 entry = 0; entry <= shape.sequences; ++entry) {
+    const i64 end = std::clamp(index_at(operands, cu_seqlens_slot, entry * shape.cu_seqlens.step), begin, shape.steps);
+    cut(entry - 1, 0, begin, end - begin);
+    begin = end;
+  }
+  cut(-1, 0, begin, shape.steps - begin);
+  return pieces;
+}
+
+class Convolver : public Worker {
+ public:
+  Convolver(const Division& division, const Convolution& shape, const Operands& operands)
+      : Worker(division, shape, operands, division.piece_steps), all_(shape) {}
+
+  void convolve(const Piece& piece) {
+    const Row output{output_slot, all_.output, piece.image};
+    if (piece.sequence < 0) return write_zeros(output, piece);
+    kernels_.filter_steps(pack_signal(piece, 0));
+    unpack(output, piece.origin + piece.begin, piece.count, outputs_);
+    if (all_.final_states.present && piece.begin + piece.count == piece.length) {
+      unpack({final_states_slot, all_.final_states, piece.sequence}, 0, history_, after(signal_, piece.count));
+    }
+  }
+
+  // Adds to the present group's filter gradient, which is among `sums` at a distance of `pitch` vectors per group.
+  void differentiate(const Piece& piece, std::byte* sums, i64 pitch) {
+    const Row grad_input{grad_input_slot, all_.grad_input, piece.image};
+    if (piece.sequence < 0) return write_zeros(grad_input, piece);
+    const i64 left = piece.length - piece.begin;
+    Steps steps = pack_signal(piece, std::min(history_, left - piece.count));
+    steps.sums = after(sums, group_ * pitch);
+    clear(after(outputs_, -history_), history_);
+    pack({output_slot, all_.output, piece.image}, piece.origin + piece.begin, piece.count + steps.ahead, outputs_);
+    clear(after(outputs_, piece.count + steps.ahead), history_ - steps.ahead);
+    kernels_.differentiate_steps(steps);
+
+    // The final states are the signal's vectors from `left` on.
+    if (const i64 count = history_ + piece.count - left; all_.final_states.present && count > 0) {
+      pack({final_states_slot, all_.final_states, piece.sequence}, 0, count, outputs_);
+      kernels_.finish({.sums = after(signal_, left), .count = count, .residual = outputs_});
+    }
+    unpack(grad_input, piece.origin + piece.begin, piece.count, after(signal_, history_));
+    if (all_.grad_initial_states.present && piece.begin == 0) {
+      unpack({grad_initial_states_slot, all_.grad_initial_states, piece.sequence}, 0, history_, signal_);
+    }
+  }
+
+  void store_gradients(i64 group, const Filters& strides, std::byte* sums, i64 parts) {
+    group_ = group;
+    kernels_.total(sums, all_.taps + 1, parts, kernels_.lanes);
+    move_filter(&Convolver::unpack, grad_weight_slot, grad_bias_slot, strides, sums);
+  }
+
+ private:
+  void write_zeros(const Row& row, const Piece& piece) {
+    clear(outputs_, piece.count);
+    unpack(row, piece.origin + piece.begin, piece.count, outputs_);
+  }
+
+  // Only a sequence's first piece reaches into its initial states, because the others begin a filter's length in.
+  Steps pack_signal(const Piece& piece, i64 ahead) {
+    Steps steps = steps_of(signal_, piece.count);
+    steps.ahead = ahead;
+    const i64 before = piece.begin == 0 ? history_ : 0;
+    if (all_.initial_states.present) {
+      pack({initial_states_slot, all_.initial_states, piece.sequence}, 0, before, signal_);
+    } else {
+      clear(signal_, steps.padding = before);
+    }
+    const i64 first = piece.origin + piece.begin - history_;
+    const i64 end = history_ + piece.count + ahead;
+    pack({input_slot, all_.input, piece.image}, first + before, end - before, after(signal_, before));
+    if (!all_.seq_idx.present) return steps;
+    ids_.assign(piece.count + 2 * history_, -1);
+    for (i64 step = before; step < end; ++step) {
+      ids_[step] =
+          static_cast<int>(index_at(operands_, seq_idx_slot, all_.seq_idx.offset(piece.image, 0, first + step)));
+    }
+    steps.ids = ids_.data();
+    return steps;
+  }
+
+  const Convolution& all_;
+  std::vector<int> ids_;
+};
+
+class Updater : public Worker {
+ public:
+  Updater(const Division& division, const Update& shape, const Operands& operands)
+      : Worker(division, shape, operands, shape.slots + shape.steps), all_(shape) {}
+
+  void update(i64 image) {
+    const Row output{output_slot, all_.output, image};
+    const Optional& rows = all_.state_indices;
+    const Row state{state_slot, all_.state,
+                    rows.present ? index_at(operands_, state_indices_slot, image * rows.step) : image};
+    if (state.image < 0 || state.image >= all_.rows) {
+      clear(outputs_, all_.steps);
+      return unpack(output, 0, all_.steps, outputs_);
+    }
+    // A ring gives only the history and takes only the new steps. Any other state moves as a whole.
+    const bool ring = all_.cache_seqlens.present;
+    const i64 position = ring ? index_at(operands_, cache_seqlens_slot, image * all_.cache_seqlens.step) : 0;
+    const i64 read = ring ? history_ : all_.slots;
+    const i64 written = ring ? std::min(all_.steps, all_.slots) : all_.slots;
+    move_slots(&Updater::pack, state, position - read, read, signal_);
+    pack({input_slot, all_.input, image}, 0, all_.steps, after(signal_, read));
+    kernels_.filter_steps(steps_of(after(signal_, read - history_), all_.steps));
+    unpack(output, 0, all_.steps, outputs_);
+    move_slots(&Updater::unpack, state, ring ? position + all_.steps - written : 0, written,
+               after(signal_, read + all_.steps - written));
+  }
+
+ private:
+  void move_slots(Move move, const Row& state, i64 position, i64 count, std::byte* packed) const {
+    if (count == 0) return;
+    const i64 first = slot_of(position, all_.slots);
+    const i64 straight = std::min(count, all_.slots - first);
+    (this->*move)(state, first, straight, packed);
+    if (straight < count) (this->*move)(state, 0, count - straight, after(packed, straight));
+  }
+
+  const Update& all_;
+};
+
+template <class Kind>
+void for_each_task(const Division& division, const auto& shape, const Operands& operands, i64 count, double cycles,
+                   auto visit) {
+  cpu::share_out(count, cycles, [&](cpu::Tasks& tasks) {
+    Kind worker(division, shape, operands);
+    while (const auto task = tasks.next()) visit(worker, *task);
+  });
+}
+
+void convolve(const Division& division, const Convolution& shape, const Filters& gradient, const Operands& operands) {
+  const std::vector<Piece> pieces = pieces_of(shape, division.piece_steps, operands);
+  const i64 parts = division.parts(std::ssize(pieces));
+  const i64 tasks = division.ranges() * parts;
+  if (!shape.grad_input.present) {
+    return for_each_task<Convolver>(
+        division, shape, operands, tasks, division.cycles, [&](Convolver& worker, i64 task) {
+          worker.for_each_piece(task, std::ssize(pieces), [&](i64 piece) { worker.convolve(pieces[piece]); });
+        });
+  }
+
+  // The sums of the filters' gradients: by group, then by part.
+  thread_local cpu::Scratch scratch;
+  const i64 part_bytes = (shape.taps + 1) * division.kernels->vector_bytes;
+  std::byte* const sums = scratch.reserve(division.groups * parts * part_bytes);
+  std::memset(sums, 0, division.groups * parts * part_bytes);
+  for_each_task<Convolver>(division, shape, operands, tasks, division.cycles, [&](Convolver& worker, i64 task) {
+    worker.for_each_piece(task, std::ssize(pieces), [&](i64 piece) {
+      worker.differentiate(pieces[piece], sums + task % parts * part_bytes, parts * (shape.taps + 1));
+    });
+  });
+  const auto cycles = static_cast<double>(division.groups * parts * part_bytes) / 4;
+  for_each_task<Convolver>(division, shape, operands, division.groups, cycles, [&](Convolver& worker, i64 group) {
+    worker.store_gradients(group, gradient, sums + group * parts * part_bytes, parts);
+  });
+}
+
+void update(const Division& division, const Update& shape, const Operands& operands) {
+  constexpr double cycles_per_row = 500;  // Its steps move element by element.
+  const double cycles = division.cycles + cycles_per_row * static_cast<double>(division.groups * shape.images);
+  const i64 tasks = division.ranges() * division.parts(shape.images);
+  for_each_task<Updater>(division, shape, operands, tasks, cycles, [&](Updater& worker, i64 task) {
+    worker.for_each_piece(task, shape.images, [&](i64 image) { worker.update(image); });
+  });
+}
+
+Verdict plan_with(const Target& target, const auto& problem, i64 packed_steps, auto run) {
+  const Kernels* kernels = kernels_of(target, problem.input.dtype);
+  if (kernels == nullptr) return lacks_instructions;
+  if (packed_steps > most_packed_steps) return needs_much_scratch;
+  const auto shape = shape_of(problem);
+  const Division division = Division::of(problem, shape, *kernels);
+  return verdict_of(*kernels, work_of(problem), [=](const Operands& operands) {
+    if (division.groups > 0) run(division, shape, operands);
+  });
+}
+
+}  // namespace
+
+Verdict plan(const Target& target, const Causal& problem) {
+  const auto& gradients = problem.gradients;
+  const Filters gradient = gradients ? filters_of(gradients->weight, gradients->bias) : Filters{};
+  return plan_with(target, problem, problem.weight.sizes[1],
+                   [gradient](const Division& division, const Convolution& shape, const Operands& operands) {
+                     convolve(division, shape, gradient, operands);
+                   });
+}
+
+Verdict plan(const Target& target, const CausalUpdate& problem) {
+  return plan_with(target, problem, problem.state.sizes[2] + problem.input.sizes[2], update);
+}
+
+}  // namespace chanwise::depthwise::vector

@@ -1,0 +1,107 @@
+// Causal convolution of packed steps: outputs[t] = activation(bias + sum over k of filter[k] * signal[t + k]).
+//
+// Lanes:   channels. They share the id of a step, so a tap that does not count is skipped for the whole vector.
+// Order:   by tap, from the bias.
+#pragma once
+
+#include "ops/depthwise/vector/target/finish.h"
+#include "ops/depthwise/vector/target/simd.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+template <class T>
+[[gnu::always_inline]] inline Vector<T> vector_at(const std::byte* vectors, i64 index) {
+  return load<T>(vectors + index * vector_bytes);
+}
+
+/// Calls `take(t, sum)` for the windows from `begin` to `end`. In the window of t, tap k meets `signal[t + k]` and has
+/// the id `ids[t + k]`, which must be that of the last tap. `Mirrored` reverses the filter, and so compares with the
+/// first.
+template <class T, bool Mirrored>
+[[gnu::always_inline]] inline void for_each_window(const Steps& job, const std::byte* signal, const Vector<T>& start,
+                                                   i64 begin, i64 end, auto take) {
+  constexpr int together = 4;
+  const auto tap_at = [&](i64 tap) __attribute__((always_inline)) {
+    return vector_at<T>(job.filter, Mirrored ? job.taps - 1 - tap : tap);
+  };
+  i64 step = begin;
+  for (; job.ids == nullptr && step + together <= end; step += together) {
+    Vector<T> sums[together] = {start, start, start, start};
+    for (i64 tap = 0; tap < job.taps; ++tap) {
+      const Vector<T> weight = tap_at(tap);
+#pragma GCC unroll 4
+      for (int i = 0; i < together; ++i) sums[i] += weight * vector_at<T>(signal, step + tap + i);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < together; ++i) take(step + i, sums[i]);
+  }
+  for (; step < end; ++step) {
+    Vector<T> sum = start;
+    for (i64 tap = 0; tap < job.taps; ++tap) {
+      if (job.ids != nullptr && job.ids[step + tap] != job.ids[step + (Mirrored ? 0 : job.taps - 1)]) continue;
+      sum += tap_at(tap) * vector_at<T>(signal, step + tap);
+    }
+    take(step, sum);
+  }
+}
+
+template <class T>
+void clear_outputs_of_negative_ids(const Steps& job, i64 count) {
+  for (i64 step = 0; job.ids != nullptr && step < count; ++step) {
+    if (job.ids[step + job.taps - 1] < 0) store<T>(0, job.outputs + step * vector_bytes);
+  }
+}
+
+template <class T>
+void filter_steps(const Steps& given) {
+  const Steps job = given;  // which no store can change
+  const auto take = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
+    store<T>(job.silu ? activate<T>(Activation::silu, sum) : sum, job.outputs + step * vector_bytes);
+  };
+  for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count, take);
+  clear_outputs_of_negative_ids<T>(job, job.count);
+}
+
+/// Adds `term(t)` for t from `begin` to `end` to the vector at `to`, in four sums that hide each other's latency.
+template <class T>
+[[gnu::always_inline]] inline void add_terms(std::byte* to, i64 begin, i64 end, auto term) {
+  Vector<T> sums[4] = {0, 0, 0, 0};
+  for (; begin + 4 <= end; begin += 4) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) sums[i] += term(begin + i);
+  }
+  for (; begin < end; ++begin) sums[0] += term(begin);
+  store<T>(load<T>(to) + ((sums[0] + sums[1]) + (sums[2] + sums[3])), to);
+}
+
+template <class T>
+void differentiate_steps(const Steps& given) {
+  const Steps job = given;
+  const i64 history = job.taps - 1;
+  const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(job.outputs, step); };
+  if (job.silu) {
+    const auto scale = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
+      store<T>(gradient(step) * derivative_of<T>(Activation::silu, sum), job.outputs + step * vector_bytes);
+    };
+    for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count + job.ahead, scale);
+  }
+  clear_outputs_of_negative_ids<T>(job, job.count + job.ahead);
+
+  for (i64 tap = 0; tap < job.taps; ++tap) {
+    const auto term = [&](i64 step) __attribute__((always_inline)) {
+      const bool counts =
+          job.ids == nullptr || (job.ids[step + tap] == job.ids[step + history] && job.ids[step + history] >= 0);
+      return counts ? gradient(step) * vector_at<T>(job.signal, step + tap) : 0;
+    };
+    add_terms<T>(job.sums + tap * vector_bytes, job.padding > tap ? job.padding - tap : 0, job.count, term);
+  }
+  add_terms<T>(job.sums + job.taps * vector_bytes, 0, job.count, gradient);
+
+  const auto take = [&](i64 step, const Vector<T>& sum)
+                        __attribute__((always_inline)) { store<T>(sum, job.signal + step * vector_bytes); };
+  for_each_window<T, true>(job, job.outputs - history * vector_bytes, 0, 0, history + job.count, take);
+}
+
+}  // namespace
+}  // namespace chanwise::depthwise::vector
