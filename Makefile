@@ -5,6 +5,11 @@
 #   make lint     formatting, clang-tidy, ruff and mypy
 #   make format   rewrites the sources as lint wants them
 #   make clean    removes .venv and build/
+#
+# Two slower checks are not part of `make test`:
+#
+#   make test-sanitizers   the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
 
 export PYTHON ?= python3
 VENV := .venv
@@ -20,6 +25,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
+.PHONY: test-sanitizers test-aarch64
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
@@ -28,12 +34,40 @@ run: package
 
 test: test-cpp test-python
 
-# The emulator compiles kernels as it goes, hence the shards. CUDA_HOME leads to the NVRTC of the wheel.
+# Runs a command of GoogleTest. The emulator compiles kernels as it goes, hence the shards. CUDA_HOME leads to the NVRTC
+# of the wheel.
+define run_shards
+export GTEST_TOTAL_SHARDS=$(JOBS) \
+  CUDA_HOME="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13"; \
+seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
+endef
+
+# Builds the C++ tests in a folder of their own, with these options for CMake.
+define build_tests
+$(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCHANWISE_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+  -DPython_EXECUTABLE=$(abspath $(BIN))/python $(2)
+$(BIN)/cmake --build $(1) --parallel $(JOBS) --target chanwise_tests
+endef
+
 test-cpp: test-build
-	export GTEST_TOTAL_SHARDS=$(JOBS) \
-	  CUDA_HOME="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13"; \
-	seq 0 $$(($(JOBS) - 1)) | \
-	  xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(BUILD)/tests/chanwise_tests --gtest_brief=1
+	$(call run_shards,$(BUILD)/tests/chanwise_tests)
+
+# Watching scopes would move the kernels' vectors from registers to memory, which makes them very slow to compile.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
+test-sanitizers: $(VENV)/has-build
+	scripts/system-packages.sh --tests
+	$(call build_tests,$(BUILD)/sanitizers,-DCMAKE_CXX_FLAGS='$(SANITIZE)')
+	$(call run_shards,$(BUILD)/sanitizers/tests/chanwise_tests)
+
+AARCH64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+AARCH64_GTEST := $(abspath $(BUILD))/aarch64-googletest
+test-aarch64: $(VENV)/has-build
+	scripts/system-packages.sh --aarch64
+	$(BIN)/cmake -S /usr/src/googletest -B $(AARCH64_GTEST) -G Ninja --log-level=WARNING $(AARCH64) \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc --install-prefix $(AARCH64_GTEST)/installed
+	$(BIN)/cmake --build $(AARCH64_GTEST) --parallel $(JOBS) --target install
+	$(call build_tests,$(BUILD)/aarch64,$(AARCH64) -DGTest_ROOT=$(AARCH64_GTEST)/installed)
+	$(call run_shards,qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/tests/chanwise_tests --gtest_filter='Cpu*')
 
 test-python: $(VENV)/has-test package
 	$(BIN)/pytest tests/python
@@ -50,6 +84,8 @@ lint-cpp: $(VENV)/has-lint test-build
 	@echo "clang-format and clang-tidy"
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)
+	@echo "An instruction set's object file may export its table, and no code"
+	@! nm --extern-only --defined-only --demangle $$(find $(BUILD)/CMakeFiles -name target.cpp.o) | grep ' [TW] '
 
 # Kernels are tidied as host code, the way that the emulator compiles them.
 lint-kernels: $(VENV)/has-lint test-build

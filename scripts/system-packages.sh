@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that the build lacks, or names them if this user may not. With --tests, also GoogleTest.
+# With --aarch64, also a cross-compiler, an emulator and the sources of GoogleTest.
 # It probes for the tools themselves, so a compiler or a Python from another source will do.
 set -euo pipefail
 
@@ -21,6 +22,10 @@ need python3-dev "$python" -c 'import sysconfig; open(sysconfig.get_path("includ
 if [[ ${1:-} == --tests ]]; then
   need libgtest-dev has_header gtest/gtest.h
   need libgmock-dev has_header gmock/gmock.h
+elif [[ ${1:-} == --aarch64 ]]; then
+  need g++-aarch64-linux-gnu aarch64-linux-gnu-g++ --version
+  need qemu-user qemu-aarch64 --version
+  need googletest test -d /usr/src/googletest
 fi
 ((${#missing[@]} > 0)) || exit 0
 
