@@ -151,9 +151,10 @@ std::vector<Problem> used_problems(Device device) {
   return problems;
 }
 
-bool has_fast_kernel(const Problem& problem, Device device, const Options& options) {
-  return cache_of<bool>().get({problem, device, options}, [&] {
-    return choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule.fast;
+Forecast forecast(const Problem& problem, Device device, const Options& options) {
+  return cache_of<Forecast>().get({problem, device, options}, [&] {
+    const Schedule schedule = choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule;
+    return Forecast{.fast = schedule.fast, .estimate_us = schedule.estimate_us};
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/arithmetic.h"
+#include "ops/cost.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -33,11 +34,11 @@ int most_parts(const PartialSums& sums, DType dtype, const Request& request) {
 }
 
 double adding_us(i64 parts, i64 results, const Gpu& gpu) {
-  constexpr double launch_us = 2;
-  return parts == 1 ? 0 : launch_us + 4 * static_cast<double>(parts * results) / gpu.bytes_per_us;
+  const auto bytes = static_cast<double>(4 * parts * results);
+  return parts == 1 ? 0 : 2 * (launch_us + bytes / gpu.bytes_per_us);  // the sums are written, then read
 }
 
-void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
+void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule, Slot weight) {
   if (sums.parts == 1) return;
   const int run = adding_threads / adding_teams(sums.parts);
   schedule.workspace_bytes = sums.parts * bytes_per_part(sums, dtype);
@@ -48,7 +49,7 @@ void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule) {
                                .threads = adding_threads,
                                .shared_bytes = adding_threads * int{sizeof(double)},
                                .parameters = bytes_of(sums),
-                               .pointers = {weight_slot, bias_slot, workspace_slot}});
+                               .pointers = {weight, bias_slot, workspace_slot}});
 }
 
 }  // namespace chanwise::depthwise

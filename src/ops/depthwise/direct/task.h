@@ -3,10 +3,14 @@
 
 #include <vector>
 
+#include "ops/cost.h"
 #include "ops/depthwise/direct/direct_parameters.h"
 #include "ops/depthwise/problem.h"
 
 namespace chanwise::depthwise::direct {
+
+/// Up to this many taps, memory bounds a kernel rather than arithmetic.
+inline constexpr int few_taps = 16;
 
 /// The most elements that one aligned access can move.
 struct Grains {
@@ -17,18 +21,20 @@ struct Grains {
 
 struct Task {
   Geometry geometry;
-  bool sums_weights = false;    // whether it is a weight gradient
+  bool writes_images = false;   // an output or an input gradient
+  bool sums_weights = false;    // for a weight gradient; a backward pass does both
   bool channels_inner = false;  // whether neighbouring lanes should take neighbouring channels
   int channels = 0;             // of the output
   int element_bytes = 0;
   int sum_bytes = 0;
   int addends = 0;     // operands of the epilogue that have the output's shape
   int most_parts = 1;  // of a weight gradient
+  i64 results = 0;     // of a weight gradient
   double bytes = 0;
   Grains grains;
 };
 
-enum class Method : std::uint8_t { march, patch, gradient };
+enum class Method : std::uint8_t { march, patch, gradient, backward };
 
 /// The distances between the taps of a filter in shared memory. A tile's channels count as columns.
 struct Staging {
@@ -86,8 +92,8 @@ std::vector<Tile> tiles_for(const Task& task);
 
 void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector<Tiling>& tilings);
 
-/// How many such blocks a multiprocessor runs at once.
-int resident_blocks(const Tiling& tiling, const Gpu& gpu);
+/// The grid without its demands.
+Grid grid_of(const Tiling& tiling);
 
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu);
 
