@@ -98,9 +98,6 @@ def main() -> None:
             seconds, calls = time.perf_counter() - start, Counter(chanwise.counters()) - calls_before
         print(f"{name:8}  test accuracy {accuracy:6.1%}  {seconds:5.1f} s  counters {dict(calls)}")
 
-    if not on_gpu:
-        print("chanwise has no fast CPU kernel yet, so enable() took nothing: both runs used PyTorch's kernels.")
-
 
 if __name__ == "__main__":
     main()

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import platform
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import chanwise
 import pytest
@@ -16,6 +18,16 @@ needs_tensor_cores = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs an sm_80 GPU or newer"
 )
 STOCK = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+
+def _widest_vectors() -> str:
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if platform.machine() != "x86_64" or not {"avx2", "fma"} <= flags:
+        return "vector_baseline"
+    return "vector_avx512" if {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= flags else "vector_avx2"
+
+
+VECTOR = _widest_vectors()  # the algorithm that this CPU should run
 
 
 def table(**rows):

@@ -15,7 +15,7 @@ LINE = "depthwise input=2x5x9x12 filter=4x3 padding=same"
 
 def passes_in(output):
     """The passes that have an algorithm and a time."""
-    return re.findall(r" (forward|grad_input|grad_weight) +[a-z]+ +[\d.]+ ", output)
+    return re.findall(r" (forward|grad_input|grad_weight) +[a-z]\w+ +[\d.]+ ", output)
 
 
 def test_the_quick_suite_is_compared_with_pytorch(capsys):

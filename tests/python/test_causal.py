@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from chanwise.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update, cpp_functions
 from chanwise.compat.causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 from chanwise.torch import causal_conv
-from support import channels_last, counting, dense, every_third, middle_channels, needs_cuda, one_element_in, table
+from support import (
+    VECTOR,
+    channels_last,
+    counting,
+    dense,
+    every_third,
+    middle_channels,
+    needs_cuda,
+    one_element_in,
+    table,
+)
 
 
 def plain(x, w, bias=None, states=None, silu=False):
@@ -76,7 +86,7 @@ def test_a_layer_takes_one_fast_call_each_way(device, place):
             lambda *tensors: plain(*tensors, silu=True)[:1],
             [place(x), w, bias],
         )
-    assert calls == {"streaming" if x.is_cuda else "reference": 2}
+    assert calls == {"streaming" if x.is_cuda else VECTOR: 2}
 
 
 def test_known_answer(device):

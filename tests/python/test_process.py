@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
+from support import VECTOR, run_python
 
 TWO_PROBLEMS = """
 import numpy as np, chanwise
@@ -23,8 +23,8 @@ def test_import_loads_no_framework_and_no_driver():
 
 def test_the_log_has_one_line_for_each_new_problem():
     assert run_python("-c", TWO_PROBLEMS, CHANWISE_LOG="1").stderr.splitlines() == [
-        "chanwise: depthwise input=1x2x8 filter=3 padding=1 dtype=float32 -> reference",
-        "chanwise: depthwise input=1x2x9 filter=3 padding=1 dtype=float32 -> reference",
+        f"chanwise: depthwise input=1x2x8 filter=3 padding=1 dtype=float32 -> {VECTOR}",
+        f"chanwise: depthwise input=1x2x9 filter=3 padding=1 dtype=float32 -> {VECTOR}",
     ]
     assert run_python("-c", TWO_PROBLEMS, CHANWISE_LOG="").stderr == ""
 
@@ -39,4 +39,4 @@ def test_the_example_reaches_the_same_accuracy_with_and_without_chanwise():
         assert min(stock, ours) > 97 and abs(stock - ours) < 1.5
         assert ("'banded'" in result.stdout) == (torch.cuda.get_device_capability() >= (8, 0))
     else:
-        assert stock == ours and "took nothing" in result.stdout
+        assert stock == ours and f"'{VECTOR}'" in result.stdout

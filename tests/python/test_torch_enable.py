@@ -145,8 +145,9 @@ def test_other_convolutions_are_handed_back(row, device):
 
 
 def test_a_problem_without_a_fast_kernel_is_handed_back():
+    """Only the reference takes such a stride."""
     with cw.enabled(), counting() as calls:
-        nn.Conv2d(3, 3, 13, groups=3)(torch.randn(1, 3, 16, 16)).sum().backward()
+        nn.Conv1d(3, 3, 2, stride=2**21, groups=3).double()(torch.randn(1, 3, 16).double()).sum().backward()
     assert calls == {"torch": 2}
 
 
