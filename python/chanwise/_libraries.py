@@ -81,12 +81,8 @@ class PyTorch(Library):
             raise ValueError(f"{name} requires a gradient: detach it, or use chanwise.torch, which has autograd")
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily, which DLPack cannot express: call its resolve_neg()")
-        return self.borrow_plain(name, array)
-
-    def borrow_plain(self, name: str, tensor: Any) -> _core.Array:
-        """For a tensor that has been through PyTorch's dispatcher, which leaves nothing to check."""
         # Unlike __dlpack__, this neither synchronises nor cares which device is current.
-        return _core.borrow(name, sys.modules["torch"].to_dlpack(tensor), False)
+        return _core.borrow(name, torch.to_dlpack(array), False)
 
     def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
         if not channels_last:

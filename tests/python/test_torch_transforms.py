@@ -6,7 +6,8 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from support import channels_last, counting, table, value_and_gradients
+from support import channels_last, counting, dense, every_third, table, value_and_gradients
+from torch._subclasses import FakeTensorMode
 
 OPTIONS = {"stride": (2, 1), "padding": 1, "groups": 2}
 ours, stock = partial(cw.conv2d, **OPTIONS), partial(F.conv2d, **OPTIONS)
@@ -52,3 +53,20 @@ def test_compile_makes_one_graph_for_all_sizes(tensors):
             results = value_and_gradients(compiled, operands, dy)
         assert sum(calls.values()) == 3 and "torch" not in calls
         torch.testing.assert_close(results, value_and_gradients(stock, operands, dy))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 4), (2, 1, 5, 4), (2, 3, 1, 1), (1, 3, 1, 4)], ids=str)
+@table(dense=dense, channels_last=channels_last, strided=every_third, flat=lambda t: t[:, :1].expand_as(t))
+def test_fake_results_have_the_strides_of_real_ones(device, shape, row):
+    x, w = row(torch.ones(shape, device=device)), row(torch.ones(shape[1], 1, 3, 3, device=device))
+    form = [1, 1, 1, 1, 0] * 2, "zeros"
+
+    def strides(x, w):
+        y = torch.ops.chanwise._depthwise_conv(x, w, None, None, *form, "identity", 1.0, 1.0, 1.0, False)
+        dx = torch.ops.chanwise._depthwise_conv_grad_input(y, w, x, *form)
+        dw, dbias = torch.ops.chanwise._depthwise_conv_grad_weight(x, y, w, *form, True)
+        return [result.stride() for result in (y, dx, dw, dbias)]
+
+    real = strides(x, w)
+    with FakeTensorMode() as mode:
+        assert strides(mode.from_tensor(x), mode.from_tensor(w)) == real

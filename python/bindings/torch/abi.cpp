@@ -49,6 +49,7 @@ Abi load() {
   find(cpu, "torch_get_mutable_data_ptr", abi.get_mutable_data_ptr);
   find(cpu, "aoti_torch_empty_strided", abi.empty_strided);
   find(cpu, "aoti_torch_new_uninitialized_tensor", abi.new_undefined_tensor);
+  find(cpu, "aoti_torch_new_tensor_handle", abi.share_tensor);
   find(cpu, "aoti_torch_delete_tensor_object", abi.delete_tensor);
 
   find(cpu, "torch_list_size", abi.list_size);
@@ -61,6 +62,9 @@ Abi load() {
   find(cpu, "torch_library_impl", abi.library_impl);
   find(cpu, "aoti_torch_delete_library_object", abi.delete_library);
   find(cpu, "torch_call_dispatcher", abi.call_dispatcher);
+
+  find(cpu, "torch_get_num_threads", abi.get_num_threads);
+  find(cpu, "torch_parallel_for", abi.parallel_for);
 
   find(cpu, "aoti_torch_cpu_convolution", abi.cpu.convolution);
   find(cpu, "aoti_torch_cpu_convolution_backward", abi.cpu.convolution_backward);

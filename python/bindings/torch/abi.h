@@ -50,6 +50,7 @@ struct Abi {
   Status (*empty_strided)(Int rank, const Int* sizes, const Int* strides, std::int32_t dtype, std::int32_t device_type,
                           std::int32_t device_index, TensorHandle*);
   Status (*new_undefined_tensor)(TensorHandle*);
+  Status (*share_tensor)(TensorHandle, TensorHandle*);
   Status (*delete_tensor)(TensorHandle);
 
   Status (*list_size)(ListHandle, std::size_t*);
@@ -62,6 +63,9 @@ struct Abi {
   Status (*library_impl)(LibraryHandle, const char* name, BoxedKernel, std::uint64_t version);
   Status (*delete_library)(LibraryHandle);
   Status (*call_dispatcher)(const char* name, const char* overload, Boxed* stack, std::uint64_t version);
+
+  Status (*get_num_threads)(std::uint32_t*);
+  Status (*parallel_for)(Int begin, Int end, Int grain, void (*body)(Int begin, Int end, void* context), void* context);
 
   StockKernels cpu;
 

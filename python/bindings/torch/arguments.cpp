@@ -20,6 +20,8 @@ Arguments::~Arguments() {
     if (type == Type::number || values_[index] == 0) continue;
     if (type == Type::tensor || type == Type::optional_tensor) {
       abi().delete_tensor(reinterpret_cast<TensorHandle>(handle(index)));
+    } else if (type == Type::string) {
+      abi().delete_string(reinterpret_cast<StringHandle>(values_[index]));
     } else {
       abi().delete_list(reinterpret_cast<ListHandle>(handle(index)));
     }
@@ -30,6 +32,12 @@ Arguments::~Arguments() {
 Boxed Arguments::handle(std::size_t index) const {
   const Boxed value = values_[index];
   return is_optional(types_[index]) && value != 0 ? *reinterpret_cast<const Boxed*>(value) : value;
+}
+
+std::string Arguments::string(std::size_t index) const {
+  const char* characters = nullptr;
+  check(abi().string_c_str(reinterpret_cast<StringHandle>(values_[index]), &characters));
+  return characters;
 }
 
 TensorHandle Arguments::tensor(std::size_t index) const {
@@ -53,12 +61,8 @@ std::vector<Int> Arguments::list(std::size_t index) const {
 std::string Arguments::give_to(const char* operator_name) {
   types_ = {};
   check(abi().call_dispatcher(operator_name, "", values_.data(), abi_version));
-  const auto result = reinterpret_cast<StringHandle>(values_[0]);
-  const char* characters = nullptr;
-  check(abi().string_c_str(result, &characters));
-  std::string text = characters;
-  abi().delete_string(result);
-  return text;
+  static constexpr std::array result{Type::string};
+  return Arguments(values_.data(), result).string(0);
 }
 
 Boxed box(OwnedTensor tensor) {

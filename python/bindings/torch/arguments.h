@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace chanwise::torch {
 
-enum class Type : std::uint8_t { number, tensor, list, optional_tensor, optional_list };
+enum class Type : std::uint8_t { number, string, tensor, list, optional_tensor, optional_list };
 
 /// Takes over the values on a stack, which is then free for the results. Readers borrow; the destructor frees.
 class Arguments {
@@ -20,7 +21,10 @@ class Arguments {
   Arguments& operator=(const Arguments&) = delete;
   ~Arguments();
 
+  [[nodiscard]] std::size_t size() const { return types_.size(); }
   [[nodiscard]] Int number(std::size_t index) const { return static_cast<Int>(values_[index]); }
+  [[nodiscard]] double real(std::size_t index) const { return std::bit_cast<double>(values_[index]); }
+  [[nodiscard]] std::string string(std::size_t index) const;
   /// Null for an optional tensor that is absent or undefined.
   [[nodiscard]] TensorHandle tensor(std::size_t index) const;
   /// Empty for an optional list that is absent.

@@ -5,6 +5,7 @@
 
 #include "module.h"
 #include "torch/convolution.h"
+#include "torch/depthwise.h"
 #include "torch/threads.h"
 
 namespace chanwise::python {
@@ -44,6 +45,7 @@ void install() {
 }  // namespace
 
 void bind_torch(nb::module_& module) {
+  module.def("install_torch_depthwise_kernels", torch::install_depthwise_kernels);
   module.def("use_torch_threads", torch::use_threads);
   module.def("install_torch_override", install);
   module.def("remove_torch_override", [] { installed().clear(); });

@@ -1,6 +1,7 @@
 #include "torch/tensor.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <string>
 
@@ -57,6 +58,12 @@ OwnedTensor allocate(const View& view, Device device) {
                              std::to_string(element_count(view.sizes) * size_of(view.dtype)) + " bytes.");
   }
   return OwnedTensor(tensor);
+}
+
+OwnedTensor allocate_like(TensorHandle tensor) {
+  std::array<Boxed, 6> stack{reinterpret_cast<Boxed>(get(abi().share_tensor, tensor))};  // and no option
+  check(abi().call_dispatcher("aten::empty_like", "", stack.data(), abi_version));
+  return OwnedTensor(reinterpret_cast<TensorHandle>(stack[0]));
 }
 
 Options current_options() { return {.allow_split = tf32_convolutions()}; }

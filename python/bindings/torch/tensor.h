@@ -27,6 +27,8 @@ Device device_of(TensorHandle tensor);
 View view_of(TensorHandle tensor, Device device);
 
 OwnedTensor allocate(const View& view, Device device);
+/// By `torch.empty_like`.
+OwnedTensor allocate_like(TensorHandle tensor);
 
 /// What PyTorch's switches allow at the moment.
 Options current_options();

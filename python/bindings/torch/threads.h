@@ -3,7 +3,7 @@
 
 namespace chanwise::torch {
 
-/// From now on CPU kernels run on PyTorch's threads, if its stable interface offers them.
+/// From now on CPU kernels run on PyTorch's threads.
 void use_threads();
 
 }  // namespace chanwise::torch

@@ -1,0 +1,45 @@
+// What the kernels of chanwise's own operators share.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "runtime/launch.h"
+#include "torch/arguments.h"
+
+namespace chanwise::torch {
+
+/// Turns an operator's tensors into views, and collects their addresses. The first one settles the device.
+class OperatorCall {
+ public:
+  OperatorCall(const Boxed* stack, std::span<const Type> types)
+      : arguments_(stack, types), device_(device_of(arguments_.tensor(0))) {}
+
+  [[nodiscard]] const Arguments& arguments() const { return arguments_; }
+
+  /// The next argument, which is an optional tensor.
+  std::optional<View> take(Slot slot, const char* name, bool written = false);
+  /// The same for one that the schema does not let be absent.
+  View take_required(Slot slot, const char* name, bool written = false) {
+    return take(slot, name, written).value_or(View{});
+  }
+
+  /// A new tensor, which becomes the operand in this slot.
+  OwnedTensor make(Slot slot, const View& view) { return put(slot, allocate(view, device_)); }
+  OwnedTensor put(Slot slot, OwnedTensor tensor);
+
+  void run(const Problem& problem) const { torch::run(problem, device_, operands_); }
+
+ private:
+  Arguments arguments_;
+  Device device_;
+  std::size_t taken_ = 0;
+  Operands operands_{};
+};
+
+/// Registers kernels by their operators' names, on the CPU and for CUDA, for the rest of the process.
+void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels);
+
+}  // namespace chanwise::torch
