@@ -47,6 +47,9 @@ const std::vector<std::string> lines{
     "input=2x16x19x47 filter=3x4 stride=2x3 dilation=3x2 padding=4:1x7 mode=convolution",
     "input=1x16x90 filter=5 stride=4 dilation=6 padding=9",
     "input=1x2x12x12 filter=2x2 stride=5",
+    // Larger filters that slide in the input gradient, where each phase meets three taps at most.
+    "input=2x35x21x38 filter=5x6 stride=2 padding=2 layout=last",
+    "input=1x9x23x40 filter=9x5 stride=3x4 dilation=2 padding=4 padding_mode=reflect",
     // Forms.
     "input=2x7x13x17 filter=3x5 padding=same stride=2 multiplier=3 dtype=bfloat16 bias=yes",
     "input=2x16x9x9 filter=3x3 multiplier=2 layout=last bias=yes",

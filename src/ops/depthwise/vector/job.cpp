@@ -1,12 +1,20 @@
 #include "ops/depthwise/vector/job.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
+#include "device/arithmetic.h"
 #include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+// The most taps of the filter that one output meets on an axis. Gaps in the signal take up the others.
+i64 taps_met(const Job& job, int index) {
+  const Axis& axis = job.axes[index];
+  return ceil_div(job.filter(index), axis.spread / std::gcd(axis.spread, axis.dilation));
+}
 
 void choose_access(Job& job) {
   const Kernels& kernels = *job.kernels;
@@ -17,8 +25,8 @@ void choose_access(Job& job) {
   for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
   if (job.dtype != kernels.dtype) return;
   // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
-  constexpr i64 most_taps =
-      25;  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
+  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
+  constexpr i64 most_taps = 25;
   const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
   const bool plain = job.signal.adjacent && job.axes[2].outside == Outside::zeros;
   const bool evicts = job.signal.strides.spatial[2] * size_of(job.dtype) % 2048 == 0;
@@ -82,7 +90,8 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
       job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
     }
   }
-  job.small = std::max({job.filter(0), job.filter(1), job.filter(2)}) <= 3;
+  // The sliding kernels add a volume's layers in memory, so there the gaps do not make up for a deeper filter.
+  job.small = std::max({job.filter(0), taps_met(job, 1), taps_met(job, 2)}) <= 3;
   choose_access(job);
   return job;
 }
