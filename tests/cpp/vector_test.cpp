@@ -65,6 +65,7 @@ const std::vector<std::string> lines{
     "input=2x3x99 filter=2 activation=hswish derivative=yes",
     "input=2x3x99 filter=2 activation=relu derivative=yes",
     "input=2x3x99 filter=2 activation=silu derivative=yes dtype=float64",
+    "input=2x19x9x16 filter=3x5 padding=1 stride=2x1 bias=yes layout=last pass=backward",
     // Views.
     "input=2x3x5x7 filter=3x3 padding=1 input.strides=700,200,30,2 weight.strides=40,1,-7,2 output.strides=1,-2,6,40 bias=yes bias.strides=3 input.alignment=4",
     "input=2x17x6x20 filter=3x3 padding=1 layout=last input.strides=5000,1,-800,-35 input.alignment=4 output.alignment=4",
