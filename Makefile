@@ -52,8 +52,9 @@ endef
 test-cpp: test-build
 	$(call run_shards,$(BUILD)/tests/chanwise_tests)
 
-# Watching scopes would move the kernels' vectors from registers to memory, which makes them very slow to compile.
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope
+# Inline checks, and watching scopes, would make the unrolled kernels very slow to compile.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
+  --param=asan-instrumentation-with-call-threshold=0
 test-sanitizers: $(VENV)/has-build
 	scripts/system-packages.sh --tests
 	$(call build_tests,$(BUILD)/sanitizers,-DCMAKE_CXX_FLAGS='$(SANITIZE)')

@@ -1,6 +1,7 @@
 // The CPU's kernels against the reference, on every instruction set that this machine has. A fixed bug adds a row.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -19,7 +20,7 @@ namespace chanwise::testing {
 namespace {
 
 // clang-format off
-const std::vector<std::string> lines{
+constexpr auto lines = std::to_array({
     // Blocks that overhang the signal at either end, and the choice of the inner axis.
     "input=1x16x14x14 filter=27x27 padding=13",
     "input=2x17x33x29 filter=13x12 padding=same bias=yes",
@@ -75,7 +76,7 @@ const std::vector<std::string> lines{
     "input=0x3x5x5 filter=3x3 bias=yes",
     "input=2x0x5x5 filter=3x3",
     "input=2x2x0 filter=3 padding=2 bias=yes",
-};
+});
 // clang-format on
 
 // Those of its passes that write no broadcast operand.
@@ -128,7 +129,7 @@ class Vectors : public OnEachTarget {
 };
 
 TEST_P(Vectors, MatchTheReference) {
-  for (const std::string& line : lines) {
+  for (const char* line : lines) {
     for (const Depthwise& problem : passes_of(line)) {
       const Schedule schedule = schedule_of(problem);
       for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
@@ -155,12 +156,12 @@ TEST_P(Vectors, MatchTheReferenceOnRandomProblems) {
   }
 }
 
-const std::vector<std::string> parallel_shapes{"x3x200x200 filter=5x5 padding=2 bias=yes",
-                                               "x40x56x56 filter=7x7 padding=3 layout=last",
-                                               "x16x70x70 filter=9x9 stride=2 padding=4 padding_mode=replicate"};
+constexpr std::array parallel_shapes{"x3x200x200 filter=5x5 padding=2 bias=yes",
+                                     "x40x56x56 filter=7x7 padding=3 layout=last",
+                                     "x16x70x70 filter=9x9 stride=2 padding=4 padding_mode=replicate"};
 
 TEST_P(Vectors, GiveTheSameBitsOnAnyNumberOfThreads) {
-  for (const std::string& shape : parallel_shapes) {
+  for (const std::string shape : parallel_shapes) {
     for (const Depthwise& problem : passes_of("input=1" + shape)) {
       const auto bits_on = [&](int threads) {
         const PoolOf pool(threads);
@@ -174,7 +175,7 @@ TEST_P(Vectors, GiveTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST_P(Vectors, GiveAnImageTheSameBitsInAnyBatch) {
-  for (const std::string& shape : parallel_shapes) {
+  for (const std::string shape : parallel_shapes) {
     for (const char* pass : {"", " pass=grad_input"}) {
       const std::string rest = shape.substr(0, shape.find(" bias")) + pass;
       const auto alone = bits_of(parse_depthwise("input=1" + rest));

@@ -1,5 +1,4 @@
-// The table of one instruction set. cmake/cpu.cmake compiles this once for each, and names it in
-// CHANWISE_TARGET.
+// The table of one instruction set. cmake/cpu.cmake compiles this once for each, and names it in CHANWISE_TARGET.
 //
 // The table is the only symbol that leaves this file. An inline function that other files use too must not be called
 // here unless it is always inlined: the linker could keep this copy, whose instructions the CPU may lack.

@@ -14,7 +14,8 @@ template <int Granule, int Span, int Odd, class T, int... Lane>
   using Index = typename Bits<T>::value_type;
   constexpr auto source = [](int lane) {
     const int place = (lane % Span / Granule * 2 + Odd) * Granule + lane % Granule;
-    return static_cast<Index>(place / Span * lanes_of<T> + lane / Span * Span + place % Span);
+    const int index = place / Span * lanes_of<T> + lane / Span * Span + place % Span;
+    return static_cast<Index>(index);
   };
 #ifdef __clang__
   return bits_as<Vector<T>>(__builtin_shufflevector(bits_as<Raw<T>>(a), bits_as<Raw<T>>(b), source(Lane)...));

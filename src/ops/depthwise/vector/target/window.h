@@ -82,10 +82,10 @@ class Window {
     std::byte* column = area.filter + group * area.group_step;
     const i64 row_step = area.filter_steps[0];
     const i64 column_step = area.filter_steps[1];
-#pragma GCC unroll 9
-    for (int tap = 0; tap < Rows * Columns; ++tap) {
-      visit(filter_[tap], column + tap % Rows * row_step);
-      if (tap % Rows == Rows - 1) column = opaque(column + column_step);
+#pragma GCC unroll 3
+    for (int across = 0; across < Columns; ++across, column = opaque(column + column_step)) {
+#pragma GCC unroll 3
+      for (int row = 0; row < Rows; ++row) visit(filter_[across * Rows + row], column + row * row_step);
     }
   }
 
