@@ -21,7 +21,7 @@ enum class Data : std::uint8_t {
   non_finite,  // Integers, with a few NaNs and Infs among the activations.
 };
 
-enum class Executor : std::uint8_t { emulator, gpu };
+enum class Executor : std::uint8_t { emulator, gpu, cpu };
 
 Depthwise parse_depthwise(const std::string& line);
 

@@ -1,0 +1,99 @@
+#include "ops/depthwise/vector/job.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "device/arithmetic.h"
+#include "ops/depthwise/epilogue.h"
+
+namespace chanwise::depthwise::vector {
+namespace {
+
+// The most taps of the filter that one output meets on an axis. Gaps in the signal take up the others.
+i64 taps_met(const Job& job, int index) {
+  const Axis& axis = job.axes[index];
+  return ceil_div(job.filter(index), axis.spread / std::gcd(axis.spread, axis.dilation));
+}
+
+void choose_access(Job& job) {
+  const Kernels& kernels = *job.kernels;
+  const auto is_adjacent = [&](const Role& role) {
+    return job.units >= kernels.lanes && role.strides.channel == 1 && role.sharers == job.summands;
+  };
+  for (Role* role : {&job.signal, &job.tiled}) role->adjacent = is_adjacent(*role);
+  for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
+  if (job.dtype != kernels.dtype) return;
+  // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
+  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
+  constexpr i64 most_taps = 25;
+  const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
+  const bool plain = job.signal.adjacent && job.axes[2].outside == Outside::zeros;
+  const bool evicts = job.signal.strides.spatial[2] * size_of(job.dtype) % 2048 == 0;
+  job.signal.in_place = plain && ((job.small && written_once && job.tiled.adjacent) ||
+                                  (job.filter(0) * job.filter(1) * job.filter(2) <= most_taps && !evicts));
+  job.tiled.in_place = job.tiled.adjacent && (job.weight_gradient ? job.signal.in_place : written_once);
+}
+
+}  // namespace
+
+std::array<Fold, 3> folds_of(Outside outside, i64 size, i64 begin, i64 end) {
+  const i64 beyond = outside == Outside::reflect ? -1 : outside == Outside::replicate ? 0 : 1;
+  const auto fold = [&](i64 first, i64 last, i64 direction) {
+    return Fold{first, last - first, source_of(outside, first, size), direction};
+  };
+  const i64 low = std::clamp<i64>(0, begin, end);
+  const i64 high = std::clamp(size, begin, end);
+  return {fold(begin, low, beyond), fold(low, high, 1), fold(high, end, beyond)};
+}
+
+Axis exchanged(Axis axis) {
+  std::swap(axis.output, axis.taps);
+  std::swap(axis.stride, axis.dilation);
+  return axis;
+}
+
+Job job_of(const Depthwise& problem, const Kernels& kernels) {
+  // The weight is packed in the order of its memory, which is fastest, and mirrored by how the copy is read.
+  Depthwise unmirrored = problem;
+  unmirrored.mode = Mode::correlation;
+  const Geometry stated = geometry_of(unmirrored);
+  const bool input_gradient = problem.pass == Pass::grad_input;
+  const bool weight_gradient = problem.pass == Pass::grad_weight;
+  const Geometry geometry = input_gradient ? filtering_of(problem).geometry : stated;
+  const i64 summands = weight_gradient ? 1 : geometry.summands;
+
+  Job job{.kernels = &kernels,
+          .dtype = problem.input.dtype,
+          .weight_gradient = weight_gradient,
+          .mirrored = (problem.mode == Mode::convolution) != input_gradient,
+          .bias = problem.bias.has_value(),
+          .full_bias = has_full_bias(problem),
+          .residual = problem.residual.has_value(),
+          .fused = is_fused(problem),
+          .epilogue = problem.epilogue,
+          .images = geometry.images,
+          .units = problem.weight.sizes[0] / summands,
+          .summands = summands,
+          .signal = {input_gradient ? output_slot : input_slot, geometry.input, geometry.multiplier},
+          .tiled = {input_gradient ? input_slot : output_slot, geometry.output, geometry.summands},
+          .weight = {weight_slot, stated.weight},
+          .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride},
+                     summands},
+          .residuals = {residual_slot, stated.residual, summands}};
+  for (int index = 0; index < 3; ++index) {
+    job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];
+    if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {
+      const i64 reach = (forward.output - 1) * forward.stride + (forward.taps - 1) * forward.dilation + 1;
+      job.folded = forward.outside;
+      job.before[index] = forward.pad;
+      job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
+    }
+  }
+  // The sliding kernels add a volume's layers in memory, so there the gaps do not make up for a deeper filter.
+  job.small = std::max({job.filter(0), taps_met(job, 1), taps_met(job, 2)}) <= 3;
+  choose_access(job);
+  return job;
+}
+
+}  // namespace chanwise::depthwise::vector
