@@ -24,9 +24,8 @@ def case_of(line: str, name: str = "") -> Case:
 
 
 def suite(on_gpu: bool, quick: bool) -> list[Case]:
-    dtype = "bfloat16" if on_gpu else "float32"
     return [
-        case_of(f"depthwise {words} padding=same dtype={dtype}", name)
+        case_of(f"depthwise {words} padding=same", name)
         for name, words, in_quick in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
         if in_quick or not quick
     ]
@@ -34,34 +33,35 @@ def suite(on_gpu: bool, quick: bool) -> list[Case]:
 
 # The network, the layer, and whether the quick suite has it.
 _GPU_LAYERS = (
-    ("RepLKNet", "input=64x128x56x56 filter=31x31", False),
-    ("RepLKNet", "input=64x256x28x28 filter=29x29", True),
-    ("RepLKNet", "input=64x512x14x14 filter=27x27", True),
-    ("RepLKNet", "input=64x1024x7x7 filter=13x13", False),
-    ("RepLKNet", "input=64x128x56x56 filter=31x31 layout=last", False),
-    ("RepLKNet", "input=64x512x14x14 filter=27x27 layout=last", False),
-    ("RepLKNet", "input=2x128x256x256 filter=31x31", False),
-    ("UniRepLKNet", "input=128x384x14x14 filter=13x13", False),
-    ("UniRepLKNet", "input=128x192x28x28 filter=13x13 layout=last", True),
-    ("SLaK", "input=64x124x56x56 filter=51x5", False),
-    ("SLaK", "input=64x124x56x56 filter=5x51", False),
-    *(
-        ("sweep", f"input=64x384x32x32 filter={taps}x{taps} layout={layout}", False)
-        for layout in ("first", "last")
-        for taps in (9, 13, 21, 31)
-    ),
-    ("sweep", "input=64x384x64x64 filter=31x31 stride=2", False),
+    ("RepLKNet", "input=64x128x56x56 filter=31x31 dtype=bfloat16", False),
+    ("RepLKNet", "input=64x256x28x28 filter=29x29 dtype=bfloat16", True),
+    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16", False),
+    ("RepLKNet", "input=64x1024x7x7 filter=13x13 dtype=bfloat16", False),
+    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16 layout=last", False),
+    ("RepLKNet", "input=2x128x256x256 filter=31x31 dtype=bfloat16", False),
+    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=float32", False),
+    ("UniRepLKNet", "input=128x192x28x28 filter=13x13 dtype=bfloat16 layout=last", True),
+    ("SLaK", "input=64x124x56x56 filter=51x5 dtype=bfloat16", False),
+    ("ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=bfloat16 layout=last", True),
+    ("ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=float32 layout=last", False),
+    ("EfficientNet", "input=128x240x28x28 filter=5x5 dtype=bfloat16 layout=last", False),
+    ("MobileNet", "input=128x144x56x56 filter=3x3 dtype=bfloat16 layout=last", False),
+    ("DeepLab", "input=16x2048x33x33 filter=3x3 dilation=12 dtype=bfloat16 layout=last", False),
+    ("Conformer", "input=64x512x1000 filter=31 dtype=bfloat16", False),
+    ("MedNeXt", "input=2x64x64x64x64 filter=5x5x5 dtype=float16", False),
+    *(("sweep", f"input=64x384x32x32 filter={taps}x{taps} dtype=bfloat16", False) for taps in (3, 7, 13, 21, 31)),
 )
 
-# The same layers with few images and channels.
 _CPU_LAYERS = (
-    ("RepLKNet", "input=2x8x56x56 filter=31x31", False),
-    ("RepLKNet", "input=2x16x28x28 filter=29x29", True),
-    ("RepLKNet", "input=2x32x14x14 filter=27x27", True),
-    ("RepLKNet", "input=2x64x7x7 filter=13x13", False),
-    ("RepLKNet", "input=2x32x14x14 filter=27x27 layout=last", False),
-    ("UniRepLKNet", "input=2x16x28x28 filter=13x13 layout=last", True),
-    ("SLaK", "input=2x8x56x56 filter=51x5", False),
-    ("SLaK", "input=2x8x56x56 filter=5x51", False),
-    *(("sweep", f"input=2x16x32x32 filter={taps}x{taps}", False) for taps in (9, 13, 21, 31)),
+    ("RepLKNet", "input=2x128x56x56 filter=31x31", False),
+    ("RepLKNet", "input=2x256x28x28 filter=29x29", False),
+    ("RepLKNet", "input=2x512x14x14 filter=27x27", True),
+    ("UniRepLKNet", "input=4x192x28x28 filter=13x13 layout=last", True),
+    ("SLaK", "input=2x124x56x56 filter=51x5", False),
+    ("ConvNeXt", "input=8x96x56x56 filter=7x7 layout=last", True),
+    ("EfficientNet", "input=8x240x28x28 filter=5x5 layout=last", False),
+    ("MobileNet", "input=8x144x56x56 filter=3x3", False),
+    ("MobileNet", "input=8x144x56x56 filter=3x3 layout=last", False),
+    ("Conformer", "input=8x512x1000 filter=31", False),
+    ("MedNeXt", "input=1x32x32x32x32 filter=5x5x5", False),
 )

@@ -50,8 +50,6 @@ def run(options: argparse.Namespace) -> int:
     progress = track(cases, "Checking and timing", console=errors, transient=True, disable=not errors.is_terminal)
     rows = [(case.label, [bench.measure(problem) for problem in case.problems]) for case in progress]
     console.print(report.table(rows, with_peer=bench.peer is not None))
-    if not on_gpu:
-        console.print("No GPU was found. The CPU has only the float64 reference algorithm, which is slow.")
 
     wrong = [result for _, results in rows for result in results if result.times is None]
     for result in wrong:
