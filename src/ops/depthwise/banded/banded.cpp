@@ -108,11 +108,12 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
   const bool backward = problem.pass == Pass::grad_input;
   seen.input = seen.tensor(&Axis::input, geometry.input, backward ? problem.output : problem.input);
   seen.output = seen.tensor(&Axis::output, geometry.output, backward ? problem.input : problem.output);
-  // Classes of alignment are few if the convolution's output is taken to be no better aligned than its input.
+  // Classes of alignment are few if the convolution's output is taken to be no better aligned than its input implies.
   const TiledTensor& x = backward ? seen.output : seen.input;
   TiledTensor& y = backward ? seen.input : seen.output;
   if (x.innermost() == column_axis && y.innermost() == column_axis) {
-    y.grain = std::gcd(y.grain, std::gcd(x.grain, x.extent[column_axis]));
+    const int grain = std::gcd(x.grain, x.extent[column_axis]);
+    y.grain = std::gcd(y.grain, grain / std::gcd(grain, seen.band.pace.stride * seen.band.pace.spread));
   }
   return seen;
 }
@@ -123,10 +124,14 @@ Verdict plan(const Depthwise& problem, const Request& request) {
 
   Shortlist shortlist(request);
   const auto offer = problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
-  offer(oriented(problem, request, Orientation::upright), shortlist);
-  // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side.
+  // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side, and one that
+  // is taller by a block's width nearly always is.
+  const Axis& height = geometry.axes[1];
   const Axis& width = geometry.axes[2];
-  if (geometry.axes[1].taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
+  if (height.taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
+  if (height.taps < block_columns * width.taps || shortlist.empty()) {
+    offer(oriented(problem, request, Orientation::upright), shortlist);
+  }
   if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) {
     offer(oriented(problem, request, Orientation::folded), shortlist);
   }

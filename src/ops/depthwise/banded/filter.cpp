@@ -234,7 +234,9 @@ void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist) {
     if (spread == 3 && shape.blocks == 4) shape.blocks = 3;
     const bool too_wide = shape.blocks >= 2 * blocks && shape.blocks > spread;
     const bool too_narrow = shape.blocks == 1 && blocks > 1;
-    if (shape.blocks % spread != 0 || too_wide || too_narrow) continue;
+    // A tall job saves loads only if filter rows share them.
+    const bool too_tall = shape.rows > 4 && blocks > 2 && problem.height().taps == 1;
+    if (shape.blocks % spread != 0 || too_wide || too_narrow || too_tall) continue;
     FilterPlanner planner(problem, shortlist, shape);
     for (int slice_bits = 0; slice_bits <= problem.most_slice_bits(); ++slice_bits) planner.offer_tiles(slice_bits);
   }

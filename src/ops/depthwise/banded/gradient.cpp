@@ -218,8 +218,10 @@ void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist) {
   const int all_diagonals = ceil_div(problem.band.last - problem.band.first + 1, problem.band.pace.stride);
   const int diagonals = even_cuts(all_diagonals, most_diagonals).back();
   const std::vector<int> cuts = even_cuts(pairs, std::min(most_pairs, most_products / diagonals));
-  // The two largest jobs: those below load too much for each product.
+  // The two largest jobs: those below load too much for each product. The second is not worth its kernels if a quarter
+  // of its rows lie beyond the filter.
   for (std::size_t cut = std::max<std::size_t>(cuts.size(), 2) - 2; cut < cuts.size(); ++cut) {
+    if (cut + 1 < cuts.size() && 3 * round_up(pairs, cuts[cut]) >= 4 * pairs) continue;
     GradientPlanner planner(problem, shortlist, {.pairs = cuts[cut], .diagonals = diagonals});
     for (int slice_bits = 0; slice_bits <= problem.most_slice_bits(); ++slice_bits) planner.offer_tiles(slice_bits);
   }

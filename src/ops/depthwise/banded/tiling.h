@@ -91,6 +91,8 @@ class Shortlist {
     add(std::move(schedule));
   }
 
+  [[nodiscard]] bool empty() const { return best_.empty(); }
+
   /// Lowest estimate first.
   std::vector<Schedule> take();
 
