@@ -215,6 +215,28 @@ def test_bad_input(device, row):
         call(*randn(device, torch.float32, (2, 8, 9), (8, 4)))
 
 
+def test_an_argument_that_is_no_tensor_is_named():
+    with pytest.raises(TypeError, match="cu_seqlens must be a tensor"):
+        causal_conv(torch.ones(2, 9), torch.ones(2, 4), cu_seqlens=[0, 9])
+
+
+def test_autograd_learns_that_a_state_changed(device):
+    x, w, state = randn(device, torch.float32, (2, 8), (8, 4), (2, 8, 4))
+    loss = (w.clone().requires_grad_() * state).sum()
+    causal_conv1d_update(x, state, w)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_training_may_keep_its_states_in_one_buffer(device):
+    x, w, states = randn(device, torch.float32, (2, 8, 9), (8, 4), (2, 8, 3))
+    wide = w.double().requires_grad_()
+    plain(x.double(), wide, None, states.double())[0].sum().backward()
+    causal_conv1d_fn(x, w.requires_grad_(), None, None, states, True, states)[0].sum().backward()
+    assert_close(w.grad, wide.grad)
+    assert torch.equal(states, x[..., -3:])
+
+
 def test_other_activations_are_not_implemented():
     with pytest.raises(NotImplementedError, match="relu"):
         causal_conv1d_fn(torch.ones(1, 1, 1), torch.ones(1, 2), activation="relu")

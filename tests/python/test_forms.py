@@ -119,6 +119,15 @@ def test_the_epilogue_and_its_gradients(activation, row, device):
     torch.testing.assert_close(results, value_and_gradients(unfused(activation), tensors, dy), rtol=1e-7, atol=1e-7)
 
 
+@table(large_sums=(100.0, 1.0, 4000.0, 1e-4, 1e-2), tiny_weight=(1.0, 1e-3, 1e4, 1e-5, 1e-2))
+def test_float16_gradients_need_only_fit_once_they_are_scaled(row, device):
+    pixel, tap, slope, alpha, beta = row
+    fill = partial(torch.full, dtype=torch.float16, device=device)
+    tensors, dy = [fill((2, 1, 4, 4), pixel), fill((1, 1, 1, 1), tap), fill((1,), 1)], fill((2, 1, 4, 4), slope)
+    results = value_and_gradients(partial(cw.depthwise_conv, alpha=alpha, beta=beta), tensors, dy)
+    assert_rounded_once(results, lambda x, w, bias: alpha * F.conv2d(x, w) + beta * bias, tensors, dy)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_higher_derivatives_of_the_epilogue(activation):
     assert torch.autograd.gradcheck(fused(activation), fused_leaves(), check_forward_ad=True, fast_mode=True)

@@ -74,6 +74,8 @@ class _Forward(_Pass):
         alpha, beta, gamma = ctx.scales
         needs_x, needs_w, needs_bias, needs_z = ctx.needs_input_grad[:4]
         dv = _times_slope(ctx, dy, x, w, *kept)
+        if dv.dtype == torch.float16 and (alpha, beta) != (1, 1):
+            x, w, dv = x.float(), w.float(), dv.float()  # float16 may lack the range for what is not yet scaled
         # The scales go on the small tensors where there is a choice.
         dx = grad_input(dv, _scaled(w, alpha), x, *ctx.options) if needs_x else None
         dw, dbias = grad_weight(x, dv, w, *ctx.options, needs_bias and not ctx.full_bias) if needs_w else (None, None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise.torch._operators import library
+from chanwise.torch._operators import check_tensors, library
 
 
 def _declare(schema: str, fake: Callable[..., Any]) -> Any:
@@ -33,12 +33,33 @@ _backward = _declare(
     "Tensor(d!)? dinitial_states, bool silu) -> ()",
     lambda *_: None,
 )
-update = _declare(
+_update = _declare(
     "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
     "Tensor? state_indices, bool silu) -> Tensor",
     _fake_update,
 )
 _core.install_torch_causal_kernels()
+
+
+def _overwritten(tensor: Tensor) -> Tensor:
+    """Tells autograd of the change, so that it refuses a backward pass that needs the old values."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def update(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    cache_seqlens: Tensor | None,
+    state_indices: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    y: Tensor = _update(x, w, bias, state, cache_seqlens, state_indices, silu)
+    _overwritten(state)
+    return y
 
 
 def _empty_states(x: Tensor, w: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -92,7 +113,7 @@ def backward(
     dinitial_states = _empty_states(x, w, cu_seqlens) if with_dinitial_states else None
     if dy.ndim == 3 and dy.shape == x.shape and not any(dy.stride(axis) == x.stride(axis) == 1 for axis in (1, 2)):
         dy = torch.empty_like(x, dtype=dy.dtype).copy_(dy)  # far cheaper than reading two layouts at once
-    dx = torch.empty_like(x) if dx is None else dx
+    dx = torch.empty_like(x) if dx is None else _overwritten(dx)
     dw, dbias = torch.empty_like(w), None if bias is None else torch.empty_like(bias)
     _backward(x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, dx, dw, dbias, dinitial_states, silu)
     return dx, dw, dbias, dinitial_states
@@ -143,6 +164,13 @@ def causal_conv(
     """
     if activation not in ("identity", "silu"):
         raise ValueError(f'activation must be "identity" or "silu", but is {activation!r}')
+    check_tensors(
+        {"input": input, "weight": weight},
+        bias=bias,
+        initial_states=initial_states,
+        seq_idx=seq_idx,
+        cu_seqlens=cu_seqlens,
+    )
     packed = cu_seqlens is not None and input.ndim == 2
     options = (seq_idx, cu_seqlens, activation == "silu", return_final_states)
     results = _Convolution.apply(input[None] if packed else input, weight, bias, initial_states, *options)  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ from chanwise import _core
 from chanwise._form import Activation, Mode, PaddingMode, output_padding_of, scale_of
 from chanwise._window import Padding, PerAxis, integers, padding_ends
 from chanwise.torch import _autograd
-from chanwise.torch._operators import TRANSPOSED, Window
+from chanwise.torch._operators import TRANSPOSED, Window, check_tensors
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STOCK = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
@@ -122,9 +122,7 @@ def depthwise_conv(
     `x` is (N, C, *size) and `w` is (C*M, 1, *taps), with one to three spatial axes. The options are those of
     `chanwise.depthwise_conv`, so padding="same" takes any stride.
     """
-    for name, tensor in (("x", x), ("w", w), ("bias", bias), ("residual", residual)):
-        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("x", "w")):
-            raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+    check_tensors({"x": x, "w": w}, bias=bias, residual=residual)
     if not (3 <= x.ndim == w.ndim <= 5):
         raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
     _check_choice("mode", mode, _MODES)
@@ -183,6 +181,7 @@ def _count_hand_back() -> None:
 
 def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: str) -> Tensor:
     """By PyTorch's rules: the batch axis is optional, and a bias has one axis."""
+    check_tensors({}, bias=bias)
     if bias is not None and bias.ndim != 1:
         raise ValueError(f"bias must have one axis, but has shape {tuple(bias.shape)}")
     x, w, bias = _autocast(x, w, bias)

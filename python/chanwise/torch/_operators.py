@@ -26,6 +26,12 @@ library: Any = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyp
 _core.use_torch_threads()
 
 
+def check_tensors(required: dict[str, Any], **optional: Any) -> None:
+    for name, tensor in (required | optional).items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in required):
+            raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+
+
 def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
     image: Tensor = PYTORCH.empty(x, shape, is_channels_last(x.shape, x.stride()))
     return image

@@ -24,6 +24,8 @@ def causal_conv1d_fn(
     activation: str | None = None,
 ) -> Any:
     """`chanwise.torch.causal_conv`. If final states are asked for, they go into `final_states_out` if that is given."""
+    if return_final_states and final_states_out is not None and isinstance(initial_states, Tensor):
+        initial_states = initial_states.clone()  # the backward pass needs them, and the final states may replace them
     results = _causal.causal_conv(
         x,
         weight,
@@ -58,5 +60,4 @@ def causal_conv1d_update(
         cache_seqlens: (batch,), int32. Makes the state a ring, whose next slot is this value modulo its length.
         conv_state_indices: (batch,), int32. Each row's place in a larger state. One outside it gives zero.
     """
-    y: Tensor = _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _is_silu(activation))
-    return y
+    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _is_silu(activation))

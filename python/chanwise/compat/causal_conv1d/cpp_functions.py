@@ -50,5 +50,4 @@ def causal_conv1d_update_function(
     conv_state_indices: Tensor | None,
 ) -> Tensor:
     """`causal_conv1d_update`, with a flag for the activation."""
-    y: Tensor = _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, silu_activation)
-    return y
+    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, silu_activation)
