@@ -14,6 +14,7 @@ namespace chanwise {
 
 using Names = std::span<const std::string_view>;
 
+inline constexpr std::array<std::string_view, 3> operator_names{"depthwise", "causal", "causal_update"};
 inline constexpr std::array<std::string_view, 5> dtype_names{"float16", "bfloat16", "float32", "float64", "int32"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};

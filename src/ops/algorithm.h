@@ -63,8 +63,8 @@ enum class Precision : std::uint8_t {
   float64,
 };
 
+/// Determinism is not among them, since every algorithm has it.
 struct Attributes {
-  bool deterministic = true;
   bool batch_invariant = false;
   Precision precision = Precision::standard;
 };

@@ -14,9 +14,10 @@ std::string to_string(const Problem& problem) {
 Problem parse_problem(std::string_view line) {
   Line words(line);
   const Problem problem = [&, &name = words.operator_name()]() -> Problem {
-    if (name == "depthwise") return depthwise::parse(words);
-    if (name == "causal") return depthwise::causal::parse_convolution(words);
-    if (name == "causal_update") return depthwise::causal::parse_update(words);
+    const auto& [convolution, causal, update] = operator_names;
+    if (name == convolution) return depthwise::parse(words);
+    if (name == causal) return depthwise::causal::parse_convolution(words);
+    if (name == update) return depthwise::causal::parse_update(words);
     throw InvalidArgument("'" + name + "': a problem line starts with its operator: depthwise, causal, causal_update");
   }();
   words.finish();

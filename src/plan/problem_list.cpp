@@ -1,9 +1,10 @@
 // Lists of problems, as people write them and as CHANWISE_LOG prints them.
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "chanwise/tune.h"
-#include "ops/depthwise/problem.h"
+#include "ops/depthwise/algorithms.h"
 
 namespace chanwise {
 namespace {
@@ -13,12 +14,20 @@ constexpr std::string_view log_arrow = " -> ";
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
+bool starts_with_operator(std::string_view line) {
+  const std::string name = Line(line.substr(0, line.find_first_of(" \t"))).operator_name();
+  return std::ranges::count(operator_names, name) > 0 && contains(line, "=");
+}
+
 // What a line stands for if it names no pass.
-std::vector<Problem> all_passes(const Problem& problem) {
+std::vector<Problem> all_passes(std::string_view line) {
+  const Problem problem = parse_problem(line);
+  if (std::holds_alternative<Causal>(problem)) return {problem, parse_problem(std::string(line) + " pass=backward")};
   std::vector<Problem> problems{problem};
   const auto* forward = std::get_if<Depthwise>(&problem);
   if (forward == nullptr) return problems;
-  for (const Pass pass : {Pass::grad_input, Pass::grad_weight}) {
+  for (const Pass pass : {Pass::grad_input, Pass::grad_weight, Pass::backward}) {
+    if (pass == Pass::backward && !depthwise::can_join_gradients(*forward)) continue;
     const Depthwise gradient = depthwise::in_pass(*forward, pass);
     const auto is_broadcast_result = [](const Operand& operand) {
       return operand.written && element_count(operand.view->sizes) > 0 && !has_distinct_elements(*operand.view);
@@ -28,27 +37,29 @@ std::vector<Problem> all_passes(const Problem& problem) {
   return problems;
 }
 
+// The problem in a line of the log, before whose prefix a launcher may put something of its own, such as a rank.
+std::optional<std::string_view> logged_problem(std::string_view line) {
+  const std::size_t start = line.find(log_prefix);
+  if (start == std::string_view::npos || line.starts_with('#')) return std::nullopt;
+  line.remove_prefix(start + log_prefix.size());
+  if (line.starts_with("warning: ") || !contains(line, log_arrow)) return std::nullopt;
+  return line.substr(0, line.find(log_arrow));
+}
+
 std::vector<Problem> problems_in(std::string_view line, bool in_log) {
-  // A launcher may put something of its own, such as a rank, before the log's prefix.
-  if (const std::size_t start = line.find(log_prefix); start != std::string_view::npos && !line.starts_with('#')) {
-    line.remove_prefix(start + log_prefix.size());
-    if (line.starts_with("warning: ") || !contains(line, log_arrow)) return {};
-    return {parse_problem(line.substr(0, line.find(log_arrow)))};
-  }
+  if (const auto logged = logged_problem(line)) return {parse_problem(*logged)};
   line = line.substr(0, line.find('#'));
   // A log holds whatever else the program wrote, too.
-  if (line.empty() || (in_log && !contains(line, " input="))) return {};
-  const Problem problem = parse_problem(line);
-  return Line(line).take("pass") ? std::vector{problem} : all_passes(problem);
+  if (line.empty() || (in_log && !starts_with_operator(line))) return {};
+  return Line(line).take("pass") ? std::vector{parse_problem(line)} : all_passes(line);
 }
 
 }  // namespace
 
 std::vector<Problem> parse_problems(std::string_view text) {
   const std::vector<std::string_view> lines = lines_of(text);
-  const bool is_log = std::ranges::any_of(lines, [](std::string_view line) {
-    return !line.starts_with('#') && contains(line, log_prefix) && contains(line, log_arrow);
-  });
+  const bool is_log =
+      std::ranges::any_of(lines, [](std::string_view line) { return logged_problem(line).has_value(); });
   std::vector<Problem> problems;
   for (std::size_t index = 0; index < lines.size(); ++index) {
     try {

@@ -176,7 +176,6 @@ class CausalKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>
 
 TEST_P(CausalKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
-  if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
   const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
   for (const Problem& problem : problems_of(row)) {
     EXPECT_EQ(parse_problem(to_string(problem)), problem);
@@ -195,7 +194,9 @@ std::string name_of(const ::testing::TestParamInfo<std::tuple<Executor, Case>>& 
   return std::string(row.algorithm) + "_" + row.name;
 }
 
-auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases)); }
+auto all_on(Executor executor) {
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases));
+}
 
 INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, CausalKernels, all_on(Executor::gpu), name_of);

@@ -145,7 +145,6 @@ class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
 // meet exact data, so that tilings which win only on larger problems are covered too.
 TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
-  if (executor == Executor::gpu && cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
   Depthwise problem = depthwise::in_pass(parse_depthwise(row.line),
                                          parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass);
   if (problem.pass == Pass::grad_input && row.strides_overlap)
@@ -179,13 +178,14 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 
 auto all_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(Values(executor), ::testing::ValuesIn(cases),
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases),
                             Values("forward", "grad_input", "grad_weight"));
 }
 
 auto backward_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(Values(executor), ::testing::ValuesIn(backward_cases), Values("backward"));
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(backward_cases),
+                            Values("backward"));
 }
 
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);

@@ -166,6 +166,11 @@ bool is_acceptable(DType dtype, double got, double want, double slack) {
 
 }  // namespace
 
+std::vector<Executor> if_present(Executor executor) {
+  if (executor == Executor::gpu && cuda::device_count() == 0) return {};
+  return {executor};
+}
+
 Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
 
 Values make_values(const View& view, Data data, bool activation, std::mt19937& random) {

@@ -23,6 +23,9 @@ enum class Data : std::uint8_t {
 
 enum class Executor : std::uint8_t { emulator, gpu, cpu };
 
+/// The executor, or nothing if this machine lacks it.
+std::vector<Executor> if_present(Executor executor);
+
 Depthwise parse_depthwise(const std::string& line);
 
 using Values = std::vector<double>;  // of an operand, in row-major order

@@ -154,11 +154,20 @@ TEST(ProblemList, IsReadAsEditorsSaveIt) {
                "depthwise pass=grad_input input=1x2x9 filter=3"),
       ElementsAre("depthwise input=1x2x9 filter=3 bias=yes activation=relu dtype=float32",
                   "depthwise pass=grad_input input=1x2x9 filter=3 dtype=float32",
-                  "depthwise pass=grad_weight input=1x2x9 filter=3 bias=yes dtype=float32"));
+                  "depthwise pass=grad_weight input=1x2x9 filter=3 bias=yes dtype=float32",
+                  "depthwise pass=backward input=1x2x9 filter=3 bias=yes dtype=float32"));
+}
+
+TEST(ProblemList, ALineStandsForThePassesThatTrainingRuns) {
+  EXPECT_EQ(lines_in("depthwise input=1x2x9x9 filter=7x7 # from chanwise: the log").size(), 3);
+  EXPECT_THAT(lines_in("causal input=1x2x9 filter=3"),
+              ElementsAre("causal input=1x2x9 filter=3 dtype=float32",
+                          "causal pass=backward input=1x2x9 filter=3 dtype=float32"));
 }
 
 TEST(ProblemList, ALogGivesJustTheProblemsThatRan) {
-  EXPECT_THAT(lines_in("epoch 1\n[rank0]: chanwise: depthwise input=1x2x9 filter=3 dtype=float16 -> general\n"
+  EXPECT_THAT(lines_in("epoch 1 input=3\ndepthwise layers: 12\n[rank0]: chanwise: depthwise input=1x2x9 filter=3 "
+                       "dtype=float16 -> general\n"
                        "chanwise: compiled general_filter in 0.31 s\n"
                        "[rank1]: chanwise: depthwise input=1x2x9 filter=3 dtype=float16 -> general\n"),
               ElementsAre("depthwise input=1x2x9 filter=3 dtype=float16"));

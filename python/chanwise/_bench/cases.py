@@ -19,7 +19,8 @@ def case_of(line: str, name: str = "") -> Case:
         raise ValueError("the two gradients are benchmarked singly, as pass=grad_input and pass=grad_weight")
     if _core.least_work(given)[1] == 0:
         raise ValueError("the problem has no products to time")
-    problems = [problem for problem in _core.parse_problems(line) if isinstance(problem, _core.Depthwise)]
+    passes = _core.parse_problems(line)
+    problems = [one for one in passes if isinstance(one, _core.Depthwise) and one.which != _core.Pass.backward]
     return Case((f"{name}: " if name else "") + " ".join(line.split()[1:]), problems)
 
 

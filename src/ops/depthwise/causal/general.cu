@@ -1,6 +1,6 @@
-// Both passes of a causal convolution from the definition, for any valid problem, or for only the ends of its
-// sequences. Tiles:  steps: thread = one step or state of one channel. Weight gradient: warp = one part of one tap or
-// bias. Limits: none.
+// Both passes of a causal convolution from the definition, whole or only at the ends of its sequences.
+// Tiles:  steps: thread = one step or state of one channel. Weight gradient: warp = one part of one tap or bias.
+// Limits: none.
 #include "ops/depthwise/causal/common.cuh"
 #include "ops/depthwise/causal/sequences.cuh"
 #include "ops/depthwise/partial_sums.cuh"

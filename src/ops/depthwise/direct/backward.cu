@@ -1,8 +1,7 @@
 // The gradients of the input, the weight and the bias from one reading of x and dy.
-// Tiles:  the blocks of gradient.cu and the march of march.cu, in the input gradient's terms: the windows hold dy, and
-// x
-//         has the output's shape. Wherever a value of dy times a tap goes to an open row of dx, that value times the
-//         same place of x goes to the tap's gradient.
+// Tiles:  the blocks of gradient.cu and the march of march.cu, in the input gradient's terms: the windows hold dy,
+//         and x has the output's shape. Wherever a value of dy times a tap goes to an open row of dx, that value times
+//         the same place of x goes to the tap's gradient.
 // Limits: a plane or a signal, multiplier 1, dilation 1, less padding than taps and no more outputs than strides fit in
 //         the input. The filter, its gradient and the open rows of x and dx must fit in registers.
 #include "ops/depthwise/direct/filtering.cuh"

@@ -48,16 +48,6 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
   return std::nullopt;
 }
 
-// Whether backward.cu takes the problem. Joining the passes saves only bytes, and so no time if there are many taps.
-bool can_join(const Depthwise& problem) {
-  const Geometry geometry = geometry_of(problem);
-  const auto is_plain = [](const Axis& axis) {
-    return axis.dilation == 1 && axis.pad < axis.taps && axis.output <= ceil_div(axis.input, axis.stride);
-  };
-  return problem.input.sizes.size() < 5 && geometry.multiplier == 1 && std::ranges::all_of(geometry.axes, is_plain) &&
-         geometry.axes[1].taps * geometry.axes[2].taps <= few_taps;
-}
-
 // The most elements of a view that move as one along the axis of `stride`, which is one of `strides`.
 int grain_of(const View& view, const Strides& strides, const i64& stride, i64 extent) {
   if (stride != 1) return 1;
@@ -223,12 +213,24 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
 }  // namespace
 }  // namespace direct
 
+// Joining the passes saves only bytes, and so no time if there are many taps.
+bool can_join_gradients(const Depthwise& problem) {
+  if (problem.transposed || problem.padding_mode != PaddingMode::zeros) return false;
+  const Geometry geometry = geometry_of(problem);
+  const auto is_plain = [](const Axis& axis) {
+    return axis.dilation == 1 && axis.pad < axis.taps && axis.output <= ceil_div(axis.input, axis.stride);
+  };
+  return problem.input.sizes.size() < 5 && geometry.multiplier == 1 && std::ranges::all_of(geometry.axes, is_plain) &&
+         geometry.axes[1].taps * geometry.axes[2].taps <= direct::few_taps;
+}
+
 Verdict plan_direct(const Depthwise& problem, const Request& request) {
   using namespace direct;
   const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
   if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
 
-  if (problem.pass == Pass::backward && !can_join(problem)) return Refusal{Reason::form, "takes the gradients singly"};
+  if (problem.pass == Pass::backward && !can_join_gradients(problem))
+    return Refusal{Reason::form, "takes the gradients singly"};
 
   const Task task = task_of(problem, geometry, request);
   const std::vector<Tile> tiles = tiles_for(task);

@@ -27,8 +27,6 @@ class Sink {
     }
   }
 
-  [[nodiscard]] __device__ bool has(int row) const { return output_.has(row); }
-
   /// What a row's sums start from. A bias alone costs nothing here.
   [[nodiscard]] __device__ Values<COLUMNS> fresh() const {
     Values<COLUMNS> sums;
