@@ -8,7 +8,7 @@
 #
 # Two slower checks are not part of `make test`:
 #
-#   make test-sanitizers   the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-sanitizers   the host code's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
 
 export PYTHON ?= python3
@@ -55,10 +55,12 @@ test-cpp: test-build
 # Inline checks, and watching scopes, would make the unrolled kernels very slow to compile.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
   --param=asan-instrumentation-with-call-threshold=0
+# AddressSanitizer cannot follow the emulator's fibers, and NVRTC leaks when it is unloaded.
+UNSANITIZED := Emulat*:KernelBudget.*:Compiler.*
 test-sanitizers: $(VENV)/has-build
 	scripts/system-packages.sh --tests
 	$(call build_tests,$(BUILD)/sanitizers,-DCMAKE_CXX_FLAGS='$(SANITIZE)')
-	$(call run_shards,$(BUILD)/sanitizers/tests/chanwise_tests)
+	$(call run_shards,$(BUILD)/sanitizers/tests/chanwise_tests --gtest_filter='-$(UNSANITIZED)')
 
 AARCH64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 AARCH64_GTEST := $(abspath $(BUILD))/aarch64-googletest
