@@ -27,8 +27,8 @@ TEST(ProblemLine, ParsesBackToItself) {
   for (const std::string line : {
            "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16 layout=last",
            "depthwise pass=grad_input input=2x4x99 filter=4 stride=3 dilation=2 padding=6:0 dtype=float64",
-           "depthwise pass=grad_weight input=1x2x5x6x7 filter=1x2x3 multiplier=3 mode=convolution bias=yes "
-           "dtype=float16",
+           "depthwise pass=grad_weight input=1x2x5x6x7 filter=1x2x3 multiplier=3 bias=yes dtype=float16",
+           "depthwise input=1x2x5 filter=3 mode=convolution dtype=float32",
            "depthwise pass=backward input=2x3x8 filter=3 bias=yes dtype=float32 weight.strides=1,0,3",
            "depthwise input=2x3x8 filter=3 dtype=float32 input.strides=0,-9,1 input.alignment=4",
        }) {

@@ -144,7 +144,7 @@ class Scratch {
 fs::path cached_object(const Kernel& kernel) {
   const std::string source = host_source(kernel);
   const std::string key = cache_key(source);
-  const fs::path object = fs::path(CHANWISE_KERNEL_CACHE) / (std::string(kernel.entry) + "-" + key + ".so");
+  fs::path object = fs::path(CHANWISE_KERNEL_CACHE) / (std::string(kernel.entry) + "-" + key + ".so");
   if (fs::exists(object)) return object;
 
   const Scratch scratch;

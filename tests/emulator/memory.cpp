@@ -9,7 +9,7 @@ namespace chanwise::emulator {
 namespace {
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw Fault(message.str());
