@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -115,10 +114,11 @@ def calls_per_graph(rotations: int) -> int:
 
 
 def wall_us(call: Callable[[], object]) -> float:
-    """The median of a few calls, after one that warms up."""
-    times = []
-    for _ in range(4):
+    """The shortest call in 0.2 s, and of at least three. By then another library's idle threads have stopped spinning."""
+    times: list[float] = []
+    end = time.perf_counter() + 0.2
+    while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1e6
+    return min(times) * 1e6
