@@ -114,7 +114,7 @@ def calls_per_graph(rotations: int) -> int:
 
 
 def wall_us(call: Callable[[], object]) -> float:
-    """The shortest call in 0.2 s, and of at least three. By then another library's idle threads have stopped spinning."""
+    """The shortest of at least three calls in 0.2 s, which outlasts the spinning of another library's threads."""
     times: list[float] = []
     end = time.perf_counter() + 0.2
     while len(times) < 3 or time.perf_counter() < end:
