@@ -233,10 +233,11 @@ def test_a_small_filter_gets_all_its_gradients_from_one_call(layout):
 @pytest.mark.parametrize("route", [cw.conv2d, F.conv2d], ids=["conv2d", "enable"])
 def test_float32_is_split_only_while_pytorch_allows_tf32(route, monkeypatch):
     x, w = torch.randn(32, 64, 28, 28, device="cuda"), torch.randn(64, 1, 21, 21, device="cuda")
-    want, magnitude = (F.conv2d(a.double(), b.double(), groups=64) for a, b in ((x, w), (x.abs(), w.abs())))
+    options = {"padding": 10, "groups": 64}
+    want, magnitude = (F.conv2d(a.double(), b.double(), **options) for a, b in ((x, w), (x.abs(), w.abs())))
     for allowed, algorithm, share in ((True, "banded_split", 2**-15), (False, "direct", 2**-19)):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         with cw.enabled(), counting() as calls:
-            y = route(x, w, groups=64)
+            y = route(x, w, **options)
         assert calls == {algorithm: 1}
         assert ((y - want).abs() <= share * magnitude).all()
