@@ -16,6 +16,7 @@
 #include "chanwise/depthwise.h"
 #include "chanwise/device.h"
 #include "chanwise/error.h"
+#include "chanwise/threads.h"
 
 namespace chanwise {
 
@@ -56,6 +57,9 @@ class Plan {
   /// On a GPU this only launches kernels on `stream`, a CUstream, so a CUDA graph can capture it.
   /// `workspace` is memory on the plan's device, aligned to `max_alignment`; it may be null if none is needed.
   void run(const Operands& operands, void* workspace = nullptr, void* stream = nullptr) const;
+
+  /// The same for a plan for the CPU, on the caller's threads instead of OpenMP's.
+  void run(const Operands& operands, void* workspace, ThreadPool& threads) const;
 
  private:
   struct Prepared;

@@ -12,6 +12,7 @@
 #include "plan/lru_cache.h"
 #include "plan/takeover.h"
 #include "plan/tuner.h"
+#include "runtime/cpu/threads.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/log.h"
 
@@ -124,6 +125,12 @@ void Plan::run(const Operands& operands, void* workspace, void* stream) const {
     prepared_->on_host(operands);
   }
   prepared_->calls->fetch_add(1, std::memory_order_relaxed);
+}
+
+void Plan::run(const Operands& operands, void* workspace, ThreadPool& threads) const {
+  if (prepared_->on_gpu) throw InvalidArgument("a plan for a GPU runs on a stream, not on a thread pool");
+  const cpu::PoolScope scope(threads);
+  run(operands, workspace);
 }
 
 std::vector<Candidate> explain(const Problem& problem, Device device, const Options& options) {

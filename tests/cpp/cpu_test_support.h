@@ -16,27 +16,23 @@
 namespace chanwise::testing {
 
 /// A thread for each of any number of shares, however few cores there are.
-class PoolOf {
+class PoolOf final : public ThreadPool {
  public:
-  explicit PoolOf(int threads) {
-    size = threads;
-    cpu::use_pool(&pool);
-  }
-  PoolOf(const PoolOf&) = delete;
-  PoolOf& operator=(const PoolOf&) = delete;
-  ~PoolOf() { cpu::use_pool(nullptr); }
+  explicit PoolOf(int threads) : size_(threads) {}
 
-  static inline int most_used = 0;
+  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] int most_used() const { return most_used_; }
+
+  void run(int count, const std::function<void(int)>& work) override {
+    most_used_ = std::max(most_used_, count);
+    std::vector<std::jthread> threads;
+    for (int index = 0; index < count; ++index) threads.emplace_back(work, index);
+  }
 
  private:
-  static void run(int count, cpu::ThreadPool::Body body, void* context) {
-    most_used = std::max(most_used, count);
-    std::vector<std::jthread> threads;
-    for (int index = 0; index < count; ++index) threads.emplace_back(body, index, index + 1, context);
-  }
-
-  static inline int size = 1;
-  static constexpr cpu::ThreadPool pool{.size = [] { return size; }, .run = run};
+  int size_;
+  int most_used_ = 0;
+  cpu::PoolScope scope_{*this};
 };
 
 /// The algorithms of the instruction sets, the widest first.

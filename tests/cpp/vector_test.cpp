@@ -163,13 +163,15 @@ constexpr std::array parallel_shapes{"x3x200x200 filter=5x5 padding=2 bias=yes",
 TEST_P(Vectors, GiveTheSameBitsOnAnyNumberOfThreads) {
   for (const std::string shape : parallel_shapes) {
     for (const Depthwise& problem : passes_of("input=1" + shape)) {
+      int most_used = 0;
       const auto bits_on = [&](int threads) {
-        const PoolOf pool(threads);
-        return bits_of(problem);
+        PoolOf pool(threads);
+        auto bits = bits_of(problem);
+        most_used = std::max(most_used, pool.most_used());
+        return bits;
       };
-      PoolOf::most_used = 0;
       EXPECT_TRUE(bits_on(1) == bits_on(2) && bits_on(1) == bits_on(7)) << to_string(problem);
-      EXPECT_EQ(PoolOf::most_used, 7) << to_string(problem);
+      EXPECT_EQ(most_used, 7) << to_string(problem);
     }
   }
 }

@@ -8,21 +8,28 @@
 namespace chanwise::torch {
 namespace {
 
-int pool_size() {
-  std::uint32_t threads = 1;
-  check(abi().get_num_threads(&threads));
-  return static_cast<int>(threads);
-}
+class Pool final : public ThreadPool {
+ public:
+  [[nodiscard]] int size() const override {
+    std::uint32_t threads = 1;
+    check(abi().get_num_threads(&threads));
+    return static_cast<int>(threads);
+  }
 
-void run_on_pool(int count, cpu::ThreadPool::Body body, void* context) {
-  check(abi().parallel_for(0, count, 1, body, context));
-}
+  void run(int count, const std::function<void(int)>& work) override {
+    using Work = std::function<void(int)>;
+    const auto run_range = [](Int begin, Int end, void* context) {
+      for (Int index = begin; index < end; ++index) (*static_cast<const Work*>(context))(static_cast<int>(index));
+    };
+    check(abi().parallel_for(0, count, 1, run_range, const_cast<Work*>(&work)));
+  }
+};
 
 }  // namespace
 
 void use_threads() {
-  static constexpr cpu::ThreadPool pool{.size = pool_size, .run = run_on_pool};
-  cpu::use_pool(&pool);
+  static auto* const pool = new Pool;  // never destroyed: threads may still use it at exit
+  cpu::set_default_pool(*pool);
 }
 
 }  // namespace chanwise::torch

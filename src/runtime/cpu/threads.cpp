@@ -17,18 +17,31 @@ namespace {
 // About what it takes to start a thread that is spinning and to wait for it.
 constexpr double least_cycles_per_thread = 10'000;
 
+class OpenMp final : public ThreadPool {
+ public:
+  [[nodiscard]] int size() const override {
 #ifdef _OPENMP
-constexpr ThreadPool default_pool{.size = omp_get_max_threads,
-                                  .run = [](int count, ThreadPool::Body body, void* context) {
-// The team is always whole, because libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel for schedule(static, 1)
-                                    for (int index = 0; index < count; ++index) body(index, index + 1, context);
-                                  }};
+    return omp_get_max_threads();
 #else
-constexpr ThreadPool default_pool{.size = [] { return 1; }};
+    return 1;
 #endif
+  }
 
-std::atomic<const ThreadPool*> current_pool = &default_pool;
+  void run(int count, const std::function<void(int)>& work) override {
+    // The team is always whole, because libgomp ends the threads that a smaller one leaves out.
+#ifdef _OPENMP
+#pragma omp parallel for schedule(static, 1)
+#endif
+    for (int index = 0; index < count; ++index) work(index);
+  }
+};
+
+std::atomic<ThreadPool*>& default_pool() {
+  static std::atomic<ThreadPool*> pool = new OpenMp;  // never destroyed: threads may still use it at exit
+  return pool;
+}
+
+thread_local ThreadPool* scoped_pool = nullptr;
 
 bool forked = false;
 [[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -39,20 +52,23 @@ struct Job {
   std::atomic_flag failed;
   std::exception_ptr failure;
 
-  static void run(std::int64_t begin, std::int64_t /*end*/, void* context) {
-    Job& job = *static_cast<Job*>(context);
+  void run(int thread) {
     try {
-      Tasks tasks(job.shares, begin);
-      job.work(tasks);
+      Tasks tasks(shares, thread);
+      work(tasks);
     } catch (...) {
-      if (!job.failed.test_and_set()) job.failure = std::current_exception();
+      if (!failed.test_and_set()) failure = std::current_exception();
     }
   }
 };
 
 }  // namespace
 
-void use_pool(const ThreadPool* pool) { current_pool = pool != nullptr ? pool : &default_pool; }
+void set_default_pool(ThreadPool& pool) { default_pool() = &pool; }
+
+PoolScope::PoolScope(ThreadPool& pool) : outer_(std::exchange(scoped_pool, &pool)) {}
+
+PoolScope::~PoolScope() { scoped_pool = outer_; }
 
 std::optional<std::int64_t> Tasks::next() {
   for (; finished_ < shares_.size(); ++finished_) {
@@ -64,18 +80,19 @@ std::optional<std::int64_t> Tasks::next() {
 }
 
 void share_out(std::int64_t count, double cycles, const std::function<void(Tasks&)>& work) {
-  const ThreadPool& pool = *current_pool;
+  ThreadPool& pool = scoped_pool != nullptr ? *scoped_pool : *default_pool();
   const double useful = std::min(static_cast<double>(count), cycles / least_cycles_per_thread);
-  const int threads = forked || useful < 2 ? 1 : static_cast<int>(std::min<double>(useful, pool.size()));
+  const bool alone = useful < 2 || (forked && scoped_pool == nullptr);
+  const int threads = alone ? 1 : static_cast<int>(std::clamp<double>(pool.size(), 1, useful));
   Job job{.work = work, .shares = std::vector<Tasks::Share>(threads)};
   for (int thread = 0; thread < threads; ++thread) {
     job.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
     job.shares[thread].end = count * (thread + 1) / threads;
   }
   if (threads == 1) {
-    Job::run(0, 1, &job);
+    job.run(0);
   } else {
-    pool.run(threads, Job::run, &job);
+    pool.run(threads, [&job](int thread) { job.run(thread); });
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }

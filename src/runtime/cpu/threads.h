@@ -1,4 +1,4 @@
-// The threads that CPU kernels run on: OpenMP's, or those of the framework that calls us.
+// The threads that CPU kernels run on: OpenMP's, or those of the framework or the program that calls us.
 #pragma once
 
 #include <atomic>
@@ -8,18 +8,24 @@
 #include <optional>
 #include <span>
 
+#include "chanwise/threads.h"
+
 namespace chanwise::cpu {
 
-struct ThreadPool {
-  using Body = void (*)(std::int64_t begin, std::int64_t end, void* context);
+/// Replaces OpenMP for the whole process. The pool must outlive its use.
+void set_default_pool(ThreadPool& pool);
 
-  int (*size)();
-  /// Calls `body` on ranges that together make [0, count), each on a thread of its own if it can, and waits for them.
-  void (*run)(int count, Body body, void* context);
+/// While it lives, the work that this thread shares out goes to `pool`.
+class PoolScope {
+ public:
+  explicit PoolScope(ThreadPool& pool);
+  PoolScope(const PoolScope&) = delete;
+  PoolScope& operator=(const PoolScope&) = delete;
+  ~PoolScope();
+
+ private:
+  ThreadPool* outer_;
 };
-
-/// Replaces OpenMP for the whole process, or with null restores it. The pool must outlive its use.
-void use_pool(const ThreadPool* pool);
 
 /// Hands tasks to one thread. It begins with a share of neighbouring ones, the same in every call so that their data
 /// may still be in its cache, and then helps with the shares of the others.
@@ -41,7 +47,7 @@ class Tasks {
 };
 
 /// Has tasks 0 to `count` - 1 done by calls of `work`, on as many threads as `cycles` of work in all are worth. In a
-/// forked child that is one, because OpenMP would wait there for threads that the fork left behind.
+/// forked child the default pool gives one, because OpenMP would wait there for threads that the fork left behind.
 void share_out(std::int64_t count, double cycles, const std::function<void(Tasks&)>& work);
 
 /// Memory that only grows, so that a thread which keeps it allocates nothing in later calls.
