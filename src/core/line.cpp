@@ -89,6 +89,15 @@ Line::Line(std::string_view text) {
   }
 }
 
+void Line::expect_keys(std::string_view keys) const {
+  const std::vector<std::string_view> known = split(keys, ' ');
+  for (const Word& word : words_) {
+    if (word.key.find('.') == std::string::npos && std::ranges::count(known, word.key) == 0) {
+      word.fail("unknown key; expected one of: " + std::string(keys));
+    }
+  }
+}
+
 std::optional<Word> Line::take(std::string_view key) {
   const auto found = std::ranges::find(words_, key, &Word::key);
   if (found == words_.end()) return std::nullopt;

@@ -55,6 +55,11 @@ class Line {
   explicit Line(std::string_view text);
 
   [[nodiscard]] const std::string& operator_name() const { return operator_name_; }
+
+  /// Throws at the first key that is not among `keys`, which are separated by spaces, before a mistyped word can cause
+  /// another error by its absence. Keys with a dot are left to `finish`.
+  void expect_keys(std::string_view keys) const;
+
   std::optional<Word> take(std::string_view key);
   Word take_required(std::string_view key);
 

@@ -31,6 +31,10 @@ double estimate_of(const Offer& offer) {
   return schedules != nullptr ? schedules->front().estimate_us : std::numeric_limits<double>::infinity();
 }
 
+std::optional<Winner> users_winner(const Problem& problem, const Gpu* gpu) {
+  return gpu != nullptr ? user_tuning_file(*gpu).find(problem) : std::nullopt;
+}
+
 }  // namespace
 
 std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Options& options, std::size_t schedules) {
@@ -74,6 +78,25 @@ Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, co
   }
   const std::string named = options.algorithm.empty() ? "" : " named '" + options.algorithm + "'";
   throw InvalidArgument("no algorithm" + named + " on this device takes \"" + to_string(problem) + "\"" + reasons);
+}
+
+Choice tuned_choice(const Problem& problem, const Gpu* gpu, const Options& options) {
+  return choose(problem, gpu, options, users_winner(problem, gpu));
+}
+
+std::vector<Candidate> candidates_for(const Problem& problem, const Gpu* gpu, const Options& options) {
+  std::vector<Candidate> candidates;
+  for (const auto& [algorithm, verdict] : ranked_offers(problem, gpu, options, users_winner(problem, gpu))) {
+    Candidate& candidate = candidates.emplace_back(Candidate{.algorithm = std::string(algorithm)});
+    if (const auto* refusal = std::get_if<Refusal>(&verdict)) {
+      candidate.refusal = refusal->message;
+    } else {
+      const Schedule& best = std::get<std::vector<Schedule>>(verdict).front();
+      candidate.estimate_us = best.estimate_us;
+      candidate.workspace_bytes = best.workspace_bytes;
+    }
+  }
+  return candidates;
 }
 
 }  // namespace chanwise

@@ -1,4 +1,4 @@
-// Choosing an algorithm: a pure function of the problem, the caller's options, the card and what tuning found.
+// Choosing an algorithm, from the problem, the caller's options, the card and what tuning found.
 #pragma once
 
 #include <optional>
@@ -38,5 +38,11 @@ struct Choice {
 /// The best offer. If the options rule out every algorithm, an InvalidArgument gives each one's reason.
 Choice choose(const Problem& problem, const Gpu* gpu, const Options& options,
               const std::optional<Winner>& winner = std::nullopt);
+
+/// The same with the winner in the user's tuning file.
+Choice tuned_choice(const Problem& problem, const Gpu* gpu, const Options& options);
+
+/// `explain`, for a card that need not be present.
+std::vector<Candidate> candidates_for(const Problem& problem, const Gpu* gpu, const Options& options);
 
 }  // namespace chanwise

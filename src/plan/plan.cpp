@@ -3,13 +3,16 @@
 #include <atomic>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
+#include "plan/loading.h"
 #include "plan/lru_cache.h"
+#include "plan/problem.h"
 #include "plan/takeover.h"
 #include "plan/tuner.h"
 #include "runtime/cpu/threads.h"
@@ -46,11 +49,6 @@ LruCache<Key, Value, KeyHash>& cache_of() {
 
 const Gpu* gpu_of(Device device) { return device.kind == Device::Kind::cuda ? &cuda::describe(device.index) : nullptr; }
 
-std::optional<Winner> winner_for(const Problem& problem, Device device) {
-  const Gpu* gpu = gpu_of(device);
-  return gpu != nullptr ? user_tuning_file(*gpu).find(problem) : std::nullopt;
-}
-
 // What `run` must check of an operand's address.
 struct Expectation {
   std::size_t slot;
@@ -60,7 +58,7 @@ struct Expectation {
 };
 
 std::vector<Expectation> expectations_of(const Problem& problem) {
-  const auto operands = std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+  const auto operands = operands_in(problem);
   std::vector<Expectation> expectations;
   for (std::size_t slot = 0; slot < operands.size(); ++slot) {
     const auto& [name, view, written] = operands[slot];
@@ -91,15 +89,20 @@ struct Plan::Prepared {
 
 Plan::Plan(const Problem& problem, Device device, const Options& options) {
   *this = cache_of<Plan>().get({problem, device, options}, [&] {
-    auto [algorithm, schedule] = choose(problem, gpu_of(device), options, winner_for(problem, device));
-    if (log_enabled()) log(to_string(problem) + " -> " + std::string(algorithm));
-    Prepared prepared{.algorithm = algorithm,
-                      .workspace_bytes = schedule.workspace_bytes,
-                      .expectations = expectations_of(problem),
-                      .on_host = std::move(schedule.on_host),
-                      .calls = &counter(algorithm)};
-    if (device.kind == Device::Kind::cuda) prepared.on_gpu.emplace(device.index, std::move(schedule.launches));
-    prepared_ = std::make_shared<const Prepared>(std::move(prepared));
+    Choice choice;
+    std::optional<cuda::Program> program;
+    if (device.kind == Device::Kind::cuda) {
+      std::tie(choice, program) = choose_and_load(problem, device.index, options);
+    } else {
+      choice = choose(problem, nullptr, options);
+    }
+    if (log_enabled()) log(to_string(problem) + " -> " + std::string(choice.algorithm));
+    prepared_ = std::make_shared<const Prepared>(Prepared{.algorithm = choice.algorithm,
+                                                          .workspace_bytes = choice.schedule.workspace_bytes,
+                                                          .expectations = expectations_of(problem),
+                                                          .on_host = std::move(choice.schedule.on_host),
+                                                          .on_gpu = std::move(program),
+                                                          .calls = &counter(choice.algorithm)});
     return *this;
   });
 }
@@ -134,19 +137,7 @@ void Plan::run(const Operands& operands, void* workspace, ThreadPool& threads) c
 }
 
 std::vector<Candidate> explain(const Problem& problem, Device device, const Options& options) {
-  std::vector<Candidate> candidates;
-  for (const auto& [algorithm, verdict] :
-       ranked_offers(problem, gpu_of(device), options, winner_for(problem, device))) {
-    Candidate& candidate = candidates.emplace_back(Candidate{.algorithm = std::string(algorithm)});
-    if (const auto* refusal = std::get_if<Refusal>(&verdict)) {
-      candidate.refusal = refusal->message;
-    } else {
-      const Schedule& best = std::get<std::vector<Schedule>>(verdict).front();
-      candidate.estimate_us = best.estimate_us;
-      candidate.workspace_bytes = best.workspace_bytes;
-    }
-  }
-  return candidates;
+  return candidates_for(problem, gpu_of(device), options);
 }
 
 std::vector<Problem> used_problems(Device device) {
@@ -160,7 +151,7 @@ std::vector<Problem> used_problems(Device device) {
 
 Forecast forecast(const Problem& problem, Device device, const Options& options) {
   return cache_of<Forecast>().get({problem, device, options}, [&] {
-    const Schedule schedule = choose(problem, gpu_of(device), options, winner_for(problem, device)).schedule;
+    const Schedule schedule = tuned_choice(problem, gpu_of(device), options).schedule;
     return Forecast{.fast = schedule.fast, .estimate_us = schedule.estimate_us};
   });
 }

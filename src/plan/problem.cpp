@@ -1,9 +1,7 @@
-// Questions about a Problem, each passed on to its operator.
-#include "ops/depthwise/problem.h"
+#include "plan/problem.h"
 
-#include "chanwise/plan.h"
 #include "ops/depthwise/causal/problem.h"
-#include "plan/floor.h"
+#include "ops/depthwise/problem.h"
 
 namespace chanwise {
 
@@ -23,6 +21,10 @@ Problem parse_problem(std::string_view line) {
   words.finish();
   std::visit([](const auto& operation) { validate(operation); }, problem);
   return problem;
+}
+
+std::vector<Operand> operands_in(const Problem& problem) {
+  return std::visit([](const auto& operation) { return operands_of(operation); }, problem);
 }
 
 Work least_work(const Problem& problem) {

@@ -6,8 +6,7 @@
 
 #include "core/float16.h"
 #include "device/arithmetic.h"
-#include "ops/depthwise/causal/problem.h"
-#include "ops/depthwise/problem.h"
+#include "plan/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
 
@@ -67,7 +66,7 @@ std::vector<double> time_schedules(int device, const Problem& problem, std::span
 
   // Short calls are timed several at a go, each on operands of its own, so that they do not find them in the cache.
   const int calls = static_cast<int>(std::clamp(400 / schedules.front().estimate_us, 1.0, 8.0));
-  const auto roles = std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+  const auto roles = operands_in(problem);
   cuda::Memory fill(device, pattern_bytes);
   fill.upload(pattern().data());
   std::vector<Sample> samples;

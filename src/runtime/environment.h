@@ -14,4 +14,7 @@ inline std::optional<std::string> environment(const char* name) {
   return value;
 }
 
+/// Whether it has any value but 0.
+inline bool is_switched_on(const char* name) { return environment(name).value_or("0") != "0"; }
+
 }  // namespace chanwise

@@ -40,11 +40,6 @@ std::string header(const std::string& name, std::string_view binary) {
   return std::string(format) + ' ' + name + ' ' + std::to_string(binary.size()) + ' ' + digest(binary) + '\n';
 }
 
-void warn_not_stored(const std::string& reason) {
-  warn_once("cannot store compiled kernels (" + reason +
-            "), so each process compiles its own. Set CHANWISE_CACHE_DIR to a writable folder.");
-}
-
 }  // namespace
 
 fs::path cache_folder() {
@@ -72,22 +67,24 @@ std::optional<std::string> KernelCache::find(std::string_view key) const {
 }
 
 void KernelCache::store(std::string_view key, std::string_view binary) {
-  if (folder_.empty()) {
-    warn_not_stored("HOME is not set");
-    return;
+  if (const auto fault = try_store(key, binary)) {
+    warn_once("cannot store compiled kernels (" + *fault +
+              "), so each process compiles its own. Set CHANWISE_CACHE_DIR to a writable folder.");
   }
+}
+
+std::optional<std::string> KernelCache::try_store(std::string_view key, std::string_view binary) {
+  if (folder_.empty()) return "HOME is not set";
   const std::string name = file_name(key);
   const std::string entry = header(name, binary).append(binary);
-  if (const std::error_code error = publish(folder_ / name, entry)) {
-    warn_not_stored(folder_.string() + ": " + error.message());
-    return;
-  }
+  if (const std::error_code error = publish(folder_ / name, entry)) return folder_.string() + ": " + error.message();
 
   // Listing a full cache over a network takes longer than a compile, so do it only at the first store, and then
   // whenever another sixteenth of the limit has been stored.
   const std::uintmax_t interval = limit_bytes_ / 16 + 1;
   const std::uintmax_t before = stored_bytes_.fetch_add(entry.size());
   if (before == 0 || before % interval + entry.size() >= interval) drop_least_recently_used();
+  return std::nullopt;
 }
 
 void KernelCache::drop_least_recently_used() const {

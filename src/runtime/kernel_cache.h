@@ -30,6 +30,9 @@ class KernelCache {
   /// Replaces any earlier entry. If it cannot, it warns once.
   void store(std::string_view key, std::string_view binary);
 
+  /// The same, but returns the cause of a failure instead.
+  std::optional<std::string> try_store(std::string_view key, std::string_view binary);
+
  private:
   void drop_least_recently_used() const;
 

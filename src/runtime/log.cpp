@@ -15,7 +15,7 @@ void print(std::string_view line) { std::fputs(("chanwise: " + std::string(line)
 
 }  // namespace
 
-bool log_enabled() { return environment("CHANWISE_LOG").value_or("0") != "0"; }
+bool log_enabled() { return is_switched_on("CHANWISE_LOG"); }
 
 void log(std::string_view line) {
   if (log_enabled()) print(line);

@@ -48,4 +48,10 @@ std::vector<SourceFile> included_sources(std::string_view text) {
   return found;
 }
 
+std::string with_included_texts(std::string_view source) {
+  std::string texts = std::string(source) + '\0';
+  for (const SourceFile& file : included_sources(source)) texts.append(file.text).push_back('\0');
+  return texts;
+}
+
 }  // namespace chanwise

@@ -25,4 +25,7 @@ std::string translation_unit(const Kernel& kernel);
 /// The embedded files that `text` includes, directly or not, each once.
 std::vector<SourceFile> included_sources(std::string_view text);
 
+/// `source` and those files, each ended by a null character: all the text that a compile reads.
+std::string with_included_texts(std::string_view source);
+
 }  // namespace chanwise

@@ -8,8 +8,8 @@
 #include "core/float16.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
-#include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
+#include "plan/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
 
@@ -193,7 +193,7 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
                                       const std::vector<Values>& given, const std::vector<Values>& wanted,
                                       const std::function<Leeway(std::size_t, std::size_t)>& leeway,
                                       Precision precision) {
-  const auto roles = std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+  const auto roles = operands_in(problem);
   std::vector<Tensor> tensors;
   for (std::size_t slot = 0; slot < roles.size(); ++slot) tensors.emplace_back(*roles[slot].view).write(given[slot]);
   if (executor == Executor::gpu) {

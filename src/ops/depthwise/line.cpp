@@ -140,7 +140,12 @@ std::string line_of(const Depthwise& problem) {
 }
 
 Depthwise depthwise::parse(Line& line) {
-  const Dims input = line.take_required("input").integers();
+  line.expect_keys(
+      "input filter pass stride dilation padding padding_mode multiplier mode transposed output_padding bias residual "
+      "activation derivative alpha beta gamma dtype layout");
+  const Word sizes = line.take_required("input");
+  const Dims input = sizes.integers();
+  if (input.size() < 3) sizes.fail("expected batch x channels x one to three spatial sizes");
   const Word filter = line.take_required("filter");
   const auto multiplier = line.take("multiplier");
   if (multiplier && multiplier->integer() < 1) multiplier->fail("must be at least 1");

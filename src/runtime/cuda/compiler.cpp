@@ -4,10 +4,12 @@
 #include <chrono>
 #include <iomanip>
 #include <sstream>
+#include <stdexcept>
 #include <string_view>
 #include <utility>
 
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/environment.h"
 #include "runtime/log.h"
 #include "runtime/sources.h"
 
@@ -22,6 +24,12 @@ int reported(std::string_view report, std::string_view entry, std::string_view u
   int number = 0;
   std::from_chars(&report[report.rfind(' ', end - 1) + 1], &report[end], number);
   return number;
+}
+
+/// Without NVRTC its release is unknown. The major version stays, because it decides which drivers load the cubin.
+std::string precompiled_key(const std::string& source, int architecture, int nvrtc_major) {
+  return "precompiled by NVRTC " + std::to_string(nvrtc_major) + " for sm_" + std::to_string(architecture) + '\0' +
+         with_included_texts(source);
 }
 
 }  // namespace
@@ -50,13 +58,30 @@ Compiled compile(const Kernel& kernel, int architecture) {
 }
 
 std::string cached_cubin(const Kernel& kernel, int architecture, KernelCache& cache) {
-  const std::string key = nvrtc_for(architecture).cache_key(translation_unit(kernel), architecture);
+  const std::string source = translation_unit(kernel);
+  for (int major = newest_usable_major(); major >= oldest_nvrtc_major; --major) {
+    if (auto cubin = cache.find(precompiled_key(source, architecture, major))) return std::move(*cubin);
+  }
+  const std::string key = nvrtc_for(architecture).cache_key(source, architecture);
   if (auto cubin = cache.find(key)) return std::move(*cubin);
+  if (is_switched_on("CHANWISE_NO_COMPILE")) {
+    throw CannotCompile("the kernel " + std::string(kernel.entry) + " for sm_" + std::to_string(architecture) +
+                        " is not in the cache, and CHANWISE_NO_COMPILE forbids compiling it.");
+  }
 
   // Return these very bytes. A network file system may go on denying for a while that the new entry exists.
   std::string cubin = compile(kernel, architecture).cubin;
   cache.store(key, cubin);
   return cubin;
+}
+
+bool precompile(const Kernel& kernel, int architecture, KernelCache& cache) {
+  const std::string key = precompiled_key(translation_unit(kernel), architecture, nvrtc_for(architecture).major());
+  if (cache.find(key)) return false;
+  if (const auto fault = cache.try_store(key, compile(kernel, architecture).cubin)) {
+    throw std::runtime_error("cannot store compiled kernels (" + *fault + ")");
+  }
+  return true;
 }
 
 }  // namespace chanwise::cuda

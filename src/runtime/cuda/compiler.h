@@ -4,10 +4,17 @@
 #include <string>
 #include <string_view>
 
+#include "chanwise/error.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/launch.h"
 
 namespace chanwise::cuda {
+
+/// There is no NVRTC for the card, or CHANWISE_NO_COMPILE forbids its use.
+class CannotCompile : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 /// Adds a place to look for NVRTC, ahead of the loader's path. It need not exist, and is not touched until a kernel is
 /// needed.
@@ -27,7 +34,10 @@ Compiled compile(const Kernel& kernel, int architecture);
 /// The same for a text that is not embedded, though it may include embedded files.
 Compiled compile_source(const std::string& source, std::string_view entry, int architecture);
 
-/// The cubin from the disk cache, or else compiled and stored there.
+/// The cubin from the disk cache, or else compiled and stored there. A precompiled one needs no NVRTC.
 std::string cached_cubin(const Kernel& kernel, int architecture, KernelCache& cache = user_kernel_cache());
+
+/// Stores the cubin so that it is found without NVRTC, and returns whether it is new. A failing disk is an error.
+bool precompile(const Kernel& kernel, int architecture, KernelCache& cache);
 
 }  // namespace chanwise::cuda

@@ -74,9 +74,7 @@ std::string Nvrtc::cache_key(const std::string& source, int architecture) const 
   const auto add = [&](std::string_view part) { key.append(part).push_back('\0'); };
   add("NVRTC " + version() + ' ' + std::to_string(file_bytes_));
   for (const std::string& option : options(architecture)) add(option);
-  add(source);
-  for (const SourceFile& file : included_sources(source)) add(file.text);
-  return key;
+  return key + with_included_texts(source);
 }
 
 std::vector<std::string> Nvrtc::options(int architecture) const {

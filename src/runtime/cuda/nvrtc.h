@@ -22,6 +22,7 @@ class Nvrtc {
   explicit Nvrtc(SharedLibrary library);
 
   [[nodiscard]] std::filesystem::path path() const { return library_.path(); }
+  [[nodiscard]] int major() const { return major_; }
   /// Such as "13.0".
   [[nodiscard]] std::string version() const;
   [[nodiscard]] bool knows(int architecture) const;
@@ -43,8 +44,13 @@ class Nvrtc {
   std::uintmax_t file_bytes_ = 0;
 };
 
+inline constexpr int oldest_nvrtc_major = 12;
+
+/// The newest major version of NVRTC whose output the driver, if there is one, can load.
+int newest_usable_major();
+
 /// The first copy, in the order that docs/runtime.md gives, that knows the architecture and whose output the driver,
-/// if there is one, can load. If there is none, the DeviceError says what to install.
+/// if there is one, can load. If there is none, a CannotCompile says what to install.
 const Nvrtc& nvrtc_for(int architecture);
 
 }  // namespace chanwise::cuda

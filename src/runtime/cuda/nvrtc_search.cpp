@@ -17,7 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int oldest_architecture = 70;  // the first with __grid_constant__ parameters
-constexpr int oldest_major = 12;
 constexpr int newest_major = 13;
 
 struct AddedFolders {
@@ -51,7 +50,7 @@ std::vector<Place> places() {
 }
 
 std::string remedy(int architecture, int usable_major) {
-  const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\"";
+  const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\".";
   if (architecture < 75) return "NVRTC 13 has dropped this card. " + install_12;
   if (usable_major < 13) return "The driver is too old for NVRTC 13. " + install_12;
   return "Install it with pip install \"chanwise[cuda]\", or set CUDA_HOME to a CUDA toolkit that knows this card.";
@@ -62,11 +61,10 @@ Nvrtc search(int architecture) {
     throw DeviceError("this card (sm_" + std::to_string(architecture) +
                       ") is too old: chanwise needs Volta (sm_70) or newer. Use another card, or the CPU.");
   }
-  // A driver loads code from any release of its own major version, but from none of the next.
-  const int usable_major = std::min(newest_major, driver_major_version().value_or(newest_major));
+  const int usable_major = newest_usable_major();
   std::string passed_over;
   for (const Place& place : places()) {
-    for (int major = usable_major; major >= oldest_major; --major) {
+    for (int major = usable_major; major >= oldest_nvrtc_major; --major) {
       SharedLibrary library = place.open(place.folder / ("libnvrtc.so." + std::to_string(major)));
       if (!library) continue;
       Nvrtc nvrtc(std::move(library));
@@ -74,11 +72,14 @@ Nvrtc search(int architecture) {
       passed_over = " (version " + nvrtc.version() + " at " + nvrtc.path().string() + " does not know it)";
     }
   }
-  throw DeviceError("no NVRTC, NVIDIA's run-time compiler, was found for sm_" + std::to_string(architecture) +
-                    passed_over + ". " + remedy(architecture, usable_major));
+  throw CannotCompile("no NVRTC, NVIDIA's run-time compiler, was found for sm_" + std::to_string(architecture) +
+                      passed_over + ". " + remedy(architecture, usable_major));
 }
 
 }  // namespace
+
+// A driver loads code from any release of its own major version, but from none of the next.
+int newest_usable_major() { return std::min(newest_major, driver_major_version().value_or(newest_major)); }
 
 void add_nvrtc_folder(std::string folder) {
   const std::scoped_lock lock(added().mutex);

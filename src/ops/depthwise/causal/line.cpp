@@ -102,6 +102,9 @@ std::string line_of(const CausalUpdate& problem) {
 }
 
 Causal depthwise::causal::parse_convolution(Line& line) {
+  line.expect_keys(
+      "input filter pass bias activation initial_states final_states grad_initial_states seq_idx sequences dtype "
+      "layout");
   Reader reader(line);
   auto problem = reader.filtering<Causal>();
   const View& input = problem.input;
@@ -125,6 +128,7 @@ Causal depthwise::causal::parse_convolution(Line& line) {
 }
 
 CausalUpdate depthwise::causal::parse_update(Line& line) {
+  line.expect_keys("input filter slots rows cache_seqlens bias activation dtype layout");
   Reader reader(line);
   auto problem = reader.filtering<CausalUpdate>();
   const Dims& input = problem.input.sizes;

@@ -1,0 +1,61 @@
+#include "plan/loading.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "runtime/cuda/compiler.h"
+
+namespace chanwise {
+namespace {
+
+// A folder may have been made for a sibling of the card, or for other sizes, where another schedule came first.
+constexpr double tolerated_slowdown = 2;
+
+std::vector<Choice> runners_up(const Problem& problem, const Gpu& gpu, const Options& options, double best_us) {
+  std::vector<Choice> choices;
+  for (Offer& offer : offers_for(problem, &gpu, options, tunable_schedules)) {
+    auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+    if (schedules == nullptr) continue;
+    for (Schedule& schedule : *schedules) {
+      if (schedule.estimate_us <= tolerated_slowdown * best_us)
+        choices.push_back({offer.algorithm, std::move(schedule)});
+    }
+  }
+  std::ranges::stable_sort(choices, {}, [](const Choice& choice) { return choice.schedule.estimate_us; });
+  return choices;
+}
+
+}  // namespace
+
+std::pair<Choice, cuda::Program> choose_and_load(const Problem& problem, int device, const Options& options) {
+  const Gpu& gpu = cuda::describe(device);
+  const Choice best = tuned_choice(problem, &gpu, options);
+  try {
+    return {best, cuda::Program(device, best.schedule.launches)};
+  } catch (const cuda::CannotCompile& obstacle) {
+    for (const Choice& choice : runners_up(problem, gpu, options, best.schedule.estimate_us)) {
+      try {
+        return {choice, cuda::Program(device, choice.schedule.launches)};
+      } catch (const cuda::CannotCompile&) {
+        continue;
+      }
+    }
+    throw DeviceError(std::string(obstacle.what()) + " To run without compiling, first run: chanwise precompile \"" +
+                      to_string(problem) + '"');
+  }
+}
+
+int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder) {
+  KernelCache cache(folder);
+  int added = 0;
+  for (const bool allow_split : {false, true}) {
+    const Choice choice = tuned_choice(problem, &gpu, {.allow_split = allow_split});
+    for (const Launch& launch : choice.schedule.launches) {
+      if (launch.blocks > 0 && cuda::precompile(launch.kernel, gpu.architecture, cache)) ++added;
+    }
+  }
+  return added;
+}
+
+}  // namespace chanwise
