@@ -18,6 +18,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options(-Wno-restrict)  # It fires on a literal plus a std::string.
 endif()
 
+include(GNUInstallDirs)
 include(cmake/headers.cmake)
 
 # Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
@@ -36,11 +37,15 @@ add_custom_command(
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX /vector/target/target.cpp$)
 add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
-target_include_directories(chanwise PUBLIC include src)
-target_include_directories(chanwise SYSTEM PUBLIC ${CUDA_INCLUDE_DIR} ${NVRTC_INCLUDE_DIR})
+add_library(chanwise::chanwise ALIAS chanwise)
+target_compile_features(chanwise PUBLIC cxx_std_20)
+target_include_directories(chanwise PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>"
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(chanwise SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDA_INCLUDE_DIR};${NVRTC_INCLUDE_DIR}>")
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu.cmake)
+include(cmake/install.cmake)
 
 if(CHANWISE_PYTHON)
   add_subdirectory(python/bindings)

@@ -1,15 +1,16 @@
 # Each target installs what it needs into .venv, and builds in build/.
 #
 #   make run      a short benchmark, on the GPU if there is one
-#   make test     all tests; test-cpp and test-python are its halves
+#   make test     all tests; test-cpp, test-install and test-python are its parts
 #   make lint     formatting, clang-tidy, ruff and mypy
 #   make format   rewrites the sources as lint wants them
 #   make clean    removes .venv and build/
 #
-# Two slower checks are not part of `make test`:
+# Three slower checks are not part of `make test`:
 #
 #   make test-sanitizers   the host code's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
+#   make test-packages     the wheel, the sdist and a git URL, each installed into an empty environment and run
 
 export PYTHON ?= python3
 VENV := .venv
@@ -25,14 +26,14 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
-.PHONY: test-sanitizers test-aarch64
+.PHONY: test-install test-sanitizers test-aarch64 test-packages
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
 run: package
 	$(BIN)/chanwise bench --quick
 
-test: test-cpp test-python
+test: test-cpp test-install test-python
 
 # Runs a command of GoogleTest. The emulator compiles kernels as it goes, hence the shards. CUDA_HOME leads to the NVRTC
 # of the wheel.
@@ -51,6 +52,13 @@ endef
 
 test-cpp: test-build
 	$(call run_shards,$(BUILD)/tests/chanwise_tests)
+
+test-install: package
+	scripts/test-install.sh $(BUILD)
+
+test-packages:
+	scripts/system-packages.sh
+	scripts/test-packages.sh
 
 # Inline checks, and watching scopes, would make the unrolled kernels very slow to compile.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
