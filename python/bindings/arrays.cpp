@@ -25,7 +25,7 @@ Borrowed borrow(const std::string& name, nb::handle source, bool written) {
   }
   Borrowed memory;
   if (!nb::try_cast(source, memory, false)) {
-    throw InvalidArgument(name + " cannot be shared through DLPack as an array of floating-point numbers");
+    throw InvalidArgument(name + " cannot be shared through DLPack as an array of numbers");
   }
   if (written) throw InvalidArgument(name + " is read-only");
   return memory;
@@ -40,7 +40,8 @@ DType dtype_of(const std::string& name, nb::dlpack::dtype dtype) {
   if (is(Bfloat, 16)) return DType::bfloat16;
   if (is(Float, 32)) return DType::float32;
   if (is(Float, 64)) return DType::float64;
-  throw InvalidArgument(name + " must have dtype float16, bfloat16, float32 or float64");
+  if (is(Int, 32)) return DType::int32;
+  throw InvalidArgument(name + " must have dtype float16, bfloat16, float32 or float64, or for indices int32");
 }
 
 GpuIndex gpu_of(const std::string& name, const Borrowed& memory) {
@@ -75,6 +76,16 @@ Array array_of(const std::string& name, nb::handle source, bool written, bool bf
   return {.memory = std::move(memory), .view = view, .gpu = gpu};
 }
 
+View with_axis(const View& view, std::size_t axis) {
+  View wider{.dtype = view.dtype, .alignment = view.alignment};
+  for (std::size_t at = 0; at <= view.sizes.size(); ++at) {
+    const std::size_t from = at - (at > axis ? 1 : 0);
+    wider.sizes.push_back(at == axis ? 1 : view.sizes[from]);
+    wider.strides.push_back(at == axis ? 1 : view.strides[from]);
+  }
+  return wider;
+}
+
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
@@ -82,14 +93,16 @@ void bind_arrays(nb::module_& module) {
       .value("float16", DType::float16)
       .value("bfloat16", DType::bfloat16)
       .value("float32", DType::float32)
-      .value("float64", DType::float64);
+      .value("float64", DType::float64)
+      .value("int32", DType::int32);
 
   nb::class_<View>(module, "View")
       .def_ro("dtype", &View::dtype)
       .def_prop_ro("itemsize", [](const View& view) { return size_of(view.dtype); })
       .def_prop_ro("shape", [](const View& view) { return tuple_of(view.sizes); })
       .def_prop_ro("strides", [](const View& view) { return tuple_of(view.strides); })
-      .def_ro("alignment", &View::alignment);
+      .def_ro("alignment", &View::alignment)
+      .def("with_axis", with_axis);
 
   nb::class_<Array>(module, "Array")
       .def_ro("view", &Array::view)

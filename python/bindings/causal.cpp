@@ -1,4 +1,4 @@
-// The causal problems. Python makes them only by parsing a line; PyTorch's operators make theirs in torch/causal.cpp.
+// The causal problems.
 #include "chanwise/causal.h"
 
 #include "module.h"
@@ -7,8 +7,14 @@
 namespace chanwise::python {
 
 void bind_causal(nb::module_& module) {
-  const nb::class_<Causal> convolution(module, "Causal");
-  const nb::class_<CausalUpdate> update(module, "CausalUpdate");
+  using Optional = std::optional<View>;
+
+  nb::class_<CausalGradients>(module, "CausalGradients").def(nb::init<View, View, Optional, Optional>());
+  nb::class_<Causal>(module, "Causal")
+      .def(nb::init<View, View, View, Optional, Optional, Optional, Optional, Optional, std::optional<CausalGradients>,
+                    Activation>());
+  nb::class_<CausalUpdate>(module, "CausalUpdate")
+      .def(nb::init<View, View, View, Optional, View, Optional, Optional, Activation>());
   module.def("install_torch_causal_kernels", torch::install_causal_kernels);
 }
 

@@ -1,9 +1,14 @@
-// Enough of the CUDA runtime to benchmark without a framework, and to serve arrays whose library lends no stream.
+// Enough of the CUDA runtime for the command line, and to serve arrays whose library lends no stream.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include "module.h"
+#include "runtime/cards.h"
 #include "runtime/cuda/compiler.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
 
@@ -35,6 +40,13 @@ void bind_cuda(nb::module_& module) {
           WithoutGil());
 
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { cuda::add_nvrtc_folder(folder.c_str()); });
+  module.def("find_nvrtc", [](int architecture) {
+    const cuda::Nvrtc& nvrtc = cuda::nvrtc_for(architecture);
+    return std::pair(nvrtc.version(), nvrtc.path());
+  });
+  module.def("cache_folder", [] { return cache_folder().empty() ? std::nullopt : std::optional(cache_folder()); });
+  module.def("driver_major_version", cuda::driver_major_version);
+  module.def("known_cards", [] { return std::vector(known_cards().begin(), known_cards().end()); });
   module.def("gpu_count", cuda::device_count, WithoutGil());
   module.def("describe_gpu", cuda::describe, nb::rv_policy::copy);
   module.def("synchronize", synchronize, WithoutGil());

@@ -1,17 +1,36 @@
 // What is the same for every operator: problem lines, plans and counters.
 #include "chanwise/plan.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
 #include "module.h"
-#include "plan/floor.h"
+#include "plan/choice.h"
+#include "plan/loading.h"
+#include "plan/problem.h"
 #include "plan/takeover.h"
 
 namespace chanwise::python {
+namespace {
+
+using Role = std::tuple<std::string_view, View, bool>;
+
+std::map<std::size_t, Role> roles_of(const Problem& problem) {
+  std::map<std::size_t, Role> roles;
+  std::size_t slot = 0;
+  for (const auto& [name, view, written] : operands_in(problem)) {
+    if (view != &absent_view()) roles.emplace(slot, Role{name, *view, written});
+    ++slot;
+  }
+  return roles;
+}
+
+}  // namespace
 
 void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
@@ -32,8 +51,23 @@ void bind_plan(nb::module_& module) {
           },
           WithoutGil());
 
+  nb::class_<Candidate>(module, "Candidate")
+      .def_ro("algorithm", &Candidate::algorithm)
+      .def_ro("refusal", &Candidate::refusal)
+      .def_ro("estimate_us", &Candidate::estimate_us)
+      .def_ro("workspace_bytes", &Candidate::workspace_bytes);
+
+  module.def(
+      "explain",
+      [](const Problem& problem, const Gpu* card, bool allow_split) {
+        return candidates_for(problem, card, {.allow_split = allow_split});
+      },
+      "problem"_a, "card"_a.none(), "allow_split"_a);
+  module.def("precompile", precompile, WithoutGil());
+
   module.def("parse_problem", parse_problem);
   module.def("problem_line", [](const Problem& problem) { return to_string(problem); });
+  module.def("operands", roles_of);
   module.def("least_work", [](const Problem& problem) {
     const Work work = least_work(problem);
     return std::pair(work.bytes, work.multiply_adds);

@@ -1,10 +1,20 @@
 """Fast depthwise convolutions on NumPy and DLPack arrays. For autograd and whole models, see `chanwise.torch`."""
 
 from chanwise import _core, _nvrtc
+from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
 from chanwise._tune import tune
 
-__all__ = ["counters", "depthwise_conv", "depthwise_conv_grad_input", "depthwise_conv_grad_weight", "tune"]
+__all__ = [
+    "causal_conv",
+    "causal_conv_grad",
+    "causal_conv_update",
+    "counters",
+    "depthwise_conv",
+    "depthwise_conv_grad_input",
+    "depthwise_conv_grad_weight",
+    "tune",
+]
 
 _nvrtc.add_wheel_folders()
 

@@ -1,10 +1,12 @@
 """From a caller's arrays to a finished run, for any operator and any array library."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from chanwise import _core
 from chanwise._libraries import Library, library_of
+
+Array = TypeVar("Array")
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -13,6 +15,14 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
         return False
     pixel_strides = [abs(strides[axis]) for axis in range(2, len(shape)) if shape[axis] > 1]
     return len(pixel_strides) > 0 and abs(strides[1]) < min(pixel_strides)
+
+
+class Result(NamedTuple):
+    """An array that a call returns."""
+
+    shape: Sequence[int]
+    image: bool = False  # whether a new one takes the layout of the call's first array
+    dtype_of: Any = None  # the array whose dtype a new one takes, if not the first
 
 
 class Call:
@@ -27,22 +37,43 @@ class Call:
     def read(self, name: str, array: Any) -> _core.Array:
         return self._borrow(name, array, False)
 
-    def result(self, name: str, out: Any, shape: Sequence[int], image: bool = False) -> tuple[Any, _core.Array]:
-        """The array `out` or, if that is None, a new one. An `image` takes the layout of the first array."""
+    def read_optional(self, name: str, array: Any) -> _core.Array | None:
+        return None if array is None else self.read(name, array)
+
+    def write(self, name: str, array: Any) -> _core.Array:
+        return self._borrow(name, array, True)
+
+    def results(self, out: Any, results: Sequence[Result | None]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The caller's arrays, and the same borrowed. They are those in `out`, or new ones where that has None."""
+        if len(results) == 1:
+            outs = {"out": out}
+        elif out is None or (isinstance(out, tuple | list) and len(out) == len(results)):
+            outs = {f"out[{index}]": out and out[index] for index in range(len(results))}
+        else:
+            raise TypeError(f"out must be a tuple of {len(results)} arrays, one for each result")
+        arrays, borrowed = zip(*map(self._result, outs, outs.values(), results), strict=True)
+        return arrays, borrowed
+
+    def _result(self, name: str, out: Any, result: Result | None) -> tuple[Any, _core.Array | None]:
+        if result is None:
+            if out is not None:
+                raise ValueError(f"{name} must be None, as there is no such result")
+            return None, None
         if out is None:
-            view = self.first.view
-            out = self._library.empty(self._like, shape, image and is_channels_last(view.shape, view.strides))
+            like, view = self._like if result.dtype_of is None else result.dtype_of, self.first.view
+            out = self._library.empty(like, result.shape, result.image and is_channels_last(view.shape, view.strides))
             # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
-            return out, self._borrow(name, out, False)
-        array = self._borrow(name, out, True)
-        if array.view.shape != tuple(shape):
-            raise ValueError(f"{name} must have shape {tuple(shape)}, but has {array.view.shape}")
+            return out, self.read(name, out)
+        array = self.write(name, out)
+        if array.view.shape != tuple(result.shape):
+            raise ValueError(f"{name} must have shape {tuple(result.shape)}, but has {array.view.shape}")
         return out, array
 
     def run(self, problem: "_core.Problem", operands: Sequence[_core.Array | None], algorithm: str | None) -> None:
         if not isinstance(algorithm, str | None):
             raise TypeError(f"algorithm must be a name or None, but is {algorithm!r}")
-        run(self._library, problem, operands, self.first.gpu, algorithm or "")
+        plan = _core.Plan(problem, self.first.gpu, algorithm or "", self._library.allows_split())
+        self._library.run(plan, [0 if array is None else array.address for array in operands], self.first.gpu)
 
     def _borrow(self, name: str, array: Any, written: bool) -> _core.Array:
         if library_of(name, array) is not self._library:
@@ -51,10 +82,3 @@ class Call:
         if borrowed.gpu != self.first.gpu:
             raise ValueError(f"{name} must be on the same device as {self._name}")
         return borrowed
-
-
-def run(
-    library: Library, problem: "_core.Problem", operands: Sequence[_core.Array | None], gpu: int | None, algorithm: str
-) -> None:
-    addresses = [0 if array is None else array.address for array in operands]
-    library.run(_core.Plan(problem, gpu, algorithm, library.allows_split()), addresses, gpu)

@@ -1,14 +1,12 @@
 """Depthwise convolution and its gradients, on the arrays of any library."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from chanwise import _core
-from chanwise._call import Call
+from chanwise._call import Array, Call, Result
 from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, output_padding_of, scale_of
 from chanwise._window import Padding, PerAxis, integers, window_of
-
-Array = TypeVar("Array")
 
 
 def depthwise_conv(
@@ -62,13 +60,12 @@ def depthwise_conv(
     """
     call = Call("x", x)
     input, weight = call.first, call.read("w", w)
-    offset = None if bias is None else call.read("bias", bias)
-    added = None if residual is None else call.read("residual", residual)
+    offset, added = call.read_optional("bias", bias), call.read_optional("residual", residual)
     shapes = input.view.shape, weight.view.shape
     form = _form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     scales = scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
     epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *scales, bool(derivative))
-    y, output = call.result("out", out, form.output_shape(*shapes), image=True)
+    (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True)])
     operands = input, weight, output, offset, added
     call.run(form.problem(_core.Pass.forward, operands, epilogue), operands, algorithm)
     return y  # type: ignore[no-any-return]
@@ -98,7 +95,7 @@ def depthwise_conv_grad_input(
     shape = integers("input_shape", input_shape)
     form = _form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     _check_gradient(output, form.output_shape(shape, weight.view.shape))
-    dx, input = call.result("out", out, shape, image=True)
+    (dx,), (input,) = call.results(out, [Result(shape, image=True)])
     operands = input, weight, output, None, None
     call.run(form.problem(_core.Pass.grad_input, operands), operands, algorithm)
     return dx  # type: ignore[no-any-return]
@@ -169,12 +166,9 @@ def depthwise_conv_grad_weight(
     form = _form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     _check_gradient(output, form.output_shape(input.view.shape, shape))
     if with_bias:
-        if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError("out must be a pair of arrays when with_bias is set")
-        dw, weight = call.result("out[0]", out and out[0], shape)
-        dbias, bias = call.result("out[1]", out and out[1], shape[:1])
+        (dw, dbias), (weight, bias) = call.results(out, [Result(shape), Result(shape[:1])])
     else:
-        dw, weight = call.result("out", out, shape)
+        (dw,), (weight,) = call.results(out, [Result(shape)])
         dbias, bias = None, None
     operands = input, weight, output, bias, None
     call.run(form.problem(_core.Pass.grad_weight, operands), operands, algorithm)

@@ -26,7 +26,11 @@ def tune(problems: str | Iterable[str] | os.PathLike[str] | None = None, *, gpu:
         gpus = range(count_gpus()) if gpu is None else [gpu]
         return [tune_one(problem, index) for index in gpus for problem in _core.used_problems(index)]
     if isinstance(problems, os.PathLike):
-        parsed = read_problems(problems)
+        text = read_list(problems)
+        try:
+            parsed = _core.parse_problems(text)
+        except ValueError as error:
+            raise ValueError(f"{problems}: {error}") from None
     else:
         parsed = _core.parse_problems(problems if isinstance(problems, str) else "\n".join(problems))
     count_gpus()
@@ -39,16 +43,13 @@ def count_gpus() -> int:
     return count
 
 
-def read_problems(path: str | os.PathLike[str]) -> list["_core.Problem"]:
+def read_list(path: str | os.PathLike[str]) -> str:
     # A comment or another program's part of a log may be in any encoding.
     with open(path, encoding="utf-8", errors="replace") as file:
         text = file.read()
-    try:
-        if "\0" in text:
-            raise ValueError("it is not UTF-8 text")
-        return _core.parse_problems(text)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    if "\0" in text:
+        raise ValueError(f"{path}: it is not UTF-8 text")
+    return text
 
 
 def tune_one(problem: "_core.Problem", gpu: int) -> Tuned:

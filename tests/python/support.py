@@ -43,6 +43,14 @@ def counting():
     calls.update(Counter(chanwise.counters()) - before)
 
 
+@contextlib.contextmanager
+def on_chanwise(at_least=1):
+    """Asserts that the block ran that many of our kernels, and handed nothing back to PyTorch."""
+    with counting() as calls:
+        yield
+    assert "torch" not in calls and sum(calls.values()) >= at_least, calls
+
+
 def run_python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)

@@ -24,7 +24,7 @@ def test_files_as_they_are_saved(row, tmp_path, capsys):
 
 @table(
     mistyped=(f"{LINE}\n{LINE} strid=2\n".encode(), "layers.txt: line 2: 'strid=2': unknown key"),
-    empty=(b"# nothing yet\n", "no problem to tune"),
+    empty=(b"# nothing yet\n", "no problem was given"),
     utf_16=(LINE.encode("utf-16"), "not UTF-8"),
 )
 def test_a_bad_file_is_a_usage_error(row, tmp_path, capsys):

@@ -1,1 +1,1 @@
-"""The benchmark behind `chanwise bench`."""
+"""Checking and timing problems, for `chanwise bench`, `chanwise check` and `chanwise.torch.profile`."""

@@ -1,68 +1,96 @@
 """What to time: the built-in suites, and the problems that a line stands for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chanwise import _core
+from chanwise._bench.words import line_of, pass_of, words_of
+
+SUITES = ("layers", "quick", "large", "small", "1d", "3d", "sweep", "causal")
 
 
 @dataclass(frozen=True)
 class Case:
-    label: str
-    problems: list[_core.Depthwise]  # its passes
+    problems: list["_core.Problem"]  # its passes
+    name: str = ""
+    count: int | None = None  # how often a model has it
+
+    @property
+    def label(self) -> str:
+        words = line_of({key: value for key, value in words_of(self.problems[0]).items() if key != "pass"})
+        name = self.name + (f" and {self.count - 1} more" if self.count and self.count > 1 else "")
+        return (f"{name}: " if name else "") + words.removeprefix("depthwise ")
 
 
-def case_of(line: str, name: str = "") -> Case:
-    """A line that names no pass stands for all three. Raises ValueError if it is not a valid problem."""
-    if not isinstance(given := _core.parse_problem(line), _core.Depthwise):
-        raise ValueError("only depthwise lines can be benchmarked")
-    if given.which == _core.Pass.backward:
-        raise ValueError("the two gradients are benchmarked singly, as pass=grad_input and pass=grad_weight")
-    if _core.least_work(given)[1] == 0:
-        raise ValueError("the problem has no products to time")
-    passes = _core.parse_problems(line)
-    problems = [one for one in passes if isinstance(one, _core.Depthwise) and one.which != _core.Pass.backward]
-    return Case((f"{name}: " if name else "") + " ".join(line.split()[1:]), problems)
+def cases_of(problems: Iterable["_core.Problem"]) -> list[Case]:
+    """Neighbours that are passes of one layer make one case. Beside the single gradients, the joint one is left out."""
+    cases: list[Case] = []
+    for problem in problems:
+        passes = list(map(pass_of, cases[-1].problems)) if cases else []
+        if not cases or pass_of(problem) in (*passes, "forward") or _layer(problem) != _layer(cases[-1].problems[0]):
+            cases.append(Case([problem]))
+        elif pass_of(problem) != "backward" or not {"grad_input", "grad_weight"} <= set(passes):
+            cases[-1].problems.append(problem)
+    return cases
 
 
-def suite(on_gpu: bool, quick: bool) -> list[Case]:
+def _layer(problem: "_core.Problem") -> dict[str, str]:
+    """The words that all its passes have."""
+    own = ("pass", "bias", "residual", "activation", "derivative", "alpha", "beta", "gamma")
+    return {key: value for key, value in words_of(problem).items() if key.partition(".")[0] not in own}
+
+
+def passes_of(line: str) -> list["_core.Problem"]:
+    return cases_of(_core.parse_problems(line))[0].problems
+
+
+def suite(name: str, on_gpu: bool) -> list[Case]:
+    """The suite "layers" is all but "causal"."""
     return [
-        case_of(f"depthwise {words} padding=same", name)
-        for name, words, in_quick in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
-        if in_quick or not quick
+        Case(passes_of(words if words.startswith("causal") else f"depthwise {words} padding=same"), network)
+        for suites, network, words in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
+        if name in suites.split() or (name == "layers" and suites != "causal")
     ]
 
 
-# The network, the layer, and whether the quick suite has it.
+# The suites that have it, the network, and the layer.
 _GPU_LAYERS = (
-    ("RepLKNet", "input=64x128x56x56 filter=31x31 dtype=bfloat16", False),
-    ("RepLKNet", "input=64x256x28x28 filter=29x29 dtype=bfloat16", True),
-    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16", False),
-    ("RepLKNet", "input=64x1024x7x7 filter=13x13 dtype=bfloat16", False),
-    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16 layout=last", False),
-    ("RepLKNet", "input=2x128x256x256 filter=31x31 dtype=bfloat16", False),
-    ("RepLKNet", "input=64x512x14x14 filter=27x27 dtype=float32", False),
-    ("UniRepLKNet", "input=128x192x28x28 filter=13x13 dtype=bfloat16 layout=last", True),
-    ("SLaK", "input=64x124x56x56 filter=51x5 dtype=bfloat16", False),
-    ("ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=bfloat16 layout=last", True),
-    ("ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=float32 layout=last", False),
-    ("EfficientNet", "input=128x240x28x28 filter=5x5 dtype=bfloat16 layout=last", False),
-    ("MobileNet", "input=128x144x56x56 filter=3x3 dtype=bfloat16 layout=last", False),
-    ("DeepLab", "input=16x2048x33x33 filter=3x3 dilation=12 dtype=bfloat16 layout=last", False),
-    ("Conformer", "input=64x512x1000 filter=31 dtype=bfloat16", False),
-    ("MedNeXt", "input=2x64x64x64x64 filter=5x5x5 dtype=float16", False),
-    *(("sweep", f"input=64x384x32x32 filter={taps}x{taps} dtype=bfloat16", False) for taps in (3, 7, 13, 21, 31)),
+    ("large", "RepLKNet", "input=64x128x56x56 filter=31x31 dtype=bfloat16"),
+    ("large quick", "RepLKNet", "input=64x256x28x28 filter=29x29 dtype=bfloat16"),
+    ("large", "RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16"),
+    ("large", "RepLKNet", "input=64x1024x7x7 filter=13x13 dtype=bfloat16"),
+    ("large", "RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16 layout=last"),
+    ("large", "RepLKNet", "input=2x128x256x256 filter=31x31 dtype=bfloat16"),
+    ("large", "RepLKNet", "input=64x512x14x14 filter=27x27 dtype=float32"),
+    ("large quick", "UniRepLKNet", "input=128x192x28x28 filter=13x13 dtype=bfloat16 layout=last"),
+    ("large", "SLaK", "input=64x124x56x56 filter=51x5 dtype=bfloat16"),
+    ("small quick", "ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=bfloat16 layout=last"),
+    ("small", "ConvNeXt", "input=128x96x56x56 filter=7x7 dtype=float32 layout=last"),
+    ("small", "EfficientNet", "input=128x240x28x28 filter=5x5 dtype=bfloat16 layout=last"),
+    ("small", "MobileNet", "input=128x144x56x56 filter=3x3 dtype=bfloat16 layout=last"),
+    ("small", "DeepLab", "input=16x2048x33x33 filter=3x3 dilation=12 dtype=bfloat16 layout=last"),
+    ("1d", "Conformer", "input=64x512x1000 filter=31 dtype=bfloat16"),
+    ("3d", "MedNeXt", "input=2x64x64x64x64 filter=5x5x5 dtype=float16"),
+    *(("sweep", "", f"input=64x384x32x32 filter={taps}x{taps} dtype=bfloat16") for taps in (3, 7, 13, 21, 31)),
+    ("causal", "Mamba", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16"),
+    ("causal", "Mamba-2", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last"),
+    ("causal", "Mamba", "causal_update input=64x4096x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16"),
 )
 
 _CPU_LAYERS = (
-    ("RepLKNet", "input=2x128x56x56 filter=31x31", False),
-    ("RepLKNet", "input=2x256x28x28 filter=29x29", False),
-    ("RepLKNet", "input=2x512x14x14 filter=27x27", True),
-    ("UniRepLKNet", "input=4x192x28x28 filter=13x13 layout=last", True),
-    ("SLaK", "input=2x124x56x56 filter=51x5", False),
-    ("ConvNeXt", "input=8x96x56x56 filter=7x7 layout=last", True),
-    ("EfficientNet", "input=8x240x28x28 filter=5x5 layout=last", False),
-    ("MobileNet", "input=8x144x56x56 filter=3x3", False),
-    ("MobileNet", "input=8x144x56x56 filter=3x3 layout=last", False),
-    ("Conformer", "input=8x512x1000 filter=31", False),
-    ("MedNeXt", "input=1x32x32x32x32 filter=5x5x5", False),
+    ("large", "RepLKNet", "input=2x128x56x56 filter=31x31"),
+    ("large", "RepLKNet", "input=2x256x28x28 filter=29x29"),
+    ("large quick", "RepLKNet", "input=2x512x14x14 filter=27x27"),
+    ("large quick", "UniRepLKNet", "input=4x192x28x28 filter=13x13 layout=last"),
+    ("large", "SLaK", "input=2x124x56x56 filter=51x5"),
+    ("small quick", "ConvNeXt", "input=8x96x56x56 filter=7x7 layout=last"),
+    ("small", "EfficientNet", "input=8x240x28x28 filter=5x5 layout=last"),
+    ("small", "MobileNet", "input=8x144x56x56 filter=3x3"),
+    ("small", "MobileNet", "input=8x144x56x56 filter=3x3 layout=last"),
+    ("1d", "Conformer", "input=8x512x1000 filter=31"),
+    ("3d", "MedNeXt", "input=1x32x32x32x32 filter=5x5x5"),
+    *(("sweep", "", f"input=2x96x32x32 filter={taps}x{taps}") for taps in (3, 7, 13, 21, 31)),
+    ("causal", "Mamba", "causal input=2x1536x1024 filter=4 bias=yes activation=silu"),
+    ("causal", "Mamba-2", "causal input=2x1536x1024 filter=4 bias=yes activation=silu layout=last"),
+    ("causal", "Mamba", "causal_update input=8x1536x1 filter=4 slots=4 bias=yes activation=silu"),
 )

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -66,8 +68,10 @@ class Cpu:
         return wall_us(lambda: enqueue(0, 0))
 
     def copy_rate(self) -> float:
-        source, target = np.ones((2, 64 << 20), np.uint8)
-        return float(2 * source.nbytes / wall_us(lambda: np.copyto(target, source)))
+        cores = len(os.sched_getaffinity(0))
+        source, target = np.ones((2, cores, (128 << 20) // cores), np.uint8)
+        with ThreadPoolExecutor(cores) as pool:
+            return float(2 * source.nbytes / wall_us(lambda: list(pool.map(np.copyto, target, source))))
 
     def matrix_rate(self) -> tuple[float, str]:
         side = 1024
@@ -106,6 +110,10 @@ class Gpu:
     def matrix_rate(self) -> tuple[float, str]:
         per_cycle = next(rate for first, rate in self._NOMINAL_RATES if self._card.architecture >= first)
         return per_cycle * self._card.multiprocessors * self._card.cycles_per_us, "16-bit, nominal"
+
+
+def machine_for(gpu: int | None) -> Machine:
+    return Cpu() if gpu is None else Gpu(gpu)
 
 
 def calls_per_graph(rotations: int) -> int:

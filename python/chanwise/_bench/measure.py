@@ -2,12 +2,14 @@
 
 import importlib.util
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from chanwise import _core
-from chanwise._bench.check import is_right
-from chanwise._bench.machines import Machine, Memory
-from chanwise._bench.operands import Operand, operands_for, written_slots
+from chanwise._bench.cases import Case
+from chanwise._bench.expected import Expected
+from chanwise._bench.machines import Machine
+from chanwise._bench.operands import operands_for
+from chanwise._bench.trial import Trial
 
 if TYPE_CHECKING:
     from chanwise._bench.peer import Peer
@@ -22,53 +24,45 @@ class Times:
 
 @dataclass(frozen=True)
 class Result:
-    problem: _core.Depthwise
+    problem: "_core.Problem"
     algorithm: str
     times: Times | None  # a wrong result is not timed
 
 
+Rows: TypeAlias = list[tuple[Case, list[Result]]]
+
+
 class Bench:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, allow_split: bool) -> None:
         self.machine = machine
+        self._allow_split = allow_split
         self.peer = _peer_for(machine)
         self.copy_rate = machine.copy_rate()
         rated = self.peer if self.peer is not None and machine.gpu is not None else machine
         self.matrix_rate, self.matrix_rate_source = rated.matrix_rate()
 
-    def measure(self, problem: _core.Depthwise) -> Result:
-        plan = _core.Plan(problem, self.machine.gpu, "")
+    def measure_all(self, case: Case) -> list[Result]:
+        return [self._measure(problem) for problem in case.problems]
+
+    def _measure(self, problem: "_core.Problem") -> Result:
+        plan = _core.Plan(problem, self.machine.gpu, "", self._allow_split)
         size, multiply_adds = _core.least_work(problem)
         rotations = self.machine.rotations(size)
         ours_us = self._check_and_time(problem, plan, rotations)
         if ours_us is None:
             return Result(problem, plan.algorithm, None)
         # On tensor cores, a product of wider types takes at least three 16-bit ones.
-        products = 3 if self.machine.gpu is not None and problem.input.itemsize > 2 else 1
+        products = 3 if self.machine.gpu is not None and _core.operands(problem)[0][1].itemsize > 2 else 1
         floor_us = max(size / self.copy_rate, products * multiply_adds / self.matrix_rate)
         peer_us = None if self.peer is None else self.peer.time_us(problem, rotations)
         return Result(problem, plan.algorithm, Times(ours_us, floor_us, peer_us))
 
-    def _check_and_time(self, problem: _core.Depthwise, plan: _core.Plan, rotations: int) -> float | None:
+    def _check_and_time(self, problem: "_core.Problem", plan: _core.Plan, rotations: int) -> float | None:
         operands = operands_for(problem)
-        turns = [{slot: self._upload(operand) for slot, operand in operands.items()} for _ in range(rotations)]
-        slots = range(max(operands) + 1)
-        addresses = [
-            [turn[slot].address + operands[slot].origin if slot in turn else 0 for slot in slots] for turn in turns
-        ]
-        workspace = self.machine.allocate(plan.workspace_bytes)
-
-        def enqueue(call: int, stream: int) -> None:
-            plan.run(addresses[call % rotations], workspace.address, stream)
-
-        enqueue(0, 0)
-        for slot in written_slots(problem):
-            turns[0][slot].download(operands[slot].memory.ctypes.data)
-        return self.machine.time_us(rotations, enqueue) if is_right(problem, operands) else None
-
-    def _upload(self, operand: Operand) -> Memory:
-        memory = self.machine.allocate(operand.memory.nbytes)
-        memory.upload(operand.memory.ctypes.data)
-        return memory
+        trial = Trial(self.machine, plan, operands, rotations)
+        if Expected(problem, operands, sampled=True).error_of(trial.results(), plan.algorithm) > 1:
+            return None
+        return self.machine.time_us(rotations, trial.enqueue)
 
 
 def _peer_for(machine: Machine) -> "Peer | None":

@@ -17,43 +17,53 @@ _MAX_ALIGNMENT = 16
 _BLOCK = 1_000_003
 
 # NumPy has no bfloat16. It is the upper half of a float32, which we keep in a uint16.
-_STORAGE = {"float16": np.float16, "bfloat16": np.uint16, "float32": np.float32, "float64": np.float64}
+_STORAGE = {"float16": "f2", "bfloat16": "u2", "float32": "f4", "float64": "f8", "int32": "i4"}
 
 
 class Operand:
     """The memory under one view. Its first element is `origin` bytes in."""
 
-    def __init__(self, view: _core.View, fill: Values) -> None:
-        self.view = view
-        reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    def __init__(self, name: str, view: _core.View, written: bool, random: np.random.Generator) -> None:
+        self.name, self.view, self.written = name, view, written
+        self.is_indices = view.dtype is _core.DType.int32
+        reaches = [max(size - 1, 0) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
         below = -sum(reach for reach in reaches if reach < 0) * view.itemsize
         self.origin = math.ceil(below / _MAX_ALIGNMENT) * _MAX_ALIGNMENT + view.alignment % _MAX_ALIGNMENT
         count = self.origin // view.itemsize + sum(reach for reach in reaches if reach > 0) + 1
+        # Results start as NaN, so that an unwritten element shows. A state is read too.
+        drawn = 0 if self.is_indices else min(count, _BLOCK)
+        fill: Values = np.full(drawn, np.nan) if written and name != "state" else random.standard_normal(drawn)
         if view.dtype is _core.DType.bfloat16:
             fill = fill.astype(np.float32).view(np.uint32) >> 16
-        self.memory: Values = np.resize(fill[:count].astype(_STORAGE[view.dtype.name]), count)
+        self.memory: Values = np.resize(fill.astype(_STORAGE[view.dtype.name]), count)
+
+    def elements(self) -> Values:
+        strides = [stride * self.view.itemsize for stride in self.view.strides]
+        return np.ndarray(self.view.shape, self.memory.dtype, self.memory.data, self.origin, strides)
 
     def read(self, index: Any) -> Values:
-        """Part of the view, in float64."""
-        strides = [stride * self.view.itemsize for stride in self.view.strides]
-        part: Values = np.ndarray(self.view.shape, self.memory.dtype, self.memory.data, self.origin, strides)[index]
+        """Part of the view, dense, and in float64 unless it holds indices."""
+        part = self.elements()[index]
         if self.view.dtype is _core.DType.bfloat16:
             part = (part.astype(np.uint32) << 16).view(np.float32)
-        return part.astype(np.float64)
+        return np.array(part, np.int32 if self.is_indices else np.float64, order="C")
 
 
-def written_slots(problem: _core.Depthwise) -> list[int]:
-    """Keys of the result of `operands_for`."""
-    weights = [1] if problem.bias is None else [1, 3]
-    return {"forward": [2], "grad_input": [0], "grad_weight": weights}[problem.which.name]
+# By their place in the arguments of `Plan.run`.
+Operands: TypeAlias = dict[int, Operand]
 
 
-def operands_for(problem: _core.Depthwise) -> dict[int, Operand]:
-    """By their place in the arguments of `Plan.run`. Results start as NaN, so that an unwritten element shows."""
+def operands_for(problem: "_core.Problem") -> Operands:
     random = np.random.default_rng(0)
-    written = written_slots(problem)
-    return {
-        slot: Operand(view, np.full(_BLOCK, np.nan) if slot in written else random.standard_normal(_BLOCK))
-        for slot, view in enumerate((problem.input, problem.weight, problem.output, problem.bias, problem.residual))
-        if view is not None
-    }
+    operands = {slot: Operand(*role, random) for slot, role in _core.operands(problem).items()}
+    for operand in operands.values():
+        if operand.is_indices:
+            operand.elements()[...] = _indices(operand, operands[0].view.shape[-1], random)
+    return operands
+
+
+def _indices(operand: Operand, steps: int, random: np.random.Generator) -> Values:
+    shape = operand.view.shape
+    if operand.name == "state_indices":
+        return random.permutation(shape[0])
+    return np.sort(random.integers(0, steps + 1 if operand.name == "cu_seqlens" else 8, shape))

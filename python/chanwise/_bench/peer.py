@@ -31,8 +31,10 @@ class Peer:
         matrix = torch.randn(side, side, dtype=dtype, device=self._device)
         return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
-    def time_us(self, problem: _core.Depthwise, rotations: int) -> float | None:
+    def time_us(self, problem: "_core.Problem", rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if no one call does it."""
+        if not isinstance(problem, _core.Depthwise):
+            return None
         lopsided = problem.transposed and problem.window.pad_before != problem.window.pad_after
         if problem.is_fused or problem.padding_mode is not _core.PaddingMode.zeros or lopsided:
             return None
@@ -65,7 +67,11 @@ class Peer:
             return lambda turn: torch.ops.aten.convolution(xs[turn], w, bias, *options)
 
         dys = [self._random(problem.output, problem.output.shape) for _ in range(rotations)]
-        mask = [problem.which is _core.Pass.grad_input, problem.which is _core.Pass.grad_weight, bias is not None]
+        mask = [
+            problem.which is not _core.Pass.grad_weight,
+            problem.which is not _core.Pass.grad_input,
+            bias is not None,
+        ]
         return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, filters, *options, mask)
 
     def _random(self, view: _core.View, shape: Sequence[int]) -> torch.Tensor:

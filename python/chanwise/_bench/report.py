@@ -1,12 +1,15 @@
 """The benchmark's results as text."""
 
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from chanwise._bench.measure import Bench, Result, Times
+from chanwise._bench.measure import Bench, Rows, Times
+from chanwise._bench.words import pass_of
 
 
 def heading(bench: Bench) -> str:
@@ -17,7 +20,7 @@ def heading(bench: Bench) -> str:
     )
 
 
-def table(rows: list[tuple[str, list[Result]]], with_peer: bool) -> Table:
+def print_table(rows: Rows, with_peer: bool) -> None:
     """One row for each case, with a line for each of its passes."""
     titles = ["time", "floor", "/ floor", *(["PyTorch", "speed-up"] if with_peer else [])]
     grid = Table(
@@ -30,12 +33,18 @@ def table(rows: list[tuple[str, list[Result]]], with_peer: bool) -> Table:
         padding=(0, 1, 0, 0),
         caption="Times are in microseconds.",
     )
-    for label, results in rows:
-        lines = [[result.problem.which.name, result.algorithm, *_figures(result.times)] for result in results]
-        grid.add_row(Text(label), *map("\n".join, zip(*(line[: 2 + len(titles)] for line in lines), strict=True)))
-    if timed := [result.times for _, results in rows for result in results if result.times is not None]:
-        grid.add_row("geometric mean", "", "", *_figures(_mean(timed))[: len(titles)], style="bold")
-    return grid
+    for case, results in rows:
+        lines = [[pass_of(result.problem), result.algorithm, *_figures(result.times)] for result in results]
+        grid.add_row(Text(case.label), *map("\n".join, zip(*(line[: 2 + len(titles)] for line in lines), strict=True)))
+    if timed := [one.times for case, results in rows for one in results * (case.count or 1) if one.times is not None]:
+        is_model = rows[0][0].count is not None
+        summary = _figures(_combined(timed, sum if is_model else geometric_mean))
+        grid.add_row("all layers" if is_model else "geometric mean", "", "", *summary[: len(titles)], style="bold")
+
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 120  # A pipe has no width, and rich's guess of 80 columns would squeeze the table.
+    console.print(grid)
 
 
 def _figures(times: Times | None) -> list[str]:
@@ -47,12 +56,12 @@ def _figures(times: Times | None) -> list[str]:
     return [*figures, _number(times.peer_us), _ratio(times.peer_us / times.ours_us)]
 
 
-def _mean(timed: list[Times]) -> Times:
+def _combined(timed: list[Times], combine: Callable[[Sequence[float]], float]) -> Times:
     peers = [times.peer_us for times in timed if times.peer_us is not None]
     return Times(
-        ours_us=geometric_mean(times.ours_us for times in timed),
-        floor_us=geometric_mean(times.floor_us for times in timed),
-        peer_us=geometric_mean(peers) if len(peers) == len(timed) else None,
+        ours_us=combine([times.ours_us for times in timed]),
+        floor_us=combine([times.floor_us for times in timed]),
+        peer_us=combine(peers) if len(peers) == len(timed) else None,
     )
 
 

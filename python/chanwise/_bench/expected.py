@@ -1,0 +1,79 @@
+"""What the float64 reference makes of a problem's operands, and how far a result may be from that."""
+
+from typing import Any
+
+import numpy as np
+
+from chanwise import _core
+from chanwise._bench.operands import Operand, Operands, Values
+from chanwise._bench.words import Words, line_of, words_of
+
+# The spacing of each type's numbers near 1, and near 0.
+_SPACINGS = {
+    "float16": (2.0**-10, 2.0**-24),
+    "bfloat16": (2.0**-7, 2.0**-133),
+    "float32": (2.0**-23, 2.0**-149),
+    "float64": (2.0**-52, 2.0**-1074),
+}
+
+
+class Expected:
+    """If `sampled`, of only the first, middle and last channel and, unless they are summed over, image."""
+
+    def __init__(self, problem: "_core.Problem", operands: Operands, sampled: bool) -> None:
+        self._indices = _sample(operands) if sampled else dict.fromkeys(operands, ...)
+        parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
+        words = {key: value for key, value in words_of(problem).items() if "." not in key}
+        words |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
+        self._values = _reference(words, parts)
+
+        linear = {
+            key: value.removeprefix("-") for key, value in words.items() if key not in ("activation", "derivative")
+        }
+        self._magnitudes = _reference(linear, {slot: np.abs(part) for slot, part in parts.items()})
+        if "activation" in words:  # it has rounding errors of its own
+            self._magnitudes = {slot: part + np.abs(self._values[slot]) for slot, part in self._magnitudes.items()}
+
+    def error_of(self, results: Operands, algorithm: str) -> float:
+        """The worst error, as a share of its bound: one rounding, plus the documented error of its sum."""
+        shares = [0.0]
+        for slot, result in results.items():
+            dtype, want = result.view.dtype.name, self._values[slot]
+            relative, absolute = _SPACINGS[dtype]
+            summing = 2.0 ** (-15 if algorithm.endswith("_split") else -48 if dtype == "float64" else -19)
+            bound = relative * np.abs(want) + absolute + summing * self._magnitudes[slot]
+            with np.errstate(over="ignore"):
+                shares.append(np.max(np.abs(result.read(self._indices[slot]) - want) / bound, initial=0))
+        return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
+
+
+def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:
+    arrays = {slot: part.copy() for slot, part in parts.items()}
+    addresses = [arrays[slot].ctypes.data if slot in arrays else 0 for slot in range(max(arrays) + 1)]
+    _core.Plan(_core.parse_problem(line_of(words)), None, "reference").run(addresses, 0, 0)
+    return arrays
+
+
+def _sample(operands: Operands) -> dict[int, Any]:
+    image_count, channel_count = operands[0].view.shape[:2]
+    images_mix = any(one.is_indices or (one.written and _is_per_filter(one)) for one in operands.values())
+
+    def index_of(operand: Operand) -> Any:
+        if operand.is_indices:
+            return ...
+        shape = operand.view.shape
+        multiplier = shape[0 if _is_per_filter(operand) else 1] // channel_count
+        channels = [channel * multiplier + offset for channel in _spread(channel_count) for offset in range(multiplier)]
+        if _is_per_filter(operand):
+            return channels
+        return np.ix_(range(shape[0]) if images_mix else _spread(image_count), channels)
+
+    return {slot: index_of(operand) for slot, operand in operands.items()}
+
+
+def _is_per_filter(operand: Operand) -> bool:
+    return "weight" in operand.name or len(operand.view.shape) == 1
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({0, count // 2, count - 1})

@@ -1,0 +1,92 @@
+"""Finds the depthwise convolutions that a PyTorch model runs."""
+
+import contextlib
+import difflib
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from chanwise._bench.cases import Case, passes_of
+from chanwise._bench.words import Words, line_of
+from chanwise._call import is_channels_last
+
+
+class _Recorder(TorchDispatchMode):
+    """It sees convolutions below autocast and whatever called them, as `enable()` does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[str] = []  # those that are running, the innermost last
+        self.calls: list[tuple[str, Words]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.convolution.default and args[0].shape[1] == args[-1] and args[0].numel() > 0:
+            self.calls.append((self.modules[-1] if self.modules else "", _words_of(*args)))
+        return result
+
+    def enter(self, name: str, *_: Any) -> None:
+        self.modules.append(name)
+
+    def leave(self, *_: Any) -> None:
+        self.modules.pop()
+
+
+def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
+    stride, padding, dilation, transposed, output_padding, groups = options
+    return {
+        "": "depthwise",
+        "input": _sizes(x.shape),
+        "filter": _sizes(w.shape[2:]),
+        "stride": _sizes(stride),
+        "padding": _sizes(padding),
+        "dilation": _sizes(dilation),
+        "multiplier": str(w.shape[0] * w.shape[1] // groups),
+        "bias": "no" if bias is None else "yes",
+        "dtype": str(x.dtype).removeprefix("torch."),
+        "layout": "last" if is_channels_last(x.shape, x.stride()) else "first",
+    } | ({"transposed": "yes", "output_padding": _sizes(output_padding)} if transposed else {})
+
+
+def _sizes(values: Sequence[int]) -> str:
+    return "x".join(map(str, values))
+
+
+def layers_of(
+    model: torch.nn.Module, arguments: tuple[Any, ...], training: bool, change: Callable[[Words], Words] = dict
+) -> list[Case]:
+    """Runs the model once, on copies of its buffers. Equal layers make one case, which has the first one's name."""
+    recorder = _Recorder()
+    with contextlib.ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name)))
+            hooks.enter_context(module.register_forward_hook(recorder.leave))
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        with recorder:
+            torch.func.functional_call(model, buffers, arguments)
+    names: dict[str, list[str]] = {}
+    for name, words in recorder.calls:
+        names.setdefault(line_of(change(words)), []).append(name)
+    return [Case(passes_of(line)[: None if training else 1], same[0], len(same)) for line, same in names.items()]
+
+
+def timm_layers(name: str, batch: int, dtype: str, layout: str) -> list[Case]:
+    """At the image size that the model was made for."""
+    timm = importlib.import_module("timm")
+    # Checking the name also keeps timm from reading it as an address to fetch from.
+    if name not in timm.list_models():
+        similar = difflib.get_close_matches(name.lower(), timm.list_models())
+        raise ValueError(f"timm has no model {name!r}" + (f"; it has {', '.join(similar)}" if similar else ""))
+    model = timm.create_model(name).eval()
+
+    def change(words: Words) -> Words:
+        images, rest = words["input"].split("x", 1)
+        return words | {"input": f"{int(images) * batch}x{rest}", "dtype": dtype, "layout": layout}
+
+    if not (cases := layers_of(model, (torch.zeros(1, *model.pretrained_cfg["input_size"]),), True, change)):
+        raise ValueError(f"{name} has no depthwise convolution")
+    return cases

@@ -1,0 +1,63 @@
+"""`chanwise check`"""
+
+import argparse
+import math
+from typing import Any
+
+from chanwise import _core
+from chanwise._bench.expected import Expected
+from chanwise._bench.machines import machine_for
+from chanwise._bench.operands import operands_for
+from chanwise._bench.trial import Trial
+from chanwise._commands import common
+
+_SUMMARY = "compare every algorithm that takes a problem with the float64 reference"
+_EXAMPLES = """
+  chanwise check
+  chanwise check "depthwise input=3x58x29x37 filter=13x13 stride=2 padding=same dtype=float16 layout=last"
+  chanwise check --file log.txt
+
+Every element is compared, and the error is given as a share of what the manual allows. The reference
+is slow, so keep to a few images. Without a problem, it checks small ones that reach every algorithm."""
+
+_PROBLEMS = """
+depthwise input=3x5x29x37 filter=13x13 padding=same bias=yes dtype=float16
+depthwise input=2x12x14x14 filter=27x27 padding=same dtype=bfloat16 layout=last
+depthwise input=2x24x19x23 filter=3x3 stride=2 padding=same bias=yes activation=hswish residual=yes layout=last
+depthwise input=2x3x9x10 filter=4x3 stride=2 transposed=yes multiplier=2 dtype=float64
+depthwise input=1x3x7x9x11 filter=3x5x3 padding=1 padding_mode=reflect dilation=1x1x2 dtype=float16
+depthwise input=2x6x301 filter=5 padding=2 dtype=bfloat16 input.alignment=2
+causal input=2x24x133 filter=4 bias=yes activation=silu initial_states=yes final_states=yes dtype=bfloat16 layout=last
+causal input=2x6x133 filter=3 seq_idx=yes
+causal_update input=3x24x2 filter=4 slots=5 rows=4 cache_seqlens=yes dtype=float16
+"""
+
+
+def add_to(commands: Any) -> None:
+    parser = common.add_report(commands, "check", _SUMMARY, _EXAMPLES, _run)
+    common.add_problems(parser)
+    common.add_device(parser)
+
+
+def _run(options: argparse.Namespace) -> int:
+    problems = common.problems_of(options, required=False) or _core.parse_problems(_PROBLEMS)
+    gpu = common.gpu_of(options)
+    machine, card = machine_for(gpu), None if gpu is None else _core.describe_gpu(gpu)
+    verdicts = []
+    for problem in problems:
+        line, operands = _core.problem_line(problem), operands_for(problem)
+        expected = Expected(problem, operands, sampled=False)
+        for candidate in _core.explain(problem, card, True):
+            if candidate.refusal:
+                continue
+            name = candidate.algorithm
+            error = expected.error_of(Trial(machine, _core.Plan(problem, gpu, name), operands).results(), name)
+            verdicts.append(right := error <= 1)
+            if options.json:
+                share = error if math.isfinite(error) else None
+                common.print_json(problem=line, algorithm=name, right=right, share_of_bound=share)
+            else:
+                print(f"{'ok' if right else 'WRONG':6}{error:5.0%}  {name:16}{line}", flush=True)
+    if not options.json:
+        print(f"{machine.name}: {sum(verdicts)} of {len(verdicts)} results are right.")
+    return 0 if all(verdicts) else 1

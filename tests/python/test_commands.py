@@ -1,0 +1,128 @@
+"""What all commands share, and `check`, `explain` and `doctor`."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+from chanwise import _core
+from chanwise._bench.trial import Trial
+from chanwise._commands import check
+from chanwise.cli import main
+from support import VECTOR, table
+
+LINE = "depthwise pass=forward input=2x5x9x12 filter=4x3 padding=same"
+WITH_LINES = ["bench", "check", "explain", "tune", "precompile"]
+
+
+def results_of(capsys, *arguments, status=0):
+    assert main([*arguments, "--json"]) == status
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def usage_error(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [*WITH_LINES, "doctor", "run"])
+def test_help_has_examples_whose_lines_parse(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    examples = re.findall(rf"^  chanwise {command}\b.*", capsys.readouterr().out.split("examples:")[1], re.MULTILINE)
+    assert examples
+    for word in shlex.split(" ".join(examples)):
+        assert not word.startswith("depthwise") or _core.parse_problems(word)
+
+
+@pytest.mark.parametrize("command", WITH_LINES)
+@table(
+    key_whose_absence_is_an_error_too=("depthwise input=1x2x4 filter=9 Paddng=same", "Paddng=same"),
+    required_key=("depthwise inptu=1x2x4 filter=3", "inptu=1x2x4"),
+    value=("causal input=1x2x4   filter=3 dtype=half", "dtype=half"),
+    invalid_value=("depthwise input=1x2x4 stride=0 filter=3", "stride=0"),
+    operator=("deptwise input=1x2x4 filter=3", "deptwise"),
+    space=("depthwise input=1x2x4 filter = 3", "filter"),
+)
+def test_a_mistyped_line_is_shown_with_the_word_marked(command, row, capsys):
+    line, word = row
+    *_, shown, marks = usage_error(capsys, command, line).splitlines()
+    assert "".join(letter for letter, mark in zip(shown, marks, strict=False) if mark == "^") == word
+
+
+def test_a_mistake_in_a_file_is_shown_with_its_line(tmp_path, capsys):
+    (tmp_path / "layers.txt").write_bytes(f"{LINE}\r\n\r\n{LINE} strid=2\r\n".encode())
+    message, shown, marks = usage_error(capsys, "check", "--file", str(tmp_path / "layers.txt")).splitlines()
+    assert "layers.txt: line 3: 'strid=2'" in message and shown[marks.index("^") :] == "strid=2"
+
+
+@table(
+    no_file=(["check", "--file", "absent.txt"], "absent.txt"),
+    no_problem=(["explain"], "no problem was given"),
+    empty_line=(["check", ""], "no problem was given"),
+    no_gpu=(["explain", "--gpu", "99", LINE], "there is no GPU 99"),
+    unknown_card=(["explain", "--card", "h1000", LINE], "h100"),
+    stray_bytes=(["explain", f"{LINE} \udcff=1"], "unknown key"),
+)
+def test_other_usage_errors(row, capsys):
+    arguments, message = row
+    assert message in usage_error(capsys, *arguments)
+
+
+def test_check_passes_on_its_own_problems(capsys):
+    results = results_of(capsys, "check")
+    assert all(result["right"] for result in results)
+    assert {result["problem"].split()[0] for result in results} == {"depthwise", "causal", "causal_update"}
+
+
+def test_the_problems_of_check_reach_every_algorithm_of_a_gpu(capsys):
+    explained = results_of(capsys, "explain", "--card", "h100", "--split", check._PROBLEMS)
+    offers = [(one["problem"].split()[0], offer) for one in explained for offer in one["candidates"]]
+    accepting = {(operator, offer["algorithm"]) for operator, offer in offers if "refusal" not in offer}
+    assert accepting == {(operator, offer["algorithm"]) for operator, offer in offers}
+
+
+@table(
+    empty="depthwise input=0x2x8 filter=3 bias=yes",
+    one_tap="causal input=2x3x5 filter=1 initial_states=yes final_states=yes",
+    packed="causal input=1x3x50 filter=4 sequences=5 initial_states=yes dtype=float16 weight.dtype=float32",
+    derivative="depthwise input=2x3x9 filter=3 activation=silu derivative=yes bias=full beta=-2",
+)
+def test_check_takes_any_problem(row, capsys):
+    assert VECTOR in {result["algorithm"] for result in results_of(capsys, "check", "--cpu", row)}
+
+
+@pytest.mark.parametrize("error", [1e-4, np.nan])
+def test_check_finds_one_wrong_element(error, capsys, monkeypatch):
+    usual = Trial.results
+
+    def spoilt(trial):
+        results = usual(trial)
+        results[2].elements()[1, 1, 4, 4] += error
+        return results
+
+    monkeypatch.setattr(Trial, "results", spoilt)
+    assert {result["right"] for result in results_of(capsys, "check", LINE, status=1)} == {False}
+
+
+def test_explain_gives_an_estimate_or_a_refusal_for_each_algorithm(capsys):
+    line = "depthwise pass=forward input=64x128x56x56 filter=31x31 padding=same"
+    (exact,), (split,) = (results_of(capsys, "explain", "--card", "a100", line, *more) for more in ([], ["--split"]))
+    assert [one["candidates"][0]["algorithm"] for one in (exact, split)] == ["direct", "banded_split"]
+    assert {"algorithm": "banded", "refusal": "needs float16 or bfloat16"} in exact["candidates"]
+    assert main(["explain", "--cpu", line]) == 0
+    assert re.search(rf"\* {VECTOR} +[\d,.]+ us", capsys.readouterr().out)
+
+
+def test_doctor_names_the_cpu_target_and_what_to_do(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("CHANWISE_CACHE_DIR", str(tmp_path / "cache"))
+    findings = {one["subject"]: one for one in results_of(capsys, "doctor")}
+    assert VECTOR in findings["CPU"]["detail"] and str(tmp_path) in findings["cache"]["detail"]
+    assert _core.gpu_count() > 0 or "Install the driver" in findings["driver"]["detail"]
+    assert list(tmp_path.iterdir()) == []
+
+    (tmp_path / "cache").touch()
+    (broken,) = (one for one in results_of(capsys, "doctor", status=1) if one["status"] == "broken")
+    assert broken["subject"] == "cache" and "Set CHANWISE_CACHE_DIR" in broken["detail"]
