@@ -10,4 +10,7 @@ NB_MODULE(_core, module) {
   bind_tune(module);
   bind_cuda(module);
   bind_torch(module);
+#ifdef CHANWISE_JAX
+  bind_jax(module);
+#endif
 }

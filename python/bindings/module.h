@@ -24,6 +24,7 @@ void bind_plan(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_cuda(nb::module_& module);
 void bind_torch(nb::module_& module);
+void bind_jax(nb::module_& module);
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 

@@ -1,0 +1,35 @@
+"""The checks of array arguments. A problem line has only some of the shapes, so the others must be made to fit it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def array_of(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{name} must be a JAX or NumPy array, but is a {type(value).__name__}")
+    array = jnp.asarray(value)
+    if not all(isinstance(size, int) for size in array.shape):
+        raise TypeError(f"{name} must have a shape of plain numbers, but has {array.shape}")
+    return array
+
+
+def floating(name: str, value: Any) -> jax.Array:
+    array = array_of(name, value)
+    if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+        raise ValueError(f"{name} must have dtype float16, bfloat16, float32 or float64, but has {array.dtype}")
+    return array
+
+
+def matching(name: str, value: Any, dtype: Any, *shapes: tuple[int, ...]) -> jax.Array | None:
+    """None, or an array of that dtype and of one of those shapes."""
+    if value is None:
+        return None
+    array = array_of(name, value)
+    if array.dtype != dtype:
+        raise ValueError(f"{name} must have dtype {jnp.dtype(dtype)}, but has {array.dtype}")
+    if array.shape not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, but has {array.shape}")
+    return array

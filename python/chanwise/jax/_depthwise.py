@@ -1,0 +1,178 @@
+"""Depthwise convolution. Up to the epilogue, each pass makes one of input, weight and output from the other two, and is
+linear in either. So the three are each other's derivatives and transposes, to any order."""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from chanwise import _core
+from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, output_padding_of, scale_of
+from chanwise._window import Padding, PerAxis, window_of
+from chanwise.jax._arguments import floating, matching
+from chanwise.jax._line import channels_first, line_of
+from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
+from chanwise.jax._primitive import apply
+
+_ROLES = {
+    "input": Role(0, batch=0, channel=-1),
+    "weight": Role(1, channel=-2),
+    "output": Role(2, batch=0, channel=-1),
+    "bias": Role(3, channel=0),
+    "full_bias": Role(3, batch=0, channel=-1),
+    "residual": Role(4, batch=0, channel=-1),
+}
+_PASSES = {"input": "grad_input", "weight": "grad_weight", "output": "forward"}  # by their result
+
+
+def depthwise_conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding | Literal["SAME", "VALID"] = 0,
+    dilation: PerAxis = 1,
+    mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    residual: ArrayLike | None = None,
+    activation: Activation = "identity",
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    gamma: float = 1.0,
+) -> jax.Array:
+    """activation(alpha * conv(x, w) + beta * bias + gamma * residual) in one pass, with the channels last.
+
+    `x` is (N, *size, C) and `w` is (*taps, C, M), with one to three spatial axes. The result is (N, *output size, C*M),
+    with filter m of channel c at c*M + m. The options are those of `chanwise.depthwise_conv`, and the padding may also
+    be spelled "SAME" or "VALID".
+    """
+    x, w = floating("x", x), floating("w", w)
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
+    if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
+        wanted = f"({x.ndim - 2} filter sizes, {x.shape[-1]} channels, a multiplier of at least 1)"
+        raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
+    shapes = channels_first(x.shape), (w.shape[-2] * w.shape[-1], 1, *w.shape[:-2])
+    pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
+    form = Form(
+        window_of(*shapes, stride, pads, dilation),
+        choice_of("mode", _core.Mode, mode),
+        choice_of("padding_mode", _core.PaddingMode, padding_mode),
+        output_padding_of(transposed, output_padding, pads),
+    )
+    images, filters, *size = form.output_shape(*shapes)
+    y = jax.ShapeDtypeStruct((images, *size, filters), x.dtype)
+    bias = matching("bias", bias, x.dtype, (filters,), y.shape)
+    operands = {
+        "input": x,
+        "weight": matching("w", w, x.dtype, w.shape),
+        "bias" if bias is None or bias.ndim == 1 else "full_bias": bias,
+        "residual": matching("residual", residual, x.dtype, y.shape),
+    }
+    scales = scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
+    epilogue = choice_of("activation", _core.Activation, activation).name, *scales
+    operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
+    return apply(operation, operands, {"output": y})["output"]
+
+
+def _words_of(form: Form) -> tuple[tuple[str, object], ...]:
+    """An option has one value for all axes or one for each, and so may its word."""
+    window = form.window
+    ends = zip(window.pad_before, window.pad_after, strict=True)
+    return (
+        ("stride", window.stride or None),
+        ("dilation", window.dilation or None),
+        ("padding", tuple(f"{before}:{after}" for before, after in ends) or None),
+        ("mode", form.mode.name),
+        ("padding_mode", form.padding_mode.name),
+        ("transposed", form.output_padding is not None),
+        ("output_padding", tuple(form.output_padding or ()) or None),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass(Operation):
+    form: tuple[tuple[str, object], ...]
+    activation: str = "identity"
+    alpha: float = 1.0
+    beta: float = 1.0
+    gamma: float = 1.0
+    derivative: bool = False
+
+    def role(self, name: str) -> Role:
+        return _ROLES[name]
+
+    def line(self, operands: Types, results: Types) -> str:
+        x, w = ({**operands, **results}[name] for name in ("input", "weight"))
+        rank = w.ndim - 2
+        words = {
+            "pass": _PASSES[next(iter(results))],
+            "input": channels_first(x.shape),
+            "filter": w.shape[:rank],
+            "multiplier": w.shape[-1],
+            **dict(self.form),
+            "bias": "full" if "full_bias" in operands else "bias" in operands,
+            "residual": "residual" in operands,
+            **{key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")},
+            "dtype": x.dtype,
+            "layout": "last",
+            "weight.strides": (1, 1, *(math.prod(w.shape[axis + 1 :]) for axis in range(rank))),
+        }
+        return line_of("depthwise", words)
+
+    def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        ((name, result),) = results.items()
+        wide = jnp.promote_types(result.dtype, jnp.float32)
+        # float16 may lack the range for what is not yet scaled.
+        dtype = wide if result.dtype == jnp.float16 and self.alpha != 1 else result.dtype
+        factors = {key: operands[key].astype(dtype) for key in _PASSES if key != name}
+        terms = []
+        for key, tangent in tangents.items():
+            scale = self.alpha if key in factors else self.gamma if key == "residual" else self.beta
+            if key in factors:
+                tangent = self._plain(factors | {key: tangent.astype(dtype)}, name, result.shape, dtype)
+            terms.append(tangent.astype(wide) if scale == 1 else scale * tangent.astype(wide))
+        change = functools.reduce(operator.add, terms)
+        if self.activation != "identity":
+            change *= self._slope(operands, result, wide)
+        elif list(tangents) == ["bias"]:
+            change *= jnp.ones_like(result, wide)  # gives it the result's shape and sharding
+        return {name: change.astype(result.dtype)}
+
+    def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
+        if self != self._without_epilogue() or len(unknown) != 1 or len(known) != 1:
+            return super().transpose(known, unknown, cotangents)
+        return apply(self, known | cotangents, unknown)
+
+    def _without_epilogue(self) -> "_Pass":
+        return _Pass(self.form, allow_split=self.allow_split)
+
+    def _plain(self, factors: Arrays, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return apply(self._without_epilogue(), factors, {name: jax.ShapeDtypeStruct(shape, dtype)})[name]
+
+    def _slope(self, operands: Arrays, result: jax.Array, dtype: Any) -> jax.Array:
+        """The derivative of a forward pass's result by the argument of its activation."""
+
+        def again(**changes: Any) -> jax.Array:
+            return apply(dataclasses.replace(self, **changes), operands, {"output": result})["output"].astype(dtype)
+
+        y = result.astype(dtype)
+        if self.activation == "relu":
+            return (y > 0).astype(dtype)
+        if self.activation == "sigmoid":
+            return y * (1 - y)
+        if not self.derivative:  # The other two cannot be inverted.
+            return again(derivative=True)
+        v = again(activation="identity", derivative=False)
+        if self.activation == "hswish":
+            return (jnp.abs(v) <= 3).astype(dtype) / 3
+        sigmoid = jax.nn.sigmoid(v)
+        return sigmoid * (1 - sigmoid) * (2 + v * (1 - 2 * sigmoid))
