@@ -82,7 +82,8 @@ void update(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
 }  // namespace
 
 void install_causal_kernels() {
-  install_kernels({{"_causal_conv", forward}, {"_causal_conv_backward", backward}, {"_causal_conv_update", update}});
+  install_kernels(
+      {{"_causal_conv_into", forward}, {"_causal_conv_grad_into", backward}, {"_causal_conv_update", update}});
 }
 
 }  // namespace chanwise::torch

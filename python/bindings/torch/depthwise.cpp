@@ -29,13 +29,20 @@ View dense_in_layout_of(const View& image, const Dims& sizes) {
   return View::dense(image.dtype, sizes, last ? Layout::channels_last : Layout::channels_first);
 }
 
-// Reads the window at `index` and the form after it into the problem, and returns the output padding.
+// `SAME`, in python/chanwise/torch/_operators.py.
+constexpr Int same_padding = -1;
+
+// Reads the window at `index` and the form after it into a problem that has its input and weight, and returns the
+// output padding.
 Dims read_form(const Arguments& arguments, std::size_t index, Depthwise& problem) {
   Window& window = problem.window;
   Dims output_padding;
   const std::array fields{&window.stride, &window.dilation, &window.pad_before, &window.pad_after, &output_padding};
   const std::vector<Int> numbers = arguments.list(index);
   for (std::size_t at = 0; at < numbers.size(); ++at) fields[at % fields.size()]->push_back(numbers[at]);
+  if (!window.pad_before.empty() && window.pad_before[0] == same_padding) {
+    window = with_same_padding(problem.input.sizes, problem.weight.sizes, {window.stride, window.dilation, {}, {}});
+  }
   const Word form{"form", arguments.string(index + 1)};
   problem.transposed = form.value == "transposed";
   if (!problem.transposed) problem.padding_mode = form.one_of<PaddingMode>(padding_mode_names);
@@ -91,10 +98,10 @@ void grad_weight(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
   Depthwise problem{.pass = Pass::grad_weight};
   problem.input = call.take_required(input_slot, "input");
   problem.output = call.take_required(output_slot, "output");
-  read_form(arguments, 3, problem);
   OwnedTensor dw = call.put(weight_slot, allocate_like(arguments.tensor(2)));
   const Device device = device_of(arguments.tensor(0));
   problem.weight = view_of(dw.get(), device);
+  read_form(arguments, 3, problem);
   if (arguments.number(5) != 0) problem.bias = View::dense(problem.weight.dtype, {problem.weight.sizes[0]});
   OwnedTensor dbias =
       problem.bias ? call.make(bias_slot, *problem.bias) : allocate(View::dense(problem.weight.dtype, {0}), device);

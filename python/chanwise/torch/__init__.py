@@ -1,5 +1,6 @@
 """chanwise in PyTorch: `enable()` for whole models, and stand-ins for the convolutions of torch.nn.functional."""
 
+from chanwise.torch import nn
 from chanwise.torch._causal import causal_conv
 from chanwise.torch._functional import (
     conv1d,
@@ -11,6 +12,7 @@ from chanwise.torch._functional import (
     depthwise_conv,
 )
 from chanwise.torch._override import disable, enable, enabled
+from chanwise.torch._profile import profile
 
 __all__ = [
     "causal_conv",
@@ -24,4 +26,6 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "nn",
+    "profile",
 ]

@@ -1,20 +1,31 @@
-"""Causal convolution in PyTorch. The operators' kernels are in python/bindings/torch/causal.cpp."""
+"""Causal convolution in PyTorch. The kernels are in python/bindings/torch/causal.cpp.
 
-from collections.abc import Callable
+They write into tensors that the caller made. `_causal_conv` and `_causal_conv_grad` wrap them as pure operators, which
+have derivatives. In those, a result that was not asked for is empty.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise.torch._operators import check_tensors, library
+from chanwise.torch._operators import check_tensors, define, library
+from chanwise.torch._transforms import Rules, is_transformed, register
 
 
-def _declare(schema: str, fake: Callable[..., Any]) -> Any:
-    name = library.define(schema)
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"chanwise::{name}", fake, lib=library)
-    return getattr(torch.ops.chanwise, name).default
+def _define_writer(schema: str, fake: Callable[..., Any]) -> Any:
+    operator = define(schema, fake)
+    library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+    return operator
+
+
+def _define_pure(schema: str, kernel: Callable[..., Any]) -> Any:
+    operator = define(schema, kernel)
+    library.impl(operator, kernel, "CPU")
+    library.impl(operator, kernel, "CUDA")
+    return operator
 
 
 def _fake_update(x: Tensor, *_: Any) -> Tensor:
@@ -22,18 +33,18 @@ def _fake_update(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.mT.shape).mT if channels_last else x.new_empty(x.shape)
 
 
-_forward = _declare(
-    "_causal_conv(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, Tensor(b!)? final_states, "
-    "Tensor? seq_idx, Tensor? cu_seqlens, bool silu) -> ()",
+_forward = _define_writer(
+    "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
+    "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, bool silu) -> ()",
     lambda *_: None,
 )
-_backward = _declare(
-    "_causal_conv_backward(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, Tensor? dfinal_states, "
-    "Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
+_backward = _define_writer(
+    "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
+    "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
     "Tensor(d!)? dinitial_states, bool silu) -> ()",
     lambda *_: None,
 )
-_update = _declare(
+_update = _define_writer(
     "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
     "Tensor? state_indices, bool silu) -> Tensor",
     _fake_update,
@@ -119,21 +130,97 @@ def backward(
     return dx, dw, dbias, dinitial_states
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        ctx.save_for_backward(*arguments[:6])
-        ctx.silu = arguments[6]
-        y, final_states = forward(*arguments)
-        return y if final_states is None else (y, final_states)
+def _pure_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    y, final_states = forward(x, *others)
+    return y, x.new_empty(0) if final_states is None else final_states
+
+
+def _pure_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, w, bias, states, seq_idx, cu_seqlens, dy, dfinal_states, silu = arguments
+    gradients = backward(x, w, bias, states, seq_idx, cu_seqlens, silu, dy, dfinal_states, states is not None)
+    return tuple(x.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+_OPERANDS = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
+
+
+class _Convolution(Rules):
+    operator = _define_pure(
+        f"_causal_conv({_OPERANDS}, bool silu, bool with_final_states) -> (Tensor, Tensor)", _pure_forward
+    )
+    input_axes, output_axes = (1, 0, 0, 1, None, None), (1, 1)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor, dfinal_states: Tensor | None = None) -> Any:
-        x, w, bias, initial_states, seq_idx, cu_seqlens = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[3]
-        gradients = backward(x, w, bias, initial_states, seq_idx, cu_seqlens, ctx.silu, dy, dfinal_states, wanted)
-        return *gradients, None, None, None, None
+    def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+        (silu, with_final_states), (dy, dfinal_states) = ctx.options, gradients
+        if silu and (torch.is_grad_enabled() or is_transformed()):  # the fused pass has no derivative
+            dy, silu = _times_slope(dy, kept), False
+        return _where_given(_gradients(*kept, dy, dfinal_states if with_final_states else None, silu), kept)
+
+    @staticmethod
+    def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        silu, with_final_states = ctx.options
+        y, final_states = _linear_change(kept, tangents, with_final_states)
+        return _times_slope(y, kept) if silu else y, final_states
+
+
+class _Gradients(Rules):
+    """Without SiLU, the gradients are linear in (dy, dfinal_states) and, but for the bias's, in the operands."""
+
+    operator = _define_pure(
+        f"_causal_conv_grad({_OPERANDS}, Tensor dy, Tensor? dfinal_states, bool silu) "
+        "-> (Tensor, Tensor, Tensor, Tensor)",
+        _pure_backward,
+    )
+    input_axes, output_axes = (*_Convolution.input_axes, 1, 1), (1, 0, 0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+        _refuse_silu(*ctx.options)
+        changes, with_final_states = _where_given(gradients, kept), kept[7] is not None
+        dx, dw, _, dstates = _where_given(_gradients(*changes, *kept[4:7], None, False), kept)
+        return (
+            dx,
+            dw,
+            None,
+            dstates,
+            None,
+            None,
+            *_where_given(_linear_change(kept, changes, with_final_states), kept[6:]),
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        _refuse_silu(*ctx.options)
+        dx, dw, dbias, dstates = _gradients(*kept[:6], *tangents[6:8], False)
+        more = _gradients(*tangents[:4], *kept[4:7], None, False)
+        return dx + more[0], dw + more[1], dbias, dstates + more[3]
+
+
+_convolve = register(_Convolution)
+_gradients = register(_Gradients)
+
+
+def _where_given(results: Sequence[Tensor], operands: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if operand is None else result for result, operand in zip(results, operands, strict=False)]
+
+
+def _linear_change(kept: Sequence[Any], changes: Sequence[Any], with_final_states: bool) -> tuple[Tensor, Tensor]:
+    """How the output before its activation and the final states follow changes of x, w, the bias and the states."""
+    (x, w, _, states, *indices), (dx, dw, dbias, dstates) = kept[:6], changes[:4]
+    y, final_states = _convolve(dx, w, dbias, dstates, *indices, False, with_final_states)
+    return y + _convolve(x, dw, None, states, *indices, False, False)[0], final_states
+
+
+def _times_slope(change: Tensor, kept: Sequence[Any]) -> Any:
+    v = _convolve(*kept, False, False)[0]
+    sigmoid = v.sigmoid()
+    return change * sigmoid * (1 + v * (1 - sigmoid))
+
+
+def _refuse_silu(silu: bool) -> None:
+    if silu:
+        raise NotImplementedError("this backward pass of causal_conv was recorded without create_graph=True")
 
 
 def causal_conv(
@@ -172,8 +259,7 @@ def causal_conv(
         cu_seqlens=cu_seqlens,
     )
     packed = cu_seqlens is not None and input.ndim == 2
-    options = (seq_idx, cu_seqlens, activation == "silu", return_final_states)
-    results = _Convolution.apply(input[None] if packed else input, weight, bias, initial_states, *options)  # type: ignore[no-untyped-call]
-    if not packed:
-        return results
-    return (results[0].squeeze(0), results[1]) if return_final_states else results.squeeze(0)
+    options = (seq_idx, cu_seqlens, activation == "silu", bool(return_final_states))
+    y, final_states = _convolve(input[None] if packed else input, weight, bias, initial_states, *options)
+    y = y.squeeze(0) if packed else y
+    return (y, final_states) if return_final_states else y

@@ -2,9 +2,11 @@
 
 Each takes its tensors, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
 only its shape and layout are read. The kernels are in python/bindings/torch/depthwise.cpp.
+
+Saved programs name the operators, here and in _causal.py. So a schema and its meaning must not change: add a new one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +19,16 @@ from chanwise._libraries import PYTORCH
 # Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
 Window = list[int]
 
+# As every padding of a window, this asks for "same", which the kernel works out from the sizes that it meets.
+SAME = -1
+
 # The form is the name of a padding mode or this, which goes only with zero padding.
 TRANSPOSED = "transposed"
 
-library: Any = torch.library.Library("chanwise", "DEF")  # type: ignore[no-untyped-call]
+_Key: Any = torch._C.DispatchKey
+AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
+
+library: Any = torch.library.Library("chanwise", "DEF")
 
 # A second pool would ignore torch.set_num_threads, and its idle threads would spin against PyTorch's.
 _core.use_torch_threads()
@@ -30,6 +38,37 @@ def check_tensors(required: dict[str, Any], **optional: Any) -> None:
     for name, tensor in (required | optional).items():
         if not isinstance(tensor, Tensor) and (tensor is not None or name in required):
             raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+
+
+def define(schema: str, fake: Callable[..., Any]) -> Any:
+    """`fake` gives the results' shapes and layouts, for meta tensors too."""
+
+    def checked(*arguments: Any) -> Any:
+        # One meta tensor among real ones leads here, and the result would be memory that nothing has written.
+        devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on different devices: {' and '.join(sorted(devices))}")
+        return fake(*arguments)
+
+    name = library.define(schema)
+    torch.library.register_fake(f"chanwise::{name}", checked, lib=library)
+    return getattr(torch.ops.chanwise, name).default
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The tensors, of which all but the first may be None, as autocast would hand them to a convolution."""
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type) or tensors[0].is_meta:
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+
+
+def _forward_under_autocast(*arguments: Any) -> Any:
+    """For a program that was exported or traced without autocast, and then runs with it."""
+    tensors = autocast(*arguments[:4])
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
+        return forward(*tensors, *arguments[4:])
 
 
 def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
@@ -47,6 +86,8 @@ def _fake_forward(
         shrinkage = dilation * (w.shape[axis] - 1) - before - after
         if form == TRANSPOSED:
             shape.append((x.shape[axis] - 1) * stride + shrinkage + extra + 1)
+        elif before == SAME:
+            shape.append((x.shape[axis] + stride - 1) // stride)
         else:
             shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
     return _empty_in_layout_of(x, shape)
@@ -62,24 +103,20 @@ def _fake_grad_weight(
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
-def _define(schema: str, fake: Callable[..., Any]) -> Any:
-    name = library.define(schema)
-    torch.library.register_fake(f"chanwise::{name}", fake, lib=library)
-    return getattr(torch.ops.chanwise, name).default
-
-
-forward = _define(
+forward = define(
     "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, SymInt[] window, str form, "
     "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
     _fake_forward,
 )
-grad_input = _define(
+grad_input = define(
     "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window, str form) -> Tensor",
     _fake_grad_input,
 )
-grad_weight = _define(
+grad_weight = define(
     "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, str form, bool with_bias) "
     "-> (Tensor, Tensor)",
     _fake_grad_weight,
 )
+library.impl(forward, _forward_under_autocast, "AutocastCPU")
+library.impl(forward, _forward_under_autocast, "AutocastCUDA")
 _core.install_torch_depthwise_kernels()

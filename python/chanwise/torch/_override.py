@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from chanwise import _core
+from chanwise.torch._tracing import trace_convolution
 
 _OLDEST_TORCH = "2.11.0.dev0"
 
@@ -43,11 +44,11 @@ def enabled() -> Iterator[None]:
 
 @functools.cache
 def _prepare() -> Any:
-    """Defines the operators that tell the override why a call failed in PyTorch's own kernel.
+    """Defines the operators that tell the override why a call failed in PyTorch's own kernel, and readies tracing.
 
-    The cache keeps the library, and so the definitions, alive.
+    The cache keeps the libraries, and so the registrations, alive.
     """
-    library: Any = torch.library.Library("chanwise", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("chanwise", "FRAGMENT")
     for name in ("convolution", "convolution_backward"):
         operator = getattr(torch.ops.aten, name).default
         arguments = str(operator._schema).removeprefix(f"aten::{name}").split(" -> ")[0]
@@ -57,10 +58,13 @@ def _prepare() -> Any:
 
     # PyTorch warns of the first kernel in a process that replaces another, and from C++ it would print that. So let the
     # first be one that we register from Python, where the warning can be caught.
+    aten: Any = torch.library.Library("aten", "IMPL")
+    tracer = torch._C._dispatch_key_parse("Tracer")
+    kernel = functools.partial(trace_convolution, torch.library.get_kernel("aten::convolution", tracer))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        library.impl(repeater, kernel, "CompositeExplicitAutograd", with_keyset=True, allow_override=True)
-    return library
+        aten.impl("convolution", kernel, "Tracer", with_keyset=True)
+    return library, aten
 
 
 def _error_of(stock_kernel: Any, keys: Any, *arguments: Any) -> str:

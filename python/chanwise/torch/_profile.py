@@ -1,0 +1,67 @@
+"""What chanwise would gain on a model's depthwise layers."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from chanwise import _core
+from chanwise._libraries import PYTORCH
+from chanwise.torch._override import disable, enable
+
+
+class Timing(NamedTuple):
+    layer: str  # the name of the first module with this problem
+    layers: int  # how many have it
+    problem: str
+    algorithm: str
+    time_us: float
+    floor_us: float
+    torch_us: float | None
+
+
+def profile(model: torch.nn.Module, example: Any) -> list[Timing]:
+    """Prints a table of the model's depthwise layers, with PyTorch's time, ours and the floor, and returns its rows.
+
+    The model runs once, under the caller's autocast, and is left as it was. Each layer is then checked and timed alone,
+    on random data: its forward pass and, if the model is in training mode, its two gradients.
+
+    Args:
+        model: Any module, on the CPU or a GPU.
+        example: Its input, or a tuple of its arguments.
+    """
+    # These are slow to import, and most programs never need them.
+    from chanwise._bench import report
+    from chanwise._bench.layers import layers_of
+    from chanwise._bench.machines import machine_for
+    from chanwise._bench.measure import Bench
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    arguments = example if isinstance(example, tuple) else (example,)
+    tensors = [*model.parameters(), *(one for one in arguments if isinstance(one, torch.Tensor))]
+    gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
+
+    restore = enable if _core.has_torch_override() else disable
+    disable()  # or PyTorch's time would be ours
+    try:
+        with torch.random.fork_rng(gpus):
+            if not (cases := layers_of(model, arguments, model.training)):
+                print("This model runs no depthwise convolution on that example.")
+                return []
+            with torch.autocast("cuda" if gpus else "cpu", enabled=False):
+                bench = Bench(machine_for(gpus[0] if gpus else None), PYTORCH.allows_split())
+                rows = [(case, bench.measure_all(case)) for case in cases]
+    finally:
+        restore()
+
+    print(report.heading(bench))
+    report.print_table(rows, with_peer=True)
+    timings = []
+    for case, results in rows:
+        for result in results:
+            line, times = _core.problem_line(result.problem), result.times
+            if times is None:
+                raise RuntimeError(f"wrong result from {result.algorithm}: {line}")
+            timings.append(Timing(case.name, case.count or 1, line, result.algorithm, *dataclasses.astuple(times)))
+    return timings

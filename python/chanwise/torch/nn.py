@@ -1,0 +1,127 @@
+"""Depthwise layers with the fused options of `depthwise_conv`."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from chanwise._form import Activation, PaddingMode
+from chanwise._window import Padding, PerAxis
+from chanwise.torch._functional import depthwise_conv
+from chanwise.torch._operators import check_tensors
+from chanwise.torch._options import check_choices, per_axis, scales_of, window_of
+from chanwise.torch._tracing import size_of
+
+__all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d"]
+
+_OPTIONS = ("stride", "padding", "dilation", "padding_mode", "activation", "alpha", "beta", "gamma")
+
+
+# No subclass of nn.Conv*d: tools that fold a batch norm into those would fold it past the activation.
+class _DepthwiseConv(torch.nn.Module):
+    _rank: ClassVar[int]
+    _version = 1  # of what a pickle holds. PyTorch also notes it in a state dict's metadata.
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        *,
+        multiplier: int = 1,
+        bias: bool = True,
+        padding_mode: PaddingMode = "zeros",
+        activation: Activation = "identity",
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        gamma: float = 1.0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Gives each of `channels` inputs `multiplier` filters. The other options are those of `depthwise_conv`."""
+        super().__init__()
+        (self.channels,), (self.multiplier,) = _counts("channels", channels, 1), _counts("multiplier", multiplier, 1)
+        self.kernel_size = _counts("kernel_size", kernel_size, self._rank)
+        self.stride, self.dilation = _counts("stride", stride, self._rank), _counts("dilation", dilation, self._rank)
+        self.padding, self.padding_mode, self.activation = padding, padding_mode, activation
+        self.alpha, self.beta, self.gamma = scales_of(alpha, beta, gamma)
+        # A mistake should show here, and not at the first call.
+        check_choices(padding_mode, activation)
+        window_of(self._rank, stride, padding, dilation, 0)
+
+        filters = self.channels * self.multiplier
+        self.weight = torch.nn.Parameter(torch.empty((filters, 1, *self.kernel_size), device=device, dtype=dtype))
+        self.bias: Tensor | None
+        self.register_parameter(
+            "bias", torch.nn.Parameter(torch.empty(filters, device=device, dtype=dtype)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws from the distribution that nn.Conv*d draws from."""
+        bound = 1 / math.sqrt(math.prod(self.kernel_size))
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """activation(alpha * conv(input) + beta * bias + gamma * residual). The batch axis is optional."""
+        check_tensors({"input": input}, residual=residual)
+        if input.ndim - self._rank not in (1, 2) or size_of(input, -self._rank - 1) != self.channels:
+            raise ValueError(
+                f"input must have {self.channels} channels, then {self._rank} spatial axes, "
+                f"but has shape {tuple(input.shape)}"
+            )
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        if input.ndim == self._rank + 2:
+            return depthwise_conv(input, self.weight, self.bias, residual=residual, **options)
+        residual = None if residual is None else residual[None]
+        return depthwise_conv(input[None], self.weight, self.bias, residual=residual, **options).squeeze(0)
+
+    def extra_repr(self) -> str:
+        defaults = {"multiplier": 1, "dilation": (1,) * self._rank, "padding_mode": "zeros", "activation": "identity"}
+        defaults |= {"stride": (1,) * self._rank, "padding": 0, "alpha": 1, "beta": 1, "gamma": 1}
+        changed = [name for name in ("multiplier", *_OPTIONS) if getattr(self, name) != defaults[name]]
+        words = [str(self.channels), *(f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed))]
+        return ", ".join(words if self.bias is not None else [*words, "bias=False"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_pickled_version": self._version}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("_pickled_version")) > self._version:
+            raise ValueError(
+                f"this {type(self).__name__} was saved in version {version} of its format, "
+                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
+            )
+        super().__setstate__(state)
+
+
+class DepthwiseConv1d(_DepthwiseConv):
+    """Has the parameters of `nn.Conv1d(channels, channels * multiplier, kernel_size, groups=channels)`."""
+
+    _rank = 1
+
+
+class DepthwiseConv2d(_DepthwiseConv):
+    """Has the parameters of `nn.Conv2d(channels, channels * multiplier, kernel_size, groups=channels)`."""
+
+    _rank = 2
+
+
+class DepthwiseConv3d(_DepthwiseConv):
+    """Has the parameters of `nn.Conv3d(channels, channels * multiplier, kernel_size, groups=channels)`."""
+
+    _rank = 3
+
+
+def _counts(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
+    values = per_axis(name, value, rank)
+    if min(values) < 1:
+        raise ValueError(f"{name} must be at least 1, but is {value!r}")
+    return tuple(values)

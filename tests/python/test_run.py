@@ -1,0 +1,51 @@
+"""`chanwise run`"""
+
+import pytest
+from chanwise.cli import main
+from support import VECTOR, run_python
+
+SCRIPT = """
+import multiprocessing, sys
+import causal_conv1d, chanwise, neighbour, torch
+
+def report():
+    torch.nn.Conv2d(4, 4, 3, groups=4)(torch.ones(1, 4, 5, 5))
+    sys.stdout.write(f"{causal_conv1d.causal_conv1d_fn.__module__.split('.')[0]} {chanwise.counters()}\\n")
+
+if __name__ == "__main__":
+    report()
+    if "--spawn" in sys.argv:
+        child = multiprocessing.get_context("spawn").Process(target=report)
+        child.start()
+        child.join()
+        raise RuntimeError(sys.argv[1:])
+"""
+REPORT = f"chanwise {{'{VECTOR}': 1}}"
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "neighbour.py").touch()
+    (tmp_path / "causal_conv1d.py").write_text("raise ImportError('an extension that did not build')")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return tmp_path / "train.py"
+
+
+def test_a_script_and_its_children_get_chanwise_and_it_keeps_its_arguments_and_errors(script):
+    result = run_python("-m", "chanwise", "run", script, "--spawn", "-m", "--help", "--", "x")
+    assert result.stdout.splitlines() == [REPORT] * 2, result.stderr
+    assert result.returncode == 1 and "Traceback" in result.stderr
+    assert result.stderr.endswith("RuntimeError: ['--spawn', '-m', '--help', '--', 'x']\n")
+
+
+def test_a_module_under_torchrun(script, monkeypatch):
+    monkeypatch.chdir(script.parent)
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    result = run_python(*torchrun, "-m", "chanwise", "run", "-m", "train")
+    assert (result.returncode, result.stdout.splitlines()) == (0, [REPORT] * 2), result.stderr
+
+
+@pytest.mark.parametrize("arguments", [[], ["absent.py"]])
+def test_a_missing_script_is_a_usage_error(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *arguments])

@@ -1,0 +1,44 @@
+"""cw.profile"""
+
+import copy
+
+import chanwise.torch as cw
+import pytest
+import torch
+from chanwise import _core
+from torch import nn
+
+
+def network():
+    def layer(**options):
+        return nn.Conv2d(8, 8, 5, padding=2, groups=8, **options)
+
+    return nn.Sequential(nn.Conv2d(3, 8, 1), layer(), nn.BatchNorm2d(8), nn.Dropout(), layer(), layer(stride=2))
+
+
+def test_it_times_each_kind_of_layer_once_and_changes_nothing(device, capsys):
+    model, x = network().to(device), torch.randn(2, 3, 12, 12, device=device)
+    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with cw.enabled():
+        rows = cw.profile(model, x)
+        assert _core.has_torch_override()
+    assert [(row.layer, row.layers) for row in rows] == [("1", 2)] * 3 + [("5", 1)] * 3
+    assert all(min(row.time_us, row.floor_us, row.torch_us) > 0 for row in rows)
+    table = capsys.readouterr().out
+    assert all(words in table for words in ("1 and 1 more", "grad_weight", "PyTorch", "floor", "all layers"))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random) and all(one.grad is None for one in model.parameters())
+
+
+def test_it_follows_the_models_mode_and_the_callers_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        rows = cw.profile(network().to(device).eval(), (torch.randn(1, 3, 8, 8, device=device),))
+    assert len(rows) == 2 and all("dtype=bfloat16" in row.problem and "pass=" not in row.problem for row in rows)
+    assert not _core.has_torch_override()
+
+
+def test_a_model_without_such_layers(capsys):
+    assert cw.profile(nn.Conv1d(2, 2, 3), torch.ones(1, 2, 5)) == []
+    assert "no depthwise convolution" in capsys.readouterr().out
+    with pytest.raises(TypeError, match=r"^model must be"):
+        cw.profile(torch.relu, torch.ones(1))

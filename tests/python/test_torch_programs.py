@@ -1,0 +1,365 @@
+"""Every way into chanwise, under each of PyTorch's ways to run, transform, capture and store a program."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import chanwise.torch as cw
+import pytest
+import torch
+import torch.nn.functional as F
+from support import channels_last, counting, needs_cuda, on_chanwise, run_python, table, value_and_gradients
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`torch.jit"),  # deprecated, and still in use, by PyTorch too
+    pytest.mark.filterwarnings("error::torch.jit.TracerWarning"),
+]
+
+
+class Route(NamedTuple):
+    ours: Callable
+    stock: Callable
+    context: Callable = contextlib.nullcontext
+
+
+def strided(conv):
+    return lambda x, w, bias: conv(x, w, bias, stride=2, padding=1, groups=3)
+
+
+def fused(x, w, bias):
+    return cw.depthwise_conv(x, w, bias, stride=2, padding="same", activation="silu", alpha=0.5)
+
+
+def unfused(x, w, bias):
+    return F.silu(F.conv1d(F.pad(x, (1, 1 + x.shape[2] % 2)), 0.5 * w, bias, stride=2, groups=3))
+
+
+def causal(x, w, bias):
+    states = x[..., :3].flip(2)
+    return torch.cat(
+        cw.causal_conv(x, w[:, 0], bias, activation="silu", initial_states=states, return_final_states=True), 2
+    )
+
+
+def plain_causal(x, w, bias):
+    return torch.cat([F.silu(F.conv1d(torch.cat([x[..., :3].flip(2), x], 2), w, bias, groups=3)), x[..., -3:]], 2)
+
+
+ROUTES = {
+    "conv": Route(strided(cw.conv1d), strided(F.conv1d)),
+    "transposed": Route(strided(cw.conv_transpose1d), strided(F.conv_transpose1d)),
+    "fused": Route(fused, unfused),
+    "causal": Route(causal, plain_causal),
+    "enable": Route(strided(F.conv1d), strided(F.conv1d), cw.enabled),
+    "enable_transposed": Route(strided(F.conv_transpose1d), strided(F.conv_transpose1d), cw.enabled),
+}
+OWN = {name: route for name, route in ROUTES.items() if route.context is contextlib.nullcontext}
+every_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+own_routes = pytest.mark.parametrize("route", OWN.values(), ids=OWN)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, w, bias):
+        return self.function(x, w, bias)
+
+
+def operands(device, batch=2, steps=9, dtype=torch.float64):
+    shapes = (batch, 3, steps), (3, 1, 4), (3,)
+    return tuple(torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes)
+
+
+def assert_trains_like_stock(function, route, tensors):
+    dy = torch.randn_like(route.stock(*tensors))
+    with route.context(), on_chanwise(at_least=2):
+        results = value_and_gradients(function, tensors, dy)
+    torch.testing.assert_close(results, value_and_gradients(route.stock, tensors, dy))
+
+
+def reloaded(package, program):
+    file = io.BytesIO()
+    package.save(program, file)
+    file.seek(0)
+    return package.load(file)
+
+
+def exported(route, tensors):
+    sizes = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    with route.context():
+        program = torch.export.export(Model(route.ours), tensors, dynamic_shapes=(sizes, None, None))
+    return reloaded(torch.export, program).module()
+
+
+def traced(route, tensors):
+    with route.context():
+        return reloaded(torch.jit, torch.jit.trace(Model(route.ours), tensors))
+
+
+@every_route
+@table(export=exported, trace=traced)
+def test_a_stored_program_trains_on_other_sizes(route, row, device):
+    program = row(route, operands(device))
+    for batch, steps in ((3, 12), (4, 15), (2, 10)):  # TorchScript optimises after its first runs
+        assert_trains_like_stock(program, route, operands(device, batch, steps))
+
+
+def test_a_trace_under_enable_needs_no_chanwise(device):
+    def model(x, w):
+        return F.conv1d(F.conv1d(x, w, padding=1, groups=3), w.transpose(0, 1))
+
+    with cw.enabled():
+        program = torch.jit.trace(model, (torch.randn(2, 3, 9, device=device), torch.randn(3, 1, 3, device=device)))
+    kinds = [node.kind() for node in program.graph.nodes() if "conv" in node.kind()]
+    assert kinds == ["aten::convolution", "aten::_convolution"]
+    x, w = torch.randn(1, 3, 8, device=device), torch.randn(3, 1, 3, device=device)
+    with counting() as calls:
+        torch.testing.assert_close(program(x, w), model(x, w))
+    assert not calls
+    assert "aten::convolution" not in str(torch.jit.trace(model, (x, w)).graph)
+
+
+@every_route
+def test_compile_makes_one_graph_for_all_sizes(route, device):
+    torch.compiler.reset()
+    compiled = torch.compile(route.ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_trains_like_stock(compiled, route, operands(device, 2, 9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_trains_like_stock(compiled, route, operands(device, 5, 12))
+
+
+@every_route
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(route, reentrant, device):
+    tensors = operands(device)
+    with route.context(), on_chanwise(at_least=3):
+        checkpoint(route.ours, *tensors, use_reentrant=reentrant).sum().backward()
+    want = torch.autograd.grad(route.stock(*tensors).sum(), tensors)
+    torch.testing.assert_close([tensor.grad for tensor in tensors], want)
+
+
+@every_route
+def test_deterministic_mode(route, device):
+    """It also fills new tensors with NaN, which shows any element that a kernel leaves unwritten."""
+    tensors = operands(device, 8, 300, torch.float32)
+    dy = torch.randn_like(route.stock(*tensors))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with route.context(), on_chanwise():
+            first, second = (value_and_gradients(route.ours, tensors, dy) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
+
+
+def energy(function):
+    return lambda *tensors: function(*tensors).square().sum()
+
+
+def dual(function):
+    def tangent(*tensors):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(*(forward_ad.make_dual(t, t.cos()) for t in tensors))).tangent
+
+    return tangent
+
+
+def penalty_gradients(function):
+    def gradients(*tensors):
+        first = torch.autograd.grad(energy(function)(*tensors), tensors, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), tensors)
+
+    return gradients
+
+
+def pulled_back(function):
+    """The tensors that it saved outlive their transform."""
+
+    def gradients(*tensors):
+        y, pull_back = torch.func.vjp(function, *tensors)
+        return torch.autograd.grad(pull_back(y)[0].square().sum(), tensors)
+
+    return gradients
+
+
+def per_image_gradients(function):
+    return torch.vmap(
+        torch.func.grad(lambda x, *others: energy(function)(x[None], *others), (0, 1, 2)), (0, None, None)
+    )
+
+
+ALL = (0, 1, 2)
+
+
+@own_routes
+@table(
+    forward_mode=dual,
+    double_backward=penalty_gradients,
+    vjp=pulled_back,
+    per_image_gradients=per_image_gradients,
+    forward_over_reverse=lambda f: torch.func.hessian(energy(f), ALL),
+    forward_over_forward=lambda f: torch.func.jacfwd(torch.func.jacfwd(energy(f), ALL), ALL),
+    reverse_over_forward=lambda f: torch.func.jacrev(torch.func.jacfwd(energy(f), ALL), ALL),
+)
+def test_derivatives(route, row, device):
+    tensors = operands(device)
+    with on_chanwise():
+        results = row(route.ours)(*tensors)
+    torch.testing.assert_close(results, row(route.stock)(*tensors))
+
+
+@table(
+    forward_mode=dual,
+    double_backward=penalty_gradients,
+    per_image_gradients=per_image_gradients,
+)
+def test_derivatives_under_enable(row, device):
+    """PyTorch's formulas also make convolutions that are not depthwise."""
+    tensors, function = operands(device), row(strided(F.conv1d))
+    with cw.enabled(), counting() as calls:
+        results = function(*tensors)
+    assert calls.keys() - {"torch"}
+    torch.testing.assert_close(results, function(*tensors))
+
+
+@own_routes
+@table(
+    compiled=lambda route, _: torch.compile(dual(route.ours), fullgraph=True, backend="aot_eager"),
+    exported=lambda route, tensors: dual(exported(route, tensors)),
+)
+def test_forward_mode_in_a_captured_program(route, row, device):
+    torch.compiler.reset()
+    tensors = tuple(tensor.detach() for tensor in operands(device))
+    with on_chanwise():
+        tangent = row(route, tensors)(*tensors)
+    torch.testing.assert_close(tangent, dual(route.stock)(*tensors))
+
+
+@own_routes
+def test_compiled_function_transforms(route, device):
+    torch.compiler.reset()
+    tensors = [tensor.detach() for tensor in operands(device)]
+    with on_chanwise():
+        results = torch.compile(per_image_gradients(route.ours), fullgraph=True, backend="aot_eager")(*tensors)
+    torch.testing.assert_close(results, per_image_gradients(route.stock)(*tensors))
+
+
+@table(
+    compiled=lambda route, _: torch.compile(route.ours, fullgraph=True, backend="aot_eager"),
+    exported=exported,
+)
+def test_autocast_reaches_a_captured_program(row, device):
+    torch.compiler.reset()
+    tensors = operands(device, dtype=torch.float32)
+    program = row(ROUTES["fused"], tensors)
+    with torch.autocast(device, torch.bfloat16):
+        y = program(*tensors)
+    assert y.dtype == torch.bfloat16 and torch.equal(y, fused(*(tensor.bfloat16() for tensor in tensors)))
+
+
+@every_route
+def test_meta_tensors(route):
+    tensors, want = operands("meta"), route.stock(*operands("cpu"))
+    with route.context():
+        results = value_and_gradients(route.ours, tensors, torch.empty_like(want, device="meta"))
+    assert [(result.shape, result.is_meta) for result in results] == [(t.shape, True) for t in (want, *tensors)]
+
+
+@own_routes
+def test_a_meta_weight_with_a_real_input_raises(route, device):
+    x, w, bias = operands(device)
+    with pytest.raises(ValueError, match=f"different devices: {device}.* and meta"):
+        route.ours(x, w.to("meta"), bias)
+
+
+def operator_samples(device):
+    """By the operator's schema, which saved programs rely on."""
+    x, w, bias = operands(device)
+    x = channels_last(x.detach()).requires_grad_()
+    y, states, taps = (torch.randn_like(tensor, requires_grad=True) for tensor in (x, x[..., :3], w[:, 0]))
+    same = [1, 1, -1, -1, 0], "zeros"
+    inputs = [tensor.detach() for tensor in (x, taps, y, bias, states)]
+    new = [torch.zeros_like(tensor) for tensor in (x, taps, bias, states)]
+    causal_operands = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
+    return {
+        "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, SymInt[] window, str form, "
+        "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor": (
+            (x, w, bias, y, *same, "silu", 0.5, 2.0, 3.0, False)
+        ),
+        "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window, str form) -> Tensor": (
+            (y, w, x.detach(), *same)
+        ),
+        "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, str form, bool with_bias) "
+        "-> (Tensor, Tensor)": (x, y, w.detach(), *same, True),
+        f"_causal_conv({causal_operands}, bool silu, bool with_final_states) -> (Tensor, Tensor)": (
+            (x, taps, bias, states, None, None, True, True)
+        ),
+        f"_causal_conv_grad({causal_operands}, Tensor dy, Tensor? dfinal_states, bool silu) "
+        "-> (Tensor, Tensor, Tensor, Tensor)": (x, taps, bias.detach(), states, None, None, y, None, False),
+        "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
+        "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, bool silu) -> ()": (
+            (*inputs[:2], new[0], *inputs[3:], new[3], None, None, True)
+        ),
+        "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
+        "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, "
+        "Tensor(c!)? dbias, Tensor(d!)? dinitial_states, bool silu) -> ()": (*inputs, None, None, None, *new, True),
+        "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
+        "Tensor? state_indices, bool silu) -> Tensor": (*inputs[:2], *inputs[3:], None, None, True),
+    }
+
+
+def test_every_operator_keeps_its_schema_and_passes_opcheck(device):
+    checked = set()
+    for schema, arguments in operator_samples(device).items():
+        operator = getattr(torch.ops.chanwise, schema.partition("(")[0]).default
+        assert str(operator._schema) == f"chanwise::{schema}"
+        torch.library.opcheck(operator, arguments)
+        checked.add(operator.name())
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("chanwise::")}
+    assert checked == {name for name in defined if "_error_of" not in name}  # those only fetch a message
+
+
+@needs_cuda
+@every_route
+def test_a_side_stream(route):
+    """The input is complete only once the stream gets to it."""
+    x, w, bias = operands("cuda", dtype=torch.float32)
+    late, stream = torch.zeros_like(x), torch.cuda.Stream()
+    dy = torch.randn_like(route.stock(x, w, bias))
+    with route.context(), on_chanwise():
+        want = value_and_gradients(route.ours, (x, w, bias), dy)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            results = value_and_gradients(route.ours, (late.copy_(x.detach()), w, bias), dy)
+    stream.synchronize()
+    assert all(map(torch.equal, results, want))
+
+
+def capture_from_a_cold_start():
+    for route in ROUTES.values():
+        tensors = [tensor.detach() for tensor in operands("cuda", dtype=torch.float32)]
+        dy, graph = torch.randn_like(route.stock(*tensors)), torch.cuda.CUDAGraph()
+        step = partial(value_and_gradients, route.ours, tensors, dy)
+        with route.context(), on_chanwise():
+            with torch.cuda.graph(graph):
+                results = step()
+            tensors[0].normal_()
+            graph.replay()
+            assert all(map(torch.equal, results, step()))
+
+
+@needs_cuda
+def test_cuda_graphs_from_a_cold_start(tmp_path):
+    result = run_python(__file__, CHANWISE_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+
+
+if __name__ == "__main__":
+    capture_from_a_cold_start()
