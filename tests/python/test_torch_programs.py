@@ -134,6 +134,18 @@ def test_compile_makes_one_graph_for_all_sizes(route, device):
         assert_trains_like_stock(compiled, route, operands(device, 5, 12))
 
 
+def test_inductor_reaches_our_kernels_by_every_route(device):
+    def together(side):
+        def function(*tensors):
+            return torch.cat([getattr(ROUTES[name], side)(*tensors) for name in ("fused", "causal", "enable")], 2)
+
+        return function
+
+    torch.compiler.reset()
+    route = Route(together("ours"), together("stock"), cw.enabled)
+    assert_trains_like_stock(torch.compile(route.ours, fullgraph=True, dynamic=True), route, operands(device))
+
+
 @every_route
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(route, reentrant, device):

@@ -19,7 +19,7 @@ class _Recorder(TorchDispatchMode):
     """It sees convolutions below autocast and whatever called them, as `enable()` does."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.modules: list[str] = []  # those that are running, the innermost last
         self.calls: list[tuple[str, Words]] = []
 

@@ -89,7 +89,7 @@ class _DepthwiseConv(torch.nn.Module):
         return ", ".join(words if self.bias is not None else [*words, "bias=False"])
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_pickled_version": self._version}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class _DepthwiseConv(torch.nn.Module):
                 f"this {type(self).__name__} was saved in version {version} of its format, "
                 f"and this chanwise reads up to version {self._version}: upgrade chanwise"
             )
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 class DepthwiseConv1d(_DepthwiseConv):
