@@ -17,6 +17,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 needs_tensor_cores = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs an sm_80 GPU or newer"
 )
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch no longer has it")
 STOCK = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 

@@ -8,7 +8,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from support import on_chanwise, table
+from support import needs_jit_trace, on_chanwise, table
 from torch import nn
 
 
@@ -52,7 +52,7 @@ def reloaded(layer, *_):
     pickled=reloaded,
     compiled=lambda layer, _: torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager"),
     exported=lambda layer, inputs: torch.export.export(layer, inputs).module(),
-    traced=torch.jit.trace,
+    traced=pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_jit_trace),
 )
 @pytest.mark.parametrize("shape", [(2, 3, 6, 7), (3, 6, 7)], ids=["batch", "image"])
 def test_the_fused_options(row, shape, device):

@@ -10,7 +10,16 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from support import channels_last, counting, needs_cuda, on_chanwise, run_python, table, value_and_gradients
+from support import (
+    channels_last,
+    counting,
+    needs_cuda,
+    needs_jit_trace,
+    on_chanwise,
+    run_python,
+    table,
+    value_and_gradients,
+)
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -103,13 +112,14 @@ def traced(route, tensors):
 
 
 @every_route
-@table(export=exported, trace=traced)
+@table(export=exported, trace=pytest.param(traced, marks=needs_jit_trace))
 def test_a_stored_program_trains_on_other_sizes(route, row, device):
     program = row(route, operands(device))
     for batch, steps in ((3, 12), (4, 15), (2, 10)):  # TorchScript optimises after its first runs
         assert_trains_like_stock(program, route, operands(device, batch, steps))
 
 
+@needs_jit_trace
 def test_a_trace_under_enable_needs_no_chanwise(device):
     def model(x, w):
         return F.conv1d(F.conv1d(x, w, padding=1, groups=3), w.transpose(0, 1))

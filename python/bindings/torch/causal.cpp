@@ -82,8 +82,9 @@ void update(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
 }  // namespace
 
 void install_causal_kernels() {
-  install_kernels(
-      {{"_causal_conv_into", forward}, {"_causal_conv_grad_into", backward}, {"_causal_conv_update", update}});
+  install_kernels({{"_causal_conv_into", noted<forward>},
+                   {"_causal_conv_grad_into", noted<backward>},
+                   {"_causal_conv_update", noted<update>}});
 }
 
 }  // namespace chanwise::torch

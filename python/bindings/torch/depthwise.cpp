@@ -113,9 +113,9 @@ void grad_weight(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
 }  // namespace
 
 void install_depthwise_kernels() {
-  install_kernels({{"_depthwise_conv", forward},
-                   {"_depthwise_conv_grad_input", grad_input},
-                   {"_depthwise_conv_grad_weight", grad_weight}});
+  install_kernels({{"_depthwise_conv", noted<forward>},
+                   {"_depthwise_conv_grad_input", noted<grad_input>},
+                   {"_depthwise_conv_grad_weight", noted<grad_weight>}});
 }
 
 }  // namespace chanwise::torch

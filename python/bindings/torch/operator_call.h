@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "runtime/launch.h"
@@ -38,6 +39,18 @@ class OperatorCall {
   std::size_t taken_ = 0;
   Operands operands_{};
 };
+
+/// The message of the last InvalidArgument from a `noted` kernel on this thread. Newer releases of PyTorch turn any
+/// exception into a RuntimeError, and by this our Python tells which ones were ValueErrors.
+inline thread_local std::string last_refusal;
+
+template <BoxedKernel kernel>
+void noted(Boxed* stack, std::uint64_t arguments, std::uint64_t results) try {
+  kernel(stack, arguments, results);
+} catch (const InvalidArgument& error) {
+  last_refusal = error.what();
+  throw;
+}
 
 /// Registers kernels by their operators' names, on the CPU and for CUDA, for the rest of the process.
 void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels);

@@ -1,4 +1,6 @@
 // Puts our convolution kernels into PyTorch's dispatcher, and takes them out again.
+#include <nanobind/stl/string.h>
+
 #include <memory>
 #include <utility>
 #include <vector>
@@ -6,6 +8,7 @@
 #include "module.h"
 #include "torch/convolution.h"
 #include "torch/depthwise.h"
+#include "torch/operator_call.h"
 #include "torch/threads.h"
 
 namespace chanwise::python {
@@ -46,6 +49,7 @@ void install() {
 
 void bind_torch(nb::module_& module) {
   module.def("install_torch_depthwise_kernels", torch::install_depthwise_kernels);
+  module.def("last_torch_refusal", [] { return torch::last_refusal; });
   module.def("use_torch_threads", torch::use_threads);
   module.def("install_torch_override", install);
   module.def("remove_torch_override", [] { installed().clear(); });

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise.torch._operators import check_tensors, define, library
+from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import Rules, is_transformed, register
 
 
@@ -68,7 +68,7 @@ def update(
     state_indices: Tensor | None,
     silu: bool,
 ) -> Tensor:
-    y: Tensor = _update(x, w, bias, state, cache_seqlens, state_indices, silu)
+    y: Tensor = dispatch(_update, x, w, bias, state, cache_seqlens, state_indices, silu)
     _overwritten(state)
     return y
 
@@ -103,7 +103,7 @@ def forward(
     """The output and the final states, unknown to autograd."""
     y = torch.empty_like(x)
     final_states = _empty_states(x, w, cu_seqlens) if with_final_states else None
-    _forward(x, w, y, bias, initial_states, final_states, seq_idx, cu_seqlens, silu)
+    dispatch(_forward, x, w, y, bias, initial_states, final_states, seq_idx, cu_seqlens, silu)
     return y, final_states
 
 
@@ -126,8 +126,9 @@ def backward(
         dy = torch.empty_like(x, dtype=dy.dtype).copy_(dy)  # far cheaper than reading two layouts at once
     dx = torch.empty_like(x) if dx is None else _overwritten(dx)
     dw, dbias = torch.empty_like(w), None if bias is None else torch.empty_like(bias)
-    _backward(x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, dx, dw, dbias, dinitial_states, silu)
-    return dx, dw, dbias, dinitial_states
+    gradients = dx, dw, dbias, dinitial_states
+    dispatch(_backward, x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, *gradients, silu)
+    return gradients
 
 
 def _pure_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

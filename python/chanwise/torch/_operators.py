@@ -55,6 +55,16 @@ def define(schema: str, fake: Callable[..., Any]) -> Any:
     return getattr(torch.ops.chanwise, name).default
 
 
+def dispatch(operator: Any, *arguments: Any) -> Any:
+    """Calls one of our operators. What its kernel refuses is a ValueError, which newer releases of PyTorch forget."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if str(error) == _core.last_torch_refusal():
+            raise ValueError(str(error)) from None
+        raise
+
+
 def autocast(*tensors: Any) -> Sequence[Any]:
     """The tensors, of which all but the first may be None, as autocast would hand them to a convolution."""
     device_type = "cuda" if tensors[0].is_cuda else "cpu"

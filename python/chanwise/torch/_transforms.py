@@ -14,7 +14,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from chanwise.torch._operators import AUTOCAST, library
+from chanwise.torch._operators import AUTOCAST, dispatch, library
 from chanwise.torch._tracing import is_tracing
 
 
@@ -79,7 +79,7 @@ def register(rules: type[Rules]) -> Callable[..., Any]:
 
 def _compute(operator: Any, arguments: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd(), torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
-        return operator(*arguments)
+        return dispatch(operator, *arguments)
 
 
 def _recorder(rules: type[Rules]) -> Any:
@@ -108,8 +108,9 @@ def _recorder(rules: type[Rules]) -> Any:
             return rules.jvp(ctx, kept, tangents)
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    function: Any = type(rules.operator._opname, (torch.autograd.Function,), methods)
-    return super(torch.autograd.Function, function).apply  # without the detour to torch.func, which has been here
+    # Unlike a Function, this makes no detour to torch.func, which has been here.
+    function: Any = type(rules.operator._opname, (torch.autograd.function._SingleLevelFunction,), methods)
+    return function.apply
 
 
 def _vmap(rules: type[Rules], info: Any, mapped_axes: Sequence[Any], *arguments: Any) -> Any:
