@@ -50,9 +50,12 @@ int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::pa
   KernelCache cache(folder);
   int added = 0;
   for (const bool allow_split : {false, true}) {
-    const Choice choice = tuned_choice(problem, &gpu, {.allow_split = allow_split});
-    for (const Launch& launch : choice.schedule.launches) {
-      if (launch.blocks > 0 && cuda::precompile(launch.kernel, gpu.architecture, cache)) ++added;
+    // The folder may be used without the tuning file.
+    const Options options{.allow_split = allow_split};
+    for (const Choice& choice : {choose(problem, &gpu, options), tuned_choice(problem, &gpu, options)}) {
+      for (const Launch& launch : choice.schedule.launches) {
+        if (launch.blocks > 0 && cuda::precompile(launch.kernel, gpu.architecture, cache)) ++added;
+      }
     }
   }
   return added;

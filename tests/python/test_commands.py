@@ -89,6 +89,7 @@ def test_the_problems_of_check_reach_every_algorithm_of_a_gpu(capsys):
     one_tap="causal input=2x3x5 filter=1 initial_states=yes final_states=yes",
     packed="causal input=1x3x50 filter=4 sequences=5 initial_states=yes dtype=float16 weight.dtype=float32",
     derivative="depthwise input=2x3x9 filter=3 activation=silu derivative=yes bias=full beta=-2",
+    overflow="depthwise input=2x2x9x9 filter=3x3 alpha=30000 dtype=float16",
 )
 def test_check_takes_any_problem(row, capsys):
     assert VECTOR in {result["algorithm"] for result in results_of(capsys, "check", "--cpu", row)}

@@ -109,9 +109,16 @@ def test_the_epilogue_has_two_orders_of_derivatives_in_both_modes(row):
     def fused(x, w, bias, z):
         return cj.depthwise_conv(x, w, bias, residual=z, activation=name, alpha=0.5, beta=2, gamma=-1)
 
-    with running():
-        assert_close(fused(*arrays), activation(0.5 * xla_conv(x, w) + 2 * bias - z))
+    want = activation(0.5 * xla_conv(x, w) + 2 * bias - z)
+    with running(), jax.numpy_rank_promotion("raise"):
+        assert_close(fused(*arrays), want)
         check_grads(fused, arrays, order=2, eps=1e-6)
+
+
+def test_a_scaled_convolution_can_be_transposed():
+    x, w, dy = random((2, 5, 3), (3, 3, 1), (2, 3, 3))
+    ours, stock = partial(cj.depthwise_conv, w=w, alpha=2), partial(xla_conv, w=2 * w)
+    assert_close(jax.linear_transpose(ours, x)(dy), jax.linear_transpose(stock, x)(dy))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])

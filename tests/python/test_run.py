@@ -38,6 +38,14 @@ def test_a_script_and_its_children_get_chanwise_and_it_keeps_its_arguments_and_e
     assert result.stderr.endswith("RuntimeError: ['--spawn', '-m', '--help', '--', 'x']\n")
 
 
+def test_a_script_has_an_absolute_path_and_stays_the_main_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "import atexit, pickle\nclass State: ...\natexit.register(pickle.dumps, State())\nprint(__file__)"
+    (tmp_path / "train.py").write_text(script, encoding="utf-8-sig", newline="\r\n")
+    result = run_python("-m", "chanwise", "run", "train.py")
+    assert (result.stdout, result.stderr) == (f"{tmp_path / 'train.py'}\n", "")
+
+
 def test_a_module_under_torchrun(script, monkeypatch):
     monkeypatch.chdir(script.parent)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"

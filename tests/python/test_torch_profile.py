@@ -6,6 +6,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 from chanwise import _core
+from chanwise.compat.depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from torch import nn
 
 
@@ -35,6 +36,15 @@ def test_it_follows_the_models_mode_and_the_callers_autocast(device):
         rows = cw.profile(network().to(device).eval(), (torch.randn(1, 3, 8, 8, device=device),))
     assert len(rows) == 2 and all("dtype=bfloat16" in row.problem and "pass=" not in row.problem for row in rows)
     assert not _core.has_torch_override()
+
+
+def test_it_sees_our_own_layers(device):
+    fused = cw.nn.DepthwiseConv2d(4, 3, 2, "same", padding_mode="reflect", activation="relu", multiplier=2)
+    model = nn.DataParallel(nn.Sequential(DepthWiseConv2dImplicitGEMM(4, 5), fused).to(device))
+    rows = cw.profile(model, torch.randn(1, 4, 8, 8, device=device))
+    assert [row.layer for row in rows] == ["0"] * 3 + ["1"] * 3
+    assert rows[0].problem == "depthwise input=1x4x8x8 filter=5x5 padding=2 dtype=float32" and rows[0].torch_us > 0
+    assert {"padding=0:1", "padding_mode=reflect", "multiplier=2", "activation=relu"} <= set(rows[3].problem.split())
 
 
 def test_a_model_without_such_layers(capsys):

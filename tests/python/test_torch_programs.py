@@ -285,6 +285,14 @@ def test_autocast_reaches_a_captured_program(row, device):
     assert y.dtype == torch.bfloat16 and torch.equal(y, fused(*(tensor.bfloat16() for tensor in tensors)))
 
 
+@table(reverse=per_image_gradients, forward=dual)
+def test_a_layer_that_opts_out_of_autocast_has_exact_derivatives(row, device):
+    tensors, function = operands(device, dtype=torch.float32), row(torch.autocast(device, enabled=False)(fused))
+    with torch.autocast(device, torch.bfloat16):
+        results = function(*tensors)
+    torch.testing.assert_close(results, function(*tensors), rtol=0, atol=0)
+
+
 @every_route
 def test_meta_tensors(route):
     tensors, want = operands("meta"), route.stock(*operands("cpu"))

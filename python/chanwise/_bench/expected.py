@@ -8,12 +8,12 @@ from chanwise import _core
 from chanwise._bench.operands import Operand, Operands, Values
 from chanwise._bench.words import Words, line_of, words_of
 
-# The spacing of each type's numbers near 1, and near 0.
-_SPACINGS = {
-    "float16": (2.0**-10, 2.0**-24),
-    "bfloat16": (2.0**-7, 2.0**-133),
-    "float32": (2.0**-23, 2.0**-149),
-    "float64": (2.0**-52, 2.0**-1074),
+# The spacing of each type's numbers near 1 and near 0, and its largest one.
+_FORMATS = {
+    "float16": (2.0**-10, 2.0**-24, 65504.0),
+    "bfloat16": (2.0**-7, 2.0**-133, 255 * 2.0**120),
+    "float32": (2.0**-23, 2.0**-149, float(np.finfo(np.float32).max)),
+    "float64": (2.0**-52, 2.0**-1074, float(np.finfo(np.float64).max)),
 }
 
 
@@ -38,12 +38,14 @@ class Expected:
         """The worst error, as a share of its bound: one rounding, plus the documented error of its sum."""
         shares = [0.0]
         for slot, result in results.items():
-            dtype, want = result.view.dtype.name, self._values[slot]
-            relative, absolute = _SPACINGS[dtype]
+            dtype = result.view.dtype.name
+            relative, absolute, largest = _FORMATS[dtype]
+            # What is beyond the type's range rightly overflows.
+            got, want = np.clip([result.read(self._indices[slot]), self._values[slot]], -largest, largest)
             summing = 2.0 ** (-15 if algorithm.endswith("_split") else -48 if dtype == "float64" else -19)
             bound = relative * np.abs(want) + absolute + summing * self._magnitudes[slot]
             with np.errstate(over="ignore"):
-                shares.append(np.max(np.abs(result.read(self._indices[slot]) - want) / bound, initial=0))
+                shares.append(np.max(np.abs(got - want) / bound, initial=0))
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
 

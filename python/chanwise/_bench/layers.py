@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from chanwise._bench.cases import Case, passes_of
 from chanwise._bench.words import Words, line_of
 from chanwise._call import is_channels_last
+from chanwise.torch import _operators
 
 
 class _Recorder(TorchDispatchMode):
@@ -25,8 +26,11 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        module = self.modules[-1] if self.modules else ""
         if func is torch.ops.aten.convolution.default and args[0].shape[1] == args[-1] and args[0].numel() > 0:
-            self.calls.append((self.modules[-1] if self.modules else "", _words_of(*args)))
+            self.calls.append((module, _words_of(*args)))
+        elif func is _operators.forward and args[0].numel() > 0:
+            self.calls.append((module, _words_of_ours(*args)))
         return result
 
     def enter(self, name: str, *_: Any) -> None:
@@ -46,10 +50,23 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
         "padding": _sizes(padding),
         "dilation": _sizes(dilation),
         "multiplier": str(w.shape[0] * w.shape[1] // groups),
-        "bias": "no" if bias is None else "yes",
+        "bias": "no" if bias is None else "yes" if bias.ndim == 1 else "full",
         "dtype": str(x.dtype).removeprefix("torch."),
         "layout": "last" if is_channels_last(x.shape, x.stride()) else "first",
     } | ({"transposed": "yes", "output_padding": _sizes(output_padding)} if transposed else {})
+
+
+def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
+    residual, window, form, activation = options[:4]
+    stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
+    transposed = form == _operators.TRANSPOSED
+    ends = "x".join(f"{before}:{after}" for before, after in zip(befores, afters, strict=True))
+    return _words_of(x, w, bias, stride, befores, dilation, transposed, output_padding, x.shape[1]) | {
+        "padding": "same" if befores[0] == _operators.SAME else ends,
+        "padding_mode": "zeros" if transposed else form,
+        "residual": "no" if residual is None else "yes",
+        "activation": activation,
+    }
 
 
 def _sizes(values: Sequence[int]) -> str:

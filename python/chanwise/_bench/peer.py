@@ -29,7 +29,8 @@ class Peer:
         side = 8192
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(self._device) >= (8, 0) else torch.float16
         matrix = torch.randn(side, side, dtype=dtype, device=self._device)
-        return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
+        with torch.cuda.device(self._device):
+            return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
     def time_us(self, problem: "_core.Problem", rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if no one call does it."""
@@ -41,10 +42,16 @@ class Peer:
         call = self._call_for(problem, rotations)
         if self._device.type == "cpu":
             return wall_us(lambda: call(0))
-        times = []
-        for use_cudnn in (True, False):
-            with torch.backends.cudnn.flags(enabled=use_cudnn, benchmark=True):
-                times.append(_gpu_us(call, rotations))
+        # Not cudnn.flags(), which would also reset the user's choice of precision.
+        cudnn, times = torch.backends.cudnn, []
+        before = cudnn.enabled, cudnn.benchmark
+        try:
+            for use_cudnn in (True, False):
+                cudnn.enabled, cudnn.benchmark = use_cudnn, True
+                with torch.cuda.device(self._device):
+                    times.append(_gpu_us(call, rotations))
+        finally:
+            cudnn.enabled, cudnn.benchmark = before
         return min(times)
 
     def _call_for(self, problem: _core.Depthwise, rotations: int) -> Call:
@@ -87,7 +94,7 @@ def _gpu_us(call: Call, rotations: int) -> float:
         return once
     calls = calls_per_graph(rotations)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # the default one may be another card's
         # Holding on to the results makes them rotate too.
         results = [call(number % rotations) for number in range(calls)]
     del results

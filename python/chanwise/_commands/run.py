@@ -6,6 +6,8 @@ import multiprocessing.spawn
 import os
 import runpy
 import sys
+import types
+from pathlib import Path
 from typing import Any
 
 from chanwise._commands import common
@@ -31,7 +33,7 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if not options.program:
         parser.error("name a script to run")
     program = options.program[0]
-    if not options.module and not os.path.exists(program):
+    if not options.module and not os.path.isfile(program):
         parser.error(f"there is no file {program}")
     if importlib.util.find_spec("torch") is None:
         parser.exit(1, 'chanwise: this command needs PyTorch: pip install "torch>=2.11"\n')
@@ -41,10 +43,13 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.realpath(program))
     _activate()
+    # Unlike with runpy's public functions, it stays __main__ at its end, when a thread may still pickle its classes.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     if options.module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
     else:
-        runpy.run_path(program, run_name="__main__")
+        main.__file__ = os.path.abspath(program)
+        exec(compile(Path(program).read_bytes(), main.__file__, "exec"), vars(main))
     return 0
 
 

@@ -139,6 +139,7 @@ class _Pass(Operation):
             scale = self.alpha if key in factors else self.gamma if key == "residual" else self.beta
             if key in factors:
                 tangent = self._plain(factors | {key: tangent.astype(dtype)}, name, result.shape, dtype)
+            tangent = jnp.expand_dims(tangent, tuple(range(result.ndim - tangent.ndim)))
             terms.append(tangent.astype(wide) if scale == 1 else scale * tangent.astype(wide))
         change = functools.reduce(operator.add, terms)
         if self.activation != "identity":
@@ -148,9 +149,10 @@ class _Pass(Operation):
         return {name: change.astype(result.dtype)}
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
-        if self != self._without_epilogue() or len(unknown) != 1 or len(known) != 1:
+        if self.activation != "identity" or len(unknown) != 1 or len(known) != 1:
             return super().transpose(known, unknown, cotangents)
-        return apply(self, known | cotangents, unknown)
+        results = apply(self._without_epilogue(), known | cotangents, unknown)
+        return {name: result if self.alpha == 1 else self.alpha * result for name, result in results.items()}
 
     def _without_epilogue(self) -> "_Pass":
         return _Pass(self.form, allow_split=self.allow_split)

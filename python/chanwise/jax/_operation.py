@@ -60,7 +60,7 @@ class Operation(abc.ABC):
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
         """The cotangents of the `unknown` operands, in which the results are linear."""
-        raise TypeError(f"{self} cannot be transposed with respect to {', '.join(unknown)}")
+        raise TypeError(f"this call of chanwise cannot be transposed with respect to {', '.join(unknown)}")
 
     def run(self, operands: Arrays, results: Types) -> Arrays:
         """Computes the results on one device."""

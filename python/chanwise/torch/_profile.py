@@ -27,7 +27,7 @@ def profile(model: torch.nn.Module, example: Any) -> list[Timing]:
     on random data: its forward pass and, if the model is in training mode, its two gradients.
 
     Args:
-        model: Any module, on the CPU or a GPU.
+        model: A module that is not traced or scripted, on the CPU or a GPU.
         example: Its input, or a tuple of its arguments.
     """
     # These are slow to import, and most programs never need them.
@@ -38,6 +38,8 @@ def profile(model: torch.nn.Module, example: Any) -> list[Timing]:
 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    if isinstance(model, torch.nn.DataParallel):
+        model = model.module
     arguments = example if isinstance(example, tuple) else (example,)
     tensors = [*model.parameters(), *(one for one in arguments if isinstance(one, torch.Tensor))]
     gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})

@@ -98,12 +98,13 @@ def _recorder(rules: type[Rules]) -> Any:
         return results
 
     def backward(ctx: Any, *gradients: Any) -> Any:
-        results = rules.backward(ctx, ctx.saved_tensors, gradients)
+        with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):  # the forward pass has settled the types
+            results = rules.backward(ctx, ctx.saved_tensors, gradients)
         return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
         # Left off, forward mode would give zeros for the outer one of two nested derivatives.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_ad._set_fwd_grad_enabled(True), torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
             kept = [None if t is None else forward_ad.unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
             return rules.jvp(ctx, kept, tangents)
 
