@@ -58,4 +58,8 @@ if(CHANWISE_TESTS)
   target_link_libraries(chanwise_write_kernels PRIVATE chanwise)
   add_executable(chanwise_sweep bench/sweep.cpp)
   target_link_libraries(chanwise_sweep PRIVATE chanwise)
+  # The tests build these elsewhere. This tells clang-tidy how to read them.
+  add_library(chanwise_linted OBJECT EXCLUDE_FROM_ALL examples/cpp/on_stream.cpp examples/cpp/on_threads.cpp
+                                                      tests/python/pretend_driver.cpp)
+  target_link_libraries(chanwise_linted PRIVATE chanwise)
 endif()
