@@ -28,14 +28,7 @@ void bind_depthwise(nb::module_& module) {
       .value("hswish", Activation::hswish)
       .value("silu", Activation::silu);
 
-  nb::class_<Epilogue>(module, "Epilogue")
-      .def(nb::init<>())
-      .def(nb::init<Activation, double, double, double, bool>())
-      .def_ro("activation", &Epilogue::activation)
-      .def_ro("alpha", &Epilogue::alpha)
-      .def_ro("beta", &Epilogue::beta)
-      .def_ro("gamma", &Epilogue::gamma)
-      .def_ro("derivative", &Epilogue::derivative);
+  nb::class_<Epilogue>(module, "Epilogue").def(nb::init<>()).def(nb::init<Activation, double, double, double, bool>());
 
   nb::class_<Window>(module, "Window")
       .def("__init__",
@@ -59,11 +52,8 @@ void bind_depthwise(nb::module_& module) {
       .def_ro("output", &Depthwise::output)
       .def_ro("bias", &Depthwise::bias)
       .def_ro("window", &Depthwise::window)
-      .def_ro("mode", &Depthwise::mode)
       .def_ro("padding_mode", &Depthwise::padding_mode)
       .def_ro("transposed", &Depthwise::transposed)
-      .def_ro("residual", &Depthwise::residual)
-      .def_ro("epilogue", &Depthwise::epilogue)
       .def_prop_ro("output_padding",
                    [](const Depthwise& problem) { return tuple_of(depthwise::output_padding_of(problem)); })
       .def_prop_ro("is_fused", depthwise::is_fused);

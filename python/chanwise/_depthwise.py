@@ -5,8 +5,8 @@ from typing import Any, Literal, overload
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
-from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, output_padding_of, scale_of
-from chanwise._window import Padding, PerAxis, integers, window_of
+from chanwise._form import Activation, Mode, PaddingMode, choice_of, form_of, scales_of
+from chanwise._window import Padding, PerAxis, integers
 
 
 def depthwise_conv(
@@ -62,8 +62,8 @@ def depthwise_conv(
     input, weight = call.first, call.read("w", w)
     offset, added = call.read_optional("bias", bias), call.read_optional("residual", residual)
     shapes = input.view.shape, weight.view.shape
-    form = _form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    scales = scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
+    form = form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    scales = scales_of(alpha, beta, gamma)
     epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *scales, bool(derivative))
     (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True)])
     operands = input, weight, output, offset, added
@@ -93,7 +93,7 @@ def depthwise_conv_grad_input(
     call = Call("dy", dy)
     output, weight = call.first, call.read("w", w)
     shape = integers("input_shape", input_shape)
-    form = _form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    form = form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     _check_gradient(output, form.output_shape(shape, weight.view.shape))
     (dx,), (input,) = call.results(out, [Result(shape, image=True)])
     operands = input, weight, output, None, None
@@ -163,7 +163,7 @@ def depthwise_conv_grad_weight(
     call = Call("x", x)
     input, output = call.first, call.read("dy", dy)
     shape = integers("weight_shape", weight_shape)
-    form = _form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    form = form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     _check_gradient(output, form.output_shape(input.view.shape, shape))
     if with_bias:
         (dw, dbias), (weight, bias) = call.results(out, [Result(shape), Result(shape[:1])])
@@ -173,25 +173,6 @@ def depthwise_conv_grad_weight(
     operands = input, weight, output, bias, None
     call.run(form.problem(_core.Pass.grad_weight, operands), operands, algorithm)
     return (dw, dbias) if with_bias else dw
-
-
-def _form_of(
-    input_shape: Sequence[int],
-    weight_shape: Sequence[int],
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    mode: Mode,
-    padding_mode: PaddingMode,
-    transposed: bool,
-    output_padding: PerAxis,
-) -> Form:
-    return Form(
-        window_of(input_shape, weight_shape, stride, padding, dilation),
-        choice_of("mode", _core.Mode, mode),
-        choice_of("padding_mode", _core.PaddingMode, padding_mode),
-        output_padding_of(transposed, output_padding, padding),
-    )
 
 
 def _check_gradient(dy: _core.Array, shape: tuple[int, ...]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from chanwise import _core
-from chanwise._window import Padding, PerAxis, integers
+from chanwise._window import Padding, PerAxis, integers, window_of
 
 Mode: TypeAlias = Literal["correlation", "convolution"]
 PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
@@ -48,6 +48,25 @@ class Form(NamedTuple):
         )
 
 
+def form_of(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    mode: Mode,
+    padding_mode: PaddingMode,
+    transposed: bool,
+    output_padding: PerAxis,
+) -> Form:
+    return Form(
+        window_of(input_shape, weight_shape, stride, padding, dilation),
+        choice_of("mode", _core.Mode, mode),
+        choice_of("padding_mode", _core.PaddingMode, padding_mode),
+        output_padding_of(transposed, output_padding, padding),
+    )
+
+
 def choice_of(name: str, choices: type[_Choice], value: str) -> _Choice:
     try:
         return choices[value]
@@ -56,7 +75,11 @@ def choice_of(name: str, choices: type[_Choice], value: str) -> _Choice:
         raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}") from None
 
 
-def scale_of(name: str, value: float) -> float:
+def scales_of(alpha: float, beta: float, gamma: float) -> tuple[float, float, float]:
+    return _scale_of("alpha", alpha), _scale_of("beta", beta), _scale_of("gamma", gamma)
+
+
+def _scale_of(name: str, value: float) -> float:
     """A tensor is refused, since it would get no gradient."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, but is {value!r}")

@@ -13,9 +13,8 @@
 #include "core/view.h"
 #include "jax/threads.h"
 #include "module.h"
-#include "ops/depthwise/causal/problem.h"
-#include "ops/depthwise/problem.h"
 #include "plan/lru_cache.h"
+#include "plan/problem.h"
 
 namespace chanwise::jax {
 namespace {
@@ -31,7 +30,7 @@ struct Parsed {
   std::array<std::size_t, std::tuple_size_v<Operands>> bytes{};  // that the buffer of each operand must have
 
   explicit Parsed(std::string_view line) : problem(parse_problem(line)) {
-    const auto operands = std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+    const auto operands = operands_in(problem);
     for (std::size_t slot = 0; slot < operands.size(); ++slot) {
       const View& view = *operands[slot].view;
       if (element_count(view.sizes) == 0) continue;

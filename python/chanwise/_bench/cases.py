@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chanwise import _core
-from chanwise._bench.words import line_of, pass_of, words_of
+from chanwise._words import line_of, pass_of, words_of
 
 SUITES = ("layers", "quick", "large", "small", "1d", "3d", "sweep", "causal")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from chanwise import _core
 from chanwise._bench.operands import Operand, Operands, Values
-from chanwise._bench.words import Words, line_of, words_of
+from chanwise._words import Words, line_of, words_of
 
 # The spacing of each type's numbers near 1 and near 0, and its largest one.
 _FORMATS = {

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from chanwise._bench.cases import Case, passes_of
-from chanwise._bench.words import Words, line_of
 from chanwise._call import is_channels_last
+from chanwise._words import Words, line_of
 from chanwise.torch import _operators
 
 
@@ -44,33 +44,29 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
     stride, padding, dilation, transposed, output_padding, groups = options
     return {
         "": "depthwise",
-        "input": _sizes(x.shape),
-        "filter": _sizes(w.shape[2:]),
-        "stride": _sizes(stride),
-        "padding": _sizes(padding),
-        "dilation": _sizes(dilation),
-        "multiplier": str(w.shape[0] * w.shape[1] // groups),
+        "input": x.shape,
+        "filter": w.shape[2:],
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "multiplier": w.shape[0] * w.shape[1] // groups,
         "bias": "no" if bias is None else "yes" if bias.ndim == 1 else "full",
         "dtype": str(x.dtype).removeprefix("torch."),
         "layout": "last" if is_channels_last(x.shape, x.stride()) else "first",
-    } | ({"transposed": "yes", "output_padding": _sizes(output_padding)} if transposed else {})
+    } | ({"transposed": "yes", "output_padding": output_padding} if transposed else {})
 
 
 def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
     residual, window, form, activation = options[:4]
     stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
     transposed = form == _operators.TRANSPOSED
-    ends = "x".join(f"{before}:{after}" for before, after in zip(befores, afters, strict=True))
+    ends = [f"{before}:{after}" for before, after in zip(befores, afters, strict=True)]
     return _words_of(x, w, bias, stride, befores, dilation, transposed, output_padding, x.shape[1]) | {
         "padding": "same" if befores[0] == _operators.SAME else ends,
         "padding_mode": "zeros" if transposed else form,
         "residual": "no" if residual is None else "yes",
         "activation": activation,
     }
-
-
-def _sizes(values: Sequence[int]) -> str:
-    return "x".join(map(str, values))
 
 
 def layers_of(
@@ -101,8 +97,8 @@ def timm_layers(name: str, batch: int, dtype: str, layout: str) -> list[Case]:
     model = timm.create_model(name).eval()
 
     def change(words: Words) -> Words:
-        images, rest = words["input"].split("x", 1)
-        return words | {"input": f"{int(images) * batch}x{rest}", "dtype": dtype, "layout": layout}
+        images, *rest = words["input"]
+        return words | {"input": (images * batch, *rest), "dtype": dtype, "layout": layout}
 
     if not (cases := layers_of(model, (torch.zeros(1, *model.pretrained_cfg["input_size"]),), True, change)):
         raise ValueError(f"{name} has no depthwise convolution")

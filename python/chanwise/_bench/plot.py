@@ -7,7 +7,7 @@ from collections import defaultdict
 from matplotlib.figure import Figure
 
 from chanwise._bench.measure import Rows, Times
-from chanwise._bench.words import line_of, pass_of, words_of
+from chanwise._words import line_of, pass_of, words_of
 
 _CURVES = (("PyTorch", "peer_us", "tab:orange"), ("chanwise", "ours_us", "tab:blue"), ("floor", "floor_us", "gray"))
 

@@ -1,10 +1,16 @@
 """The checks of array arguments. A problem line has only some of the shapes, so the others must be made to fit it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
+    """The order in which a line gives the sizes of an array that has its channels last."""
+    return (shape[0], shape[-1], *shape[1:-1])
 
 
 def array_of(name: str, value: Any) -> jax.Array:

@@ -2,18 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise.jax._arguments import array_of, floating, matching
-from chanwise.jax._line import channels_first, line_of
+from chanwise._causal import Activation
+from chanwise._words import line_of
+from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types
 from chanwise.jax._primitive import apply
-
-Activation: TypeAlias = Literal["identity", "silu"]
 
 _FILTERING = {
     "input": Role(0, batch=0, channel=2),
@@ -157,9 +156,10 @@ def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, j
     return x, w, matching("bias", bias, w.dtype, w.shape[1:])
 
 
-def _filtering_words(operands: Types, activation: str) -> dict[str, object]:
+def _filtering_words(operator: str, operands: Types, activation: str) -> dict[str, object]:
     x, w = operands["input"], operands["weight"]
     return {
+        "": operator,
         "input": channels_first(x.shape),
         "filter": w.shape[0],
         "bias": "bias" in operands,
@@ -208,11 +208,11 @@ class _Forward(Operation):
 
     def line(self, operands: Types, results: Types) -> str:
         names = {*operands, *results}
-        words = _filtering_words(operands, self.activation)
+        words = _filtering_words("causal", operands, self.activation)
         words |= {key: key in names for key in ("initial_states", "final_states", "seq_idx", "grad_initial_states")}
         if "grad_weight" in results:
             words |= {"pass": "backward", "grad_weight.strides": words["weight.strides"]}
-        return line_of("causal", words)
+        return line_of(words)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         named = {f"tangent_{name}": tangent for name, tangent in tangents.items()}
@@ -267,7 +267,7 @@ class _Update(Operation):
     def line(self, operands: Types, results: Types) -> str:
         rows, slots, _ = operands["state"].shape
         words = {"slots": slots, "cache_seqlens": "cache_seqlens" in operands, "rows": rows if self.indexed else None}
-        return line_of("causal_update", _filtering_words(operands, self.activation) | words)
+        return line_of(_filtering_words("causal_update", operands, self.activation) | words)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         raise TypeError("causal_conv_update has no derivative; causal_conv with initial_states has")

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise import _core
-from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, output_padding_of, scale_of
-from chanwise._window import Padding, PerAxis, window_of
-from chanwise.jax._arguments import floating, matching
-from chanwise.jax._line import channels_first, line_of
+from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, scales_of
+from chanwise._window import Padding, PerAxis
+from chanwise._words import line_of
+from chanwise.jax._arguments import channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
 from chanwise.jax._primitive import apply
 
@@ -62,12 +62,7 @@ def depthwise_conv(
         raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
     shapes = channels_first(x.shape), (w.shape[-2] * w.shape[-1], 1, *w.shape[:-2])
     pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
-    form = Form(
-        window_of(*shapes, stride, pads, dilation),
-        choice_of("mode", _core.Mode, mode),
-        choice_of("padding_mode", _core.PaddingMode, padding_mode),
-        output_padding_of(transposed, output_padding, pads),
-    )
+    form = form_of(*shapes, stride, pads, dilation, mode, padding_mode, transposed, output_padding)
     images, filters, *size = form.output_shape(*shapes)
     y = jax.ShapeDtypeStruct((images, *size, filters), x.dtype)
     bias = matching("bias", bias, x.dtype, (filters,), y.shape)
@@ -77,7 +72,7 @@ def depthwise_conv(
         "bias" if bias is None or bias.ndim == 1 else "full_bias": bias,
         "residual": matching("residual", residual, x.dtype, y.shape),
     }
-    scales = scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
+    scales = scales_of(alpha, beta, gamma)
     epilogue = choice_of("activation", _core.Activation, activation).name, *scales
     operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
     return apply(operation, operands, {"output": y})["output"]
@@ -114,6 +109,7 @@ class _Pass(Operation):
         x, w = ({**operands, **results}[name] for name in ("input", "weight"))
         rank = w.ndim - 2
         words = {
+            "": "depthwise",
             "pass": _PASSES[next(iter(results))],
             "input": channels_first(x.shape),
             "filter": w.shape[:rank],
@@ -126,7 +122,7 @@ class _Pass(Operation):
             "layout": "last",
             "weight.strides": (1, 1, *(math.prod(w.shape[axis + 1 :]) for axis in range(rank))),
         }
-        return line_of("depthwise", words)
+        return line_of(words)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         ((name, result),) = results.items()

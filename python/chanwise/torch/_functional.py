@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Activation, Mode, PaddingMode, output_padding_of
+from chanwise._form import Activation, Mode, PaddingMode, output_padding_of, scales_of
 from chanwise._window import Padding, PerAxis
 from chanwise.torch import _autograd
 from chanwise.torch._operators import TRANSPOSED, Window, autocast, check_tensors
-from chanwise.torch._options import check_choices, per_axis, scales_of, window_of
+from chanwise.torch._options import check_choices, per_axis, window_of
 from chanwise.torch._tracing import size_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from chanwise._form import Activation, Mode, PaddingMode, scale_of
+from chanwise._form import Activation, Mode, PaddingMode
 from chanwise._window import integers, padding_ends
 from chanwise.torch._operators import SAME, Window
 
@@ -14,10 +14,6 @@ def check_choices(padding_mode: str, activation: str, mode: str = "correlation")
     _check_choice("mode", mode, _MODES)
     _check_choice("padding_mode", padding_mode, _PADDING_MODES)
     _check_choice("activation", activation, _ACTIVATIONS)
-
-
-def scales_of(alpha: float, beta: float, gamma: float) -> tuple[float, float, float]:
-    return scale_of("alpha", alpha), scale_of("beta", beta), scale_of("gamma", gamma)
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from chanwise._form import Activation, PaddingMode
+from chanwise._form import Activation, PaddingMode, scales_of
 from chanwise._window import Padding, PerAxis
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._operators import check_tensors
-from chanwise.torch._options import check_choices, per_axis, scales_of, window_of
+from chanwise.torch._options import check_choices, per_axis, window_of
 from chanwise.torch._tracing import size_of
 
 __all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d"]
