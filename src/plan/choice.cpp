@@ -31,6 +31,11 @@ double estimate_of(const Offer& offer) {
   return schedules != nullptr ? schedules->front().estimate_us : std::numeric_limits<double>::infinity();
 }
 
+bool is_fast(const Offer& offer) {
+  const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+  return schedules != nullptr && schedules->front().fast;
+}
+
 std::optional<Winner> users_winner(const Problem& problem, const Gpu* gpu) {
   return gpu != nullptr ? user_tuning_file(*gpu).find(problem) : std::nullopt;
 }
@@ -70,8 +75,11 @@ std::vector<Offer> ranked_offers(const Problem& problem, const Gpu* gpu, const O
 
 Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, const std::optional<Winner>& winner) {
   std::string reasons;
-  for (Offer& offer : ranked_offers(problem, gpu, options, winner)) {
+  std::vector<Offer> offers = ranked_offers(problem, gpu, options, winner);
+  for (Offer& offer : offers) {
     if (auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict)) {
+      // What beats a fast schedule is fast too, as the general kernel can be on a small problem.
+      schedules->front().fast = std::ranges::any_of(offers, is_fast);
       return {.algorithm = offer.algorithm, .schedule = std::move(schedules->front())};
     }
     reasons.append("; '").append(offer.algorithm).append("' ").append(std::get<Refusal>(offer.verdict).message);

@@ -73,6 +73,15 @@ TEST(Choice, OnlyAJointBackwardPassCountsAsFast) {
   EXPECT_FALSE(backward("filter=13x13 padding=6").fast);
 }
 
+TEST(Choice, TheGeneralKernelCountsAsFastOnlyWhereItBeatsAFastOne) {
+  for (const auto& [line, fast] : {std::pair{"input=2x40x16x16 filter=7x7 padding=3", true},
+                                   std::pair{"input=1x4x90000 filter=3 dilation=20000 stride=100", false}}) {
+    const Choice choice = choose(parse_depthwise(line), &h100, {});
+    EXPECT_EQ(choice.algorithm, "general");
+    EXPECT_EQ(choice.schedule.fast, fast) << line;
+  }
+}
+
 TEST(Choice, KeepsToTheCallersOptions) {
   const std::string line = "input=32x64x56x56 filter=31x31 padding=15";
   EXPECT_EQ(chosen(line), "direct");
