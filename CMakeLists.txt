@@ -24,7 +24,7 @@ include(cmake/headers.cmake)
 # Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
 # their planners.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-     src/*.cu src/*.cuh src/device/*.h src/*_parameters.h)
+     src/*.cu src/*.cuh src/device/*.h src/*_parameters.h src/*/definition.h)
 list(JOIN kernel_sources "," kernel_list)
 list(TRANSFORM kernel_sources PREPEND src/)
 add_custom_command(
@@ -35,7 +35,7 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER host_sources EXCLUDE REGEX /vector/target/target.cpp$)
+list(FILTER host_sources EXCLUDE REGEX /target.cpp$)
 add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
 add_library(chanwise::chanwise ALIAS chanwise)
 target_compile_features(chanwise PUBLIC cxx_std_20)

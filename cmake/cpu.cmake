@@ -2,7 +2,8 @@
 
 # Optimised in every build type, because only inlining keeps one set's code out of the symbols that all files share.
 function(add_vector_target name)
-  add_library(chanwise_${name} OBJECT src/ops/depthwise/vector/target/target.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*/target.cpp)
+  add_library(chanwise_${name} OBJECT ${sources})
   target_include_directories(chanwise_${name} PRIVATE include src)
   target_compile_definitions(chanwise_${name} PRIVATE CHANWISE_TARGET=${name})
   target_compile_options(chanwise_${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})

@@ -10,6 +10,7 @@
 
 #include "chanwise/epilogue.h"
 #include "chanwise/tensor.h"
+#include "chanwise/window.h"
 
 namespace chanwise {
 
@@ -27,28 +28,18 @@ enum class Mode : std::uint8_t {
   convolution,  ///< The filter is mirrored on every axis.
 };
 
-/// What a read outside the input gives, shown for two places on each side of the input a b c d.
-enum class PaddingMode : std::uint8_t {
-  zeros,      ///< 0 0 a b c d 0 0
-  reflect,    ///< c b a b c d c b. The padding must be smaller than the input.
-  replicate,  ///< a a a b c d d d
-  circular,   ///< c d a b c d a b. The padding must be no larger than the input.
-};
+/// A label for each pixel, which all channels share. A tap counts only where its input has the label of its output.
+/// Both are int32 or both uint8. It needs two spatial axes, stride 1 and zero padding, and is not transposed.
+struct Regions {
+  View input;   ///< (N, I...)
+  View output;  ///< (N, O...)
 
-/// The options of a sliding window. Each holds one value per spatial axis, one value for all axes, or none for the
-/// default: stride and dilation 1, and no padding.
-struct Window {
-  Dims stride;
-  Dims dilation;
-  Dims pad_before;
-  Dims pad_after;
-
-  bool operator==(const Window&) const = default;
+  bool operator==(const Regions&) const = default;
 };
 
 /// One pass of a depthwise convolution.
-/// `Plan::run` takes its operands in the order input, weight, output, bias, residual, and for
-/// `Pass::backward` the gradients of the input and the weight.
+/// `Plan::run` takes its operands in the order input, weight, output, bias, residual; for
+/// `Pass::backward` the gradients of the input and the weight; and the labels of the input and the output.
 struct Depthwise {
   Pass pass = Pass::forward;
   View input;                ///< (N, C, I...)
@@ -63,6 +54,7 @@ struct Depthwise {
   bool transposed = false;
   std::optional<View> residual;  ///< The output's sizes. Forward pass only.
   Epilogue epilogue;             ///< Forward pass only.
+  std::optional<Regions> regions;
 
   bool operator==(const Depthwise&) const = default;
 };

@@ -13,15 +13,18 @@
 #include <vector>
 
 #include "chanwise/causal.h"
+#include "chanwise/correlation.h"
 #include "chanwise/depthwise.h"
 #include "chanwise/device.h"
 #include "chanwise/error.h"
+#include "chanwise/pad.h"
+#include "chanwise/sliding_window.h"
 #include "chanwise/threads.h"
 
 namespace chanwise {
 
 /// One pass of one operator. Later releases add alternatives.
-using Problem = std::variant<Depthwise, Causal, CausalUpdate>;
+using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

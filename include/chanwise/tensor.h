@@ -10,8 +10,10 @@
 
 namespace chanwise {
 
-/// int32 is for indices.
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int32 };
+/// The integer types are for indices, labels, and the operators that only move or add elements.
+enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int32, int8, uint8, int16, int64 };
+
+constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 
 /// Bytes per element.
 int size_of(DType dtype);

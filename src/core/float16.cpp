@@ -1,26 +1,68 @@
 #include "core/float16.h"
 
+#include <type_traits>
+
+#include "device/types.h"
+
 namespace chanwise {
+namespace {
+
+// Calls `visit` with the array as one of its own type.
+template <class Void>
+auto with_type(DType dtype, Void* data, auto visit) {
+  const auto as = [&]<class T>(T /*element*/) {
+    return visit(static_cast<std::conditional_t<std::is_const_v<Void>, const T, T>*>(data));
+  };
+  switch (dtype) {
+    case DType::float16:
+      return as(Float16{});
+    case DType::bfloat16:
+      return as(BFloat16{});
+    case DType::float32:
+      return as(float{});
+    case DType::int8:
+      return as(std::int8_t{});
+    case DType::uint8:
+      return as(std::uint8_t{});
+    case DType::int16:
+      return as(std::int16_t{});
+    case DType::int32:
+      return as(std::int32_t{});
+    case DType::int64:
+      return as(std::int64_t{});
+    default:
+      return as(double{});
+  }
+}
+
+template <class T>
+using FormatOf = std::conditional_t<std::is_same_v<T, Float16>, Float16Format, BFloat16Format>;
+
+}  // namespace
 
 double read_element(DType dtype, const void* data, std::int64_t index) {
-  if (dtype == DType::float64) return static_cast<const double*>(data)[index];
-  if (dtype == DType::float32) return static_cast<const float*>(data)[index];
-  if (dtype == DType::int32) return static_cast<const std::int32_t*>(data)[index];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
-  return dtype == DType::float16 ? Float16Format::decode(bits) : BFloat16Format::decode(bits);
+  return with_type(dtype, data, [&]<class T>(const T* elements) {
+    if constexpr (std::is_class_v<T>) {
+      return FormatOf<T>::decode(elements[index].bits);
+    } else {
+      return static_cast<double>(elements[index]);
+    }
+  });
 }
 
 void write_element(DType dtype, void* data, std::int64_t index, double value) {
-  if (dtype == DType::float64) {
-    static_cast<double*>(data)[index] = value;
-  } else if (dtype == DType::float32) {
-    static_cast<float*>(data)[index] = static_cast<float>(value);
-  } else if (dtype == DType::int32) {
-    static_cast<std::int32_t*>(data)[index] = static_cast<std::int32_t>(value);
-  } else {
-    static_cast<std::uint16_t*>(data)[index] =
-        dtype == DType::float16 ? Float16Format::encode(value) : BFloat16Format::encode(value);
-  }
+  with_type(dtype, data, [&]<class T>(T* elements) {
+    if constexpr (std::is_class_v<T>) {
+      elements[index].bits = FormatOf<T>::encode(value);
+    } else if constexpr (std::is_integral_v<T>) {
+      constexpr std::int64_t most = std::numeric_limits<std::int64_t>::max();
+      elements[index] = static_cast<T>(std::abs(value) < 0x1p63 ? static_cast<std::int64_t>(value)
+                                       : value < 0              ? -most - 1
+                                                                : most);
+    } else {
+      elements[index] = static_cast<T>(value);
+    }
+  });
 }
 
 }  // namespace chanwise

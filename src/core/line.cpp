@@ -111,6 +111,15 @@ Word Line::take_required(std::string_view key) {
   throw InvalidArgument("the problem line has no " + std::string(key) + "=");
 }
 
+Dims Line::take_integers(std::string_view key) {
+  const auto word = take(key);
+  return word ? word->integers() : Dims{};
+}
+
+bool Line::take_if(std::string_view key, std::string_view value) {
+  return std::erase_if(words_, [&](const Word& word) { return word.key == key && word.value == value; }) > 0;
+}
+
 View Line::take_view(std::string_view name, View usual) {
   if (const auto word = take(std::string(name) + ".strides")) usual.strides = word->integers(',');
   if (const auto word = take(std::string(name) + ".alignment")) {
@@ -122,6 +131,24 @@ View Line::take_view(std::string_view name, View usual) {
 
 void Line::finish() const {
   if (!words_.empty()) words_.front().fail("unknown key");
+}
+
+std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
+  const bool equal = std::ranges::count(items, items[0]) == std::ssize(items);
+  if (equal && items[0] == usual) return "";
+  std::string word = " " + std::string(key) + "=" + items[0];
+  for (std::size_t axis = 1; axis < items.size() && !equal; ++axis) word += "x" + items[axis];
+  return word;
+}
+
+std::string per_axis_word(std::string_view key, const Dims& values, std::string_view usual) {
+  std::vector<std::string> items;
+  for (const std::int64_t value : values) items.push_back(std::to_string(value));
+  return per_axis_word(key, items, usual);
+}
+
+std::string type_words(DType dtype, Layout layout) {
+  return " dtype=" + name_of(dtype, dtype_names) + (layout == Layout::channels_last ? " layout=last" : "");
 }
 
 std::string view_words(std::string_view name, const View& view, const View& usual) {

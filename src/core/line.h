@@ -14,8 +14,10 @@ namespace chanwise {
 
 using Names = std::span<const std::string_view>;
 
-inline constexpr std::array<std::string_view, 3> operator_names{"depthwise", "causal", "causal_update"};
-inline constexpr std::array<std::string_view, 5> dtype_names{"float16", "bfloat16", "float32", "float64", "int32"};
+inline constexpr std::array<std::string_view, 6> operator_names{"depthwise", "causal", "causal_update", "correlation", "sliding_window", "pad"};
+inline constexpr std::array<std::string_view, 9> dtype_names{"float16", "bfloat16", "float32", "float64", "int32", "int8", "uint8", "int16", "int64"};
+inline constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
+inline constexpr std::array<std::string_view, 2> direction_names{"forward", "backward"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};
 inline constexpr std::array<std::string_view, 5> activation_names{"identity", "relu", "sigmoid", "hswish", "silu"};
@@ -62,6 +64,19 @@ class Line {
 
   std::optional<Word> take(std::string_view key);
   Word take_required(std::string_view key);
+  /// Takes the word only if it has this value.
+  bool take_if(std::string_view key, std::string_view value);
+  /// Empty if the word is absent.
+  Dims take_integers(std::string_view key);
+
+  template <class Enum>
+  Enum take_choice(std::string_view key, Names names, Enum usual) {
+    const auto word = take(key);
+    return word ? word->one_of<Enum>(names) : usual;
+  }
+  bool take_flag(std::string_view key) { return take_choice(key, flag_names, false); }
+  DType take_dtype() { return take_choice("dtype", dtype_names, DType::float32); }
+  Layout take_layout() { return take_choice("layout", layout_names, Layout::channels_first); }
 
   /// `usual` with the changes that the words NAME.strides and NAME.alignment make.
   View take_view(std::string_view name, View usual);
@@ -73,6 +88,13 @@ class Line {
   std::string operator_name_;
   std::vector<Word> words_;
 };
+
+/// " KEY=" and one item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
+std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual);
+std::string per_axis_word(std::string_view key, const Dims& values, std::string_view usual);
+
+/// The words dtype= and, unless it is the default, layout=, each after a space.
+std::string type_words(DType dtype, Layout layout);
 
 /// The words that `Line::take_view` needs to turn `usual` into `view`, each after a space.
 std::string view_words(std::string_view name, const View& view, const View& usual);

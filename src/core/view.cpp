@@ -2,11 +2,13 @@
 
 #include <bit>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "chanwise/error.h"
 #include "core/checked.h"
+#include "core/line.h"
 
 namespace chanwise {
 
@@ -26,16 +28,21 @@ bool has_distinct_elements(const View& view) {
 
 int size_of(DType dtype) {
   switch (dtype) {
+    case DType::int8:
+    case DType::uint8:
+      return 1;
     case DType::float16:
     case DType::bfloat16:
+    case DType::int16:
       return 2;
     case DType::float32:
     case DType::int32:
       return 4;
     case DType::float64:
+    case DType::int64:
       return 8;
   }
-  throw InvalidArgument("dtype is not one of float16, bfloat16, float32, float64 and int32");
+  throw InvalidArgument("dtype is not a DType");
 }
 
 Dims::Dims(std::span<const std::int64_t> values) {
@@ -48,18 +55,13 @@ void Dims::push_back(std::int64_t value) {
 }
 
 View View::dense(DType dtype, const Dims& sizes, Layout layout) {
-  View view{.dtype = dtype, .sizes = sizes, .strides = sizes};
-  std::int64_t stride = 1;
-  const auto place = [&](std::size_t axis) {
-    view.strides[axis] = stride;
-    stride = checked_multiply_add(stride, std::max<std::int64_t>(sizes[axis], 1), 0, "the tensor");
-  };
   const bool channels_last = layout == Layout::channels_last && sizes.size() > 2;
-  if (channels_last) place(1);
-  for (std::size_t axis = sizes.size(); axis-- > 0;) {
-    if (!channels_last || axis != 1) place(axis);
+  Dims order;
+  for (std::int64_t axis = 0; axis < std::ssize(sizes); ++axis) {
+    if (!channels_last || axis != 1) order.push_back(axis);
   }
-  return view;
+  if (channels_last) order.push_back(1);
+  return dense_in_order(dtype, sizes, order);
 }
 
 int alignment_of(const void* data) {
@@ -105,6 +107,60 @@ void validate(const Operand& operand) {
     throw InvalidArgument(name + " is written, but its strides (" + join(view.strides, ',') +
                           ") make it overlap itself");
   }
+}
+
+void expect(const Operand& operand, DType dtype, const Dims& sizes) {
+  if (operand.view == &absent_view()) return;
+  const std::string name(operand.name);
+  if (operand.view->dtype != dtype) {
+    throw InvalidArgument(name + " has dtype " + name_of(operand.view->dtype, dtype_names) + ", but must have " +
+                          name_of(dtype, dtype_names));
+  }
+  if (operand.view->sizes != sizes) {
+    throw InvalidArgument(name + " (" + join(operand.view->sizes) + ") must be " + join(sizes));
+  }
+  validate(operand);
+}
+
+std::int64_t step_of(const View& view, std::size_t axis) {
+  return view.sizes[axis] > 1 && std::ranges::count(view.sizes, 0) == 0 ? view.strides[axis] : 0;
+}
+
+int grain_of(const View& view, std::size_t axis) {
+  if (step_of(view, axis) != 1) return 1;
+  std::int64_t grain = std::gcd(view.sizes[axis], view.alignment / size_of(view.dtype));
+  for (std::size_t other = 0; other < view.sizes.size(); ++other) {
+    if (other != axis) grain = std::gcd(grain, step_of(view, other));
+  }
+  return static_cast<int>(grain);
+}
+
+Layout layout_of(const View& view) {
+  const auto is_dense = [&](Layout layout) { return view.strides == View::dense(view.dtype, view.sizes, layout).strides; };
+  return is_dense(Layout::channels_last) && !is_dense(Layout::channels_first) ? Layout::channels_last : Layout::channels_first;
+}
+
+View dense_in_order(DType dtype, const Dims& sizes, const Dims& order) {
+  View view{.dtype = dtype, .sizes = sizes, .strides = sizes};
+  std::int64_t stride = 1;
+  for (std::size_t place = order.size(); place-- > 0;) {
+    const std::int64_t axis = order[place];
+    view.strides[axis] = stride;
+    stride = checked_multiply_add(stride, std::max<std::int64_t>(sizes[axis], 1), 0, "the tensor");
+  }
+  return view;
+}
+
+View split_axis(const View& view, std::size_t axis, const Dims& sizes) {
+  const View parts = View::dense(view.dtype, sizes);
+  View split{.dtype = view.dtype, .alignment = view.alignment};
+  for (std::size_t at = 0; at < view.sizes.size(); ++at) {
+    for (std::size_t part = 0; part < (at == axis ? sizes.size() : 1); ++part) {
+      split.sizes.push_back(at == axis ? sizes[part] : view.sizes[at]);
+      split.strides.push_back(at == axis ? step_of(view, at) * parts.strides[part] : view.strides[at]);
+    }
+  }
+  return split;
 }
 
 std::string join(const Dims& values, char separator) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,7 @@ struct Operand {
 
 /// Holds the place of an optional operand that is left out, where a later one is given.
 const View& absent_view();
+inline const View* view_in(const std::optional<View>& view) { return view ? &*view : &absent_view(); }
 
 /// Throws unless the sizes are non-negative and their product is within `size_limit`.
 std::int64_t element_count(const Dims& sizes, std::string_view name = "a tensor");
@@ -33,6 +35,24 @@ Extent extent_of(const View& view);
 bool has_distinct_elements(const View& view);
 
 void validate(const Operand& operand);
+
+/// Throws unless the operand is absent, or valid with this type and these sizes.
+void expect(const Operand& operand, DType dtype, const Dims& sizes);
+
+/// The stride of an axis, or 0 if the axis has one element or the view none, so that it is safe to multiply.
+std::int64_t step_of(const View& view, std::size_t axis);
+
+/// The most neighbours along an axis that one aligned access can move, wherever in the view they are.
+int grain_of(const View& view, std::size_t axis);
+
+/// Channels last only if the view is dense in that layout and not in the other.
+Layout layout_of(const View& view);
+
+/// A dense view whose axes lie in memory in this order, the outermost first.
+View dense_in_order(DType dtype, const Dims& sizes, const Dims& order);
+
+/// The same elements, with an axis taken as several of these sizes, whose product must be its own.
+View split_axis(const View& view, std::size_t axis, const Dims& sizes);
 
 /// "8x96x56x56" for 'x'.
 std::string join(const Dims& values, char separator = 'x');

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
-#include "chanwise/depthwise.h"
+#include "chanwise/window.h"
+#include "core/line.h"
 #include "device/axis.h"
 
 namespace chanwise {
@@ -11,8 +13,21 @@ namespace chanwise {
 /// One value for each of `rank` axes, from none (which stands for `least`), one or that many. Errors use `name`.
 Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const char* name);
 
+/// The same for padding that may be negative.
+Dims signed_padding(const Dims& given, std::size_t rank);
+
 /// `window` with one value per axis in every field. Throws if a field has the wrong length or a value is out of range.
 Window expanded(const Window& window, std::size_t rank);
+
+/// The words stride=, dilation= and padding= of an expanded window, each after a space, but for their defaults.
+std::string window_words(const Window& window);
+std::string padding_word(const Dims& before, const Dims& after);
+
+/// Takes those words. The padding may be "valid", or give each axis a number or before:after.
+Window take_window(Line& line);
+
+/// Throws unless an axis of `size` elements can serve so much padding at either end in this mode.
+void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const std::string& axis);
 
 /// One axis of an expanded window. Throws if the filter is empty or does not fit in the padded input.
 Axis axis_of(const Window& window, std::size_t axis, std::int64_t input, std::int64_t taps);

@@ -30,6 +30,14 @@ constexpr T round_up(T a, decltype(a) multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// Divides `number` in place and returns the remainder.
+template <class Index>
+constexpr Index take_from(Index& number, i64 divisor) {
+  const Index remainder = number % static_cast<Index>(divisor);
+  number /= static_cast<Index>(divisor);
+  return remainder;
+}
+
 /// A divisor that is only known at launch, prepared so that a division takes three instructions rather than twenty.
 struct Divisor {
   int value = 1;

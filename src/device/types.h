@@ -3,10 +3,23 @@
 
 namespace chanwise {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
+
+template <bool First, class A, class B>
+struct Chosen {
+  using Type = A;
+};
+template <class A, class B>
+struct Chosen<false, A, B> {
+  using Type = B;
+};
+/// A if `First`, else B.
+template <bool First, class A, class B>
+using Choose = typename Chosen<First, A, B>::Type;
 
 struct Float16 {
   u16 bits;

@@ -6,22 +6,14 @@
 
 namespace chanwise {
 
-template <class T, bool Paired>
-struct WordOf {
-  using Type = T;
-};
-template <class T>
-struct WordOf<T, true> {
-  using Type = u32;
-};
-
 /// 16-bit elements stay paired in words until they are needed, as moving half a word costs an instruction.
 template <class T, int Count>
 struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
+  static constexpr int count = Count;
   static constexpr bool paired = sizeof(T) == 2;
   static constexpr int word_count = paired ? ceil_div(Count, 2) : Count;
 
-  typename WordOf<T, paired>::Type words[word_count];
+  Choose<paired, u32, T> words[word_count];
 
   __device__ T operator[](int index) const {
     if constexpr (paired) {

@@ -1,6 +1,7 @@
 // What every operator's algorithms have in common.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <string>
@@ -37,6 +38,11 @@ struct Refusal {
   std::string_view message;
 };
 
+/// What the CPU's planners refuse. Only a dilation in the hundreds on several axes needs that much scratch memory.
+inline constexpr Refusal lacks_instructions{Reason::architecture, "needs instructions that this CPU lacks"};
+inline constexpr Refusal needs_much_scratch{Reason::size, "needs too much scratch memory"};
+inline constexpr std::int64_t most_scratch_bytes = 256 << 20;
+
 /// One way to run a problem: launches on a GPU, or a function on the CPU.
 struct Schedule {
   std::string label;  // tells the schedules of one algorithm apart
@@ -56,6 +62,13 @@ struct Request {
 
 /// A refusal, or at least one schedule, the lowest estimate first.
 using Verdict = std::variant<Refusal, std::vector<Schedule>>;
+
+/// As many as the request wants, of at least one.
+inline Verdict best_of(std::vector<Schedule> schedules, const Request& request) {
+  std::ranges::stable_sort(schedules, {}, &Schedule::estimate_us);
+  schedules.resize(std::min(schedules.size(), request.schedules));
+  return schedules;
+}
 
 enum class Precision : std::uint8_t {
   split,     // float32 products made of three 16-bit ones

@@ -5,8 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "ops/depthwise/causal/problem.h"
-#include "ops/depthwise/problem.h"
+#include "plan/operators.h"
 
 namespace chanwise {
 namespace {

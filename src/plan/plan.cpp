@@ -6,8 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "ops/depthwise/causal/problem.h"
-#include "ops/depthwise/problem.h"
+#include "plan/operators.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/loading.h"

@@ -1,7 +1,6 @@
 #include "plan/problem.h"
 
-#include "ops/depthwise/causal/problem.h"
-#include "ops/depthwise/problem.h"
+#include "plan/operators.h"
 
 namespace chanwise {
 
@@ -12,11 +11,16 @@ std::string to_string(const Problem& problem) {
 Problem parse_problem(std::string_view line) {
   Line words(line);
   const Problem problem = [&, &name = words.operator_name()]() -> Problem {
-    const auto& [convolution, causal, update] = operator_names;
+    const auto& [convolution, causal, update, volume, windows, pad] = operator_names;
     if (name == convolution) return depthwise::parse(words);
     if (name == causal) return depthwise::causal::parse_convolution(words);
     if (name == update) return depthwise::causal::parse_update(words);
-    throw InvalidArgument("'" + name + "': a problem line starts with its operator: depthwise, causal, causal_update");
+    if (name == volume) return correlation::parse(words);
+    if (name == windows) return remap::parse_sliding_window(words);
+    if (name == pad) return remap::parse_pad(words);
+    std::string message = "'" + name + "': a problem line starts with its operator:";
+    for (const std::string_view known : operator_names) message.append(known == convolution ? " " : ", ").append(known);
+    throw InvalidArgument(message);
   }();
   words.finish();
   std::visit([](const auto& operation) { validate(operation); }, problem);

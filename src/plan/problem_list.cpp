@@ -5,6 +5,7 @@
 
 #include "chanwise/tune.h"
 #include "ops/depthwise/algorithms.h"
+#include "plan/problem.h"
 
 namespace chanwise {
 namespace {
@@ -19,19 +20,25 @@ bool starts_with_operator(std::string_view line) {
   return std::ranges::count(operator_names, name) > 0 && contains(line, "=");
 }
 
+bool is_broadcast(const View& view) { return element_count(view.sizes) > 0 && !has_distinct_elements(view); }
+
 // What a line stands for if it names no pass.
 std::vector<Problem> all_passes(std::string_view line) {
   const Problem problem = parse_problem(line);
-  if (std::holds_alternative<Causal>(problem)) return {problem, parse_problem(std::string(line) + " pass=backward")};
   std::vector<Problem> problems{problem};
   const auto* forward = std::get_if<Depthwise>(&problem);
-  if (forward == nullptr) return problems;
+  if (forward == nullptr) {
+    const auto* pad = std::get_if<Pad>(&problem);
+    if (std::holds_alternative<CausalUpdate>(problem) || (pad != nullptr && !is_floating(pad->input.dtype))) return problems;
+    // The backward pass of these two writes the input.
+    const bool remaps = pad != nullptr || std::holds_alternative<SlidingWindow>(problem);
+    if (remaps && is_broadcast(*operands_in(problem).front().view)) return problems;
+    return {problem, parse_problem(std::string(line) + " pass=backward")};
+  }
   for (const Pass pass : {Pass::grad_input, Pass::grad_weight, Pass::backward}) {
     if (pass == Pass::backward && !depthwise::can_join_gradients(*forward)) continue;
     const Depthwise gradient = depthwise::in_pass(*forward, pass);
-    const auto is_broadcast_result = [](const Operand& operand) {
-      return operand.written && element_count(operand.view->sizes) > 0 && !has_distinct_elements(*operand.view);
-    };
+    const auto is_broadcast_result = [](const Operand& operand) { return operand.written && is_broadcast(*operand.view); };
     if (std::ranges::none_of(operands_of(gradient), is_broadcast_result)) problems.emplace_back(gradient);
   }
   return problems;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <string_view>
 #include <type_traits>
 #include <variant>
@@ -26,6 +27,8 @@ struct Kernel {
   std::string_view file;   // an embedded source, by its path below src/
   std::string_view entry;  // an extern "C" __global__ function in it
   std::vector<Constant> constants;
+
+  void add(std::initializer_list<Constant> more) { constants.insert(constants.end(), more); }
 
   bool operator==(const Kernel&) const = default;
 };

@@ -16,6 +16,7 @@
 #include "harness.h"
 #include "ops/depthwise/causal/problem.h"
 #include "plan/choice.h"
+#include "plan/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/sources.h"
 
@@ -70,10 +71,6 @@ constexpr auto cpu_lines = std::to_array({
 });
 // clang-format on
 
-std::vector<Operand> roles_of(const Problem& problem) {
-  return std::visit([](const auto& operation) { return operands_of(operation); }, problem);
-}
-
 // The case's problem and, if it has one, its backward pass.
 std::vector<Problem> problems_of(const Case& row) {
   const Problem forward = parse_problem(row.line);
@@ -106,7 +103,7 @@ Values make_indices(const Operand& role, std::int64_t steps, std::mt19937& rando
 
 std::vector<Values> make_operands(const Problem& problem, Data data) {
   std::mt19937 random(static_cast<int>(data));
-  const std::vector<Operand> roles = roles_of(problem);
+  const std::vector<Operand> roles = operands_in(problem);
   std::vector<Values> operands;
   for (const Operand& role : roles) {
     if (role.view->dtype == DType::int32) {
@@ -123,7 +120,7 @@ std::vector<Values> make_operands(const Problem& problem, Data data) {
 std::vector<Values> reference(Problem problem, std::vector<Values> values) {
   std::vector<std::vector<int>> indices(values.size());
   Operands operands{};
-  const std::vector<Operand> roles = roles_of(problem);
+  const std::vector<Operand> roles = operands_in(problem);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     if (roles[slot].view == &absent_view()) continue;
     View& view = const_cast<View&>(*roles[slot].view);  // a part of our own copy of the problem
@@ -144,7 +141,7 @@ Activation& activation_of(Problem& problem) {
 // The sums of the magnitudes of each result's terms. SiLU and its slope change no faster than about their argument, so
 // the slope carries the error of the forward sum into each gradient.
 std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
-  const std::vector<Operand> roles = roles_of(problem);
+  const std::vector<Operand> roles = operands_in(problem);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     if (roles[slot].view->dtype == DType::int32) continue;
     for (double& value : values[slot]) value = std::abs(value);

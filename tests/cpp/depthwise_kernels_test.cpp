@@ -3,16 +3,12 @@
 
 #include <algorithm>
 #include <array>
-#include <iterator>
-#include <random>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "harness.h"
 #include "ops/depthwise/problem.h"
-#include "plan/choice.h"
-#include "runtime/cuda/runtime.h"
 
 namespace chanwise::testing {
 namespace {
@@ -50,6 +46,7 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "circular", "input=2x2x4x17 filter=7x3 padding=4x1:3 stride=1x3 padding_mode=circular mode=convolution"},
     {"general", "periodic", "input=2x3x5x8 filter=6x3 dilation=1x2 padding=5:0x1:3 padding_mode=circular"},
     {"general", "transposed", "input=2x3x7x9 filter=3x4 stride=2x1 dilation=1x3 padding=1x2:0 transposed=yes output_padding=1x2 multiplier=2 bias=yes residual=yes activation=relu"},
+    {"general", "regions", "input=2x3x9x11 filter=3x4 padding=1x2:0 dilation=1x2 multiplier=2 labels=int32 bias=yes input_labels.strides=1,-2,20"},
 
     {"direct", "last_3x3", "input=3x24x13x10 filter=3x3 padding=1 layout=last dtype=bfloat16 bias=yes"},
     {"direct", "last_7x7", "input=2x70x18x14 filter=7x7 padding=3 layout=last dtype=float16 bias=yes"},
@@ -70,6 +67,10 @@ constexpr auto cases = std::to_array<Case>({
     {"direct", "transposed", "input=2x4x7x9 filter=4x4 stride=2 padding=1 transposed=yes layout=last bias=yes residual=yes"},
     {"direct", "sliced", "input=2x4x9x12 filter=3x3 padding=1 input.strides=2000,300,-24,1 input.alignment=4 weight.strides=1,0,-4,15 output.strides=900,1,96,8 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"direct", "zero_strides", "input=4x3x10x16 filter=2x2 input.strides=0,16,0,1", true},
+    {"direct", "regions_last", "input=2x24x13x10 filter=3x3 padding=1 layout=last labels=int32 dtype=bfloat16 bias=yes"},
+    {"direct", "regions_first", "input=2x2x37x40 filter=5x5 padding=2 labels=int32 dtype=float16"},
+    {"direct", "regions_in_bytes", "input=2x2x20x24 filter=4x3 padding=5x1 dilation=2x1 multiplier=2 labels=uint8 residual=yes activation=relu"},
+    {"direct", "regions_large", "input=2x2x22x35 filter=19x17 padding=9x8 labels=uint8 output_labels.strides=1,2,44 dtype=float64"},
 
     {"streaming", "aligned_rows", "input=3x2x264 filter=4 padding=3:0 dtype=bfloat16 bias=yes"},
     {"streaming", "rows_of_odd_length", "input=3x3x296 filter=4 padding=3 dtype=bfloat16"},
@@ -133,6 +134,7 @@ constexpr auto backward_cases = std::to_array<Case>({
     {"direct", "joint_stride_beyond_filter", "input=2x2x21x24 filter=1x2 stride=2x4 bias=yes"},
     {"direct", "joint_signal", "input=2x8x75 filter=7 padding=6:0 layout=last dtype=float16 bias=yes"},
     {"direct", "much_padding", "input=2x2x9x12 filter=3x3 padding=2 bias=yes"},
+    {"direct", "regions", "input=2x2x9x12 filter=3x3 padding=1 labels=int32 bias=yes"},
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
 });
 // clang-format on
@@ -141,8 +143,6 @@ using Parameters = std::tuple<Executor, Case, const char*>;
 
 class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
 
-// The schedule that would be chosen meets every kind of data. A few others, drawn from all that the planner lists,
-// meet exact data, so that tilings which win only on larger problems are covered too.
 TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
   Depthwise problem = depthwise::in_pass(parse_depthwise(row.line),
@@ -150,25 +150,9 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   if (problem.pass == Pass::grad_input && row.strides_overlap)
     problem.input = View::dense(problem.input.dtype, problem.input.sizes);
 
-  const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
-  const Offer offer = offers_for(problem, &gpu, {.algorithm = row.algorithm}, SIZE_MAX).front();
-  ASSERT_EQ(offer.algorithm, row.algorithm);
-  const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
-  ASSERT_NE(schedules, nullptr) << std::get<Refusal>(offer.verdict).message;
-
   const auto is_joint = [](const Launch& launch) { return launch.kernel.entry == "direct_backward"; };
-  EXPECT_EQ(std::ranges::any_of(schedules->front().launches, is_joint),
+  EXPECT_EQ(std::ranges::any_of(check_schedules(problem, row.algorithm, executor).launches, is_joint),
             std::string_view(row.name).starts_with("joint"));
-
-  const Precision precision =
-      std::ranges::find(algorithms_for(problem), offer.algorithm, &Algorithm<Depthwise>::name)->attributes.precision;
-  for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
-    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor, precision));
-  }
-  std::vector<Schedule> others;
-  std::mt19937 random(hash_of(problem) + GTEST_FLAG_GET(random_seed));
-  std::sample(schedules->begin() + 1, schedules->end(), std::back_inserter(others), 3, random);
-  for (const Schedule& schedule : others) EXPECT_TRUE(matches_reference(problem, schedule, Data::integers, executor));
 }
 
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {

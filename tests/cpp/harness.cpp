@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 #include <random>
+#include <ranges>
 #include <vector>
 
 #include "core/float16.h"
@@ -68,6 +69,12 @@ class Tensor {
   std::int64_t end_ = 0;
 };
 
+double rounded(DType dtype, double value) {
+  double storage = 0;
+  write_element(dtype, &storage, 0, value);
+  return read_element(dtype, &storage, 0);
+}
+
 std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
   for (View* view : {&problem.input, &problem.weight, &problem.output})
     *view = View::dense(DType::float64, view->sizes);
@@ -75,18 +82,51 @@ std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
   if (problem.residual) problem.residual = problem.output;
   Operands operands{};
   for (std::size_t slot = 0; slot < values.size(); ++slot) operands[slot] = values[slot].data();
+  std::vector<std::vector<std::int32_t>> labels;
+  for (std::size_t slot = depthwise::input_labels_slot; slot < values.size(); ++slot) {
+    operands[slot] = labels.emplace_back(values[slot].begin(), values[slot].end()).data();
+  }
+  if (auto& regions = problem.regions) regions = {View::dense(DType::int32, regions->input.sizes), View::dense(DType::int32, regions->output.sizes)};
   Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
   return values;
 }
 
 // The sums of the magnitudes of each result's terms.
 std::vector<Values> magnitudes_of(Depthwise problem, std::vector<Values> values) {
-  for (Values& operand : values) {
+  for (Values& operand : values | std::views::take(depthwise::input_labels_slot)) {
     for (double& value : operand) value = std::abs(value);
   }
   const Epilogue& given = problem.epilogue;
   problem.epilogue = {.alpha = std::abs(given.alpha), .beta = std::abs(given.beta), .gamma = std::abs(given.gamma)};
   return reference(problem, std::move(values));
+}
+
+// For the operators whose operands all have one type.
+std::vector<Values> plain_reference(Problem problem, std::vector<Values> values) {
+  if (auto* pad = std::get_if<Pad>(&problem)) pad->value = rounded(pad->input.dtype, pad->value);
+  Operands operands{};
+  for (std::size_t slot = 0; const Operand& role : operands_in(problem)) {
+    if (role.view != &absent_view()) const_cast<View&>(*role.view) = View::dense(DType::float64, role.view->sizes);
+    operands[slot] = values[slot].data();
+    ++slot;
+  }
+  Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
+  return values;
+}
+
+std::vector<Values> plain_magnitudes(const Problem& problem, std::vector<Values> values) {
+  for (Values& operand : values) {
+    for (double& value : operand) value = std::abs(value);
+  }
+  const auto* correlation = std::get_if<Correlation>(&problem);
+  if (correlation != nullptr && correlation->comparison.measure == Measure::difference) {
+    for (double& value : values[1]) value = -value;  // so that no difference is small, and all have one sign
+  }
+  values = plain_reference(problem, std::move(values));
+  for (Values& operand : values) {
+    for (double& value : operand) value = std::abs(value);
+  }
+  return values;
 }
 
 std::size_t slot_of_taps(const Depthwise& problem) {
@@ -152,12 +192,6 @@ void run_on_gpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
   for (std::size_t slot = 0; slot < tensors.size(); ++slot) memories[slot].download(tensors[slot].bytes.data());
 }
 
-double rounded(DType dtype, double value) {
-  double storage = 0;
-  write_element(dtype, &storage, 0, value);
-  return read_element(dtype, &storage, 0);
-}
-
 // Rounding is monotonic, so a sum within `slack` of the true one rounds to a value between these two.
 bool is_acceptable(DType dtype, double got, double want, double slack) {
   if (!std::isfinite(want)) return got == want || (std::isnan(got) && std::isnan(want));
@@ -177,10 +211,10 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   const std::size_t count = element_count(view.sizes);
   Values values(count);
   for (double& value : values) {
-    value = data == Data::random ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
+    value = data == Data::random && is_floating(view.dtype) ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
     value = rounded(view.dtype, value);
   }
-  if (data == Data::non_finite && activation && count > 0) {
+  if (data == Data::non_finite && activation && count > 0 && is_floating(view.dtype)) {
     constexpr double infinity = std::numeric_limits<double>::infinity();
     values[random() % count] = std::numeric_limits<double>::quiet_NaN();
     values[random() % count] = infinity;
@@ -245,6 +279,22 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
     return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i] + own,
                   .may_be_nan = slot == slot_of_taps(problem) && !may_be_nan.empty() && may_be_nan[i]};
   };
+  return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
+}
+
+::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data, Executor executor, Precision precision) {
+  std::mt19937 random(std::hash<std::string>{}(to_string(problem)));
+  std::vector<Values> given;
+  for (const Operand& role : operands_in(problem)) {
+    Tensor tensor(*role.view);
+    if (!role.written) tensor.write(make_values(*role.view, data, true, random));
+    given.push_back(tensor.read());
+  }
+  const std::vector<Values> wanted = plain_reference(problem, given);
+  const auto* correlation = std::get_if<Correlation>(&problem);
+  const bool exact = !is_floating(operands_in(problem).front().view->dtype) || (data != Data::random && (correlation == nullptr || !correlation->comparison.mean));
+  const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, given);
+  const auto leeway = [&](std::size_t slot, std::size_t i) { return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i]}; };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }
 

@@ -3,8 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 #include <random>
 #include <string>
 #include <vector>
@@ -12,6 +14,8 @@
 #include "chanwise/plan.h"
 #include "emulator/card.h"
 #include "ops/algorithm.h"
+#include "plan/choice.h"
+#include "runtime/cuda/runtime.h"
 
 namespace chanwise::testing {
 
@@ -47,5 +51,30 @@ struct Leeway {
 
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision = Precision::standard);
+
+/// The same for a correlation, padding or sliding windows.
+::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data, Executor executor, Precision precision = Precision::standard);
+
+/// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet exact
+/// data, so that tilings which win only on larger problems are covered too. Returns the best.
+template <class Operator>
+Schedule check_schedules(const Operator& problem, const std::string& algorithm, Executor executor, int others = 3) {
+  const Gpu* gpu = executor == Executor::cpu ? nullptr : executor == Executor::gpu ? &cuda::describe(0) : &h100;
+  const Offer offer = offers_for(problem, gpu, {.algorithm = algorithm}, SIZE_MAX).front();
+  const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+  if (schedules == nullptr) {
+    ADD_FAILURE() << algorithm << " refuses " << to_string(problem);
+    return {};
+  }
+  const Precision precision = algorithm.ends_with("_split") ? Precision::split : Precision::standard;
+  for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
+    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor, precision));
+  }
+  std::vector<Schedule> drawn;
+  std::mt19937 random(std::hash<std::string>{}(to_string(problem)) + GTEST_FLAG_GET(random_seed));
+  std::sample(schedules->begin() + 1, schedules->end(), std::back_inserter(drawn), others, random);
+  for (const Schedule& schedule : drawn) EXPECT_TRUE(matches_reference(problem, schedule, Data::integers, executor));
+  return schedules->front();
+}
 
 }  // namespace chanwise::testing

@@ -31,6 +31,12 @@ TEST(ProblemLine, ParsesBackToItself) {
            "depthwise input=1x2x5 filter=3 mode=convolution dtype=float32",
            "depthwise pass=backward input=2x3x8 filter=3 bias=yes dtype=float32 weight.strides=1,0,3",
            "depthwise input=2x3x8 filter=3 dtype=float32 input.strides=0,-9,1 input.alignment=4",
+           "depthwise pass=backward input=2x3x8x8 filter=3x3 labels=uint8 dtype=float16 layout=last output_labels.strides=0,1,6",
+           "correlation input=2x3x8x9 patch=21 patch_dilation=2 window=1x3 padding=-1 mean=yes dtype=float16 layout=last",
+           "correlation pass=grad_second input=2x3x8x9 stride=2 measure=difference dtype=float32 grad_second.alignment=4",
+           "sliding_window pass=backward input=2x3x8x9 window=3x2 dilation=2 innermost=positions dtype=uint8",
+           "pad input=2x3x8 padding=0x-1:2x3 value=nan dtype=float32 layout=last",
+           "pad pass=backward input=8 padding=3 mode=circular dtype=float64",
        }) {
     EXPECT_EQ(to_string(parse_problem(line)), line);
   }
@@ -47,6 +53,18 @@ TEST(ProblemLine, ErrorsNameTheirCause) {
            std::pair{"depthwise input=1x2x4 filter=3 dtype=half", "float16"},
            std::pair{"depthwise input=1x2x4 filter=3 output.strides=0,0,1", "output"},
            std::pair{"depthwise input=4000000000x4000000000x4 filter=3", "input"},
+           std::pair{"depthwise input=1x2x4x4 filter=3x3 stride=2 labels=int32", "regions need stride 1"},
+           std::pair{"depthwise input=1x2x4x4 filter=3x3 labels=int64", "int32 or uint8"},
+           std::pair{"correlation input=1x2x4x4 patch=0", "patch (0) must be at least 1"},
+           std::pair{"correlation input=1x2x4x4 padding=-2", "spans 1"},
+           std::pair{"correlation input=1x2x4x4 dtype=int8", "floating-point"},
+           std::pair{"sliding_window input=1x2x4x4 window=5", "spans 5"},
+           std::pair{"pad input=4 padding=4 mode=reflect", "at least 5 elements on axis 0"},
+           std::pair{"pad input=4 padding=-1:4 mode=circular", "but it has 3"},
+           std::pair{"pad input=4 padding=-3", "crops more"},
+           std::pair{"pad input=4 padding=1 value=256 dtype=uint8", "value (256)"},
+           std::pair{"pad input=4 padding=1 value=1 mode=replicate", "constant mode"},
+           std::pair{"pad input=4 padding=1 dtype=int8 pass=backward", "gradient"},
        }) {
     const char* text = line;
     EXPECT_THAT([&] { parse_problem(text); }, refuses_with(cause)) << line;

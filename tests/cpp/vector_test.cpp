@@ -67,6 +67,10 @@ constexpr auto lines = std::to_array({
     "input=2x3x99 filter=2 activation=relu derivative=yes",
     "input=2x3x99 filter=2 activation=silu derivative=yes dtype=float64",
     "input=2x19x9x16 filter=3x5 padding=1 stride=2x1 bias=yes layout=last pass=backward",
+    // Regions.
+    "input=2x19x13x17 filter=3x3 padding=1 labels=int32 bias=yes layout=last",
+    "input=5x3x40x50 filter=9x6 padding=4x9:0 dilation=1x2 multiplier=2 labels=uint8 dtype=float16 mode=convolution",
+    "input=1x8x70x80 filter=5x5 labels=int32 dtype=float64 residual=yes activation=relu input_labels.strides=0,-1,70",
     // Views.
     "input=2x3x5x7 filter=3x3 padding=1 input.strides=700,200,30,2 weight.strides=40,1,-7,2 output.strides=1,-2,6,40 bias=yes bias.strides=3 input.alignment=4",
     "input=2x17x6x20 filter=3x3 padding=1 layout=last input.strides=5000,1,-800,-35 input.alignment=4 output.alignment=4",

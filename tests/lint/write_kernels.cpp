@@ -31,6 +31,11 @@ constexpr std::array problems{
     "causal input=2x64x999 filter=4 final_states=yes layout=last",
     "causal input=1x64x999 filter=4 activation=silu sequences=3 dtype=float16 layout=last pass=backward",
     "causal_update input=8x64x1 filter=4 slots=4 cache_seqlens=yes rows=16 dtype=bfloat16",
+    "depthwise input=8x32x28x28 filter=5x5 padding=2 labels=uint8",
+    "correlation input=4x64x48x64 patch=21 patch_dilation=2 dtype=float16",
+    "correlation input=4x60x48x64 patch=5 window=3 dtype=bfloat16 layout=last pass=backward",
+    "sliding_window input=8x32x28x28 window=3 dtype=float16",
+    "pad input=8x32x28x28 padding=0x0x1x1 mode=reflect pass=backward",
 };
 
 /// The translation units that the problems lead to, by the file that they include.

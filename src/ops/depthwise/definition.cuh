@@ -36,6 +36,12 @@ __device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& i
   return input < static_cast<Index>(axis.input);
 }
 
+/// Stands in for the Regions of a problem that has none.
+struct Everywhere {
+  template <class Index>
+  __device__ bool operator()(const Position<Index>& /*source*/, const Position<Index>& /*at*/) const { return true; }
+};
+
 /// Up to `Count` neighbouring taps of a filter row, and the input columns that they meet for one output. Those are the
 /// same in every row, so they are found once, and a row's loads are in flight together.
 template <int Count, class Index>
@@ -44,9 +50,8 @@ class Columns {
   __device__ Columns(const Geometry& geometry, Index output, Index first_tap) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      Index input = 0;
-      met_[i] = first_tap + i < geometry.axes[2].taps && meets(geometry.axes[2], output, first_tap + i, input);
-      input_[i] = input * geometry.input.spatial[2];
+      met_[i] = first_tap + i < geometry.axes[2].taps && meets(geometry.axes[2], output, first_tap + i, columns_[i]);
+      input_[i] = columns_[i] * geometry.input.spatial[2];
       any_ = any_ || met_[i];
     }
   }
@@ -54,23 +59,25 @@ class Columns {
   [[nodiscard]] __device__ bool any() const { return any_; }
 
   /// `row` is the input's first column, and `taps` the first of these taps.
-  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride) const {
+  template <class Counts>
+  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride, const Counts& counts) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (met_[i]) sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
+      if (met_[i] && counts(columns_[i])) sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
     }
   }
 
  private:
+  Index columns_[Count] = {};
   i64 input_[Count];
   bool met_[Count];
   bool any_ = false;
 };
 
 /// The output at `at`, without bias. A larger `Batch` of columns is faster, but takes more registers.
-template <class Index, int Batch = 1>
+template <class Index, int Batch = 1, class Mask = Everywhere>
 __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, const Element* weight,
-                                const Position<Index>& at) {
+                                const Position<Index>& at, const Mask& mask = {}) {
   const Axis* axes = geometry.axes;
   const auto summands = static_cast<Index>(geometry.summands);
   Position<Index> tap{};
@@ -91,7 +98,8 @@ __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, 
         for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
           if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
           columns.add_to(sum, input + offset_of(geometry.input, source),
-                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2]);
+                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2], [&](Index column) {
+ return mask(Position<Index>{at.image, 0, {source.spatial[0], source.spatial[1], column}}, at); });
         }
       }
     }
@@ -100,25 +108,18 @@ __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, 
 }
 
 /// What the output at `at` adds to the gradient of `tap`. The channel of `at` is the filter.
-template <class Index>
+template <class Index, class Mask>
 __device__ inline Sum tap_gradient_at(const Geometry& geometry, const Element* input, const Element* gradient,
-                                      const Index (&tap)[3], Position<Index> at) {
+                                      const Index (&tap)[3], Position<Index> at, const Mask& mask) {
   Position<Index> source{.image = at.image, .channel = at.channel / static_cast<Index>(geometry.multiplier)};
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {
     if (!meets(geometry.axes[axis], at.spatial[axis], tap[axis], source.spatial[axis])) return 0;
   }
+  if (!mask(source, at)) return 0;
   at.channel /= static_cast<Index>(geometry.summands);
   return widen(load_global(input + offset_of(geometry.input, source))) *
          widen(load_global(gradient + offset_of(geometry.output, at)));
-}
-
-/// Divides `number` in place and returns the remainder.
-template <class Index>
-__device__ inline Index take_from(Index& number, i64 divisor) {
-  const Index remainder = number % static_cast<Index>(divisor);
-  number /= static_cast<Index>(divisor);
-  return remainder;
 }
 
 }  // namespace chanwise::depthwise

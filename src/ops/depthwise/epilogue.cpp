@@ -11,8 +11,7 @@ bool is_fused(const Depthwise& problem) {
 }
 
 void add_epilogue(const Depthwise& problem, Launch& launch) {
-  std::vector<Constant>& constants = launch.kernel.constants;
-  constants.insert(constants.end(), {{"FUSED", is_fused(problem)},
+  launch.kernel.add({{"FUSED", is_fused(problem)},
                                      {"ACTIVATION", static_cast<int>(problem.epilogue.activation)},
                                      {"DERIVATIVE", problem.epilogue.derivative},
                                      {"FULL_BIAS", has_full_bias(problem)},

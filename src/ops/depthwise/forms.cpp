@@ -115,6 +115,7 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
 Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
   if (problem.pass == Pass::backward) return plan_backward(plan, forms, problem, request);
   if (is_fused(problem) && !forms.epilogue) return Refusal{Reason::form, "has no fused epilogue"};
+  if (problem.regions && !forms.regions) return Refusal{Reason::form, "takes no regions"};
   if (problem.transposed) {
     if (problem.input.sizes[1] != problem.output.sizes[1] && !forms.transposed_multiplier) {
       return Refusal{Reason::multiplier, "needs multiplier 1 when transposed"};

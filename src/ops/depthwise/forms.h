@@ -17,9 +17,10 @@ struct Forms {
   bool transposed_multiplier = false;
   /// Some of `Pass::backward`, with zero padding and not transposed. What the planner refuses runs as two passes.
   bool backward = false;
+  bool regions = false;
 };
 
-inline constexpr Forms all_forms{.epilogue = true, .padding_modes = true, .transposed_multiplier = true};
+inline constexpr Forms all_forms{.epilogue = true, .padding_modes = true, .transposed_multiplier = true, .regions = true};
 
 using Planner = Verdict (*)(const Depthwise&, const Request&);
 

@@ -69,6 +69,7 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
                 .parameters = bytes_of(p),
                 .pointers = pointers};
   add_epilogue(problem, launch);
+  add_regions(problem, launch);
   const i64 taps = geometry.summands * depth.taps * height.taps * width.taps * (folds ? 2 : 1);
   return {.launches = {launch},
           .estimate_us =
@@ -100,6 +101,7 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                     .estimate_us = issue_us(gradient_instructions * static_cast<double>(results) *
                                                 static_cast<double>(positions + general_threads),
                                             gpu)};
+  add_regions(problem, schedule.launches.front());
   add_up_parts(sums, dtype, schedule);
   return schedule;
 }

@@ -2,7 +2,9 @@
 // Tiles:  thread = one output.
 // Limits: none. FOLDS is set in the input gradient of a padding mode.
 #include "ops/depthwise/epilogue.cuh"
-#include "ops/depthwise/general.cuh"
+#include "device/index.cuh"
+#include "ops/depthwise/general_parameters.h"
+#include "ops/depthwise/regions.cuh"
 
 namespace chanwise::depthwise {
 
@@ -25,47 +27,16 @@ __device__ inline void place(const GeneralFilter& p, Index position, Position<In
   }
 }
 
-// The places on one padded axis that hold the same input: the input itself, then those before and after the image.
-class Copies {
- public:
-  __device__ Copies(const GeneralFilter& p, int axis, Index input) : input_(input) {
-    const auto last = static_cast<Index>(p.geometry.axes[axis].output - 1);
-    const auto before = static_cast<Index>(p.before[axis]);
-    const auto after = static_cast<Index>(p.after[axis]);
-    if (p.folded == Outside::replicate) {
-      first_before_ = -before;
-      first_after_ = last + 1;
-      before_ = input == 0 ? before : 0;
-      after_ = input == last ? after : 0;
-    } else {
-      const bool reflect = p.folded == Outside::reflect;
-      first_before_ = reflect ? -input : input - last - 1;
-      first_after_ = reflect ? 2 * last - input : input + last + 1;
-      before_ = first_before_ < 0 && first_before_ >= -before ? 1 : 0;
-      after_ = first_after_ > last && first_after_ <= last + after ? 1 : 0;
-    }
-  }
-
-  [[nodiscard]] __device__ Index count() const { return 1 + before_ + after_; }
-  __device__ Index operator[](Index copy) const {
-    if (copy == 0) return input_;
-    return copy <= before_ ? first_before_ + copy - 1 : first_after_ + copy - 1 - before_;
-  }
-
- private:
-  Index input_;
-  Index first_before_;
-  Index first_after_;
-  Index before_;
-  Index after_;
-};
-
 // An input's gradient under a padding mode is the sum of those of its copies.
 __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, const Element* weight,
                               const Position<Index>& at) {
-  const Copies depths(p, 0, at.spatial[0]);
-  const Copies rows(p, 1, at.spatial[1]);
-  const Copies columns(p, 2, at.spatial[2]);
+  const auto copies_on = [&](int axis) {
+    const auto size = static_cast<Index>(p.geometry.axes[axis].output);
+    return Copies<Index>(p.folded, at.spatial[axis], size, -static_cast<Index>(p.before[axis]), size + static_cast<Index>(p.after[axis]));
+  };
+  const auto depths = copies_on(0);
+  const auto rows = copies_on(1);
+  const auto columns = copies_on(2);
   Sum sum = 0;
   for (Index depth = 0; depth < depths.count(); ++depth) {
     for (Index row = 0; row < rows.count(); ++row) {
@@ -80,7 +51,7 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
 
 extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
                                           const Element* weight, Element* output, const Element* bias,
-                                          const Element* residual) {
+                                          const Element* residual, const Label* input_labels, const Label* output_labels) {
   const Geometry& geometry = p.geometry;
   const i64 threads = i64{block_count()} * general_threads;
   for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
@@ -90,7 +61,7 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
     place(p, take_from(index, p.positions), at);
     if (!p.channels_last) at.channel = take_from(index, p.output_channels);
     at.image = index;
-    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at<Index, column_batch>(geometry, input, weight, at);
+    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at<Index, column_batch>(geometry, input, weight, at, Regions{geometry, input_labels, output_labels});
     store_global(output + offset_of(geometry.output, at),
                  narrow<Element>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, at)));
   }

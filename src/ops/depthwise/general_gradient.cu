@@ -1,7 +1,9 @@
 // The weight gradient from the definition, for any valid problem.
 // Tiles:  block = one part of the sum of one tap or bias.
 // Limits: none.
-#include "ops/depthwise/general.cuh"
+#include "device/index.cuh"
+#include "ops/depthwise/general_parameters.h"
+#include "ops/depthwise/regions.cuh"
 #include "ops/depthwise/partial_sums.cuh"
 
 namespace chanwise::depthwise {
@@ -25,7 +27,7 @@ __device__ inline Sum block_sum(Sum value) {
 
 extern "C" __global__ void general_weight_gradient(const __grid_constant__ GeneralGradient p, const Element* input,
                                                    const Element* gradient, Element* weight, Element* bias,
-                                                   Sum* partial) {
+                                                   Sum* partial, const Label* input_labels, const Label* output_labels) {
   const PartialSums& sums = p.sums;
   const Geometry& geometry = sums.geometry;
   for (i64 job = block_index(); job < sums.parts * sums.filters * sums.results; job += block_count()) {
@@ -45,7 +47,7 @@ extern "C" __global__ void general_weight_gradient(const __grid_constant__ Gener
       for (int term = 0; term < run && next < p.positions; ++term, next += step) {
         Position<Index> at{.image = static_cast<Index>(next), .channel = filter};
         take_spatial(geometry, at.image, at);
-        sum += term_at(sums, input, gradient, result, tap, at);
+        sum += term_at(sums, input, gradient, result, tap, at, Regions{geometry, input_labels, output_labels});
       }
       total += sum;
     }

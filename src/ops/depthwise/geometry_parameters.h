@@ -27,6 +27,8 @@ struct Geometry {
   i64 bias_stride = 0;  // of a bias per channel
   Strides full_bias;    // of one that has the output's shape
   Strides residual;
+  Strides input_labels;
+  Strides output_labels;
   Scales scales;
 };
 

@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::array<std::string_view, 4> pass_names{"forward", "grad_input", "grad_weight", "backward"};
 constexpr std::array<std::string_view, 2> mode_names{"correlation", "convolution"};
-constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
 
 enum class Bias : std::uint8_t { none, per_channel, full };
 constexpr std::array<std::string_view, 3> bias_names{"no", "yes", "full"};
@@ -21,34 +20,8 @@ using Scale = std::pair<std::string_view, double Epilogue::*>;
 constexpr std::array scales{Scale{"alpha", &Epilogue::alpha}, Scale{"beta", &Epilogue::beta},
                             Scale{"gamma", &Epilogue::gamma}};
 
-// One item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
-std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
-  const bool equal = std::ranges::count(items, items[0]) == std::ssize(items);
-  if (equal && items[0] == usual) return "";
-  std::string word = " " + std::string(key) + "=" + items[0];
-  for (std::size_t axis = 1; axis < items.size() && !equal; ++axis) word += "x" + items[axis];
-  return word;
-}
-
-std::string window_words(const Window& window) {
-  std::vector<std::string> strides;
-  std::vector<std::string> dilations;
-  std::vector<std::string> pads;
-  for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
-    strides.push_back(std::to_string(window.stride[axis]));
-    dilations.push_back(std::to_string(window.dilation[axis]));
-    const std::int64_t before = window.pad_before[axis];
-    const std::int64_t after = window.pad_after[axis];
-    pads.push_back(before == after ? std::to_string(before) : join({before, after}, ':'));
-  }
-  return per_axis_word("stride", strides, "1") + per_axis_word("dilation", dilations, "1") +
-         per_axis_word("padding", pads, "0");
-}
-
 std::string transposed_words(const Depthwise& problem) {
-  std::vector<std::string> extras;
-  for (const std::int64_t extra : depthwise::output_padding_of(problem)) extras.push_back(std::to_string(extra));
-  return " transposed=yes" + per_axis_word("output_padding", extras, "0");
+  return " transposed=yes" + per_axis_word("output_padding", depthwise::output_padding_of(problem), "0");
 }
 
 std::string epilogue_words(const Depthwise& problem) {
@@ -66,27 +39,10 @@ std::string epilogue_words(const Depthwise& problem) {
   return words;
 }
 
-Window take_window(Line& line, const Dims& input, const Dims& weight, bool transposed) {
-  Window window;
-  if (const auto word = line.take("stride")) window.stride = word->integers();
-  if (const auto word = line.take("dilation")) window.dilation = word->integers();
-  if (const auto word = line.take("padding"); word && word->value != "valid") {
-    if (word->value == "same" && transposed) word->fail("a transposed convolution needs its padding in numbers");
-    if (word->value == "same") return with_same_padding(input, weight, window);
-    for (const std::string_view item : split(word->value, 'x')) {
-      const Dims ends = word->integers(item, ':');
-      if (ends.size() > 2) word->fail("expected before:after on each axis");
-      window.pad_before.push_back(ends[0]);
-      window.pad_after.push_back(ends[ends.size() - 1]);
-    }
-  }
-  return window;
-}
-
-template <class Enum>
-Enum take_choice(Line& line, std::string_view key, Names names, Enum usual) {
-  const auto word = line.take(key);
-  return word ? word->one_of<Enum>(names) : usual;
+Window take_padded_window(Line& line, const Dims& input, const Dims& weight, bool transposed) {
+  if (!line.take_if("padding", "same")) return take_window(line);
+  if (transposed) Word{"padding", "same"}.fail("a transposed convolution needs its padding in numbers");
+  return with_same_padding(input, weight, take_window(line));
 }
 
 Dims take_output_sizes(Line& line, const Dims& input, const Dims& weight, const Window& window, bool transposed) {
@@ -97,8 +53,8 @@ Dims take_output_sizes(Line& line, const Dims& input, const Dims& weight, const 
 }
 
 Epilogue take_epilogue(Line& line) {
-  Epilogue epilogue{.activation = take_choice(line, "activation", activation_names, Activation::identity),
-                    .derivative = take_choice(line, "derivative", flag_names, false)};
+  Epilogue epilogue{.activation = line.take_choice("activation", activation_names, Activation::identity),
+                    .derivative = line.take_flag("derivative")};
   for (const auto& [key, scale] : scales) {
     if (const auto word = line.take(key)) epilogue.*scale = word->real();
   }
@@ -110,10 +66,7 @@ Epilogue take_epilogue(Line& line) {
 std::string line_of(const Depthwise& problem) {
   const DType dtype = problem.input.dtype;
   const Dims& input = problem.input.sizes;
-  const auto is_dense = [&](Layout layout) {
-    return problem.input.strides == View::dense(dtype, input, layout).strides;
-  };
-  const bool last = is_dense(Layout::channels_last) && !is_dense(Layout::channels_first);
+  const Layout layout = layout_of(problem.input);
   const std::int64_t multiplier = input[1] == 0 ? 1 : problem.weight.sizes[0] / input[1];
 
   std::string line = "depthwise";
@@ -128,13 +81,12 @@ std::string line_of(const Depthwise& problem) {
   if (multiplier != 1) line += " multiplier=" + std::to_string(multiplier);
   if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, mode_names);
   line += epilogue_words(problem);
-  line += " dtype=" + name_of(dtype, dtype_names);
-  if (last) line += " layout=last";
-  std::vector<Operand> operands = operands_of(problem);
-  if (problem.pass == Pass::backward) operands.resize(depthwise::input_gradient_slot);  // the rest repeat two views
-  for (const Operand& operand : operands) {
-    const Layout layout = last && operand.view != &problem.weight ? Layout::channels_last : Layout::channels_first;
-    line += view_words(operand.name, *operand.view, View::dense(dtype, operand.view->sizes, layout));
+  if (problem.regions) line += " labels=" + name_of(problem.regions->input.dtype, dtype_names);
+  line += type_words(dtype, layout);
+  for (const Operand& operand : operands_of(problem)) {
+    if (problem.pass == Pass::backward && operand.written && operand.name != "bias") continue;  // it repeats a view
+    const Layout own = operand.view->sizes.size() == input.size() && operand.view != &problem.weight ? layout : Layout::channels_first;
+    line += view_words(operand.name, *operand.view, View::dense(operand.view->dtype, operand.view->sizes, own));
   }
   return line;
 }
@@ -142,7 +94,7 @@ std::string line_of(const Depthwise& problem) {
 Depthwise depthwise::parse(Line& line) {
   line.expect_keys(
       "input filter pass stride dilation padding padding_mode multiplier mode transposed output_padding bias residual "
-      "activation derivative alpha beta gamma dtype layout");
+      "activation derivative alpha beta gamma labels dtype layout");
   const Word sizes = line.take_required("input");
   const Dims input = sizes.integers();
   if (input.size() < 3) sizes.fail("expected batch x channels x one to three spatial sizes");
@@ -153,25 +105,30 @@ Depthwise depthwise::parse(Line& line) {
   if (filter.integers().size() + 2 != input.size()) filter.fail("needs one size for each spatial axis of the input");
   for (const std::int64_t taps : filter.integers()) weight.push_back(taps);
 
-  const DType dtype = take_choice(line, "dtype", dtype_names, DType::float32);
-  const Layout layout = take_choice(line, "layout", layout_names, Layout::channels_first);
-  const bool transposed = take_choice(line, "transposed", flag_names, false);
-  const Window window = take_window(line, input, weight, transposed);
+  const DType dtype = line.take_dtype();
+  const Layout layout = line.take_layout();
+  const bool transposed = line.take_flag("transposed");
+  const Window window = take_padded_window(line, input, weight, transposed);
   const Dims output = take_output_sizes(line, input, weight, window, transposed);
-  Depthwise problem{.pass = take_choice(line, "pass", pass_names, Pass::forward),
+  Depthwise problem{.pass = line.take_choice("pass", pass_names, Pass::forward),
                     .input = line.take_view("input", View::dense(dtype, input, layout)),
                     .weight = line.take_view("weight", View::dense(dtype, weight)),
                     .output = line.take_view("output", View::dense(dtype, output, layout)),
                     .window = expanded(window, input.size() - 2),
-                    .mode = take_choice(line, "mode", mode_names, Mode::correlation),
-                    .padding_mode = take_choice(line, "padding_mode", padding_mode_names, PaddingMode::zeros),
+                    .mode = line.take_choice("mode", mode_names, Mode::correlation),
+                    .padding_mode = line.take_choice("padding_mode", padding_mode_names, PaddingMode::zeros),
                     .transposed = transposed,
                     .epilogue = take_epilogue(line)};
-  if (const Bias bias = take_choice(line, "bias", bias_names, Bias::none); bias != Bias::none) {
+  if (const Bias bias = line.take_choice("bias", bias_names, Bias::none); bias != Bias::none) {
     problem.bias = line.take_view("bias", View::dense(dtype, bias == Bias::full ? output : Dims{weight[0]}, layout));
   }
-  if (take_choice(line, "residual", flag_names, false)) {
+  if (line.take_flag("residual")) {
     problem.residual = line.take_view("residual", View::dense(dtype, output, layout));
+  }
+  if (const auto word = line.take("labels")) {
+    const auto labels = word->one_of<DType>(dtype_names);
+    problem.regions = {.input = line.take_view("input_labels", View::dense(labels, label_sizes(input))),
+                       .output = line.take_view("output_labels", View::dense(labels, label_sizes(output)))};
   }
   return problem;
 }

@@ -22,10 +22,10 @@ __device__ inline void tap_of(const Geometry& geometry, Index result, Index (&ta
 }
 
 /// What the output at `at` adds to a result, which is `tap` or the bias.
-template <class Index>
+template <class Index, class Mask = Everywhere>
 __device__ inline Sum term_at(const PartialSums& sums, const Element* input, const Element* gradient, Index result,
-                              const Index (&tap)[3], const Position<Index>& at) {
-  if (result < sums.taps) return tap_gradient_at(sums.geometry, input, gradient, tap, at);
+                              const Index (&tap)[3], const Position<Index>& at, const Mask& mask = {}) {
+  if (result < sums.taps) return tap_gradient_at(sums.geometry, input, gradient, tap, at, mask);
   return widen(load_global(gradient + offset_of(sums.geometry.output, at)));
 }
 

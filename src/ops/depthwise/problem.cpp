@@ -27,14 +27,17 @@ std::size_t spatial_rank(const Dims& input, const Dims& weight) {
 }
 
 depthwise::Strides strides_of(const View& view, std::size_t channel_axis) {
-  const auto stride = [&](std::size_t axis) { return view.sizes[axis] > 1 ? view.strides[axis] : 0; };
+  const auto stride = [&](std::size_t axis) { return step_of(view, axis); };
   depthwise::Strides strides;
-  if (element_count(view.sizes) == 0) return strides;
   strides.image = channel_axis == 1 ? stride(0) : 0;
   strides.channel = stride(channel_axis);
   for (std::size_t axis = 2; axis < view.sizes.size(); ++axis)
     strides.spatial[axis + 3 - view.sizes.size()] = stride(axis);
   return strides;
+}
+
+depthwise::Strides label_strides(const View& view) {
+  return {.image = step_of(view, 0), .spatial = {0, step_of(view, 1), step_of(view, 2)}};
 }
 
 void mirror_filter(depthwise::Geometry& geometry) {
@@ -79,15 +82,7 @@ void validate_padding_mode(const Depthwise& problem) {
   if (problem.transposed) throw InvalidArgument("a transposed convolution takes only padding_mode zeros");
   const Window window = expanded(problem.window, problem.input.sizes.size() - 2);
   for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
-    const std::int64_t size = problem.input.sizes[axis + 2];
-    const std::int64_t pad = std::max(window.pad_before[axis], window.pad_after[axis]);
-    const std::int64_t needed = mode == PaddingMode::reflect ? pad + 1 : mode == PaddingMode::circular ? pad : 1;
-    if (size < needed) {
-      throw InvalidArgument("padding_mode " + name_of(mode, padding_mode_names) + " with padding " +
-                            std::to_string(pad) + " needs an input of at least " + std::to_string(needed) +
-                            " elements on spatial axis " + std::to_string(axis) + ", but it has " +
-                            std::to_string(size));
-    }
+    check_padding(mode, std::max(window.pad_before[axis], window.pad_after[axis]), problem.input.sizes[axis + 2], "spatial axis " + std::to_string(axis));
   }
 }
 
@@ -112,6 +107,21 @@ void validate_epilogue(const Depthwise& problem) {
     throw InvalidArgument("residual (" + join(problem.residual->sizes) + ") must have the output's shape, " +
                           join(output));
   }
+}
+
+void validate_regions(const Depthwise& problem, const std::vector<Operand>& operands) {
+  using namespace depthwise;
+  if (problem.input.sizes.size() != 4) throw InvalidArgument("regions need two spatial axes");
+  if (expanded(problem.window, 2).stride != Dims{1, 1}) throw InvalidArgument("regions need stride 1");
+  if (problem.transposed || problem.padding_mode != PaddingMode::zeros) {
+    throw InvalidArgument("regions need padding_mode zeros, and a convolution that is not transposed");
+  }
+  const DType dtype = problem.regions->input.dtype;
+  if (dtype != DType::int32 && dtype != DType::uint8) {
+    throw InvalidArgument("input_labels has dtype " + name_of(dtype, dtype_names) + ", but must have int32 or uint8");
+  }
+  expect(operands[input_labels_slot], dtype, label_sizes(problem.input.sizes));
+  expect(operands[output_labels_slot], dtype, label_sizes(problem.output.sizes));
 }
 
 }  // namespace
@@ -178,17 +188,26 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
     add(depthwise::input_gradient_slot, "the input's gradient", problem.input, true);
     add(depthwise::weight_gradient_slot, "the weight's gradient", problem.weight, true);
   }
+  if (problem.regions) {
+    add(depthwise::input_labels_slot, "input_labels", problem.regions->input, false);
+    add(depthwise::output_labels_slot, "output_labels", problem.regions->output, false);
+  }
   return operands;
 }
 
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
-  if (problem.input.dtype == DType::int32) throw InvalidArgument("input must have a floating-point dtype");
+  if (!is_floating(problem.input.dtype)) throw InvalidArgument("input must have a floating-point dtype");
   validate_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);
-  for (const Operand& operand : operands_of(problem)) {
+  std::vector<Operand> operands = operands_of(problem);
+  if (problem.regions) {
+    validate_regions(problem, operands);
+    operands.resize(depthwise::input_labels_slot);
+  }
+  for (const Operand& operand : operands) {
     if (operand.view == &absent_view()) continue;
     if (operand.view->dtype != problem.input.dtype) {
       throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(operand.view->dtype, dtype_names) +
@@ -278,6 +297,10 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
     geometry.bias_stride = problem.bias->strides[0];
   }
   if (problem.residual) geometry.residual = strides_of(*problem.residual, 1);
+  if (problem.regions) {
+    geometry.input_labels = label_strides(problem.regions->input);
+    geometry.output_labels = label_strides(problem.regions->output);
+  }
   const std::size_t rank = input.size() - 2;
   const Window window = expanded(problem.window, rank);
   for (std::size_t axis = 0; axis < rank; ++axis) {
@@ -291,8 +314,8 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
   return geometry;
 }
 
-std::array<depthwise::Strides*, 5> depthwise::all_strides(Geometry& geometry) {
-  return {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual};
+std::array<depthwise::Strides*, 7> depthwise::all_strides(Geometry& geometry) {
+  return {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual, &geometry.input_labels, &geometry.output_labels};
 }
 
 void depthwise::swap_rows_and_columns(Geometry& geometry) {
@@ -308,6 +331,7 @@ depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
   geometry.channels = problem.output.sizes[1];
   std::swap(geometry.multiplier, geometry.summands);
   std::swap(geometry.input, geometry.output);
+  std::swap(geometry.input_labels, geometry.output_labels);
   for (Axis& axis : geometry.axes) {
     std::swap(axis.input, axis.output);
     std::swap(axis.stride, axis.spread);
@@ -315,6 +339,20 @@ depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
     axis.outside = Outside::zeros;  // the padding's share is for `schedule_border` to add
   }
   return {geometry, {output_slot, weight_slot, input_slot, bias_slot}};
+}
+
+Dims depthwise::label_sizes(const Dims& image) {
+  Dims sizes{image[0]};
+  for (const std::int64_t size : std::span(image).subspan(2)) sizes.push_back(size);
+  return sizes;
+}
+
+void depthwise::add_regions(const Depthwise& problem, Launch& launch) {
+  launch.kernel.add({{"MASKED", problem.regions.has_value()}, {"Label", problem.regions ? problem.regions->input.dtype : DType::int32}});
+  if (problem.pass == Pass::backward) return;
+  const bool swapped = problem.pass == Pass::grad_input;
+  launch.pointers.push_back(swapped ? output_labels_slot : input_labels_slot);
+  launch.pointers.push_back(swapped ? input_labels_slot : output_labels_slot);
 }
 
 }  // namespace chanwise

@@ -32,6 +32,8 @@ inline constexpr Slot bias_slot = 3;
 inline constexpr Slot residual_slot = 4;
 inline constexpr Slot input_gradient_slot = 5;
 inline constexpr Slot weight_gradient_slot = 6;
+inline constexpr Slot input_labels_slot = 7;
+inline constexpr Slot output_labels_slot = 8;
 
 Depthwise parse(Line& line);
 
@@ -49,7 +51,7 @@ Depthwise adjoint_of(const Depthwise& transposed);
 /// Takes a problem that is not transposed.
 Geometry geometry_of(const Depthwise& problem);
 
-std::array<Strides*, 5> all_strides(Geometry& geometry);
+std::array<Strides*, 7> all_strides(Geometry& geometry);
 void swap_rows_and_columns(Geometry& geometry);
 
 /// The forward pass or the input gradient, stated as a forward pass so that one kernel computes both.
@@ -58,6 +60,12 @@ struct Filtering {
   std::vector<Slot> pointers;  // input, weight, output, bias
 };
 Filtering filtering_of(const Depthwise& problem);
+
+/// The sizes of the labels of an input or an output of these sizes.
+Dims label_sizes(const Dims& image);
+
+/// Appends the constants that regions.cuh needs, and the two label maps as the last pointer arguments. The joint backward pass never has regions, and takes no such pointers.
+void add_regions(const Depthwise& problem, Launch& launch);
 
 }  // namespace depthwise
 }  // namespace chanwise

@@ -26,7 +26,8 @@ class Plane {
         origin_(origin),
         values_(sizes_[0] * sizes_[1] * sizes_[2]) {}
 
-  double* row(i64 depth, i64 height) { return values_.data() + (depth * sizes_[1] + height) * sizes_[2]; }
+  [[nodiscard]] i64 index_of(i64 depth, i64 row) const { return (depth * sizes_[1] + row) * sizes_[2]; }
+  double& operator[](i64 index) { return values_[index]; }
   std::vector<double>& values() { return values_; }
   void fill(double value) { std::ranges::fill(values_, value); }
 
@@ -97,7 +98,12 @@ class Reference {
         dtype_(problem.input.dtype),
         input_(dtype_, operands[input_slot], geometry.input, geometry, &Axis::input),
         weight_(dtype_, operands[weight_slot], geometry.weight, geometry, &Axis::taps, geometry.first_tap),
-        output_(dtype_, operands[output_slot], geometry.output, geometry, &Axis::output) {}
+        output_(dtype_, operands[output_slot], geometry.output, geometry, &Axis::output) {
+    if (!problem.regions) return;
+    const DType labels = problem.regions->input.dtype;
+    labels_ = {{labels, operands[input_labels_slot], geometry.input_labels, geometry, &Axis::input},
+               {labels, operands[output_labels_slot], geometry.output_labels, geometry, &Axis::output}};
+  }
 
   void forward() {
     for (i64 channel = 0; channel < problem_.output.sizes[1]; ++channel) {
@@ -106,7 +112,7 @@ class Reference {
         for (i64 filter = channel * geometry_.summands; filter < (channel + 1) * geometry_.summands; ++filter) {
           weight_.load(0, filter);
           input_.load(image, filter / geometry_.multiplier);
-          for_each_product([](double x, double w, double& y) { y += x * w; });
+          for_each_product(image, [](double x, double w, double& y) { y += x * w; });
         }
         finish(output_, &Axis::output, image, channel);
       }
@@ -120,7 +126,7 @@ class Reference {
         for (i64 filter = channel * geometry_.multiplier; filter < (channel + 1) * geometry_.multiplier; ++filter) {
           weight_.load(0, filter);
           output_.load(image, filter / geometry_.summands);
-          for_each_product([](double& dx, double w, double dy) { dx += w * dy; });
+          for_each_product(image, [](double& dx, double w, double dy) { dx += w * dy; });
         }
         finish(input_, &Axis::input, image, channel);
       }
@@ -134,7 +140,7 @@ class Reference {
       for (i64 image = 0; image < geometry_.images; ++image) {
         input_.load(image, filter / geometry_.multiplier);
         output_.load(image, filter / geometry_.summands);
-        for_each_product([](double x, double& dw, double dy) { dw += x * dy; });
+        for_each_product(image, [](double x, double& dw, double dy) { dw += x * dy; });
         for (const double dy : output_.values()) bias_gradient += dy;
       }
       weight_.store(0, filter);
@@ -166,7 +172,8 @@ class Reference {
     return source_of(axis.outside, output * axis.stride - axis.pad + tap * axis.dilation, axis.input);
   }
 
-  void for_each_product(auto visit) {
+  void for_each_product(i64 image, auto visit) {
+    for (Plane& labels : labels_) labels.load(image, 0);
     const auto& [depth, height, width] = geometry_.axes;
     for (i64 kd = 0; kd < depth.taps; ++kd) {
       for (i64 kh = 0; kh < height.taps; ++kh) {
@@ -174,15 +181,18 @@ class Reference {
         const Range heights = outputs_reading(height, kh);
         for (i64 kw = 0; kw < width.taps; ++kw) {
           const Range widths = outputs_reading(width, kw);
-          double tap = weight_.row(kd, kh)[kw];
+          double tap = weight_[weight_.index_of(kd, kh) + kw];
           for (i64 d = depths.begin; d < depths.end; ++d) {
             for (i64 h = heights.begin; h < heights.end; ++h) {
-              double* inputs = input_.row(input_at(depth, d, kd), input_at(height, h, kh));
-              double* outputs = output_.row(d, h);
-              for (i64 w = widths.begin; w < widths.end; ++w) visit(inputs[input_at(width, w, kw)], tap, outputs[w]);
+              const i64 source = input_.index_of(input_at(depth, d, kd), input_at(height, h, kh));
+              const i64 target = output_.index_of(d, h);
+              for (i64 w = widths.begin; w < widths.end; ++w) {
+                const i64 from = source + input_at(width, w, kw);
+                if (labels_.empty() || labels_[0][from] == labels_[1][target + w]) visit(input_[from], tap, output_[target + w]);
+              }
             }
           }
-          weight_.row(kd, kh)[kw] = tap;
+          weight_[weight_.index_of(kd, kh) + kw] = tap;
         }
       }
     }
@@ -195,6 +205,7 @@ class Reference {
   Plane input_;
   Plane weight_;
   Plane output_;
+  std::vector<Plane> labels_;  // of the input and the output, if there are regions
 };
 
 }  // namespace

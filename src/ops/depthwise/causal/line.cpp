@@ -1,22 +1,9 @@
 // The text form of the causal problems. docs/causal.md lists its keys.
-#include <array>
-
 #include "core/checked.h"
 #include "ops/depthwise/causal/problem.h"
 
 namespace chanwise {
 namespace {
-
-constexpr std::array<std::string_view, 2> pass_names{"forward", "backward"};
-constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
-
-Layout layout_of(const View& input) {
-  const auto is_dense = [&](Layout layout) {
-    return input.strides == View::dense(input.dtype, input.sizes, layout).strides;
-  };
-  const bool last = is_dense(Layout::channels_last) && !is_dense(Layout::channels_first);
-  return last ? Layout::channels_last : Layout::channels_first;
-}
 
 std::string flag_word(std::string_view key, bool present) { return present ? " " + std::string(key) + "=yes" : ""; }
 
@@ -40,13 +27,7 @@ std::string words_of(const auto& problem, const std::string& own_words) {
 // Takes the operands out of a line.
 class Reader {
  public:
-  explicit Reader(Line& line) : line_(line), layout_(choice("layout", layout_names, Layout::channels_first)) {}
-
-  template <class Enum>
-  Enum choice(std::string_view key, Names names, Enum usual) {
-    const auto word = line_.take(key);
-    return word ? word->one_of<Enum>(names) : usual;
-  }
+  explicit Reader(Line& line) : line_(line), layout_(line.take_layout()) {}
 
   View view(std::string_view name, DType dtype, const Dims& sizes) {
     return line_.take_view(name, View::dense(dtype, sizes, layout_));
@@ -54,7 +35,7 @@ class Reader {
 
   /// The view, if the line says NAME=yes.
   std::optional<View> flagged(std::string_view name, DType dtype, const Dims& sizes) {
-    if (!choice(name, flag_names, false)) return std::nullopt;
+    if (!line_.take_flag(name)) return std::nullopt;
     return view(name, dtype, sizes);
   }
 
@@ -63,13 +44,13 @@ class Reader {
     const Word input = line_.take_required("input");
     const Dims sizes = input.integers();
     if (sizes.size() != 3) input.fail("expected batch x channels x steps");
-    const DType dtype = choice("dtype", dtype_names, DType::float32);
-    const DType weight_dtype = choice("weight.dtype", dtype_names, dtype);
+    const DType dtype = line_.take_dtype();
+    const DType weight_dtype = line_.take_choice("weight.dtype", dtype_names, dtype);
     return {.input = view("input", dtype, sizes),
             .weight = view("weight", weight_dtype, {sizes[1], count(line_.take_required("filter"), 1)}),
             .output = view("output", dtype, sizes),
             .bias = flagged("bias", weight_dtype, {sizes[1]}),
-            .activation = choice("activation", activation_names, Activation::identity)};
+            .activation = line_.take_choice("activation", activation_names, Activation::identity)};
   }
 
   static i64 count(const Word& word, i64 least) {
@@ -117,7 +98,7 @@ Causal depthwise::causal::parse_convolution(Line& line) {
   problem.seq_idx = reader.flagged("seq_idx", DType::int32, {input.sizes[0], input.sizes[2]});
   problem.initial_states = reader.flagged("initial_states", input.dtype, states);
   problem.final_states = reader.flagged("final_states", input.dtype, states);
-  if (reader.choice("pass", pass_names, false)) {
+  if (line.take_choice("pass", direction_names, false)) {
     CausalGradients gradients{.input = reader.view("grad_input", input.dtype, input.sizes),
                               .weight = reader.view("grad_weight", weight.dtype, weight.sizes),
                               .initial_states = reader.flagged("grad_initial_states", input.dtype, states)};

@@ -10,22 +10,6 @@ namespace {
 
 using namespace depthwise::causal;
 
-const View* view_in(const std::optional<View>& view) { return view ? &*view : &absent_view(); }
-
-// Throws unless the operand is absent, or valid with this type and these sizes.
-void expect(const Operand& operand, DType dtype, const Dims& sizes) {
-  if (operand.view == &absent_view()) return;
-  const std::string name(operand.name);
-  if (operand.view->dtype != dtype) {
-    throw InvalidArgument(name + " has dtype " + name_of(operand.view->dtype, dtype_names) + ", but must have " +
-                          name_of(dtype, dtype_names));
-  }
-  if (operand.view->sizes != sizes) {
-    throw InvalidArgument(name + " (" + join(operand.view->sizes) + ") must be " + join(sizes));
-  }
-  validate(operand);
-}
-
 void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
   const View& input = problem.input;
   const View& weight = problem.weight;
@@ -39,7 +23,7 @@ void validate_filtering(const auto& problem, const std::vector<Operand>& operand
     throw InvalidArgument("weight (" + join(weight.sizes) + ") must be " + std::to_string(input.sizes[1]) +
                           " channels x (at least 1 tap)");
   }
-  if (input.dtype == DType::int32 || weight.dtype == DType::int32 ||
+  if (!is_floating(input.dtype) || !is_floating(weight.dtype) ||
       (input.dtype == DType::float64) != (weight.dtype == DType::float64)) {
     throw InvalidArgument("input has dtype " + name_of(input.dtype, dtype_names) + " and weight " +
                           name_of(weight.dtype, dtype_names) +

@@ -34,7 +34,7 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
     if (std::max<i64>({axis.input, axis.output, std::abs(axis.pad), problem.weight.sizes[0]}) > largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};
     }
-    for (const Strides& strides : {geometry.input, geometry.output, geometry.full_bias, geometry.residual}) {
+    for (const Strides& strides : {geometry.input, geometry.output, geometry.full_bias, geometry.residual, geometry.input_labels, geometry.output_labels}) {
       const double distance = static_cast<double>(std::abs(strides.spatial[index])) * size_of(problem.input.dtype);
       if (index > 0 && distance * static_cast<double>(axis.dilation) > largest_count) {
         return Refusal{Reason::size, "needs the rows and columns under a filter at most 2^30 bytes apart"};
@@ -76,6 +76,16 @@ Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channel
   admit(backward ? problem.input : problem.output, geometry.output);
   if (problem.residual) admit(*problem.residual, geometry.residual);
   if (problem.bias && has_full_bias(problem)) admit(*problem.bias, geometry.full_bias);
+  if (problem.regions) {
+    // More than 16 bytes of labels are several accesses.
+    const auto label_grain = [&](const View& view, const Strides& strides, i64 extent) {
+      const int grain = grain_of(view, strides, strides.spatial[2], extent);
+      return grain * size_of(view.dtype) == max_alignment ? max_alignment : grain;
+    };
+    const auto& [own, others] = *problem.regions;
+    grains.input_columns = std::min(grains.input_columns, label_grain(backward ? others : own, geometry.input_labels, across.input));
+    grains.output_columns = std::min(grains.output_columns, label_grain(backward ? own : others, geometry.output_labels, across.output));
+  }
   // Classes of alignment are few if the grains of the narrower tensor follow those of the wider.
   if (across.spread == 1 && across.outside == Outside::zeros)
     grains.output_columns = std::min(grains.output_columns, grains.input_columns);
@@ -103,6 +113,7 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
           .element_bytes = size_of(dtype),
           .sum_bytes = std::max(size_of(dtype), 4),
           .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)},
+          .label_bytes = problem.regions ? size_of(problem.regions->input.dtype) : 0,
           .most_parts = most_parts(sums, dtype, request),
           .results = sums.filters * sums.results,
           .bytes = work_of(problem).bytes,
@@ -122,6 +133,8 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
           {"OUTPUT_GRAIN", tile.output_grain},
           {"INPUT_PITCH", pitch_of(geometry.input)},
           {"OUTPUT_PITCH", pitch_of(geometry.output)},
+          {"INPUT_LABEL_PITCH", pitch_of(geometry.input_labels)},
+          {"OUTPUT_LABEL_PITCH", pitch_of(geometry.output_labels)},
           {"COLUMN_PHASES", static_cast<int>(geometry.axes[2].dilation) / columns.dilation},
           {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
           {"OUTSIDE", static_cast<int>(problem.padding_mode)},
@@ -157,13 +170,12 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
   const auto select = [&](std::string_view file, std::string_view entry, std::initializer_list<Constant> constants) {
     launch.kernel.file = file;
     launch.kernel.entry = entry;
-    launch.kernel.constants.insert(launch.kernel.constants.end(), constants);
+    launch.kernel.add(constants);
   };
 
-  std::vector<Constant>& constants = launch.kernel.constants;
   if (task.writes_images) {
     const Staging staging = tile.staging();
-    constants.insert(constants.end(), {{"SUMMANDS", static_cast<int>(task.geometry.summands)},
+    launch.kernel.add({{"SUMMANDS", static_cast<int>(task.geometry.summands)},
                                        {"FILTER_ROW", staging.row},
                                        {"FILTER_COLUMN", staging.column},
                                        {"FILTER_LAYER", staging.layer}});
@@ -171,7 +183,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
 
   if (task.sums_weights) {
     // The grid is one wave, which a few registers more than estimated would make two.
-    constants.push_back({"RESIDENT_THREADS", std::min(resident_threads(tile.registers), 2 * most_threads)});
+    launch.kernel.add({{"RESIDENT_THREADS", std::min(resident_threads(tile.registers), 2 * most_threads)}});
     const Cut& columns = tiling.division.columns;
     if (task.writes_images) {
       const int own_column = (columns.pad + tile.column_pace.lead) / tile.column_pace.spread;
@@ -186,6 +198,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       select("ops/depthwise/direct/gradient.cu", "direct_gradient", {{"AHEAD", tile.ahead}, {"RAGGED", ragged}});
       launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     }
+    add_regions(problem, launch);
     PartialSums sums = partial_sums_of(problem, task.geometry);
     sums.parts = tiling.parts;
     launch.parameters = bytes_of(GradientParameters{.sums = sums,
@@ -196,7 +209,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     return schedule;
   }
 
-  constants.insert(constants.end(), {{"BIAS_PITCH", pitch_of(task.geometry.full_bias)},
+  launch.kernel.add({{"BIAS_PITCH", pitch_of(task.geometry.full_bias)},
                                      {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
   if (tile.method == Method::patch) {
     select("ops/depthwise/direct/patch.cu", "direct_patch", {{"ROWS", tile.rows}});
@@ -207,6 +220,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       FilterParameters{.geometry = task.geometry, .division = tiling.division, .has_bias = problem.bias.has_value()});
   launch.pointers = filtering_of(problem).pointers;
   add_epilogue(problem, launch);
+  add_regions(problem, launch);
   return schedule;
 }
 
@@ -215,7 +229,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
 
 // Joining the passes saves only bytes, and so no time if there are many taps.
 bool can_join_gradients(const Depthwise& problem) {
-  if (problem.transposed || problem.padding_mode != PaddingMode::zeros) return false;
+  if (problem.transposed || problem.padding_mode != PaddingMode::zeros || problem.regions) return false;
   const Geometry geometry = geometry_of(problem);
   const auto is_plain = [](const Axis& axis) {
     return axis.dilation == 1 && axis.pad < axis.taps && axis.output <= ceil_div(axis.input, axis.stride);

@@ -71,6 +71,9 @@ Labour labour_of(const Task& task, const Tiling& tiling) {
   labour.instructions =
       450 + ((task.writes_images ? 0.52 : 0) + (task.sums_weights ? 0.83 : 0)) * products * task.sum_bytes / 4 +
       2.4 * accesses + 1.3 * conversions + 15 * labour.steps;
+  if (task.label_bytes > 0) {
+    labour.instructions += 1.2 * products / tile.channels + 2.4 * accesses + labour.steps * pace.lag() * tile.columns;
+  }
   if (skips) labour.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
   if (task.sums_weights) labour.instructions += labour.steps * pace.lag() * row_values;
   return labour;

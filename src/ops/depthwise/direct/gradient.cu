@@ -5,6 +5,7 @@
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
 // Limits: one row of taps and the columns under it must fit in registers.
 #include "ops/depthwise/direct/totals.cuh"
+#include "ops/depthwise/regions.cuh"
 
 namespace chanwise::depthwise::direct {
 
@@ -16,33 +17,44 @@ __device__ __forceinline__ void add_products(Totals& totals, int first_tap, cons
     if (RAGGED && column >= OUTPUT_GRAIN && !columns.has(column)) return;
 #pragma unroll
     for (int i = 0; i < COLUMN_TAPS * CHANNELS; ++i) {
-      const int tap = i % COLUMN_TAPS;
-      const int channel = i / COLUMN_TAPS;
-      totals[channel][first_tap + tap] +=
-          window.at[window_column(column, tap) * CHANNELS + channel] * gradients.at[column * CHANNELS + channel];
+      // With regions, a tap's channels follow each other, and so share a comparison.
+      const int tap = MASKED ? i / CHANNELS : i % COLUMN_TAPS;
+      const int channel = MASKED ? i % CHANNELS : i / COLUMN_TAPS;
+      const int input = window_column(column, tap);
+      add_product(totals[channel][first_tap + tap], window.at[input * CHANNELS + channel], gradients.at[column * CHANNELS + channel], window.labels[input], gradients.labels[column]);
     }
   });
 }
 
 __device__ __forceinline__ void add_piece(Totals& totals, const GradientParameters& p, const Element* input,
-                                          const Element* gradient, const Piece& piece, int channel, int first_depth) {
+                                          const Element* gradient, const Regions& regions, const Piece& piece, int channel, int first_depth) {
   const Geometry& geometry = p.sums.geometry;
-  const Source source(geometry, p.division, piece);
+  const Source source(geometry, p.division, piece, regions.input);
+  const OutputLabels labels(regions.output, geometry, piece);
   const OutputRows<const Element, OUTPUT_PITCH> gradient_rows(gradient, geometry.output, piece, channel);
   Feed<AHEAD, DEPTH_TAPS> feed(source, 0,
                                [&](int tap) { return source.layer(input, channel / MULTIPLIER, first_depth + tap); });
   FetchedRow fetched[AHEAD];
-  unrolled<AHEAD>([&](auto turn) { gradient_rows.fetch(fetched[turn], turn); });
+  FetchedLabels fetched_labels[AHEAD];
+  const auto fetch = [&](int turn, int row) {
+    gradient_rows.fetch(fetched[turn], row);
+    labels.fetch(fetched_labels[turn], row);
+  };
+  unrolled<AHEAD>([&](auto turn) { fetch(turn, turn); });
 
   Values<COLUMNS> gradients[lag + 1] = {};  // the latest rows, the oldest first
-  fetched[0].widen_into(gradients[lag].at);
+  const auto widen_newest = [&](int turn) {
+    fetched[turn].widen_into(gradients[lag].at);
+    fetched_labels[turn].widen_into(gradients[lag].labels);
+  };
+  widen_newest(0);
   feed.begin();
   const int end_step = greater(piece.rows.outputs, ceil_div(source.end_row, ROW_STRIDE));
   int step = 0;
 #pragma unroll 1
   while (step < end_step) {
     unrolled<AHEAD>([&](auto turn) {
-      gradient_rows.fetch(fetched[turn], step + AHEAD);
+      fetch(turn, step + AHEAD);
 #pragma unroll
       for (int i = 0; i < COLUMNS * CHANNELS; ++i) totals[i % CHANNELS][section_taps] += gradients[lag].at[i];
       feed.take_step(turn, step, [&](const Window& window, auto row, auto depth_tap, bool exists) {
@@ -55,7 +67,7 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
         });
       });
       unrolled<lag>([&](auto slot) { gradients[slot] = gradients[slot + 1]; });
-      fetched[(turn + 1) % AHEAD].widen_into(gradients[lag].at);
+      widen_newest((turn + 1) % AHEAD);
       ++step;
     });
   }
@@ -63,7 +75,7 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     direct_gradient(const __grid_constant__ GradientParameters p, const Element* input, const Element* gradient,
-                    Element* weight, Element* bias, Sum* partial) {
+                    Element* weight, Element* bias, Sum* partial, const Label* input_labels, const Label* output_labels) {
   const Division& division = p.division;
   int part = static_cast<int>(block_index());
   const Section section{.first_row = p.row_sections.take_from(part) * ROW_TAPS,
@@ -73,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   if (seat.is_taken(division)) {
     for_each_piece(p, seat, part, [&](Piece piece) {
       piece.rows.first_input += section.first_row * piece.rows.step;
-      add_piece(totals, p, input, gradient, piece, seat.channel(), section.first_depth);
+      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, seat.channel(), section.first_depth);
     });
   }
   store_totals(totals, p, seat, section, part, {weight, bias, partial});

@@ -2,7 +2,7 @@
 // its stride, spread, dilation and padding. That is the forward pass and the input gradient.
 // Tiles:  thread = CHANNELS channels by COLUMNS columns, marching down a band of rows with the whole filter in
 //         registers. Each input row is loaded once, AHEAD steps before its use, and added to every output row that is
-//         open; each step completes the oldest of those.
+//         open; each step completes the oldest of those. With regions, labels go along with the rows.
 // Limits: the filter and the open rows must fit in registers.
 #include "ops/depthwise/direct/filtering.cuh"
 #include "ops/depthwise/direct/sink.cuh"
@@ -11,12 +11,12 @@ namespace chanwise::depthwise::direct {
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual) {
+                 Element* output, const Element* bias, const Element* residual, const Label* input_labels, const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
   const Piece piece(p.division, block * p.division.workers + seat.worker);
   const bool busy = seat.is_taken(p.division) && piece.has_outputs(p.geometry);
-  Source source(p.geometry, p.division, piece);
+  Source source(p.geometry, p.division, piece, input_labels);
   if (!busy) source.end_row = 0;
 
   // Steps above the image add nothing, so only those that complete an output are taken.
@@ -32,6 +32,10 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
 
   Values<COLUMNS> sums[open_rows];
   unrolled<open_rows>([&](auto slot) { sums[slot] = sink.fresh(); });
+  const OutputLabels labels(output_labels, p.geometry, piece);
+  FetchedLabels new_labels[AHEAD];
+  unrolled<lag>([&](auto slot) { labels.load(sums[slot + 1], first_step - lag + slot); });
+  unrolled<AHEAD>([&](auto turn) { labels.fetch(new_labels[turn], first_step + turn); });
   // Moving a row up costs nothing where the next instruction is its first multiply-add, which can write elsewhere.
   const auto move_up = [&](auto slot) {
     if constexpr (slot + ROW_SPREAD < open_rows) {
@@ -48,6 +52,8 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
     unrolled<AHEAD>([&](auto turn) {
       const int top_row = (step - lag) * ROW_SPREAD;
       unrolled<open_rows>(move_up);
+      new_labels[turn].widen_into(sums[lag].labels);
+      labels.fetch(new_labels[turn], step + AHEAD);
       feed.take_step(turn, step, [&](const Window& window, int row, int layer, bool /*exists*/) {
         add_window(sums, window, row, taps.at + layer * FILTER_LAYER);
       });

@@ -7,9 +7,19 @@ namespace chanwise::depthwise::direct {
 
 constexpr int window_columns = column_pace.end_input(COLUMNS);
 using Window = Values<window_columns>;
-using FetchedWindow = Fetched<INPUT_GRAIN, column_pace.first_input(), window_columns>;
-using FetchedRow = Fetched<OUTPUT_GRAIN, 0, COLUMNS>;
+using FetchedRow = Fetched<Elements, OUTPUT_GRAIN, 0, COLUMNS>;
+using FetchedLabels = Fetched<Labels, OUTPUT_GRAIN, 0, COLUMNS, !MASKED>;
 using OutputColumns = Presence<COLUMNS, OUTPUT_GRAIN>;
+
+struct FetchedWindow {
+  Fetched<Elements, INPUT_GRAIN, column_pace.first_input(), window_columns> values;
+  Fetched<Labels, INPUT_GRAIN, column_pace.first_input(), window_columns, !MASKED> labels;
+
+  __device__ __forceinline__ void widen_into(Window& window) const {
+    values.widen_into(window.at);
+    labels.widen_into(window.labels);
+  }
+};
 
 /// The column of the window that an output column meets at a tap, or -1 if that falls between two spread inputs.
 constexpr int window_column(int column, int tap) {
@@ -35,8 +45,11 @@ class Source {
   int first_row = 0;
   int end_row;
 
-  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece)
+  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece, const Label* labels = nullptr)
       : end_row(row_pace.end_input(piece.rows.outputs)), geometry_(geometry), division_(division), piece_(piece) {
+    if constexpr (MASKED) {
+      labels_ = opaque(labels + offset_of(geometry.input_labels, Position<int>{piece.image, 0, {0, piece.rows.first_input, piece.columns.first_input}}));
+    }
     if constexpr (zero_padded) {
       first_row = piece.rows.inputs_before(division.rows, 0);
       end_row = lesser(end_row, piece.rows.inputs_before(division.rows, division.rows.input));
@@ -65,10 +78,15 @@ class Source {
     const Element* start =
         opaque(zero_padded ? layer.origin + i64{row} * (row_stride * piece_.rows.step)
                            : layer.origin + i64{mapped(division_.rows, piece_.rows, row)} * row_stride);
-    window.fetch(columns_.in_row(has(layer, row)), [&](int column) {
+    const Columns columns = columns_.in_row(has(layer, row));
+    window.values.fetch(columns, [&](int column) {
       const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns, column);
       return start + i64{place} * INPUT_PITCH;
     });
+    if constexpr (MASKED) {
+      const Label* labels = opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * piece_.rows.step));
+      window.labels.fetch(columns, [&](int column) { return labels + i64{column} * COLUMN_PHASES * INPUT_LABEL_PITCH; });
+    }
   }
 
  private:
@@ -82,6 +100,7 @@ class Source {
   const Division& division_;
   const Piece& piece_;
   Columns columns_;
+  const Label* labels_ = nullptr;
 };
 
 /// Hands a march its input rows in order: by step, then by row of the step, then by layer. The loads of a row start
@@ -98,7 +117,7 @@ class Feed {
   }
 
   /// Waits for the first row.
-  __device__ __forceinline__ void begin() { fetched_[0].widen_into(window_.at); }
+  __device__ __forceinline__ void begin() { fetched_[0].widen_into(window_); }
 
   /// Calls `use(window, row, layer, exists)` for each row of a step. `turn` counts the steps taken, modulo `Ahead`.
   template <class Use>
@@ -109,7 +128,7 @@ class Feed {
       const int place = turn * step_windows + index;
       fetch(place, step + Ahead);
       use(window_, row, layer, source_.has(layers_[layer], step * ROW_STRIDE + row));
-      fetched_[(place + 1) % places].widen_into(window_.at);
+      fetched_[(place + 1) % places].widen_into(window_);
     });
   }
 
@@ -140,7 +159,8 @@ class OutputRows {
   [[nodiscard]] __device__ bool has(int row) const { return static_cast<u32>(row) < rows_; }
   [[nodiscard]] __device__ OutputColumns columns_in(int row) const { return columns_.in_row(has(row)); }
 
-  __device__ __forceinline__ void fetch(FetchedRow& fetched, int row) const {
+  template <class Row>
+  __device__ __forceinline__ void fetch(Row& fetched, int row) const {
     T* const start = start_of(row);
     fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
   }
@@ -165,6 +185,24 @@ class OutputRows {
   int row_pitch_;
   u32 rows_;
   OutputColumns columns_;
+};
+
+/// The labels of a piece's outputs. Without regions it does nothing.
+class OutputLabels {
+ public:
+  __device__ OutputLabels(const Label* labels, const Geometry& geometry, const Piece& piece) : rows_(labels, geometry.output_labels, piece, 0) {}
+
+  __device__ __forceinline__ void fetch(FetchedLabels& fetched, int row) const {
+    if constexpr (MASKED) rows_.fetch(fetched, row);
+  }
+  __device__ __forceinline__ void load(Values<COLUMNS>& values, int row) const {
+    FetchedLabels fetched;
+    fetch(fetched, row);
+    fetched.widen_into(values.labels);
+  }
+
+ private:
+  OutputRows<const Label, OUTPUT_LABEL_PITCH> rows_;
 };
 
 }  // namespace chanwise::depthwise::direct

@@ -15,23 +15,27 @@ __device__ __forceinline__ void add_filtered(Values<COLUMNS>& sums, const Window
 #pragma unroll
   for (int i = 0; i < COLUMN_TAPS * COLUMNS; ++i) {
     const int input = window_column(i % COLUMNS, i / COLUMNS);
-    if (input >= 0) sums.at[i % COLUMNS] += window.at[input] * taps.at[i / COLUMNS];
+    if (input >= 0) add_product(sums.at[i % COLUMNS], window.at[input], taps.at[i / COLUMNS], window.labels[input], sums.labels[i % COLUMNS]);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual) {
+                 Element* output, const Element* bias, const Element* residual, const Label* input_labels, const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
   stage_filters(p.geometry, p.division, weight, seat);
   const Piece piece(p.division, block * p.division.workers + seat.worker);
   if (!seat.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
-  const Source source(p.geometry, p.division, piece);
+  const Source source(p.geometry, p.division, piece, input_labels);
+  const OutputLabels labels(output_labels, p.geometry, piece);
   const Sink sink(p, piece, seat.channel(), output, bias, residual);
 
   Values<COLUMNS> sums[ROWS];
-  unrolled<ROWS>([&](auto row) { sums[row] = sink.fresh(); });
+  unrolled<ROWS>([&](auto row) {
+ sums[row] = sink.fresh();
+ labels.load(sums[row], row);
+ });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
     const Source::Layer origin = layer_of(source, input, seat, layer);
@@ -39,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
     FetchedWindow fetched;
     Window window;
     source.fetch(fetched, origin, source.first_row);
-    fetched.widen_into(window.at);
+    fetched.widen_into(window);
 #pragma unroll 1
     for (int input_row = source.first_row; input_row < source.end_row; ++input_row) {
       source.fetch(fetched, origin, input_row + 1);
@@ -48,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
         if (tap < 0) return;
         add_filtered(sums[row], window, Taps<COLUMN_TAPS>(seat, layer * FILTER_LAYER + tap * FILTER_ROW));
       });
-      fetched.widen_into(window.at);
+      fetched.widen_into(window);
     }
   }
   unrolled<ROWS>([&](auto row) { sink.store(row, sums[row]); });

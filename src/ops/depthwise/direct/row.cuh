@@ -25,10 +25,35 @@ __device__ __forceinline__ void unrolled(const Body& body) {
   }
 }
 
-/// The widened values of a row, by column and then channel.
+/// The widened values of a row, by column and then channel. With regions, each column's label travels with them.
 template <int Columns>
 struct Values {
   Sum at[Columns * CHANNELS];
+  u32 labels[Columns];
+};
+
+/// sum += a * b, unless they come from pixels of different regions.
+__device__ __forceinline__ void add_product(Sum& sum, Sum a, Sum b, const u32& input_label, const u32& output_label) {
+  if constexpr (MASKED) {
+    multiply_add_if_equal(sum, a, b, input_label, output_label);
+  } else {
+    sum += a * b;
+  }
+}
+
+/// What one access moves of a tensor, or of a label map.
+template <int Columns>
+using Elements = Vector<Element, Columns * CHANNELS>;
+template <int Columns>
+struct alignas(lesser<int>(Columns * sizeof(Label), 16)) Labels {
+  static constexpr int bytes = Columns * sizeof(Label);
+  static constexpr int count = Columns;
+  Choose<bytes == 1, u8, Choose<bytes == 2, u16, u32>> words[ceil_div(bytes, 4)];
+
+  static __device__ Labels load(const Label* address) { return load_global(reinterpret_cast<const Labels*>(address)); }
+  [[nodiscard]] __device__ u32 widened(int index) const {
+    return sizeof(Label) == 4 ? words[index] : words[index / 4] >> index % 4 * 8 & 0xff;
+  }
 };
 
 /// Which of a row's grains lie inside the tensor. None lies across its edge.
@@ -62,7 +87,7 @@ struct Presence {
 };
 
 /// Columns `First` to before `End` as they came from memory. Where only part of a grain is wanted, the access shrinks.
-template <int Grain, int First, int End, bool Empty = (First >= End)>
+template <template <int> class AccessOf, int Grain, int First, int End, bool Empty = (First >= End)>
 struct Fetched {
   static constexpr int end = lesser(End, round_up(First + 1, Grain));
   static constexpr int width = [] {
@@ -71,10 +96,11 @@ struct Fetched {
     return columns;
   }();
   static constexpr int start = First / width * width;
-  using Access = Vector<Element, width * CHANNELS>;
+  using Access = AccessOf<width>;
+  static constexpr int channels = Access::count / width;
 
   Access access;
-  Fetched<Grain, end, End> rest;
+  Fetched<AccessOf, Grain, end, End> rest;
 
   /// Starts the loads. Absent columns are zero.
   template <class Address>
@@ -83,18 +109,20 @@ struct Fetched {
     rest.fetch(presence, address_of);
   }
 
-  __device__ __forceinline__ void widen_into(Sum* values) const {
+  template <class T>
+  __device__ __forceinline__ void widen_into(T* values) const {
 #pragma unroll
-    for (int i = First * CHANNELS; i < end * CHANNELS; ++i) values[i] = opaque(access.widened(i - start * CHANNELS));
+    for (int i = First * channels; i < end * channels; ++i) values[i] = opaque(access.widened(i - start * channels));
     rest.widen_into(values);
   }
 };
 
-template <int Grain, int First, int End>
-struct Fetched<Grain, First, End, true> {
+template <template <int> class AccessOf, int Grain, int First, int End>
+struct Fetched<AccessOf, Grain, First, End, true> {
   template <class Address>
   __device__ void fetch(const Presence<End, Grain>& /*presence*/, const Address& /*address_of*/) {}
-  __device__ void widen_into(Sum* /*values*/) const {}
+  template <class T>
+  __device__ void widen_into(T* /*values*/) const {}
 };
 
 }  // namespace chanwise::depthwise::direct

@@ -29,7 +29,7 @@ class Sink {
 
   /// What a row's sums start from. A bias alone costs nothing here.
   [[nodiscard]] __device__ Values<COLUMNS> fresh() const {
-    Values<COLUMNS> sums;
+    Values<COLUMNS> sums{};
 #pragma unroll
     for (int i = 0; i < COLUMNS * CHANNELS; ++i) sums.at[i] = FUSED ? 0 : bias_[i % CHANNELS];
     return sums;

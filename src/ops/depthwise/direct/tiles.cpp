@@ -82,7 +82,9 @@ int registers_of(const Task& task, const Tile& tile) {
   const int sums = passes_of(tile) * (taps_held(task, tile) + tile.channels * rows * tile.columns) +
                    tile.channels * tile.window_columns();
   const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
-  return static_cast<int>((tile.method == Method::gradient ? 1.1 : 1.0) * sums * task.sum_bytes / 4 +
+  const int row_labels = tile.window_columns() + tile.columns;
+  const int labels = task.label_bytes == 0 ? 0 : tile.window_columns() + rows * tile.columns + windows * row_labels + 6;
+  return labels + static_cast<int>((tile.method == Method::gradient ? 1.1 : 1.0) * sums * task.sum_bytes / 4 +
                           1.25 * in_flight) +
          5 * windows + mapped_columns + 16;
 }

@@ -23,7 +23,7 @@ void choose_access(Job& job) {
   };
   for (Role* role : {&job.signal, &job.tiled}) role->adjacent = is_adjacent(*role);
   for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
-  if (job.dtype != kernels.dtype) return;
+  if (job.dtype != kernels.dtype || job.labels) return;
   // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
   // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
   constexpr i64 most_taps = 25;
@@ -80,7 +80,10 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
           .weight = {weight_slot, stated.weight},
           .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride},
                      summands},
-          .residuals = {residual_slot, stated.residual, summands}};
+          .residuals = {residual_slot, stated.residual, summands},
+          .labels = problem.regions ? std::optional(problem.regions->input.dtype) : std::nullopt,
+          .signal_labels = {input_gradient ? output_labels_slot : input_labels_slot, geometry.input_labels},
+          .tiled_labels = {input_gradient ? input_labels_slot : output_labels_slot, geometry.output_labels}};
   for (int index = 0; index < 3; ++index) {
     job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];
     if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {
@@ -91,7 +94,7 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
     }
   }
   // The sliding kernels add a volume's layers in memory, so there the gaps do not make up for a deeper filter.
-  job.small = std::max({job.filter(0), taps_met(job, 1), taps_met(job, 2)}) <= 3;
+  job.small = !job.labels && std::max({job.filter(0), taps_met(job, 1), taps_met(job, 2)}) <= 3;
   choose_access(job);
   return job;
 }

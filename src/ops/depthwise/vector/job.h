@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "ops/depthwise/problem.h"
 #include "ops/depthwise/vector/kernels.h"
@@ -59,6 +60,9 @@ struct Job {
   Role weight;
   Role biases;
   Role residuals;
+  std::optional<DType> labels;  // if there are regions
+  Role signal_labels;
+  Role tiled_labels;
 
   /// The sizes of `tiled` and of `weight` on an axis.
   [[nodiscard]] i64 extent(int axis) const { return weight_gradient ? axes[axis].taps : axes[axis].output; }

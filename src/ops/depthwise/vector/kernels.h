@@ -2,7 +2,7 @@
 // of one shape, most often neighbouring channels. So kernels never shuffle while they sum, and skip padding exactly.
 //
 // All three passes are one correlation, result[o] = sum over k of taps[k] * signal[o * stride + k * dilation - pad].
-// In the weight gradient the taps are the output's gradient. Only plain data crosses this interface: see target.cpp.
+// In the weight gradient the taps are the output's gradient. Only plain data crosses this interface: see simd/simd.h.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,7 @@
 #include "chanwise/epilogue.h"
 #include "chanwise/tensor.h"
 #include "device/types.h"
+#include "simd/instruction_set.h"
 
 namespace chanwise::depthwise::vector {
 
@@ -77,6 +78,10 @@ struct Correlation {
   /// Only for the kernels that slide: how many vectors of each pixel to take, and the bytes between their filters.
   i64 groups = 1;
   i64 group_step = 0;
+  /// Only with regions: how many bytes after a packed vector its labels are, and whether the taps have them in place of
+  /// the result.
+  i64 label_distance = 0;
+  bool labelled_taps = false;
 };
 
 /// A box of an operand's elements for each lane, and its place in scratch memory.
@@ -126,13 +131,15 @@ struct Kernels {
   int largest_block;
   /// Takes meetings on the outer axes, and blocks on the inner one.
   void (*correlate)(const Correlation&);
+  /// Takes meetings on the two inner axes, and adds only the products whose labels agree.
+  void (*correlate_regions)(const Correlation&);
   /// These take meetings on the first axis, and on the others spans of at most three taps. The second adds to a weight
   /// gradient, by the sweeps of the forward pass.
   void (*slide)(const Correlation&);
   void (*slide_gradient)(const Correlation&);
   void (*filter_steps)(const Steps&);
   void (*differentiate_steps)(const Steps&);
-  void (*pack)(const Transfer&);
+  void (*pack)(const Transfer&);  // labels too, as integers
   void (*unpack)(const Transfer&);
   void (*finish)(const Finish&);
   /// Adds `parts` consecutive arrays of `count` vectors into the first, and there each lane l to lane l % `width`.
@@ -140,11 +147,11 @@ struct Kernels {
 };
 
 struct Target {
+  simd::InstructionSet set;
   Kernels float32;  // for the 16-bit types too
   Kernels float64;
 };
 
-/// `baseline` is SSE2 on x86-64 and NEON on AArch64. Only x86-64 has the others.
 extern const Target baseline, avx2, avx512;
 
 }  // namespace chanwise::depthwise::vector

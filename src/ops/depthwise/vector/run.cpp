@@ -20,6 +20,11 @@ i64 group_vectors(const Job& job) { return job.summands * packed_vectors(filter_
 // The first of `count` things in share `index` of `shares` even ones.
 i64 share_begin(i64 count, i64 index, i64 shares) { return count / shares * index + count % shares * index / shares; }
 
+// A thread's packed tiles. Labels lie in a second such area.
+i64 tile_vectors(const Job& job, const Tiling& tiling) {
+  return tiling.signal_vectors + (1 + job.full_bias + job.residual) * tiling.tiled_vectors;
+}
+
 // One thread's state. For each group of a task's range and each batch of its part, it packs what the kernel cannot
 // read in place, correlates, and unpacks.
 class Worker {
@@ -34,13 +39,17 @@ class Worker {
         tiled_(lanes_for(job.tiled, operands)),
         weight_(lanes_for(job.weight, operands)),
         biases_(lanes_for(job.biases, operands)),
-        residuals_(lanes_for(job.residuals, operands)) {
+        residuals_(lanes_for(job.residuals, operands)),
+ signal_labels_(lanes_for(job.signal_labels, operands, job.labels)),
+ tiled_labels_(lanes_for(job.tiled_labels, operands, job.labels)) {
     thread_local cpu::Scratch scratch;
     groups_ = scratch.reserve(scratch_bytes(job, tiling));
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
     packed_tiled_ = packed_signal_ + tiling.signal_vectors * kernels_.vector_bytes;
     correlation_.any_order = job.weight_gradient;
     correlation_.group_step = group_bytes_;
+    correlation_.label_distance = tile_vectors(job, tiling) * kernels_.vector_bytes;
+    correlation_.labelled_taps = job.weight_gradient;
   }
 
   void filter(i64 task) {
@@ -78,8 +87,8 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands) const {
-    return {kernels_, operands[role.slot], job_.dtype, role.strides.spatial};
+  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands, std::optional<DType> dtype = std::nullopt) const {
+    return {kernels_, operands[role.slot], dtype.value_or(job_.dtype), role.strides.spatial};
   }
 
   // Returns whether the range is another than before.
@@ -128,7 +137,7 @@ class Worker {
   // The same for the tiles of the present batch.
   void aim(Lanes& lanes, const Role& role, i64 group, i64 summand = 0) const {
     aim(lanes, role, group, summand, copies_, [&](int copy) {
-      const Point& shift = &role == &job_.signal ? signal_shifts_[copy] : shifts_[copy];
+      const Point& shift = &role == &job_.signal || &role == &job_.signal_labels ? signal_shifts_[copy] : shifts_[copy];
       return images_[copy] * role.strides.image + dot(shift, role.strides.spatial);
     });
   }
@@ -181,6 +190,19 @@ class Worker {
     }
   }
 
+  [[nodiscard]] Grid labels_of(Grid packed) const {
+    packed.data += correlation_.label_distance;
+    return packed;
+  }
+
+  // Packs the labels of the batch's tiles, and readies those of the signal.
+  void take_labels(i64 group) {
+    if (!job_.labels) return;
+    aim(signal_labels_, job_.signal_labels, group);
+    aim(tiled_labels_, job_.tiled_labels, group);
+    tiled_labels_.pack(begin_, sizes_, labels_of(packed_grid(kernels_, packed_tiled_, sizes_)));
+  }
+
   Grid signal_of(const Term* const (&terms)[3]) {
     const Point first{terms[0]->signal, terms[1]->signal, terms[2]->signal};
     if (job_.signal.in_place) return signal_.in_place(first);
@@ -189,6 +211,7 @@ class Worker {
     const Outside outside = job_.axes[2].outside;
     if (outside == Outside::zeros) {
       signal_.pack(first, sizes, packed);
+      if (job_.labels) signal_labels_.pack(first, sizes, labels_of(packed));
       return packed;
     }
     const auto folds = [&](int axis) {
@@ -223,7 +246,7 @@ class Worker {
 
   // After the first term, the others add to the result.
   void correlate_terms(const Grid& taps, const Grid& result) {
-    const auto kernel = !job_.small            ? kernels_.correlate
+    const auto kernel = job_.labels ? kernels_.correlate_regions : !job_.small ? kernels_.correlate
                         : job_.weight_gradient ? kernels_.slide_gradient
                                                : kernels_.slide;
     for (const Term& deep : stretches_[0]->terms) {
@@ -250,6 +273,7 @@ class Worker {
   }
 
   void filter_tile(i64 group) {
+    take_labels(group);
     aim(tiled_, job_.tiled, group);
     const Grid result = job_.tiled.in_place ? tiled_.in_place(begin_) : packed_grid(kernels_, packed_tiled_, sizes_);
     const std::byte* const bias = job_.bias ? bias_in(memory_of(group)).data : nullptr;
@@ -272,6 +296,7 @@ class Worker {
   }
 
   void differentiate_tile(i64 group) {
+    take_labels(group);
     aim(signal_, job_.signal, group);
     if (job_.tiled.in_place) aim(tiled_, job_.tiled, group);
     Grid gradient = job_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, job_.tiled, group, 0);
@@ -288,7 +313,7 @@ class Worker {
   const Kernels& kernels_;
   const Point filter_;
   const i64 group_bytes_;
-  Lanes signal_, tiled_, weight_, biases_, residuals_;
+  Lanes signal_, tiled_, weight_, biases_, residuals_, signal_labels_, tiled_labels_;
   std::byte* groups_;
   std::byte* packed_signal_;
   std::byte* packed_tiled_;
@@ -311,8 +336,7 @@ class Worker {
 }  // namespace
 
 i64 scratch_bytes(const Job& job, const Tiling& tiling) {
-  const i64 tiles = tiling.signal_vectors + (1 + job.full_bias + job.residual) * tiling.tiled_vectors;
-  return (tiling.groups_per_range() * group_vectors(job) + tiles) * job.kernels->vector_bytes;
+  return (tiling.groups_per_range() * group_vectors(job) + (job.labels ? 2 : 1) * tile_vectors(job, tiling)) * job.kernels->vector_bytes;
 }
 
 void run(const Job& job, const Tiling& tiling, const Operands& operands) {

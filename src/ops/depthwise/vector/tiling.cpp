@@ -108,7 +108,7 @@ double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
 
 // It does not depend on the batch, because it sets the order of the sums.
 int inner_axis_of(const Job& job) {
-  if (job.small) return 2;
+  if (job.small || job.labels) return 2;
   const Axis* const axes[3] = {&job.axes[0], &job.axes[1], &job.axes[2]};
   int inner = 2;
   double least = 0.85 * kernel_cycles(job, axes, inner);  // The last axis is the one that is contiguous.
@@ -251,7 +251,9 @@ Tiling tiling_of(const Job& job) {
       return index == 0 ? SweepPlan::meetings(forward) : SweepPlan::spans(forward);
     };
     for (Stretch& stretch : tiling.stretches[index]) {
-      for (Term& term : stretch.terms) term.sweep = job.small ? sliding_sweep_of(term.axis) : sweep_of(term.axis);
+      for (Term& term : stretch.terms) {
+ term.sweep = job.labels ? SweepPlan::meetings(term.axis) : job.small ? sliding_sweep_of(term.axis) : sweep_of(term.axis);
+ }
       if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
     }
   }

@@ -10,25 +10,11 @@ namespace {
 
 // Products of two such steps and a size stay far within 64 bits.
 constexpr i64 largest_step = 1 << 20;
-// Only a dilation in the hundreds on several axes comes near this, because a tile holds all that its windows span.
-constexpr i64 most_scratch_bytes = 256 << 20;
-
-bool is_supported([[maybe_unused]] const Target& target) {
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
-  if (&target == &avx2) return has_avx2;
-  if (&target == &avx512) {
-    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  }
-#endif
-  return true;
-}
 
 }  // namespace
 
 const Kernels* kernels_of(const Target& target, DType dtype) {
-  return !is_supported(target) ? nullptr : dtype == DType::float64 ? &target.float64 : &target.float32;
+  return !is_supported(target.set) ? nullptr : dtype == DType::float64 ? &target.float64 : &target.float32;
 }
 
 Verdict verdict_of(const Kernels& kernels, const Work& work, std::function<void(const Operands&)> run) {

@@ -10,9 +10,6 @@
 namespace chanwise::depthwise {
 namespace vector {
 
-inline constexpr Refusal lacks_instructions{Reason::architecture, "needs instructions that this CPU lacks"};
-inline constexpr Refusal needs_much_scratch{Reason::size, "needs too much scratch memory"};
-
 /// Null if this CPU cannot run them.
 const Kernels* kernels_of(const Target& target, DType dtype);
 

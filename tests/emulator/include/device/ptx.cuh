@@ -49,6 +49,14 @@ inline float widen(float value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
 inline float widen(Float16 value) { return emulator::decode(value); }
 
+inline float absolute(float value) { return __builtin_fabsf(value); }
+inline double absolute(double value) { return __builtin_fabs(value); }
+
+template <class T>
+void multiply_add_if_equal(T& sum, T a, T b, u32 left, u32 right) {
+  if (left == right) sum += a * b;
+}
+
 inline float exponential(float value) { return __builtin_expf(value); }
 inline double exponential(double value) { return __builtin_exp(value); }
 inline float reciprocal(float value) { return 1 / value; }

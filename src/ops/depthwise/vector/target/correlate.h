@@ -6,10 +6,13 @@
 // Order:     by run, then by tap, whatever the size of the block, unless the caller allows any order.
 #pragma once
 
-#include "ops/depthwise/vector/target/simd.h"
+#include "ops/depthwise/vector/kernels.h"
+#include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+using namespace simd;
 
 // Larger blocks gain little and cost code by the square of their size, so only the targets that matter most get them.
 template <class T>
@@ -55,7 +58,7 @@ class Sums {
   [[gnu::always_inline]] void write(std::byte* to, i64 step, bool add) {
 #pragma GCC unroll 32
     for (int i = Size; i < Sets * Size; ++i) sums_[i % Size] += sums_[i];
-    vector::write<T, Size>(sums_, to, step, add);
+    simd::write<T, Size>(sums_, to, step, add);
   }
 
  private:

@@ -1,10 +1,13 @@
 // What follows the sums: the epilogue, and the total of a weight gradient's parts.
 #pragma once
 
-#include "ops/depthwise/vector/target/simd.h"
+#include "ops/depthwise/vector/kernels.h"
+#include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+using namespace simd;
 
 /// 1 / (1 + exp(-v)), to a few units in the last place. The standard's exp works lane by lane.
 template <class T>

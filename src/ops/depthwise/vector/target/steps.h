@@ -5,10 +5,13 @@
 #pragma once
 
 #include "ops/depthwise/vector/target/finish.h"
-#include "ops/depthwise/vector/target/simd.h"
+#include "ops/depthwise/vector/kernels.h"
+#include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+using namespace simd;
 
 template <class T>
 [[gnu::always_inline]] inline Vector<T> vector_at(const std::byte* vectors, i64 index) {

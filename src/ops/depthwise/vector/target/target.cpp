@@ -1,9 +1,7 @@
-// The table of one instruction set. cmake/cpu.cmake compiles this once for each, and names it in CHANWISE_TARGET.
-//
-// The table is the only symbol that leaves this file. An inline function that other files use too must not be called
-// here unless it is always inlined: the linker could keep this copy, whose instructions the CPU may lack.
+// The table of one instruction set, under the rules in simd/simd.h.
 #include "ops/depthwise/vector/target/correlate.h"
 #include "ops/depthwise/vector/target/finish.h"
+#include "ops/depthwise/vector/target/regions.h"
 #include "ops/depthwise/vector/target/steps.h"
 #include "ops/depthwise/vector/target/transfer.h"
 #include "ops/depthwise/vector/target/window.h"
@@ -17,6 +15,7 @@ constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::
                               .vector_bytes = vector_bytes,
                               .largest_block = largest_block<T>,
                               .correlate = correlate<T>,
+                              .correlate_regions = correlate_regions<T>,
                               .slide = slide<T, false>,
                               .slide_gradient = slide<T, true>,
                               .filter_steps = filter_steps<T>,
@@ -28,6 +27,6 @@ constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::
 
 }  // namespace
 
-constinit const Target CHANWISE_TARGET{.float32 = kernels_for<float>, .float64 = kernels_for<double>};
+constinit const Target CHANWISE_TARGET{.set = InstructionSet::CHANWISE_TARGET, .float32 = kernels_for<float>, .float64 = kernels_for<double>};
 
 }  // namespace chanwise::depthwise::vector

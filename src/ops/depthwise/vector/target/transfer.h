@@ -2,10 +2,13 @@
 // contiguous rows are transposed in registers, and anything else moves element by element.
 #pragma once
 
-#include "ops/depthwise/vector/target/simd.h"
+#include "ops/depthwise/vector/kernels.h"
+#include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+using namespace simd;
 
 /// Within each `Span` lanes: every second group of `Granule` lanes of `a`, from group `Odd` on, then those of `b`.
 template <int Granule, int Span, int Odd, class T, int... Lane>
@@ -106,6 +109,22 @@ struct Mover {
   }
 };
 
+/// Lanes that are channels of one tile have the same labels.
+template <class T, class Label>
+void pack_labels(const Transfer& box, std::byte* memory, std::byte* packed) {
+  using Bit = typename Bits<T>::value_type;
+  bool shared = true;
+  for (int lane = 1; lane < box.lanes; ++lane) shared = shared && box.offsets[lane] == box.offsets[0];
+  for (i64 i = 0; i < box.sizes[2]; ++i, memory += box.strides[2], packed += vector_bytes) {
+    const auto label = [&](int lane) { return static_cast<Bit>(*reinterpret_cast<const Label*>(memory + box.offsets[lane])); };
+    store<T>(bits_as<Vector<T>>(Bits<T>(label(0))), packed);
+    for (int lane = 1; !shared && lane < box.lanes; ++lane) {
+ const Bit bits = label(lane);
+ __builtin_memcpy(packed + lane * sizeof bits, &bits, sizeof bits);
+ }
+  }
+}
+
 template <class T, bool Packs>
 void transfer(const Transfer& box) {
   auto* move_row = Mover<T, Packs>::move_row;
@@ -113,6 +132,8 @@ void transfer(const Transfer& box) {
     if (box.dtype == DType::float16) move_row = Mover<Float16, Packs>::move_row;
     if (box.dtype == DType::bfloat16) move_row = Mover<BFloat16, Packs>::move_row;
   }
+  if (box.dtype == DType::int32) move_row = pack_labels<T, u32>;
+  if (box.dtype == DType::uint8) move_row = pack_labels<T, u8>;
   for (i64 plane = 0; plane < box.sizes[0]; ++plane) {
     for (i64 row = 0; row < box.sizes[1]; ++row) {
       move_row(box, box.memory + plane * box.strides[0] + row * box.strides[1],

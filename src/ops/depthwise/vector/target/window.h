@@ -5,10 +5,13 @@
 // Order:     by layer, then by column, then by row of the filter.
 #pragma once
 
-#include "ops/depthwise/vector/target/simd.h"
+#include "ops/depthwise/vector/kernels.h"
+#include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
+
+using namespace simd;
 
 /// Outputs, and the part of the filter that they use. Steps are in bytes: from row to row, then from column to column.
 struct Rectangle {

@@ -1,6 +1,12 @@
 // The vectors of the instruction set that this is compiled for, and their conversions from and to storage types.
+//
+// Only a target.cpp may include this. cmake/cpu.cmake compiles each of those once for each instruction set, which it
+// names in CHANWISE_TARGET. A table of that name is the only symbol that leaves such a file. An inline function that
+// other files use too must not be called there unless it is always inlined: the linker could keep that copy, whose
+// instructions the CPU may lack.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 #include <utility>
@@ -13,9 +19,9 @@
 #include <experimental/simd>
 #pragma GCC diagnostic pop
 
-#include "ops/depthwise/vector/kernels.h"
+#include "device/types.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::simd {
 namespace {
 
 namespace stdx = std::experimental;
@@ -152,4 +158,4 @@ template <class T, int Count>
 }
 
 }  // namespace
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::simd

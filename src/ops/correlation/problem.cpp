@@ -1,0 +1,121 @@
+#include "ops/correlation/problem.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/checked.h"
+#include "core/window.h"
+
+namespace chanwise {
+namespace {
+
+using namespace correlation;
+
+Reach reach_of(const Comparison& full, const Dims& input, std::size_t axis) {
+  const Window window{full.stride, full.dilation, full.padding, full.padding};
+  checked_multiply_add(full.patch[axis], full.patch_dilation[axis], 0, "the dilated patch");
+  return {.window = axis_of(window, axis, input[axis + 2], full.window[axis]),
+          .patch = full.patch[axis],
+          .patch_dilation = full.patch_dilation[axis]};
+}
+
+ImageStrides strides_of(const View& view) {
+  return {.image = step_of(view, 0), .channel = step_of(view, 1), .spatial = {step_of(view, 2), step_of(view, 3)}};
+}
+
+Side side_of(const Correlation& problem, const Geometry& geometry, bool is_second) {
+  const View& output = problem.output;
+  const std::optional<View>& gradient = is_second ? problem.second_gradient : problem.first_gradient;
+  Side side{.is_second = is_second,
+            .own = strides_of(is_second ? problem.second : problem.first),
+            .other = strides_of(is_second ? problem.first : problem.second),
+            .gradient = gradient ? strides_of(*gradient) : ImageStrides{},
+            .volume = {.image = step_of(output, 0), .spatial = {step_of(output, 3), step_of(output, 4)}}};
+  for (int axis = 0; axis < 2; ++axis) {
+    const Reach& reach = geometry.axes[axis];
+    side.first_shift[axis] = -(is_second ? reach.patch / 2 : (reach.patch - 1) / 2) * reach.patch_dilation;
+    side.volume.entry[axis] = (is_second ? -1 : 1) * step_of(output, axis + 1);
+    if (is_second) side.volume.first_entry += (reach.patch - 1) * step_of(output, axis + 1);
+  }
+  return side;
+}
+
+// The share of an axis's displacements that stay in the image, roughly.
+double share_inside(const Reach& reach) {
+  const auto size = static_cast<double>(reach.window.input);
+  const auto span = static_cast<double>((reach.patch - 1) * reach.patch_dilation);
+  return span < 2 * size ? 1 - span / (4 * size) : size / std::max(span, 1.0);
+}
+
+}  // namespace
+
+Comparison correlation::expanded(const Comparison& comparison) {
+  if (comparison.measure > Measure::difference) throw InvalidArgument("measure is not a Measure");
+  return {.patch = per_axis(comparison.patch, 2, 1, "patch"),
+          .patch_dilation = per_axis(comparison.patch_dilation, 2, 1, "patch_dilation"),
+          .window = per_axis(comparison.window, 2, 1, "window"),
+          .stride = per_axis(comparison.stride, 2, 1, "stride"),
+          .dilation = per_axis(comparison.dilation, 2, 1, "dilation"),
+          .padding = signed_padding(comparison.padding, 2),
+          .measure = comparison.measure,
+          .mean = comparison.mean};
+}
+
+Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
+  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
+  element_count(input, "input");
+  const Comparison full = expanded(comparison);
+  return {input[0], full.patch[0], full.patch[1], reach_of(full, input, 0).window.output, reach_of(full, input, 1).window.output};
+}
+
+std::vector<Operand> operands_of(const Correlation& problem) {
+  return {{.name = "first", .view = &problem.first, .written = false},
+          {.name = "second", .view = &problem.second, .written = false},
+          {.name = "output", .view = &problem.output, .written = !is_backward(problem)},
+          {.name = "grad_first", .view = view_in(problem.first_gradient), .written = true},
+          {.name = "grad_second", .view = view_in(problem.second_gradient), .written = true}};
+}
+
+void validate(const Correlation& problem) {
+  const View& first = problem.first;
+  if (!is_floating(first.dtype)) throw InvalidArgument("input must have a floating-point dtype");
+  const Dims output = correlation_output_sizes(first.sizes, problem.comparison);
+  for (const Operand& operand : operands_of(problem)) {
+    expect(operand, first.dtype, operand.view == &problem.output ? output : first.sizes);
+  }
+}
+
+std::size_t hash_of(const Correlation& problem) {
+  const Dims form{problem.first_gradient.has_value(), problem.second_gradient.has_value(), static_cast<int>(problem.comparison.measure)};
+  return hash_of(problem.first, hash_of(problem.output, hash_of(problem.comparison.patch_dilation, hash_of(form, 0))));
+}
+
+Work work_of(const Correlation& problem) {
+  const Sides sides = sides_of(problem);
+  // A product's gradient reads only the other image.
+  const int images = !is_backward(problem) ? 2 : sides.count + (problem.comparison.measure == Measure::product ? sides.count : 2);
+  const auto elements = static_cast<double>(images * element_count(problem.first.sizes) + element_count(problem.output.sizes));
+  return {.bytes = elements * size_of(problem.first.dtype),
+          .multiply_adds = terms_of(problem) * share_inside(sides.geometry.axes[0]) * share_inside(sides.geometry.axes[1])};
+}
+
+double correlation::terms_of(const Correlation& problem) {
+  const Sides sides = sides_of(problem);
+  const auto& [down, across] = sides.geometry.axes;
+  return sides.count * static_cast<double>(element_count(problem.output.sizes)) * static_cast<double>(sides.geometry.channels) *
+         static_cast<double>(down.window.taps) * static_cast<double>(across.window.taps);
+}
+
+Sides correlation::sides_of(const Correlation& problem) {
+  const Dims& input = problem.first.sizes;
+  const Comparison full = expanded(problem.comparison);
+  Sides sides{.geometry = {.images = input[0], .channels = input[1], .axes = {reach_of(full, input, 0), reach_of(full, input, 1)}}};
+  if (full.mean && input[1] > 0) {
+    sides.geometry.divisor = static_cast<double>(input[1]) * static_cast<double>(full.window[0]) * static_cast<double>(full.window[1]);
+  }
+  if (problem.first_gradient || !problem.second_gradient) sides.at[sides.count++] = side_of(problem, sides.geometry, false);
+  if (problem.second_gradient) sides.at[sides.count++] = side_of(problem, sides.geometry, true);
+  return sides;
+}
+
+}  // namespace chanwise

@@ -1,0 +1,34 @@
+#include "ops/remap/algorithms.h"
+
+#include <array>
+
+namespace chanwise {
+namespace {
+
+using namespace remap;
+
+template <const simd::Rows& Target>
+Verdict plan_on(const Remap& remap, const Request& /*request*/) {
+  return plan_vector(Target, remap);
+}
+
+template <Verdict (*Plan)(const Remap&, const Request&)>
+constexpr auto restated = [](const auto& problem, const Request& request) { return Plan(remap_of(problem), request); };
+
+template <class Operator>
+constexpr auto list = std::to_array<Algorithm<Operator>>({
+#ifdef __x86_64__
+    {"vector_avx512", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::avx512>>},
+    {"vector_avx2", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::avx2>>},
+#endif
+    {"vector_baseline", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::baseline>>},
+    {"reference", Device::Kind::cpu, {.batch_invariant = true, .precision = Precision::float64}, restated<plan_reference>},
+    {"gather", Device::Kind::cuda, {.batch_invariant = true}, restated<plan_gather>},
+});
+
+}  // namespace
+
+std::span<const Algorithm<Pad>> algorithms_for(const Pad& /*problem*/) { return list<Pad>; }
+std::span<const Algorithm<SlidingWindow>> algorithms_for(const SlidingWindow& /*problem*/) { return list<SlidingWindow>; }
+
+}  // namespace chanwise

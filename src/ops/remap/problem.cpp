@@ -1,0 +1,216 @@
+#include "ops/remap/problem.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+#include <utility>
+
+#include "core/checked.h"
+#include "core/float16.h"
+#include "core/window.h"
+
+namespace chanwise {
+namespace {
+
+using remap::Dimension;
+using remap::Remap;
+
+std::vector<Operand> input_and_output(const auto& problem) {
+  return {{.name = "input", .view = &problem.input, .written = problem.backward},
+          {.name = "output", .view = &problem.output, .written = !problem.backward}};
+}
+
+void validate_operands(const auto& problem, const Dims& output) {
+  const std::vector<Operand> operands = input_and_output(problem);
+  validate(operands[remap::input_slot]);
+  expect(operands[remap::output_slot], problem.input.dtype, output);
+}
+
+// How many inputs the padding is made from.
+i64 source_size(const Pad& problem, i64 size, i64 before, i64 after) {
+  return problem.mode == PaddingMode::circular ? size + std::min<i64>(before, 0) + std::min<i64>(after, 0) : size;
+}
+
+u64 fill_of(const Pad& problem) {
+  u64 bits = 0;
+  write_element(problem.input.dtype, &bits, 0, problem.value);
+  return bits;
+}
+
+Remap without_dimensions(const auto& problem) {
+  return {.dtype = problem.input.dtype,
+          .backward = problem.backward,
+          .input_alignment = problem.input.alignment,
+          .output_alignment = problem.output.alignment};
+}
+
+Dimension dimension_of(const auto& problem, std::size_t axis) {
+  const i64 size = problem.input.sizes[axis];
+  return {.size = size,
+          .axis = {.input = size, .output = problem.output.sizes[axis]},
+          .input_stride = step_of(problem.input, axis),
+          .output_stride = step_of(problem.output, axis)};
+}
+
+// Whether its backward pass only moves elements, as a forward pass with the opposite padding does.
+bool is_reversible(const Dimension& dimension) {
+  return !dimension.has_windows() && dimension.axis.outside == Outside::zeros;
+}
+
+void reverse(Remap& remap) {
+  remap.backward = false;
+  remap.fill = 0;
+  std::swap(remap.input, remap.output);
+  std::swap(remap.input_alignment, remap.output_alignment);
+  for (Dimension& dimension : remap.dimensions) {
+    std::swap(dimension.input_stride, dimension.output_stride);
+    std::swap(dimension.axis.input, dimension.axis.output);
+    dimension.size = dimension.axis.input;
+    dimension.axis.pad *= -1;
+  }
+}
+
+}  // namespace
+
+Dims pad_output_sizes(const Dims& input, const Dims& before, const Dims& after) {
+  if (input.empty()) throw InvalidArgument("input must have at least one axis");
+  element_count(input, "input");
+  const Dims befores = signed_padding(before, input.size());
+  const Dims afters = signed_padding(after, input.size());
+  Dims sizes;
+  for (std::size_t axis = 0; axis < input.size(); ++axis) {
+    sizes.push_back(checked_multiply_add(input[axis], 1, befores[axis] + afters[axis], "the padded input"));
+    if (sizes[axis] < 0) {
+      throw InvalidArgument("padding (" + join({befores[axis], afters[axis]}, ',') + ") crops more than the " +
+                            std::to_string(input[axis]) + " elements of axis " + std::to_string(axis));
+    }
+  }
+  return sizes;
+}
+
+Dims sliding_window_output_sizes(const Dims& input, const Dims& size, const Window& window) {
+  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
+  element_count(input, "input");
+  const Dims taps = per_axis(size, 2, 1, "window");
+  const Window full = expanded(window, 2);
+  return {input[0], input[1], axis_of(full, 0, input[2], taps[0]).output, axis_of(full, 1, input[3], taps[1]).output,
+          taps[0], taps[1]};
+}
+
+void validate(const Pad& problem) {
+  const Dims& input = problem.input.sizes;
+  const DType dtype = problem.input.dtype;
+  if (problem.mode > PaddingMode::circular) throw InvalidArgument("mode is not a PaddingMode");
+  validate_operands(problem, pad_output_sizes(input, problem.before, problem.after));
+  if (problem.backward && !is_floating(dtype)) throw InvalidArgument("only a floating-point dtype has a gradient");
+  if (problem.value != 0 && problem.mode != PaddingMode::zeros) throw InvalidArgument("value needs the constant mode");
+  if (const u64 fill = fill_of(problem); !is_floating(dtype) && read_element(dtype, &fill, 0) != problem.value) {
+    throw InvalidArgument("value (" + real_text(problem.value) + ") does not fit in " + name_of(dtype, dtype_names));
+  }
+  const Dims before = signed_padding(problem.before, input.size());
+  const Dims after = signed_padding(problem.after, input.size());
+  for (std::size_t axis = 0; axis < input.size(); ++axis) {
+    if (const i64 pad = std::max(before[axis], after[axis]); pad > 0) {
+      check_padding(problem.mode, pad, source_size(problem, input[axis], before[axis], after[axis]),
+                    "axis " + std::to_string(axis));
+    }
+  }
+}
+
+void validate(const SlidingWindow& problem) {
+  const Dims& output = problem.output.sizes;
+  if (output.size() != 6) {
+    throw InvalidArgument("output (" + join(output) + ") must be batch x channels x 2 positions x 2 window sizes");
+  }
+  validate_operands(problem, sliding_window_output_sizes(problem.input.sizes, {output[4], output[5]}, problem.window));
+}
+
+std::size_t hash_of(const Pad& problem) {
+  const std::size_t seed = 2 * static_cast<std::size_t>(problem.mode) + std::size_t{problem.backward};
+  return hash_of(problem.input, hash_of(problem.output, hash_of(problem.before, seed)));
+}
+
+std::size_t hash_of(const SlidingWindow& problem) {
+  return hash_of(problem.input, hash_of(problem.output, hash_of(problem.window.dilation, std::size_t{problem.backward})));
+}
+
+std::vector<Operand> operands_of(const Pad& problem) { return input_and_output(problem); }
+std::vector<Operand> operands_of(const SlidingWindow& problem) { return input_and_output(problem); }
+
+Work work_of(const Pad& problem) { return {.bytes = remap::remap_of(problem).bytes()}; }
+Work work_of(const SlidingWindow& problem) { return {.bytes = remap::remap_of(problem).bytes()}; }
+
+View remap::dense_windows(DType dtype, const Dims& sizes, Layout layout, Innermost innermost) {
+  if (innermost == Innermost::window) return View::dense(dtype, sizes, layout);
+  return dense_in_order(dtype, sizes, layout == Layout::channels_last ? Dims{0, 4, 5, 2, 3, 1} : Dims{0, 1, 4, 5, 2, 3});
+}
+
+i64 Remap::inputs() const {
+  i64 count = 1;
+  for (const Dimension& dimension : dimensions) count *= dimension.size;
+  return count;
+}
+
+i64 Remap::outputs() const {
+  i64 count = 1;
+  for (const Dimension& dimension : dimensions) count *= dimension.axis.output * dimension.axis.taps;
+  return count;
+}
+
+Remap remap::remap_of(const Pad& problem) {
+  const std::size_t rank = problem.input.sizes.size();
+  const Dims before = signed_padding(problem.before, rank);
+  const Dims after = signed_padding(problem.after, rank);
+  Remap remap = without_dimensions(problem);
+  remap.fill = fill_of(problem);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    Dimension& dimension = remap.dimensions.emplace_back(dimension_of(problem, axis));
+    dimension.axis.pad = before[axis];
+    if (std::max(before[axis], after[axis]) <= 0) continue;
+    dimension.axis.outside = static_cast<Outside>(problem.mode);
+    dimension.axis.input = source_size(problem, dimension.size, before[axis], after[axis]);
+    if (problem.mode == PaddingMode::circular) dimension.first = std::max<i64>(-before[axis], 0);
+    dimension.axis.pad += dimension.first;
+  }
+  return remap;
+}
+
+Remap remap::remap_of(const SlidingWindow& problem) {
+  const Window window = expanded(problem.window, 2);
+  Remap remap = without_dimensions(problem);
+  for (std::size_t axis = 0; axis < 4; ++axis) {
+    Dimension& dimension = remap.dimensions.emplace_back(dimension_of(problem, axis));
+    if (axis < 2) continue;
+    dimension.axis = axis_of(window, axis - 2, dimension.size, problem.output.sizes[axis + 2]);
+    // A step that is never taken could be any size.
+    if (dimension.axis.taps == 1) dimension.axis.dilation = 1;
+    if (dimension.axis.output == 1) dimension.axis.stride = 1;
+    dimension.tap_stride = step_of(problem.output, axis + 2);
+    dimension.tap_period = dimension.axis.stride / std::gcd(dimension.axis.stride, dimension.axis.dilation);
+  }
+  return remap;
+}
+
+Remap remap::simplified(Remap remap) {
+  if (remap.backward && std::ranges::all_of(remap.dimensions, is_reversible)) reverse(remap);
+  std::vector<Dimension> given = std::exchange(remap.dimensions, {});
+  std::erase_if(given, [](const Dimension& dimension) { return dimension.is_plain() && dimension.size == 1; });
+  std::ranges::stable_sort(given, std::greater{}, [](const Dimension& one) { return std::abs(one.input_stride); });
+  for (const Dimension& inner : given) {
+    Dimension* outer = remap.dimensions.empty() ? nullptr : &remap.dimensions.back();
+    if (outer != nullptr && outer->is_plain() && inner.is_plain() &&
+        outer->input_stride == inner.size * inner.input_stride &&
+        outer->output_stride == inner.size * inner.output_stride) {
+      const i64 size = outer->size * inner.size;
+      *outer = inner;
+      outer->size = outer->axis.input = outer->axis.output = size;
+    } else {
+      remap.dimensions.push_back(inner);
+    }
+  }
+  if (remap.dimensions.empty()) remap.dimensions.emplace_back();
+  return remap;
+}
+
+}  // namespace chanwise

@@ -1,0 +1,50 @@
+// Which place and which planes a thread takes. OWNERS holds the dimension of each of the DIGITS.
+#pragma once
+
+#include "device/index.cuh"
+#include "device/ptx.cuh"
+#include "ops/remap/gather_parameters.h"
+
+namespace chanwise::remap {
+
+constexpr int owner_of(int digit) { return OWNERS >> owner_bits * digit & ((1 << owner_bits) - 1); }
+
+__device__ inline Index take_digit(Index& number, const Digit& digit) {
+  if constexpr (WIDE_INDICES) return take_from(number, digit.size);
+  auto narrow = static_cast<int>(number);
+  const int remainder = digit.divisor.take_from(narrow);
+  number = narrow;
+  return remainder;
+}
+
+struct Seat {
+  Index place;
+  i64 first_plane;
+  int planes;  // none for a thread beyond the last
+
+  __device__ explicit Seat(const Gather& p) {
+    Index number = static_cast<Index>(block_index()) * gather_threads + thread_index();
+    place = take_digit(number, p.places);
+    first_plane = i64{number} * PLANES;
+    planes = static_cast<int>(lesser<i64>(greater<i64>(p.planes.size - first_plane, 0), PLANES));
+  }
+
+  /// A plane that the thread lacks is read from its last one, which needs no branch.
+  [[nodiscard]] __device__ Index offset_of(int plane, i64 stride) const {
+    return lesser(plane, planes - 1) * static_cast<Index>(stride);
+  }
+};
+
+/// Splits an element's number into its coordinates on the dimensions, and returns its offset.
+__device__ __forceinline__ Index locate(const Gather& p, Index number, Index (&coordinates)[DIMENSIONS]) {
+  Index offset = 0;
+#pragma unroll
+  for (int digit = 0; digit < DIGITS; ++digit) {
+    const Index value = digit + 1 < DIGITS ? take_digit(number, p.digits[digit]) : number;
+    offset += value * static_cast<Index>(p.digits[digit].stride);
+    coordinates[owner_of(digit)] += value * static_cast<Index>(p.digits[digit].weight);
+  }
+  return offset;
+}
+
+}  // namespace chanwise::remap

@@ -1,0 +1,75 @@
+// input[i] = the sum of output[o, k] over all o and k that copy it, in a fixed order.
+// Tiles:  thread = one unit of the input in each of PLANES planes. A unit is CHANNELS neighbouring elements.
+// Limits: none.
+#include "device/vector.cuh"
+#include "ops/remap/seat.cuh"
+
+namespace chanwise::remap {
+
+template <class T, bool Floating = FLOATING>
+struct Total {
+  using Unit = Vector<T, CHANNELS>;
+  decltype(widen(T{})) sums[CHANNELS] = {};
+
+  static __device__ Unit load(const T* address) { return Unit::load(address); }
+  __device__ __forceinline__ void add(const Unit& unit) {
+#pragma unroll
+    for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += unit.widened(channel);
+  }
+  __device__ void store(T* address) const { Unit::rounded(sums).store(address); }
+};
+
+/// Integers wrap around.
+template <class T>
+struct Total<T, false> {
+  using Unit = T;
+  Choose<sizeof(T) == 8, u64, u32> sum = 0;
+
+  static __device__ Unit load(const T* address) { return load_global(address); }
+  __device__ void add(Unit unit) { sum += unit; }
+  __device__ void store(T* address) const { store_global(address, static_cast<T>(sum)); }
+};
+
+/// Calls `visit` with the offset of each copy. The last dimension, whose copies lie closest together, varies fastest.
+template <int Left, class Visit>
+__device__ __forceinline__ void for_each_copy(const Gather& p, const Index (&coordinates)[DIMENSIONS], const Visit& visit) {
+  if constexpr (Left == 0) {
+    visit(Index{0});
+  } else if constexpr ((PLAIN >> (Left - 1) & 1) != 0) {
+    const Index own = coordinates[Left - 1] * static_cast<Index>(p.dimensions[Left - 1].output_stride);
+    for_each_copy<Left - 1>(p, coordinates, [&](Index offset) { visit(offset + own); });
+  } else {
+    using Places = Choose<(WINDOWED >> (Left - 1) & 1) != 0, WindowCopies<Index>, PaddingCopies<Index>>;
+    const Places copies(p.dimensions[Left - 1], coordinates[Left - 1]);
+    for_each_copy<Left - 1>(p, coordinates, [&](Index offset) {
+#pragma unroll 1
+      for (Index copy = 0; copy < copies.count(); ++copy) visit(offset + copies[copy]);
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(gather_threads)
+    gather_sums(const __grid_constant__ Gather p, Element* input, const Element* output) {
+  const Seat seat(p);
+  if (seat.planes == 0) return;
+  Index coordinates[DIMENSIONS] = {};
+  input += (seat.first_plane * p.planes.input_stride + locate(p, seat.place, coordinates)) * CHANNELS;
+  output += seat.first_plane * p.planes.output_stride * CHANNELS;
+
+  Total<Element> totals[PLANES];
+  for_each_copy<DIMENSIONS>(p, coordinates, [&](Index offset) {
+    Total<Element>::Unit units[PLANES];
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane) {
+      units[plane] = Total<Element>::load(output + i64{offset + seat.offset_of(plane, p.planes.output_stride)} * CHANNELS);
+    }
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane) totals[plane].add(units[plane]);
+  });
+#pragma unroll
+  for (int plane = 0; plane < PLANES; ++plane) {
+    if (plane < seat.planes) totals[plane].store(input + i64{seat.offset_of(plane, p.planes.input_stride)} * CHANNELS);
+  }
+}
+
+}  // namespace chanwise::remap

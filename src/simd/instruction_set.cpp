@@ -1,0 +1,17 @@
+#include "simd/instruction_set.h"
+
+namespace chanwise::simd {
+
+bool is_supported(InstructionSet set) {
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  if (set == InstructionSet::avx2) return has_avx2;
+  if (set == InstructionSet::avx512) {
+    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  }
+#endif
+  return set == InstructionSet::baseline;
+}
+
+}  // namespace chanwise::simd
