@@ -11,7 +11,20 @@
 namespace chanwise {
 
 /// The integer types are for indices, labels, and the operators that only move or add elements.
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int32, int8, uint8, int16, int64 };
+enum class DType : std::uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int32,
+  int8,
+  uint8,
+  int16,
+  uint16,
+  uint32,
+  int64,
+  uint64
+};
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 

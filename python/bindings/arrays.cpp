@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "chanwise/error.h"
+#include "core/line.h"
+#include "core/view.h"
 #include "module.h"
 
 namespace chanwise::python {
@@ -32,16 +34,16 @@ Borrowed borrow(const std::string& name, nb::handle source, bool written) {
 }
 
 DType dtype_of(const std::string& name, nb::dlpack::dtype dtype) {
-  const auto is = [&](nb::dlpack::dtype_code code, std::uint8_t bits) {
-    return dtype == nb::dlpack::dtype{static_cast<std::uint8_t>(code), bits, 1};
-  };
   using enum nb::dlpack::dtype_code;
-  if (is(Float, 16)) return DType::float16;
-  if (is(Bfloat, 16)) return DType::bfloat16;
-  if (is(Float, 32)) return DType::float32;
-  if (is(Float, 64)) return DType::float64;
-  if (is(Int, 32)) return DType::int32;
-  throw InvalidArgument(name + " must have dtype float16, bfloat16, float32 or float64, or for indices int32");
+  const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
+  const std::string kind = code == Float    ? "float"
+                           : code == Bfloat ? "bfloat"
+                           : code == Int    ? "int"
+                           : code == UInt   ? "uint"
+                                            : "";
+  const auto* const found = std::ranges::find(dtype_names, kind + std::to_string(dtype.bits));
+  if (found != dtype_names.end() && dtype.lanes == 1) return static_cast<DType>(found - dtype_names.begin());
+  throw InvalidArgument(name + " must have dtype float16, bfloat16, float32 or float64, or hold integers");
 }
 
 GpuIndex gpu_of(const std::string& name, const Borrowed& memory) {
@@ -86,15 +88,21 @@ View with_axis(const View& view, std::size_t axis) {
   return wider;
 }
 
+View transposed(const View& view, const Integers& axes) {
+  View result{.dtype = view.dtype, .alignment = view.alignment};
+  for (const std::int64_t axis : axes) {
+    result.sizes.push_back(view.sizes[axis]);
+    result.strides.push_back(view.strides[axis]);
+  }
+  return result;
+}
+
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
-  nb::enum_<DType>(module, "DType")
-      .value("float16", DType::float16)
-      .value("bfloat16", DType::bfloat16)
-      .value("float32", DType::float32)
-      .value("float64", DType::float64)
-      .value("int32", DType::int32);
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int index = 0; const std::string_view name : dtype_names)
+    dtypes.value(std::string(name).c_str(), static_cast<DType>(index++));
 
   nb::class_<View>(module, "View")
       .def_ro("dtype", &View::dtype)
@@ -102,7 +110,10 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("shape", [](const View& view) { return tuple_of(view.sizes); })
       .def_prop_ro("strides", [](const View& view) { return tuple_of(view.strides); })
       .def_ro("alignment", &View::alignment)
-      .def("with_axis", with_axis);
+      .def("with_axis", with_axis)
+      .def("split_axis", [](const View& view, std::size_t axis,
+                            const Integers& sizes) { return split_axis(view, axis, Dims(sizes)); })
+      .def("transposed", transposed);
 
   nb::class_<Array>(module, "Array")
       .def_ro("view", &Array::view)

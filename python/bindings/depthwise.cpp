@@ -41,11 +41,13 @@ void bind_depthwise(nb::module_& module) {
       .def_prop_ro("pad_before", [](const Window& window) { return tuple_of(window.pad_before); })
       .def_prop_ro("pad_after", [](const Window& window) { return tuple_of(window.pad_after); });
 
+  nb::class_<Regions>(module, "Regions").def(nb::init<View, View>());
+
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode, PaddingMode, bool, std::optional<View>,
-                    Epilogue>(),
+                    Epilogue, std::optional<Regions>>(),
            "which"_a, "input"_a, "weight"_a, "output"_a, "bias"_a.none(), "window"_a, "mode"_a, "padding_mode"_a,
-           "transposed"_a, "residual"_a.none(), "epilogue"_a)
+           "transposed"_a, "residual"_a.none(), "epilogue"_a, "regions"_a.none())
       .def_ro("which", &Depthwise::pass)
       .def_ro("input", &Depthwise::input)
       .def_ro("weight", &Depthwise::weight)
@@ -53,6 +55,7 @@ void bind_depthwise(nb::module_& module) {
       .def_ro("bias", &Depthwise::bias)
       .def_ro("window", &Depthwise::window)
       .def_ro("padding_mode", &Depthwise::padding_mode)
+      .def_ro("regions", &Depthwise::regions)
       .def_ro("transposed", &Depthwise::transposed)
       .def_prop_ro("output_padding",
                    [](const Depthwise& problem) { return tuple_of(depthwise::output_padding_of(problem)); })

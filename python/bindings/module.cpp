@@ -6,6 +6,8 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_depthwise(module);
   bind_causal(module);
+  bind_correlation(module);
+  bind_remap(module);
   bind_plan(module);
   bind_tune(module);
   bind_cuda(module);

@@ -1,19 +1,32 @@
-"""Fast depthwise convolutions on NumPy and DLPack arrays. For autograd and whole models, see `chanwise.torch`."""
+"""Depthwise convolution and other window operators on NumPy and DLPack arrays. For autograd, see `chanwise.torch`."""
 
 from chanwise import _core, _nvrtc
 from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
+from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
+from chanwise._pad import pad, pad_grad
 from chanwise._tune import tune
+from chanwise._windows import fold, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
     "causal_conv",
     "causal_conv_grad",
     "causal_conv_update",
+    "correlation",
+    "correlation_grad",
+    "correlation_sample",
+    "correlation_sample_grad",
     "counters",
     "depthwise_conv",
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",
+    "fold",
+    "pad",
+    "pad_grad",
+    "sliding_window",
+    "sliding_window_transpose",
     "tune",
+    "unfold",
 ]
 
 _nvrtc.add_wheel_folders()

@@ -17,6 +17,12 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return len(pixel_strides) > 0 and abs(strides[1]) < min(pixel_strides)
 
 
+def check_gradient(dy: _core.Array, shape: tuple[int, ...]) -> None:
+    """Runs before anything of the caller's shape is allocated."""
+    if dy.view.shape != shape:
+        raise ValueError(f"dy must have the shape of the forward result, {shape}, but has {dy.view.shape}")
+
+
 class Result(NamedTuple):
     """An array that a call returns."""
 

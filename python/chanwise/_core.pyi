@@ -13,6 +13,13 @@ class DType(enum.Enum):
     float32 = 2
     float64 = 3
     int32 = 4
+    int8 = 5
+    uint8 = 6
+    int16 = 7
+    uint16 = 8
+    uint32 = 9
+    int64 = 10
+    uint64 = 11
 
 class View:
     @property
@@ -26,6 +33,8 @@ class View:
     @property
     def alignment(self) -> int: ...
     def with_axis(self, axis: int, /) -> View: ...  # a new one, of size 1
+    def split_axis(self, axis: int, sizes: Sequence[int], /) -> View: ...
+    def transposed(self, axes: Sequence[int], /) -> View: ...
 
 class Array:
     @property
@@ -83,6 +92,9 @@ class Window:
     @property
     def pad_after(self) -> tuple[int, ...]: ...
 
+class Regions:
+    def __init__(self, input: View, output: View, /) -> None: ...
+
 class Depthwise:
     def __init__(
         self,
@@ -97,6 +109,7 @@ class Depthwise:
         transposed: bool,
         residual: View | None,
         epilogue: Epilogue,
+        regions: Regions | None,
     ) -> None: ...
     @property
     def which(self) -> Pass: ...
@@ -114,6 +127,8 @@ class Depthwise:
     def padding_mode(self) -> PaddingMode: ...
     @property
     def transposed(self) -> bool: ...
+    @property
+    def regions(self) -> Regions | None: ...
     @property
     def output_padding(self) -> tuple[int, ...]: ...
     @property
@@ -139,9 +154,48 @@ class CausalUpdate:
 
 def install_torch_causal_kernels() -> None: ...
 
+# correlation.cpp
+
+class Correlation:
+    def __init__(
+        self,
+        first: View,
+        second: View,
+        output: View,
+        first_gradient: View | None,
+        second_gradient: View | None,
+        pairs: Sequence[int],
+        difference: bool,
+        mean: bool,
+        /,
+    ) -> None: ...
+
+def install_torch_correlation_kernels() -> None: ...
+
+# remap.cpp
+
+class SlidingWindow:
+    def __init__(self, backward: bool, input: View, output: View, window: Window, /) -> None: ...
+
+class Pad:
+    def __init__(
+        self,
+        backward: bool,
+        input: View,
+        output: View,
+        before: Sequence[int],
+        after: Sequence[int],
+        mode: PaddingMode,
+        value: float,
+        /,
+    ) -> None: ...
+
+def pad_output_shape(input: Sequence[int], before: Sequence[int], after: Sequence[int], /) -> tuple[int, ...]: ...
+def install_torch_remap_kernels() -> None: ...
+
 # plan.cpp
 
-Problem: TypeAlias = Depthwise | Causal | CausalUpdate
+Problem: TypeAlias = Depthwise | Causal | CausalUpdate | Correlation | SlidingWindow | Pad
 
 class Plan:
     def __init__(self, problem: Problem, gpu: int | None, algorithm: str, allow_split: bool = False) -> None: ...

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from chanwise import _core
-from chanwise._call import Array, Call, Result
-from chanwise._form import Activation, Mode, PaddingMode, choice_of, form_of, scales_of
+from chanwise._call import Array, Call, Result, check_gradient
+from chanwise._form import Activation, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
 from chanwise._window import Padding, PerAxis, integers
 
 
@@ -21,6 +21,7 @@ def depthwise_conv(
     padding_mode: PaddingMode = "zeros",
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    regions: tuple[Array, Array] | None = None,
     residual: Array | None = None,
     activation: Activation = "identity",
     alpha: float = 1.0,
@@ -46,6 +47,8 @@ def depthwise_conv(
         padding_mode: What the padding holds: "zeros", "reflect", "replicate" or "circular".
         transposed: Whether to scatter each input over the output instead. The padding then crops the output.
         output_padding: What a transposed convolution adds to the end of each output axis.
+        regions: None, or labels of shapes (N, *size) and (N, *output size), both int32 or both uint8. A tap then counts
+            only where its input has the label of its output. It needs two spatial axes and stride 1.
         residual: None, or an array of the result's shape.
         activation: "identity", "relu", "sigmoid", "hswish" or "silu".
         alpha: The scale of the filtered input.
@@ -66,7 +69,7 @@ def depthwise_conv(
     scales = scales_of(alpha, beta, gamma)
     epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *scales, bool(derivative))
     (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True)])
-    operands = input, weight, output, offset, added
+    operands = input, weight, output, offset, added, None, None, *_labels(call, regions)
     call.run(form.problem(_core.Pass.forward, operands, epilogue), operands, algorithm)
     return y  # type: ignore[no-any-return]
 
@@ -83,20 +86,21 @@ def depthwise_conv_grad_input(
     padding_mode: PaddingMode = "zeros",
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    regions: tuple[Array, Array] | None = None,
     out: Array | None = None,
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `depthwise_conv` for an `x` of shape `input_shape`, given the gradient `dy` of its result.
 
-    The options are those of the forward call, up to `output_padding`. A new result takes the layout of `dy`.
+    The options are those of the forward call, up to `regions`. A new result takes the layout of `dy`.
     """
     call = Call("dy", dy)
     output, weight = call.first, call.read("w", w)
     shape = integers("input_shape", input_shape)
     form = form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    _check_gradient(output, form.output_shape(shape, weight.view.shape))
+    check_gradient(output, form.output_shape(shape, weight.view.shape))
     (dx,), (input,) = call.results(out, [Result(shape, image=True)])
-    operands = input, weight, output, None, None
+    operands = input, weight, output, None, None, None, None, *_labels(call, regions)
     call.run(form.problem(_core.Pass.grad_input, operands), operands, algorithm)
     return dx  # type: ignore[no-any-return]
 
@@ -115,6 +119,7 @@ def depthwise_conv_grad_weight(
     padding_mode: PaddingMode = ...,
     transposed: bool = ...,
     output_padding: PerAxis = ...,
+    regions: tuple[Array, Array] | None = ...,
     out: Array | None = ...,
     algorithm: str | None = ...,
 ) -> Array: ...
@@ -134,6 +139,7 @@ def depthwise_conv_grad_weight(
     padding_mode: PaddingMode = ...,
     transposed: bool = ...,
     output_padding: PerAxis = ...,
+    regions: tuple[Array, Array] | None = ...,
     out: tuple[Array, Array] | None = ...,
     algorithm: str | None = ...,
 ) -> tuple[Array, Array]: ...
@@ -152,30 +158,29 @@ def depthwise_conv_grad_weight(
     padding_mode: PaddingMode = "zeros",
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    regions: tuple[Array, Array] | None = None,
     out: Any = None,
     algorithm: str | None = None,
 ) -> Any:
     """The gradient of `depthwise_conv` for a `w` of shape `weight_shape`, given the gradient `dy` of its result.
 
-    The options are those of the forward call, up to `output_padding`. `with_bias` adds the bias's gradient: the
+    The options are those of the forward call, up to `regions`. `with_bias` adds the bias's gradient: the
     result is then the pair (dw, dbias), and so is `out`.
     """
     call = Call("x", x)
     input, output = call.first, call.read("dy", dy)
     shape = integers("weight_shape", weight_shape)
     form = form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    _check_gradient(output, form.output_shape(input.view.shape, shape))
+    check_gradient(output, form.output_shape(input.view.shape, shape))
     if with_bias:
         (dw, dbias), (weight, bias) = call.results(out, [Result(shape), Result(shape[:1])])
     else:
         (dw,), (weight,) = call.results(out, [Result(shape)])
         dbias, bias = None, None
-    operands = input, weight, output, bias, None
+    operands = input, weight, output, bias, None, None, None, *_labels(call, regions)
     call.run(form.problem(_core.Pass.grad_weight, operands), operands, algorithm)
     return (dw, dbias) if with_bias else dw
 
 
-def _check_gradient(dy: _core.Array, shape: tuple[int, ...]) -> None:
-    """Runs before anything of the caller's shape is allocated."""
-    if dy.view.shape != shape:
-        raise ValueError(f"dy must have the shape of the forward result, {shape}, but has {dy.view.shape}")
+def _labels(call: Call, regions: Any) -> list[_core.Array | None]:
+    return [call.read_optional(name, labels) for name, labels in labels_of(regions).items()]

@@ -31,8 +31,8 @@ class Form(NamedTuple):
     def problem(
         self, which: _core.Pass, operands: Sequence[Any], epilogue: _core.Epilogue | None = None
     ) -> _core.Depthwise:
-        """`operands` are input, weight, output, bias and residual, of which the last two may be None."""
-        x, w, y, bias, residual = operands
+        """`operands` are those of the plan, in its order. All but the first three may be None."""
+        x, w, y, bias, residual, _, _, input_labels, output_labels = operands
         return _core.Depthwise(
             which,
             x.view,
@@ -45,6 +45,7 @@ class Form(NamedTuple):
             self.output_padding is not None,
             None if residual is None else residual.view,
             epilogue or _core.Epilogue(),
+            None if input_labels is None else _core.Regions(input_labels.view, output_labels.view),
         )
 
 
@@ -73,6 +74,15 @@ def choice_of(name: str, choices: type[_Choice], value: str) -> _Choice:
     except (KeyError, TypeError):
         *others, last = (f'"{choice.name}"' for choice in choices)
         raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}") from None
+
+
+def labels_of(regions: Any) -> dict[str, Any]:
+    """The two label maps by name. Both are None if `regions` is."""
+    if regions is None:
+        return {"input_labels": None, "output_labels": None}
+    if not isinstance(regions, tuple | list) or len(regions) != 2 or regions[0] is None or regions[1] is None:
+        raise TypeError("regions must be a pair: the labels of the input, and those of the output")
+    return {"input_labels": regions[0], "output_labels": regions[1]}
 
 
 def scales_of(alpha: float, beta: float, gamma: float) -> tuple[float, float, float]:

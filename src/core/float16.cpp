@@ -30,6 +30,12 @@ auto with_type(DType dtype, Void* data, auto visit) {
       return as(std::int32_t{});
     case DType::int64:
       return as(std::int64_t{});
+    case DType::uint16:
+      return as(std::uint16_t{});
+    case DType::uint32:
+      return as(std::uint32_t{});
+    case DType::uint64:
+      return as(std::uint64_t{});
     default:
       return as(double{});
   }
@@ -55,10 +61,9 @@ void write_element(DType dtype, void* data, std::int64_t index, double value) {
     if constexpr (std::is_class_v<T>) {
       elements[index].bits = FormatOf<T>::encode(value);
     } else if constexpr (std::is_integral_v<T>) {
-      constexpr std::int64_t most = std::numeric_limits<std::int64_t>::max();
-      elements[index] = static_cast<T>(std::abs(value) < 0x1p63 ? static_cast<std::int64_t>(value)
-                                       : value < 0              ? -most - 1
-                                                                : most);
+      using Limits = std::numeric_limits<T>;
+      const bool fits = value > static_cast<double>(Limits::min()) && value < static_cast<double>(Limits::max());
+      elements[index] = fits ? static_cast<T>(value) : value > 0 ? Limits::max() : Limits::min();
     } else {
       elements[index] = static_cast<T>(value);
     }

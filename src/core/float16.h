@@ -40,7 +40,7 @@ struct SmallFloat {
 using Float16Format = SmallFloat<10>;
 using BFloat16Format = SmallFloat<7>;
 
-/// Element `index` of an array of `dtype`. An integer saturates at 64 bits, and then wraps around.
+/// Element `index` of an array of `dtype`. An integer saturates.
 double read_element(DType dtype, const void* data, std::int64_t index);
 void write_element(DType dtype, void* data, std::int64_t index, double value);
 

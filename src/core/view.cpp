@@ -34,12 +34,15 @@ int size_of(DType dtype) {
     case DType::float16:
     case DType::bfloat16:
     case DType::int16:
+    case DType::uint16:
       return 2;
     case DType::float32:
     case DType::int32:
+    case DType::uint32:
       return 4;
     case DType::float64:
     case DType::int64:
+    case DType::uint64:
       return 8;
   }
   throw InvalidArgument("dtype is not a DType");
@@ -136,8 +139,11 @@ int grain_of(const View& view, std::size_t axis) {
 }
 
 Layout layout_of(const View& view) {
-  const auto is_dense = [&](Layout layout) { return view.strides == View::dense(view.dtype, view.sizes, layout).strides; };
-  return is_dense(Layout::channels_last) && !is_dense(Layout::channels_first) ? Layout::channels_last : Layout::channels_first;
+  const auto is_dense = [&](Layout layout) {
+    return view.strides == View::dense(view.dtype, view.sizes, layout).strides;
+  };
+  return is_dense(Layout::channels_last) && !is_dense(Layout::channels_first) ? Layout::channels_last
+                                                                              : Layout::channels_first;
 }
 
 View dense_in_order(DType dtype, const Dims& sizes, const Dims& order) {

@@ -30,6 +30,9 @@ constexpr T round_up(T a, decltype(a) multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// The size of the fewest equal parts of a whole that are no larger than `most`.
+constexpr int even_part(i64 whole, int most) { return static_cast<int>(ceil_div(whole, ceil_div(whole, most))); }
+
 /// Divides `number` in place and returns the remainder.
 template <class Index>
 constexpr Index take_from(Index& number, i64 divisor) {

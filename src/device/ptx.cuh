@@ -77,10 +77,14 @@ __device__ inline double absolute(double value) { return fabs(value); }
 
 /// sum += a * b if two labels are equal, as a comparison and a predicated instruction. The compiler would select.
 __device__ inline void multiply_add_if_equal(float& sum, float a, float b, u32 left, u32 right) {
-  asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f32 %0, %1, %2, %0;}" : "+f"(sum) : "f"(a), "f"(b), "r"(left), "r"(right));
+  asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f32 %0, %1, %2, %0;}"
+      : "+f"(sum)
+      : "f"(a), "f"(b), "r"(left), "r"(right));
 }
 __device__ inline void multiply_add_if_equal(double& sum, double a, double b, u32 left, u32 right) {
-  asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f64 %0, %1, %2, %0;}" : "+d"(sum) : "d"(a), "d"(b), "r"(left), "r"(right));
+  asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f64 %0, %1, %2, %0;}"
+      : "+d"(sum)
+      : "d"(a), "d"(b), "r"(left), "r"(right));
 }
 
 /// In float these take the special-function unit, which is good to a few units in the last place.

@@ -6,11 +6,11 @@
 #include <tuple>
 #include <utility>
 
-#include "plan/operators.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/loading.h"
 #include "plan/lru_cache.h"
+#include "plan/operators.h"
 #include "plan/problem.h"
 #include "plan/takeover.h"
 #include "plan/tuner.h"

@@ -29,7 +29,8 @@ std::vector<Problem> all_passes(std::string_view line) {
   const auto* forward = std::get_if<Depthwise>(&problem);
   if (forward == nullptr) {
     const auto* pad = std::get_if<Pad>(&problem);
-    if (std::holds_alternative<CausalUpdate>(problem) || (pad != nullptr && !is_floating(pad->input.dtype))) return problems;
+    if (std::holds_alternative<CausalUpdate>(problem) || (pad != nullptr && !is_floating(pad->input.dtype)))
+      return problems;
     // The backward pass of these two writes the input.
     const bool remaps = pad != nullptr || std::holds_alternative<SlidingWindow>(problem);
     if (remaps && is_broadcast(*operands_in(problem).front().view)) return problems;
@@ -38,7 +39,9 @@ std::vector<Problem> all_passes(std::string_view line) {
   for (const Pass pass : {Pass::grad_input, Pass::grad_weight, Pass::backward}) {
     if (pass == Pass::backward && !depthwise::can_join_gradients(*forward)) continue;
     const Depthwise gradient = depthwise::in_pass(*forward, pass);
-    const auto is_broadcast_result = [](const Operand& operand) { return operand.written && is_broadcast(*operand.view); };
+    const auto is_broadcast_result = [](const Operand& operand) {
+      return operand.written && is_broadcast(*operand.view);
+    };
     if (std::ranges::none_of(operands_of(gradient), is_broadcast_result)) problems.emplace_back(gradient);
   }
   return problems;

@@ -13,7 +13,9 @@ struct Declaration {
   std::string operator()(int value) const { return "constexpr int " + name + " = " + std::to_string(value) + ";\n"; }
   std::string operator()(bool value) const { return "constexpr bool " + name + (value ? " = true;\n" : " = false;\n"); }
   std::string operator()(DType value) const {
-    constexpr std::array types{"chanwise::Float16", "chanwise::BFloat16", "float", "double", "int", "signed char", "unsigned char", "short", "long long"};
+    constexpr std::array types{"chanwise::Float16", "chanwise::BFloat16", "float", "double",        "int",
+                               "signed char",       "unsigned char",      "short", "chanwise::u16", "chanwise::u32",
+                               "long long",         "chanwise::u64"};
     return "using " + name + " = " + types.at(static_cast<std::size_t>(value)) + ";\n";
   }
 };

@@ -43,7 +43,8 @@ void move_gathered(Row sums, Row elements, i64 count) {
     if constexpr (How == Move::store) copy_elements<float>(wide, sums, size);
     if constexpr (How != Move::store) copy_elements<Stored>(narrow, elements, size);
     for (int i = 0; i < size; i += lanes_of<float>) {
-      move_vector<Stored, How == Move::add ? Move::load : How>(wide.data + i * wide.step, narrow.data + i * narrow.step);
+      move_vector<Stored, How == Move::add ? Move::load : How>(wide.data + i * wide.step,
+                                                               narrow.data + i * narrow.step);
     }
     if constexpr (How == Move::store) copy_elements<Stored>(elements, narrow, size);
     if constexpr (How != Move::store) move_singly<float, How>(sums, wide, size);
@@ -81,7 +82,9 @@ constexpr RowKernels integers{sizeof(T), move_singly<T, Move::load>, move_singly
 
 RowKernels kernels_of(DType dtype) {
   // In the order of DType. A sum that wraps has the same bits whether it is signed or not.
-  static constexpr RowKernels kernels[] = {floats<Float16>, floats<BFloat16>, floats<float>, floats<double>, integers<u32>, integers<unsigned char>, integers<unsigned char>, integers<u16>, integers<u64>};
+  static constexpr RowKernels kernels[] = {floats<Float16>, floats<BFloat16>, floats<float>, floats<double>,
+                                           integers<u32>,   integers<u8>,     integers<u8>,  integers<u16>,
+                                           integers<u16>,   integers<u32>,    integers<u64>, integers<u64>};
   return kernels[static_cast<int>(dtype)];
 }
 

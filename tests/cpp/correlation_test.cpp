@@ -46,7 +46,9 @@ constexpr auto cases = std::to_array<Case>({
 });
 // clang-format on
 
-Problem problem_of(const std::string& line, const std::string& pass) { return parse_problem("correlation " + line + " pass=" + pass); }
+Problem problem_of(const std::string& line, const std::string& pass) {
+  return parse_problem("correlation " + line + " pass=" + pass);
+}
 
 using Parameters = std::tuple<Executor, Case, const char*>;
 
@@ -63,12 +65,14 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 }
 
 auto all_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases), ::testing::Values("forward", "backward"));
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases),
+                            ::testing::Values("forward", "backward"));
 }
 
 auto singly_on(Executor executor) {
   constexpr Case row{"banded", "even_patch", "input=1x16x6x12 patch=2x4 dtype=float16"};
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::Values(row), ::testing::Values("grad_first", "grad_second", "backward"));
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::Values(row),
+                            ::testing::Values("grad_first", "grad_second", "backward"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, CorrelationKernels, all_on(Executor::emulator), name_of);
@@ -79,18 +83,22 @@ INSTANTIATE_TEST_SUITE_P(OnGpuSingly, CorrelationKernels, singly_on(Executor::gp
 class CorrelationVectors : public OnEachTarget {};
 
 TEST_P(CorrelationVectors, MatchTheReference) {
-  std::vector<std::string> lines{"input=1x5x40x300 patch=3 window=3 stride=1x2 padding=1", "input=1x3x50x140 patch=5 patch_dilation=3 stride=2"};
+  std::vector<std::string> lines{"input=1x5x40x300 patch=3 window=3 stride=1x2 padding=1",
+                                 "input=1x3x50x140 patch=5 patch_dilation=3 stride=2"};
   for (const Case& row : cases) {
     if (row.name != std::string_view("far_apart")) lines.emplace_back(row.line);
   }
   for (const std::string& line : lines) {
-    for (const char* pass : {"forward", "backward", "grad_second"}) check_schedules(problem_of(line, pass), GetParam(), Executor::cpu);
+    for (const char* pass : {"forward", "backward", "grad_second"})
+      check_schedules(problem_of(line, pass), GetParam(), Executor::cpu);
   }
 }
 
 std::string random_line(std::mt19937& random) {
   const auto pair = [&](const char* key, int least, int most) {
-    const auto draw = [&] { return std::to_string(least + static_cast<int>(random() % (1 + random() % (most - least + 1)))); };
+    const auto draw = [&] {
+      return std::to_string(least + static_cast<int>(random() % (1 + random() % (most - least + 1))));
+    };
     const std::string first = draw();
     return key + first + "x" + draw();
   };
@@ -111,7 +119,8 @@ std::string random_line(std::mt19937& random) {
 TEST_P(CorrelationVectors, MatchItOnRandomProblems) {
   std::mt19937 random(1);
   for (int count = 0; count < 60; ++count) {
-    check_schedules(problem_of(random_line(random), count % 2 == 0 ? "forward" : "backward"), GetParam(), Executor::cpu);
+    check_schedules(problem_of(random_line(random), count % 2 == 0 ? "forward" : "backward"), GetParam(),
+                    Executor::cpu);
   }
 }
 
@@ -126,11 +135,13 @@ TEST_P(RandomCorrelations, MatchTheReference) {
   std::mt19937 random(seed);
   const Problem problem = problem_of(random_line(random), seed % 2 == 0 ? "forward" : "backward");
   for (const Offer& offer : offers_for(problem, &h100, {.allow_split = true})) {
-    if (!std::holds_alternative<Refusal>(offer.verdict)) check_schedules(problem, std::string(offer.algorithm), executor, 0);
+    if (!std::holds_alternative<Refusal>(offer.verdict))
+      check_schedules(problem, std::string(offer.algorithm), executor, 0);
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(OnGpu, RandomCorrelations, ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
+INSTANTIATE_TEST_SUITE_P(OnGpu, RandomCorrelations,
+                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
 
 }  // namespace
 }  // namespace chanwise::testing

@@ -69,7 +69,12 @@ class Tensor {
   std::int64_t end_ = 0;
 };
 
+// Sums of integers wrap around.
 double rounded(DType dtype, double value) {
+  if (!is_floating(dtype) && std::isfinite(value)) {
+    const auto whole = static_cast<std::int64_t>(value);
+    return read_element(dtype, &whole, 0);
+  }
   double storage = 0;
   write_element(dtype, &storage, 0, value);
   return read_element(dtype, &storage, 0);
@@ -86,7 +91,8 @@ std::vector<Values> reference(Depthwise problem, std::vector<Values> values) {
   for (std::size_t slot = depthwise::input_labels_slot; slot < values.size(); ++slot) {
     operands[slot] = labels.emplace_back(values[slot].begin(), values[slot].end()).data();
   }
-  if (auto& regions = problem.regions) regions = {View::dense(DType::int32, regions->input.sizes), View::dense(DType::int32, regions->output.sizes)};
+  if (auto& regions = problem.regions)
+    regions = {View::dense(DType::int32, regions->input.sizes), View::dense(DType::int32, regions->output.sizes)};
   Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
   return values;
 }
@@ -211,7 +217,8 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   const std::size_t count = element_count(view.sizes);
   Values values(count);
   for (double& value : values) {
-    value = data == Data::random && is_floating(view.dtype) ? std::normal_distribution()(random) : static_cast<double>(random() % 7) - 3;
+    value = data == Data::random && is_floating(view.dtype) ? std::normal_distribution()(random)
+                                                            : static_cast<double>(random() % 7) - 3;
     value = rounded(view.dtype, value);
   }
   if (data == Data::non_finite && activation && count > 0 && is_floating(view.dtype)) {
@@ -282,7 +289,8 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }
 
-::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data, Executor executor, Precision precision) {
+::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
+                                             Executor executor, Precision precision) {
   std::mt19937 random(std::hash<std::string>{}(to_string(problem)));
   std::vector<Values> given;
   for (const Operand& role : operands_in(problem)) {
@@ -292,9 +300,12 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   }
   const std::vector<Values> wanted = plain_reference(problem, given);
   const auto* correlation = std::get_if<Correlation>(&problem);
-  const bool exact = !is_floating(operands_in(problem).front().view->dtype) || (data != Data::random && (correlation == nullptr || !correlation->comparison.mean));
+  const bool exact = !is_floating(operands_in(problem).front().view->dtype) ||
+                     (data != Data::random && (correlation == nullptr || !correlation->comparison.mean));
   const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, given);
-  const auto leeway = [&](std::size_t slot, std::size_t i) { return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i]}; };
+  const auto leeway = [&](std::size_t slot, std::size_t i) {
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i]};
+  };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }
 

@@ -53,10 +53,11 @@ struct Leeway {
                                              Executor executor, Precision precision = Precision::standard);
 
 /// The same for a correlation, padding or sliding windows.
-::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data, Executor executor, Precision precision = Precision::standard);
+::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
+                                             Executor executor, Precision precision = Precision::standard);
 
-/// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet exact
-/// data, so that tilings which win only on larger problems are covered too. Returns the best.
+/// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet
+/// exact data, so that tilings which win only on larger problems are covered too. Returns the best.
 template <class Operator>
 Schedule check_schedules(const Operator& problem, const std::string& algorithm, Executor executor, int others = 3) {
   const Gpu* gpu = executor == Executor::cpu ? nullptr : executor == Executor::gpu ? &cuda::describe(0) : &h100;

@@ -31,9 +31,12 @@ TEST(ProblemLine, ParsesBackToItself) {
            "depthwise input=1x2x5 filter=3 mode=convolution dtype=float32",
            "depthwise pass=backward input=2x3x8 filter=3 bias=yes dtype=float32 weight.strides=1,0,3",
            "depthwise input=2x3x8 filter=3 dtype=float32 input.strides=0,-9,1 input.alignment=4",
-           "depthwise pass=backward input=2x3x8x8 filter=3x3 labels=uint8 dtype=float16 layout=last output_labels.strides=0,1,6",
-           "correlation input=2x3x8x9 patch=21 patch_dilation=2 window=1x3 padding=-1 mean=yes dtype=float16 layout=last",
-           "correlation pass=grad_second input=2x3x8x9 stride=2 measure=difference dtype=float32 grad_second.alignment=4",
+           "depthwise pass=backward input=2x3x8x8 filter=3x3 labels=uint8 dtype=float16 layout=last "
+           "output_labels.strides=0,1,6",
+           "correlation input=2x3x8x9 patch=21 patch_dilation=2 window=1x3 padding=-1 mean=yes dtype=float16 "
+           "layout=last",
+           "correlation pass=grad_second input=2x3x8x9 stride=2 measure=difference dtype=float32 "
+           "grad_second.alignment=4",
            "sliding_window pass=backward input=2x3x8x9 window=3x2 dilation=2 innermost=positions dtype=uint8",
            "pad input=2x3x8 padding=0x-1:2x3 value=nan dtype=float32 layout=last",
            "pad pass=backward input=8 padding=3 mode=circular dtype=float64",

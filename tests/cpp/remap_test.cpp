@@ -57,7 +57,9 @@ TEST_P(RemapKernels, MatchTheReference) {
   for (const Problem& problem : parse_problems(row.line)) check_schedules(problem, "gather", executor, 2);
 }
 
-auto all_on(Executor executor) { return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases)); }
+auto all_on(Executor executor) {
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases));
+}
 const auto case_name = [](const auto& info) { return std::get<Case>(info.param).name; };
 
 INSTANTIATE_TEST_SUITE_P(Emulated, RemapKernels, all_on(Executor::emulator), case_name);
@@ -75,13 +77,16 @@ TEST_P(RemapVectors, MatchTheReference) {
 }
 
 TEST_P(RemapVectors, TakeLongRowsInParts) {
-  for (const std::string mode : {"constant", "reflect", "replicate", "circular"}) check("pad input=2x40000 padding=1x20001:17000 dtype=float16 mode=" + mode);
+  for (const std::string mode : {"constant", "reflect", "replicate", "circular"})
+    check("pad input=2x40000 padding=1x20001:17000 dtype=float16 mode=" + mode);
   check("sliding_window input=1x1x2x50000 window=2x3 stride=1x2 dilation=1x9000 padding=0x3");
 }
 
 TEST_P(RemapVectors, MatchItOnRandomProblems) {
   std::mt19937 random(1);
-  const auto draw = [&](int least, int most) { return std::to_string(least + static_cast<int>(random() % (most - least + 1))); };
+  const auto draw = [&](int least, int most) {
+    return std::to_string(least + static_cast<int>(random() % (most - least + 1)));
+  };
   const auto pair = [&](int least, int most, const char* between) {
     const std::string first = draw(least, most);
     return first + between + draw(least, most);

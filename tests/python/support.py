@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import chanwise
 import pytest
@@ -55,6 +56,15 @@ def on_chanwise(at_least=1):
 def run_python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+
+
+def operator_info(name, variant=""):
+    """PyTorch's own description of a function of torch.nn.functional, which has samples."""
+    with mock.patch("torch.backends.disable_global_flags"):  # or no later test could set one
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = (one for one in op_db if (one.name, one.variant_test_name) == (f"nn.functional.{name}", variant))
+    return info
 
 
 def value_and_gradients(function, tensors, dy):

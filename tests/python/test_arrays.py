@@ -172,7 +172,7 @@ zeros = partial(np.zeros, dtype=np.float32)
 
 @table(
     list=(TypeError, "^x must be a NumPy array", {"x": [[[1.0]]]}),
-    integers=(ValueError, "^x must have dtype", {"x": np.zeros((1, 2, 5), np.int64)}),
+    truths=(ValueError, "^x must have dtype", {"x": np.zeros((1, 2, 5), bool)}),
     indices=(ValueError, "^input must have a floating-point dtype", {"x": np.zeros((1, 2, 5), np.int32)}),
     objects=(ValueError, "^x cannot be shared", {"x": np.zeros((1, 2, 5), object)}),
     byte_order=(ValueError, "^x cannot be shared", {"x": np.zeros((1, 2, 5), np.dtype("f4").newbyteorder())}),

@@ -76,7 +76,7 @@ def test_a_wrong_result_fails(error, capsys, monkeypatch):
 @table(
     unknown_key=(f"{LINE} strdie=2", "strdie"),
     unknown_value=(f"{LINE} dtype=half", "half"),
-    nothing_to_do=("depthwise input=0x2x8 filter=3", "no products"),
+    nothing_to_do=("depthwise input=0x2x8 filter=3", "nothing to time"),
 )
 def test_a_mistyped_line_exits_with_2(row):
     line, word = row

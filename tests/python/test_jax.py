@@ -6,6 +6,9 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from definitions import flownet_correlation, region_conv, sampled_correlation
 from support import on_chanwise, table
 
 # Before JAX starts: four CPU devices to shard over, and a GPU's memory left for the other tests too.
@@ -258,3 +261,66 @@ def test_errors_name_the_argument_while_tracing(row):
     message, changes = row
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda: cj.depthwise_conv(**{"x": np.zeros((1, 5, 2)), "w": np.zeros((3, 2, 1))} | changes))
+
+
+def in_pytorch(function):
+    """On arrays with their channels last."""
+
+    def call(*arrays):
+        return function(*(torch.tensor(np.asarray(array)).movedim(-1, 1) for array in arrays)).numpy()
+
+    return call
+
+
+OTHER_OPERATORS = {
+    "product": (
+        partial(cj.correlation, kernel_size=3, max_displacement=2, stride2=2, pad_size=1),
+        lambda a, b: flownet_correlation(a, b, 3, 2, 1, 2, 1).movedim(1, -1),
+    ),
+    "difference": (
+        partial(cj.correlation, pad_size=2, stride1=2, is_multiply=False),
+        lambda a, b: flownet_correlation(a, b, 1, 1, 2, 1, 2, False).movedim(1, -1),
+    ),
+    "sampler": (
+        partial(cj.correlation_sample, patch_size=(2, 3)),
+        lambda a, b: sampled_correlation(a, b, patch_size=(2, 3)).permute(0, 3, 4, 1, 2),
+    ),
+    "windows": (
+        lambda a, b: cj.sliding_window(a * b, (2, 3), stride=(1, 2)),
+        lambda a, b: (a * b).unfold(2, 2, 1).unfold(3, 3, 2).movedim(1, -1),
+    ),
+    "transpose": (
+        lambda a, b: cj.sliding_window_transpose(cj.sliding_window(a, 3, 1, 1, 2) ** 2, (6, 7), 1, 1, 2) * b,
+        lambda a, b: (F.fold(F.unfold(a, 3, 2, 1) ** 2, (6, 7), 3, 2, 1) * b).movedim(1, -1),
+    ),
+    "pad": (
+        lambda a, b: cj.pad(cj.pad(a * b, [0, (2, -1), 1, 0], "reflect"), [0, 0, 0, (1, 0)], value=2.5),
+        lambda a, b: F.pad(F.pad(a * b, (1, 1, 2, -1), "reflect").movedim(1, -1), (1, 0), value=2.5),
+    ),
+    "regions": (
+        lambda a, b: cj.depthwise_conv(
+            a, b[0, :3, :3, :, None], padding=1, regions=[(a[..., 0] > 0).astype("uint8")] * 2
+        ),
+        lambda a, b: region_conv(a, b[0, :, None, :3, :3], *[(a[:, 0] > 0).byte()] * 2, padding=1).movedim(1, -1),
+    ),
+}
+
+
+@table(**OTHER_OPERATORS)
+def test_the_other_operators(row):
+    (ours, theirs), images = row, random((4, 6, 7, 3), (4, 6, 7, 3))
+    with running() as wait:
+        assert_close(wait(jax.jit(ours)(*images)), in_pytorch(theirs)(*images))
+    check_grads(ours, images, order=2, eps=1e-6)
+    stacks = [jnp.stack([image, image[::-1]]) for image in images]
+    assert_close(jax.vmap(ours)(*stacks), np.stack([ours(*pair) for pair in zip(*stacks, strict=True)]))
+
+
+@table(**{name: OTHER_OPERATORS[name][0] for name in ("product", "difference", "transpose", "pad")})
+def test_the_other_operators_on_a_sharded_batch(row):
+    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    images = random((4, 6, 7, 3), (4, 6, 7, 3))
+    step = jax.jit(jax.grad(lambda a, b: (row(a, b) ** 2).sum(), (0, 1)))
+    sharded = jax.device_put(images, NamedSharding(mesh, P("batch")))
+    assert "all-gather" not in step.lower(*sharded).compile().as_text()
+    assert_close(step(*sharded), step(*images))

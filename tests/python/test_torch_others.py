@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from unittest import mock
 
 import chanwise.torch as cw
 import numpy as np
@@ -11,19 +10,15 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchaudio
-from support import VECTOR, counting, on_chanwise, run_python, value_and_gradients
+from support import VECTOR, counting, on_chanwise, operator_info, run_python, value_and_gradients
 
 CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 
 def depthwise_samples(name, device):
     """PyTorch has few, so each of its other samples also gives one: the same options, with a group for each channel."""
-    with mock.patch("torch.backends.disable_global_flags"):  # or no later test could set one
-        from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = (one for one in op_db if one.name == f"nn.functional.{name}")
     rank = int(name[-2])
-    for sample in info.reference_inputs(device, torch.float64):
+    for sample in operator_info(name).reference_inputs(device, torch.float64):
         x, (w, *bias) = sample.input, sample.args
         channels = x.shape[-rank - 1]
         if sample.kwargs.get("groups", 1) != channels:

@@ -10,6 +10,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
+from definitions import flownet_correlation, region_conv
 from support import (
     channels_last,
     counting,
@@ -58,11 +59,29 @@ def plain_causal(x, w, bias):
     return torch.cat([F.silu(F.conv1d(torch.cat([x[..., :3].flip(2), x], 2), w, bias, groups=3)), x[..., -3:]], 2)
 
 
+def window_operators(own):
+    """One of each, by `cw` or by PyTorch. The images have two rows."""
+
+    def function(x, w, bias):
+        module = cw if own else F
+        a = module.pad(torch.stack([x, x.cos()], 2), (2, 1, 0, 0), "reflect") + bias[:, None, None]
+        b = module.unfold(a, (1, 3), padding=(0, 1))[:, ::3].square().view_as(a)
+        labels = (a[:, 0] > 0).int()
+        if own:
+            b = cw.depthwise_conv(b, w[:, :, None], padding=[0, (0, 3)], regions=(labels, labels))
+            return torch.cat([cw.correlation(a, b, pad_size=1, is_multiply=multiply) for multiply in (True, False)], 1)
+        b = region_conv(F.pad(b, (0, 3)), w[:, :, None], F.pad(labels, (0, 3)), labels)
+        return torch.cat([flownet_correlation(a, b, pad_size=1, is_multiply=multiply) for multiply in (True, False)], 1)
+
+    return function
+
+
 ROUTES = {
     "conv": Route(strided(cw.conv1d), strided(F.conv1d)),
     "transposed": Route(strided(cw.conv_transpose1d), strided(F.conv_transpose1d)),
     "fused": Route(fused, unfused),
     "causal": Route(causal, plain_causal),
+    "windows": Route(window_operators(True), window_operators(False)),
     "enable": Route(strided(F.conv1d), strided(F.conv1d), cw.enabled),
     "enable_transposed": Route(strided(F.conv_transpose1d), strided(F.conv_transpose1d), cw.enabled),
 }
@@ -313,20 +332,29 @@ def operator_samples(device):
     x, w, bias = operands(device)
     x = channels_last(x.detach()).requires_grad_()
     y, states, taps = (torch.randn_like(tensor, requires_grad=True) for tensor in (x, x[..., :3], w[:, 0]))
-    same = [1, 1, -1, -1, 0], "zeros"
+    same = None, None, [1, 1, -1, -1, 0], "zeros"
+    form = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
+    a, b = (channels_last(torch.randn(2, 3, 4, 5).to(x)).requires_grad_() for _ in range(2))
+    volume, windows = (torch.randn(shape).to(x).requires_grad_() for shape in ((2, 3, 2, 4, 5), (2, 3, 3, 4, 2, 2)))
+    comparison = [3, 2, *[1] * 8, 0, 0], False, True
+    steps = "SymInt[] stride, SymInt[] dilation, SymInt[] padding, bool by_position"
+    padding = "SymInt[] before, SymInt[] after, str mode, float value"
     inputs = [tensor.detach() for tensor in (x, taps, y, bias, states)]
     new = [torch.zeros_like(tensor) for tensor in (x, taps, bias, states)]
     causal_operands = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
     return {
-        "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, SymInt[] window, str form, "
+        f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {form}, "
         "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor": (
             (x, w, bias, y, *same, "silu", 0.5, 2.0, 3.0, False)
         ),
-        "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window, str form) -> Tensor": (
-            (y, w, x.detach(), *same)
+        f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {form}) -> Tensor": ((y, w, x.detach(), *same)),
+        f"_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, {form}, bool with_bias) -> (Tensor, Tensor)": (
+            x,
+            y,
+            w.detach(),
+            *same,
+            True,
         ),
-        "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, str form, bool with_bias) "
-        "-> (Tensor, Tensor)": (x, y, w.detach(), *same, True),
         f"_causal_conv({causal_operands}, bool silu, bool with_final_states) -> (Tensor, Tensor)": (
             (x, taps, bias, states, None, None, True, True)
         ),
@@ -341,6 +369,20 @@ def operator_samples(device):
         "Tensor(c!)? dbias, Tensor(d!)? dinitial_states, bool silu) -> ()": (*inputs, None, None, None, *new, True),
         "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
         "Tensor? state_indices, bool silu) -> Tensor": (*inputs[:2], *inputs[3:], None, None, True),
+        "_correlation(Tensor a, Tensor b, SymInt[] pairs, bool difference, bool mean) -> Tensor": (a, b, *comparison),
+        "_correlation_grad(Tensor a, Tensor b, Tensor dy, SymInt[] pairs, bool difference, bool mean, bool of_a, "
+        "bool of_b) -> (Tensor, Tensor)": (a, b, volume, *comparison, True, False),
+        f"_sliding_window(Tensor x, SymInt[] window, {steps}) -> Tensor": (a, [2, 2], [1, 1], [1, 1], [0, 0], True),
+        f"_sliding_window_transpose(Tensor y, SymInt[] size, {steps}) -> Tensor": (
+            windows,
+            [4, 5],
+            [1, 1],
+            [1, 1],
+            [0, 0],
+            False,
+        ),
+        f"_pad(Tensor x, {padding}) -> Tensor": (a, [0, 0, 1, 2], [0, 0, -1, 0], "constant", 2.0),
+        f"_pad_grad(Tensor dy, {padding}) -> Tensor": (a, [0, 0, 1, 0], [0, 0, 0, 1], "reflect", 0.0),
     }
 
 

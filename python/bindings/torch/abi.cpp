@@ -32,11 +32,10 @@ Abi load() {
     find(cpu, name, get);
     return get();
   };
-  Abi abi{.cpu_type = constant("aoti_torch_device_type_cpu"),
-          .cuda_type = constant("aoti_torch_device_type_cuda"),
-          .dtypes = {constant("aoti_torch_dtype_float16"), constant("aoti_torch_dtype_bfloat16"),
-                     constant("aoti_torch_dtype_float32"), constant("aoti_torch_dtype_float64"),
-                     constant("aoti_torch_dtype_int32")}};
+  Abi abi{.cpu_type = constant("aoti_torch_device_type_cpu"), .cuda_type = constant("aoti_torch_device_type_cuda")};
+  for (std::size_t index = 0; index < dtype_names.size(); ++index) {
+    abi.dtypes[index] = constant(("aoti_torch_dtype_" + std::string(dtype_names[index])).c_str());
+  }
 
   find(cpu, "aoti_torch_is_defined", abi.is_defined);
   find(cpu, "aoti_torch_get_dim", abi.get_dim);

@@ -2,8 +2,11 @@
 // chanwise needs no PyTorch, and serves every release from 2.11 on.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+
+#include "core/line.h"
 
 namespace chanwise::torch {
 
@@ -36,7 +39,7 @@ struct StockKernels {
 struct Abi {
   std::int32_t cpu_type;
   std::int32_t cuda_type;
-  std::int32_t dtypes[5];  // in the order of DType
+  std::array<std::int32_t, dtype_names.size()> dtypes;  // in the order of DType
 
   Status (*is_defined)(TensorHandle, bool*);
   Status (*get_dim)(TensorHandle, Int*);

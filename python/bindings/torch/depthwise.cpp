@@ -1,8 +1,6 @@
 #include "torch/depthwise.h"
 
-#include <algorithm>
 #include <array>
-#include <limits>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,24 +15,16 @@ namespace {
 using namespace depthwise;
 using enum Type;
 
-// Compiled code relies on this being the rule of the fake kernels: `is_channels_last`, in python/chanwise/_call.py.
-View dense_in_layout_of(const View& image, const Dims& sizes) {
-  constexpr Int none = std::numeric_limits<Int>::max();
-  Int pixel_stride = none;
-  for (std::size_t axis = 2; axis < image.sizes.size(); ++axis) {
-    if (image.sizes[axis] > 1) pixel_stride = std::min(pixel_stride, image.strides[axis]);
-  }
-  const Int channel_stride = image.strides[1];
-  const bool last = pixel_stride != none && image.sizes[1] != 1 && channel_stride != 0 && channel_stride < pixel_stride;
-  return View::dense(image.dtype, sizes, last ? Layout::channels_last : Layout::channels_first);
-}
-
 // `SAME`, in python/chanwise/torch/_operators.py.
 constexpr Int same_padding = -1;
 
-// Reads the window at `index` and the form after it into a problem that has its input and weight, and returns the
-// output padding.
-Dims read_form(const Arguments& arguments, std::size_t index, Depthwise& problem) {
+// Reads the two label maps, and from `index` on the window and the form, into a problem that has its input and weight.
+// Returns the output padding.
+Dims read_form(OperatorCall& call, std::size_t index, Depthwise& problem) {
+  const Arguments& arguments = call.arguments();
+  if (const auto labels = call.take(input_labels_slot, "input_labels")) {
+    problem.regions = {*labels, call.take_required(output_labels_slot, "output_labels")};
+  }
   Window& window = problem.window;
   Dims output_padding;
   const std::array fields{&window.stride, &window.dilation, &window.pad_before, &window.pad_after, &output_padding};
@@ -50,9 +40,10 @@ Dims read_form(const Arguments& arguments, std::size_t index, Depthwise& problem
 }
 
 void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  // x, w, bias, residual, window, form, activation, alpha, beta, gamma, derivative
-  static constexpr std::array types{tensor, tensor, optional_tensor, optional_tensor, list,  string,
-                                    string, number, number,          number,          number};
+  // x, w, bias, residual, two label maps, window, form, activation, alpha, beta, gamma, derivative
+  static constexpr std::array types{tensor,          tensor, optional_tensor, optional_tensor, optional_tensor,
+                                    optional_tensor, list,   string,          string,          number,
+                                    number,          number, number};
   OperatorCall call(stack, types);
   const Arguments& arguments = call.arguments();
   Depthwise problem{
@@ -60,12 +51,12 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
       .weight = call.take_required(weight_slot, "weight"),
       .bias = call.take(bias_slot, "bias"),
       .residual = call.take(residual_slot, "residual"),
-      .epilogue = {.activation = Word{"activation", arguments.string(6)}.one_of<Activation>(activation_names),
-                   .alpha = arguments.real(7),
-                   .beta = arguments.real(8),
-                   .gamma = arguments.real(9),
-                   .derivative = arguments.number(10) != 0}};
-  const Dims output_padding = read_form(arguments, 4, problem);
+      .epilogue = {.activation = Word{"activation", arguments.string(8)}.one_of<Activation>(activation_names),
+                   .alpha = arguments.real(9),
+                   .beta = arguments.real(10),
+                   .gamma = arguments.real(11),
+                   .derivative = arguments.number(12) != 0}};
+  const Dims output_padding = read_form(call, 6, problem);
   const Dims& input = problem.input.sizes;
   const Dims& filters = problem.weight.sizes;
   const Dims sizes = problem.transposed
@@ -78,31 +69,34 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
 }
 
 void grad_input(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  static constexpr std::array types{tensor, tensor, tensor, list, string};  // dy, w, x, window, form
+  // dy, w, x, two label maps, window, form
+  static constexpr std::array types{tensor, tensor, tensor, optional_tensor, optional_tensor, list, string};
   OperatorCall call(stack, types);
   Depthwise problem{.pass = Pass::grad_input};
   problem.output = call.take_required(output_slot, "output");
   problem.weight = call.take_required(weight_slot, "weight");
   const View x = call.take_required(input_slot, "input");
   problem.input = dense_in_layout_of(x, x.sizes);
-  read_form(call.arguments(), 3, problem);
+  read_form(call, 5, problem);
   OwnedTensor dx = call.make(input_slot, problem.input);
   call.run(problem);
   stack[0] = box(std::move(dx));
 }
 
 void grad_weight(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  static constexpr std::array types{tensor, tensor, tensor, list, string, number};  // x, dy, w, window, form, with_bias
+  // x, dy, w, two label maps, window, form, with_bias
+  static constexpr std::array types{tensor, tensor, tensor, optional_tensor, optional_tensor, list, string, number};
   OperatorCall call(stack, types);
   const Arguments& arguments = call.arguments();
   Depthwise problem{.pass = Pass::grad_weight};
   problem.input = call.take_required(input_slot, "input");
   problem.output = call.take_required(output_slot, "output");
+  call.take(weight_slot, "weight");
   OwnedTensor dw = call.put(weight_slot, allocate_like(arguments.tensor(2)));
   const Device device = device_of(arguments.tensor(0));
   problem.weight = view_of(dw.get(), device);
-  read_form(arguments, 3, problem);
-  if (arguments.number(5) != 0) problem.bias = View::dense(problem.weight.dtype, {problem.weight.sizes[0]});
+  read_form(call, 5, problem);
+  if (arguments.number(7) != 0) problem.bias = View::dense(problem.weight.dtype, {problem.weight.sizes[0]});
   OwnedTensor dbias =
       problem.bias ? call.make(bias_slot, *problem.bias) : allocate(View::dense(problem.weight.dtype, {0}), device);
   call.run(problem);

@@ -1,5 +1,7 @@
 #include "torch/operator_call.h"
 
+#include <algorithm>
+#include <limits>
 #include <string>
 
 namespace chanwise::torch {
@@ -16,6 +18,17 @@ std::optional<View> OperatorCall::take(Slot slot, const char* name, bool written
 OwnedTensor OperatorCall::put(Slot slot, OwnedTensor tensor) {
   operands_[slot] = data_of(tensor.get());
   return tensor;
+}
+
+Layout layout_like(const View& image) {
+  constexpr Int none = std::numeric_limits<Int>::max();
+  Int pixel_stride = none;
+  for (std::size_t axis = 2; axis < image.sizes.size(); ++axis) {
+    if (image.sizes[axis] > 1) pixel_stride = std::min(pixel_stride, image.strides[axis]);
+  }
+  const Int channel_stride = image.strides[1];
+  const bool last = pixel_stride != none && image.sizes[1] != 1 && channel_stride != 0 && channel_stride < pixel_stride;
+  return last ? Layout::channels_last : Layout::channels_first;
 }
 
 void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels) {

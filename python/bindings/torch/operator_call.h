@@ -40,6 +40,13 @@ class OperatorCall {
   Operands operands_{};
 };
 
+/// The layout of `image`. Compiled code relies on this being the rule of the fake kernels: `is_channels_last`, in
+/// python/chanwise/_call.py.
+Layout layout_like(const View& image);
+inline View dense_in_layout_of(const View& image, const Dims& sizes) {
+  return View::dense(image.dtype, sizes, layout_like(image));
+}
+
 /// The message of the last InvalidArgument from a `noted` kernel on this thread. Newer releases of PyTorch turn any
 /// exception into a RuntimeError, and by this our Python tells which ones were ValueErrors.
 inline thread_local std::string last_refusal;

@@ -38,10 +38,10 @@ Device device_of(TensorHandle tensor) {
 View view_of(TensorHandle tensor, Device device) {
   const auto* const dtype = std::ranges::find(abi().dtypes, get(abi().get_dtype, tensor));
   if (dtype == std::end(abi().dtypes))
-    throw InvalidArgument("indices must be int32, and values float16, bfloat16, float32 or float64");
+    throw InvalidArgument("the dtype must be float16, bfloat16, float32, float64 or an integer type");
   if (device_of(tensor) != device) throw InvalidArgument("the tensors are on different devices");
   const std::span<const Int> sizes = sizes_of(tensor);
-  return {.dtype = static_cast<DType>(dtype - abi().dtypes),
+  return {.dtype = static_cast<DType>(dtype - abi().dtypes.begin()),
           .sizes = Dims(sizes),
           .strides = Dims(std::span(get(abi().get_strides, tensor), sizes.size())),
           .alignment = alignment_of(data_of(tensor))};

@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from chanwise import _core
 from chanwise._words import line_of, pass_of, words_of
 
-SUITES = ("layers", "quick", "large", "small", "1d", "3d", "sweep", "causal")
+SUITES = (
+    "layers",
+    "quick",
+    "large",
+    "small",
+    "1d",
+    "3d",
+    "sweep",
+    "causal",
+    "regions",
+    "correlation",
+    "windows",
+    "pad",
+)
+_OTHER_SUITES = SUITES[SUITES.index("causal") :]
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,18 @@ def cases_of(problems: Iterable["_core.Problem"]) -> list[Case]:
 
 def _layer(problem: "_core.Problem") -> dict[str, str]:
     """The words that all its passes have."""
-    own = ("pass", "bias", "residual", "activation", "derivative", "alpha", "beta", "gamma")
+    own = (
+        "pass",
+        "bias",
+        "residual",
+        "activation",
+        "derivative",
+        "alpha",
+        "beta",
+        "gamma",
+        "grad_first",
+        "grad_second",
+    )
     return {key: value for key, value in words_of(problem).items() if key.partition(".")[0] not in own}
 
 
@@ -45,11 +70,11 @@ def passes_of(line: str) -> list["_core.Problem"]:
 
 
 def suite(name: str, on_gpu: bool) -> list[Case]:
-    """The suite "layers" is all but "causal"."""
+    """The suite "layers" has the plain depthwise convolutions."""
     return [
-        Case(passes_of(words if words.startswith("causal") else f"depthwise {words} padding=same"), network)
+        Case(passes_of(f"depthwise {words} padding=same" if words.startswith("input=") else words), network)
         for suites, network, words in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
-        if name in suites.split() or (name == "layers" and suites != "causal")
+        if name in suites.split() or (name == "layers" and suites not in _OTHER_SUITES)
     ]
 
 
@@ -75,6 +100,29 @@ _GPU_LAYERS = (
     ("causal", "Mamba", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16"),
     ("causal", "Mamba-2", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last"),
     ("causal", "Mamba", "causal_update input=64x4096x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16"),
+    ("regions", "", "input=64x128x56x56 filter=3x3 labels=int32 dtype=float16"),
+    ("regions", "", "input=64x128x56x56 filter=7x7 labels=uint8 dtype=float16 layout=last"),
+    ("regions", "", "input=64x384x32x32 filter=13x13 labels=int32"),
+    ("regions", "", "input=64x384x32x32 filter=31x31 labels=uint8"),
+    *(
+        ("correlation", network, f"correlation {words} dtype={dtype}")
+        for dtype in ("float16", "float32")
+        for network, words in (
+            ("FlowNetC", "input=4x256x48x64 patch=21 patch_dilation=2"),
+            ("PWC-Net", "input=8x32x96x128 patch=9"),
+            ("PWC-Net", "input=8x96x24x32 patch=9"),
+            ("", "input=2x256x256x256 patch=7"),
+        )
+    ),
+    ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=1 innermost=positions dtype=float16"),
+    ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=2 dilation=2 innermost=positions dtype=float16"),
+    ("windows", "", "sliding_window input=16x32x56x56 window=7 padding=3 innermost=positions dtype=float16"),
+    ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=1 dtype=float16"),
+    ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=1 dtype=float16 layout=last"),
+    ("pad", "", "pad input=64x256x56x56 padding=0x0x1x1 dtype=float16"),
+    ("pad", "", "pad input=64x256x56x56 padding=0x0x3x3 mode=reflect dtype=float16"),
+    ("pad", "", "pad input=64x256x56x56 padding=0x0x1x1 mode=replicate dtype=float16 layout=last"),
+    ("pad", "", "pad input=4x3x2160x3840 padding=0x0x5x5 mode=circular"),
 )
 
 _CPU_LAYERS = (
@@ -93,4 +141,17 @@ _CPU_LAYERS = (
     ("causal", "Mamba", "causal input=2x1536x1024 filter=4 bias=yes activation=silu"),
     ("causal", "Mamba-2", "causal input=2x1536x1024 filter=4 bias=yes activation=silu layout=last"),
     ("causal", "Mamba", "causal_update input=8x1536x1 filter=4 slots=4 bias=yes activation=silu"),
+    ("regions", "", "input=4x64x56x56 filter=3x3 labels=int32"),
+    ("regions", "", "input=2x96x32x32 filter=13x13 labels=uint8 layout=last"),
+    ("correlation", "FlowNetC", "correlation input=1x256x48x64 patch=21 patch_dilation=2"),
+    ("correlation", "PWC-Net", "correlation input=2x32x96x128 patch=9"),
+    ("correlation", "PWC-Net", "correlation input=2x96x24x32 patch=9 layout=last"),
+    ("correlation", "", "correlation input=1x64x64x64 patch=7 window=3 padding=1 measure=difference"),
+    ("windows", "", "sliding_window input=4x64x56x56 window=3 padding=1 innermost=positions"),
+    ("windows", "", "sliding_window input=1x32x56x56 window=7 padding=3 stride=2 innermost=positions"),
+    ("windows", "", "sliding_window input=4x64x56x56 window=3 padding=1"),
+    ("pad", "", "pad input=8x64x56x56 padding=0x0x1x1"),
+    ("pad", "", "pad input=8x64x56x56 padding=0x0x3x3 mode=reflect"),
+    ("pad", "", "pad input=8x64x56x56 padding=0x0x1x1 mode=replicate layout=last"),
+    ("pad", "", "pad input=1x3x720x1280 padding=0x0x5x5 mode=circular"),
 )

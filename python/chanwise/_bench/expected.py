@@ -18,19 +18,28 @@ _FORMATS = {
 
 
 class Expected:
-    """If `sampled`, of only the first, middle and last channel and, unless they are summed over, image."""
+    """If `sampled`, of only a few channels and images, as far as those are independent."""
 
     def __init__(self, problem: "_core.Problem", operands: Operands, sampled: bool) -> None:
-        self._indices = _sample(operands) if sampled else dict.fromkeys(operands, ...)
-        parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
         words = {key: value for key, value in words_of(problem).items() if "." not in key}
+        self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
+        parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
+        if "labels" in words:
+            words["labels"] = "int32"
+        words.pop("innermost", None)
         words |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
         self._values = _reference(words, parts)
 
+        signed = ("alpha", "beta", "gamma", "value")
         linear = {
-            key: value.removeprefix("-") for key, value in words.items() if key not in ("activation", "derivative")
+            key: value.removeprefix("-") if key in signed else value
+            for key, value in words.items()
+            if key not in ("activation", "derivative")
         }
-        self._magnitudes = _reference(linear, {slot: np.abs(part) for slot, part in parts.items()})
+        sizes = {slot: part if operands[slot].is_indices else np.abs(part) for slot, part in parts.items()}
+        if words.get("measure") == "difference":
+            sizes[1] = -sizes[1]  # so that no difference is small, and all have one sign
+        self._magnitudes = {slot: np.abs(part) for slot, part in _reference(linear, sizes).items()}
         if "activation" in words:  # it has rounding errors of its own
             self._magnitudes = {slot: part + np.abs(self._values[slot]) for slot, part in self._magnitudes.items()}
 
@@ -39,13 +48,20 @@ class Expected:
         shares = [0.0]
         for slot, result in results.items():
             dtype = result.view.dtype.name
+            if dtype not in _FORMATS:  # integers are exact, and their sums wrap around
+                same = np.array_equal(
+                    result.elements()[self._indices[slot]], self._values[slot].astype(np.int64).astype(dtype)
+                )
+                shares.append(0 if same else np.inf)
+                continue
             relative, absolute, largest = _FORMATS[dtype]
             # What is beyond the type's range rightly overflows.
             got, want = np.clip([result.read(self._indices[slot]), self._values[slot]], -largest, largest)
             summing = 2.0 ** (-15 if algorithm.endswith("_split") else -48 if dtype == "float64" else -19)
             bound = relative * np.abs(want) + absolute + summing * self._magnitudes[slot]
-            with np.errstate(over="ignore"):
-                shares.append(np.max(np.abs(got - want) / bound, initial=0))
+            with np.errstate(over="ignore", invalid="ignore"):
+                compared = ~(np.isnan(got) & np.isnan(want))  # padding may hold NaN
+                shares.append(np.max(np.abs(got - want) / bound, initial=0, where=compared))
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
 
@@ -56,7 +72,10 @@ def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:
     return arrays
 
 
-def _sample(operands: Operands) -> dict[int, Any]:
+def _sample(words: Words, operands: Operands) -> dict[int, Any]:
+    if words[""] in ("correlation", "sliding_window", "pad"):
+        first_axis_is_padded = words[""] == "pad" and words.get("padding", "0").split("x")[0] != "0"
+        return dict.fromkeys(operands, ... if first_axis_is_padded else slice(-1, None))
     image_count, channel_count = operands[0].view.shape[:2]
     images_mix = any(one.is_indices or (one.written and _is_per_filter(one)) for one in operands.values())
 

@@ -17,7 +17,9 @@ _MAX_ALIGNMENT = 16
 _BLOCK = 1_000_003
 
 # NumPy has no bfloat16. It is the upper half of a float32, which we keep in a uint16.
-_STORAGE = {"float16": "f2", "bfloat16": "u2", "float32": "f4", "float64": "f8", "int32": "i4"}
+_STORAGE = {"bfloat16": "uint16"}
+
+_INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices", "input_labels", "output_labels")
 
 
 class Operand:
@@ -25,7 +27,7 @@ class Operand:
 
     def __init__(self, name: str, view: _core.View, written: bool, random: np.random.Generator) -> None:
         self.name, self.view, self.written = name, view, written
-        self.is_indices = view.dtype is _core.DType.int32
+        self.is_indices = name in _INDICES
         reaches = [max(size - 1, 0) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
         below = -sum(reach for reach in reaches if reach < 0) * view.itemsize
         self.origin = math.ceil(below / _MAX_ALIGNMENT) * _MAX_ALIGNMENT + view.alignment % _MAX_ALIGNMENT
@@ -33,9 +35,11 @@ class Operand:
         # Results start as NaN, so that an unwritten element shows. A state is read too.
         drawn = 0 if self.is_indices else min(count, _BLOCK)
         fill: Values = np.full(drawn, np.nan) if written and name != "state" else random.standard_normal(drawn)
-        if view.dtype is _core.DType.bfloat16:
+        if "int" in view.dtype.name:
+            fill = random.integers(0, 4, drawn)
+        elif view.dtype is _core.DType.bfloat16:
             fill = fill.astype(np.float32).view(np.uint32) >> 16
-        self.memory: Values = np.resize(fill.astype(_STORAGE[view.dtype.name]), count)
+        self.memory: Values = np.resize(fill.astype(_STORAGE.get(view.dtype.name, view.dtype.name)), count)
 
     def elements(self) -> Values:
         strides = [stride * self.view.itemsize for stride in self.view.strides]
@@ -64,6 +68,8 @@ def operands_for(problem: "_core.Problem") -> Operands:
 
 def _indices(operand: Operand, steps: int, random: np.random.Generator) -> Values:
     shape = operand.view.shape
+    if operand.name.endswith("_labels"):
+        return random.integers(0, 3, shape)
     if operand.name == "state_indices":
         return random.permutation(shape[0])
     return np.sort(random.integers(0, steps + 1 if operand.name == "cu_seqlens" else 8, shape))

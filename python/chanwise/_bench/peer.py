@@ -8,10 +8,20 @@ import torch
 
 from chanwise import _core
 from chanwise._bench.machines import calls_per_graph, wall_us
+from chanwise._bench.plain import expression_of
 from chanwise._call import is_channels_last
+from chanwise._words import pass_of, words_of
 
 # Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
 _LONG_US = 2000
+
+# Which operands of a plain expression each pass differentiates by.
+_LEAVES = {
+    "forward": slice(0),
+    "backward": slice(2),
+    **dict.fromkeys(("grad_input", "grad_first"), slice(1)),
+    **dict.fromkeys(("grad_weight", "grad_second"), slice(1, 2)),
+}
 
 Call = Callable[[int], object]
 
@@ -33,9 +43,9 @@ class Peer:
             return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
     def time_us(self, problem: "_core.Problem", rotations: int) -> float | None:
-        """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if no one call does it."""
-        if not isinstance(problem, _core.Depthwise):
-            return None
+        """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
+        if not isinstance(problem, _core.Depthwise) or problem.regions is not None:
+            return self._plain_us(problem, rotations)
         lopsided = problem.transposed and problem.window.pad_before != problem.window.pad_after
         if problem.is_fused or problem.padding_mode is not _core.PaddingMode.zeros or lopsided:
             return None
@@ -53,6 +63,38 @@ class Peer:
         finally:
             cudnn.enabled, cudnn.benchmark = before
         return min(times)
+
+    def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:
+        words = words_of(problem)
+        views = {
+            name: view for name, view, _ in _core.operands(problem).values() if name != "output" and "grad" not in name
+        }
+        first = next(iter(views.values()))
+        if (
+            words[""].startswith("causal")
+            or "int" in first.dtype.name
+            or (forward := expression_of(words, len(first.shape))) is None
+        ):
+            return None
+        leaves = _LEAVES[pass_of(problem)]
+
+        def turn() -> Callable[[], object]:
+            tensors = [self._random(view, view.shape) for view in views.values()]
+            wanted = [tensor.requires_grad_() for tensor in tensors[leaves]]
+            if not wanted:
+                return lambda: forward(*tensors)
+            dy = torch.randn_like(y := forward(*tensors))
+            return lambda: torch.autograd.grad(y, wanted, dy, retain_graph=True)
+
+        if self._device.type == "cpu":
+            return wall_us(turn())
+        # Gradients run on the stream of their forward pass, which must be the one that is captured.
+        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()):
+            try:
+                turns = [turn() for _ in range(min(rotations, 4))]
+                return _gpu_us(lambda number: turns[number % len(turns)](), rotations)
+            except torch.OutOfMemoryError:
+                return None
 
     def _call_for(self, problem: _core.Depthwise, rotations: int) -> Call:
         # PyTorch pads both ends alike. It gets any excess for free, as part of the input.
@@ -82,7 +124,8 @@ class Peer:
         return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, filters, *options, mask)
 
     def _random(self, view: _core.View, shape: Sequence[int]) -> torch.Tensor:
-        tensor = torch.randn(shape, dtype=getattr(torch, view.dtype.name), device=self._device)
+        dtype = getattr(torch, view.dtype.name)
+        tensor = torch.randn(shape, device=self._device).to(dtype if dtype.is_floating_point else torch.int8).to(dtype)
         if is_channels_last(view.shape, view.strides):
             return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         return tensor
@@ -94,7 +137,9 @@ def _gpu_us(call: Call, rotations: int) -> float:
         return once
     calls = calls_per_graph(rotations)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # the default one may be another card's
+    stream = torch.cuda.current_stream()
+    # Nothing can be captured on the default stream, and that of torch.cuda.graph may be another card's.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream):
         # Holding on to the results makes them rotate too.
         results = [call(number % rotations) for number in range(calls)]
     del results

@@ -18,9 +18,10 @@ def figure_of(rows: Rows, machine: str) -> Figure:
     filters = {}  # by their number of taps
     for case, results in rows:
         words = words_of(case.problems[0])
-        taps = math.prod(map(int, words["filter"].split("x")))
-        filters[taps] = words["filter"]
-        family = line_of({key: value for key, value in words.items() if key not in ("filter", "padding", "pass")})
+        swept = next((key for key in ("filter", "patch", "window") if key in words), "filter")
+        taps = math.prod(map(int, words.get(swept, "1").split("x")))
+        filters[taps] = words.get(swept, "1")
+        family = line_of({key: value for key, value in words.items() if key not in (swept, "padding", "pass")})
         for result in results:
             if result.times is not None:
                 panels[pass_of(result.problem)][family][taps] = result.times

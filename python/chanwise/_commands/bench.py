@@ -81,8 +81,8 @@ def _run(options: argparse.Namespace) -> int:
 def _cases_of(options: argparse.Namespace, on_gpu: bool) -> list[Case]:
     problems = common.problems_of(options, required=False)
     for problem in problems:
-        if _core.least_work(problem)[1] == 0:
-            raise common.UsageError(f"there are no products to time in: {_core.problem_line(problem)}")
+        if any(0 in view.shape for _, view, _ in list(_core.operands(problem).values())[:3]):
+            raise common.UsageError(f"there is nothing to time in: {_core.problem_line(problem)}")
     cases = [*cases_of(problems), *(case for name in options.suite for case in suite(name, on_gpu))]
     if options.model is not None:
         if cases:

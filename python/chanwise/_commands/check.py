@@ -30,6 +30,13 @@ depthwise input=2x6x301 filter=5 padding=2 dtype=bfloat16 input.alignment=2
 causal input=2x24x133 filter=4 bias=yes activation=silu initial_states=yes final_states=yes dtype=bfloat16 layout=last
 causal input=2x6x133 filter=3 seq_idx=yes
 causal_update input=3x24x2 filter=4 slots=5 rows=4 cache_seqlens=yes dtype=float16
+depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
+correlation input=2x40x13x22 patch=9 mean=yes dtype=float16
+correlation input=1x19x12x17 patch=5 patch_dilation=2 window=3 stride=2 padding=1 layout=last
+correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat16
+sliding_window input=2x5x9x12 window=3 padding=1 dilation=1x2 innermost=positions dtype=float16
+pad input=2x3x7x9 padding=0x0x2:-1x3 mode=reflect
+pad input=5x12 padding=2 value=-3 dtype=int8
 """
 
 

@@ -1,34 +1,37 @@
-"""Makes `import NAME` give `chanwise.compat.NAME`, for each module in this folder that has no underscore in front."""
+"""Makes `import NAME` give `chanwise.compat.NAME`."""
 
 import importlib.abc
 import importlib.util
-import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 
 _PACKAGE = "chanwise.compat"
 
+# Of mmcv it is one module. Programs keep a copy of correlation_package inside their own packages.
+_NAMES = re.compile(
+    r"(^causal_conv1d|^depthwise_conv2d_implicit_gemm|^spatial_correlation_sampler|^mmcv\.ops\.correlation"
+    r"|\bcorrelation_package)(\..*)?$"
+)
+
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self) -> None:
-        modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-        self._names = {module.name for module in modules if not module.name.startswith("_")}
-
-    def covers(self, name: str) -> bool:
-        return name.partition(".")[0] in self._names
-
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not self.covers(name) or (ours := importlib.util.find_spec(f"{_PACKAGE}.{name}")) is None:
+        if (own_name := _stand_in(name)) is None or (ours := importlib.util.find_spec(own_name)) is None:
             return None
         return ModuleSpec(name, self, origin=ours.origin, is_package=ours.submodule_search_locations is not None)
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever it then finds under its name. So both names lead to one module.
-        sys.modules[module.__name__] = importlib.import_module(f"{_PACKAGE}.{module.__name__}")
+        sys.modules[module.__name__] = importlib.import_module(_stand_in(module.__name__) or "")
+
+
+def _stand_in(name: str) -> str | None:
+    found = None if name.startswith(_PACKAGE) else _NAMES.search(name)
+    return found and f"{_PACKAGE}.{found[0]}"
 
 
 def install() -> None:
@@ -39,8 +42,8 @@ def install() -> None:
     aliases = next((finder for finder in sys.meta_path if isinstance(finder, _Aliases)), None) or _Aliases()
     sys.meta_path[:] = [aliases, *(finder for finder in sys.meta_path if finder is not aliases)]
 
-    loaded = [name for name in list(sys.modules) if aliases.covers(name)]
-    originals = [name for name in loaded if sys.modules[name] is not sys.modules.get(f"{_PACKAGE}.{name}")]
+    loaded = {name: own_name for name in list(sys.modules) if (own_name := _stand_in(name))}
+    originals = [name for name, own_name in loaded.items() if sys.modules[name] is not sys.modules.get(own_name)]
     for name in originals:
         del sys.modules[name]
     if originals:

@@ -1,4 +1,4 @@
-"""Depthwise convolutions for JAX, with the channels last. They work under jit, grad, jvp, vmap and sharding."""
+"""The operators for JAX, with the channels last. They work under jit, grad, jvp, vmap and sharding."""
 
 import jax
 
@@ -6,6 +6,17 @@ if jax.__version_info__ < (0, 9):
     raise ImportError(f"chanwise.jax needs JAX 0.9 or newer, and so Python 3.11, but this is JAX {jax.__version__}")
 
 from chanwise.jax._causal import causal_conv, causal_conv_update
+from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._depthwise import depthwise_conv
+from chanwise.jax._remap import pad, sliding_window, sliding_window_transpose
 
-__all__ = ["causal_conv", "causal_conv_update", "depthwise_conv"]
+__all__ = [
+    "causal_conv",
+    "causal_conv_update",
+    "correlation",
+    "correlation_sample",
+    "depthwise_conv",
+    "pad",
+    "sliding_window",
+    "sliding_window_transpose",
+]

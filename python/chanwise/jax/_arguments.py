@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chanwise import _core
+
 
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
     """The order in which a line gives the sizes of an array that has its channels last."""
@@ -26,6 +28,15 @@ def floating(name: str, value: Any) -> jax.Array:
     array = array_of(name, value)
     if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
         raise ValueError(f"{name} must have dtype float16, bfloat16, float32 or float64, but has {array.dtype}")
+    return array
+
+
+def numeric(name: str, value: Any) -> jax.Array:
+    array = array_of(name, value)
+    if array.dtype.name not in _core.DType.__members__:
+        raise ValueError(
+            f"{name} must have dtype float16, bfloat16, float32 or float64, or hold integers, but has {array.dtype}"
+        )
     return array
 
 

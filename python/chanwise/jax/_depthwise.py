@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise import _core
-from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, scales_of
+from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
 from chanwise._window import Padding, PerAxis
 from chanwise._words import line_of
-from chanwise.jax._arguments import channels_first, floating, matching
+from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
 from chanwise.jax._primitive import apply
 
@@ -26,6 +26,8 @@ _ROLES = {
     "bias": Role(3, channel=0),
     "full_bias": Role(3, batch=0, channel=-1),
     "residual": Role(4, batch=0, channel=-1),
+    "input_labels": Role(7, batch=0),
+    "output_labels": Role(8, batch=0),
 }
 _PASSES = {"input": "grad_input", "weight": "grad_weight", "output": "forward"}  # by their result
 
@@ -42,6 +44,7 @@ def depthwise_conv(
     padding_mode: PaddingMode = "zeros",
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    regions: tuple[ArrayLike, ArrayLike] | None = None,
     residual: ArrayLike | None = None,
     activation: Activation = "identity",
     alpha: float = 1.0,
@@ -72,6 +75,15 @@ def depthwise_conv(
         "bias" if bias is None or bias.ndim == 1 else "full_bias": bias,
         "residual": matching("residual", residual, x.dtype, y.shape),
     }
+    if regions is not None:
+        labels = labels_of(regions)
+        dtype = array_of("input_labels", labels["input_labels"]).dtype
+        if dtype.name not in ("int32", "uint8"):
+            raise ValueError(f"input_labels must have dtype int32 or uint8, but has {dtype}")
+        operands |= {
+            name: matching(name, labels[name], dtype, like.shape[:-1])
+            for name, like in zip(labels, (x, y), strict=True)
+        }
     scales = scales_of(alpha, beta, gamma)
     epilogue = choice_of("activation", _core.Activation, activation).name, *scales
     operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
@@ -91,6 +103,10 @@ def _words_of(form: Form) -> tuple[tuple[str, object], ...]:
         ("transposed", form.output_padding is not None),
         ("output_padding", tuple(form.output_padding or ()) or None),
     )
+
+
+def _labels_in(operands: Arrays) -> Arrays:
+    return {name: array for name, array in operands.items() if name.endswith("_labels")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +134,7 @@ class _Pass(Operation):
             "bias": "full" if "full_bias" in operands else "bias" in operands,
             "residual": "residual" in operands,
             **{key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")},
+            "labels": operands["input_labels"].dtype if "input_labels" in operands else None,
             "dtype": x.dtype,
             "layout": "last",
             "weight.strides": (1, 1, *(math.prod(w.shape[axis + 1 :]) for axis in range(rank))),
@@ -134,7 +151,9 @@ class _Pass(Operation):
         for key, tangent in tangents.items():
             scale = self.alpha if key in factors else self.gamma if key == "residual" else self.beta
             if key in factors:
-                tangent = self._plain(factors | {key: tangent.astype(dtype)}, name, result.shape, dtype)
+                tangent = self._plain(
+                    factors | _labels_in(operands) | {key: tangent.astype(dtype)}, name, result.shape, dtype
+                )
             tangent = jnp.expand_dims(tangent, tuple(range(result.ndim - tangent.ndim)))
             terms.append(tangent.astype(wide) if scale == 1 else scale * tangent.astype(wide))
         change = functools.reduce(operator.add, terms)
@@ -145,7 +164,7 @@ class _Pass(Operation):
         return {name: change.astype(result.dtype)}
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
-        if self.activation != "identity" or len(unknown) != 1 or len(known) != 1:
+        if self.activation != "identity" or len(unknown) != 1 or len(known) - len(_labels_in(known)) != 1:
             return super().transpose(known, unknown, cotangents)
         results = apply(self._without_epilogue(), known | cotangents, unknown)
         return {name: result if self.alpha == 1 else self.alpha * result for name, result in results.items()}

@@ -1,7 +1,8 @@
-"""chanwise in PyTorch: `enable()` for whole models, and stand-ins for the convolutions of torch.nn.functional."""
+"""chanwise in PyTorch: `enable()` for whole models, and each operator as a function with autograd."""
 
 from chanwise.torch import nn
 from chanwise.torch._causal import causal_conv
+from chanwise.torch._correlation import correlation, correlation_sample
 from chanwise.torch._functional import (
     conv1d,
     conv2d,
@@ -13,6 +14,7 @@ from chanwise.torch._functional import (
 )
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._profile import profile
+from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
     "causal_conv",
@@ -22,10 +24,17 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "correlation",
+    "correlation_sample",
     "depthwise_conv",
     "disable",
     "enable",
     "enabled",
+    "fold",
     "nn",
+    "pad",
     "profile",
+    "sliding_window",
+    "sliding_window_transpose",
+    "unfold",
 ]

@@ -16,27 +16,29 @@ from chanwise.torch._transforms import Rules, register
 
 class _Forward(Rules):
     operator = _operators.forward
-    input_axes, output_axes = (1, 0, 1, 1), (1,)
+    input_axes, output_axes = (1, 0, 1, 1, None, None), (1,)
 
     @classmethod
     def keep(cls, ctx: Any, arguments: Sequence[Any], y: Any) -> Any:
-        x, w, bias, z, window, form, ctx.activation, alpha, beta, gamma, ctx.derivative = arguments
+        x, w, bias, z, input_labels, output_labels, window, form, ctx.activation, alpha, beta, gamma, ctx.derivative = (
+            arguments
+        )
         ctx.options, ctx.scales = (window, form), (alpha, beta, gamma)
         ctx.full_bias = bias is not None and bias.ndim > 1
         extras = () if ctx.activation == "identity" else (y,) if ctx.activation in ("relu", "sigmoid") else (bias, z)
-        return x, w, *extras
+        return x, w, input_labels, output_labels, *extras
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        x, w = kept[:2]
+        (x, w), form = kept[:2], (*kept[2:4], *ctx.options)
         alpha, beta, gamma = ctx.scales
         needs_x, needs_w, needs_bias, needs_z = ctx.needs_input_grad[:4]
-        dv = _times_slope(ctx, gradients[0], *kept)
+        dv = _times_slope(ctx, gradients[0], kept)
         if dv.dtype == torch.float16 and (alpha, beta) != (1, 1):
             x, w, dv = x.float(), w.float(), dv.float()  # float16 may lack the range for what is not yet scaled
         # The scales go on the small tensors where there is a choice.
-        dx = grad_input(dv, _scaled(w, alpha), x, *ctx.options) if needs_x else None
-        dw, dbias = grad_weight(x, dv, w, *ctx.options, needs_bias and not ctx.full_bias) if needs_w else (None, None)
+        dx = grad_input(dv, _scaled(w, alpha), x, *form) if needs_x else None
+        dw, dbias = grad_weight(x, dv, w, *form, needs_bias and not ctx.full_bias) if needs_w else (None, None)
         if needs_bias and ctx.full_bias:
             dbias = dv
         elif needs_bias and not needs_w:
@@ -51,27 +53,30 @@ class _Forward(Rules):
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
         (x, w), (x_tangent, w_tangent, bias_tangent, z_tangent) = kept[:2], tangents[:4]
-        linear = *ctx.options, "identity", *ctx.scales, False
+        linear = *kept[2:4], *ctx.options, "identity", *ctx.scales, False
         tangent = forward(x_tangent, w, bias_tangent, z_tangent, *linear) + forward(x, w_tangent, None, None, *linear)
-        return _times_slope(ctx, tangent, *kept)
+        return _times_slope(ctx, tangent, kept)
 
 
 def _scaled(tensor: Any, scale: float) -> Any:
     return tensor if scale == 1 else tensor * scale
 
 
-def _times_slope(ctx: Any, change: Tensor, x: Tensor, w: Tensor, *kept: Any) -> Any:
+def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
     """`change` times the derivative of a forward pass's result by the argument of its activation."""
     if ctx.activation == "identity":
         return change
+    x, w, input_labels, output_labels, *extras = kept
     if ctx.activation == "relu":
-        return torch.ops.aten.threshold_backward(change, *kept, 0)
+        return torch.ops.aten.threshold_backward(change, *extras, 0)
     if ctx.activation == "sigmoid":
-        return torch.ops.aten.sigmoid_backward(change, *kept)
+        return torch.ops.aten.sigmoid_backward(change, *extras)
     # The others cannot be inverted. Convolving again costs about as much as storing the argument, and no memory.
     if not ctx.derivative:
-        return change * forward(x, w, *kept, *ctx.options, ctx.activation, *ctx.scales, True)
-    v = forward(x, w, *kept, *ctx.options, "identity", *ctx.scales, False)
+        return change * forward(
+            x, w, *extras, input_labels, output_labels, *ctx.options, ctx.activation, *ctx.scales, True
+        )
+    v = forward(x, w, *extras, input_labels, output_labels, *ctx.options, "identity", *ctx.scales, False)
     if ctx.activation == "hswish":
         return change * (v.abs() <= 3) / 3
     sigmoid = v.sigmoid()
@@ -80,41 +85,41 @@ def _times_slope(ctx: Any, change: Tensor, x: Tensor, w: Tensor, *kept: Any) -> 
 
 class _GradInput(Rules):
     operator = _operators.grad_input
-    input_axes, output_axes = (1, 0, 1), (1,)
+    input_axes, output_axes = (1, 0, 1, None, None), (1,)
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        (dy, w, _), (ddx,) = kept, gradients
+        (dy, w, _, *labels), (ddx,) = kept, gradients
         needs_dy, needs_w = ctx.needs_input_grad[:2]
-        ddy = convolve(ddx, w, None, *ctx.options) if needs_dy else None
-        dw = grad_weight(ddx, dy, w, *ctx.options, False)[0] if needs_w else None
+        ddy = convolve(ddx, w, None, *labels, *ctx.options) if needs_dy else None
+        dw = grad_weight(ddx, dy, w, *labels, *ctx.options, False)[0] if needs_w else None
         return ddy, dw
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (dy, w, x), (dy_tangent, w_tangent) = kept, tangents[:2]
-        return grad_input(dy_tangent, w, x, *ctx.options) + grad_input(dy, w_tangent, x, *ctx.options)
+        (dy, w, x, *labels), (dy_tangent, w_tangent) = kept, tangents[:2]
+        return grad_input(dy_tangent, w, x, *labels, *ctx.options) + grad_input(dy, w_tangent, x, *labels, *ctx.options)
 
 
 class _GradWeight(Rules):
     operator = _operators.grad_weight
-    input_axes, output_axes = (1, 1, 0), (0, 0)
+    input_axes, output_axes = (1, 1, 0, None, None), (0, 0)
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        (x, dy, _), (ddw, ddbias) = kept, gradients
+        (x, dy, _, *labels), (ddw, ddbias) = kept, gradients
         window, form, with_bias = ctx.options
         needs_x, needs_dy = ctx.needs_input_grad[:2]
-        dx = grad_input(dy, ddw, x, window, form) if needs_x else None
-        ddy = convolve(x, ddw, ddbias if with_bias else None, window, form) if needs_dy else None
+        dx = grad_input(dy, ddw, x, *labels, window, form) if needs_x else None
+        ddy = convolve(x, ddw, ddbias if with_bias else None, *labels, window, form) if needs_dy else None
         return dx, ddy
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (x, dy, w), (x_tangent, dy_tangent) = kept, tangents[:2]
+        (x, dy, w, *labels), (x_tangent, dy_tangent) = kept, tangents[:2]
         window, form, with_bias = ctx.options
-        dw, dbias = grad_weight(x, dy_tangent, w, window, form, with_bias)
-        return dw + grad_weight(x_tangent, dy, w, window, form, False)[0], dbias
+        dw, dbias = grad_weight(x, dy_tangent, w, *labels, window, form, with_bias)
+        return dw + grad_weight(x_tangent, dy, w, *labels, window, form, False)[0], dbias
 
 
 forward = register(_Forward)
@@ -122,6 +127,6 @@ grad_input = register(_GradInput)
 grad_weight = register(_GradWeight)
 
 
-def convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: _operators.Window, form: str) -> Any:
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, *form: Any) -> Any:
     """The forward pass without an epilogue."""
-    return forward(x, w, bias, None, window, form, "identity", 1.0, 1.0, 1.0, False)
+    return forward(x, w, bias, None, *form, "identity", 1.0, 1.0, 1.0, False)

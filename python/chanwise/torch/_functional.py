@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Activation, Mode, PaddingMode, output_padding_of, scales_of
-from chanwise._window import Padding, PerAxis
+from chanwise._form import Activation, Mode, PaddingMode, labels_of, output_padding_of, scales_of
+from chanwise._window import Padding, PerAxis, per_axis
 from chanwise.torch import _autograd
-from chanwise.torch._operators import TRANSPOSED, Window, autocast, check_tensors
-from chanwise.torch._options import check_choices, per_axis, window_of
-from chanwise.torch._tracing import size_of
+from chanwise.torch._operators import TRANSPOSED, Window, autocast, check_tensors, has_kernels
+from chanwise.torch._options import check_choices, window_of
+from chanwise.torch._tracing import shape_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STOCK = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
@@ -111,6 +111,7 @@ def depthwise_conv(
     padding_mode: PaddingMode = "zeros",
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    regions: tuple[Tensor, Tensor] | None = None,
     residual: Tensor | None = None,
     activation: Activation = "identity",
     alpha: float = 1.0,
@@ -122,7 +123,8 @@ def depthwise_conv(
     `x` is (N, C, *size) and `w` is (C*M, 1, *taps), with one to three spatial axes. The options are those of
     `chanwise.depthwise_conv`, so padding="same" takes any stride.
     """
-    check_tensors({"x": x, "w": w}, bias=bias, residual=residual)
+    labels = labels_of(regions)
+    check_tensors({"x": x, "w": w}, bias=bias, residual=residual, **labels)
     if not (3 <= x.ndim == w.ndim <= 5):
         raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
     check_choices(padding_mode, activation, mode)
@@ -134,7 +136,9 @@ def depthwise_conv(
     if mode == "convolution":
         w = w.flip(list(range(2, w.ndim)))
     form = TRANSPOSED if transposed else padding_mode
-    y: Tensor = _autograd.forward(*autocast(x, w, bias, residual), window, form, activation, *scales, False)
+    y: Tensor = _autograd.forward(
+        *autocast(x, w, bias, residual), *labels.values(), window, form, activation, *scales, False
+    )
     return y
 
 
@@ -162,7 +166,7 @@ def _conv_transpose(
     groups: int,
     dilation: Any,
 ) -> Tensor:
-    if not _is_depthwise(rank, x, w, groups) or size_of(w, 0) != groups:
+    if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != groups:
         _count_hand_back()
         return _STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
     window = window_of(rank, stride, per_axis("padding", padding, rank), dilation, output_padding)
@@ -182,7 +186,7 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: s
         raise ValueError(f"bias must have one axis, but has shape {tuple(bias.shape)}")
     x, w, bias = autocast(x, w, bias)
     batched = x.ndim == w.ndim
-    y: Tensor = _autograd.convolve(x if batched else x.unsqueeze(0), w, bias, window, form)
+    y: Tensor = _autograd.convolve(x if batched else x.unsqueeze(0), w, bias, None, None, window, form)
     return y if batched else y.squeeze(0)
 
 
@@ -191,10 +195,10 @@ def _is_depthwise(rank: int, x: Tensor, w: Tensor, groups: int) -> bool:
     return (
         isinstance(x, Tensor)
         and isinstance(w, Tensor)
-        and (x.is_cpu or (x.is_cuda and torch.version.hip is None))
+        and has_kernels(x)
         and x.dtype in _DTYPES
-        and x.layout == w.layout == torch.strided
+        and w.layout == torch.strided
         and w.ndim == rank + 2
         and x.ndim in (rank + 1, rank + 2)
-        and size_of(x, -rank - 1) == groups > 0
+        and shape_of(x)[-rank - 1] == groups > 0
     )

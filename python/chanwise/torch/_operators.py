@@ -1,9 +1,9 @@
 """The three passes as PyTorch operators, so that tracers and fake tensors see them.
 
-Each takes its tensors, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
+Each takes its tensors, the two label maps or None, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
 only its shape and layout are read. The kernels are in python/bindings/torch/depthwise.cpp.
 
-Saved programs name the operators, here and in _causal.py. So a schema and its meaning must not change: add a new one.
+Saved programs name the operators, here and in the other modules. So a schema and its meaning must not change: add a new one.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,6 +38,11 @@ def check_tensors(required: dict[str, Any], **optional: Any) -> None:
     for name, tensor in (required | optional).items():
         if not isinstance(tensor, Tensor) and (tensor is not None or name in required):
             raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether chanwise runs on its device, and can read its memory."""
+    return (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)) and tensor.layout == torch.strided
 
 
 def define(schema: str, fake: Callable[..., Any]) -> Any:
@@ -81,15 +86,14 @@ def _forward_under_autocast(*arguments: Any) -> Any:
         return forward(*tensors, *arguments[4:])
 
 
-def _empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
+def empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
     image: Tensor = PYTORCH.empty(x, shape, is_channels_last(x.shape, x.stride()))
     return image
 
 
-def _fake_forward(
-    x: Tensor, w: Tensor, bias: Tensor | None, z: Tensor | None, window: Window, form: str, *_: Any
-) -> Tensor:
+def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     """Works out the shape in Python, because sizes may be symbols."""
+    window, form = others[4:6]
     shape = [x.shape[0], w.shape[0]]
     for axis in range(2, x.ndim):
         stride, dilation, before, after, extra = window[5 * (axis - 2) :][:5]
@@ -100,31 +104,31 @@ def _fake_forward(
             shape.append((x.shape[axis] + stride - 1) // stride)
         else:
             shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
-    return _empty_in_layout_of(x, shape)
+    return empty_in_layout_of(x, shape)
 
 
-def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, window: Window, form: str) -> Tensor:
-    return _empty_in_layout_of(x, x.shape)
+def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return empty_in_layout_of(x, x.shape)
 
 
-def _fake_grad_weight(
-    x: Tensor, dy: Tensor, w: Tensor, window: Window, form: str, with_bias: bool
-) -> tuple[Tensor, Tensor]:
+def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    with_bias = others[-1]
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
+_FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
+
 forward = define(
-    "_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, SymInt[] window, str form, "
+    f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {_FORM}, "
     "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
     _fake_forward,
 )
 grad_input = define(
-    "_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, SymInt[] window, str form) -> Tensor",
+    f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor",
     _fake_grad_input,
 )
 grad_weight = define(
-    "_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, SymInt[] window, str form, bool with_bias) "
-    "-> (Tensor, Tensor)",
+    f"_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor)",
     _fake_grad_weight,
 )
 library.impl(forward, _forward_under_autocast, "AutocastCPU")

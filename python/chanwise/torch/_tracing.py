@@ -15,14 +15,14 @@ def is_tracing() -> bool:
     return not torch.compiler.is_compiling() and _C._get_tracing_state() is not None
 
 
-def size_of(tensor: Tensor, axis: int) -> int:
-    """A number, where the tracer would give a tensor and warn of any branch on it."""
+def shape_of(tensor: Tensor) -> torch.Size:
+    """Numbers, where the tracer would give tensors and warn of any branch on them."""
     if not is_tracing():
-        return tensor.shape[axis]
+        return tensor.shape
     state = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:
-        return tensor.shape[axis]
+        return tensor.shape
     finally:
         _C._set_tracing_state(state)
 
@@ -37,7 +37,7 @@ def trace_convolution(stock_kernel: Any, keys: Any, x: Tensor, *others: Any) -> 
     cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     y = torch.ops.aten._convolution(x, *others, cudnn.benchmark, deterministic, cudnn.enabled, PYTORCH.allows_split())
-    if others[-1] == size_of(x, 1):
+    if others[-1] == shape_of(x)[1]:
         # Replayed, that operator would bypass the override. A new node takes over its inputs, and the tracer drops the
         # old one as unused.
         inputs = list(_C._get_value_trace(y).node().inputs())[: 1 + len(others)]

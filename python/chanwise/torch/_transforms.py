@@ -19,10 +19,10 @@ from chanwise.torch._tracing import is_tracing
 
 
 class Rules:
-    """Describes an operator whose channels are independent, and whose tensors come before its other arguments."""
+    """Describes an operator whose tensors come before its other arguments."""
 
     operator: ClassVar[Any]
-    # Where the tensors and the results have their channels, unless they have just one axis. Indices have none.
+    # The axis of each tensor and result along which the work is independent, unless it has just one. Indices have none.
     input_axes: ClassVar[tuple[int | None, ...]]
     output_axes: ClassVar[tuple[int, ...]]
 
@@ -115,7 +115,7 @@ def _recorder(rules: type[Rules]) -> Any:
 
 
 def _vmap(rules: type[Rules], info: Any, mapped_axes: Sequence[Any], *arguments: Any) -> Any:
-    """The mapped axis just makes more channels."""
+    """The mapped axis just makes more channels, or more images."""
     count, operator = info.batch_size, rules.operator
     tensors = list(zip(arguments, mapped_axes, rules.input_axes, strict=False))
     options = arguments[len(tensors) :]
@@ -125,7 +125,9 @@ def _vmap(rules: type[Rules], info: Any, mapped_axes: Sequence[Any], *arguments:
             operator(*(t if mapped is None else t.select(mapped, index) for t, mapped, _ in tensors), *options)
             for index in range(count)
         ]
-        return tuple(map(torch.stack, zip(*calls, strict=True))), 0
+        return torch.stack(calls) if isinstance(calls[0], Tensor) else tuple(
+            map(torch.stack, zip(*calls, strict=True))
+        ), 0
 
     def merge(tensor: Tensor | None, mapped: int | None, axis: int | None) -> Tensor | None:
         if tensor is None or axis is None:

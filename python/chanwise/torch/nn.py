@@ -11,7 +11,7 @@ from chanwise._window import Padding, PerAxis
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._operators import check_tensors
 from chanwise.torch._options import check_choices, per_axis, window_of
-from chanwise.torch._tracing import size_of
+from chanwise.torch._tracing import shape_of
 
 __all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d"]
 
@@ -70,7 +70,7 @@ class _DepthwiseConv(torch.nn.Module):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """activation(alpha * conv(input) + beta * bias + gamma * residual). The batch axis is optional."""
         check_tensors({"input": input}, residual=residual)
-        if input.ndim - self._rank not in (1, 2) or size_of(input, -self._rank - 1) != self.channels:
+        if input.ndim - self._rank not in (1, 2) or shape_of(input)[-self._rank - 1] != self.channels:
             raise ValueError(
                 f"input must have {self.channels} channels, then {self._rank} spatial axes, "
                 f"but has shape {tuple(input.shape)}"

@@ -16,9 +16,11 @@ struct Reader {
 
 using Formula = Definition<Sum, Reader>;
 
-__device__ inline Formula formula_of(const Sides& sides, int index, const Element* first, const Element* second, const Element* volume) {
+__device__ inline Formula formula_of(const Sides& sides, int index, const Element* first, const Element* second,
+                                     const Element* volume) {
   const Side& side = sides.at[index];
-  return {sides.geometry, side, DIFFERENCE, {side.is_second ? second : first}, {side.is_second ? first : second}, {volume}};
+  return {sides.geometry, side, DIFFERENCE, {side.is_second ? second : first}, {side.is_second ? first : second},
+          {volume}};
 }
 
 }  // namespace chanwise::correlation

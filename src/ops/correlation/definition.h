@@ -5,6 +5,13 @@
 #include "device/arithmetic.h"
 #include "ops/correlation/geometry_parameters.h"
 
+// Unrolled, these loops would be most of a fast kernel's code.
+#ifdef __CUDACC_RTC__
+#define CHANWISE_ROLLED _Pragma("unroll 1")
+#else
+#define CHANWISE_ROLLED
+#endif
+
 namespace chanwise::correlation {
 
 struct Pixel {
@@ -33,14 +40,18 @@ struct Definition {
     const Axis& down = geometry.axes[0].window;
     const Axis& across = geometry.axes[1].window;
     Sum sum = 0;
+    CHANWISE_ROLLED
     for (i64 row_tap = 0; row_tap < down.taps; ++row_tap) {
+      CHANWISE_ROLLED
       for (i64 column_tap = 0; column_tap < across.taps; ++column_tap) {
         const Pixel at{position.row * down.stride - down.pad + row_tap * down.dilation,
                        position.column * across.stride - across.pad + column_tap * across.dilation};
         const Pixel there = shifted(at, entry);
         if (!difference && !(contains(at) && contains(there))) continue;
+        CHANWISE_ROLLED
         for (i64 first = 0; first < geometry.channels && sum == sum; first += run) {  // a NaN is final
           Sum part = 0;
+          CHANWISE_ROLLED
           for (i64 channel = first; channel < lesser(first + run, geometry.channels); ++channel) {
             const Sum a = value(own, side.own, image, channel, at);
             const Sum b = value(other, side.other, image, channel, there);
@@ -56,8 +67,10 @@ struct Definition {
   [[nodiscard]] constexpr Sum gradient(i64 image, i64 channel, Pixel at) const {
     const Sum a = difference ? value(own, side.own, image, channel, at) : 0;
     Sum sum = 0;
+    CHANWISE_ROLLED
     for (Pixel entry{}; entry.row < geometry.axes[0].patch && sum == sum; ++entry.row) {
       Sum part = 0;
+      CHANWISE_ROLLED
       for (entry.column = 0; entry.column < geometry.axes[1].patch; ++entry.column) {
         const Pixel there = shifted(at, entry);
         if (!difference && !contains(there)) continue;
@@ -74,19 +87,22 @@ struct Definition {
 
   [[nodiscard]] constexpr i64 offset_of(i64 image, Pixel entry, Pixel position) const {
     const VolumeStrides& strides = side.volume;
-    return strides.first_entry + image * strides.image + entry.row * strides.entry[0] + entry.column * strides.entry[1] +
-           position.row * strides.spatial[0] + position.column * strides.spatial[1];
+    return strides.first_entry + image * strides.image + entry.row * strides.entry[0] +
+           entry.column * strides.entry[1] + position.row * strides.spatial[0] + position.column * strides.spatial[1];
   }
 
   [[nodiscard]] static constexpr i64 offset_of(const ImageStrides& strides, i64 image, i64 channel, Pixel at) {
-    return image * strides.image + channel * strides.channel + at.row * strides.spatial[0] + at.column * strides.spatial[1];
+    return image * strides.image + channel * strides.channel + at.row * strides.spatial[0] +
+           at.column * strides.spatial[1];
   }
 
   [[nodiscard]] constexpr bool contains(Pixel at) const {
-    return at.row >= 0 && at.row < geometry.axes[0].window.input && at.column >= 0 && at.column < geometry.axes[1].window.input;
+    return at.row >= 0 && at.row < geometry.axes[0].window.input && at.column >= 0 &&
+           at.column < geometry.axes[1].window.input;
   }
 
-  [[nodiscard]] constexpr Sum value(const Reader& reader, const ImageStrides& strides, i64 image, i64 channel, Pixel at) const {
+  [[nodiscard]] constexpr Sum value(const Reader& reader, const ImageStrides& strides, i64 image, i64 channel,
+                                    Pixel at) const {
     return contains(at) ? reader[offset_of(strides, image, channel, at)] : 0;
   }
 
@@ -104,8 +120,10 @@ struct Definition {
       return position < axis.output;
     };
     Pixel position{};
+    CHANWISE_ROLLED
     for (i64 row_tap = 0; row_tap < geometry.axes[0].window.taps; ++row_tap) {
       if (!finds(geometry.axes[0].window, at.row, row_tap, position.row)) continue;
+      CHANWISE_ROLLED
       for (i64 column_tap = 0; column_tap < geometry.axes[1].window.taps; ++column_tap) {
         if (finds(geometry.axes[1].window, at.column, column_tap, position.column)) visit(position);
       }

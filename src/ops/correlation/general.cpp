@@ -24,7 +24,8 @@ Verdict plan_general(const Correlation& problem, const Request& request) {
                       .pointers = {first_slot, second_slot, output_slot, first_gradient_slot, second_gradient_slot}};
   // However few the results, each waits for its own terms one after another.
   const double busy = std::max(static_cast<double>(results), 2048.0 * request.gpu->multiprocessors);
-  const double instructions = instructions_per_term * terms_of(problem) / static_cast<double>(std::max<i64>(results, 1)) * busy;
+  const double instructions =
+      instructions_per_term * terms_of(problem) / static_cast<double>(std::max<i64>(results, 1)) * busy;
   return std::vector{Schedule{.launches = {launch}, .estimate_us = issue_us(instructions, *request.gpu)}};
 }
 

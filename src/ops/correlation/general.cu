@@ -5,8 +5,9 @@
 
 namespace chanwise::correlation {
 
-extern "C" __global__ void general_correlation(const __grid_constant__ Sides sides, const Element* first, const Element* second,
-                                               Element* volume, Element* first_gradient, Element* second_gradient) {
+extern "C" __global__ void general_correlation(const __grid_constant__ Sides sides, const Element* first,
+                                               const Element* second, Element* volume, Element* first_gradient,
+                                               Element* second_gradient) {
   const Geometry& geometry = sides.geometry;
   const Reach& down = geometry.axes[0];
   const Reach& across = geometry.axes[1];
@@ -22,7 +23,8 @@ extern "C" __global__ void general_correlation(const __grid_constant__ Sides sid
     const Formula formula = formula_of(sides, static_cast<int>(rest), first, second, volume);
     if constexpr (BACKWARD) {
       Element* const gradient = formula.side.is_second ? second_gradient : first_gradient;
-      store_global(gradient + Formula::offset_of(formula.side.gradient, image, layer, at), narrow<Element>(formula.gradient(image, layer, at)));
+      store_global(gradient + Formula::offset_of(formula.side.gradient, image, layer, at),
+                   narrow<Element>(formula.gradient(image, layer, at)));
     } else {
       const Pixel entry{layer / across.patch, layer % across.patch};
       store_global(volume + formula.offset_of(image, entry, at), narrow<Element>(formula.output(image, entry, at)));

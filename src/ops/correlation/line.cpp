@@ -41,7 +41,8 @@ std::string line_of(const Correlation& problem) {
   line += type_words(dtype, layout);
   for (const auto& [name, view, written] : operands_of(problem)) {
     if (view == &absent_view()) continue;
-    line += view_words(name, *view, (view == &problem.output ? correlation::dense_volume : View::dense)(dtype, view->sizes, layout));
+    line += view_words(name, *view,
+                       (view == &problem.output ? correlation::dense_volume : View::dense)(dtype, view->sizes, layout));
   }
   return line;
 }
@@ -49,7 +50,8 @@ std::string line_of(const Correlation& problem) {
 Correlation correlation::parse(Line& line) {
   line.expect_keys("input patch patch_dilation window stride dilation padding measure mean pass dtype layout");
   const Dims input = line.take_required("input").integers();
-  Comparison comparison{.measure = line.take_choice("measure", measure_names, Measure::product), .mean = line.take_flag("mean")};
+  Comparison comparison{.measure = line.take_choice("measure", measure_names, Measure::product),
+                        .mean = line.take_flag("mean")};
   for (const List& list : lists) comparison.*list.values = line.take_integers(list.key);
   const Dims output = correlation_output_sizes(input, comparison);
   const DType dtype = line.take_dtype();

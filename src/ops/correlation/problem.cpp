@@ -65,7 +65,8 @@ Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
   if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
   element_count(input, "input");
   const Comparison full = expanded(comparison);
-  return {input[0], full.patch[0], full.patch[1], reach_of(full, input, 0).window.output, reach_of(full, input, 1).window.output};
+  return {input[0], full.patch[0], full.patch[1], reach_of(full, input, 0).window.output,
+          reach_of(full, input, 1).window.output};
 }
 
 std::vector<Operand> operands_of(const Correlation& problem) {
@@ -86,34 +87,43 @@ void validate(const Correlation& problem) {
 }
 
 std::size_t hash_of(const Correlation& problem) {
-  const Dims form{problem.first_gradient.has_value(), problem.second_gradient.has_value(), static_cast<int>(problem.comparison.measure)};
+  const Dims form{problem.first_gradient.has_value(), problem.second_gradient.has_value(),
+                  static_cast<int>(problem.comparison.measure)};
   return hash_of(problem.first, hash_of(problem.output, hash_of(problem.comparison.patch_dilation, hash_of(form, 0))));
 }
 
 Work work_of(const Correlation& problem) {
   const Sides sides = sides_of(problem);
   // A product's gradient reads only the other image.
-  const int images = !is_backward(problem) ? 2 : sides.count + (problem.comparison.measure == Measure::product ? sides.count : 2);
-  const auto elements = static_cast<double>(images * element_count(problem.first.sizes) + element_count(problem.output.sizes));
-  return {.bytes = elements * size_of(problem.first.dtype),
-          .multiply_adds = terms_of(problem) * share_inside(sides.geometry.axes[0]) * share_inside(sides.geometry.axes[1])};
+  const int images =
+      !is_backward(problem) ? 2 : sides.count + (problem.comparison.measure == Measure::product ? sides.count : 2);
+  const auto elements =
+      static_cast<double>(images * element_count(problem.first.sizes) + element_count(problem.output.sizes));
+  return {
+      .bytes = elements * size_of(problem.first.dtype),
+      .multiply_adds = terms_of(problem) * share_inside(sides.geometry.axes[0]) * share_inside(sides.geometry.axes[1])};
 }
 
 double correlation::terms_of(const Correlation& problem) {
   const Sides sides = sides_of(problem);
   const auto& [down, across] = sides.geometry.axes;
-  return sides.count * static_cast<double>(element_count(problem.output.sizes)) * static_cast<double>(sides.geometry.channels) *
-         static_cast<double>(down.window.taps) * static_cast<double>(across.window.taps);
+  return sides.count * static_cast<double>(element_count(problem.output.sizes)) *
+         static_cast<double>(sides.geometry.channels) * static_cast<double>(down.window.taps) *
+         static_cast<double>(across.window.taps);
 }
 
 Sides correlation::sides_of(const Correlation& problem) {
   const Dims& input = problem.first.sizes;
   const Comparison full = expanded(problem.comparison);
-  Sides sides{.geometry = {.images = input[0], .channels = input[1], .axes = {reach_of(full, input, 0), reach_of(full, input, 1)}}};
+  Sides sides{.geometry = {.images = input[0],
+                           .channels = input[1],
+                           .axes = {reach_of(full, input, 0), reach_of(full, input, 1)}}};
   if (full.mean && input[1] > 0) {
-    sides.geometry.divisor = static_cast<double>(input[1]) * static_cast<double>(full.window[0]) * static_cast<double>(full.window[1]);
+    sides.geometry.divisor =
+        static_cast<double>(input[1]) * static_cast<double>(full.window[0]) * static_cast<double>(full.window[1]);
   }
-  if (problem.first_gradient || !problem.second_gradient) sides.at[sides.count++] = side_of(problem, sides.geometry, false);
+  if (problem.first_gradient || !problem.second_gradient)
+    sides.at[sides.count++] = side_of(problem, sides.geometry, false);
   if (problem.second_gradient) sides.at[sides.count++] = side_of(problem, sides.geometry, true);
   return sides;
 }

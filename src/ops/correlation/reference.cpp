@@ -14,7 +14,10 @@ namespace {
 class Part {
  public:
   Part(const View& view, void* data, std::size_t first_axis)
-      : view_(view), data_(data), first_axis_(first_axis), values_(element_count(Dims(std::span(view.sizes).subspan(first_axis)))) {}
+      : view_(view),
+        data_(data),
+        first_axis_(first_axis),
+        values_(element_count(Dims(std::span(view.sizes).subspan(first_axis)))) {}
 
   double& operator[](i64 index) { return values_[index]; }
   void clear() { std::ranges::fill(values_, 0); }
@@ -23,7 +26,8 @@ class Part {
     for_each(image, channel, [&](double& value, i64 offset) { value = read_element(view_.dtype, data_, offset); });
   }
   void store(double divisor, i64 image, i64 channel = 0) {
-    for_each(image, channel, [&](double value, i64 offset) { write_element(view_.dtype, data_, offset, value / divisor); });
+    for_each(image, channel,
+             [&](double value, i64 offset) { write_element(view_.dtype, data_, offset, value / divisor); });
   }
 
  private:
@@ -58,7 +62,8 @@ std::vector<Triple> triples_of(const Reach& reach, Measure measure) {
     for (i64 tap = 0; tap < axis.taps; ++tap) {
       for (i64 output = 0; output < axis.output; ++output) {
         const i64 at = output * axis.stride - axis.pad + tap * axis.dilation;
-        const Triple triple{inside(at), inside(at + (entry - (reach.patch - 1) / 2) * reach.patch_dilation), entry, output};
+        const Triple triple{inside(at), inside(at + (entry - (reach.patch - 1) / 2) * reach.patch_dilation), entry,
+                            output};
         if (measure == Measure::difference || std::min(triple.first, triple.second) >= 0) triples.push_back(triple);
       }
     }
@@ -108,7 +113,9 @@ class Reference {
 
   void for_each_term(i64 image, i64 channel, auto visit) {
     const auto& [down, across] = geometry_.axes;
-    const auto pixel = [width = across.window.input](i64 row, i64 column) { return row < 0 || column < 0 ? -1 : row * width + column; };
+    const auto pixel = [width = across.window.input](i64 row, i64 column) {
+      return row < 0 || column < 0 ? -1 : row * width + column;
+    };
     first_.load(image, channel);
     second_.load(image, channel);
     for (const Triple& row : rows_) {

@@ -24,7 +24,10 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"streaming", cuda, {}, plan_forms<plan_streaming, Forms{.epilogue = true}>},
       {"banded", cuda, {}, plan_forms<plan_banded, Forms{.epilogue = true}>},
       {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.epilogue = true}>},
-      {"direct", cuda, {}, plan_forms<plan_direct, Forms{.epilogue = true, .padding_modes = true, .backward = true, .regions = true}>},
+      {"direct",
+       cuda,
+       {},
+       plan_forms<plan_direct, Forms{.epilogue = true, .padding_modes = true, .backward = true, .regions = true}>},
   });
   return list;
 }

@@ -39,7 +39,9 @@ __device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& i
 /// Stands in for the Regions of a problem that has none.
 struct Everywhere {
   template <class Index>
-  __device__ bool operator()(const Position<Index>& /*source*/, const Position<Index>& /*at*/) const { return true; }
+  __device__ bool operator()(const Position<Index>& /*source*/, const Position<Index>& /*at*/) const {
+    return true;
+  }
 };
 
 /// Up to `Count` neighbouring taps of a filter row, and the input columns that they meet for one output. Those are the
@@ -60,10 +62,12 @@ class Columns {
 
   /// `row` is the input's first column, and `taps` the first of these taps.
   template <class Counts>
-  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride, const Counts& counts) const {
+  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride,
+                         const Counts& counts) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (met_[i] && counts(columns_[i])) sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
+      if (met_[i] && counts(columns_[i]))
+        sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
     }
   }
 
@@ -98,8 +102,11 @@ __device__ inline Sum filter_at(const Geometry& geometry, const Element* input, 
         for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
           if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
           columns.add_to(sum, input + offset_of(geometry.input, source),
-                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2], [&](Index column) {
- return mask(Position<Index>{at.image, 0, {source.spatial[0], source.spatial[1], column}}, at); });
+                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2],
+                         [&](Index column) {
+                           return mask(Position<Index>{at.image, 0, {source.spatial[0], source.spatial[1], column}},
+                                       at);
+                         });
         }
       }
     }

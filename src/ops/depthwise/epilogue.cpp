@@ -12,10 +12,10 @@ bool is_fused(const Depthwise& problem) {
 
 void add_epilogue(const Depthwise& problem, Launch& launch) {
   launch.kernel.add({{"FUSED", is_fused(problem)},
-                                     {"ACTIVATION", static_cast<int>(problem.epilogue.activation)},
-                                     {"DERIVATIVE", problem.epilogue.derivative},
-                                     {"FULL_BIAS", has_full_bias(problem)},
-                                     {"RESIDUAL", problem.residual.has_value()}});
+                     {"ACTIVATION", static_cast<int>(problem.epilogue.activation)},
+                     {"DERIVATIVE", problem.epilogue.derivative},
+                     {"FULL_BIAS", has_full_bias(problem)},
+                     {"RESIDUAL", problem.residual.has_value()}});
   launch.pointers.push_back(residual_slot);
 }
 

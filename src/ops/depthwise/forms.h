@@ -20,7 +20,8 @@ struct Forms {
   bool regions = false;
 };
 
-inline constexpr Forms all_forms{.epilogue = true, .padding_modes = true, .transposed_multiplier = true, .regions = true};
+inline constexpr Forms all_forms{
+    .epilogue = true, .padding_modes = true, .transposed_multiplier = true, .regions = true};
 
 using Planner = Verdict (*)(const Depthwise&, const Request&);
 

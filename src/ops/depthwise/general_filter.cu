@@ -1,8 +1,8 @@
 // The forward pass and the input gradient from the definition, for any valid problem.
 // Tiles:  thread = one output.
 // Limits: none. FOLDS is set in the input gradient of a padding mode.
-#include "ops/depthwise/epilogue.cuh"
 #include "device/index.cuh"
+#include "ops/depthwise/epilogue.cuh"
 #include "ops/depthwise/general_parameters.h"
 #include "ops/depthwise/regions.cuh"
 
@@ -32,7 +32,8 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
                               const Position<Index>& at) {
   const auto copies_on = [&](int axis) {
     const auto size = static_cast<Index>(p.geometry.axes[axis].output);
-    return Copies<Index>(p.folded, at.spatial[axis], size, -static_cast<Index>(p.before[axis]), size + static_cast<Index>(p.after[axis]));
+    return Copies<Index>(p.folded, at.spatial[axis], size, -static_cast<Index>(p.before[axis]),
+                         size + static_cast<Index>(p.after[axis]));
   };
   const auto depths = copies_on(0);
   const auto rows = copies_on(1);
@@ -51,7 +52,8 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
 
 extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
                                           const Element* weight, Element* output, const Element* bias,
-                                          const Element* residual, const Label* input_labels, const Label* output_labels) {
+                                          const Element* residual, const Label* input_labels,
+                                          const Label* output_labels) {
   const Geometry& geometry = p.geometry;
   const i64 threads = i64{block_count()} * general_threads;
   for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
@@ -61,7 +63,9 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
     place(p, take_from(index, p.positions), at);
     if (!p.channels_last) at.channel = take_from(index, p.output_channels);
     at.image = index;
-    const Sum sum = FOLDS ? fold_at(p, input, weight, at) : filter_at<Index, column_batch>(geometry, input, weight, at, Regions{geometry, input_labels, output_labels});
+    const Sum sum = FOLDS ? fold_at(p, input, weight, at)
+                          : filter_at<Index, column_batch>(geometry, input, weight, at,
+                                                           Regions{geometry, input_labels, output_labels});
     store_global(output + offset_of(geometry.output, at),
                  narrow<Element>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, at)));
   }

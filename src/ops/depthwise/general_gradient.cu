@@ -3,8 +3,8 @@
 // Limits: none.
 #include "device/index.cuh"
 #include "ops/depthwise/general_parameters.h"
-#include "ops/depthwise/regions.cuh"
 #include "ops/depthwise/partial_sums.cuh"
+#include "ops/depthwise/regions.cuh"
 
 namespace chanwise::depthwise {
 
@@ -27,7 +27,8 @@ __device__ inline Sum block_sum(Sum value) {
 
 extern "C" __global__ void general_weight_gradient(const __grid_constant__ GeneralGradient p, const Element* input,
                                                    const Element* gradient, Element* weight, Element* bias,
-                                                   Sum* partial, const Label* input_labels, const Label* output_labels) {
+                                                   Sum* partial, const Label* input_labels,
+                                                   const Label* output_labels) {
   const PartialSums& sums = p.sums;
   const Geometry& geometry = sums.geometry;
   for (i64 job = block_index(); job < sums.parts * sums.filters * sums.results; job += block_count()) {

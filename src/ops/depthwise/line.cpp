@@ -85,7 +85,8 @@ std::string line_of(const Depthwise& problem) {
   line += type_words(dtype, layout);
   for (const Operand& operand : operands_of(problem)) {
     if (problem.pass == Pass::backward && operand.written && operand.name != "bias") continue;  // it repeats a view
-    const Layout own = operand.view->sizes.size() == input.size() && operand.view != &problem.weight ? layout : Layout::channels_first;
+    const Layout own =
+        operand.view->sizes.size() == input.size() && operand.view != &problem.weight ? layout : Layout::channels_first;
     line += view_words(operand.name, *operand.view, View::dense(operand.view->dtype, operand.view->sizes, own));
   }
   return line;

@@ -82,7 +82,8 @@ void validate_padding_mode(const Depthwise& problem) {
   if (problem.transposed) throw InvalidArgument("a transposed convolution takes only padding_mode zeros");
   const Window window = expanded(problem.window, problem.input.sizes.size() - 2);
   for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
-    check_padding(mode, std::max(window.pad_before[axis], window.pad_after[axis]), problem.input.sizes[axis + 2], "spatial axis " + std::to_string(axis));
+    check_padding(mode, std::max(window.pad_before[axis], window.pad_after[axis]), problem.input.sizes[axis + 2],
+                  "spatial axis " + std::to_string(axis));
   }
 }
 
@@ -315,7 +316,8 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
 }
 
 std::array<depthwise::Strides*, 7> depthwise::all_strides(Geometry& geometry) {
-  return {&geometry.input, &geometry.weight, &geometry.output, &geometry.full_bias, &geometry.residual, &geometry.input_labels, &geometry.output_labels};
+  return {&geometry.input,    &geometry.weight,       &geometry.output,       &geometry.full_bias,
+          &geometry.residual, &geometry.input_labels, &geometry.output_labels};
 }
 
 void depthwise::swap_rows_and_columns(Geometry& geometry) {
@@ -348,7 +350,8 @@ Dims depthwise::label_sizes(const Dims& image) {
 }
 
 void depthwise::add_regions(const Depthwise& problem, Launch& launch) {
-  launch.kernel.add({{"MASKED", problem.regions.has_value()}, {"Label", problem.regions ? problem.regions->input.dtype : DType::int32}});
+  launch.kernel.add({{"MASKED", problem.regions.has_value()},
+                     {"Label", problem.regions ? problem.regions->input.dtype : DType::int32}});
   if (problem.pass == Pass::backward) return;
   const bool swapped = problem.pass == Pass::grad_input;
   launch.pointers.push_back(swapped ? output_labels_slot : input_labels_slot);

@@ -64,7 +64,8 @@ Filtering filtering_of(const Depthwise& problem);
 /// The sizes of the labels of an input or an output of these sizes.
 Dims label_sizes(const Dims& image);
 
-/// Appends the constants that regions.cuh needs, and the two label maps as the last pointer arguments. The joint backward pass never has regions, and takes no such pointers.
+/// Appends the constants that regions.cuh needs, and the two label maps as the last pointer arguments. The joint
+/// backward pass never has regions, and takes no such pointers.
 void add_regions(const Depthwise& problem, Launch& launch);
 
 }  // namespace depthwise

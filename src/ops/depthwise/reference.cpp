@@ -188,7 +188,8 @@ class Reference {
               const i64 target = output_.index_of(d, h);
               for (i64 w = widths.begin; w < widths.end; ++w) {
                 const i64 from = source + input_at(width, w, kw);
-                if (labels_.empty() || labels_[0][from] == labels_[1][target + w]) visit(input_[from], tap, output_[target + w]);
+                if (labels_.empty() || labels_[0][from] == labels_[1][target + w])
+                  visit(input_[from], tap, output_[target + w]);
               }
             }
           }

@@ -13,7 +13,8 @@ struct Regions {
   /// Whether an input counts for an output.
   template <class Index>
   __device__ bool operator()(const Position<Index>& source, const Position<Index>& at) const {
-    return !MASKED || load_global(input + offset_of(geometry.input_labels, source)) == load_global(output + offset_of(geometry.output_labels, at));
+    return !MASKED || load_global(input + offset_of(geometry.input_labels, source)) ==
+                          load_global(output + offset_of(geometry.output_labels, at));
   }
 };
 

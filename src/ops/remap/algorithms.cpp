@@ -22,13 +22,18 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
     {"vector_avx2", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::avx2>>},
 #endif
     {"vector_baseline", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::baseline>>},
-    {"reference", Device::Kind::cpu, {.batch_invariant = true, .precision = Precision::float64}, restated<plan_reference>},
+    {"reference",
+     Device::Kind::cpu,
+     {.batch_invariant = true, .precision = Precision::float64},
+     restated<plan_reference>},
     {"gather", Device::Kind::cuda, {.batch_invariant = true}, restated<plan_gather>},
 });
 
 }  // namespace
 
 std::span<const Algorithm<Pad>> algorithms_for(const Pad& /*problem*/) { return list<Pad>; }
-std::span<const Algorithm<SlidingWindow>> algorithms_for(const SlidingWindow& /*problem*/) { return list<SlidingWindow>; }
+std::span<const Algorithm<SlidingWindow>> algorithms_for(const SlidingWindow& /*problem*/) {
+  return list<SlidingWindow>;
+}
 
 }  // namespace chanwise

@@ -8,7 +8,7 @@ namespace chanwise::remap {
 
 /// Units as registers hold them.
 template <int Count>
-struct alignas(Count * UNIT_BYTES) Units {
+struct alignas(Count* UNIT_BYTES) Units {
   static constexpr int bytes = Count * UNIT_BYTES;
   static constexpr int word_count = ceil_div(bytes, 4);
   Choose<bytes == 1, u8, Choose<bytes == 2, u16, u32>> words[word_count];
@@ -48,7 +48,7 @@ __device__ __forceinline__ Index source_at(const Gather& p, const Index (&coordi
 extern "C" __global__ void __launch_bounds__(gather_threads)
     gather_copies(const __grid_constant__ Gather p, const Unit* input, Unit* output) {
   const Seat seat(p);
-  if (seat.planes == 0) return;
+  if (!seat.is_taken) return;
   input += seat.first_plane * p.planes.input_stride;
   output += seat.first_plane * p.planes.output_stride;
 
@@ -61,15 +61,15 @@ extern "C" __global__ void __launch_bounds__(gather_threads)
     if (unit == 0) output += target;
     if (!HAS_INPUT) continue;
     bool inside = true;
-    const Unit* source = input + source_at(p, coordinates, inside);
+    const Unit* source = opaque(input + source_at(p, coordinates, inside));
     Unit mask;
 #pragma unroll
     for (auto& word : mask.words) word = inside ? ~0U : 0;
     kept.put(unit, mask, 0);
 #pragma unroll
     for (int plane = 0; plane < PLANES; plane += PLANE_GRAIN) {
-      loaded[unit][plane / PLANE_GRAIN] =
-          load_global(reinterpret_cast<const Units<PLANE_GRAIN>*>(source + seat.offset_of(plane, p.planes.input_stride)));
+      loaded[unit][plane / PLANE_GRAIN] = load_global(reinterpret_cast<const Units<PLANE_GRAIN>*>(source));
+      advance(source, PLANE_GRAIN > 1 ? PLANE_GRAIN : p.planes.input_stride);
     }
   }
 
@@ -82,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(gather_threads)
     for (int word = 0; word < units.word_count; ++word) {
       units.words[word] = (units.words[word] & kept.words[word]) | (p.fill[word] & ~kept.words[word]);
     }
-    if (plane < seat.planes) store_global(reinterpret_cast<Units<GRAIN>*>(output + seat.offset_of(plane, p.planes.output_stride)), units);
+    store_global(reinterpret_cast<Units<GRAIN>*>(output), units);
+    advance(output, p.planes.output_stride);
   }
 }
 

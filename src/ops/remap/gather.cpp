@@ -101,7 +101,9 @@ int plane_grain_of(const Task& task, int planes) {
 }
 
 bool needs_wide_indices(const Task& task, int planes, i64 threads) {
-  const auto magnitude = [](i64 count, i64 step) { return static_cast<double>(count) * static_cast<double>(std::abs(step)); };
+  const auto magnitude = [](i64 count, i64 step) {
+    return static_cast<double>(count) * static_cast<double>(std::abs(step));
+  };
   double input = magnitude(planes, task.planes.input_stride);
   double output = magnitude(planes, task.planes.output_stride);
   double largest = static_cast<double>(std::max(threads + gather_threads, task.places));
@@ -151,9 +153,16 @@ Launch launch_of(const Task& task, int grain, int planes) {
                               {"PLAIN", plain},
                               {"PLANES", planes}}};
   if (remap.backward) {
-    kernel.add({{"Element", remap.dtype}, {"FLOATING", is_floating(remap.dtype)}, {"CHANNELS", task.channels}, {"WINDOWED", windowed}});
+    kernel.add({{"Element", remap.dtype},
+                {"FLOATING", is_floating(remap.dtype)},
+                {"CHANNELS", task.channels},
+                {"WINDOWED", windowed}});
   } else {
-    kernel.add({{"UNIT_BYTES", task.unit_bytes()}, {"GRAIN", grain}, {"PLANE_GRAIN", plane_grain_of(task, planes)}, {"OUTSIDE", outside}, {"HAS_INPUT", remap.inputs() > 0}});
+    kernel.add({{"UNIT_BYTES", task.unit_bytes()},
+                {"GRAIN", grain},
+                {"PLANE_GRAIN", plane_grain_of(task, planes)},
+                {"OUTSIDE", outside},
+                {"HAS_INPUT", remap.inputs() > 0}});
   }
   return {.kernel = kernel,
           .blocks = static_cast<u32>(ceil_div(threads, gather_threads)),
@@ -185,7 +194,8 @@ Verdict plan_gather(const Remap& remap, const Request& request) {
   std::vector<Schedule> schedules;
   for (int grain = widest_grain(task); grain > 0; grain /= 2) {
     for (int most = 1; most <= most_planes && most < 2 * task.planes.size; most *= 2) {
-      const auto planes = static_cast<int>(std::min<i64>(most, task.planes.size));
+      const int planes = even_part(task.planes.size, most);
+      if (most > 1 && planes <= most / 2) continue;
       if (planes * grain * ceil_div(task.unit_bytes(), 4) > most_words) break;
       const double misfit = misfit_of(task, grain, planes, *request.gpu);
       schedules.push_back({.label = "grain=" + std::to_string(grain) + " planes=" + std::to_string(planes),

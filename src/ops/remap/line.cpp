@@ -27,8 +27,7 @@ std::string last_words(const auto& problem, const View& usual_output) {
 std::string line_of(const Pad& problem) {
   const std::size_t rank = problem.input.sizes.size();
   std::string line = "pad" + first_words(problem);
-  line += padding_word(signed_padding(problem.before, rank),
-                       signed_padding(problem.after, rank));
+  line += padding_word(signed_padding(problem.before, rank), signed_padding(problem.after, rank));
   if (problem.mode != PaddingMode::zeros) line += " mode=" + name_of(problem.mode, remap::mode_names);
   if (std::bit_cast<u64>(problem.value) != 0) line += " value=" + real_text(problem.value);
   return line + last_words(problem, View::dense(problem.input.dtype, problem.output.sizes, layout_of(problem.input)));

@@ -95,7 +95,7 @@ Dims sliding_window_output_sizes(const Dims& input, const Dims& size, const Wind
   const Dims taps = per_axis(size, 2, 1, "window");
   const Window full = expanded(window, 2);
   return {input[0], input[1], axis_of(full, 0, input[2], taps[0]).output, axis_of(full, 1, input[3], taps[1]).output,
-          taps[0], taps[1]};
+          taps[0],  taps[1]};
 }
 
 void validate(const Pad& problem) {
@@ -132,7 +132,8 @@ std::size_t hash_of(const Pad& problem) {
 }
 
 std::size_t hash_of(const SlidingWindow& problem) {
-  return hash_of(problem.input, hash_of(problem.output, hash_of(problem.window.dilation, std::size_t{problem.backward})));
+  return hash_of(problem.input,
+                 hash_of(problem.output, hash_of(problem.window.dilation, std::size_t{problem.backward})));
 }
 
 std::vector<Operand> operands_of(const Pad& problem) { return input_and_output(problem); }
@@ -143,7 +144,8 @@ Work work_of(const SlidingWindow& problem) { return {.bytes = remap::remap_of(pr
 
 View remap::dense_windows(DType dtype, const Dims& sizes, Layout layout, Innermost innermost) {
   if (innermost == Innermost::window) return View::dense(dtype, sizes, layout);
-  return dense_in_order(dtype, sizes, layout == Layout::channels_last ? Dims{0, 4, 5, 2, 3, 1} : Dims{0, 1, 4, 5, 2, 3});
+  return dense_in_order(dtype, sizes,
+                        layout == Layout::channels_last ? Dims{0, 4, 5, 2, 3, 1} : Dims{0, 1, 4, 5, 2, 3});
 }
 
 i64 Remap::inputs() const {

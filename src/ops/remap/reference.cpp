@@ -58,7 +58,8 @@ void run(const Remap& remap, const Operands& operands) {
   const int size = size_of(remap.dtype);
   if (!remap.backward) {
     for_each_output(remap.dimensions, 0, Place{}, [&](i64 offset, std::optional<Place> source) {
-      std::memcpy(output + offset * size, source ? static_cast<const void*>(input + source->offset * size) : &remap.fill, size);
+      std::memcpy(output + offset * size,
+                  source ? static_cast<const void*>(input + source->offset * size) : &remap.fill, size);
     });
   } else if (is_floating(remap.dtype)) {
     add_copies<double>(

@@ -20,20 +20,22 @@ __device__ inline Index take_digit(Index& number, const Digit& digit) {
 struct Seat {
   Index place;
   i64 first_plane;
-  int planes;  // none for a thread beyond the last
+  bool is_taken;
 
+  /// The last planes overlap those before rather than being fewer, and so some are written twice, with the same bits.
   __device__ explicit Seat(const Gather& p) {
     Index number = static_cast<Index>(block_index()) * gather_threads + thread_index();
     place = take_digit(number, p.places);
-    first_plane = i64{number} * PLANES;
-    planes = static_cast<int>(lesser<i64>(greater<i64>(p.planes.size - first_plane, 0), PLANES));
-  }
-
-  /// A plane that the thread lacks is read from its last one, which needs no branch.
-  [[nodiscard]] __device__ Index offset_of(int plane, i64 stride) const {
-    return lesser(plane, planes - 1) * static_cast<Index>(stride);
+    is_taken = i64{number} * PLANES < p.planes.size;
+    first_plane = lesser(i64{number} * PLANES, p.planes.size - PLANES);
   }
 };
+
+/// One instruction. Left to itself, the compiler keeps every multiple of a stride in two registers.
+template <class T>
+__device__ __forceinline__ void advance(T*& address, i64 stride) {
+  address = opaque(address + static_cast<Index>(stride));
+}
 
 /// Splits an element's number into its coordinates on the dimensions, and returns its offset.
 __device__ __forceinline__ Index locate(const Gather& p, Index number, Index (&coordinates)[DIMENSIONS]) {

@@ -6,33 +6,38 @@
 
 namespace chanwise::remap {
 
+struct Unit {
+  Element at[CHANNELS];
+};
+
 template <class T, bool Floating = FLOATING>
 struct Total {
-  using Unit = Vector<T, CHANNELS>;
+  using Loaded = Vector<T, CHANNELS>;
   decltype(widen(T{})) sums[CHANNELS] = {};
 
-  static __device__ Unit load(const T* address) { return Unit::load(address); }
-  __device__ __forceinline__ void add(const Unit& unit) {
+  static __device__ Loaded load(const T* address) { return Loaded::load(address); }
+  __device__ __forceinline__ void add(const Loaded& unit) {
 #pragma unroll
     for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += unit.widened(channel);
   }
-  __device__ void store(T* address) const { Unit::rounded(sums).store(address); }
+  __device__ void store(T* address) const { Loaded::rounded(sums).store(address); }
 };
 
 /// Integers wrap around.
 template <class T>
 struct Total<T, false> {
-  using Unit = T;
+  using Loaded = T;
   Choose<sizeof(T) == 8, u64, u32> sum = 0;
 
-  static __device__ Unit load(const T* address) { return load_global(address); }
-  __device__ void add(Unit unit) { sum += unit; }
+  static __device__ Loaded load(const T* address) { return load_global(address); }
+  __device__ void add(Loaded unit) { sum += unit; }
   __device__ void store(T* address) const { store_global(address, static_cast<T>(sum)); }
 };
 
 /// Calls `visit` with the offset of each copy. The last dimension, whose copies lie closest together, varies fastest.
 template <int Left, class Visit>
-__device__ __forceinline__ void for_each_copy(const Gather& p, const Index (&coordinates)[DIMENSIONS], const Visit& visit) {
+__device__ __forceinline__ void for_each_copy(const Gather& p, const Index (&coordinates)[DIMENSIONS],
+                                              const Visit& visit) {
   if constexpr (Left == 0) {
     visit(Index{0});
   } else if constexpr ((PLAIN >> (Left - 1) & 1) != 0) {
@@ -49,26 +54,29 @@ __device__ __forceinline__ void for_each_copy(const Gather& p, const Index (&coo
 }
 
 extern "C" __global__ void __launch_bounds__(gather_threads)
-    gather_sums(const __grid_constant__ Gather p, Element* input, const Element* output) {
+    gather_sums(const __grid_constant__ Gather p, Unit* input, const Unit* output) {
   const Seat seat(p);
-  if (seat.planes == 0) return;
+  if (!seat.is_taken) return;
   Index coordinates[DIMENSIONS] = {};
-  input += (seat.first_plane * p.planes.input_stride + locate(p, seat.place, coordinates)) * CHANNELS;
-  output += seat.first_plane * p.planes.output_stride * CHANNELS;
+  input += seat.first_plane * p.planes.input_stride + locate(p, seat.place, coordinates);
+  output += seat.first_plane * p.planes.output_stride;
 
   Total<Element> totals[PLANES];
   for_each_copy<DIMENSIONS>(p, coordinates, [&](Index offset) {
-    Total<Element>::Unit units[PLANES];
+    const Unit* source = opaque(output + offset);
+    Total<Element>::Loaded units[PLANES];
 #pragma unroll
     for (int plane = 0; plane < PLANES; ++plane) {
-      units[plane] = Total<Element>::load(output + i64{offset + seat.offset_of(plane, p.planes.output_stride)} * CHANNELS);
+      units[plane] = Total<Element>::load(source->at);
+      advance(source, p.planes.output_stride);
     }
 #pragma unroll
     for (int plane = 0; plane < PLANES; ++plane) totals[plane].add(units[plane]);
   });
 #pragma unroll
   for (int plane = 0; plane < PLANES; ++plane) {
-    if (plane < seat.planes) totals[plane].store(input + i64{seat.offset_of(plane, p.planes.input_stride)} * CHANNELS);
+    totals[plane].store(input->at);
+    advance(input, p.planes.input_stride);
   }
 }
 

@@ -99,7 +99,8 @@ class Copier {
     const i64 at = source_of(axis.outside, place, axis.input);
     const bool inside = inputs_[index] != nullptr && at >= 0 && at < axis.input;
     inputs_[index + 1] = inside ? inputs_[index] + (dimension.first + at) * dimension.input_stride : nullptr;
-    outputs_[index + 1] = outputs_[index] + positions_[index] * dimension.output_stride + taps_[index] * dimension.tap_stride;
+    outputs_[index + 1] =
+        outputs_[index] + positions_[index] * dimension.output_stride + taps_[index] * dimension.tap_stride;
   }
 
   void copy_row(const T* input, T* output, i64 part) const {
@@ -157,8 +158,10 @@ class Adder {
       std::memset(sums_, 0, count * job_.kernels.sum_bytes);
       add_copies(0, 0);
       i64 offset = begin * job_.row.input_stride;
-      for (std::size_t axis = 0; axis < dimensions_.size(); ++axis) offset += at_[axis] * dimensions_[axis].input_stride;
-      job_.kernels.store({sums_, job_.kernels.sum_bytes}, {input_ + offset * size_, job_.row.input_stride * size_}, count);
+      for (std::size_t axis = 0; axis < dimensions_.size(); ++axis)
+        offset += at_[axis] * dimensions_[axis].input_stride;
+      job_.kernels.store({sums_, job_.kernels.sum_bytes}, {input_ + offset * size_, job_.row.input_stride * size_},
+                         count);
       for (std::size_t axis = dimensions_.size(); axis-- > 0 && ++at_[axis] == dimensions_[axis].size;) at_[axis] = 0;
     }
   }
@@ -238,7 +241,8 @@ Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
   constexpr double bytes_per_us = 10'000;
   constexpr double cycles_per_byte = 0.25;
   // The widest vectors are listed first, and so win the tie.
-  Schedule schedule{.on_host = [](const Operands& /*operands*/) {}, .estimate_us = remap.bytes() / bytes_per_us, .fast = true};
+  Schedule schedule{
+      .on_host = [](const Operands& /*operands*/) {}, .estimate_us = remap.bytes() / bytes_per_us, .fast = true};
   if ((remap.backward ? remap.inputs() : remap.outputs()) == 0) return std::vector{schedule};
 
   Job job{.remap = simplified(remap), .kernels = rows.of(remap.dtype), .rows = 1};
@@ -255,9 +259,8 @@ Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
                       : size == 2 ? run<Copier<u16>>
                       : size == 4 ? run<Copier<u32>>
                                   : run<Copier<u64>>;
-  schedule.on_host = [runner, job = std::move(job), cycles = cycles_per_byte * remap.bytes()](const Operands& operands) {
-    runner(job, cycles, operands);
-  };
+  schedule.on_host = [runner, job = std::move(job), cycles = cycles_per_byte * remap.bytes()](
+                         const Operands& operands) { runner(job, cycles, operands); };
   return std::vector{schedule};
 }
 

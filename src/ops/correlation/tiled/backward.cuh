@@ -14,7 +14,9 @@ struct GradientTarget {
   int image;
   int first_channel;
 
-  [[nodiscard]] __device__ bool has(u32 layer) const { return first_channel + layer < static_cast<u32>(formula.geometry.channels); }
+  [[nodiscard]] __device__ bool has(u32 layer) const {
+    return first_channel + layer < static_cast<u32>(formula.geometry.channels);
+  }
   [[nodiscard]] __device__ Element* address(u32 layer, int row, int column) const {
     const ImageStrides& strides = formula.side.gradient;
     return gradient + (static_cast<int>(first_channel + layer) * static_cast<int>(strides.channel) +
@@ -27,8 +29,9 @@ struct GradientTarget {
 
 /// `Sums` is made from a function that reads the own image. It can `add` a section, and `stage` its results.
 template <class Sums>
-__device__ __forceinline__ void differentiate(const Parameters& p, const Element* first, const Element* second, const Element* volume,
-                                              Element* first_gradient, Element* second_gradient) {
+__device__ __forceinline__ void differentiate(const Parameters& p, const Element* first, const Element* second,
+                                              const Element* volume, Element* first_gradient,
+                                              Element* second_gradient) {
   // Blocks that read the same part of the volume run at about the same time, and so find it in the L2 cache.
   int block = static_cast<int>(block_index());
   const int index = p.sides.count > 1 ? take_from(block, 2) : 0;
@@ -51,7 +54,7 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Element
     const int entry[2] = {section_row * SECTION_ROWS, section_column * SECTION_COLUMNS};
     OtherTile other;
     other.fetch(p, other_box(p, side, formula.other.data, image, {rows.first, columns.first}, entry, chunk));
-    stage_volume(p, side, volume + side.volume.first_entry + image * side.volume.image, rows, columns, entry);
+    stage_volume(p, side, opaque(volume + side.volume.first_entry + image * side.volume.image), rows, columns, entry);
     other.store();
     sync_block();
     sums.add();
@@ -60,7 +63,8 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Element
   sums.stage();
   sync_block();
   Element* const gradient = side.is_second ? second_gradient : first_gradient;
-  store_results(p, rows, columns, GradientTarget{formula, gradient + image * side.gradient.image, image, chunk * CHANNELS});
+  store_results(p, rows, columns,
+                GradientTarget{formula, gradient + image * side.gradient.image, image, chunk * CHANNELS});
 }
 
 }  // namespace chanwise::correlation::tiled

@@ -33,7 +33,8 @@ class Sums {
   __device__ __forceinline__ void add() {
     const Seat seat;
     const int lane = thread_index() % 32;
-    const int other = OtherTile::offset_of(lane / 16, seat.row, seat.phase, seat.column / band_columns * band_columns + lane % 16);
+    const int other =
+        OtherTile::offset_of(lane / 16, seat.row, seat.phase, seat.column / band_columns * band_columns + lane % 16);
 #pragma unroll
     for (int i = 0; i < (SECTION_ROWS + 1) * steps; ++i) {
       const int row = i / steps;
@@ -72,7 +73,8 @@ class Sums {
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int below = quarter % 2;
       const auto value = [&](int entry_column) {
-        const bool present = row >= below && row - below < SECTION_ROWS && static_cast<u32>(entry_column) < SECTION_COLUMNS;
+        const bool present =
+            row >= below && row - below < SECTION_ROWS && static_cast<u32>(entry_column) < SECTION_COLUMNS;
         return present ? load_shared<Staged>(volume_offset(row - below, entry_column, seat.pixel(below))) : Staged{};
       };
       put_pair(band, quarter, value(first_entry + quarter / 2 * 8), value(first_entry + quarter / 2 * 8 + 1));
@@ -80,8 +82,9 @@ class Sums {
   }
 
   /// The small terms come first, and the smallest are left out.
-  static __device__ __forceinline__ void add_group(float (&sum)[4], const u32 (&band)[band_parts][4], const u32 (&b)[other_parts][4], int first) {
-    add_products(sum, [&](float(&to)[4]) {
+  static __device__ __forceinline__ void add_group(float (&sum)[4], const u32 (&band)[band_parts][4],
+                                                   const u32 (&b)[other_parts][4], int first) {
+    add_products(sum, [&](float (&to)[4]) {
 #pragma unroll
       for (int term = band_parts * other_parts - 1; term >= 0; --term) {
         const int left = term / other_parts;
@@ -95,8 +98,8 @@ class Sums {
 };
 
 extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
-    banded_correlation_gradients(const __grid_constant__ Parameters p, const Element* first, const Element* second, const Element* volume,
-                             Element* first_gradient, Element* second_gradient) {
+    banded_correlation_gradients(const __grid_constant__ Parameters p, const Element* first, const Element* second,
+                                 const Element* volume, Element* first_gradient, Element* second_gradient) {
   differentiate<Sums>(p, first, second, volume, first_gradient, second_gradient);
 }
 

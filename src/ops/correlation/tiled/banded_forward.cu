@@ -16,7 +16,8 @@ class Sums {
     const int matrix = thread_index() % 32 / 8;
     const int pixel = thread_index() % 8;
     const int own = OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column + pixel);
-    const int other = OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase, first_column * COLUMN_SLOPE + pixel);
+    const int other = OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
+                                           first_column * COLUMN_SLOPE + pixel);
 #pragma unroll
     for (int plane = 0; plane < shape.planes(); plane += 4) {
       u32 a[2][4];
@@ -26,7 +27,7 @@ class Sums {
       for (int i = 0; i < met_rows * blocks; ++i) {
         u32 b[4];
         load_matrices<false>(b, other + OtherTile::offset_of(plane, i / blocks, 0, i % blocks * 8));
-        add_products(sums_[i / blocks][i % blocks], [&](float(&sum)[4]) {
+        add_products(sums_[i / blocks][i % blocks], [&](float (&sum)[4]) {
           constexpr bool split = Split<Element>::parts > 1;
 #pragma unroll
           for (int term = 0; term < (split ? Split<Element>::terms : 2); ++term) {
@@ -64,7 +65,8 @@ class Sums {
 };
 
 extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
-    banded_correlation(const __grid_constant__ Parameters p, const Element* first, const Element* second, Element* output) {
+    banded_correlation(const __grid_constant__ Parameters p, const Element* first, const Element* second,
+                       Element* output) {
   correlate<Sums>(p, first, second, output);
 }
 

@@ -23,14 +23,16 @@ class Sums {
     const Seat seat;
 #pragma unroll 1
     for (int row = 0; row < THREAD_ROWS - 1 + SECTION_ROWS; ++row) {
-      const int first = OtherTile::offset_of(plane_of(2 * seat.team, 0), seat.row + row, seat.phase, seat.column + LEAD);
+      const int first =
+          OtherTile::offset_of(plane_of(2 * seat.team, 0), seat.row + row, seat.phase, seat.column + LEAD);
 #pragma unroll 3
       for (int column = 0; column < SECTION_COLUMNS; ++column) {
         Sum entries[THREAD_ROWS];
 #pragma unroll
         for (int below = 0; below < THREAD_ROWS; ++below) {
           const bool present = static_cast<u32>(row - below) < SECTION_ROWS;
-          entries[below] = present ? widen(load_shared<Staged>(volume_offset(row - below, column, seat.pixel(below)))) : 0;
+          entries[below] =
+              present ? widen(load_shared<Staged>(volume_offset(row - below, column, seat.pixel(below)))) : 0;
         }
 #pragma unroll
         for (int channel = 0; channel < thread_channels; channel += plane_channels) {
@@ -52,13 +54,15 @@ class Sums {
   }
 
  private:
-  __device__ __forceinline__ void add_terms(const Sum (&entries)[THREAD_ROWS], const Channels& others, int first_channel) {
+  __device__ __forceinline__ void add_terms(const Sum (&entries)[THREAD_ROWS], const Channels& others,
+                                            int first_channel) {
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS * plane_channels; ++i) {
       const int below = i / plane_channels;
       const int channel = first_channel + i % plane_channels;
       const Sum other = others.at[i % plane_channels];
-      sums_[below][channel] += DIFFERENCE ? signed_by(own_[below][channel], other, entries[below]) : entries[below] * other;
+      sums_[below][channel] +=
+          DIFFERENCE ? signed_by(own_[below][channel], other, entries[below]) : entries[below] * other;
     }
   }
 
@@ -67,8 +71,8 @@ class Sums {
 };
 
 extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
-    direct_correlation_gradients(const __grid_constant__ Parameters p, const Element* first, const Element* second, const Element* volume,
-                             Element* first_gradient, Element* second_gradient) {
+    direct_correlation_gradients(const __grid_constant__ Parameters p, const Element* first, const Element* second,
+                                 const Element* volume, Element* first_gradient, Element* second_gradient) {
   differentiate<Sums>(p, first, second, volume, first_gradient, second_gradient);
 }
 

@@ -29,7 +29,8 @@ class Sums {
       for (int below = 0; below < THREAD_ROWS; ++below) {
         own[below] = load_shared<Channels>(OwnTile::offset_of(plane, seat.row + below, seat.phase, seat.column));
       }
-      const int first = OtherTile::offset_of(plane, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase, seat.column * COLUMN_SLOPE + LEAD);
+      const int first = OtherTile::offset_of(plane, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
+                                             seat.column * COLUMN_SLOPE + LEAD);
 #pragma unroll
       for (int i = 0; i < met_rows * SECTION_COLUMNS; ++i) {
         const int row = i / SECTION_COLUMNS;
@@ -38,7 +39,8 @@ class Sums {
 #pragma unroll
         for (int below = 0; below < THREAD_ROWS; ++below) {
           const int entry_row = row - below * ROW_SLOPE;
-          if (entry_row >= 0 && entry_row < TEAM_ROWS) add_terms(sums_[below][entry_row * SECTION_COLUMNS + column], own[below], other);
+          if (entry_row >= 0 && entry_row < TEAM_ROWS)
+            add_terms(sums_[below][entry_row * SECTION_COLUMNS + column], own[below], other);
         }
       }
     }
@@ -48,7 +50,8 @@ class Sums {
     const Seat seat;
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS * entries; ++i) {
-      store_shared(result_offset(seat.team * entries + i % entries, seat.pixel(i / entries)), sums_[i / entries][i % entries]);
+      store_shared(result_offset(seat.team * entries + i % entries, seat.pixel(i / entries)),
+                   sums_[i / entries][i % entries]);
     }
   }
 
@@ -60,7 +63,8 @@ class Sums {
 };
 
 extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
-    direct_correlation(const __grid_constant__ Parameters p, const Element* first, const Element* second, Element* output) {
+    direct_correlation(const __grid_constant__ Parameters p, const Element* first, const Element* second,
+                       Element* output) {
   correlate<Sums>(p, first, second, output);
 }
 

@@ -22,7 +22,8 @@ struct OutputTarget {
   }
   [[nodiscard]] __device__ Element* address(u32 layer, int row, int column) const {
     const VolumeStrides& strides = formula.side.volume;
-    return volume + (entry_row(layer) * static_cast<int>(strides.entry[0]) + entry_column(layer) * static_cast<int>(strides.entry[1]) +
+    return volume + (entry_row(layer) * static_cast<int>(strides.entry[0]) +
+                     entry_column(layer) * static_cast<int>(strides.entry[1]) +
                      row * static_cast<int>(strides.spatial[0]) + column * static_cast<int>(strides.spatial[1]));
   }
   [[nodiscard]] __device__ Sum exact(u32 layer, int row, int column) const {
@@ -32,7 +33,8 @@ struct OutputTarget {
 
 /// `Sums` can `add` what the tiles hold, and `stage` its results.
 template <class Sums>
-__device__ __forceinline__ void correlate(const Parameters& p, const Element* first, const Element* second, Element* output) {
+__device__ __forceinline__ void correlate(const Parameters& p, const Element* first, const Element* second,
+                                          Element* output) {
   const Side& side = p.sides.at[0];
   const Axis& down = p.sides.geometry.axes[0].window;
   const Axis& across = p.sides.geometry.axes[1].window;
@@ -50,11 +52,13 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
   int column_tap = 0;
   const auto fetch = [&] {
     const auto start = [](const Axis& axis, int output, int tap) {
-      return output * static_cast<int>(axis.stride) - static_cast<int>(axis.pad) + tap * static_cast<int>(axis.dilation);
+      return output * static_cast<int>(axis.stride) - static_cast<int>(axis.pad) +
+             tap * static_cast<int>(axis.dilation);
     };
     const int row = start(down, rows.first, row_tap);
     const int column = start(across, columns.first, column_tap);
-    own.fetch(p, {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step, chunk * CHANNELS});
+    own.fetch(p, {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step,
+                  chunk * CHANNELS});
     other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk));
   };
   const auto advance = [&] {
@@ -80,7 +84,9 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
   sums.stage();
   sync_block();
   const Formula formula = formula_of(p.sides, 0, first, second, output);
-  store_results(p, rows, columns, OutputTarget{formula, output + image * side.volume.image, image, {first_entry_row, first_entry_column}});
+  store_results(
+      p, rows, columns,
+      OutputTarget{formula, output + image * side.volume.image, image, {first_entry_row, first_entry_column}});
 }
 
 }  // namespace chanwise::correlation::tiled

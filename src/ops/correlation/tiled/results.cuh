@@ -7,7 +7,8 @@
 namespace chanwise::correlation::tiled {
 
 constexpr int result_offset(int layer, int pixel) {
-  return (LAYERS_INNER ? pixel : layer) * shape.result_pitch() + (LAYERS_INNER ? layer : pixel) * static_cast<int>(sizeof(Sum));
+  return (LAYERS_INNER ? pixel : layer) * shape.result_pitch() +
+         (LAYERS_INNER ? layer : pixel) * static_cast<int>(sizeof(Sum));
 }
 
 /// Calls `visit(layer, row, column, offset)` for this thread's share of the results, a grain at a time.
@@ -34,7 +35,8 @@ __device__ __forceinline__ void for_each_grain(const Parameters& p, Stretch rows
 
 /// A `Target` tells whether it `has` a layer, and gives a result's `address` and its `exact` value.
 template <class Target>
-__device__ __forceinline__ void store_results(const Parameters& p, Stretch rows, Stretch columns, const Target& target) {
+__device__ __forceinline__ void store_results(const Parameters& p, Stretch rows, Stretch columns,
+                                              const Target& target) {
   struct alignas(RESULT_GRAIN * sizeof(Sum)) Sums {
     Sum at[RESULT_GRAIN];
   };
@@ -60,7 +62,8 @@ __device__ __forceinline__ void store_results(const Parameters& p, Stretch rows,
       if (0 * load_shared<Sum>(offset + i * sizeof(Sum)) == 0) continue;
       const u32 own_layer = layer + (LAYERS_INNER ? i : 0);
       const int own_column = column + (LAYERS_INNER ? 0 : i);
-      store_global(target.address(own_layer, row, own_column), narrow<Element>(target.exact(own_layer, row, own_column)));
+      store_global(target.address(own_layer, row, own_column),
+                   narrow<Element>(target.exact(own_layer, row, own_column)));
     }
   });
 }

@@ -12,6 +12,7 @@ struct Task {
   Sides sides;
   Shape given;  // what follows from the problem alone
   bool difference = false;
+  bool flushes = false;         // as in products.cuh
   bool channels_inner = false;  // in the images
   bool entries_inner = false;   // in the volume
   // The most elements that one aligned access can move, if a tile's columns are neighbours.
@@ -34,7 +35,9 @@ struct Tiling {
   double estimate_us = 0;
 
   /// How many groups of channels a thread fetches of a tile of so many pixels.
-  [[nodiscard]] int turns(int pixels) const { return ceil_div(pixels / column_grain * shape.groups(), shape.threads()); }
+  [[nodiscard]] int turns(int pixels) const {
+    return ceil_div(pixels / column_grain * shape.groups(), shape.threads());
+  }
 };
 
 /// All that fit on the card.

@@ -8,8 +8,9 @@
 
 namespace chanwise::correlation::tiled {
 
-constexpr Shape shape{BACKWARD,     TENSOR_CORES,    WINDOWED, LAYERS_INNER, sizeof(Element), ROWS,        COLUMNS,  PHASES,
-                      ROW_SLOPE,    COLUMN_SLOPE,    SECTION_ROWS, SECTION_COLUMNS, LEAD,     CHANNELS,    THREAD_ROWS, TEAM_ROWS};
+constexpr Shape shape{BACKWARD, TENSOR_CORES, WINDOWED,    LAYERS_INNER, sizeof(Element), ROWS,
+                      COLUMNS,  PHASES,       ROW_SLOPE,   COLUMN_SLOPE, SECTION_ROWS,    SECTION_COLUMNS,
+                      LEAD,     CHANNELS,     THREAD_ROWS, TEAM_ROWS};
 constexpr int threads = shape.threads();
 constexpr int width = shape.width();
 constexpr int groups = shape.groups();
@@ -23,6 +24,9 @@ constexpr int plane_channels = pixel_bytes / sizeof(Sum);
 struct alignas(pixel_bytes) Channels {
   Sum at[plane_channels];
 };
+
+/// What follows from this is worked out where it is needed. Kept across a loop, it would take a third of the registers.
+__device__ inline u32 fresh_thread_index() { return opaque(static_cast<u32>(thread_index())) & 1023; }
 
 /// A block's place along one axis.
 struct Stretch {
@@ -48,7 +52,8 @@ struct Box {
 };
 
 /// The other tile of an own one that starts at `corner`, for the section that starts at the entry `first`.
-__device__ inline Box other_box(const Parameters& p, const Side& side, const Element* other, int image, const int (&corner)[2], const int (&first)[2], int chunk) {
+__device__ inline Box other_box(const Parameters& p, const Side& side, const Element* other, int image,
+                                const int (&corner)[2], const int (&first)[2], int chunk) {
   return {other + image * side.other.image,
           side.other,
           corner[0] + static_cast<int>(side.first_shift[0]) + first[0] * p.rows.other_step,
@@ -61,11 +66,12 @@ __device__ inline Box other_box(const Parameters& p, const Side& side, const Ele
 /// A group of channels for COLUMN_GRAIN pixels, as it came from memory.
 class Fetched {
  public:
-  __device__ __forceinline__ void fetch(bool inside, const Element* first, int channel_stride, int channels_left) {
+  __device__ __forceinline__ void fetch(bool inside, const Element* address, int channel_stride, int channels_left) {
 #pragma unroll
     for (int channel = 0; channel < group_channels; channel += CHANNEL_GRAIN) {
-      accesses_[channel / CHANNEL_GRAIN] = load_global_if<access_halves>(inside && (RAGGED ? channel : 0) < channels_left,
-                                                                         first + i64{channel} * channel_stride);
+      accesses_[channel / CHANNEL_GRAIN] =
+          load_global_if<access_halves>(inside && (RAGGED ? channel : 0) < channels_left, address);
+      address = opaque(address + (CHANNEL_GRAIN > 1 ? CHANNEL_GRAIN : channel_stride));
     }
   }
 
@@ -132,26 +138,29 @@ class Tile {
 
   __device__ __forceinline__ void fetch(const Parameters& p, const Box& box) {
     const auto channel_stride = static_cast<int>(box.strides.channel);
-    const Element* const origin = box.image + box.channel * channel_stride;
+    const Element* const origin = opaque(box.image + box.channel * channel_stride);
     const int channels_left = static_cast<int>(p.sides.geometry.channels) - box.channel;
+    const u32 thread = fresh_thread_index();
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
-      const Job job(turn);
+      const Job job(thread, turn);
       const u32 row = box.row + job.row * box.row_step;
       const u32 column = box.column + job.column * box.column_step;
       const int channel = job.group * group_channels;
       // Outside the image this may wrap around, and is not used.
-      const auto offset = static_cast<int>(row * static_cast<u32>(box.strides.spatial[0]) + column * static_cast<u32>(box.strides.spatial[1]) +
+      const auto offset = static_cast<int>(row * static_cast<u32>(box.strides.spatial[0]) +
+                                           column * static_cast<u32>(box.strides.spatial[1]) +
                                            channel * static_cast<u32>(channel_stride));
-      fetched_[turn].fetch(job.exists && row < p.rows.input && column < p.columns.input, origin + offset, channel_stride,
-                           channels_left - channel);
+      fetched_[turn].fetch(job.exists && row < p.rows.input && column < p.columns.input, opaque(origin + offset),
+                           channel_stride, channels_left - channel);
     }
   }
 
   __device__ __forceinline__ void store() const {
+    const u32 thread = fresh_thread_index();
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
-      const Job job(turn);
+      const Job job(thread, turn);
       if (!job.exists) continue;
 #pragma unroll
       for (int pixel = 0; pixel < COLUMN_GRAIN; ++pixel) {
@@ -174,8 +183,8 @@ class Tile {
     int row;
     int column;
 
-    __device__ explicit Job(int turn) {
-      const u32 number = thread_index() + turn * threads;
+    __device__ explicit Job(u32 thread, int turn) {
+      const u32 number = thread + turn * threads;
       const u32 spot = CHANNELS_INNER ? number / groups : number % spots;
       exists = (turn + 1) * threads <= spots * groups || number < spots * groups;
       group = CHANNELS_INNER ? number % groups : number / spots;
@@ -198,7 +207,7 @@ struct Seat {
   int column;
 
   __device__ Seat() {
-    u32 number = TENSOR_CORES ? thread_index() / 4 : thread_index();
+    u32 number = fresh_thread_index() / (TENSOR_CORES ? 4 : 1);
     column = take_from(number, COLUMNS);
     phase = take_from(number, PHASES);
     row = take_from(number, ROWS / THREAD_ROWS) * THREAD_ROWS;

@@ -18,8 +18,8 @@ namespace {
 // A tile reaches a hundred or so steps beyond a coordinate, and all that must fit in an int.
 constexpr i64 largest_step = 1 << 16;
 constexpr i64 largest_extent = 1 << 26;
-// Products that a sum may take on tensor cores before their truncation comes near the rounding of a 16-bit result.
-constexpr i64 most_unflushed_terms = 1024;
+// Products that a sum may take on tensor cores before their truncation comes near the error that is allowed.
+constexpr i64 most_unflushed_terms = 512;
 
 std::optional<Refusal> refusal_of(const Correlation& problem, const Geometry& geometry) {
   if (element_count(problem.first.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
@@ -27,7 +27,8 @@ std::optional<Refusal> refusal_of(const Correlation& problem, const Geometry& ge
     if (window.stride > largest_step || patch_dilation > largest_step / window.stride) {
       return Refusal{Reason::window, "needs stride x patch_dilation <= 2^16"};
     }
-    if (std::max<i64>({window.input, std::abs(window.pad), patch * patch_dilation, span_of(window.taps, window.dilation), geometry.channels}) > largest_extent) {
+    if (std::max<i64>({window.input, std::abs(window.pad), patch * patch_dilation,
+                       span_of(window.taps, window.dilation), geometry.channels}) > largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};
     }
   }
@@ -55,7 +56,9 @@ Task task_of(const Correlation& problem, bool tensor_cores) {
             .entries_inner = is_inner(problem.output, 2),
             .channel_grain = std::min(grain_of(problem.first, 1), grain_of(problem.second, 1)),
             .column_grain = std::min(grain_of(problem.first, 3), grain_of(problem.second, 3)),
-            .result_grain = backward ? max_alignment : task.entries_inner ? 1 : grain_of(problem.output, 4),
+            .result_grain = backward             ? max_alignment
+                            : task.entries_inner ? 1
+                                                 : grain_of(problem.output, 4),
             .bytes = work_of(problem).bytes};
   const auto& [down, across] = task.sides.geometry.axes;
   const auto slope = [&](const Reach& reach) {
@@ -68,18 +71,24 @@ Task task_of(const Correlation& problem, bool tensor_cores) {
                 .element_bytes = size_of(problem.first.dtype),
                 .row_slope = slope(down),
                 .column_slope = slope(across)};
+  task.flushes = tensor_cores && (backward ? down.patch * across.patch > most_unflushed_terms
+                                           : task.sides.geometry.channels >
+                                                 most_unflushed_terms / (down.window.taps * across.window.taps));
   if (!backward) return task;
-  task.given.layers_inner = is_inner(*view_in(problem.first_gradient ? problem.first_gradient : problem.second_gradient), 1);
+  task.given.layers_inner =
+      is_inner(*view_in(problem.first_gradient ? problem.first_gradient : problem.second_gradient), 1);
   for (const auto* gradient : {&problem.first_gradient, &problem.second_gradient}) {
-    if (*gradient) task.result_grain = std::min(task.result_grain, grain_of(**gradient, task.given.layers_inner ? 1 : 3));
+    if (*gradient)
+      task.result_grain = std::min(task.result_grain, grain_of(**gradient, task.given.layers_inner ? 1 : 3));
   }
   return task;
 }
 
 std::string label_of(const Shape& shape) {
   const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
-  return "tile=" + join({shape.rows, shape.columns}) + word("phases", shape.phases) + word("section", shape.section_rows) +
-         word("team", shape.team_rows) + word("channels", shape.channels) + word("depth", shape.thread_rows);
+  return "tile=" + join({shape.rows, shape.columns}) + word("phases", shape.phases) +
+         word("section", shape.section_rows) + word("team", shape.team_rows) + word("channels", shape.channels) +
+         word("depth", shape.thread_rows);
 }
 
 Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling& tiling) {
@@ -111,7 +120,8 @@ Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling&
                               {"RESIDENT_BLOCKS", tiling.resident_blocks}}};
   std::vector<Slot> pointers{first_slot, second_slot, output_slot};
   if (shape.backward) {
-    kernel.file = shape.tensor_cores ? "ops/correlation/tiled/banded_backward.cu" : "ops/correlation/tiled/direct_backward.cu";
+    kernel.file =
+        shape.tensor_cores ? "ops/correlation/tiled/banded_backward.cu" : "ops/correlation/tiled/direct_backward.cu";
     kernel.entry = shape.tensor_cores ? "banded_correlation_gradients" : "direct_correlation_gradients";
     kernel.add({{"ENTRIES_INNER", task.entries_inner},
                 {"VOLUME_BATCH", tiling.volume_batch},
@@ -119,15 +129,13 @@ Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling&
                 {"COLUMN_STRIDE", static_cast<int>(across.window.stride)}});
     pointers.insert(pointers.end(), {first_gradient_slot, second_gradient_slot});
   } else {
-    kernel.file = shape.tensor_cores ? "ops/correlation/tiled/banded_forward.cu" : "ops/correlation/tiled/direct_forward.cu";
+    kernel.file =
+        shape.tensor_cores ? "ops/correlation/tiled/banded_forward.cu" : "ops/correlation/tiled/direct_forward.cu";
     kernel.entry = shape.tensor_cores ? "banded_correlation" : "direct_correlation";
   }
-  if (shape.tensor_cores) {
-    const i64 taps = down.window.taps * across.window.taps;
-    const bool long_sums = shape.backward ? down.patch * across.patch > most_unflushed_terms : geometry.channels > most_unflushed_terms / taps;
-    kernel.add({{"FLUSHES", shape.element_bytes > 2 || long_sums}});
-  }
-  const Parameters parameters{.sides = task.sides, .rows = tiling.rows, .columns = tiling.columns, .chunks = Divisor::of(tiling.chunks)};
+  if (shape.tensor_cores) kernel.add({{"FLUSHES", task.flushes}});
+  const Parameters parameters{
+      .sides = task.sides, .rows = tiling.rows, .columns = tiling.columns, .chunks = Divisor::of(tiling.chunks)};
   return {.label = label_of(shape),
           .launches = {{.kernel = kernel,
                         .blocks = static_cast<u32>(tiling.blocks),

@@ -25,8 +25,8 @@ constexpr int stage_pitch(int row_bytes) { return round_up(row_bytes, 32) + 16; 
 struct Shape {
   bool backward = false;
   bool tensor_cores = false;
-  bool windowed = false;       // whether the window is more than a pixel
-  bool layers_inner = false;   // whether the result's entries or channels are innermost
+  bool windowed = false;      // whether the window is more than a pixel
+  bool layers_inner = false;  // whether the result's entries or channels are innermost
   int element_bytes = 0;
   int rows = 0;
   int columns = 0;  // of one phase
@@ -73,12 +73,18 @@ struct Shape {
   [[nodiscard]] constexpr int other_bytes() const { return planes() * plane_bytes(other_pixels()); }
 
   /// The backward pass has a section of the output's gradient in place of an own tile. A window makes sums of that.
-  [[nodiscard]] constexpr int volume_pitch() const { return stage_pitch(pixels() * (windowed ? sum_bytes() : element_bytes)); }
-  [[nodiscard]] constexpr int own_bytes() const { return backward ? entries() * volume_pitch() : planes() * plane_bytes(pixels()); }
+  [[nodiscard]] constexpr int volume_pitch() const {
+    return stage_pitch(pixels() * (windowed ? sum_bytes() : element_bytes));
+  }
+  [[nodiscard]] constexpr int own_bytes() const {
+    return backward ? entries() * volume_pitch() : planes() * plane_bytes(pixels());
+  }
 
   /// The results are staged where the tiles were. A layer of them is an entry or a channel.
   [[nodiscard]] constexpr int layers() const { return backward ? channels : entries(); }
-  [[nodiscard]] constexpr int result_pitch() const { return stage_pitch((layers_inner ? layers() : pixels()) * sum_bytes()); }
+  [[nodiscard]] constexpr int result_pitch() const {
+    return stage_pitch((layers_inner ? layers() : pixels()) * sum_bytes());
+  }
   [[nodiscard]] constexpr int shared_bytes() const {
     return greater(other_bytes() + own_bytes(), (layers_inner ? pixels() : layers()) * result_pitch());
   }
@@ -87,7 +93,7 @@ struct Shape {
 /// The part of an axis that is an argument.
 struct Cut {
   int input = 0;
-  int results = 0;  // outputs, or inputs in the backward pass
+  int results = 0;   // outputs, or inputs in the backward pass
   int own_step = 0;  // between a tile's pixels in their image
   int other_step = 0;
   Divisor phases;  // that different blocks take

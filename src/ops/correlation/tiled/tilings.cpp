@@ -19,9 +19,6 @@ constexpr int most_section_rows = 11;
 constexpr int volume_loads = 32;  // in flight for each thread
 constexpr i64 most_blocks = 1 << 30;
 
-// As few equal parts as can be, of at most this size.
-int even_part(i64 whole, int most) { return static_cast<int>(ceil_div(whole, ceil_div(whole, most))); }
-
 Cut cut_of(const Reach& reach, bool backward, int length, int phases, int section) {
   const i64 stride = backward ? 1 : reach.window.stride;
   const i64 results = backward ? reach.window.input : reach.window.output;
@@ -41,7 +38,9 @@ void pair_columns(const Task& task, Tiling& tiling) {
   const Axis& window = task.sides.geometry.axes[1].window;
   const auto is_odd = [](i64 number) { return number % 2 != 0; };
   const bool shift_is_odd = is_odd(task.sides.at[0].first_shift[1]);
-  if (task.column_grain < 2 || shape.element_bytes > 4 || tiling.columns.own_step != 1 || tiling.columns.other_step != 1) return;
+  if (task.column_grain < 2 || shape.element_bytes > 4 || tiling.columns.own_step != 1 ||
+      tiling.columns.other_step != 1)
+    return;
   if (!shape.backward && (is_odd(window.pad) || (window.taps > 1 && is_odd(window.dilation)))) return;
   if (tiling.columns.sections.value > 1 && is_odd(shape.section_columns * shape.phases)) return;
   if (is_odd(task.sides.at[task.sides.count - 1].first_shift[1]) != shift_is_odd) return;
@@ -54,13 +53,16 @@ int registers_of(const Task& task, const Tiling& tiling) {
   const int access_bytes = task.channel_grain * tiling.column_grain * shape.element_bytes;
   const int turn = group_channels / task.channel_grain * ceil_div(access_bytes, 4);
   const int words = shape.sum_bytes() / 4;
+  const int copies = task.flushes ? 2 : 1;  // of the sums
   if (shape.backward) {
-    const int sums = shape.tensor_cores ? 4 * shape.groups() : shape.thread_rows * thread_channels * words * (task.difference ? 2 : 1);
-    return sums + tiling.turns(shape.other_pixels()) * turn + tiling.volume_batch * shape.section_columns * words + 40;
+    const int sums = shape.tensor_cores ? 4 * shape.groups()
+                                        : shape.thread_rows * thread_channels * words * (task.difference ? 2 : 1);
+    return copies * sums + tiling.turns(shape.other_pixels()) * turn +
+           tiling.volume_batch * shape.section_columns * words + 40;
   }
   const int sums = shape.tensor_cores ? (shape.row_slope + shape.team_rows) * shape.band_width() / 2
                                       : shape.thread_rows * (shape.team_rows * shape.section_columns * words + 4);
-  return sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) + 40;
+  return copies * sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) + 40;
 }
 
 void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Tiling>& tilings) {
@@ -72,15 +74,19 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
                 .columns = cut_of(geometry.axes[1], shape.backward, shape.width(), shape.phases, shape.section_columns),
                 .chunks = static_cast<int>(ceil_div(geometry.channels, shape.channels))};
   pair_columns(task, tiling);
-  if (shape.layers_inner || tiling.columns.phases.value == 1) tiling.result_grain = std::min(task.result_grain, pixel_bytes / shape.sum_bytes());
-  tiling.volume_batch = even_part(ceil_div(shape.section_rows * shape.pixels(), threads), volume_loads / shape.section_columns);
+  if (shape.layers_inner || tiling.columns.phases.value == 1)
+    tiling.result_grain = std::min(task.result_grain, pixel_bytes / shape.sum_bytes());
+  tiling.volume_batch =
+      even_part(ceil_div(shape.section_rows * shape.pixels(), threads), volume_loads / shape.section_columns);
 
   const int registers = registers_of(task, tiling);
   const int shared_bytes = tiling.shape.shared_bytes();
   if (registers > 255 || shared_bytes > gpu.shared_bytes_per_block) return;
-  tiling.resident_blocks = resident_blocks({.threads = threads, .shared_bytes = shared_bytes, .resident_threads = resident_threads(registers)}, gpu);
+  tiling.resident_blocks = resident_blocks(
+      {.threads = threads, .shared_bytes = shared_bytes, .resident_threads = resident_threads(registers)}, gpu);
   double blocks = static_cast<double>(geometry.images) * (shape.backward ? task.sides.count * tiling.chunks : 1);
-  for (const Cut& cut : {tiling.rows, tiling.columns}) blocks *= 1.0 * cut.phases.value * cut.tiles.value * (shape.backward ? 1 : cut.sections.value);
+  for (const Cut& cut : {tiling.rows, tiling.columns})
+    blocks *= 1.0 * cut.phases.value * cut.tiles.value * (shape.backward ? 1 : cut.sections.value);
   if (tiling.resident_blocks == 0 || blocks > most_blocks) return;
   tiling.blocks = static_cast<i64>(blocks);
   tiling.estimate_us = estimate_us(task, tiling, gpu);
@@ -98,7 +104,8 @@ void offer_divisions(const Task& task, Shape shape, const Gpu& gpu, std::vector<
     for (int teams = 1; teams <= (shape.backward ? 1 : 4); ++teams) {
       if (even_part(all_teams, teams) != teams) continue;
       shape.section_rows = teams * shape.team_rows;
-      for (shape.channels = fewest_channels; shape.channels <= (shape.backward ? 128 : 2 * fewest_channels); shape.channels *= 2) {
+      for (shape.channels = fewest_channels; shape.channels <= (shape.backward ? 128 : 2 * fewest_channels);
+           shape.channels *= 2) {
         offer(task, shape, gpu, tilings);
         if (shape.channels >= geometry.channels) break;
       }
@@ -109,7 +116,8 @@ void offer_divisions(const Task& task, Shape shape, const Gpu& gpu, std::vector<
 }  // namespace
 
 std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu) {
-  constexpr auto tiles = std::to_array<std::pair<int, int>>({{4, 8}, {8, 8}, {2, 16}, {4, 16}, {8, 16}, {16, 16}, {2, 32}, {4, 32}, {8, 32}});
+  constexpr auto tiles = std::to_array<std::pair<int, int>>(
+      {{4, 8}, {8, 8}, {2, 16}, {4, 16}, {8, 16}, {16, 16}, {2, 32}, {4, 32}, {8, 32}});
   const Reach& across = task.sides.geometry.axes[1];
   Shape shape = task.given;
   std::vector<Tiling> tilings;
@@ -117,7 +125,8 @@ std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu) {
   shape.section_columns = even_part(across.patch, most_section_columns);
   // A block that takes all phases reads and writes whole sectors.
   std::vector<int> phases{1};
-  if ((shape.backward || across.window.stride == 1) && across.patch_dilation > 1 && across.patch_dilation <= most_phases) {
+  if ((shape.backward || across.window.stride == 1) && across.patch_dilation > 1 &&
+      across.patch_dilation <= most_phases) {
     phases.push_back(static_cast<int>(across.patch_dilation));
   }
   for (const auto& [rows, columns] : tiles) {

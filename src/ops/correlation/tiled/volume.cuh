@@ -9,7 +9,8 @@ namespace chanwise::correlation::tiled {
 using Staged = Choose<WINDOWED, Sum, Element>;
 
 constexpr int volume_offset(int entry_row, int entry_column, int pixel) {
-  return shape.other_bytes() + (entry_row * SECTION_COLUMNS + entry_column) * shape.volume_pitch() + pixel * static_cast<int>(sizeof(Staged));
+  return shape.other_bytes() + (entry_row * SECTION_COLUMNS + entry_column) * shape.volume_pitch() +
+         pixel * static_cast<int>(sizeof(Staged));
 }
 
 /// Finds the output whose window starts at a place.
@@ -33,7 +34,8 @@ class VolumeRow {
         pixel_(ENTRIES_INNER ? number / SECTION_ROWS : number % shape.pixels()) {}
 
   /// `volume` is the image's first entry, and `first` the section's.
-  __device__ __forceinline__ void fetch(const Parameters& p, const Side& side, const Element* volume, Stretch rows, Stretch columns, const int (&first)[2]) {
+  __device__ __forceinline__ void fetch(const Parameters& p, const Side& side, const Element* volume, Stretch rows,
+                                        Stretch columns, const int (&first)[2]) {
     const Reach& down = p.sides.geometry.axes[0];
     const Reach& across = p.sides.geometry.axes[1];
     const int entry_row = first[0] + entry_row_;
@@ -52,16 +54,20 @@ class VolumeRow {
 #pragma unroll 1
     for (int row_tap = 0; row_tap < (WINDOWED ? down.window.taps : 1); ++row_tap) {
       u32 row = 0;
-      const bool has_row = starts_window<ROW_STRIDE>(down.window, top - row_tap * static_cast<int>(down.window.dilation), row);
-      const u32 start = times(entry_row, strides.entry[0]) + times(first[1], strides.entry[1]) + times(row, strides.spatial[0]);
+      const bool has_row =
+          starts_window<ROW_STRIDE>(down.window, top - row_tap * static_cast<int>(down.window.dilation), row);
+      const u32 start =
+          times(entry_row, strides.entry[0]) + times(first[1], strides.entry[1]) + times(row, strides.spatial[0]);
 #pragma unroll 1
       for (int column_tap = 0; column_tap < (WINDOWED ? across.window.taps : 1); ++column_tap) {
 #pragma unroll
         for (int entry = 0; entry < SECTION_COLUMNS; ++entry) {
           u32 column = 0;
           const int place = left + entry * step - column_tap * static_cast<int>(across.window.dilation);
-          const bool present = starts_window<COLUMN_STRIDE>(across.window, place, column) && has_row && entry < columns_left;
-          const auto offset = static_cast<int>(start + times(entry, strides.entry[1]) + times(column, strides.spatial[1]));
+          const bool present =
+              starts_window<COLUMN_STRIDE>(across.window, place, column) && has_row && entry < columns_left;
+          const auto offset =
+              static_cast<int>(start + times(entry, strides.entry[1]) + times(column, strides.spatial[1]));
           add(values_[entry], load_if(present, volume + offset));
         }
       }
@@ -71,7 +77,8 @@ class VolumeRow {
   __device__ __forceinline__ void store() const {
     if (!exists_) return;
 #pragma unroll
-    for (int entry = 0; entry < SECTION_COLUMNS; ++entry) store_shared(volume_offset(entry_row_, entry, pixel_), values_[entry]);
+    for (int entry = 0; entry < SECTION_COLUMNS; ++entry)
+      store_shared(volume_offset(entry_row_, entry, pixel_), values_[entry]);
   }
 
  private:
@@ -101,9 +108,10 @@ __device__ __forceinline__ void stage_rows(u32 number, const Fetch& fetch) {
   }
 }
 
-__device__ __forceinline__ void stage_volume(const Parameters& p, const Side& side, const Element* volume, Stretch rows, Stretch columns, const int (&first)[2]) {
+__device__ __forceinline__ void stage_volume(const Parameters& p, const Side& side, const Element* volume, Stretch rows,
+                                             Stretch columns, const int (&first)[2]) {
 #pragma unroll 1
-  for (u32 number = thread_index(); number < SECTION_ROWS * shape.pixels(); number += VOLUME_BATCH * threads) {
+  for (u32 number = fresh_thread_index(); number < SECTION_ROWS * shape.pixels(); number += VOLUME_BATCH * threads) {
     stage_rows<VOLUME_BATCH>(number, [&](VolumeRow& row) { row.fetch(p, side, volume, rows, columns, first); });
   }
 }

@@ -21,8 +21,8 @@ struct PackedRow {
   std::byte* gradient;  // it lies as `own` does
   i64 own_step;         // from channel to channel
   i64 other_step;
-  i64 volume_step;     // from entry to entry
-  const i64* shifts;   // in `other`, of each entry
+  i64 volume_step;    // from entry to entry
+  const i64* shifts;  // in `other`, of each entry
   i64 entries;
   i64 channels;
   i64 columns;

@@ -26,7 +26,8 @@ template <class T, bool Difference, int Entries>
   const std::byte* other = row.other + column * sizeof(T);
   i64 shifts[Entries];
   for (int entry = 0; entry < Entries; ++entry) shifts[entry] = row.shifts[first_entry + entry];
-  for (i64 left = row.channels; left > 0; --left, own += row.own_step * sizeof(T), other += row.other_step * sizeof(T)) {
+  for (i64 left = row.channels; left > 0;
+       --left, own += row.own_step * sizeof(T), other += row.other_step * sizeof(T)) {
     const Vector<T> a[wide] = {load_at<T>(own, 0), load_at<T>(own, lanes_of<T>)};
     const std::byte* const from = simd::opaque(other);
 #pragma GCC unroll 32
@@ -37,7 +38,8 @@ template <class T, bool Difference, int Entries>
   }
 #pragma GCC unroll 32
   for (int i = 0; i < Entries * wide; ++i) {
-    std::byte* const to = row.volume + ((first_entry + i / wide) * row.volume_step + column + i % wide * lanes_of<T>) * sizeof(T);
+    std::byte* const to =
+        row.volume + ((first_entry + i / wide) * row.volume_step + column + i % wide * lanes_of<T>)*sizeof(T);
     simd::store<T>(simd::load<T>(to) + sums[i / wide][i % wide], to);
   }
 }
@@ -81,7 +83,8 @@ template <class T, bool Difference>
 template <class T, bool Difference>
 void differentiate(const PackedRow& row) {
   for (i64 column = 0; column < row.columns; column += wide * lanes_of<T>) {
-    for (i64 channel = 0; channel < row.channels; channel += block_channels) differentiate_block<T, Difference>(row, channel, column);
+    for (i64 channel = 0; channel < row.channels; channel += block_channels)
+      differentiate_block<T, Difference>(row, channel, column);
   }
 }
 
@@ -102,6 +105,7 @@ constexpr Kernels kernels_for{correlate<T, Difference>, differentiate<T, Differe
 }  // namespace
 
 constinit const Target CHANWISE_TARGET{.rows = simd::CHANWISE_TARGET,
-                                       .kernels = {{kernels_for<float, false>, kernels_for<float, true>}, {kernels_for<double, false>, kernels_for<double, true>}}};
+                                       .kernels = {{kernels_for<float, false>, kernels_for<float, true>},
+                                                   {kernels_for<double, false>, kernels_for<double, true>}}};
 
 }  // namespace chanwise::correlation

@@ -90,7 +90,11 @@ struct Reader {
 class Worker {
  public:
   Worker(const Job& job, const Operands& operands)
-      : job_(job), geometry_(job.sides.geometry), operands_(operands), size_(size_of(job.dtype)), sum_size_(job.sums.sum_bytes) {
+      : job_(job),
+        geometry_(job.sides.geometry),
+        operands_(operands),
+        size_(size_of(job.dtype)),
+        sum_size_(job.sums.sum_bytes) {
     const auto& [down, across] = geometry_.axes;
     for (i64 entry = 0; entry < job.entries(); ++entry) {
       const i64 row = entry / across.patch * down.patch_dilation;
@@ -111,8 +115,11 @@ class Worker {
     first_.row = take_from(task, job_.rows.tiles()) * job_.rows.length;
     side_ = &job_.sides.at[take_from(task, job_.sides.count)];
     image_ = task;
-    count_ = {std::min(job_.rows.length, job_.rows.results - first_.row), std::min(job_.columns.length, job_.columns.results - first_.column)};
-    const auto start = [&](const Axis& axis, i64 result) { return job_.backward ? result : result * axis.stride - axis.pad; };
+    count_ = {std::min(job_.rows.length, job_.rows.results - first_.row),
+              std::min(job_.columns.length, job_.columns.results - first_.column)};
+    const auto start = [&](const Axis& axis, i64 result) {
+      return job_.backward ? result : result * axis.stride - axis.pad;
+    };
     corner_ = {start(geometry_.axes[0].window, first_.row), start(geometry_.axes[1].window, first_.column)};
 
     std::memset(volume_, 0, job_.entries() * job_.own_step() * sum_size_);
@@ -129,14 +136,25 @@ class Worker {
   [[nodiscard]] void* own_image() const { return operands_[side_->is_second ? second_slot : first_slot]; }
   [[nodiscard]] void* other_image() const { return operands_[side_->is_second ? first_slot : second_slot]; }
   [[nodiscard]] Formula formula() const {
-    return {geometry_, *side_, job_.difference, {job_.dtype, own_image()}, {job_.dtype, other_image()}, {job_.dtype, operands_[output_slot]}};
+    return {geometry_,
+            *side_,
+            job_.difference,
+            {job_.dtype, own_image()},
+            {job_.dtype, other_image()},
+            {job_.dtype, operands_[output_slot]}};
   }
-  [[nodiscard]] Row elements_at(void* data, i64 offset, i64 stride) const { return {static_cast<std::byte*>(data) + offset * size_, stride * size_}; }
-  [[nodiscard]] Row sums_at(std::byte* data, i64 index, i64 step = 1) const { return {data + index * sum_size_, step * sum_size_}; }
+  [[nodiscard]] Row elements_at(void* data, i64 offset, i64 stride) const {
+    return {static_cast<std::byte*>(data) + offset * size_, stride * size_};
+  }
+  [[nodiscard]] Row sums_at(std::byte* data, i64 index, i64 step = 1) const {
+    return {data + index * sum_size_, step * sum_size_};
+  }
 
   // `rows` by `pitch` pixels from `corner` on, at the task's steps, for some channels that lie `step` apart in `to`.
-  void pack(void* image, const ImageStrides& strides, Pixel corner, Range channels, std::byte* to, i64 step, i64 rows, i64 pitch, i64 columns) const {
-    const Axis across{.input = geometry_.axes[1].window.input, .output = columns, .stride = job_.columns.step, .pad = -corner.column};
+  void pack(void* image, const ImageStrides& strides, Pixel corner, Range channels, std::byte* to, i64 step, i64 rows,
+            i64 pitch, i64 columns) const {
+    const Axis across{
+        .input = geometry_.axes[1].window.input, .output = columns, .stride = job_.columns.step, .pad = -corner.column};
     const Range inside = outputs_inside(across, 0);
     for (i64 row = 0; row < rows; ++row) {
       const Pixel at{corner.row + row * job_.rows.step, corner.column + inside.begin * job_.columns.step};
@@ -146,7 +164,8 @@ class Worker {
         if (!has_data || inside.end - inside.begin < columns) std::memset(sums, 0, columns * sum_size_);
         if (!has_data) continue;
         job_.elements.load(sums_at(sums, inside.begin),
-                           elements_at(image, Formula::offset_of(strides, image_, channel, at), job_.columns.step * strides.spatial[1]),
+                           elements_at(image, Formula::offset_of(strides, image_, channel, at),
+                                       job_.columns.step * strides.spatial[1]),
                            inside.end - inside.begin);
       }
     }
@@ -157,8 +176,8 @@ class Worker {
       for (i64 across = 0; across < job_.columns.strands(); ++across) {
         const Pixel corner{corner_.row + side_->first_shift[0] + down, corner_.column + side_->first_shift[1] + across};
         pack(other_image(), side_->other, corner, channels,
-             sums_at(other_, down * job_.strand_rows() * job_.other_pitch() + across * job_.strand_pitch()).data, job_.other_step(),
-             rows + job_.rows.reach / job_.rows.step, job_.other_pitch(), job_.strand_pitch());
+             sums_at(other_, down * job_.strand_rows() * job_.other_pitch() + across * job_.strand_pitch()).data,
+             job_.other_step(), rows + job_.rows.reach / job_.rows.step, job_.other_pitch(), job_.strand_pitch());
       }
     }
   }
@@ -167,20 +186,22 @@ class Worker {
     const Range range{first_channel, first_channel + channels};
     const i64 rows = job_.rows.pixels(count_.row);
     const i64 pitch = job_.own_pitch();
-    if (!job_.backward || job_.difference) pack(own_image(), side_->own, corner_, range, own_, job_.own_step(), rows, pitch, pitch);
+    if (!job_.backward || job_.difference)
+      pack(own_image(), side_->own, corner_, range, own_, job_.own_step(), rows, pitch, pitch);
     pack_other(range, rows);
     for (i64 row = 0; row < rows; ++row) {
-      (job_.backward ? job_.kernels.differentiate : job_.kernels.correlate)({.own = sums_at(own_, row * pitch).data,
-                                                                            .other = sums_at(other_, row * job_.other_pitch()).data,
-                                                                            .volume = sums_at(volume_, row * pitch).data,
-                                                                            .gradient = sums_at(gradient_, row * pitch).data,
-                                                                            .own_step = job_.own_step(),
-                                                                            .other_step = job_.other_step(),
-                                                                            .volume_step = job_.own_step(),
-                                                                            .shifts = shifts_.data(),
-                                                                            .entries = job_.entries(),
-                                                                            .channels = channels,
-                                                                            .columns = job_.columns.pixels(count_.column)});
+      (job_.backward ? job_.kernels.differentiate
+                     : job_.kernels.correlate)({.own = sums_at(own_, row * pitch).data,
+                                                .other = sums_at(other_, row * job_.other_pitch()).data,
+                                                .volume = sums_at(volume_, row * pitch).data,
+                                                .gradient = sums_at(gradient_, row * pitch).data,
+                                                .own_step = job_.own_step(),
+                                                .other_step = job_.other_step(),
+                                                .volume_step = job_.own_step(),
+                                                .shifts = shifts_.data(),
+                                                .entries = job_.entries(),
+                                                .channels = channels,
+                                                .columns = job_.columns.pixels(count_.column)});
       for (i64 channel = 0; job_.backward && channel < channels; ++channel) store_gradient(first_channel, channel, row);
     }
   }
@@ -233,7 +254,9 @@ class Worker {
   void store_volume() const {
     const Formula definition = formula();
     for_each_row([&](Pixel entry, i64 row, std::byte* sums) {
-      store(windows_of(sums), elements_at(operands_[output_slot], definition.offset_of(image_, entry, {row, first_.column}), side_->volume.spatial[1]),
+      store(windows_of(sums),
+            elements_at(operands_[output_slot], definition.offset_of(image_, entry, {row, first_.column}),
+                        side_->volume.spatial[1]),
             [&](i64 column) { return definition.output(image_, entry, {row, column}); });
     });
   }
@@ -255,7 +278,8 @@ class Worker {
           const auto [begin, end] = outputs_inside(across, tap);
           if (begin == end) continue;
           job_.elements.add(sums_at(sums, begin * across.stride - across.pad + tap * across.dilation, across.stride),
-                            elements_at(operands_[output_slot], definition.offset_of(image_, entry, {position, begin}), side_->volume.spatial[1]),
+                            elements_at(operands_[output_slot], definition.offset_of(image_, entry, {position, begin}),
+                                        side_->volume.spatial[1]),
                             end - begin);
         }
       }
@@ -303,7 +327,8 @@ Verdict plan_vector(const Target& target, const Correlation& problem) {
 
   const auto& [down, across] = job.sides.geometry.axes;
   for (const auto& [window, patch, patch_dilation] : {down, across}) {
-    if (std::max<i64>({window.stride, span_of(window.taps, window.dilation), patch * patch_dilation}) > largest_extent) return needs_much_scratch;
+    if (std::max<i64>({window.stride, span_of(window.taps, window.dilation), patch * patch_dilation}) > largest_extent)
+      return needs_much_scratch;
   }
   job.columns = cut_of(across, job.backward, most_columns);
   // A task has more rows if the rows that it shares with its neighbours are many.

@@ -34,7 +34,8 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
     if (std::max<i64>({axis.input, axis.output, std::abs(axis.pad), problem.weight.sizes[0]}) > largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};
     }
-    for (const Strides& strides : {geometry.input, geometry.output, geometry.full_bias, geometry.residual, geometry.input_labels, geometry.output_labels}) {
+    for (const Strides& strides : {geometry.input, geometry.output, geometry.full_bias, geometry.residual,
+                                   geometry.input_labels, geometry.output_labels}) {
       const double distance = static_cast<double>(std::abs(strides.spatial[index])) * size_of(problem.input.dtype);
       if (index > 0 && distance * static_cast<double>(axis.dilation) > largest_count) {
         return Refusal{Reason::size, "needs the rows and columns under a filter at most 2^30 bytes apart"};
@@ -83,8 +84,10 @@ Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channel
       return grain * size_of(view.dtype) == max_alignment ? max_alignment : grain;
     };
     const auto& [own, others] = *problem.regions;
-    grains.input_columns = std::min(grains.input_columns, label_grain(backward ? others : own, geometry.input_labels, across.input));
-    grains.output_columns = std::min(grains.output_columns, label_grain(backward ? own : others, geometry.output_labels, across.output));
+    grains.input_columns =
+        std::min(grains.input_columns, label_grain(backward ? others : own, geometry.input_labels, across.input));
+    grains.output_columns =
+        std::min(grains.output_columns, label_grain(backward ? own : others, geometry.output_labels, across.output));
   }
   // Classes of alignment are few if the grains of the narrower tensor follow those of the wider.
   if (across.spread == 1 && across.outside == Outside::zeros)
@@ -176,9 +179,9 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
   if (task.writes_images) {
     const Staging staging = tile.staging();
     launch.kernel.add({{"SUMMANDS", static_cast<int>(task.geometry.summands)},
-                                       {"FILTER_ROW", staging.row},
-                                       {"FILTER_COLUMN", staging.column},
-                                       {"FILTER_LAYER", staging.layer}});
+                       {"FILTER_ROW", staging.row},
+                       {"FILTER_COLUMN", staging.column},
+                       {"FILTER_LAYER", staging.layer}});
   }
 
   if (task.sums_weights) {
@@ -209,8 +212,8 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     return schedule;
   }
 
-  launch.kernel.add({{"BIAS_PITCH", pitch_of(task.geometry.full_bias)},
-                                     {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
+  launch.kernel.add(
+      {{"BIAS_PITCH", pitch_of(task.geometry.full_bias)}, {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
   if (tile.method == Method::patch) {
     select("ops/depthwise/direct/patch.cu", "direct_patch", {{"ROWS", tile.rows}});
   } else {

@@ -89,7 +89,9 @@ __device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], c
       const int row_tap = row_pace.tap_between(slot - lag * ROW_SPREAD, row);
       const int column_tap = column_pace.tap_between(column, input / CHANNELS);
       if (row_tap < 0 || column_tap < 0) continue;
-      add_product(sums[slot].at[column * CHANNELS + channel], window.at[input], taps[staged_place(row_tap, column_tap, channel)], window.labels[input / CHANNELS], sums[slot].labels[column]);
+      add_product(sums[slot].at[column * CHANNELS + channel], window.at[input],
+                  taps[staged_place(row_tap, column_tap, channel)], window.labels[input / CHANNELS],
+                  sums[slot].labels[column]);
     }
   }
 }

@@ -21,13 +21,15 @@ __device__ __forceinline__ void add_products(Totals& totals, int first_tap, cons
       const int tap = MASKED ? i / CHANNELS : i % COLUMN_TAPS;
       const int channel = MASKED ? i % CHANNELS : i / COLUMN_TAPS;
       const int input = window_column(column, tap);
-      add_product(totals[channel][first_tap + tap], window.at[input * CHANNELS + channel], gradients.at[column * CHANNELS + channel], window.labels[input], gradients.labels[column]);
+      add_product(totals[channel][first_tap + tap], window.at[input * CHANNELS + channel],
+                  gradients.at[column * CHANNELS + channel], window.labels[input], gradients.labels[column]);
     }
   });
 }
 
 __device__ __forceinline__ void add_piece(Totals& totals, const GradientParameters& p, const Element* input,
-                                          const Element* gradient, const Regions& regions, const Piece& piece, int channel, int first_depth) {
+                                          const Element* gradient, const Regions& regions, const Piece& piece,
+                                          int channel, int first_depth) {
   const Geometry& geometry = p.sums.geometry;
   const Source source(geometry, p.division, piece, regions.input);
   const OutputLabels labels(regions.output, geometry, piece);
@@ -75,7 +77,8 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     direct_gradient(const __grid_constant__ GradientParameters p, const Element* input, const Element* gradient,
-                    Element* weight, Element* bias, Sum* partial, const Label* input_labels, const Label* output_labels) {
+                    Element* weight, Element* bias, Sum* partial, const Label* input_labels,
+                    const Label* output_labels) {
   const Division& division = p.division;
   int part = static_cast<int>(block_index());
   const Section section{.first_row = p.row_sections.take_from(part) * ROW_TAPS,
@@ -85,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   if (seat.is_taken(division)) {
     for_each_piece(p, seat, part, [&](Piece piece) {
       piece.rows.first_input += section.first_row * piece.rows.step;
-      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, seat.channel(), section.first_depth);
+      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, seat.channel(),
+                section.first_depth);
     });
   }
   store_totals(totals, p, seat, section, part, {weight, bias, partial});

@@ -11,7 +11,8 @@ namespace chanwise::depthwise::direct {
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual, const Label* input_labels, const Label* output_labels) {
+                 Element* output, const Element* bias, const Element* residual, const Label* input_labels,
+                 const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
   const Piece piece(p.division, block * p.division.workers + seat.worker);

@@ -45,10 +45,13 @@ class Source {
   int first_row = 0;
   int end_row;
 
-  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece, const Label* labels = nullptr)
+  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece,
+                    const Label* labels = nullptr)
       : end_row(row_pace.end_input(piece.rows.outputs)), geometry_(geometry), division_(division), piece_(piece) {
     if constexpr (MASKED) {
-      labels_ = opaque(labels + offset_of(geometry.input_labels, Position<int>{piece.image, 0, {0, piece.rows.first_input, piece.columns.first_input}}));
+      labels_ = opaque(
+          labels + offset_of(geometry.input_labels,
+                             Position<int>{piece.image, 0, {0, piece.rows.first_input, piece.columns.first_input}}));
     }
     if constexpr (zero_padded) {
       first_row = piece.rows.inputs_before(division.rows, 0);
@@ -84,8 +87,10 @@ class Source {
       return start + i64{place} * INPUT_PITCH;
     });
     if constexpr (MASKED) {
-      const Label* labels = opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * piece_.rows.step));
-      window.labels.fetch(columns, [&](int column) { return labels + i64{column} * COLUMN_PHASES * INPUT_LABEL_PITCH; });
+      const Label* labels =
+          opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * piece_.rows.step));
+      window.labels.fetch(columns,
+                          [&](int column) { return labels + i64{column} * COLUMN_PHASES * INPUT_LABEL_PITCH; });
     }
   }
 
@@ -190,7 +195,8 @@ class OutputRows {
 /// The labels of a piece's outputs. Without regions it does nothing.
 class OutputLabels {
  public:
-  __device__ OutputLabels(const Label* labels, const Geometry& geometry, const Piece& piece) : rows_(labels, geometry.output_labels, piece, 0) {}
+  __device__ OutputLabels(const Label* labels, const Geometry& geometry, const Piece& piece)
+      : rows_(labels, geometry.output_labels, piece, 0) {}
 
   __device__ __forceinline__ void fetch(FetchedLabels& fetched, int row) const {
     if constexpr (MASKED) rows_.fetch(fetched, row);

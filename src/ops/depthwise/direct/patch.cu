@@ -15,13 +15,16 @@ __device__ __forceinline__ void add_filtered(Values<COLUMNS>& sums, const Window
 #pragma unroll
   for (int i = 0; i < COLUMN_TAPS * COLUMNS; ++i) {
     const int input = window_column(i % COLUMNS, i / COLUMNS);
-    if (input >= 0) add_product(sums.at[i % COLUMNS], window.at[input], taps.at[i / COLUMNS], window.labels[input], sums.labels[i % COLUMNS]);
+    if (input >= 0)
+      add_product(sums.at[i % COLUMNS], window.at[input], taps.at[i / COLUMNS], window.labels[input],
+                  sums.labels[i % COLUMNS]);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual, const Label* input_labels, const Label* output_labels) {
+                 Element* output, const Element* bias, const Element* residual, const Label* input_labels,
+                 const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
   stage_filters(p.geometry, p.division, weight, seat);
@@ -33,9 +36,9 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
 
   Values<COLUMNS> sums[ROWS];
   unrolled<ROWS>([&](auto row) {
- sums[row] = sink.fresh();
- labels.load(sums[row], row);
- });
+    sums[row] = sink.fresh();
+    labels.load(sums[row], row);
+  });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
     const Source::Layer origin = layer_of(source, input, seat, layer);

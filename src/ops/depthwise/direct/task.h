@@ -27,10 +27,10 @@ struct Task {
   int channels = 0;             // of the output
   int element_bytes = 0;
   int sum_bytes = 0;
-  int addends = 0;     // operands of the epilogue that have the output's shape
+  int addends = 0;      // operands of the epilogue that have the output's shape
   int label_bytes = 0;  // 0 without regions
-  int most_parts = 1;  // of a weight gradient
-  i64 results = 0;     // of a weight gradient
+  int most_parts = 1;   // of a weight gradient
+  i64 results = 0;      // of a weight gradient
   double bytes = 0;
   Grains grains;
 };

@@ -84,7 +84,8 @@ int registers_of(const Task& task, const Tile& tile) {
   const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
   const int row_labels = tile.window_columns() + tile.columns;
   const int labels = task.label_bytes == 0 ? 0 : tile.window_columns() + rows * tile.columns + windows * row_labels + 6;
-  return labels + static_cast<int>((tile.method == Method::gradient ? 1.1 : 1.0) * sums * task.sum_bytes / 4 +
+  return labels +
+         static_cast<int>((tile.method == Method::gradient ? 1.1 : 1.0) * sums * task.sum_bytes / 4 +
                           1.25 * in_flight) +
          5 * windows + mapped_columns + 16;
 }

@@ -40,8 +40,8 @@ class Worker {
         weight_(lanes_for(job.weight, operands)),
         biases_(lanes_for(job.biases, operands)),
         residuals_(lanes_for(job.residuals, operands)),
- signal_labels_(lanes_for(job.signal_labels, operands, job.labels)),
- tiled_labels_(lanes_for(job.tiled_labels, operands, job.labels)) {
+        signal_labels_(lanes_for(job.signal_labels, operands, job.labels)),
+        tiled_labels_(lanes_for(job.tiled_labels, operands, job.labels)) {
     thread_local cpu::Scratch scratch;
     groups_ = scratch.reserve(scratch_bytes(job, tiling));
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
@@ -87,7 +87,8 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands, std::optional<DType> dtype = std::nullopt) const {
+  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands,
+                                std::optional<DType> dtype = std::nullopt) const {
     return {kernels_, operands[role.slot], dtype.value_or(job_.dtype), role.strides.spatial};
   }
 
@@ -246,7 +247,8 @@ class Worker {
 
   // After the first term, the others add to the result.
   void correlate_terms(const Grid& taps, const Grid& result) {
-    const auto kernel = job_.labels ? kernels_.correlate_regions : !job_.small ? kernels_.correlate
+    const auto kernel = job_.labels            ? kernels_.correlate_regions
+                        : !job_.small          ? kernels_.correlate
                         : job_.weight_gradient ? kernels_.slide_gradient
                                                : kernels_.slide;
     for (const Term& deep : stretches_[0]->terms) {
@@ -336,7 +338,8 @@ class Worker {
 }  // namespace
 
 i64 scratch_bytes(const Job& job, const Tiling& tiling) {
-  return (tiling.groups_per_range() * group_vectors(job) + (job.labels ? 2 : 1) * tile_vectors(job, tiling)) * job.kernels->vector_bytes;
+  return (tiling.groups_per_range() * group_vectors(job) + (job.labels ? 2 : 1) * tile_vectors(job, tiling)) *
+         job.kernels->vector_bytes;
 }
 
 void run(const Job& job, const Tiling& tiling, const Operands& operands) {

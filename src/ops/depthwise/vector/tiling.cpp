@@ -252,8 +252,10 @@ Tiling tiling_of(const Job& job) {
     };
     for (Stretch& stretch : tiling.stretches[index]) {
       for (Term& term : stretch.terms) {
- term.sweep = job.labels ? SweepPlan::meetings(term.axis) : job.small ? sliding_sweep_of(term.axis) : sweep_of(term.axis);
- }
+        term.sweep = job.labels  ? SweepPlan::meetings(term.axis)
+                     : job.small ? sliding_sweep_of(term.axis)
+                                 : sweep_of(term.axis);
+      }
       if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
     }
   }

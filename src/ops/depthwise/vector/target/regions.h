@@ -19,7 +19,9 @@ void correlate_labelled(const Correlation& all) {
   const Sweep& columns = all.sweeps[2];
   const i64 tap_step = all.taps.steps[2];
   const i64 signal_step = columns.signal_step * all.signal.steps[2];
-  const auto labels_of = [distance = all.label_distance](const std::byte* values) { return bits_as<Bits<T>>(load<T>(values + distance)); };
+  const auto labels_of = [distance = all.label_distance](const std::byte* values) {
+    return bits_as<Bits<T>>(load<T>(values + distance));
+  };
   for (i64 row = 0; row < rows.count; ++row) {
     for (i64 column = 0; column < columns.count; ++column) {
       const Meeting& down = rows.meetings[row];
@@ -29,10 +31,13 @@ void correlate_labelled(const Correlation& all) {
       Vector<T> sums[turns] = {all.start != nullptr ? load<T>(all.start) : 0};
       for (i64 met = 0; met < down.count; ++met) {
         const std::byte* tap = all.taps.data + (down.tap + met) * all.taps.steps[1] + across.tap * tap_step;
-        const std::byte* signal = all.signal.data + (down.signal + met * rows.signal_step) * all.signal.steps[1] + across.signal * all.signal.steps[2];
+        const std::byte* signal = all.signal.data + (down.signal + met * rows.signal_step) * all.signal.steps[1] +
+                                  across.signal * all.signal.steps[2];
         const auto add_to = [&](Vector<T>& sum) __attribute__((always_inline)) {
-          const auto agree = bits_as<Raw<typename Bits<T>::value_type>>(labels_of(signal)) == bits_as<Raw<typename Bits<T>::value_type>>(LabelledTaps ? labels_of(tap) : own);
-          sum = bits_as<Vector<T>>(agree ? bits_as<Raw<T>>(sum + load<T>(tap) * load<T>(signal)) : bits_as<Raw<T>>(sum));
+          const auto agree = bits_as<Raw<typename Bits<T>::value_type>>(labels_of(signal)) ==
+                             bits_as<Raw<typename Bits<T>::value_type>>(LabelledTaps ? labels_of(tap) : own);
+          sum =
+              bits_as<Vector<T>>(agree ? bits_as<Raw<T>>(sum + load<T>(tap) * load<T>(signal)) : bits_as<Raw<T>>(sum));
           tap += tap_step;
           signal += signal_step;
         };

@@ -4,8 +4,8 @@
 // Order:   by tap, from the bias.
 #pragma once
 
-#include "ops/depthwise/vector/target/finish.h"
 #include "ops/depthwise/vector/kernels.h"
+#include "ops/depthwise/vector/target/finish.h"
 #include "simd/simd.h"
 
 namespace chanwise::depthwise::vector {

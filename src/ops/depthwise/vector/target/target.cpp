@@ -27,6 +27,7 @@ constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::
 
 }  // namespace
 
-constinit const Target CHANWISE_TARGET{.set = InstructionSet::CHANWISE_TARGET, .float32 = kernels_for<float>, .float64 = kernels_for<double>};
+constinit const Target CHANWISE_TARGET{
+    .set = InstructionSet::CHANWISE_TARGET, .float32 = kernels_for<float>, .float64 = kernels_for<double>};
 
 }  // namespace chanwise::depthwise::vector

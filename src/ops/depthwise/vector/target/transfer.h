@@ -116,12 +116,14 @@ void pack_labels(const Transfer& box, std::byte* memory, std::byte* packed) {
   bool shared = true;
   for (int lane = 1; lane < box.lanes; ++lane) shared = shared && box.offsets[lane] == box.offsets[0];
   for (i64 i = 0; i < box.sizes[2]; ++i, memory += box.strides[2], packed += vector_bytes) {
-    const auto label = [&](int lane) { return static_cast<Bit>(*reinterpret_cast<const Label*>(memory + box.offsets[lane])); };
+    const auto label = [&](int lane) {
+      return static_cast<Bit>(*reinterpret_cast<const Label*>(memory + box.offsets[lane]));
+    };
     store<T>(bits_as<Vector<T>>(Bits<T>(label(0))), packed);
     for (int lane = 1; !shared && lane < box.lanes; ++lane) {
- const Bit bits = label(lane);
- __builtin_memcpy(packed + lane * sizeof bits, &bits, sizeof bits);
- }
+      const Bit bits = label(lane);
+      __builtin_memcpy(packed + lane * sizeof bits, &bits, sizeof bits);
+    }
   }
 }
 

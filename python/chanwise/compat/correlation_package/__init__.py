@@ -1,0 +1,1 @@
+"""Stands in for the correlation_package of FlowNet2."""

@@ -1,0 +1,38 @@
+"""mmcv's correlation layer."""
+
+import torch
+from torch import Tensor
+
+from chanwise._window import PerAxis
+from chanwise.torch import correlation_sample
+
+__all__ = ["Correlation"]
+
+
+class Correlation(torch.nn.Module):
+    """`chanwise.torch.correlation_sample`, with a patch of 2 * max_displacement + 1."""
+
+    def __init__(
+        self,
+        kernel_size: PerAxis = 1,
+        max_displacement: int = 1,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        dilation_patch: PerAxis = 1,
+    ) -> None:
+        super().__init__()
+        if max_displacement < 0:
+            raise ValueError(f"max_displacement must be at least 0, but is {max_displacement!r}")
+        self.kernel_size = kernel_size
+        self.max_displacement = max_displacement
+        self.stride = stride
+        self.padding = padding
+        self.dilation = dilation
+        self.dilation_patch = dilation_patch
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        patch_size = 2 * self.max_displacement + 1
+        return correlation_sample(
+            input1, input2, self.kernel_size, patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
+        )

@@ -1,0 +1,54 @@
+"""Stands in for spatial_correlation_sampler, in any floating-point type and for any strides."""
+
+import torch
+from torch import Tensor
+
+from chanwise._window import PerAxis
+from chanwise.torch import correlation_sample
+
+__all__ = ["SpatialCorrelationSampler", "spatial_correlation_sample"]
+
+
+def spatial_correlation_sample(
+    input1: Tensor,
+    input2: Tensor,
+    kernel_size: PerAxis = 1,
+    patch_size: PerAxis = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    dilation_patch: PerAxis = 1,
+) -> Tensor:
+    """`chanwise.torch.correlation_sample`, under the original's names."""
+    return correlation_sample(input1, input2, kernel_size, patch_size, stride, padding, dilation, dilation_patch)
+
+
+class SpatialCorrelationSampler(torch.nn.Module):
+    def __init__(
+        self,
+        kernel_size: PerAxis = 1,
+        patch_size: PerAxis = 1,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        dilation_patch: PerAxis = 1,
+    ) -> None:
+        super().__init__()
+        self.kernel_size = kernel_size
+        self.patch_size = patch_size
+        self.stride = stride
+        self.padding = padding
+        self.dilation = dilation
+        self.dilation_patch = dilation_patch
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return correlation_sample(
+            input1,
+            input2,
+            self.kernel_size,
+            self.patch_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.dilation_patch,
+        )

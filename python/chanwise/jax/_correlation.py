@@ -1,0 +1,145 @@
+"""Correlation. Each pass of the product makes one of its three arrays from the other two, and is linear in either."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from chanwise._comparison import KEYS, Comparison, flownet, sampler
+from chanwise._window import PerAxis
+from chanwise._words import line_of
+from chanwise.jax._arguments import channels_first, floating, matching
+from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
+from chanwise.jax._primitive import apply
+
+_IMAGES = ("first", "second")
+_CHANGES = ("grad_first", "grad_second")  # the images' gradients, or as operands their tangents
+_SLOTS = (*_IMAGES, "output", *_CHANGES)
+
+
+def correlation(
+    a: ArrayLike,
+    b: ArrayLike,
+    kernel_size: int = 1,
+    max_displacement: int = 1,
+    stride1: int = 1,
+    stride2: int = 1,
+    pad_size: int = 0,
+    is_multiply: bool = True,
+) -> jax.Array:
+    """FlowNet's cost volume of two (N, H, W, C) images, as (N, OH, OW, displacements).
+
+    The options are those of `chanwise.correlation`.
+    """
+    volume = _correlate(a, b, flownet(kernel_size, max_displacement, stride1, stride2, pad_size, is_multiply))
+    return jax.lax.collapse(volume, 3)
+
+
+def correlation_sample(
+    a: ArrayLike,
+    b: ArrayLike,
+    kernel_size: PerAxis = 1,
+    patch_size: PerAxis = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    dilation_patch: PerAxis = 1,
+) -> jax.Array:
+    """The cost volume of shape (N, OH, OW, PH, PW), with the options of `chanwise.correlation_sample`."""
+    return _correlate(a, b, sampler(kernel_size, patch_size, stride, padding, dilation, dilation_patch))
+
+
+def _correlate(a: ArrayLike, b: ArrayLike, comparison: Comparison) -> jax.Array:
+    first = floating("a", a)
+    if first.ndim != 4:
+        raise ValueError(f"a must be (batch, height, width, channels), but has shape {first.shape}")
+    operands = {"first": first, "second": matching("b", floating("b", b), first.dtype, first.shape)}
+    images, rows, columns, *size = comparison.checked_output_shape(*[channels_first(first.shape)] * 2)
+    kind = _Difference if comparison.difference else _Product
+    operation = kind(comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
+    return apply(operation, operands, {"output": jax.ShapeDtypeStruct((images, *size, rows, columns), first.dtype)})[
+        "output"
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass(Operation):
+    comparison: Comparison
+
+    def role(self, name: str) -> Role:
+        return Role(_SLOTS.index(name), batch=0)
+
+    def line(self, operands: Types, results: Types) -> str:
+        image = next(operands[name] for name in _IMAGES if name in operands)
+        pairs, difference, mean = self.comparison
+        words = {
+            "": "correlation",
+            "pass": "forward" if "output" in results else "backward" if len(results) == 2 else next(iter(results)),
+            "input": channels_first(image.shape),
+            **{key: pairs[2 * index : 2 * index + 2] for index, key in enumerate(KEYS)},
+            "measure": "difference" if difference else "product",
+            "mean": mean,
+            "dtype": image.dtype,
+            "layout": "last",
+        }
+        return line_of(words)
+
+
+class _Product(_Pass):
+    def run(self, operands: Arrays, results: Types) -> Arrays:
+        """A gradient's own image is not read, so the other one stands in for it."""
+        image = next(operands[name] for name in _IMAGES if name in operands)
+        return super().run(dict.fromkeys(_IMAGES, image) | operands, results)
+
+    def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        (name,) = results
+        terms = [apply(self, operands | {key: tangent}, results)[name] for key, tangent in tangents.items()]
+        return {name: functools.reduce(operator.add, terms)}
+
+    def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
+        if len(unknown) != 1:
+            return super().transpose(known, unknown, cotangents)
+        ((name, like),), ((result, cotangent),) = unknown.items(), cotangents.items()
+        wanted = name if name == "output" else f"grad_{name}"
+        return {name: apply(self, known | {result.removeprefix("grad_"): cotangent}, {wanted: like})[wanted]}
+
+
+class _Difference(_Pass):
+    """Given the images, a third pass turns their tangents into the output's. It is the backward pass's transpose."""
+
+    def run(self, operands: Arrays, results: Types) -> Arrays:
+        if not operands.keys() & set(_CHANGES):
+            return super().run(operands, results)
+        dtype = operands["first"].dtype
+        zeros = jnp.zeros_like(operands["first"])
+        a, b, da, db = (
+            jnp.moveaxis(operands.get(name, zeros), 3, 1).astype(jnp.promote_types(dtype, jnp.float32))
+            for name in (*_IMAGES, *_CHANGES)
+        )
+        volume = self.comparison.by_definition(
+            lambda a, da, b, db: jnp.sign(a - b) * (da - db), (a, da), (b, db), _pad_pixels, jnp.stack
+        )
+        return {"output": volume.transpose(0, 3, 4, 1, 2).astype(dtype)}
+
+    def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        images = {name: operands[name] for name in _IMAGES}
+        if len(operands) == 2:
+            return apply(self, images | {f"grad_{name}": tangent for name, tangent in tangents.items()}, results)
+        # The other passes are linear in what they take beside the images, and flat in those.
+        if changes := {name: tangent for name, tangent in tangents.items() if name not in _IMAGES}:
+            return apply(self, images | changes, results)
+        return {name: jnp.zeros_like(result) for name, result in results.items()}
+
+    def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
+        if unknown.keys() & set(_IMAGES):
+            return super().transpose(known, unknown, cotangents)
+        return apply(self, {name: known[name] for name in _IMAGES} | cotangents, unknown)
+
+
+def _pad_pixels(image: jax.Array, before: Sequence[int], after: Sequence[int]) -> Any:
+    return jnp.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
