@@ -17,6 +17,8 @@
 #include "chanwise/depthwise.h"
 #include "chanwise/device.h"
 #include "chanwise/error.h"
+#include "chanwise/fused_wgrad.h"
+#include "chanwise/local_share.h"
 #include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
 #include "chanwise/threads.h"
@@ -24,7 +26,7 @@
 namespace chanwise {
 
 /// One pass of one operator. Later releases add alternatives.
-using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad>;
+using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

@@ -142,7 +142,7 @@ __device__ inline void store_global(T* address, T value) {
 
 // Shared memory, addressed by byte offsets into the launch's allocation.
 
-extern __shared__ __align__(128) unsigned char shared_memory[];
+extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 template <class T>
 __device__ inline T load_shared(int offset) {
@@ -210,8 +210,13 @@ __device__ inline void store_shared_if(bool wanted, int offset,
 #undef CHANWISE_LOAD_IF
 #undef CHANWISE_IF
 
+/// Two values rounded to nearest, as one word.
+template <class T>
+__device__ inline u32 narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+}
+
 // The rest needs sm_80.
-#if __CUDA_ARCH__ >= 800
 
 /// A load that the compiler neither moves nor merges with another, for loops that are scheduled by hand.
 __device__ inline u32 load_shared_here(int offset) {
@@ -278,10 +283,15 @@ __device__ void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1);
 template <class T>
 __device__ void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b);
 
-/// Two values rounded to nearest, as one word.
+/// max(value, 0) of two values, rounded to nearest, as one word. A NaN stays one.
 template <class T>
-__device__ u32 narrow_pair(float low, float high);
+__device__ u32 narrow_rectified_pair(float low, float high);
 
+/// The same of a * b + c, for words that hold two values each.
+template <class T>
+__device__ u32 multiply_add_rectified(u32 a, u32 b, u32 c);
+
+#if __CUDA_ARCH__ >= 800
 #define CHANWISE_TENSOR_TYPE(T, NAME)                                                        \
   template <>                                                                                \
   __device__ inline void multiply_16<T>(float (&sum)[4], const u32(&a)[4], u32 b0, u32 b1) { \
@@ -302,18 +312,21 @@ __device__ u32 narrow_pair(float low, float high);
     u32 pair;                                                                                \
     asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));             \
     return pair;                                                                             \
+  } \
+  template <> \
+  __device__ inline u32 narrow_rectified_pair<T>(float low, float high) { \
+    u32 pair; \
+    asm("cvt.rn.relu." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
+    return pair; \
+  } \
+  template <> \
+  __device__ inline u32 multiply_add_rectified<T>(u32 a, u32 b, u32 c) { \
+    asm("fma.rn.relu." NAME "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
+    return a; \
   }
 CHANWISE_TENSOR_TYPE(Float16, "f16")
 CHANWISE_TENSOR_TYPE(BFloat16, "bf16")
 #undef CHANWISE_TENSOR_TYPE
-
-#else
-
-template <class T>
-__device__ inline u32 narrow_pair(float low, float high) {
-  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
-}
-
 #endif
 
 }  // namespace chanwise

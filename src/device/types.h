@@ -21,6 +21,11 @@ struct Chosen<false, A, B> {
 template <bool First, class A, class B>
 using Choose = typename Chosen<First, A, B>::Type;
 
+template <class A, class B>
+inline constexpr bool is_same = false;
+template <class A>
+inline constexpr bool is_same<A, A> = true;
+
 struct Float16 {
   u16 bits;
 };

@@ -43,6 +43,9 @@ inline constexpr Refusal lacks_instructions{Reason::architecture, "needs instruc
 inline constexpr Refusal needs_much_scratch{Reason::size, "needs too much scratch memory"};
 inline constexpr std::int64_t most_scratch_bytes = 256 << 20;
 
+/// The library promises a workspace of at most the operands' size plus this.
+inline constexpr std::size_t workspace_allowance = std::size_t{16} << 20;
+
 /// One way to run a problem: launches on a GPU, or a function on the CPU.
 struct Schedule {
   std::string label;  // tells the schedules of one algorithm apart
@@ -52,6 +55,18 @@ struct Schedule {
   double estimate_us = 0;
   bool fast = false;  // expected to beat a vendor library
 };
+
+/// Makes `schedule` begin with all of `first`.
+inline void run_before(const Schedule& first, Schedule& schedule) {
+  schedule.launches.insert(schedule.launches.begin(), first.launches.begin(), first.launches.end());
+  schedule.workspace_bytes = std::max(schedule.workspace_bytes, first.workspace_bytes);
+  schedule.estimate_us += first.estimate_us;
+  if (!schedule.on_host) return;
+  schedule.on_host = [before = first.on_host, after = std::move(schedule.on_host)](const Operands& operands) {
+    before(operands);
+    after(operands);
+  };
+}
 
 /// What a planner is given beside the problem.
 struct Request {

@@ -4,4 +4,5 @@
 #include "ops/correlation/problem.h"
 #include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
+#include "ops/mixing/problem.h"
 #include "ops/remap/problem.h"

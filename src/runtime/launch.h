@@ -33,9 +33,19 @@ struct Kernel {
   bool operator==(const Kernel&) const = default;
 };
 
-/// A pointer argument: an index into Operands, or `workspace_slot`.
+/// A pointer argument: an index into Operands or, if it is negative, a place in the workspace.
 using Slot = int;
-inline constexpr Slot workspace_slot = -1;
+inline constexpr Slot workspace_slot = -1;  // its start
+inline constexpr std::size_t workspace_grain = 256;
+
+/// The offset must be a multiple of the grain.
+constexpr Slot workspace_slot_at(std::size_t offset) {
+  return workspace_slot - static_cast<Slot>(offset / workspace_grain);
+}
+
+inline void* address_in(Slot slot, const Operands& operands, void* workspace) {
+  return slot >= 0 ? operands.at(slot) : static_cast<std::byte*>(workspace) + (workspace_slot - slot) * workspace_grain;
+}
 
 /// The kernel's signature is (Parameters, pointers...): one struct by value, then one pointer per slot.
 /// Grids and blocks are one-dimensional.

@@ -10,6 +10,7 @@
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
 #include "ops/depthwise/problem.h"
+#include "ops/mixing/problem.h"
 #include "plan/problem.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/cuda/tools.h"
@@ -120,7 +121,8 @@ std::vector<Values> plain_reference(Problem problem, std::vector<Values> values)
   return values;
 }
 
-std::vector<Values> plain_magnitudes(const Problem& problem, std::vector<Values> values) {
+std::vector<Values> plain_magnitudes(Problem problem, std::vector<Values> values) {
+  if (auto* fused = std::get_if<FusedWgrad>(&problem)) fused->beta = std::copysign(fused->beta, fused->alpha);
   for (Values& operand : values) {
     for (double& value : operand) value = std::abs(value);
   }
@@ -133,6 +135,38 @@ std::vector<Values> plain_magnitudes(const Problem& problem, std::vector<Values>
     for (double& value : operand) value = std::abs(value);
   }
   return values;
+}
+
+// The same sums, with the input transformed already: the float64 reference would not round it to its own type.
+std::vector<Values> transformed(const Problem& problem, std::vector<Values> values) {
+  using namespace mixing;
+  if (const auto* fused = std::get_if<FusedWgrad>(&problem)) {
+    const Dims& sizes = fused->input.sizes;
+    for (std::size_t i = 0; double& value : values[input_slot]) {
+      const std::size_t channel = i++ / (sizes[2] * sizes[3]) % sizes[1];
+      value = rounded(fused->input.dtype, std::max(value * values[scale_slot][channel] + values[bias_slot][channel], 0.0));
+    }
+    std::ranges::fill(values[scale_slot], 1);
+    std::ranges::fill(values[bias_slot], 0);
+  }
+  return values;
+}
+
+// In a dense weight gradient, a non-finite gradient times zero padding may be NaN. These are the output channels with
+// such a gradient, where there is padding.
+std::vector<bool> mixed_results_that_may_be_nan(const mixing::Mixing& problem, const Values& gradient, bool is_fused) {
+  const Dims& sizes = problem.output.sizes;
+  const std::int64_t channels = sizes[1] * sizes[2];
+  std::vector<bool> spoilt(channels);
+  for (std::size_t i = 0; i < gradient.size(); ++i) {
+    if (!std::isfinite(gradient[i])) spoilt[i / (sizes[3] * sizes[4]) % channels] = true;
+  }
+  const bool padded = problem.window.pad_before != Dims{0, 0} || problem.window.pad_after != Dims{0, 0};
+  std::vector<bool> allowed(element_count(problem.weight.sizes));
+  for (std::size_t i = 0; padded && i < allowed.size(); ++i) {
+    allowed[i] = spoilt[is_fused ? i * channels / allowed.size() : i * sizes[1] / allowed.size() * sizes[2] + i % sizes[2]];
+  }
+  return allowed;
 }
 
 std::size_t slot_of_taps(const Depthwise& problem) {
@@ -293,18 +327,34 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
                                              Executor executor, Precision precision) {
   std::mt19937 random(std::hash<std::string>{}(to_string(problem)));
   std::vector<Values> given;
+  const auto* fused = std::get_if<FusedWgrad>(&problem);
   for (const Operand& role : operands_in(problem)) {
     Tensor tensor(*role.view);
-    if (!role.written) tensor.write(make_values(*role.view, data, true, random));
+    // Whole scales and biases leave one rounding in the transform, whichever way it is made.
+    const bool is_factor = role.name == "scale" || role.name == "bias";
+    if (!role.written || (fused != nullptr && fused->beta != 0 && !fused->previous)) {
+      tensor.write(make_values(*role.view, is_factor ? Data::integers : data, role.name != "weight", random));
+    }
     given.push_back(tensor.read());
   }
-  const std::vector<Values> wanted = plain_reference(problem, given);
+  const std::vector<Values> values = transformed(problem, given);
+  std::vector<Values> wanted = plain_reference(problem, values);
+  for (std::size_t slot = 0; const Operand& role : operands_in(problem)) {
+    if (!role.written) wanted[slot] = given[slot];
+    ++slot;
+  }
+  std::vector<bool> may_be_nan;
+  const auto* shared = std::get_if<LocalShare>(&problem);
+  if (fused != nullptr || (shared != nullptr && shared->pass == Pass::grad_weight)) {
+    may_be_nan = mixed_results_that_may_be_nan(fused != nullptr ? mixing::mixing_of(*fused) : mixing::mixing_of(*shared),
+                                               given[mixing::output_slot], fused != nullptr);
+  }
   const auto* correlation = std::get_if<Correlation>(&problem);
   const bool exact = !is_floating(operands_in(problem).front().view->dtype) ||
                      (data != Data::random && (correlation == nullptr || !correlation->comparison.mean));
-  const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, given);
+  const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, values);
   const auto leeway = [&](std::size_t slot, std::size_t i) {
-    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i]};
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i], .may_be_nan = !may_be_nan.empty() && may_be_nan[i]};
   };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }

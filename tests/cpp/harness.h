@@ -52,7 +52,7 @@ struct Leeway {
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision = Precision::standard);
 
-/// The same for a correlation, padding or sliding windows.
+/// The same for any other operator but the causal ones.
 ::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision = Precision::standard);
 

@@ -27,6 +27,8 @@ struct Thread {
   Site site{};               // of its latest instruction
   std::vector<Copy> copies;  // in flight
   int committed_groups = 0;
+  std::vector<AsyncProduct> products;  // in flight
+  int committed_products = 0;
 
   [[nodiscard]] int warp() const { return index / warp_size; }
   [[nodiscard]] int lane() const { return index % warp_size; }

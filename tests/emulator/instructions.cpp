@@ -1,6 +1,7 @@
 #include "emulator/instructions.h"
 
 #include <array>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -93,6 +94,41 @@ struct Product {
   }
 };
 
+using Slab = std::vector<std::array<float, 16>>;  // rows or columns, each with its depth
+
+// So many rows or columns of an operand, as the running warp reads them.
+Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int first, int count) {
+  Block& block = Block::current();
+  const float* values = product.is_float16 ? value_table<Float16>() : value_table<BFloat16>();
+  const Actor warp{.warp = block.thread().actor().warp, .lane = Actor::all_lanes};
+  Slab slab(count);
+  for (int side = 0; side < count; side += operand.transposed ? 8 : 1) {
+    for (int depth = 0; depth < 16; depth += operand.transposed ? 1 : 8) {
+      const int at = first + side;
+      const int offset =
+          operand.offset + (operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2);
+      std::array<u16, 8> piece{};
+      block.shared().read(warp, piece.data(), {offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
+      for (int i = 0; i < 8; ++i) (operand.transposed ? slab[side + i][depth] : slab[side][depth + i]) = values[piece[i]];
+    }
+  }
+  return slab;
+}
+
+template <bool Finish>
+void execute_async(Lanes<AsyncProduct> lanes) {
+  const AsyncProduct& product = lanes[0];
+  const Slab a = read_slab(product, product.a, Block::current().thread().warp() % 4 * 16, 16);
+  const Slab b = read_slab(product, product.b, 0, product.columns);
+  for (int lane = 0; Finish && lane < warp_size; ++lane) {
+    for (int i = 0; i < product.columns / 2; ++i) {
+      const auto& row = a[row_of(lane) + i % 4 / 2 * 8];
+      const auto& column = b[i / 4 * 8 + column_of(lane) + i % 2];
+      lanes[lane].sums[i] += std::inner_product(row.begin(), row.end(), column.begin(), 0.0F);
+    }
+  }
+}
+
 }  // namespace
 
 int thread_index() { return Block::current().thread().index; }
@@ -173,6 +209,25 @@ template <class T, int Depth>
 void multiply(float* sum, const u32* a, const u32* b, Site site) {
   Product registers{.sum = sum, .a = a, .b = b};
   Block::at(site).together(Depth == 16 ? "multiply_16" : "multiply_8", registers, Product::execute<T, Depth>);
+}
+
+void start_product(AsyncProduct product, Site site) {
+  Block& block = Block::at(site);
+  product.group = block.thread().committed_products;
+  block.thread().products.push_back(product);
+  block.together("multiply_async", product, execute_async<false>);
+}
+
+void commit_products() { ++Block::current().thread().committed_products; }
+
+void wait_products(int pending_groups, Site site) {
+  Block& block = Block::at(site);
+  Thread& thread = block.thread();
+  auto product = thread.products.begin();
+  for (; product != thread.products.end() && product->group < thread.committed_products - pending_groups; ++product) {
+    block.together("wait_products", *product, execute_async<true>);
+  }
+  thread.products.erase(thread.products.begin(), product);
 }
 
 template float decode(Float16);

@@ -45,5 +45,24 @@ void load_matrices(u32* matrices, int count, int offset, bool transpose, Site si
 template <class T, int Depth>
 void multiply(float* sum, const u32* a, const u32* b, Site site);
 
+/// A warpgroup's product. It reads shared memory both when it starts and at the wait, and writes its sums only then.
+struct AsyncProduct {
+  struct Operand {
+    int offset;
+    bool transposed;
+  };
+
+  float* sums;
+  int columns;
+  bool is_float16;
+  Operand a;
+  Operand b;
+  int group;
+};
+
+void start_product(AsyncProduct product, Site site);
+void commit_products();
+void wait_products(int pending_groups, Site site);
+
 }  // namespace chanwise::emulator
 #pragma GCC visibility pop

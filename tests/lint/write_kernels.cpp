@@ -36,6 +36,8 @@ constexpr std::array problems{
     "correlation input=4x60x48x64 patch=5 window=3 dtype=bfloat16 layout=last pass=backward",
     "sliding_window input=8x32x28x28 window=3 dtype=float16",
     "pad input=8x32x28x28 padding=0x0x1x1 mode=reflect pass=backward",
+    "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 stride=2 padding=1 layout=last pass=grad_input",
+    "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
 };
 
 /// The translation units that the problems lead to, by the file that they include.

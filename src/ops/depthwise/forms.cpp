@@ -35,17 +35,6 @@ Verdict rewired(Verdict verdict, const std::array<Slot, 3>& slots) {
   return amended(std::move(verdict), [&](Schedule& schedule) { rewire(schedule, slots); });
 }
 
-void run_before(const Schedule& first, Schedule& schedule) {
-  schedule.launches.insert(schedule.launches.begin(), first.launches.begin(), first.launches.end());
-  schedule.workspace_bytes = std::max(schedule.workspace_bytes, first.workspace_bytes);
-  schedule.estimate_us += first.estimate_us;
-  if (!schedule.on_host) return;
-  schedule.on_host = [before = first.on_host, after = std::move(schedule.on_host)](const Operands& operands) {
-    before(operands);
-    after(operands);
-  };
-}
-
 // Each schedule of `second`, after the best of `first`.
 Verdict in_turn(Verdict first, Verdict second) {
   const auto* schedules = std::get_if<std::vector<Schedule>>(&first);

@@ -10,9 +10,6 @@
 namespace chanwise {
 namespace {
 
-constexpr std::array<std::string_view, 4> pass_names{"forward", "grad_input", "grad_weight", "backward"};
-constexpr std::array<std::string_view, 2> mode_names{"correlation", "convolution"};
-
 enum class Bias : std::uint8_t { none, per_channel, full };
 constexpr std::array<std::string_view, 3> bias_names{"no", "yes", "full"};
 
@@ -70,7 +67,7 @@ std::string line_of(const Depthwise& problem) {
   const std::int64_t multiplier = input[1] == 0 ? 1 : problem.weight.sizes[0] / input[1];
 
   std::string line = "depthwise";
-  if (problem.pass != Pass::forward) line += " pass=" + name_of(problem.pass, pass_names);
+  if (problem.pass != Pass::forward) line += " pass=" + name_of(problem.pass, convolution_pass_names);
   line += " input=" + join(input);
   line += " filter=" + join(Dims(std::span(problem.weight.sizes).subspan(2)));
   line += window_words(expanded(problem.window, input.size() - 2));
@@ -79,7 +76,7 @@ std::string line_of(const Depthwise& problem) {
   }
   if (problem.transposed) line += transposed_words(problem);
   if (multiplier != 1) line += " multiplier=" + std::to_string(multiplier);
-  if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, mode_names);
+  if (problem.mode != Mode::correlation) line += " mode=" + name_of(problem.mode, convolution_mode_names);
   line += epilogue_words(problem);
   if (problem.regions) line += " labels=" + name_of(problem.regions->input.dtype, dtype_names);
   line += type_words(dtype, layout);
@@ -111,12 +108,12 @@ Depthwise depthwise::parse(Line& line) {
   const bool transposed = line.take_flag("transposed");
   const Window window = take_padded_window(line, input, weight, transposed);
   const Dims output = take_output_sizes(line, input, weight, window, transposed);
-  Depthwise problem{.pass = line.take_choice("pass", pass_names, Pass::forward),
+  Depthwise problem{.pass = line.take_choice("pass", convolution_pass_names, Pass::forward),
                     .input = line.take_view("input", View::dense(dtype, input, layout)),
                     .weight = line.take_view("weight", View::dense(dtype, weight)),
                     .output = line.take_view("output", View::dense(dtype, output, layout)),
                     .window = expanded(window, input.size() - 2),
-                    .mode = line.take_choice("mode", mode_names, Mode::correlation),
+                    .mode = line.take_choice("mode", convolution_mode_names, Mode::correlation),
                     .padding_mode = line.take_choice("padding_mode", padding_mode_names, PaddingMode::zeros),
                     .transposed = transposed,
                     .epilogue = take_epilogue(line)};

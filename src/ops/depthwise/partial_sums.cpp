@@ -8,9 +8,6 @@
 namespace chanwise::depthwise {
 namespace {
 
-// The library promises a workspace of at most the operands' size plus this.
-constexpr std::size_t workspace_allowance = std::size_t{16} << 20;
-
 std::size_t bytes_per_part(const PartialSums& sums, DType dtype) {
   return sums.filters * sums.results * std::max(size_of(dtype), 4);
 }

@@ -79,7 +79,8 @@ std::string Nvrtc::cache_key(const std::string& source, int architecture) const 
 
 std::vector<std::string> Nvrtc::options(int architecture) const {
   std::vector<std::string> options{
-      "--gpu-architecture=sm_" + std::to_string(architecture),
+      // The suffix allows Hopper's own instructions.
+      "--gpu-architecture=sm_" + std::to_string(architecture) + (architecture == 90 ? "a" : ""),
       "--std=c++20",
       "--device-as-default-execution-space",  // Headers that planners share with kernels need no annotations.
       "--no-source-include",                  // A file in the working directory must not stand in for an embedded one.

@@ -97,9 +97,10 @@ void Program::run(const Operands& operands, void* workspace, void* stream) const
   for (const auto& [kernel, launch] : loaded_->steps) {
     // The driver takes the address of each argument, and only reads through it.
     std::array<const void*, 1 + max_pointers> arguments{launch.parameters.data()};
-    std::size_t count = 1;
-    for (const Slot slot : launch.pointers) {
-      arguments[count++] = static_cast<const void*>(slot == workspace_slot ? &workspace : &operands[slot]);
+    std::array<void*, max_pointers> pointers;
+    for (std::size_t index = 0; index < launch.pointers.size(); ++index) {
+      pointers[index] = address_in(launch.pointers[index], operands, workspace);
+      arguments[1 + index] = static_cast<const void*>(&pointers[index]);
     }
     // cuLaunchKernel takes a CUkernel through this cast, and finds its function in the stream's context.
     driver().launch_kernel(reinterpret_cast<CUfunction>(kernel), launch.blocks, 1, 1, launch.threads, 1, 1,

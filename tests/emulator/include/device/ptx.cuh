@@ -86,6 +86,17 @@ u32 narrow_pair(float low, float high) {
   return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
 }
 
+template <class T>
+u32 narrow_rectified_pair(float low, float high) {
+  return narrow_pair<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
+}
+
+template <class T>
+u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
+  const auto half = [&](int at) { return widen_half<T>(a, at) * widen_half<T>(b, at) + widen_half<T>(c, at); };
+  return narrow_rectified_pair<T>(half(0), half(1));
+}
+
 // Global memory.
 
 template <class T>

@@ -1,0 +1,94 @@
+// Which problems the implicit matrix product takes, and its schedules.
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "core/window.h"
+#include "ops/mixing/gemm/task.h"
+
+namespace chanwise::mixing {
+namespace gemm {
+namespace {
+
+// Sums of a few coordinates, and counts that a tile's length is added to, must fit in an int.
+constexpr i64 largest_extent = 1 << 26;
+constexpr double largest_count = 1 << 30;
+
+std::optional<Refusal> refusal_of(const Mixing& problem, Engine engine, const Gpu& gpu) {
+  if (engine == Engine::warpgroup && gpu.architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
+  if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs sm_80 or newer"};
+  if (element_count(problem.input.sizes) == 0 || element_count(problem.weight.sizes) == 0) {
+    return Refusal{Reason::size, "needs a non-empty input and weight"};
+  }
+  const Geometry geometry = problem.geometry();
+  auto pixels = static_cast<double>(geometry.images);
+  auto features = static_cast<double>(std::max(geometry.inputs, geometry.outputs) + channel_grain);
+  for (const Axis& axis : geometry.axes) {
+    if (std::max({axis.input, axis.pad, axis.output * axis.stride, span_of(axis.taps, axis.dilation)}) > largest_extent) {
+      return Refusal{Reason::size, "needs every extent <= 2^26"};
+    }
+    pixels *= static_cast<double>(std::max(axis.input, axis.output));
+    features *= static_cast<double>(axis.taps);
+  }
+  if (std::max(pixels, features) > largest_count) {
+    return Refusal{Reason::size, "needs pixels, and taps x channels, <= 2^30"};
+  }
+  return std::nullopt;
+}
+
+Task task_of(const Mixing& problem, Engine engine, const Request& request) {
+  const Packing packing = packing_of(problem, request);
+  Task task{.packing = packing,
+            .geometry = packing.problem.geometry(),
+            .engine = engine,
+            .factors = static_cast<int>(problem.input.sizes[channel_axis]),
+            .bytes = packing.problem.work().bytes};
+  const Geometry& geometry = task.geometry;
+  const auto& [down, across] = geometry.axes;
+  const bool grad_input = problem.pass == Pass::grad_input;
+  const i64 pixels = geometry.images * cell_length(geometry, problem.pass, 0) * cell_length(geometry, problem.pass, 1);
+  task.products = geometry.groups * geometry.tiles[0] * geometry.tiles[1] * (grad_input ? down.stride * across.stride : 1);
+  task.rows = task.is_gradient() ? geometry.inputs * down.taps * across.taps : pixels;
+  task.columns = grad_input ? geometry.inputs : geometry.outputs;
+  if (task.packing.feature_columns) std::swap(task.rows, task.columns);
+  task.depth =
+      static_cast<int>(ceil_div(task.is_gradient() ? pixels : grad_input ? geometry.outputs : geometry.inputs, panel_side));
+  return task;
+}
+
+Schedule schedule_of(const Task& task, const Tiling& tiling) {
+  const Shape& shape = tiling.shape;
+  const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
+  Schedule product{.launches = launches_of(task, tiling), .estimate_us = tiling.estimate_us};
+  Schedule schedule = task.packing.after;
+  run_before(product, schedule);
+  run_before(task.packing.before, schedule);
+  schedule.label = "tile=" + join({shape.rows(), shape.columns()}) + word("teams", shape.teams) +
+                   word("ahead", shape.ahead) + word("lag", shape.lag) + word("parts", tiling.parts);
+  schedule.workspace_bytes = task.packing.bytes + tiling.partial_bytes();
+  schedule.fast = true;
+  return schedule;
+}
+
+}  // namespace
+}  // namespace gemm
+
+Verdict plan_gemm(const Mixing& problem, const Request& request, gemm::Engine engine) {
+  using namespace gemm;
+  if (const auto refusal = refusal_of(problem, engine, *request.gpu)) return *refusal;
+  Task task = task_of(problem, engine, request);
+  const auto limit = static_cast<std::size_t>(
+      std::min({static_cast<double>(request.workspace_limit), problem.work().bytes + workspace_allowance, 0x1p38}));
+  if (task.packing.bytes > limit) return Refusal{Reason::workspace, "needs more workspace, to pack the channels"};
+  task.room = std::min(limit - task.packing.bytes, 4 * workspace_allowance);
+
+  std::vector<Tiling> tilings = tilings_for(task, *request.gpu);
+  if (tilings.empty()) return Refusal{Reason::size, "needs fewer tiles"};
+  std::ranges::stable_sort(tilings, {}, &Tiling::estimate_us);
+  tilings.resize(std::min(request.schedules, tilings.size()));
+  std::vector<Schedule> schedules;
+  for (const Tiling& tiling : tilings) schedules.push_back(schedule_of(task, tiling));
+  return schedules;
+}
+
+}  // namespace chanwise::mixing

@@ -1,0 +1,213 @@
+#include "ops/mixing/problem.h"
+
+#include <cmath>
+
+#include "core/checked.h"
+#include "core/window.h"
+
+namespace chanwise {
+namespace {
+
+using namespace mixing;
+
+constexpr std::size_t grouped_rank = 7;
+
+void check_image(const Dims& input) {
+  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
+  element_count(input, "input");
+}
+
+void check_floating(const View& input) {
+  if (!is_floating(input.dtype)) throw InvalidArgument("input must have a floating-point dtype");
+}
+
+void check_summing_type(const Operand& operand, DType input) {
+  const DType dtype = operand.view->dtype;
+  if (dtype == input || (dtype == DType::float32 && size_of(input) == 2)) return;
+  throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(dtype, dtype_names) + ", but must have " +
+                        name_of(input, dtype_names) + (size_of(input) == 2 ? " or float32" : ""));
+}
+
+Dims with_groups(const Dims& weight) {
+  Dims sizes = weight.size() == grouped_rank ? Dims{} : Dims{1};
+  for (const std::int64_t size : weight) sizes.push_back(size);
+  return sizes;
+}
+
+// The view's axes in this order, where -1 stands for a new axis of one element.
+View rearranged(const View& view, const Dims& axes) {
+  View result{.dtype = view.dtype, .alignment = view.alignment};
+  for (const std::int64_t axis : axes) {
+    result.sizes.push_back(axis < 0 ? 1 : view.sizes[axis]);
+    result.strides.push_back(axis < 0 ? 0 : view.strides[axis]);
+  }
+  return result;
+}
+
+View in_groups(const View& image, i64 groups) { return split_axis(image, 1, {groups, image.sizes[1] / groups}); }
+
+ImageStrides strides_of(const View& view) {
+  return {.image = step_of(view, 0),
+          .group = step_of(view, 1),
+          .channel = step_of(view, channel_axis),
+          .spatial = {step_of(view, 3), step_of(view, 4)}};
+}
+
+// How many pairs of an output and a tap meet the input.
+double meetings_of(const Axis& axis) {
+  constexpr i64 most_samples = 64;
+  const i64 step = ceil_div(axis.taps, most_samples);
+  double count = 0;
+  for (i64 tap = 0; tap < axis.taps; tap += step) {
+    const Range outputs = outputs_inside(axis, tap);
+    count += static_cast<double>(outputs.end - outputs.begin) * static_cast<double>(std::min(step, axis.taps - tap));
+  }
+  return count;
+}
+
+}  // namespace
+
+Dims mixing::convolution_output_sizes(const Dims& input, const Dims& weight, const Window& window) {
+  check_image(input);
+  const Window full = expanded(window, 2);
+  return {input[0], weight[0], axis_of(full, 0, input[2], weight[2]).output, axis_of(full, 1, input[3], weight[3]).output};
+}
+
+Dims local_share_output_sizes(const Dims& input, const Dims& weight, const Window& window) {
+  check_image(input);
+  const std::string named = "weight (" + join(weight) + ") ";
+  if (weight.size() != grouped_rank && weight.size() != grouped_rank - 1) {
+    throw InvalidArgument(named + "must be [groups x] 2 tile counts x input channels x 2 filter sizes x output channels");
+  }
+  element_count(weight, "weight");
+  const Dims sizes = with_groups(weight);
+  if (std::min({sizes[0], sizes[1], sizes[2]}) < 1) throw InvalidArgument(named + "needs at least one group and tile");
+  if (sizes[0] * sizes[inputs_axis] != input[1]) {
+    throw InvalidArgument(named + "is for " + std::to_string(sizes[0] * sizes[inputs_axis]) +
+                          " input channels, but input has " + std::to_string(input[1]));
+  }
+  if (expanded(window, 2).dilation != Dims{1, 1}) throw InvalidArgument("dilation must be 1");
+  const Dims output = convolution_output_sizes(input, {sizes[0] * sizes[outputs_axis], 0, sizes[4], sizes[5]}, window);
+  if (output[2] % sizes[1] != 0 || output[3] % sizes[2] != 0) {
+    throw InvalidArgument(named + "has " + join({sizes[1], sizes[2]}) + " tiles, which do not divide the " +
+                          join({output[2], output[3]}) + " output");
+  }
+  return output;
+}
+
+std::vector<Operand> operands_of(const LocalShare& problem) {
+  return {{.name = "input", .view = &problem.input, .written = problem.pass == Pass::grad_input},
+          {.name = "weight", .view = &problem.weight, .written = problem.pass == Pass::grad_weight},
+          {.name = "output", .view = &problem.output, .written = problem.pass == Pass::forward}};
+}
+
+std::vector<Operand> operands_of(const FusedWgrad& problem) {
+  return {{.name = "input", .view = &problem.input, .written = false},
+          {.name = "weight", .view = &problem.weight, .written = true},
+          {.name = "output", .view = &problem.output, .written = false},
+          {.name = "scale", .view = &problem.scale, .written = false},
+          {.name = "bias", .view = &problem.bias, .written = false},
+          {.name = "previous", .view = view_in(problem.previous), .written = false}};
+}
+
+void validate(const LocalShare& problem) {
+  if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass must be forward, grad_input or grad_weight");
+  if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
+  check_floating(problem.input);
+  const Dims output = local_share_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window);
+  for (const Operand& operand : operands_of(problem)) {
+    expect(operand, problem.input.dtype, operand.view == &problem.output ? output : operand.view->sizes);
+  }
+}
+
+void validate(const FusedWgrad& problem) {
+  const View& input = problem.input;
+  const Dims& weight = problem.weight.sizes;
+  check_floating(input);
+  if (weight.size() != 4) {
+    throw InvalidArgument("weight (" + join(weight) + ") must be output channels x input channels x 2 filter sizes");
+  }
+  if (!std::isfinite(problem.alpha) || !std::isfinite(problem.beta)) throw InvalidArgument("alpha and beta must be finite");
+  const Dims output = convolution_output_sizes(input.sizes, weight, problem.window);
+  const std::vector<Operand> operands = operands_of(problem);
+  check_summing_type(operands[weight_slot], input.dtype);
+  check_summing_type(operands[scale_slot], input.dtype);
+  validate(operands[input_slot]);
+  expect(operands[weight_slot], problem.weight.dtype, {weight[0], input.sizes[1], weight[2], weight[3]});
+  expect(operands[output_slot], input.dtype, output);
+  expect(operands[scale_slot], problem.scale.dtype, {input.sizes[1]});
+  expect(operands[bias_slot], problem.scale.dtype, {input.sizes[1]});
+  expect(operands[previous_slot], problem.weight.dtype, weight);
+}
+
+std::size_t hash_of(const LocalShare& problem) {
+  return hash_of(problem.input, hash_of(problem.weight, hash_of(problem.output, static_cast<std::size_t>(problem.pass))));
+}
+
+std::size_t hash_of(const FusedWgrad& problem) {
+  return hash_of(problem.input, hash_of(problem.weight, hash_of(problem.output, std::hash<double>{}(problem.alpha))));
+}
+
+Work work_of(const LocalShare& problem) { return mixing_of(problem).work(); }
+Work work_of(const FusedWgrad& problem) { return mixing_of(problem).work(); }
+
+Mixing mixing::mixing_of(const LocalShare& problem) {
+  const View& given = problem.weight;
+  const View weight = given.sizes.size() == grouped_rank ? given : rearranged(given, {-1, 0, 1, 2, 3, 4, 5});
+  return {.pass = problem.pass,
+          .input = in_groups(problem.input, weight.sizes[0]),
+          .weight = weight,
+          .output = in_groups(problem.output, weight.sizes[0]),
+          .window = expanded(problem.window, 2),
+          .mode = problem.mode};
+}
+
+Mixing mixing::mixing_of(const FusedWgrad& problem) {
+  return {.pass = Pass::grad_weight,
+          .input = in_groups(problem.input, 1),
+          .weight = rearranged(problem.weight, {-1, -1, -1, 1, 2, 3, 0}),
+          .output = in_groups(problem.output, 1),
+          .window = expanded(problem.window, 2),
+          .affine = Affine{problem.scale, problem.bias},
+          .alpha = problem.alpha,
+          .beta = problem.beta};
+}
+
+Geometry Mixing::geometry() const {
+  Geometry geometry{.images = input.sizes[0],
+                    .groups = input.sizes[1],
+                    .inputs = input.sizes[channel_axis],
+                    .outputs = output.sizes[channel_axis],
+                    .input = strides_of(input),
+                    .weight = {.group = step_of(weight, 0),
+                               .input = step_of(weight, inputs_axis),
+                               .output = step_of(weight, outputs_axis)},
+                    .output = strides_of(output),
+                    .scale_stride = affine ? step_of(affine->scale, 0) : 0,
+                    .bias_stride = affine ? step_of(affine->bias, 0) : 0,
+                    .alpha = alpha,
+                    .beta = beta};
+  for (std::size_t axis = 0; axis < 2; ++axis) {
+    const i64 taps = weight.sizes[4 + axis];
+    const i64 tap_stride = step_of(weight, 4 + axis);
+    Axis& own = geometry.axes[axis] = axis_of(window, axis, input.sizes[3 + axis], taps);
+    if (taps == 1) own.dilation = 1;
+    geometry.tiles[axis] = weight.sizes[1 + axis];
+    geometry.weight.tile[axis] = step_of(weight, 1 + axis);
+    geometry.weight.tap[axis] = mode == Mode::convolution ? -tap_stride : tap_stride;
+    if (mode == Mode::convolution) geometry.weight.first_tap += (taps - 1) * tap_stride;
+  }
+  return geometry;
+}
+
+Work Mixing::work() const {
+  const Geometry g = geometry();
+  Work work{.multiply_adds = meetings_of(g.axes[0]) * meetings_of(g.axes[1])};
+  for (const i64 factor : {g.images, g.groups, g.inputs, g.outputs}) work.multiply_adds *= static_cast<double>(factor);
+  for (const View* view : {&input, &weight, &output}) {
+    work.bytes += static_cast<double>(element_count(view->sizes)) * size_of(view->dtype);
+  }
+  return work;
+}
+
+}  // namespace chanwise

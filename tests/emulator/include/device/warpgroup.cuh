@@ -1,0 +1,37 @@
+// Stands in for src/device/warpgroup.cuh, which documents these functions.
+#pragma once
+
+#include "device/ptx.cuh"
+
+namespace chanwise {
+
+struct Matrix {
+  int offset;
+
+  explicit Matrix(int offset) : offset(offset) {}
+  Matrix operator+(int bytes) const { return Matrix(offset + bytes); }
+};
+
+inline void publish_shared() {}
+inline void begin_products() {}
+using emulator::commit_products;
+
+template <int Pending>
+void wait_products(emulator::Site site = emulator::here()) {
+  emulator::wait_products(Pending, site);
+}
+
+template <int Blocks>
+void claim_sums(float (& /*sums*/)[Blocks][4]) {}
+
+template <class T, bool TransposedA, bool TransposedB, int Blocks>
+void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b, emulator::Site site = emulator::here()) {
+  emulator::start_product({.sums = sums[0],
+                           .columns = 8 * Blocks,
+                           .is_float16 = is_same<T, Float16>,
+                           .a = {a.offset, TransposedA},
+                           .b = {b.offset, TransposedB}},
+                          site);
+}
+
+}  // namespace chanwise
