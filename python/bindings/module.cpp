@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_causal(module);
   bind_correlation(module);
   bind_remap(module);
+  bind_mixing(module);
   bind_plan(module);
   bind_tune(module);
   bind_cuda(module);

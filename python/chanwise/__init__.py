@@ -4,6 +4,7 @@ from chanwise import _core, _nvrtc
 from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
+from chanwise._mixing import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._pad import pad, pad_grad
 from chanwise._tune import tune
 from chanwise._windows import fold, sliding_window, sliding_window_transpose, unfold
@@ -21,6 +22,10 @@ __all__ = [
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",
     "fold",
+    "fused_wgrad",
+    "local_share",
+    "local_share_grad_input",
+    "local_share_grad_weight",
     "pad",
     "pad_grad",
     "sliding_window",

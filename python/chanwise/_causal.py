@@ -8,7 +8,12 @@ from chanwise import _core
 from chanwise._call import Array, Call, Result
 from chanwise._form import choice_of
 
-Activation: TypeAlias = Literal["identity", "silu"]
+Activation: TypeAlias = Literal["identity", "relu", "silu"]
+
+
+def check_activation(activation: str) -> None:
+    if activation not in ("identity", "relu", "silu"):
+        raise ValueError(f'activation must be "identity", "relu" or "silu", but is {activation!r}')
 
 
 def causal_conv(
@@ -30,7 +35,7 @@ def causal_conv(
         x: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
         w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity" or "silu".
+        activation: "identity", "relu" or "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.
         seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
@@ -104,7 +109,7 @@ def causal_conv_update(
         state: (batch, channels, slots) with at least taps - 1 slots, oldest first. It is changed in place.
         w: (channels, taps).
         bias: (channels,).
-        activation: "identity" or "silu".
+        activation: "identity", "relu" or "silu".
         cache_seqlens: (batch,), int32. Makes the state a ring, whose next slot is this value modulo its length.
         state_indices: (batch,), int32, distinct. Each row's place in a larger state. One outside it gives zero.
         out: An array to write the result to.

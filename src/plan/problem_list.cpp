@@ -26,6 +26,15 @@ bool is_broadcast(const View& view) { return element_count(view.sizes) > 0 && !h
 std::vector<Problem> all_passes(std::string_view line) {
   const Problem problem = parse_problem(line);
   std::vector<Problem> problems{problem};
+  if (const auto* shared = std::get_if<LocalShare>(&problem)) {
+    LocalShare gradient = *shared;
+    for (const auto& [pass, result] : {std::pair(Pass::grad_input, &shared->input), {Pass::grad_weight, &shared->weight}}) {
+      gradient.pass = pass;
+      if (!is_broadcast(*result)) problems.emplace_back(gradient);
+    }
+    return problems;
+  }
+  if (std::holds_alternative<FusedWgrad>(problem)) return problems;
   const auto* forward = std::get_if<Depthwise>(&problem);
   if (forward == nullptr) {
     const auto* pad = std::get_if<Pad>(&problem);

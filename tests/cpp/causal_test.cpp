@@ -41,6 +41,8 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "rows", "causal input=3x2x520 filter=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"streaming", "rows_states", "causal input=3x2x43 filter=4 bias=yes initial_states=yes final_states=yes dtype=float16"},
     {"streaming", "rows_shorter_than_filter", "causal input=3x2x2 filter=4 initial_states=yes final_states=yes dtype=float16"},
+    {"streaming", "rows_relu", "causal input=3x4x49 filter=1 bias=yes activation=relu dtype=float16 weight.dtype=float32"},
+    {"streaming", "columns_relu", "causal input=3x24x49 filter=1 bias=yes activation=relu dtype=float16 weight.dtype=float32 layout=last"},
     {"streaming", "rows_seq_idx", "causal input=2x2x139 filter=3 bias=yes activation=silu seq_idx=yes"},
     {"streaming", "rows_packed", "causal input=1x2x96 filter=6 sequences=12 initial_states=yes final_states=yes dtype=bfloat16"},
     {"streaming", "columns", "causal input=2x24x150 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last input.strides=9600,1,64"},
@@ -272,7 +274,7 @@ TEST(Causal, ErrorsNameTheirCause) {
   const std::vector<std::pair<const char*, const char*>> rows{
       {"causal input=2x3 filter=4", "batch x channels x steps"},
       {"causal input=2x3x9 filter=0", "at least 1"},
-      {"causal input=2x3x9 filter=4 activation=relu", "identity or silu"},
+      {"causal input=2x3x9 filter=4 activation=hswish", "identity, relu or silu"},
       {"causal input=2x3x9 filter=4 dtype=int32", "floating-point"},
       {"causal input=2x3x9 filter=4 weight.dtype=float64", "float64 mixes with no other"},
       {"causal input=2x3x9 filter=4 seq_idx=yes final_states=yes", "seq_idx goes with neither"},

@@ -1,10 +1,8 @@
 // Local-share convolution and the fused weight gradient against their reference: in the emulator, on a GPU where there
 // is one, and on each instruction set of the CPU. A fixed bug adds a row.
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cmath>
 #include <random>
 #include <string>
 #include <tuple>
@@ -164,7 +162,7 @@ TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
     const Schedule schedule = choose(problem, &h100, {.allow_split = true}, std::nullopt).schedule;
     const auto compiled = cuda::compile(schedule.launches.front().kernel, h100.architecture);
     EXPECT_EQ(compiled.spill_bytes, 0) << to_string(problem);
-    EXPECT_THAT(compiled.report, ::testing::Not(::testing::HasSubstr("serialized"))) << to_string(problem);
+    EXPECT_FALSE(compiled.serialises) << to_string(problem);
   }
 }
 

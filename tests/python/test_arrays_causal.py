@@ -68,7 +68,7 @@ def test_out_takes_some_or_all_of_the_gradients():
 @table(
     rank=(lambda x, w: chanwise.causal_conv(x[0], w), "must be .batch, channels, steps"),
     channels=(lambda x, w: chanwise.causal_conv(x, w[:2]), "3 channels"),
-    activation=(lambda x, w: chanwise.causal_conv(x, w, activation="relu"), "identity or silu"),
+    activation=(lambda x, w: chanwise.causal_conv(x, w, activation="hswish"), "identity, relu or silu"),
     wide_indices=(lambda x, w: chanwise.causal_conv(x, w, seq_idx=np.zeros((2, 9), np.int64)), "seq_idx.*int32"),
     gradient_shape=(lambda x, w: chanwise.causal_conv_grad(x[:1], x, w), "dy must have the shape"),
     absent_result=(lambda x, w: chanwise.causal_conv_grad(x, x, w, out=[None, None, w[:, 0], None]), r"out\[2\]"),

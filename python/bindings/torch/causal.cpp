@@ -13,10 +13,10 @@ using namespace depthwise;
 using namespace depthwise::causal;
 using enum Type;
 
-// Every schema ends with whether to apply SiLU.
+// Every schema ends with the activation.
 Activation activation_of(const OperatorCall& call) {
   const Arguments& arguments = call.arguments();
-  return arguments.number(arguments.size() - 1) != 0 ? Activation::silu : Activation::identity;
+  return Word{"activation", arguments.string(arguments.size() - 1)}.one_of<Activation>(activation_names);
 }
 
 Causal convolution_of(OperatorCall& call, bool forward) {
@@ -33,7 +33,7 @@ Causal convolution_of(OperatorCall& call, bool forward) {
 
 void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   static constexpr std::array types{tensor,          tensor,          tensor,          optional_tensor, optional_tensor,
-                                    optional_tensor, optional_tensor, optional_tensor, number};
+                                    optional_tensor, optional_tensor, optional_tensor, string};
   OperatorCall call(stack, types);
   call.run(convolution_of(call, true));
 }
@@ -41,7 +41,7 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
 void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   static constexpr std::array types{tensor,          tensor,          tensor,          optional_tensor, optional_tensor,
                                     optional_tensor, optional_tensor, optional_tensor, tensor,          tensor,
-                                    optional_tensor, optional_tensor, number};
+                                    optional_tensor, optional_tensor, string};
   OperatorCall call(stack, types);
   Causal problem = convolution_of(call, false);
   problem.gradients = {.input = call.take_required(grad_input_slot, "grad_input", true),
@@ -61,7 +61,7 @@ View with_step_axis(View view) {
 }
 
 void update(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  static constexpr std::array types{tensor, tensor, optional_tensor, tensor, optional_tensor, optional_tensor, number};
+  static constexpr std::array types{tensor, tensor, optional_tensor, tensor, optional_tensor, optional_tensor, string};
   OperatorCall call(stack, types);
   const View input = call.take_required(input_slot, "input");
   const bool channels_last = input.sizes.size() == 3 && input.strides[1] < input.strides[2];

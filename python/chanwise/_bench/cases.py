@@ -19,6 +19,8 @@ SUITES = (
     "correlation",
     "windows",
     "pad",
+    "local_share",
+    "fused_wgrad",
 )
 _OTHER_SUITES = SUITES[SUITES.index("causal") :]
 
@@ -123,6 +125,28 @@ _GPU_LAYERS = (
     ("pad", "", "pad input=64x256x56x56 padding=0x0x3x3 mode=reflect dtype=float16"),
     ("pad", "", "pad input=64x256x56x56 padding=0x0x1x1 mode=replicate dtype=float16 layout=last"),
     ("pad", "", "pad input=4x3x2160x3840 padding=0x0x5x5 mode=circular"),
+    *(
+        ("local_share", "", f"local_share {words} tiles=3 dtype=float16 layout={layout}")
+        for layout in ("first", "last")
+        for words in (
+            "input=64x128x24x24 outputs=128 filter=1",
+            "input=64x128x24x24 outputs=128 filter=3 padding=1",
+            "input=64x256x12x12 outputs=512 filter=3 stride=2 padding=1",
+            "input=64x1024x3x3 outputs=1024 filter=3 padding=1",
+            "input=64x256x48x48 outputs=256 filter=5 padding=2",
+            "input=64x128x24x24 outputs=128 filter=7 padding=3",
+        )
+    ),
+    *(
+        ("fused_wgrad", "ResNet-50", f"fused_wgrad {words} dtype=float16 layout=last")
+        for words in (
+            "input=128x64x56x56 outputs=64 filter=3 padding=1",
+            "input=128x64x56x56 outputs=256 filter=1",
+            "input=128x128x28x28 outputs=128 filter=3 padding=1",
+            "input=128x256x14x14 outputs=256 filter=3 padding=1",
+            "input=128x512x7x7 outputs=2048 filter=1",
+        )
+    ),
 )
 
 _CPU_LAYERS = (
@@ -154,4 +178,8 @@ _CPU_LAYERS = (
     ("pad", "", "pad input=8x64x56x56 padding=0x0x3x3 mode=reflect"),
     ("pad", "", "pad input=8x64x56x56 padding=0x0x1x1 mode=replicate layout=last"),
     ("pad", "", "pad input=1x3x720x1280 padding=0x0x5x5 mode=circular"),
+    ("local_share", "", "local_share input=8x128x24x24 outputs=128 filter=3 padding=1 tiles=3"),
+    ("local_share", "", "local_share input=16x256x12x12 outputs=512 filter=3 stride=2 padding=1 tiles=3 layout=last"),
+    ("fused_wgrad", "ResNet-50", "fused_wgrad input=8x64x56x56 outputs=64 filter=3 padding=1 layout=last"),
+    ("fused_wgrad", "ResNet-50", "fused_wgrad input=8x512x7x7 outputs=2048 filter=1 layout=last"),
 )

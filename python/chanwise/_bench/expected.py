@@ -26,6 +26,10 @@ class Expected:
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
         if "labels" in words:
             words["labels"] = "int32"
+        if "outputs" in words:
+            words |= {"outputs": str(parts[2].shape[1])} | ({"groups": str(len(parts[1]))} if "groups" in words else {})
+        if words[""] == "fused_wgrad":
+            _rectify(parts, operands[0].view.dtype.name)
         words.pop("innermost", None)
         words |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
         self._values = _reference(words, parts)
@@ -65,6 +69,14 @@ class Expected:
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
 
+def _rectify(parts: dict[int, Values], dtype: str) -> None:
+    """Applies a fused weight gradient's scale and bias, with the rounding that the float64 reference would not make."""
+    relative, absolute, _ = _FORMATS[dtype]
+    t = np.maximum(parts[0] * parts[3][:, None, None] + parts[4][:, None, None], 0)
+    spacing = np.maximum(np.ldexp(relative, np.frexp(t)[1] - 1), absolute)
+    parts |= {0: np.round(t / spacing) * spacing, 3: np.ones_like(parts[3]), 4: np.zeros_like(parts[4])}
+
+
 def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:
     arrays = {slot: part.copy() for slot, part in parts.items()}
     addresses = [arrays[slot].ctypes.data if slot in arrays else 0 for slot in range(max(arrays) + 1)]
@@ -76,6 +88,8 @@ def _sample(words: Words, operands: Operands) -> dict[int, Any]:
     if words[""] in ("correlation", "sliding_window", "pad"):
         first_axis_is_padded = words[""] == "pad" and words.get("padding", "0").split("x")[0] != "0"
         return dict.fromkeys(operands, ... if first_axis_is_padded else slice(-1, None))
+    if "outputs" in words:
+        return _sample_mixed(words, operands)
     image_count, channel_count = operands[0].view.shape[:2]
     images_mix = any(one.is_indices or (one.written and _is_per_filter(one)) for one in operands.values())
 
@@ -90,6 +104,24 @@ def _sample(words: Words, operands: Operands) -> dict[int, Any]:
         return np.ix_(range(shape[0]) if images_mix else _spread(image_count), channels)
 
     return {slot: index_of(operand) for slot, operand in operands.items()}
+
+
+def _sample_mixed(words: Words, operands: Operands) -> dict[int, Any]:
+    """The last group, with all of what the pass sums over and a little of the rest."""
+    x, w, y = (operands[slot] for slot in range(3))
+    groups = int(words.get("groups", 1))
+    (images, inputs, *_), outputs = x.view.shape, y.view.shape[1]
+    own_inputs: Any = range(inputs // groups) if y.written else _spread(inputs // groups)
+    own_outputs: Any = range(outputs // groups) if x.written else _spread(outputs // groups)
+    batch = range(images) if w.written else [images - 1]
+    of_x = np.ix_(batch, np.add(own_inputs, inputs - inputs // groups))
+    of_y = np.ix_(batch, np.add(own_outputs, outputs - outputs // groups))
+    if words[""] == "fused_wgrad":
+        of_w = np.ix_(own_outputs, own_inputs)
+        return {0: of_x, 1: of_w, 2: of_y, 3: own_inputs, 4: own_inputs, 5: of_w}
+    axes: list[Any] = [range(size) for size in w.view.shape[-6:]]
+    axes[2], axes[5] = own_inputs, own_outputs
+    return {0: of_x, 1: np.ix_(*([[groups - 1]] if "groups" in words else []), *axes), 2: of_y}
 
 
 def _is_per_filter(operand: Operand) -> bool:

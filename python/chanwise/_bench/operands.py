@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chanwise import _core
+from chanwise._words import words_of
 
 Values: TypeAlias = NDArray[Any]
 
@@ -25,16 +26,16 @@ _INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices", "input_la
 class Operand:
     """The memory under one view. Its first element is `origin` bytes in."""
 
-    def __init__(self, name: str, view: _core.View, written: bool, random: np.random.Generator) -> None:
+    def __init__(self, name: str, view: _core.View, written: bool, random: np.random.Generator, updated: bool) -> None:
         self.name, self.view, self.written = name, view, written
         self.is_indices = name in _INDICES
         reaches = [max(size - 1, 0) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
         below = -sum(reach for reach in reaches if reach < 0) * view.itemsize
         self.origin = math.ceil(below / _MAX_ALIGNMENT) * _MAX_ALIGNMENT + view.alignment % _MAX_ALIGNMENT
         count = self.origin // view.itemsize + sum(reach for reach in reaches if reach > 0) + 1
-        # Results start as NaN, so that an unwritten element shows. A state is read too.
+        # Results start as NaN, so that an unwritten element shows, unless they are read too.
         drawn = 0 if self.is_indices else min(count, _BLOCK)
-        fill: Values = np.full(drawn, np.nan) if written and name != "state" else random.standard_normal(drawn)
+        fill: Values = np.full(drawn, np.nan) if written and not updated else random.standard_normal(drawn)
         if "int" in view.dtype.name:
             fill = random.integers(0, 4, drawn)
         elif view.dtype is _core.DType.bfloat16:
@@ -59,7 +60,9 @@ Operands: TypeAlias = dict[int, Operand]
 
 def operands_for(problem: "_core.Problem") -> Operands:
     random = np.random.default_rng(0)
-    operands = {slot: Operand(*role, random) for slot, role in _core.operands(problem).items()}
+    adds = isinstance(problem, _core.FusedWgrad) and "beta" in words_of(problem)
+    roles = _core.operands(problem).items()
+    operands = {slot: Operand(*role, random, adds or role[0] == "state") for slot, role in roles}
     for operand in operands.values():
         if operand.is_indices:
             operand.elements()[...] = _indices(operand, operands[0].view.shape[-1], random)

@@ -1,14 +1,15 @@
 """PyTorch's time for the same problems."""
 
+import contextlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from chanwise import _core
 from chanwise._bench.machines import calls_per_graph, wall_us
-from chanwise._bench.plain import expression_of
+from chanwise._bench.plain import expression_of, regrouped_filters
 from chanwise._call import is_channels_last
 from chanwise._words import pass_of, words_of
 
@@ -52,23 +53,17 @@ class Peer:
         call = self._call_for(problem, rotations)
         if self._device.type == "cpu":
             return wall_us(lambda: call(0))
-        # Not cudnn.flags(), which would also reset the user's choice of precision.
-        cudnn, times = torch.backends.cudnn, []
-        before = cudnn.enabled, cudnn.benchmark
-        try:
-            for use_cudnn in (True, False):
-                cudnn.enabled, cudnn.benchmark = use_cudnn, True
-                with torch.cuda.device(self._device):
-                    times.append(_gpu_us(call, rotations))
-        finally:
-            cudnn.enabled, cudnn.benchmark = before
+        times = []
+        for use_cudnn in (True, False):
+            with torch.cuda.device(self._device), _benchmarking(use_cudnn):
+                times.append(_gpu_us(call, rotations))
         return min(times)
 
     def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:
         words = words_of(problem)
-        views = {
-            name: view for name, view, _ in _core.operands(problem).values() if name != "output" and "grad" not in name
-        }
+        roles = _core.operands(problem).values()
+        reads_output = words[""] == "fused_wgrad"
+        views = {name: view for name, view, _ in roles if (name != "output" or reads_output) and "grad" not in name}
         first = next(iter(views.values()))
         if (
             words[""].startswith("causal")
@@ -80,6 +75,8 @@ class Peer:
 
         def turn() -> Callable[[], object]:
             tensors = [self._random(view, view.shape) for view in views.values()]
+            if words[""] == "local_share":
+                tensors[1] = regrouped_filters(tensors[1], "layout" in words)
             wanted = [tensor.requires_grad_() for tensor in tensors[leaves]]
             if not wanted:
                 return lambda: forward(*tensors)
@@ -89,7 +86,7 @@ class Peer:
         if self._device.type == "cpu":
             return wall_us(turn())
         # Gradients run on the stream of their forward pass, which must be the one that is captured.
-        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()), _benchmarking(True):
             try:
                 turns = [turn() for _ in range(min(rotations, 4))]
                 return _gpu_us(lambda number: turns[number % len(turns)](), rotations)
@@ -129,6 +126,18 @@ class Peer:
         if is_channels_last(view.shape, view.strides):
             return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         return tensor
+
+
+@contextlib.contextmanager
+def _benchmarking(use_cudnn: bool) -> Iterator[None]:
+    """Not cudnn.flags(), which would also reset the user's choice of precision."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.enabled, cudnn.benchmark
+    cudnn.enabled, cudnn.benchmark = use_cudnn, True
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark = before
 
 
 def _gpu_us(call: Call, rotations: int) -> float:

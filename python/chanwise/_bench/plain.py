@@ -24,6 +24,10 @@ def expression_of(words: Words, rank: int) -> Expression | None:
     if any(before != after for before, after in ends):
         return None
     steps = _numbers(words, "dilation", 2), [before for before, _ in ends], _numbers(words, "stride", 2)
+    if words[""] == "local_share":
+        return _local_share(words, steps)
+    if words[""] == "fused_wgrad":
+        return _fused_wgrad(words, steps)
     return _windows(words, steps) if words[""] == "sliding_window" else _regions(words, steps)
 
 
@@ -62,6 +66,58 @@ def _windows(words: Words, steps: Any) -> Expression:
     if "innermost" in words:
         return lambda x: F.unfold(x, window, *steps)
     return lambda x: F.unfold(x, window, *steps).unflatten(1, (x.shape[1], -1)).mT.contiguous()
+
+
+def regrouped_filters(w: Tensor, channels_last: bool) -> Tensor:
+    """Local-share filters in the order in memory that a grouped convolution takes, so that it need not move them."""
+    grouped = w if w.ndim == 7 else w[None]
+    order = (1, 2, 0, 6, 4, 5, 3) if channels_last else (1, 2, 0, 6, 3, 4, 5)
+    return torch.empty_permuted(grouped.shape, order, dtype=w.dtype, device=w.device).copy_(grouped)
+
+
+def _local_share(words: Words, steps: Any) -> Expression:
+    """The tiles, with their borders, become groups of an ordinary convolution."""
+    _, (top, left), stride = steps
+    layout = torch.channels_last if words.get("layout") == "last" else torch.contiguous_format
+
+    def convolve(x: Tensor, w: Tensor) -> Tensor:
+        groups, *tiles, _, rows, columns, _ = w.shape
+        x = F.pad(x, (left, left, top, top)) if top or left else x
+        for axis, count, taps, step in zip((2, 3), tiles, (rows, columns), stride, strict=True):
+            length = ((x.shape[axis] - taps) // step + 1) // count
+            x = x.unfold(axis, (length - 1) * step + taps, length * step)
+        x = _merged(x.permute(0, 2, 3, 1, 4, 5), [(1, 3)], layout)
+        y = F.conv2d(x, w.permute(1, 2, 0, 6, 3, 4, 5).flatten(0, 3), None, stride, groups=groups * tiles[0] * tiles[1])
+        return _merged(y.unflatten(1, (*tiles, -1)).permute(0, 3, 1, 4, 2, 5), [(4, 5), (2, 3)], layout)
+
+    return convolve
+
+
+def _merged(tensor: Tensor, runs: list[tuple[int, int]], layout: torch.memory_format) -> Tensor:
+    """Makes an image of six axes, in one copy."""
+    channel_axes = 3 if len(runs) == 1 else 1
+    if layout is torch.channels_last:
+        pixels = list(range(1 + channel_axes, 6))
+        places = list(range(1, 6 - channel_axes))
+        tensor = tensor.movedim(pixels, places).contiguous().movedim(places, pixels)
+    else:
+        tensor = tensor.contiguous()
+    for first, last in runs:
+        tensor = tensor.flatten(first, last)
+    return tensor
+
+
+def _fused_wgrad(words: Words, steps: Any) -> Expression | None:
+    if words.keys() & {"alpha", "beta", "previous", "weight.dtype", "scale.dtype"}:
+        return None
+    dilation, padding, stride = steps
+    form = None, stride, padding, dilation, False, (0, 0), 1, (False, True, False)
+
+    def gradient(x: Tensor, w: Tensor, dy: Tensor, scale: Tensor, bias: Tensor) -> Any:
+        t = torch.addcmul(bias[:, None, None], x, scale[:, None, None]).relu_()
+        return torch.ops.aten.convolution_backward(dy, t, w, *form)[1]
+
+    return gradient
 
 
 def _regions(words: Words, steps: Any) -> Expression | None:

@@ -37,6 +37,9 @@ correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat
 sliding_window input=2x5x9x12 window=3 padding=1 dilation=1x2 innermost=positions dtype=float16
 pad input=2x3x7x9 padding=0x0x2:-1x3 mode=reflect
 pad input=5x12 padding=2 value=-3 dtype=int8
+local_share input=5x24x6x12 outputs=40 filter=3 tiles=2x3 padding=1 dtype=float16 layout=last
+local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2
+fused_wgrad input=3x24x9x11 outputs=40 filter=3 padding=1 alpha=0.5 beta=2 dtype=bfloat16 layout=last
 """
 
 

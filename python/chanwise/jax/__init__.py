@@ -8,6 +8,7 @@ if jax.__version_info__ < (0, 9):
 from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._depthwise import depthwise_conv
+from chanwise.jax._mixing import fused_wgrad, local_share
 from chanwise.jax._remap import pad, sliding_window, sliding_window_transpose
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "correlation",
     "correlation_sample",
     "depthwise_conv",
+    "fused_wgrad",
+    "local_share",
     "pad",
     "sliding_window",
     "sliding_window_transpose",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise._causal import Activation
+from chanwise._causal import Activation, check_activation
 from chanwise._words import line_of
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types
@@ -79,7 +79,7 @@ def causal_conv(
         x: (batch, steps, channels).
         w: (taps, channels). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity" or "silu".
+        activation: "identity", "relu" or "silu".
         initial_states: (batch, taps - 1, channels), the steps before `x`, oldest first. None means zeros.
         return_final_states: Whether to return the last taps - 1 steps too.
         seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
@@ -120,7 +120,7 @@ def causal_conv_update(
         state: (batch, slots, channels), with at least taps - 1 slots: the last steps, oldest first.
         w: (taps, channels).
         bias: (channels,).
-        activation: "identity" or "silu".
+        activation: "identity", "relu" or "silu".
         cache_seqlens: (batch,), int32. Makes the state a ring, with step t in slot (cache_seqlens + t) mod slots.
         state_indices: (batch,), int32, distinct: the rows to use of a larger state. One outside it gives zero.
 
@@ -146,8 +146,7 @@ def causal_conv_update(
 
 def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Checks what the two functions share."""
-    if activation not in ("identity", "silu"):
-        raise ValueError(f'activation must be "identity" or "silu", but is {activation!r}')
+    check_activation(activation)
     x, w = floating("x", x), floating("w", w)
     if x.ndim != 3:
         raise ValueError(f"x must be (batch, steps, channels), but has shape {x.shape}")
@@ -186,7 +185,7 @@ def _formula(activation: str, operands: Arrays) -> Arrays:
     v = functools.reduce(jnp.add, [window * w[tap, None, None].astype(wide) for tap, window in enumerate(windows)])
     if "bias" in operands:
         v += operands["bias"][None, None].astype(wide)
-    y = jax.nn.silu(v) if activation == "silu" else v
+    y = v if activation == "identity" else getattr(jax.nn, activation)(v)
     if ids is not None:
         y = jnp.where(ids[..., None] < 0, 0, y)
     return {"output": y.astype(x.dtype), "final_states": signal[:, steps:]}

@@ -1,8 +1,6 @@
 """Correlation. Each pass of the product makes one of its three arrays from the other two, and is linear in either."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ from chanwise._window import PerAxis
 from chanwise._words import line_of
 from chanwise.jax._arguments import channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
-from chanwise.jax._primitive import apply
+from chanwise.jax._primitive import apply, bilinear_jvp
 
 _IMAGES = ("first", "second")
 _CHANGES = ("grad_first", "grad_second")  # the images' gradients, or as operands their tangents
@@ -97,9 +95,7 @@ class _Product(_Pass):
         return super().run(dict.fromkeys(_IMAGES, image) | operands, results)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
-        (name,) = results
-        terms = [apply(self, operands | {key: tangent}, results)[name] for key, tangent in tangents.items()]
-        return {name: functools.reduce(operator.add, terms)}
+        return bilinear_jvp(self, operands, results, tangents)
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
         if len(unknown) != 1:

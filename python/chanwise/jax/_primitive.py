@@ -23,6 +23,13 @@ def apply(operation: Operation, operands: Mapping[str, jax.Array | None], result
     return call.by_result(_primitive.bind(*_sharding.agreeing(call, list(given.values())), call=call))
 
 
+def bilinear_jvp(operation: Operation, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    """For an operation whose one result is linear in each operand."""
+    (name,) = results
+    terms = [apply(operation, operands | {key: tangent}, results)[name] for key, tangent in tangents.items()]
+    return {name: functools.reduce(jnp.add, terms)}
+
+
 @functools.partial(jax.jit, static_argnames="call")
 def _compiled(*operands: jax.Array, call: Call) -> Any:
     return _primitive.bind(*operands, call=call)

@@ -12,6 +12,7 @@ from chanwise.torch._functional import (
     conv_transpose3d,
     depthwise_conv,
 )
+from chanwise.torch._mixing import fused_wgrad, local_share
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._profile import profile
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
@@ -31,6 +32,8 @@ __all__ = [
     "enable",
     "enabled",
     "fold",
+    "fused_wgrad",
+    "local_share",
     "nn",
     "pad",
     "profile",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._causal import check_activation
 from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import Rules, is_transformed, register
 
@@ -35,18 +36,18 @@ def _fake_update(x: Tensor, *_: Any) -> Tensor:
 
 _forward = _define_writer(
     "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
-    "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, bool silu) -> ()",
+    "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, str activation) -> ()",
     lambda *_: None,
 )
 _backward = _define_writer(
     "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
     "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
-    "Tensor(d!)? dinitial_states, bool silu) -> ()",
+    "Tensor(d!)? dinitial_states, str activation) -> ()",
     lambda *_: None,
 )
 _update = _define_writer(
     "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
-    "Tensor? state_indices, bool silu) -> Tensor",
+    "Tensor? state_indices, str activation) -> Tensor",
     _fake_update,
 )
 _core.install_torch_causal_kernels()
@@ -66,9 +67,9 @@ def update(
     state: Tensor,
     cache_seqlens: Tensor | None,
     state_indices: Tensor | None,
-    silu: bool,
+    activation: str,
 ) -> Tensor:
-    y: Tensor = dispatch(_update, x, w, bias, state, cache_seqlens, state_indices, silu)
+    y: Tensor = dispatch(_update, x, w, bias, state, cache_seqlens, state_indices, activation)
     _overwritten(state)
     return y
 
@@ -97,13 +98,13 @@ def forward(
     initial_states: Tensor | None,
     seq_idx: Tensor | None,
     cu_seqlens: Tensor | None,
-    silu: bool,
+    activation: str,
     with_final_states: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and the final states, unknown to autograd."""
     y = torch.empty_like(x)
     final_states = _empty_states(x, w, cu_seqlens) if with_final_states else None
-    dispatch(_forward, x, w, y, bias, initial_states, final_states, seq_idx, cu_seqlens, silu)
+    dispatch(_forward, x, w, y, bias, initial_states, final_states, seq_idx, cu_seqlens, activation)
     return y, final_states
 
 
@@ -114,7 +115,7 @@ def backward(
     initial_states: Tensor | None,
     seq_idx: Tensor | None,
     cu_seqlens: Tensor | None,
-    silu: bool,
+    activation: str,
     dy: Tensor,
     dfinal_states: Tensor | None,
     with_dinitial_states: bool,
@@ -127,7 +128,7 @@ def backward(
     dx = torch.empty_like(x) if dx is None else _overwritten(dx)
     dw, dbias = torch.empty_like(w), None if bias is None else torch.empty_like(bias)
     gradients = dx, dw, dbias, dinitial_states
-    dispatch(_backward, x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, *gradients, silu)
+    dispatch(_backward, x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, *gradients, activation)
     return gradients
 
 
@@ -137,8 +138,8 @@ def _pure_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 
 def _pure_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, w, bias, states, seq_idx, cu_seqlens, dy, dfinal_states, silu = arguments
-    gradients = backward(x, w, bias, states, seq_idx, cu_seqlens, silu, dy, dfinal_states, states is not None)
+    x, w, bias, states, seq_idx, cu_seqlens, dy, dfinal_states, activation = arguments
+    gradients = backward(x, w, bias, states, seq_idx, cu_seqlens, activation, dy, dfinal_states, states is not None)
     return tuple(x.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
@@ -147,29 +148,29 @@ _OPERANDS = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? s
 
 class _Convolution(Rules):
     operator = _define_pure(
-        f"_causal_conv({_OPERANDS}, bool silu, bool with_final_states) -> (Tensor, Tensor)", _pure_forward
+        f"_causal_conv({_OPERANDS}, str activation, bool with_final_states) -> (Tensor, Tensor)", _pure_forward
     )
     input_axes, output_axes = (1, 0, 0, 1, None, None), (1, 1)
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        (silu, with_final_states), (dy, dfinal_states) = ctx.options, gradients
-        if silu and (torch.is_grad_enabled() or is_transformed()):  # the fused pass has no derivative
-            dy, silu = _times_slope(dy, kept), False
-        return _where_given(_gradients(*kept, dy, dfinal_states if with_final_states else None, silu), kept)
+        (activation, with_final_states), (dy, dfinal_states) = ctx.options, gradients
+        if activation != "identity" and (torch.is_grad_enabled() or is_transformed()):  # the fused pass has no derivative
+            dy, activation = _times_slope(dy, kept, activation), "identity"
+        return _where_given(_gradients(*kept, dy, dfinal_states if with_final_states else None, activation), kept)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        silu, with_final_states = ctx.options
+        activation, with_final_states = ctx.options
         y, final_states = _linear_change(kept, tangents, with_final_states)
-        return _times_slope(y, kept) if silu else y, final_states
+        return y if activation == "identity" else _times_slope(y, kept, activation), final_states
 
 
 class _Gradients(Rules):
-    """Without SiLU, the gradients are linear in (dy, dfinal_states) and, but for the bias's, in the operands."""
+    """Without an activation, the gradients are linear in (dy, dfinal_states) and, but for the bias's, in the operands."""
 
     operator = _define_pure(
-        f"_causal_conv_grad({_OPERANDS}, Tensor dy, Tensor? dfinal_states, bool silu) "
+        f"_causal_conv_grad({_OPERANDS}, Tensor dy, Tensor? dfinal_states, str activation) "
         "-> (Tensor, Tensor, Tensor, Tensor)",
         _pure_backward,
     )
@@ -177,9 +178,9 @@ class _Gradients(Rules):
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        _refuse_silu(*ctx.options)
+        _refuse_activation(*ctx.options)
         changes, with_final_states = _where_given(gradients, kept), kept[7] is not None
-        dx, dw, _, dstates = _where_given(_gradients(*changes, *kept[4:7], None, False), kept)
+        dx, dw, _, dstates = _where_given(_gradients(*changes, *kept[4:7], None, "identity"), kept)
         return (
             dx,
             dw,
@@ -192,9 +193,9 @@ class _Gradients(Rules):
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        _refuse_silu(*ctx.options)
-        dx, dw, dbias, dstates = _gradients(*kept[:6], *tangents[6:8], False)
-        more = _gradients(*tangents[:4], *kept[4:7], None, False)
+        _refuse_activation(*ctx.options)
+        dx, dw, dbias, dstates = _gradients(*kept[:6], *tangents[6:8], "identity")
+        more = _gradients(*tangents[:4], *kept[4:7], None, "identity")
         return dx + more[0], dw + more[1], dbias, dstates + more[3]
 
 
@@ -209,18 +210,20 @@ def _where_given(results: Sequence[Tensor], operands: Sequence[Tensor | None]) -
 def _linear_change(kept: Sequence[Any], changes: Sequence[Any], with_final_states: bool) -> tuple[Tensor, Tensor]:
     """How the output before its activation and the final states follow changes of x, w, the bias and the states."""
     (x, w, _, states, *indices), (dx, dw, dbias, dstates) = kept[:6], changes[:4]
-    y, final_states = _convolve(dx, w, dbias, dstates, *indices, False, with_final_states)
-    return y + _convolve(x, dw, None, states, *indices, False, False)[0], final_states
+    y, final_states = _convolve(dx, w, dbias, dstates, *indices, "identity", with_final_states)
+    return y + _convolve(x, dw, None, states, *indices, "identity", False)[0], final_states
 
 
-def _times_slope(change: Tensor, kept: Sequence[Any]) -> Any:
-    v = _convolve(*kept, False, False)[0]
+def _times_slope(change: Tensor, kept: Sequence[Any], activation: str) -> Any:
+    v = _convolve(*kept, "identity", False)[0]
+    if activation == "relu":
+        return change * (v > 0)
     sigmoid = v.sigmoid()
     return change * sigmoid * (1 + v * (1 - sigmoid))
 
 
-def _refuse_silu(silu: bool) -> None:
-    if silu:
+def _refuse_activation(activation: str) -> None:
+    if activation != "identity":
         raise NotImplementedError("this backward pass of causal_conv was recorded without create_graph=True")
 
 
@@ -241,7 +244,7 @@ def causal_conv(
         input: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
         weight: (channels, taps). It and the bias may have another dtype than the input.
         bias: (channels,).
-        activation: "identity" or "silu".
+        activation: "identity", "relu" or "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.
         seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
@@ -250,8 +253,7 @@ def causal_conv(
     Returns:
         The output, shaped as the input; with `return_final_states`, a pair of it and the final states.
     """
-    if activation not in ("identity", "silu"):
-        raise ValueError(f'activation must be "identity" or "silu", but is {activation!r}')
+    check_activation(activation)
     check_tensors(
         {"input": input, "weight": weight},
         bias=bias,
@@ -260,7 +262,7 @@ def causal_conv(
         cu_seqlens=cu_seqlens,
     )
     packed = cu_seqlens is not None and input.ndim == 2
-    options = (seq_idx, cu_seqlens, activation == "silu", bool(return_final_states))
+    options = (seq_idx, cu_seqlens, activation, bool(return_final_states))
     y, final_states = _convolve(input[None] if packed else input, weight, bias, initial_states, *options)
     y = y.squeeze(0) if packed else y
     return (y, final_states) if return_final_states else y

@@ -27,6 +27,10 @@ class Rules:
     output_axes: ClassVar[tuple[int, ...]]
 
     @classmethod
+    def axes_of_results(cls, options: Sequence[Any]) -> Sequence[int]:
+        return cls.output_axes
+
+    @classmethod
     def keep(cls, ctx: Any, arguments: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
         """Returns the tensors that the derivatives need, and notes the rest in `ctx`."""
         ctx.options = arguments[len(cls.input_axes) :]
@@ -142,6 +146,5 @@ def _vmap(rules: type[Rules], info: Any, mapped_axes: Sequence[Any], *arguments:
         return torch.unflatten(tensor, axis, (count, tensor.shape[axis] // count)).movedim(axis, 0)
 
     results = operator(*(merge(*entry) for entry in tensors), *options)
-    if isinstance(results, Tensor):
-        return split(results, rules.output_axes[0]), 0
-    return tuple(map(split, results, rules.output_axes)), 0
+    axes = rules.axes_of_results(options)
+    return split(results, axes[0]) if isinstance(results, Tensor) else tuple(map(split, results, axes)), 0

@@ -1,4 +1,4 @@
-"""Depthwise layers with the fused options of `depthwise_conv`."""
+"""The operators as layers."""
 
 import math
 from typing import Any, ClassVar
@@ -7,21 +7,41 @@ import torch
 from torch import Tensor
 
 from chanwise._form import Activation, PaddingMode, scales_of
+from chanwise._mixing_options import steps_of
 from chanwise._window import Padding, PerAxis
 from chanwise.torch._functional import depthwise_conv
-from chanwise.torch._operators import check_tensors
+from chanwise.torch._mixing import local_share
+from chanwise.torch._norm_relu_conv import norm_relu_conv
+from chanwise.torch._operators import check_tensors, has_kernels
 from chanwise.torch._options import check_choices, per_axis, window_of
-from chanwise.torch._tracing import shape_of
+from chanwise.torch._tracing import is_tracing, shape_of
+from chanwise.torch._transforms import is_transformed
 
-__all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d"]
+__all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d", "LocalShare2d", "NormReluConv2d"]
 
 _OPTIONS = ("stride", "padding", "dilation", "padding_mode", "activation", "alpha", "beta", "gamma")
 
 
-# No subclass of nn.Conv*d: tools that fold a batch norm into those would fold it past the activation.
-class _DepthwiseConv(torch.nn.Module):
-    _rank: ClassVar[int]
+class _Layer(torch.nn.Module):
     _version = 1  # of what a pickle holds. PyTorch also notes it in a state dict's metadata.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_pickled_version": self._version}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("_pickled_version")) > self._version:
+            raise ValueError(
+                f"this {type(self).__name__} was saved in version {version} of its format, "
+                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
+            )
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+# No subclass of nn.Conv*d: tools that fold a batch norm into those would fold it past the activation.
+class _DepthwiseConv(_Layer):
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -62,10 +82,7 @@ class _DepthwiseConv(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws from the distribution that nn.Conv*d draws from."""
-        bound = 1 / math.sqrt(math.prod(self.kernel_size))
-        torch.nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            torch.nn.init.uniform_(self.bias, -bound, bound)
+        _draw(self, math.prod(self.kernel_size))
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """activation(alpha * conv(input) + beta * bias + gamma * residual). The batch axis is optional."""
@@ -88,19 +105,6 @@ class _DepthwiseConv(torch.nn.Module):
         words = [str(self.channels), *(f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed))]
         return ", ".join(words if self.bias is not None else [*words, "bias=False"])
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_pickled_version": self._version}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (version := state.pop("_pickled_version")) > self._version:
-            raise ValueError(
-                f"this {type(self).__name__} was saved in version {version} of its format, "
-                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
-            )
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
 
 class DepthwiseConv1d(_DepthwiseConv):
     """Has the parameters of `nn.Conv1d(channels, channels * multiplier, kernel_size, groups=channels)`."""
@@ -118,6 +122,140 @@ class DepthwiseConv3d(_DepthwiseConv):
     """Has the parameters of `nn.Conv3d(channels, channels * multiplier, kernel_size, groups=channels)`."""
 
     _rank = 3
+
+
+class LocalShare2d(_Layer):
+    """A convolution with a filter for each of `spatial_groups` equal tiles of its output. See `local_share`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        spatial_groups: PerAxis = 1,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        *,
+        groups: int = 1,
+        bias: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """All tiles share the bias, which has a value for each output channel."""
+        super().__init__()
+        (self.in_channels,), (self.groups,) = _counts("in_channels", in_channels, 1), _counts("groups", groups, 1)
+        (self.out_channels,) = _counts("out_channels", out_channels, 1)
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(f"groups ({groups}) must divide in_channels and out_channels")
+        self.kernel_size = _counts("kernel_size", kernel_size, 2)
+        self.spatial_groups = _counts("spatial_groups", spatial_groups, 2)
+        self.stride, self.padding = steps_of(stride, padding).stride, padding
+        shape = (*self.spatial_groups, self.in_channels // self.groups, *self.kernel_size, self.out_channels // self.groups)
+        self.weight = torch.nn.Parameter(
+            torch.empty(shape if self.groups == 1 else (self.groups, *shape), device=device, dtype=dtype)
+        )
+        self.bias: Tensor | None
+        self.register_parameter(
+            "bias", torch.nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws from the distribution that nn.Conv2d draws from."""
+        _draw(self, math.prod(self.weight.shape[-4:-1]))
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = local_share(input, self.weight, self.stride, self.padding)
+        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "spatial_groups", "stride", "padding", "groups")
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {options}, bias={self.bias is not None}"
+
+
+class NormReluConv2d(_Layer):
+    """Batch norm, ReLU and a convolution, which keep only their input for the backward pass.
+
+    It has the children of `nn.Sequential(nn.BatchNorm2d(...), nn.ReLU(), nn.Conv2d(...))`, and so its state dict.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        *,
+        bias: bool = True,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        (inputs,), (outputs,) = _counts("in_channels", in_channels, 1), _counts("out_channels", out_channels, 1)
+        steps = steps_of(stride, per_axis("padding", padding, 2), dilation)
+        window: Any = _counts("kernel_size", kernel_size, 2), steps.stride, steps.before, steps.dilation
+        self._adopt(
+            torch.nn.BatchNorm2d(inputs, eps, momentum, affine, track_running_stats, device, dtype),
+            torch.nn.Conv2d(inputs, outputs, window[0], window[1], window[2], window[3], bias=bias, device=device, dtype=dtype),
+        )
+
+    @classmethod
+    def from_modules(cls, norm: torch.nn.BatchNorm2d, conv: torch.nn.Conv2d) -> "NormReluConv2d":
+        """A block around these very modules, and so with their parameters and statistics."""
+        if not _can_fuse(norm, conv):
+            raise ValueError(
+                "norm must be an nn.BatchNorm2d, and conv an nn.Conv2d with groups=1 and zero padding given in numbers, "
+                "both without hooks"
+            )
+        if norm.num_features != conv.in_channels:
+            raise ValueError(f"norm has {norm.num_features} channels, but conv takes {conv.in_channels}")
+        block = cls.__new__(cls)
+        _Layer.__init__(block)
+        block._adopt(norm, conv)
+        return block
+
+    def _adopt(self, norm: torch.nn.Module, conv: torch.nn.Module) -> None:
+        for index, module in enumerate((norm, torch.nn.ReLU(), conv)):
+            self.add_module(str(index), module)
+        self.training = norm.training
+
+    @property
+    def norm(self) -> Any:
+        return self._modules["0"]
+
+    @property
+    def conv(self) -> Any:
+        return self._modules["2"]
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_tensors({"input": input})
+        # A tool may have replaced a child, as with a synchronised norm.
+        is_ours = _can_fuse(self.norm, self.conv) and has_kernels(input) and not (is_tracing() or is_transformed())
+        if is_ours and input.numel() > 0:
+            return norm_relu_conv(input, self.norm, self.conv)
+        y: Tensor = self.conv(self.norm(input).relu())
+        return y
+
+
+def _can_fuse(norm: Any, conv: Any) -> bool:
+    if type(norm) is not torch.nn.BatchNorm2d or type(conv) is not torch.nn.Conv2d:
+        return False
+    # Pruning and the older weight norm compute a weight in a hook, which only a call of the module runs.
+    if any(module._forward_pre_hooks or module._forward_hooks for module in (norm, conv)):
+        return False
+    return conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+
+
+def _draw(layer: torch.nn.Module, terms: int) -> None:
+    for parameter in layer.parameters():
+        torch.nn.init.uniform_(parameter, -1 / math.sqrt(terms), 1 / math.sqrt(terms))
 
 
 def _counts(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:

@@ -49,6 +49,7 @@ Compiled compile_source(const std::string& source, std::string_view entry, int a
       .registers = reported(report, entry, " registers"),
       .stack_bytes = reported(report, entry, " bytes stack frame"),
       .spill_bytes = reported(report, entry, " bytes spill stores") + reported(report, entry, " bytes spill loads"),
+      .serialises = report.find("instructions are serialized") != std::string::npos,
       .seconds = elapsed.count(),
   };
 }

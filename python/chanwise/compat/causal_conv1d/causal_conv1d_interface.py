@@ -7,10 +7,10 @@ from torch import Tensor
 from chanwise.torch import _causal
 
 
-def _is_silu(activation: str | None) -> bool:
+def _name_of(activation: str | None) -> str:
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(f'activation is {activation!r}, but only None, "silu" and "swish" are supported')
-    return activation is not None
+    return "identity" if activation is None else "silu"
 
 
 def causal_conv1d_fn(
@@ -30,7 +30,7 @@ def causal_conv1d_fn(
         x,
         weight,
         bias,
-        activation="silu" if _is_silu(activation) else "identity",
+        activation=_name_of(activation),
         initial_states=initial_states,
         return_final_states=return_final_states,
         seq_idx=seq_idx,
@@ -60,4 +60,4 @@ def causal_conv1d_update(
         cache_seqlens: (batch,), int32. Makes the state a ring, whose next slot is this value modulo its length.
         conv_state_indices: (batch,), int32. Each row's place in a larger state. One outside it gives zero.
     """
-    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _is_silu(activation))
+    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _name_of(activation))

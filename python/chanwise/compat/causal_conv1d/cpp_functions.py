@@ -16,7 +16,7 @@ def causal_conv1d_fwd_function(
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if that is given."""
     wanted = final_states_out is not None
-    y, final_states = _causal.forward(x, weight, bias, initial_states, seq_idx, None, silu_activation, wanted)
+    y, final_states = _causal.forward(x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), wanted)
     if final_states is not None and final_states_out is not None:
         _causal.store_states(final_states, final_states_out)
     return y
@@ -36,7 +36,7 @@ def causal_conv1d_bwd_function(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, weight, bias and initial_states. The first goes into `dx` if that is given."""
     return _causal.backward(
-        x, weight, bias, initial_states, seq_idx, None, silu_activation, dout, dfinal_states, return_dinitial_states, dx
+        x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), dout, dfinal_states, return_dinitial_states, dx
     )
 
 
@@ -50,4 +50,8 @@ def causal_conv1d_update_function(
     conv_state_indices: Tensor | None,
 ) -> Tensor:
     """`causal_conv1d_update`, with a flag for the activation."""
-    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, silu_activation)
+    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _name_of(silu_activation))
+
+
+def _name_of(silu: bool) -> str:
+    return "silu" if silu else "identity"

@@ -13,8 +13,8 @@ using namespace depthwise::causal;
 void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
   const View& input = problem.input;
   const View& weight = problem.weight;
-  if (problem.activation != Activation::identity && problem.activation != Activation::silu) {
-    throw InvalidArgument("the activation of a causal convolution must be identity or silu");
+  if (problem.activation > Activation::relu && problem.activation != Activation::silu) {
+    throw InvalidArgument("the activation of a causal convolution must be identity, relu or silu");
   }
   if (input.sizes.size() != 3) {
     throw InvalidArgument("input (" + join(input.sizes) + ") must be batch x channels x steps");

@@ -71,9 +71,11 @@ struct Filter {
 
 double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 double activated(Activation activation, double value) {
+  if (activation == Activation::relu) return value < 0 ? 0 : value;
   return activation == Activation::silu ? value * sigmoid(value) : value;
 }
 double slope(Activation activation, double value) {
+  if (activation == Activation::relu) return value > 0 ? 1 : 0;
   return activation == Activation::silu ? sigmoid(value) * (1 + value * sigmoid(-value)) : 1;
 }
 

@@ -26,7 +26,7 @@ struct Division {
   const Kernels* kernels;
   DType dtype;
   DType weight_dtype;
-  bool silu;
+  Activation activation;
   i64 groups;
   i64 groups_per_range;
   i64 piece_steps;
@@ -39,7 +39,7 @@ struct Division {
     return {.kernels = &kernels,
             .dtype = problem.input.dtype,
             .weight_dtype = problem.weight.dtype,
-            .silu = problem.activation == Activation::silu,
+            .activation = problem.activation,
             .groups = groups,
             .groups_per_range = std::clamp<i64>(groups, 1, shape.taps <= 64 ? together : 1),
             .piece_steps = std::max<i64>(shape.channels_last ? 32 : 256, 4 * shape.taps),
@@ -106,7 +106,7 @@ class Worker {
   [[nodiscard]] Steps steps_of(std::byte* signal, i64 count) const {
     return {.count = count,
             .taps = shape_.taps,
-            .silu = division_.silu,
+            .activation = division_.activation,
             .filter = filter(),
             .signal = signal,
             .outputs = outputs_};

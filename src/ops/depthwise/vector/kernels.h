@@ -110,7 +110,7 @@ struct Finish {
 struct Steps {
   i64 count;
   i64 taps;
-  bool silu;
+  Activation activation;
   const std::byte* filter;  // the taps, then the bias
   std::byte* signal;
   std::byte* outputs;

@@ -24,7 +24,7 @@ std::optional<Refusal> refusal_of(const Mixing& problem, Engine engine, const Gp
   auto pixels = static_cast<double>(geometry.images);
   auto features = static_cast<double>(std::max(geometry.inputs, geometry.outputs) + channel_grain);
   for (const Axis& axis : geometry.axes) {
-    if (std::max({axis.input, axis.pad, axis.output * axis.stride, span_of(axis.taps, axis.dilation)}) > largest_extent) {
+    if (std::max<i64>({axis.input, axis.pad, axis.output * axis.stride, span_of(axis.taps, axis.dilation)}) > largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};
     }
     pixels *= static_cast<double>(std::max(axis.input, axis.output));

@@ -1,0 +1,137 @@
+"""Local-share convolution and the fused weight gradient, on the arrays of any library."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from chanwise import _core
+from chanwise._call import Array, Call, Result, check_gradient
+from chanwise._form import Mode, choice_of
+from chanwise._mixing_options import blend_of, fused_weight_shape, steps_of
+from chanwise._window import Padding, PerAxis, integers
+
+
+def local_share(
+    x: Array,
+    w: Array,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    *,
+    mode: Mode = "correlation",
+    out: Array | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """A convolution whose output is cut into SH x SW equal tiles, each with a filter of its own.
+
+    Args:
+        x: The input, of shape (N, C, H, W), with any strides. Channels last in memory is the fastest.
+        w: The filters, of shape (SH, SW, C, KH, KW, O) or, for G groups of channels, (G, SH, SW, C/G, KH, KW, O/G).
+        stride: An integer or a (height, width) pair.
+        padding: The zeros around the image: an integer, or for each axis an integer or a (before, after) pair.
+        mode: "convolution" mirrors the filters.
+        out: An array to write the result to. It must share no memory with the other arrays.
+        algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
+
+    Returns:
+        `out`, or a new array of shape (N, O, OH, OW) in the layout of `x`.
+    """
+    call, window = Call("x", x), steps_of(stride, padding).window()
+    source, weight = call.first, call.read("w", w)
+    shape = _core.local_share_output_shape(source.view.shape, weight.view.shape, window)
+    (y,), (output,) = call.results(out, [Result(shape, image=True)])
+    _run(call, _core.Pass.forward, (source, weight, output), window, mode, algorithm)
+    return y  # type: ignore[no-any-return]
+
+
+def local_share_grad_input(
+    dy: Array,
+    w: Array,
+    input_shape: Sequence[int],
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    *,
+    mode: Mode = "correlation",
+    out: Array | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `local_share` for an `x` of shape `input_shape`, given the gradient `dy` of its result."""
+    call, window, shape = Call("dy", dy), steps_of(stride, padding).window(), integers("input_shape", input_shape)
+    output, weight = call.first, call.read("w", w)
+    check_gradient(output, _core.local_share_output_shape(shape, weight.view.shape, window))
+    (dx,), (source,) = call.results(out, [Result(shape, image=True)])
+    _run(call, _core.Pass.grad_input, (source, weight, output), window, mode, algorithm)
+    return dx  # type: ignore[no-any-return]
+
+
+def local_share_grad_weight(
+    x: Array,
+    dy: Array,
+    weight_shape: Sequence[int],
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    *,
+    mode: Mode = "correlation",
+    out: Array | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The gradient of `local_share` for a `w` of shape `weight_shape`, given the gradient `dy` of its result."""
+    call, window, shape = Call("x", x), steps_of(stride, padding).window(), integers("weight_shape", weight_shape)
+    source, output = call.first, call.read("dy", dy)
+    check_gradient(output, _core.local_share_output_shape(source.view.shape, shape, window))
+    (dw,), (weight,) = call.results(out, [Result(shape)])
+    _run(call, _core.Pass.grad_weight, (source, weight, output), window, mode, algorithm)
+    return dw  # type: ignore[no-any-return]
+
+
+def _run(
+    call: Call, which: _core.Pass, operands: Sequence[Any], window: _core.Window, mode: str, algorithm: str | None
+) -> None:
+    x, w, y = (operand.view for operand in operands)
+    call.run(_core.LocalShare(which, x, w, y, window, choice_of("mode", _core.Mode, mode)), operands, algorithm)
+
+
+def fused_wgrad(
+    x: Array,
+    dy: Array,
+    scale: Array,
+    bias: Array,
+    kernel: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    dw0: Array | None = None,
+    out: Array | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """The weight gradient of an ordinary convolution of relu(scale * x + bias), which is never stored.
+
+    Args:
+        x: The input, of shape (N, H, W, C).
+        dy: The gradient of the convolution's result, of shape (N, OH, OW, K).
+        scale: Of shape (C,), and of the dtype of `x` or, if that has 16 bits, float32.
+        bias: Like `scale`.
+        kernel: The filter's size. It, `stride` and `dilation` are each an integer or a (height, width) pair.
+        padding: As in `local_share`. It is zero after the ReLU.
+        alpha: The result is alpha * gradient + beta * dw0.
+        beta: If it is 0, `dw0` is not read.
+        dw0: Of the result's shape. It may be `out` itself.
+        out: An array to write the result to. With 16-bit inputs it may be float32, as may `dw0`.
+        algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
+
+    Returns:
+        `out`, or a new array of shape (K, KH, KW, C), with the dtype of `dw0` or else of `x`.
+    """
+    call, steps, blend = Call("x", x), steps_of(stride, padding, dilation), blend_of(alpha, beta, dw0)
+    source, output = call.first, call.read("dy", dy)
+    scales, biases = call.read("scale", scale), call.read("bias", bias)
+    shape = fused_weight_shape(source.view.shape, output.view.shape, kernel, steps)
+    previous = None if dw0 is out else call.read_optional("dw0", dw0)
+    if previous is not None and previous.view.shape != shape:
+        raise ValueError(f"dw0 must have the result's shape, {shape}, but has {previous.view.shape}")
+    (dw,), (weight,) = call.results(out, [Result(shape, dtype_of=dw0)])
+    views: list[Any] = [array and array.view.transposed((0, 3, 1, 2)) for array in (source, weight, output, previous)]
+    problem = _core.FusedWgrad(views[0], views[1], views[2], scales.view, biases.view, views[3], steps.window(), *blend)
+    call.run(problem, (source, weight, output, scales, biases, previous), algorithm)
+    return dw  # type: ignore[no-any-return]
