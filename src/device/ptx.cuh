@@ -57,6 +57,11 @@ __device__ inline u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+__device__ inline int opaque(int value) { return static_cast<int>(opaque(static_cast<u32>(value))); }
+__device__ inline i64 opaque(i64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
 __device__ inline float opaque(float value) {
   asm volatile("" : "+f"(value));
   return value;
@@ -67,9 +72,10 @@ __device__ inline double opaque(double value) {
 }
 template <class T>
 __device__ inline T* opaque(T* address) {
-  asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-  return address;
+  const void* untyped = address;  // NVRTC 13.0 fails on a pointer to a struct of one byte
+  asm volatile("" : "+l"(untyped));
+  __builtin_assume(__isGlobal(untyped));
+  return static_cast<T*>(const_cast<void*>(untyped));
 }
 
 __device__ inline float absolute(float value) { return fabsf(value); }

@@ -32,7 +32,7 @@ constexpr auto shared = std::to_array<Case>({
     {"gemm_sm90", "locally_connected", "input=70x264x2x3 outputs=16 filter=3 tiles=2x3 padding=1 dtype=bfloat16 layout=last"},
     {"gemm_sm90_split", "last", "input=3x40x6x8 outputs=72 filter=3x1 tiles=2 padding=1x0 layout=last"},
     {"gemm", "last", "input=9x80x8x6 outputs=72 filter=2x3 tiles=3x1 stride=1x3 padding=1x0:2 dtype=float16 layout=last"},
-    {"gemm_split", "views", "input=2x8x6x6 outputs=12 filter=3 tiles=2 input.strides=0,1,-50,8 weight.alignment=4"},
+    {"gemm_split", "views", "input=2x8x6x6 outputs=12 filter=3 tiles=2 input.strides=400,1,-56,8 weight.alignment=4"},
     {"direct", "last", "input=4x72x5x6 outputs=40 filter=2 tiles=2x1 padding=0x3 layout=last"},
 });
 

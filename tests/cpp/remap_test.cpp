@@ -41,6 +41,7 @@ constexpr auto cases = std::to_array<Case>({
     {"replicate", "pad input=2x1x4x5 padding=0x2x5:-4x-6:9 mode=replicate dtype=float64"},
     {"circular", "pad input=3x4x6 padding=1:3x-2:1x6:0 mode=circular"},
     {"last", "pad input=3x16x5x6 padding=0x0x1x2 mode=reflect layout=last dtype=float16"},
+    {"replicate_last", "pad input=2x8x5x6 padding=0x0x-1:2x9:1 mode=replicate dtype=float16 layout=last"},
     {"seven_axes", "pad input=2x2x2x2x2x2x3 padding=1:0x0x0:1x0x1x0x2 mode=replicate dtype=float16"},
     {"views", "pad input=3x4x5 padding=0x1x2 mode=circular input.strides=1,-40,4 input.alignment=4 output.strides=-200,1,13"},
     {"broadcast", "pad input=3x4x5 padding=1 input.strides=0,1,0 dtype=int32"},

@@ -1,5 +1,6 @@
 """Local-share convolution, the fused weight gradient and the block built on it, against plain PyTorch in float64."""
 
+import contextlib
 import copy
 import pickle
 
@@ -9,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICES
+from support import counting, on_chanwise
 from torch import nn
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
 
 
@@ -44,14 +44,12 @@ def assert_near(got, want):
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=share * want.abs().max().item())
 
 
-def ours_since(before):
-    return {name: count - before.get(name, 0) for name, count in chanwise.counters().items() if count != before.get(name)}
-
-
-def expect_fast(before, calls):
-    ran = ours_since(before)
-    assert sum(ran.values()) == calls
-    assert all(name.startswith(("vector", "gemm", "direct")) for name in ran), ran
+@contextlib.contextmanager
+def on_fast_kernels(count):
+    with counting() as calls:
+        yield
+    assert sum(calls.values()) == count
+    assert all(name.startswith(("vector", "gemm", "direct")) for name in calls), calls
 
 
 @LAYOUTS
@@ -68,11 +66,10 @@ def expect_fast(before, calls):
 def test_local_share_and_its_gradients(device, layout, dtype, x_shape, w_shape, options):
     x = randn(*x_shape, device=device, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
     w = randn(*w_shape, device=device, dtype=dtype).requires_grad_()
-    before = chanwise.counters()
-    y = cw.local_share(x, w, *options)
-    dy = randn(*y.shape, device=device, dtype=dtype)
-    got = y, *torch.autograd.grad(y, (x, w), dy)
-    expect_fast(before, 3)
+    with on_fast_kernels(3):
+        y = cw.local_share(x, w, *options)
+        dy = randn(*y.shape, device=device, dtype=dtype)
+        got = y, *torch.autograd.grad(y, (x, w), dy)
     assert y.is_contiguous(memory_format=layout)
     assert got[1].is_contiguous(memory_format=layout)
     wide = x.double(), w.double()
@@ -127,11 +124,10 @@ def test_fused_wgrad(device, dtype, wide):
     x, dy = randn(9, 13, 10, 44, device=device, dtype=dtype), randn(9, 7, 11, 24, device=device, dtype=dtype)
     scale, bias = randn(2, 44, device=device, dtype=other)
     dw0 = randn(24, 3, 2, 44, device=device, dtype=other)
-    before = chanwise.counters()
-    plain = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, dtype=other)
-    blended = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, alpha=0.5, beta=-8, dw0=dw0)
-    unread = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, dw0=dw0 * torch.nan)
-    expect_fast(before, 3)
+    with on_fast_kernels(3):
+        plain = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, dtype=other)
+        blended = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, alpha=0.5, beta=-8, dw0=dw0)
+        unread = cw.fused_wgrad(x, dy, scale, bias, (3, 2), **window, dw0=dw0 * torch.nan)
     want = plain_wgrad(x, dy, scale, bias, (3, 2), **window)
     assert plain.is_contiguous()
     assert plain.dtype == blended.dtype == other
@@ -183,10 +179,6 @@ def test_jax(device):
         np.testing.assert_allclose(dw, 3 * plain_wgrad(*fused, (3, 3), stride=2, padding=1) + 2, atol=1e-12)
 
 
-def zeros(*shape, **options):
-    return torch.zeros(shape, **options)
-
-
 @pytest.mark.parametrize("module", [chanwise, cw], ids=["arrays", "torch"])
 @pytest.mark.parametrize(
     ("name", "shapes", "options", "message"),
@@ -205,7 +197,7 @@ def zeros(*shape, **options):
 )
 def test_errors_name_their_cause(device, module, name, shapes, options, message):
     with pytest.raises(ValueError, match=message):
-        getattr(module, name)(*(zeros(*shape, device=device) for shape in shapes), **options)
+        getattr(module, name)(*(torch.zeros(shape, device=device) for shape in shapes), **options)
 
 
 def modules(device, dtype=torch.float64, **norm_options):
@@ -233,9 +225,8 @@ def test_the_block_matches_the_three_modules(device, layout, options):
     plain, block = modules(device, **options)
     for training, offset in ((True, 0), (True, 3), (False, 1)):
         x = (randn(4, 16, 9, 10, device=device) + offset).contiguous(memory_format=layout)
-        before = chanwise.counters()
-        torch.testing.assert_close(step(block.train(training), x), step(plain.train(training), x))
-        assert sum(ours_since(before).values()) >= 3
+        with on_chanwise(3):
+            torch.testing.assert_close(step(block.train(training), x), step(plain.train(training), x))
 
 
 @pytest.mark.parametrize("given", [torch.bfloat16, torch.float32], ids=str)
@@ -275,9 +266,8 @@ def test_the_block_has_second_derivatives_and_compiles(device):
         return torch.autograd.grad(dx.square().sum(), (x, *module.parameters()))
 
     torch.testing.assert_close(penalty_gradients(block), penalty_gradients(plain))
-    before = chanwise.counters()
-    torch.testing.assert_close(step(block, x, torch.compile(block, fullgraph=True, backend="aot_eager")), step(plain, x))
-    assert sum(ours_since(before).values()) >= 3
+    with on_chanwise(3):
+        torch.testing.assert_close(step(block, x, torch.compile(block, fullgraph=True, backend="aot_eager")), step(plain, x))
 
 
 def test_a_block_from_modules_shares_them_and_follows_a_replaced_one(device):
@@ -288,6 +278,6 @@ def test_a_block_from_modules_shares_them_and_follows_a_replaced_one(device):
         cw.nn.NormReluConv2d.from_modules(plain[0], nn.Conv2d(16, 16, 3, groups=2))
     x = randn(2, 16, 6, 6, device=device)
     synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)).eval()
-    before = chanwise.counters()
-    torch.testing.assert_close(synchronised(x), plain.eval()(x))
-    assert not ours_since(before)
+    with counting() as calls:
+        torch.testing.assert_close(synchronised(x), plain.eval()(x))
+    assert not calls

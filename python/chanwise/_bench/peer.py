@@ -41,7 +41,7 @@ class Peer:
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(self._device) >= (8, 0) else torch.float16
         matrix = torch.randn(side, side, dtype=dtype, device=self._device)
         with torch.cuda.device(self._device):
-            return side**3 / _gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
+            return side**3 / gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
     def time_us(self, problem: "_core.Problem", rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
@@ -56,7 +56,7 @@ class Peer:
         times = []
         for use_cudnn in (True, False):
             with torch.cuda.device(self._device), _benchmarking(use_cudnn):
-                times.append(_gpu_us(call, rotations))
+                times.append(gpu_us(call, rotations))
         return min(times)
 
     def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:
@@ -89,7 +89,7 @@ class Peer:
         with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()), _benchmarking(True):
             try:
                 turns = [turn() for _ in range(min(rotations, 4))]
-                return _gpu_us(lambda number: turns[number % len(turns)](), rotations)
+                return gpu_us(lambda number: turns[number % len(turns)](), rotations)
             except torch.OutOfMemoryError:
                 return None
 
@@ -140,7 +140,7 @@ def _benchmarking(use_cudnn: bool) -> Iterator[None]:
         cudnn.enabled, cudnn.benchmark = before
 
 
-def _gpu_us(call: Call, rotations: int) -> float:
+def gpu_us(call: Call, rotations: int) -> float:
     call(0)
     if (once := _events_us(lambda: call(0))) > _LONG_US:
         return once

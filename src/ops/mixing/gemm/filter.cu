@@ -130,22 +130,22 @@ class Loader : public Copier {
   __device__ Loader(const Tile& tile, Share share, const Element* source, const Element* weight)
       : Loader(tile, share, tile.pixel(0), tile.pixel(greater(lesser(tile_rows, tile.rows - tile.first_row) - 1, 0))) {
     const Filtering& p = tile.p;
-    source_ = source + (tile.group * p.group.source + element());
-    weight_ = weight + (p.first_tap + tile.group * p.group.weight + first_line * p.line_stride + element() +
-                        tile.first_column * (GRAD_INPUT ? p.line_stride : 1));
+    source_ = opaque(source + (tile.group * p.group.source + element()));
+    weight_ = opaque(weight + (p.first_tap + tile.group * p.group.weight + first_line * p.line_stride + element() +
+                        tile.first_column * (GRAD_INPUT ? p.line_stride : 1)));
 #pragma unroll
     for (int i = 0; i < row_panels * turns; ++i) {
       const Pixel at = tile.pixel(line(i));
       const int down = at.places[0] * p.courses[0].source_step, across = at.places[1] * p.courses[1].source_step;
-      lines_[i] = {at.image * static_cast<Index>(p.image.source) + down * static_cast<Index>(p.courses[0].source_stride) +
-                       across * static_cast<Index>(p.courses[1].source_stride),
-                   tile.has(line(i)) ? down : nowhere, across};
+      const Index offset = at.image * static_cast<Index>(p.image.source) + down * static_cast<Index>(p.courses[0].source_stride) +
+                       across * static_cast<Index>(p.courses[1].source_stride);
+      lines_[i] = {opaque(offset), opaque(tile.has(line(i)) ? down : nowhere), opaque(across)};
     }
   }
 
   __device__ __forceinline__ u32 fetch(int stage) {
     const int channels = p_.source_channels - channel_;  // that are left
-    const Element* const source = source_ + (down_.source_offset() + across_.source_offset() + channel_);
+    const Element* const source = opaque(source_ + (down_.source_offset() + across_.source_offset() + channel_));
     const int down = down_.shift - down_.low(), across = across_.shift - across_.low();
     const u32 height = element() < channels ? down_.extent() : 0, width = across_.extent();
 #pragma unroll
@@ -157,7 +157,7 @@ class Loader : public Copier {
 
     const auto stride = static_cast<Index>(p_.line_stride);
     const Element* const weight =
-        weight_ + (down_.weight_offset() + across_.weight_offset() + channel_ * (GRAD_INPUT ? 1 : stride));
+        opaque(weight_ + (down_.weight_offset() + across_.weight_offset() + channel_ * (GRAD_INPUT ? 1 : stride)));
     const int lines = (GRAD_INPUT ? columns_ : channels) - first_line;
     const int elements = (GRAD_INPUT ? channels : columns_) - element();
 #pragma unroll

@@ -87,7 +87,7 @@ class Affine {
   using Factors = Vector<Factor, piece_elements>;
 
   template <class T>
-  [[nodiscard]] __device__ auto rectified(const Vector<T, piece_elements>& piece, const float* values, int word) const {
+  [[nodiscard]] __device__ Choose<Piece::paired, u32, float> rectified(const Vector<T, piece_elements>& piece, const float* values, int word) const {
     if constexpr (sizeof(T) == 4) {
       return greater(values[word], 0.0F);
     } else if constexpr (sizeof(Factor) == 4) {
@@ -112,8 +112,8 @@ class Loader : public Copier {
         p_(tile.p),
         pixels_(p_.pixels - share.begin * panel_side - first_line),
         outputs_(p_.outputs - tile.first_output - element()),
-        input_(input + tile.group * p_.group.input),
-        output_(output + (tile.group * p_.group.output + tile.first_output + element())) {
+        input_(opaque(input + tile.group * p_.group.input)),
+        output_(opaque(output + (tile.group * p_.group.output + tile.first_output + element()))) {
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) lines_[turn] = line_at(tile, share.begin * panel_side + line(turn));
 #pragma unroll
@@ -126,8 +126,9 @@ class Loader : public Copier {
         const Sweep& sweep = p_.sweeps[axis];
         const int shift = tile.places[axis] * span_of(sweep) + feature.taps[axis] * sweep.dilation - sweep.pad;
         tap.offset += shift * static_cast<Index>(sweep.strides.input);
-        tap.shifts[axis] = feature.present ? shift : nowhere;
+        tap.shifts[axis] = opaque(feature.present ? shift : nowhere);
       }
+      tap.offset = opaque(tap.offset);
       if constexpr (TRANSFORMS) affines_[panel].load(p_, feature.channel, scales, biases);
     }
   }

@@ -50,7 +50,7 @@ struct Job {
 };
 
 Range overlap(Range a, Range b) {
-  const i64 begin = std::max(a.begin, b.begin);
+  const auto begin = std::max(a.begin, b.begin);
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
