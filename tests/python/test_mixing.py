@@ -212,7 +212,7 @@ def modules(device, dtype=torch.float64, **norm_options):
 
 def step(module, x, call=None):
     x = x.detach().requires_grad_()
-    y = (call or module)(x)
+    y = (module if call is None else call)(x)
     dy = randn(*y.shape, device=y.device, dtype=y.dtype)
     return [y, *torch.autograd.grad(y, (x, *module.parameters()), dy), *(buffer.clone() for buffer in module.buffers())]
 
@@ -237,7 +237,7 @@ def test_under_autocast_the_block_is_as_accurate_as_they_are(device, given):
         theirs, ours = (step(module, x) for module in modules(device, torch.float32))
     for want, plain, got in zip(exact, theirs, ours, strict=True):
         assert got.dtype == plain.dtype
-        assert (got - want).norm() <= 1.5 * (plain - want).norm() + 1e-5 * want.double().norm()
+        assert (got.double() - want).norm() <= 1.5 * (plain.double() - want).norm() + 1e-5 * want.double().norm()
 
 
 def test_the_block_keeps_one_activation_where_they_keep_two(device):
