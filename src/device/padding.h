@@ -34,7 +34,8 @@ class Copies {
     const Index low = outside == Outside::reflect ? -at : at - size;
     const Index high = outside == Outside::reflect ? last + (last - at) : at + size;
     first_before_ = edge ? begin : greater(low, begin);
-    first_after_ = greater(edge ? size : high, greater(size, begin));
+    // Not the greatest of three: from that, the assembler of CUDA 13.0 drops the negation of a `begin` of -pad.
+    first_after_ = greater(edge || high == last ? size : high, begin);
     const Index end_before = edge ? (at == 0 ? 0 : begin) : lesser<Index>(low + 1, 0);
     const Index end_after = edge ? (at == last ? end : size) : high + 1;
     before_ = greater<Index>(lesser(end_before, end) - first_before_, 0);

@@ -30,6 +30,8 @@ constexpr auto cases = std::to_array<Case>({
     {"banded", "pwc", "input=2x32x10x20 patch=9 dtype=float16"},
     {"banded", "odd_reach", "input=1x72x9x24 patch=7 mean=yes dtype=bfloat16"},
     {"banded", "flownet", "input=1x16x12x20 patch=21 patch_dilation=2 dtype=float16"},
+    {"banded", "cropped", "input=1x21x7x32 patch=3x5 patch_dilation=2x1 padding=1x-4 dtype=float16"},
+    {"banded", "wide_patch", "input=1x8x3x40 patch=2x55 dtype=bfloat16"},
     {"banded", "odd_sizes", "input=1x13x7x19 patch=4x6 patch_dilation=1x3 padding=-1x1 dtype=bfloat16"},
     {"banded", "last", "input=1x40x9x18 patch=5 layout=last dtype=float16"},
     {"banded", "window", "input=1x12x11x14 patch=3 window=3x2 dilation=2x1 stride=2x3 patch_dilation=1x2 padding=2 dtype=bfloat16"},

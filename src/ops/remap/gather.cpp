@@ -171,13 +171,17 @@ Launch launch_of(const Task& task, int grain, int planes) {
           .pointers = {remap.input, remap.output}};
 }
 
-// How far a division of the work is from the best, in powers of two.
+// How far a division of the work is from the best, in powers of two. The best ones were measured on an H100.
 double misfit_of(const Task& task, int grain, int planes, const Gpu& gpu) {
   const auto distance = [](double value, double best) { return std::abs(std::log2(value / best)); };
   const int store_bytes = grain * task.unit_bytes();
   const double threads = static_cast<double>(task.places / grain * ceil_div(task.planes.size, planes));
   const double idle = std::max(std::log2(1024.0 * gpu.multiprocessors / threads), 0.0);
-  return distance(store_bytes, 8) + distance(planes * store_bytes, 64) + 2 * idle;
+  // Overlapping windows are read several times over, and so must stay in the L1 cache.
+  const bool rereads = task.remap.backward && task.remap.outputs() > 2 * task.remap.inputs();
+  // A transposition reads across the planes, and gains more from whole sectors there than from wide stores.
+  const bool transposes = task.planes.input_stride == 1;
+  return distance(store_bytes, transposes ? 2 : 8) + 0.9 * distance(planes * store_bytes, rereads ? std::min(4 * store_bytes, 16) : 32) + 2 * idle;
 }
 
 }  // namespace

@@ -30,23 +30,23 @@ class Sums {
   template <class ReadOwn>
   __device__ explicit Sums(const ReadOwn& /*read_own*/) {}
 
-  __device__ __forceinline__ void add() {
+  __device__ __forceinline__ void add(Skew skew) {
     const Seat seat;
     const int lane = thread_index() % 32;
     const int other =
-        OtherTile::offset_of(lane / 16, seat.row, seat.phase, seat.column / band_columns * band_columns + lane % 16);
+        lane % 8 * OtherTile::line_bytes + OtherTile::offset_of(lane / 16, seat.row, seat.phase, seat.column / band_columns * band_columns + lane / 8 % 2 * 8);
 #pragma unroll
     for (int i = 0; i < (SECTION_ROWS + 1) * steps; ++i) {
       const int row = i / steps;
       const int column = i % steps * 16;
       u32 band[band_parts][4];
-      load_band(band, seat, row, column);
+      load_band(band, seat, skew, row, column);
 #pragma unroll
       for (int group = 0; group < groups; group += 2) {
         u32 b[other_parts][4];
 #pragma unroll
         for (int part = 0; part < other_parts; ++part) {
-          load_matrices<true>(b[part], other + OtherTile::offset_of(plane_of(group, part), row, 0, column));
+          load_matrices<!COPIES_TILES>(b[part], other + OtherTile::offset_of(plane_of(group, part), row, 0, column));
         }
         add_group(sums_[group], band, b, 0);
         add_group(sums_[group + 1], band, b, 2);
@@ -67,7 +67,7 @@ class Sums {
   static constexpr int steps = shape.band_width() / 16;
 
   /// The matrix from the own pixels to 16 others.
-  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const Seat& seat, int row, int column) {
+  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const Seat& seat, Skew skew, int row, int column) {
     const int first_entry = column + thread_index() % 4 * 2 - seat.column % band_columns - LEAD;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -75,7 +75,8 @@ class Sums {
       const auto value = [&](int entry_column) {
         const bool present =
             row >= below && row - below < SECTION_ROWS && static_cast<u32>(entry_column) < SECTION_COLUMNS;
-        return present ? load_shared<Staged>(volume_offset(row - below, entry_column, seat.pixel(below))) : Staged{};
+        const int pixel = seat.pixel(below) + (seat.row + below) * (volume_width - width) + skew.of(entry_column);
+        return present ? load_shared<Staged>(volume_offset(row - below, entry_column, pixel)) : Staged{};
       };
       put_pair(band, quarter, value(first_entry + quarter / 2 * 8), value(first_entry + quarter / 2 * 8 + 1));
     }

@@ -10,23 +10,23 @@ namespace chanwise::correlation::tiled {
 class Sums {
  public:
   /// Four planes are 32 channels, or both parts of 16.
-  __device__ __forceinline__ void add() {
+  __device__ __forceinline__ void add(int place) {
     const Seat seat;
     const int first_column = seat.column / band_columns * band_columns;
     const int matrix = thread_index() % 32 / 8;
-    const int pixel = thread_index() % 8;
-    const int own = OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column + pixel);
-    const int other = OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
-                                           first_column * COLUMN_SLOPE + pixel);
+    const int line = thread_index() % 8;
+    const int own = place + line * OwnTile::line_bytes + OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column);
+    const int other = place + line * OtherTile::line_bytes + OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
+                                           first_column * COLUMN_SLOPE);
 #pragma unroll
     for (int plane = 0; plane < shape.planes(); plane += 4) {
       u32 a[2][4];
-      load_matrices<false>(a[0], own + plane * OwnTile::plane_bytes);
-      load_matrices<false>(a[1], own + (plane + 2) * OwnTile::plane_bytes);
+      load_matrices<COPIES_TILES>(a[0], own + plane * OwnTile::plane_bytes);
+      load_matrices<COPIES_TILES>(a[1], own + (plane + 2) * OwnTile::plane_bytes);
 #pragma unroll
       for (int i = 0; i < met_rows * blocks; ++i) {
         u32 b[4];
-        load_matrices<false>(b, other + OtherTile::offset_of(plane, i / blocks, 0, i % blocks * 8));
+        load_matrices<COPIES_TILES>(b, other + OtherTile::offset_of(plane, i / blocks, 0, i % blocks * 8));
         add_products(sums_[i / blocks][i % blocks], [&](float (&sum)[4]) {
           constexpr bool split = Split<Element>::parts > 1;
 #pragma unroll

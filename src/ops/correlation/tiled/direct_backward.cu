@@ -19,7 +19,7 @@ class Sums {
     }
   }
 
-  __device__ __forceinline__ void add() {
+  __device__ __forceinline__ void add(Skew /*skew*/) {
     const Seat seat;
 #pragma unroll 1
     for (int row = 0; row < THREAD_ROWS - 1 + SECTION_ROWS; ++row) {

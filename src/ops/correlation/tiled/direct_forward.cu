@@ -20,7 +20,7 @@ __device__ __forceinline__ void add_terms(Sum& sum, const Channels& a, const Cha
 
 class Sums {
  public:
-  __device__ __forceinline__ void add() {
+  __device__ __forceinline__ void add(int /*place*/) {
     const Seat seat;
 #pragma unroll 1
     for (int plane = 0; plane < shape.planes(); ++plane) {

@@ -26,6 +26,7 @@ Demand tile_demand(const Task& task, const Tiling& tiling, int rows, int columns
           ? traffic_of(inside_rows * inside_columns, shape.channels, shape.element_bytes, task.channel_grain, 1)
           : traffic_of(inside_rows * shape.channels, inside_columns, shape.element_bytes, tiling.column_grain, step);
   const double turns = tiling.turns(rows * columns) * shape.threads() / 32.0;
+  if (shape.copies_tiles) return demand += {.shared_passes = 16 * turns, .instructions = 20 * turns};
   const double stores = turns * tiling.column_grain * shape.group_planes();
   demand += {.shared_passes = 4 * stores * (shape.phases == 1 ? tiling.column_grain : 1),
              .instructions = turns * (12 + 16.0 / task.channel_grain) +
@@ -81,6 +82,10 @@ Demand volume_demand(const Task& task, const Tiling& tiling) {
   const Shape& shape = tiling.shape;
   const auto& [down, across] = task.sides.geometry.axes;
   const double values = shape.pixels() * shape.entries() / 32.0;
+  if (shape.copies_volume) {
+    return traffic_of(shape.rows * shape.entries(), shape.volume_width(), shape.element_bytes, copied_columns, 1) +=
+           {.shared_passes = values, .instructions = 2 * values, .round_trips = 1};
+  }
   Demand demand = task.entries_inner ? traffic_of(shape.pixels() * shape.entries() / 2.0, 2, shape.element_bytes, 1, 1)
                                      : traffic_of(shape.rows * shape.entries(), shape.width(), shape.element_bytes, 1,
                                                   tiling.columns.phases.value);
@@ -106,7 +111,7 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
                                        : tiling.chunks * static_cast<double>(down.window.taps * across.window.taps);
   Grid grid{.blocks = static_cast<double>(tiling.blocks),
             .threads = shape.threads(),
-            .shared_bytes = shape.shared_bytes(),
+            .shared_bytes = shape.shared_bytes(tiling.chunks),
             .resident_threads = tiling.resident_blocks * shape.threads(),
             .bytes = task.bytes,
             .copying = copying * rounds,

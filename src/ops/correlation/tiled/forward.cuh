@@ -31,7 +31,7 @@ struct OutputTarget {
   }
 };
 
-/// `Sums` can `add` what the tiles hold, and `stage` its results.
+/// `Sums` can `add` what the tiles at a place hold, and `stage` its results.
 template <class Sums>
 __device__ __forceinline__ void correlate(const Parameters& p, const Element* first, const Element* second,
                                           Element* output) {
@@ -50,6 +50,7 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
   int chunk = 0;
   int row_tap = 0;
   int column_tap = 0;
+  int place = 0;  // of the latest tiles
   const auto fetch = [&] {
     const auto start = [](const Axis& axis, int output, int tap) {
       return output * static_cast<int>(axis.stride) - static_cast<int>(axis.pad) +
@@ -58,8 +59,8 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
     const int row = start(down, rows.first, row_tap);
     const int column = start(across, columns.first, column_tap);
     own.fetch(p, {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step,
-                  chunk * CHANNELS});
-    other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk));
+                  chunk * CHANNELS}, place);
+    other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk), place);
   };
   const auto advance = [&] {
     if (++chunk < p.chunks.value || !WINDOWED) return chunk < p.chunks.value;
@@ -75,11 +76,14 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
   for (bool more = true; more;) {
     own.store();
     other.store();
-    sync_block();
+    finish_fetching();
+    constexpr int second_place = COPIES_TILES ? shape.other_bytes() + shape.own_bytes() : 0;
+    const int present = place;
+    place = COPIES_TILES ? second_place - place : 0;
     more = advance();
     if (more) fetch();
-    sums.add();
-    sync_block();
+    sums.add(present);
+    if (!COPIES_TILES || !more) sync_block();
   }
   sums.stage();
   sync_block();

@@ -19,6 +19,7 @@ struct Task {
   int channel_grain = 1;
   int column_grain = 1;
   int result_grain = 1;
+  int volume_grain = 1;
   double bytes = 0;
 };
 

@@ -1,5 +1,6 @@
 // An image's pixels on their way to shared memory. They lie there with their channels innermost whatever the layout, so
 // that any pixel can be a row of a matrix. One load moves CHANNEL_GRAIN channels or COLUMN_GRAIN columns.
+// With COPIES_TILES they are copied as they are instead, without registers, and transposed as matrices are loaded.
 #pragma once
 
 #include "device/split.cuh"
@@ -10,7 +11,7 @@ namespace chanwise::correlation::tiled {
 
 constexpr Shape shape{BACKWARD, TENSOR_CORES, WINDOWED,    LAYERS_INNER, sizeof(Element), ROWS,
                       COLUMNS,  PHASES,       ROW_SLOPE,   COLUMN_SLOPE, SECTION_ROWS,    SECTION_COLUMNS,
-                      LEAD,     CHANNELS,     THREAD_ROWS, TEAM_ROWS};
+                      LEAD,     CHANNELS,     THREAD_ROWS, TEAM_ROWS, COPIES_TILES, COPIES_VOLUME};
 constexpr int threads = shape.threads();
 constexpr int width = shape.width();
 constexpr int groups = shape.groups();
@@ -132,11 +133,16 @@ class Tile {
  public:
   static constexpr int plane_bytes = shape.plane_bytes(Rows * PHASES * Columns);
 
+  /// Between the eight lines of a matrix, which are channels or else columns.
+  static constexpr int line_bytes = COPIES_TILES ? plane_bytes / group_channels : pixel_bytes;
+
   static constexpr int offset_of(int plane, int row, int phase, int column) {
-    return Offset + plane * plane_bytes + ((row * PHASES + phase) * Columns + column) * pixel_bytes;
+    constexpr int column_bytes = COPIES_TILES ? sizeof(Element) : pixel_bytes;
+    return Offset + plane * plane_bytes + ((row * PHASES + phase) * Columns + column) * column_bytes;
   }
 
-  __device__ __forceinline__ void fetch(const Parameters& p, const Box& box) {
+  /// Copies go to `place` bytes beyond the tile's own offset.
+  __device__ __forceinline__ void fetch(const Parameters& p, const Box& box, int place = 0) {
     const auto channel_stride = static_cast<int>(box.strides.channel);
     const Element* const origin = opaque(box.image + box.channel * channel_stride);
     const int channels_left = static_cast<int>(p.sides.geometry.channels) - box.channel;
@@ -151,12 +157,18 @@ class Tile {
       const auto offset = static_cast<int>(row * static_cast<u32>(box.strides.spatial[0]) +
                                            column * static_cast<u32>(box.strides.spatial[1]) +
                                            channel * static_cast<u32>(channel_stride));
-      fetched_[turn].fetch(job.exists && row < p.rows.input && column < p.columns.input, opaque(origin + offset),
-                           channel_stride, channels_left - channel);
+      const bool inside = job.exists && row < p.rows.input && column < p.columns.input;
+      if constexpr (!COPIES_TILES) {
+        fetched_[turn].fetch(inside, opaque(origin + offset), channel_stride, channels_left - channel);
+      } else if (job.exists) {
+        copy_group(place + offset_of(job.group, job.row, 0, job.column), opaque(origin + offset), channel_stride,
+                   inside ? channels_left - channel : 0);
+      }
     }
   }
 
   __device__ __forceinline__ void store() const {
+    if constexpr (COPIES_TILES) return;
     const u32 thread = fresh_thread_index();
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
@@ -193,8 +205,25 @@ class Tile {
     }
   };
 
+  __device__ __forceinline__ static void copy_group(int offset, const Element* address, int stride, int channels) {
+#pragma unroll
+    for (int channel = 0; channel < group_channels; ++channel) {
+      copy_async<copied_columns * 2>(offset + channel * line_bytes, address, (RAGGED ? channel : 0) < channels);
+      address = opaque(address + stride);
+    }
+  }
+
   Fetched fetched_[turns];
 };
+
+/// Waits until all that this block has fetched is in shared memory.
+__device__ __forceinline__ void finish_fetching() {
+  if constexpr (COPIES_TILES || COPIES_VOLUME) {
+    commit_copies();
+    wait_copies<0>();
+  }
+  sync_block();
+}
 
 using OtherTile = Tile<shape.other_rows(), shape.other_columns(), 0>;
 using OwnTile = Tile<ROWS, COLUMNS, shape.other_bytes()>;

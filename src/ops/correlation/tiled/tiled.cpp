@@ -59,6 +59,7 @@ Task task_of(const Correlation& problem, bool tensor_cores) {
             .result_grain = backward             ? max_alignment
                             : task.entries_inner ? 1
                                                  : grain_of(problem.output, 4),
+            .volume_grain = grain_of(problem.output, 4),
             .bytes = work_of(problem).bytes};
   const auto& [down, across] = task.sides.geometry.axes;
   const auto slope = [&](const Reach& reach) {
@@ -88,7 +89,7 @@ std::string label_of(const Shape& shape) {
   const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
   return "tile=" + join({shape.rows, shape.columns}) + word("phases", shape.phases) +
          word("section", shape.section_rows) + word("team", shape.team_rows) + word("channels", shape.channels) +
-         word("depth", shape.thread_rows);
+         word("depth", shape.thread_rows) + word("copies", shape.copies_tiles + 2 * shape.copies_volume);
 }
 
 Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling& tiling) {
@@ -112,6 +113,8 @@ Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling&
                               {"CHANNELS", shape.channels},
                               {"THREAD_ROWS", shape.thread_rows},
                               {"TEAM_ROWS", shape.team_rows},
+{"COPIES_TILES", shape.copies_tiles},
+{"COPIES_VOLUME", shape.copies_volume},
                               {"CHANNELS_INNER", task.channels_inner},
                               {"CHANNEL_GRAIN", task.channel_grain},
                               {"COLUMN_GRAIN", tiling.column_grain},
@@ -140,7 +143,7 @@ Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling&
           .launches = {{.kernel = kernel,
                         .blocks = static_cast<u32>(tiling.blocks),
                         .threads = shape.threads(),
-                        .shared_bytes = shape.shared_bytes(),
+                        .shared_bytes = shape.shared_bytes(tiling.chunks),
                         .parameters = bytes_of(parameters),
                         .pointers = pointers}},
           .estimate_us = tiling.estimate_us,

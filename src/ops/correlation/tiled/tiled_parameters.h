@@ -13,6 +13,8 @@ namespace chanwise::correlation::tiled {
 /// A tile lies in shared memory as planes, which have 16 bytes for each pixel. A group of channels fills one or more.
 inline constexpr int group_channels = 8;
 inline constexpr int pixel_bytes = 16;
+/// Asynchronous copies take this many columns, of one channel or entry.
+inline constexpr int copied_columns = 4;
 /// A warp on tensor cores takes two rows of this many pixels.
 inline constexpr int band_columns = 8;
 /// A thread of the direct backward kernel takes this many channels.
@@ -39,6 +41,9 @@ struct Shape {
   int channels = 0;     // that are in shared memory at once
   int thread_rows = 2;  // of pixels
   int team_rows = 0;    // in the forward pass a section's rows are shared among teams of threads
+  // Whether these are copied asynchronously, and so keep their columns innermost.
+  bool copies_tiles = false;
+  bool copies_volume = false;
 
   [[nodiscard]] constexpr int width() const { return columns * phases; }
   [[nodiscard]] constexpr int pixels() const { return rows * width(); }
@@ -68,13 +73,15 @@ struct Shape {
 
   /// Planes are skewed so that the groups of one pixel fall into different banks.
   [[nodiscard]] constexpr int plane_bytes(int tile_pixels) const {
+    if (copies_tiles) return group_channels * stage_pitch(tile_pixels * element_bytes);
     return round_up(tile_pixels * pixel_bytes, 128) + 128 / lesser(groups(), 8);
   }
   [[nodiscard]] constexpr int other_bytes() const { return planes() * plane_bytes(other_pixels()); }
 
   /// The backward pass has a section of the output's gradient in place of an own tile. A window makes sums of that.
+  [[nodiscard]] constexpr int volume_width() const { return width() + (copies_volume ? copied_columns : 0); }
   [[nodiscard]] constexpr int volume_pitch() const {
-    return stage_pitch(pixels() * (windowed ? sum_bytes() : element_bytes));
+    return stage_pitch(rows * volume_width() * (windowed ? sum_bytes() : element_bytes));
   }
   [[nodiscard]] constexpr int own_bytes() const {
     return backward ? entries() * volume_pitch() : planes() * plane_bytes(pixels());
@@ -85,8 +92,10 @@ struct Shape {
   [[nodiscard]] constexpr int result_pitch() const {
     return stage_pitch((layers_inner ? layers() : pixels()) * sum_bytes());
   }
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return greater(other_bytes() + own_bytes(), (layers_inner ? pixels() : layers()) * result_pitch());
+  /// `rounds` counts the chunks of the forward pass. Copies of the next one need a second place.
+  [[nodiscard]] constexpr int shared_bytes(int rounds) const {
+    const int places = copies_tiles && !backward && rounds > 1 ? 2 : 1;
+    return greater(places * (other_bytes() + own_bytes()), (layers_inner ? pixels() : layers()) * result_pitch());
   }
 };
 

@@ -32,37 +32,45 @@ Cut cut_of(const Reach& reach, bool backward, int length, int phases, int sectio
           .sections = Divisor::of(static_cast<int>(ceil_div(reach.patch, section)))};
 }
 
-// Columns load in pairs if every tile starts at an even one. A lead can see to that for the other tile.
-void pair_columns(const Task& task, Tiling& tiling) {
+// So many columns load as one if every tile starts at a multiple of them. A lead can see to that for the other tile.
+bool join_columns(const Task& task, Tiling& tiling, int grain) {
   Shape& shape = tiling.shape;
   const Axis& window = task.sides.geometry.axes[1].window;
-  const auto is_odd = [](i64 number) { return number % 2 != 0; };
-  const bool shift_is_odd = is_odd(task.sides.at[0].first_shift[1]);
-  if (task.column_grain < 2 || shape.element_bytes > 4 || tiling.columns.own_step != 1 ||
-      tiling.columns.other_step != 1)
-    return;
-  if (!shape.backward && (is_odd(window.pad) || (window.taps > 1 && is_odd(window.dilation)))) return;
-  if (tiling.columns.sections.value > 1 && is_odd(shape.section_columns * shape.phases)) return;
-  if (is_odd(task.sides.at[task.sides.count - 1].first_shift[1]) != shift_is_odd) return;
-  tiling.column_grain = 2;
-  shape.lead = int{shift_is_odd};
+  const auto rest = [&](i64 number) { return static_cast<int>(number & (grain - 1)); };
+  const int lead = rest(task.sides.at[0].first_shift[1]);
+  if (task.column_grain < grain || tiling.columns.own_step != 1 || tiling.columns.other_step != 1) return false;
+  if (!shape.backward && (rest(window.pad) != 0 || (window.taps > 1 && rest(window.dilation) != 0))) return false;
+  if (tiling.columns.sections.value > 1 && rest(i64{shape.section_columns} * shape.phases) != 0) return false;
+  if (rest(task.sides.at[task.sides.count - 1].first_shift[1]) != lead) return false;
+  tiling.column_grain = grain;
+  shape.lead = lead;
+  return true;
+}
+
+void choose_loads(const Task& task, Tiling& tiling) {
+  Shape& shape = tiling.shape;
+  const bool is_plain = shape.tensor_cores && !shape.windowed && tiling.columns.own_step == 1;
+  shape.copies_tiles = is_plain && shape.element_bytes == 2 && shape.phases == 1 && join_columns(task, tiling, copied_columns);
+  if (!shape.copies_tiles && shape.element_bytes <= 4) join_columns(task, tiling, 2);
+  const auto& [down, across] = task.sides.geometry.axes;
+  shape.copies_volume = is_plain && shape.backward && task.volume_grain >= copied_columns && down.window.stride == 1 && across.window.stride == 1;
 }
 
 int registers_of(const Task& task, const Tiling& tiling) {
   const Shape& shape = tiling.shape;
   const int access_bytes = task.channel_grain * tiling.column_grain * shape.element_bytes;
-  const int turn = group_channels / task.channel_grain * ceil_div(access_bytes, 4);
+  const int turn = shape.copies_tiles ? 0 : group_channels / task.channel_grain * ceil_div(access_bytes, 4);
   const int words = shape.sum_bytes() / 4;
   const int copies = task.flushes ? 2 : 1;  // of the sums
   if (shape.backward) {
     const int sums = shape.tensor_cores ? 4 * shape.groups()
                                         : shape.thread_rows * thread_channels * words * (task.difference ? 2 : 1);
     return copies * sums + tiling.turns(shape.other_pixels()) * turn +
-           tiling.volume_batch * shape.section_columns * words + 40;
+           (shape.copies_volume ? 12 : tiling.volume_batch * shape.section_columns * words) + 40;
   }
   const int sums = shape.tensor_cores ? (shape.row_slope + shape.team_rows) * shape.band_width() / 2
                                       : shape.thread_rows * (shape.team_rows * shape.section_columns * words + 4);
-  return copies * sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) + 40;
+  return copies * sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) + (shape.copies_tiles ? 36 : 56);
 }
 
 void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Tiling>& tilings) {
@@ -73,14 +81,14 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
                 .rows = cut_of(geometry.axes[0], shape.backward, shape.rows, 1, shape.section_rows),
                 .columns = cut_of(geometry.axes[1], shape.backward, shape.width(), shape.phases, shape.section_columns),
                 .chunks = static_cast<int>(ceil_div(geometry.channels, shape.channels))};
-  pair_columns(task, tiling);
+  choose_loads(task, tiling);
   if (shape.layers_inner || tiling.columns.phases.value == 1)
     tiling.result_grain = std::min(task.result_grain, pixel_bytes / shape.sum_bytes());
   tiling.volume_batch =
       even_part(ceil_div(shape.section_rows * shape.pixels(), threads), volume_loads / shape.section_columns);
 
   const int registers = registers_of(task, tiling);
-  const int shared_bytes = tiling.shape.shared_bytes();
+  const int shared_bytes = tiling.shape.shared_bytes(tiling.chunks);
   if (registers > 255 || shared_bytes > gpu.shared_bytes_per_block) return;
   tiling.resident_blocks = resident_blocks(
       {.threads = threads, .shared_bytes = shared_bytes, .resident_threads = resident_threads(registers)}, gpu);
@@ -117,7 +125,7 @@ void offer_divisions(const Task& task, Shape shape, const Gpu& gpu, std::vector<
 
 std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu) {
   constexpr auto tiles = std::to_array<std::pair<int, int>>(
-      {{4, 8}, {8, 8}, {2, 16}, {4, 16}, {8, 16}, {16, 16}, {2, 32}, {4, 32}, {8, 32}});
+      {{4, 8}, {8, 8}, {2, 16}, {4, 16}, {8, 16}, {16, 16}, {2, 32}, {4, 32}, {8, 32}, {2, 64}, {4, 64}});
   const Reach& across = task.sides.geometry.axes[1];
   Shape shape = task.given;
   std::vector<Tiling> tilings;

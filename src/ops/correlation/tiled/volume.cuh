@@ -8,6 +8,19 @@ namespace chanwise::correlation::tiled {
 
 using Staged = Choose<WINDOWED, Sum, Element>;
 
+constexpr int volume_width = shape.volume_width();
+
+/// A copy starts at an aligned column, so an entry's values may lie a few places further on in their row.
+struct Skew {
+  int first = 0;  // the column of the volume that the tile's first pixel has under the section's first entry
+  int step = 0;
+
+  [[nodiscard]] __device__ int column(int entry_column) const { return first + entry_column * step; }
+  [[nodiscard]] __device__ int of(int entry_column) const {
+    return COPIES_VOLUME ? column(entry_column) & (copied_columns - 1) : 0;
+  }
+};
+
 constexpr int volume_offset(int entry_row, int entry_column, int pixel) {
   return shape.other_bytes() + (entry_row * SECTION_COLUMNS + entry_column) * shape.volume_pitch() +
          pixel * static_cast<int>(sizeof(Staged));
@@ -25,6 +38,19 @@ __device__ __forceinline__ T load_if(bool wanted, const T* address) {
   return __builtin_bit_cast(T, load_global_if<sizeof(T) / 2>(wanted, address));
 }
 
+/// From an own pixel to the start of its windows under an entry.
+__device__ inline int shift_of(const Parameters& p, const Side& side, int axis, int entry) {
+  const Reach& reach = p.sides.geometry.axes[axis];
+  const int own = static_cast<int>(side.first_shift[axis]) + entry * static_cast<int>(reach.patch_dilation);
+  return static_cast<int>(reach.window.pad) + (side.is_second ? own : 0);
+}
+__device__ inline int shift_step(const Parameters& p, const Side& side, int axis) {
+  return side.is_second ? static_cast<int>(p.sides.geometry.axes[axis].patch_dilation) : 0;
+}
+
+/// This wraps around only if it is not used.
+__device__ inline u32 times(u32 index, i64 stride) { return index * static_cast<u32>(stride); }
+
 /// One row of the section for one pixel.
 class VolumeRow {
  public:
@@ -40,16 +66,10 @@ class VolumeRow {
     const Reach& across = p.sides.geometry.axes[1];
     const int entry_row = first[0] + entry_row_;
     const int columns_left = exists_ && entry_row < down.patch ? static_cast<int>(across.patch) - first[1] : 0;
-    const auto shift = [&](int axis, int entry) {
-      const Reach& reach = p.sides.geometry.axes[axis];
-      const int own = static_cast<int>(side.first_shift[axis]) + entry * static_cast<int>(reach.patch_dilation);
-      return static_cast<int>(reach.window.pad) + (side.is_second ? own : 0);
-    };
-    const int top = rows.result(p.rows, pixel_ / width) + shift(0, entry_row);
-    const int left = columns.result(p.columns, pixel_ % width) + shift(1, first[1]);
-    const int step = side.is_second ? static_cast<int>(across.patch_dilation) : 0;
+    const int top = rows.result(p.rows, pixel_ / width) + shift_of(p, side, 0, entry_row);
+    const int left = columns.result(p.columns, pixel_ % width) + shift_of(p, side, 1, first[1]);
+    const int step = shift_step(p, side, 1);
     const VolumeStrides& strides = side.volume;
-    const auto times = [](u32 index, i64 stride) { return index * static_cast<u32>(stride); };  // wraps only if unused
 
 #pragma unroll 1
     for (int row_tap = 0; row_tap < (WINDOWED ? down.window.taps : 1); ++row_tap) {
@@ -108,12 +128,45 @@ __device__ __forceinline__ void stage_rows(u32 number, const Fetch& fetch) {
   }
 }
 
-__device__ __forceinline__ void stage_volume(const Parameters& p, const Side& side, const Element* volume, Stretch rows,
-                                             Stretch columns, const int (&first)[2]) {
+/// Without a window or a stride. A thread copies the same few columns for every row of the section.
+__device__ __forceinline__ void copy_volume(const Parameters& p, const Side& side, const Element* volume, Stretch rows,
+                                            Skew skew, const int (&first)[2]) {
+  constexpr u32 pieces = volume_width / copied_columns;
+  constexpr int piece_bytes = lesser<int>(copied_columns * sizeof(Element), 16);
+  const Reach& down = p.sides.geometry.axes[0];
+  const Reach& across = p.sides.geometry.axes[1];
+  const VolumeStrides& strides = side.volume;
+  const int row_step = shift_step(p, side, 0);
+  const auto step = static_cast<int>(times(1, strides.entry[0]) + times(row_step, strides.spatial[0]));
 #pragma unroll 1
-  for (u32 number = fresh_thread_index(); number < SECTION_ROWS * shape.pixels(); number += VOLUME_BATCH * threads) {
-    stage_rows<VOLUME_BATCH>(number, [&](VolumeRow& row) { row.fetch(p, side, volume, rows, columns, first); });
+  for (u32 number = fresh_thread_index(); number < SECTION_COLUMNS * ROWS * pieces; number += threads) {
+    const int place = number % pieces * copied_columns, own_row = number / pieces % ROWS, entry = number / pieces / ROWS;
+    const u32 column = skew.column(entry) - skew.of(entry) + place;
+    const u32 row = rows.result(p.rows, own_row) + shift_of(p, side, 0, first[0]);
+    const bool is_wanted = first[1] + entry < static_cast<int>(across.patch) && column < static_cast<u32>(across.window.output) && place < width + skew.of(entry);
+    const int entry_rows = is_wanted ? static_cast<int>(down.patch) - first[0] : 0;
+    const Element* address = volume + static_cast<int>(times(first[0], strides.entry[0]) + times(first[1] + entry, strides.entry[1]) + times(row, strides.spatial[0]) + column);
+#pragma unroll
+    for (int entry_row = 0; entry_row < SECTION_ROWS; ++entry_row) {
+      copy_async<piece_bytes>(volume_offset(entry_row, entry, own_row * volume_width + place), address,
+                              entry_row < entry_rows && row + entry_row * row_step < static_cast<u32>(down.window.output));
+      address = opaque(address + step);
+    }
   }
+}
+
+__device__ __forceinline__ Skew stage_volume(const Parameters& p, const Side& side, const Element* volume, Stretch rows,
+                                             Stretch columns, const int (&first)[2]) {
+  const Skew skew{columns.first + shift_of(p, side, 1, first[1]), shift_step(p, side, 1)};
+  if constexpr (COPIES_VOLUME) {
+    copy_volume(p, side, volume, rows, skew, first);
+  } else {
+#pragma unroll 1
+    for (u32 number = fresh_thread_index(); number < SECTION_ROWS * shape.pixels(); number += VOLUME_BATCH * threads) {
+      stage_rows<VOLUME_BATCH>(number, [&](VolumeRow& row) { row.fetch(p, side, volume, rows, columns, first); });
+    }
+  }
+  return skew;
 }
 
 }  // namespace chanwise::correlation::tiled
