@@ -5,6 +5,7 @@ NormReluConv2d beside that of the three modules, with the memory that each holds
 """
 
 import copy
+import time
 
 import chanwise.torch as cw
 import torch
@@ -38,8 +39,8 @@ def ordinary_us(xs: list[Tensor], conv: nn.Conv2d) -> list[float]:
     return [gpu_us(lambda turn, which=which: call(turn, which), ROTATIONS) for which in range(3)]  # type: ignore[misc]
 
 
-def step_of(module: nn.Module, xs: list[Tensor]) -> tuple[float, float]:
-    """The time of a training step, and the memory that its forward pass keeps beside the result, in inputs."""
+def step_of(module: nn.Module, xs: list[Tensor]) -> tuple[float, float, float]:
+    """A training step's time on the GPU and with its host time, and the memory that its forward pass keeps beside the result, in inputs."""
     leaves = [x.detach().requires_grad_() for x in xs]
 
     def forward(turn: int) -> Tensor:
@@ -52,7 +53,20 @@ def step_of(module: nn.Module, xs: list[Tensor]) -> tuple[float, float]:
     y = forward(0)
     kept = (torch.cuda.memory_allocated() - before - y.nbytes) / xs[0].nbytes
     del y
-    return gpu_us(lambda turn: torch.autograd.grad(forward(turn), (leaves[turn], *module.parameters()), dy), ROTATIONS), kept
+
+    def step(turn: int) -> object:
+        return torch.autograd.grad(forward(turn), (leaves[turn], *module.parameters()), dy)
+
+    def eager_us(calls: int = 40) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in range(calls):
+            step(call % ROTATIONS)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls * 1e6
+
+    eager = min(eager_us() for _ in range(4))
+    return gpu_us(step, ROTATIONS), eager, kept
 
 
 def main() -> None:
@@ -66,7 +80,7 @@ def main() -> None:
             plain = nn.Sequential(nn.BatchNorm2d(conv.in_channels, device="cuda"), nn.ReLU(inplace=True), conv)
             block = cw.nn.NormReluConv2d.from_modules(*copy.deepcopy(plain)[::2])
             for name, module in (("three modules", plain), ("NormReluConv2d", block)):
-                print("  {}: {:.1f} us a step, keeps {:.2f} inputs".format(name, *step_of(module, xs)))
+                print("  {}: {:.1f} us a step, {:.1f} in an eager loop, keeps {:.2f} inputs".format(name, *step_of(module, xs)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 
 #include "module.h"
 #include "ops/mixing/problem.h"
+#include "torch/norm_relu.h"
 
 namespace chanwise::python {
 
@@ -15,6 +16,7 @@ void bind_mixing(nb::module_& module) {
     return tuple_of(local_share_output_sizes(Dims(input), Dims(weight), window));
   });
   module.def("install_torch_mixing_kernels", torch::install_mixing_kernels);
+  module.def("install_torch_norm_relu_kernels", torch::install_norm_relu_kernels);
 }
 
 }  // namespace chanwise::python

@@ -80,6 +80,7 @@ __device__ inline T* opaque(T* address) {
 
 __device__ inline float absolute(float value) { return fabsf(value); }
 __device__ inline double absolute(double value) { return fabs(value); }
+__device__ inline double square_root(double value) { return sqrt(value); }
 
 /// sum += a * b if two labels are equal, as a comparison and a predicated instruction. The compiler would select.
 __device__ inline void multiply_add_if_equal(float& sum, float a, float b, u32 left, u32 right) {

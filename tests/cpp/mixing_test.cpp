@@ -8,8 +8,10 @@
 #include <tuple>
 
 #include "cpu_test_support.h"
+#include "emulator/emulator.h"
 #include "harness.h"
 #include "ops/mixing/problem.h"
+#include "ops/norm/channels.h"
 #include "runtime/cuda/compiler.h"
 
 namespace chanwise::testing {
@@ -151,6 +153,25 @@ TEST(Mixing, WorkspaceKeepsToItsLimits) {
   const Choice choice = choose(packed, &h100, {.workspace_limit = 0}, std::nullopt);
   EXPECT_EQ(choice.schedule.workspace_bytes, 0);
   EXPECT_EQ(choice.algorithm, "gemm_sm90");
+}
+
+// The Python tests compare the CPU's steps with PyTorch's batch norm.
+TEST(EmulatedNorm, StepsMatchThoseOfTheCpu) {
+  constexpr norm::Channels channels{.count = 130, .epsilon = 0.25, .values = 7};
+  for (const Schedule& schedule : {plan_affine(channels, DType::float64), plan_gradients(channels, DType::float64)}) {
+    std::vector<double> emulated(8 * 2 * channels.count);
+    for (int index = 0; double& value : emulated) value = ++index % 17;
+    std::vector<double> wanted = emulated;
+    const auto operands_in = [](std::vector<double>& memory) {
+      Operands operands{};
+      for (std::size_t slot = 0; slot < 8; ++slot) operands[slot] = &memory[slot * memory.size() / 8];
+      return operands;
+    };
+    schedule.on_host(operands_in(wanted));
+    const std::array buffers{emulator::Buffer{emulated.data(), emulated.size() * sizeof(double), true}};
+    emulator::run(schedule.launches.front(), operands_in(emulated), nullptr, buffers);
+    for (std::size_t i = 0; i < wanted.size(); ++i) ASSERT_NEAR(emulated[i], wanted[i], 1e-9) << i;
+  }
 }
 
 TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "emulator/card.h"
+#include "ops/norm/channels.h"
 #include "plan/choice.h"
 #include "runtime/sources.h"
 
@@ -52,6 +53,8 @@ std::map<std::string_view, std::set<std::string>> samples() {
       }
     }
   }
+  const Kernel glue = norm::plan_affine({}, DType::float16).launches.front().kernel;
+  units[glue.file].insert(translation_unit(glue));
   return units;
 }
 

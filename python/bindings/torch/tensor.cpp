@@ -68,6 +68,12 @@ OwnedTensor allocate_like(TensorHandle tensor) {
 
 Options current_options() { return {.allow_split = tf32_convolutions()}; }
 
+void* current_stream(Device device) {
+  void* stream = nullptr;
+  if (device.kind == Device::Kind::cuda) check(abi().get_current_cuda_stream(device.index, &stream));
+  return stream;
+}
+
 void run(const Problem& problem, Device device, const Operands& operands) {
   const Plan plan(problem, device, current_options());
 
@@ -76,9 +82,7 @@ void run(const Problem& problem, Device device, const Operands& operands) {
   if (const auto bytes = static_cast<Int>(plan.workspace_bytes()); bytes > 0) {
     workspace = allocate(View::dense(DType::float32, {ceil_div(bytes, Int{sizeof(float)})}), device);
   }
-  void* stream = nullptr;
-  if (device.kind == Device::Kind::cuda) check(abi().get_current_cuda_stream(device.index, &stream));
-  plan.run(operands, workspace ? data_of(workspace.get()) : nullptr, stream);
+  plan.run(operands, workspace ? data_of(workspace.get()) : nullptr, current_stream(device));
 }
 
 }  // namespace chanwise::torch

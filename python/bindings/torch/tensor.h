@@ -33,6 +33,9 @@ OwnedTensor allocate_like(TensorHandle tensor);
 /// What PyTorch's switches allow at the moment.
 Options current_options();
 
+/// Null on the CPU.
+void* current_stream(Device device);
+
 /// Runs a problem on the device's current stream, with a workspace from PyTorch's allocator.
 void run(const Problem& problem, Device device, const Operands& operands);
 

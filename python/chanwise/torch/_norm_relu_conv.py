@@ -1,7 +1,7 @@
 """Batch norm, ReLU and a convolution, as one function that keeps only its input for the backward pass.
 
-With its statistics known, the norm is a scale and a bias for each channel. Those and the ReLU are a causal convolution
-of one tap, whose backward pass gives the two sums that the norm's gradient needs.
+The kernels for the norm and the ReLU are in python/bindings/torch/norm_relu.cpp. The statistics, the convolution and its
+input gradient are PyTorch's.
 """
 
 from typing import Any
@@ -10,50 +10,72 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise.torch import _causal
-from chanwise.torch._autograd import forward as convolve
+from chanwise import _core
+from chanwise._call import is_channels_last
 from chanwise.torch._mixing import weight_gradient
-from chanwise.torch._operators import AUTOCAST, autocast
-
-_POINTWISE = [1, 1, 0, 0, 0] * 2  # the window of a 1x1 filter
+from chanwise.torch._operators import AUTOCAST, autocast, define, dispatch, empty_in_layout_of
 
 
-def norm_relu_conv(x: Tensor, norm: torch.nn.BatchNorm2d, conv: torch.nn.Conv2d) -> Tensor:
-    norm._check_input_dim(x)  # type: ignore[no-untyped-call]
-    if x.shape[1] != norm.num_features:
-        raise ValueError(f"input must have {norm.num_features} channels, but has shape {tuple(x.shape)}")
-    wide = torch.promote_types(x.dtype, torch.float32)
+def _fake_forward(x: Tensor, mean: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    channels = x.shape[1]
+    return empty_in_layout_of(x, x.shape), mean.new_empty(2, channels), mean.new_empty(channels), mean.new_empty(channels)
+
+
+def _fake_backward(x: Tensor, dt: Tensor, moments: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return empty_in_layout_of(x, x.shape), moments.new_empty(x.shape[1]), moments.new_empty(x.shape[1])
+
+
+# The results after the first are the means and inverse deviations, the scales and the biases.
+_forward = define(
+    "_norm_relu(Tensor x, Tensor mean, Tensor variance, Tensor gain, Tensor shift, float eps) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _fake_forward,
+)
+_backward = define(
+    "_norm_relu_grad(Tensor x, Tensor dt, Tensor moments, Tensor scale, Tensor bias, bool of_batch) "
+    "-> (Tensor, Tensor, Tensor)",
+    _fake_backward,
+)
+_core.install_torch_norm_relu_kernels()
+
+
+def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:
+    if x.ndim != 4 or x.shape[1] != norm.num_features:
+        raise ValueError(f"input must be (batch, {norm.num_features}, height, width), but has shape {tuple(x.shape)}")
+    x, wide = _dense_like(x, x), torch.float64 if x.dtype == torch.float64 else torch.float32
     of_batch = norm.training or norm.running_mean is None
-    with torch.no_grad():
-        mean, variance = _statistics(x, norm) if of_batch else (norm.running_mean, norm.running_var)
-        # The copy keeps a later update of the running mean from the backward pass.
-        mean, inverse = mean.to(wide, copy=not of_batch), (variance.to(wide) + norm.eps).rsqrt()  # type: ignore[union-attr]
-    gain, shift = (norm.weight.to(wide), norm.bias) if norm.affine else (torch.ones_like(mean), None)
-    shift = torch.zeros_like(mean) if shift is None else shift.to(wide)
+    mean, variance = _statistics(x.detach(), norm, wide) if of_batch else (norm.running_mean, norm.running_var)
+    gain, shift = norm.weight, norm.bias
+    vectors = mean, variance, torch.ones_like(mean) if gain is None else gain, torch.zeros_like(mean) if shift is None else shift
+    mean, variance, gain, shift = (vector if vector.dtype == wide else vector.to(wide) for vector in vectors)
     options = of_batch, norm.eps, (conv.stride, conv.padding, conv.dilation)
-    y: Tensor = _Block.apply(x, gain, shift, *autocast(conv.weight, conv.bias), mean, inverse, *options)  # type: ignore[no-untyped-call]
+    y: Tensor = _Block.apply(x, gain, shift, *autocast(conv.weight, conv.bias), mean, variance, *options)  # type: ignore[no-untyped-call]
     return y
 
 
-def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+def _dense_like(tensor: Tensor, x: Tensor) -> Tensor:
+    last = is_channels_last(x.shape, x.stride())
+    return tensor.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+def _statistics(x: Tensor, norm: Any, wide: torch.dtype) -> tuple[Tensor, Tensor]:
     """The batch's mean and variance, with which the running ones are updated as the norm would."""
-    count = x.numel() // x.shape[1]
+    count, means, variances, weight = x.numel() // x.shape[1], norm.running_mean, norm.running_var, norm.momentum
     if count == 1:
         raise ValueError(f"batch norm needs more than one value for each channel, but input has shape {tuple(x.shape)}")
-    if x.is_cuda and not torch.compiler.is_compiling():
-        mean, variance = torch.batch_norm_update_stats(x, None, None, 0)
-    else:
-        variance, mean = torch.var_mean(x.to(torch.promote_types(x.dtype, torch.float32)), (0, 2, 3), correction=0)
-    if norm.training and norm.running_mean is not None:
+    if means is not None and norm.track_running_stats:
         norm.num_batches_tracked.add_(1)
-        weight = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-        norm.running_mean.lerp_(mean.to(norm.running_mean.dtype), weight)
-        norm.running_var.mul_(1 - weight).add_(variance, alpha=weight * count / (count - 1))
+        weight = 1 / float(norm.num_batches_tracked) if weight is None else weight
+    else:
+        means = variances = None
+    # The compiler does not know that this operator changes its arguments.
+    if x.is_cuda and not torch.compiler.is_compiling():
+        return torch.batch_norm_update_stats(x, means, variances, weight or 0)
+    variance, mean = torch.var_mean(x.to(wide), (0, 2, 3), correction=0)
+    if means is not None:
+        means.lerp_(mean.to(means.dtype), weight)
+        variances.lerp_((variance * (count / (count - 1))).to(variances.dtype), weight)
     return mean, variance
-
-
-def _rectified(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return _causal.forward(x.flatten(2), scale[:, None], bias, None, None, None, "relu", False)[0].view(x.shape)
 
 
 class _Block(torch.autograd.Function):
@@ -66,53 +88,46 @@ class _Block(torch.autograd.Function):
         weight: Tensor,
         conv_bias: Tensor | None,
         mean: Tensor,
-        inverse: Tensor,
+        variance: Tensor,
         of_batch: bool,
         eps: float,
         window: Any,
     ) -> Tensor:
-        scale = gain * inverse
-        bias = torch.addcmul(shift, mean, scale, value=-1)
-        ctx.save_for_backward(x, gain, shift, weight, conv_bias, mean, inverse, scale, bias)
+        t, *per_channel = dispatch(_forward, x, mean, variance, gain, shift, eps)
+        ctx.save_for_backward(x, gain, shift, weight, conv_bias, *per_channel)
         ctx.options = of_batch, eps, window
-        return F.conv2d(_rectified(x, scale, bias), weight, conv_bias, *window)
+        return F.conv2d(t, weight, conv_bias, *window)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        gradients = _differentiable_gradients if torch.is_grad_enabled() else _gradients
         if torch.compiler.is_compiling():
             return *_gradients(ctx, dy), *[None] * 5
+        gradients = _differentiable_gradients if torch.is_grad_enabled() else _gradients
         with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):  # the forward pass has settled the types
             return *gradients(ctx, dy), *[None] * 5
 
 
 def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
-    x, _, _, weight, conv_bias, mean, inverse, scale, bias = ctx.saved_tensors
+    x, _, _, weight, conv_bias, moments, scale, bias = ctx.saved_tensors
     (of_batch, _, (stride, padding, dilation)), needs = ctx.options, ctx.needs_input_grad
-    dx = dgain = dshift = dweight = None
+    mixed = x.dtype != dy.dtype  # as when autocast meets a float32 input
+    dweight = None
     if needs[3]:
         steps = [*stride, *dilation, *padding, *padding]
-        dweight = weight_gradient(x, dy.to(x.dtype), scale, bias, None, weight.shape[2:], steps, 1.0, 0.0, False)
-    if any(needs[:3]):
-        like = x if x.dtype == dy.dtype else torch.empty_like(x, dtype=dy.dtype)
-        form = None, stride, padding, dilation, False, (0, 0), 1, (True, False, False)
-        dt = torch.ops.aten.convolution_backward(dy, like, weight, *form)[0].to(x.dtype)
-        operands = x.flatten(2), scale[:, None], bias, None, None, None, "relu"
-        dx, dscale, dshift, _ = _causal.backward(*operands, dt.flatten(2), None, False)
-        del dt
-        dx, dgain = dx.view(x.shape), torch.addcmul(dscale[:, 0], mean, dshift, value=-1) * inverse  # type: ignore[arg-type]
-    if needs[0] and of_batch:  # each value has moved the statistics too
-        share = scale * (-x.shape[1] / x.numel())
-        slope = share * inverse * dgain
-        offset = torch.addcmul(share * dshift, slope, mean, value=-1)
-        taps = slope.to(x.dtype).view(-1, 1, 1, 1)
-        dx = convolve(x, taps, offset.to(x.dtype), dx, None, None, _POINTWISE, "zeros", "identity", 1.0, 1.0, 1.0, False)
-    return [dx, dgain, dshift, dweight, dy.sum((0, 2, 3)) if conv_bias is not None and needs[4] else None]
+        dweight = weight_gradient(x, dy.to(x.dtype) if mixed else dy, scale, bias, None, weight.shape[2:], steps, 1.0, 0.0, False)
+    wanted = any(needs[:3]), False, conv_bias is not None and needs[4]
+    form = weight.shape[:1], stride, padding, dilation, False, (0, 0), 1, wanted
+    like = torch.empty_like(x, dtype=dy.dtype) if mixed else x
+    dt, _, dconv_bias = torch.ops.aten.convolution_backward.default(dy, like, weight, *form)
+    if not wanted[0]:
+        return [None, None, None, dweight, dconv_bias]
+    dt = _dense_like(dt.to(x.dtype) if mixed else dt, x)
+    return [*dispatch(_backward, x, dt, moments, scale, bias, of_batch and needs[0]), dweight, dconv_bias]
 
 
 def _differentiable_gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     """Those of the plain operations, for `create_graph`."""
-    *inputs, mean, inverse, _, _ = ctx.saved_tensors
+    *inputs, (mean, inverse), _, _ = ctx.saved_tensors
     (x, gain, shift, weight, conv_bias), (of_batch, eps, window) = inputs, ctx.options
     statistics = (None, None) if of_batch else (mean, inverse**-2 - eps)
     t = F.batch_norm(x, *statistics, gain, shift, of_batch, eps=eps).relu().to(weight.dtype)

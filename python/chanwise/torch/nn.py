@@ -236,11 +236,12 @@ class NormReluConv2d(_Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensors({"input": input})
+        norm, conv = self.norm, self.conv
+        keeps = torch.is_grad_enabled() and not (is_tracing() or is_transformed()) and input.numel() > 0
         # A tool may have replaced a child, as with a synchronised norm.
-        is_ours = _can_fuse(self.norm, self.conv) and has_kernels(input) and not (is_tracing() or is_transformed())
-        if is_ours and input.numel() > 0:
-            return norm_relu_conv(input, self.norm, self.conv)
-        y: Tensor = self.conv(self.norm(input).relu())
+        if keeps and has_kernels(input) and _can_fuse(norm, conv):
+            return norm_relu_conv(input, norm, conv)
+        y: Tensor = conv(norm(input).relu_())
         return y
 
 

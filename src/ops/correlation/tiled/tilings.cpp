@@ -11,6 +11,7 @@ namespace chanwise::correlation::tiled {
 namespace {
 
 constexpr int most_threads = 512;
+constexpr int most_registers = 255;  // by the estimate, beyond which kernels spill
 constexpr int most_phases = 4;
 constexpr int most_slope = 8;
 // With the 7 columns that a band's last pixel adds and one of lead, that is two matrices of the backward pass.
@@ -89,7 +90,9 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
 
   const int registers = registers_of(task, tiling);
   const int shared_bytes = tiling.shape.shared_bytes(tiling.chunks);
-  if (registers > 255 || shared_bytes > gpu.shared_bytes_per_block) return;
+  // Copies of under 16 bytes pass through the L1 cache, which has what shared memory leaves.
+  const int room = tiling.shape.copies_tiles ? gpu.shared_bytes_per_block * 7 / 8 : gpu.shared_bytes_per_block;
+  if (registers > most_registers || shared_bytes > room) return;
   tiling.resident_blocks = resident_blocks(
       {.threads = threads, .shared_bytes = shared_bytes, .resident_threads = resident_threads(registers)}, gpu);
   double blocks = static_cast<double>(geometry.images) * (shape.backward ? task.sides.count * tiling.chunks : 1);

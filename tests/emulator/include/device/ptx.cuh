@@ -51,6 +51,7 @@ inline float widen(Float16 value) { return emulator::decode(value); }
 
 inline float absolute(float value) { return __builtin_fabsf(value); }
 inline double absolute(double value) { return __builtin_fabs(value); }
+inline double square_root(double value) { return __builtin_sqrt(value); }
 
 template <class T>
 void multiply_add_if_equal(T& sum, T a, T b, u32 left, u32 right) {
