@@ -43,10 +43,6 @@ constexpr Slot workspace_slot_at(std::size_t offset) {
   return workspace_slot - static_cast<Slot>(offset / workspace_grain);
 }
 
-inline void* address_in(Slot slot, const Operands& operands, void* workspace) {
-  return slot >= 0 ? operands.at(slot) : static_cast<std::byte*>(workspace) + (workspace_slot - slot) * workspace_grain;
-}
-
 /// The kernel's signature is (Parameters, pointers...): one struct by value, then one pointer per slot.
 /// Grids and blocks are one-dimensional.
 struct Launch {
@@ -56,6 +52,19 @@ struct Launch {
   int shared_bytes = 0;
   std::vector<std::byte> parameters;
   std::vector<Slot> pointers;
+  std::vector<std::ptrdiff_t> shifts;  // of the pointers, in bytes, or empty
+
+  /// Makes the launch work on a later part of an operand.
+  void shift(Slot slot, std::ptrdiff_t bytes) {
+    shifts.resize(pointers.size());
+    for (std::size_t index = 0; index < pointers.size(); ++index) shifts[index] += pointers[index] == slot ? bytes : 0;
+  }
+
+  [[nodiscard]] void* address(std::size_t index, const Operands& operands, void* workspace) const {
+    const Slot slot = pointers[index];
+    auto* const start = static_cast<std::byte*>(slot >= 0 ? operands.at(slot) : workspace);
+    return start + (slot >= 0 ? 0 : (workspace_slot - slot) * workspace_grain) + (shifts.empty() ? 0 : shifts[index]);
+  }
 };
 
 template <class Parameters>

@@ -11,7 +11,7 @@
 #include "emulator/emulator.h"
 #include "harness.h"
 #include "ops/mixing/problem.h"
-#include "ops/norm/channels.h"
+#include "ops/norm/steps.h"
 #include "runtime/cuda/compiler.h"
 
 namespace chanwise::testing {
@@ -147,18 +147,42 @@ INSTANTIATE_TEST_SUITE_P(OnGpu, RandomMixing,
                          ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
 
 TEST(Mixing, WorkspaceKeepsToItsLimits) {
+  // Packed all at once, it would take 8/3 of the operands.
   const Problem problem = problem_of("input=64x3x224x224 outputs=3 filter=3 padding=1 dtype=float16", "");
-  EXPECT_EQ(choose(problem, &h100, {}, std::nullopt).algorithm, "general");  // packed, it would take 8/3 of the operands
+  const Choice in_pieces = choose(problem, &h100, {}, std::nullopt);
+  EXPECT_EQ(in_pieces.algorithm, "gemm_sm90");
+  EXPECT_LE(in_pieces.schedule.workspace_bytes, 2 * sizeof(u16) * 64 * 3 * 224 * 224 + workspace_allowance);
+  EXPECT_EQ(choose(problem, &h100, {.workspace_limit = 0}, std::nullopt).algorithm, "general");
   const Problem packed = problem_of("input=64x64x56x56 outputs=64 filter=3 padding=1 dtype=float16 layout=last", "");
   const Choice choice = choose(packed, &h100, {.workspace_limit = 0}, std::nullopt);
   EXPECT_EQ(choice.schedule.workspace_bytes, 0);
   EXPECT_EQ(choice.algorithm, "gemm_sm90");
 }
 
+class MixingInPieces : public ::testing::TestWithParam<std::tuple<Executor, const char*>> {};
+
+TEST_P(MixingInPieces, MatchesTheReference) {
+  const auto& [executor, pass] = GetParam();
+  const std::string line = "input=6x3x41x39 outputs=5 filter=2 dtype=float16";
+  const Problem problem = problem_of(line + (*pass == 0 ? " beta=2" : ""), pass);
+  EXPECT_NE(check_schedules(problem, "gemm", executor, 1, 260'000).label.find("pieces="), std::string::npos);
+}
+
+const auto all_passes = ::testing::Values("forward", "grad_input", "grad_weight", "");
+INSTANTIATE_TEST_SUITE_P(Emulated, MixingInPieces, ::testing::Combine(::testing::Values(Executor::emulator), all_passes));
+INSTANTIATE_TEST_SUITE_P(OnGpu, MixingInPieces, ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), all_passes));
+
+TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
+  const Problem problem = problem_of("input=1x4096x1x1 outputs=4096 groups=4096 filter=1 stride=67108864 dtype=float16", "grad_input");
+  EXPECT_EQ(choose(problem, &h100, {}, std::nullopt).algorithm, "general");
+}
+
 // The Python tests compare the CPU's steps with PyTorch's batch norm.
 TEST(EmulatedNorm, StepsMatchThoseOfTheCpu) {
   constexpr norm::Channels channels{.count = 130, .epsilon = 0.25, .values = 7};
-  for (const Schedule& schedule : {plan_affine(channels, DType::float64), plan_gradients(channels, DType::float64)}) {
+  for (const Schedule& schedule : {plan_affine(channels, DType::float64), plan_gradients(channels, DType::float64),
+ norm::plan_correction({.rows = 5, .columns = 42, .run = 7}, DType::float64, 16),
+ norm::plan_correction({.rows = 9, .columns = 25}, DType::float64, 16)}) {
     std::vector<double> emulated(8 * 2 * channels.count);
     for (int index = 0; double& value : emulated) value = ++index % 17;
     std::vector<double> wanted = emulated;

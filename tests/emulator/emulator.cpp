@@ -35,7 +35,7 @@ void run(const Launch& launch, const Operands& operands, void* workspace, std::s
   const Entry& entry = load(launch.kernel);
   check_launch(launch, entry);
   std::vector<void*> pointers;
-  for (const Slot slot : launch.pointers) pointers.push_back(address_in(slot, operands, workspace));
+  for (std::size_t i = 0; i < launch.pointers.size(); ++i) pointers.push_back(launch.address(i, operands, workspace));
 
   Block block(launch, buffers, [&] { entry.call(launch.parameters.data(), pointers.data()); });
   for (u32 index = 0; index < launch.blocks; ++index) block.run(index);

@@ -11,7 +11,7 @@
 #include <string>
 
 #include "emulator/card.h"
-#include "ops/norm/channels.h"
+#include "ops/norm/steps.h"
 #include "plan/choice.h"
 #include "runtime/sources.h"
 
@@ -53,8 +53,10 @@ std::map<std::string_view, std::set<std::string>> samples() {
       }
     }
   }
-  const Kernel glue = norm::plan_affine({}, DType::float16).launches.front().kernel;
-  units[glue.file].insert(translation_unit(glue));
+  for (const Schedule& step : {norm::plan_affine({}, DType::float16), norm::plan_correction({}, DType::float16, 16)}) {
+    const Kernel& kernel = step.launches.front().kernel;
+    units[kernel.file].insert(translation_unit(kernel));
+  }
   return units;
 }
 

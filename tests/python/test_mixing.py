@@ -281,3 +281,46 @@ def test_a_block_from_modules_shares_them_and_follows_a_replaced_one(device):
     with counting() as calls:
         torch.testing.assert_close(synchronised(x), plain.eval()(x))
     assert not calls
+
+
+def test_a_block_follows_a_replaced_activation_and_runs_hooks(device):
+    plain, block = modules(device)
+    x = randn(2, 16, 6, 6, device=device)
+    seen = []
+    with block.conv.register_full_backward_hook(lambda *_: seen.append("conv")):
+        torch.testing.assert_close(step(block, x), step(plain, x))
+    assert seen == ["conv"]
+    for module in (plain, block):
+        module.add_module("1", nn.SiLU())
+    torch.testing.assert_close(step(block, x), step(plain, x))
+
+
+def test_a_block_used_twice_has_the_right_differentiable_gradients(device):
+    plain = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1)).to(device, torch.float64)
+    block = cw.nn.NormReluConv2d.from_modules(plain[0], plain[2])
+    x = randn(2, 4, 5, 5, device=device)
+    ours, theirs = (
+        torch.autograd.grad(module(module(x)).square().sum(), list(plain.parameters()), create_graph=True)
+        for module in (block, plain)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_an_exported_block_trains_and_a_block_has_a_vectorised_jacobian(device):
+    plain, block = (module.eval() for module in modules(device))
+    x = randn(2, 16, 4, 4, device=device).requires_grad_()
+    exported = torch.export.export(block, (x,)).module()
+    torch.testing.assert_close(*(torch.autograd.grad(module(x).square().sum(), x) for module in (exported, plain)))
+    torch.testing.assert_close(*(torch.autograd.functional.jacobian(module, x, vectorize=True) for module in (block, plain)))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+def test_a_large_mean_leaves_the_blocks_input_gradient_accurate(device, layout):
+    x = (randn(8, 16, 9, 9, device=device) + 100).half().contiguous(memory_format=layout)
+
+    def gradient(module, x):
+        with torch.autocast(device, torch.float16):
+            return torch.autograd.grad(module(x.requires_grad_()).double().square().sum(), x)[0]
+
+    exact = gradient(modules(device)[0], x.double())
+    assert (gradient(modules(device, torch.float32)[1], x) - exact).norm() < 2e-3 * exact.norm()

@@ -8,7 +8,7 @@
 #include "core/view.h"
 #include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
-#include "ops/norm/channels.h"
+#include "ops/norm/steps.h"
 #include "runtime/cuda/runtime.h"
 #include "torch/operator_call.h"
 
@@ -23,8 +23,8 @@ class NormCall {
  public:
   NormCall(const Boxed* stack, std::span<const Type> types)
       : arguments(stack, types), device_(device_of(arguments.tensor(0))), input_(view_of(arguments.tensor(0), device_)) {
-    if (input_.sizes.size() != 4 || !is_floating(input_.dtype)) {
-      throw InvalidArgument("input must be batch x channels x height x width, of a floating-point dtype");
+    if (input_.sizes.size() != 4 || element_count(input_.sizes) == 0 || !is_floating(input_.dtype)) {
+      throw InvalidArgument("input must be batch x channels x height x width, not empty, of a floating-point dtype");
     }
     image = dense_in_layout_of(input_, input_.sizes);
     sums = View::dense(input_.dtype == DType::float64 ? input_.dtype : DType::float32, {input_.sizes[1]});
@@ -46,6 +46,13 @@ class NormCall {
   [[nodiscard]] norm::Channels channels(double epsilon) const {
     const Dims& sizes = image.sizes;
     return {.count = sizes[1], .epsilon = epsilon, .values = static_cast<double>(sizes[0] * sizes[2] * sizes[3])};
+  }
+
+  [[nodiscard]] norm::Matrix matrix() const {
+    const Dims& sizes = image.sizes;
+    const Int pixels = sizes[2] * sizes[3];
+    if (layout_like(image) == Layout::channels_last) return {.rows = sizes[0] * pixels, .columns = sizes[1]};
+    return {.rows = sizes[0], .columns = sizes[1] * pixels, .run = pixels};
   }
 
   /// An image's pixels in a row or, with the channels last, those of the whole batch.
@@ -101,20 +108,6 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
   for (OwnedTensor& result : results) *stack++ = box(std::move(result));
 }
 
-// Adds x * slope + offset to a gradient, as a depthwise convolution of one tap.
-OwnedTensor corrected(const NormCall& call, const OwnedTensor& gradient, void* x, const OwnedTensor& slopes, const OwnedTensor& offsets) {
-  OwnedTensor dx = call.make(call.image);
-  const View signal = call.signal_at(address_of(dx));
-  const Int channels = call.sums.sizes[0];
-  call.run(Depthwise{.input = call.signal_at(x),
-                     .weight = View::dense(signal.dtype, {channels, 1, 1}),
-                     .output = signal,
-                     .bias = View::dense(signal.dtype, {channels}),
-                     .residual = signal},
-           {x, address_of(slopes), address_of(dx), address_of(offsets), address_of(gradient)});
-  return dx;
-}
-
 void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   static constexpr std::array types{tensor, tensor, tensor, tensor, tensor, number};
   const NormCall call(stack, types);
@@ -132,12 +125,14 @@ void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results
   problem.gradients = {.input = call.signal_at(address_of(dx)), .weight = View::dense(call.sums.dtype, problem.weight.sizes), .bias = call.sums};
   call.run(problem, operands);
 
-  const View narrow = View::dense(call.image.dtype, call.sums.sizes);
-  const OwnedTensor slopes = call.make(narrow);
-  const OwnedTensor offsets = call.make(narrow);
+  const OwnedTensor slopes = call.make(call.sums);
+  const OwnedTensor offsets = call.make(call.sums);
   call.run(norm::plan_gradients(call.channels(0), call.image.dtype),
            {moments, scale, address_of(dgain), address_of(dshift), address_of(slopes), address_of(offsets)});
-  if (call.arguments.number(5) != 0) dx = corrected(call, dx, x, slopes, offsets);
+  if (call.arguments.number(5) != 0) {
+    call.run(norm::plan_correction(call.matrix(), call.image.dtype, alignment_of(x)),
+             {address_of(dx), x, address_of(slopes), address_of(offsets)});
+  }
   for (OwnedTensor& result : results) *stack++ = box(std::move(result));
 }
 

@@ -9,7 +9,7 @@ from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._depthwise import depthwise_conv
 from chanwise.jax._mixing import fused_wgrad, local_share
-from chanwise.jax._remap import pad, sliding_window, sliding_window_transpose
+from chanwise.jax._remap import fold, pad, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
     "causal_conv",
@@ -17,9 +17,11 @@ __all__ = [
     "correlation",
     "correlation_sample",
     "depthwise_conv",
+    "fold",
     "fused_wgrad",
     "local_share",
     "pad",
     "sliding_window",
     "sliding_window_transpose",
+    "unfold",
 ]

@@ -36,6 +36,26 @@ def sliding_window_transpose(
     return apply(_windows(list(y.shape[3:5]), steps), {"output": y}, {"input": x})["input"]
 
 
+def unfold(x: ArrayLike, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1) -> jax.Array:
+    """The windows of `sliding_window` as the rows of a matrix for each image, (N, OH*OW, WH*WW*C)."""
+    windows = sliding_window(x, pair_of("kernel_size", kernel_size, 1), padding, stride, dilation)
+    return jax.lax.collapse(jax.lax.collapse(windows, 3), 1, 3)
+
+
+def fold(
+    y: ArrayLike, output_size: PerAxis, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1
+) -> jax.Array:
+    """The transpose of `unfold`, and so its gradient."""
+    y, size = numeric("y", y), pair_of("kernel_size", kernel_size, 1)
+    grid = steps_of(stride, dilation, padding).checked_grid(pair_of("output_size", output_size, 0), size)
+    rows, taps = grid[0] * grid[1], size[0] * size[1]
+    if y.ndim != 3 or y.shape[1] != rows or y.shape[2] % taps != 0:
+        wanted = f"(batch, {rows}, a multiple of {taps})"
+        raise ValueError(f"for this output_size and kernel_size the input must be {wanted}, but is {y.shape}")
+    windows = y.reshape(y.shape[0], *grid, *size, y.shape[2] // taps)
+    return sliding_window_transpose(windows, output_size, padding, stride, dilation)
+
+
 def pad(x: ArrayLike, pad_width: PadWidth, mode: PadMode = "constant", value: float = 0) -> jax.Array:
     """Pads any axes of `x`, with the options of `chanwise.pad`."""
     x = numeric("x", x)

@@ -126,7 +126,7 @@ class _WeightGradient(Rules):
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        raise NotImplementedError("fused_wgrad has no derivative")
+        raise NotImplementedError("fused_wgrad has no derivative: call it under torch.no_grad(), or on detached tensors")
 
     jvp = backward  # type: ignore[assignment]
 

@@ -127,7 +127,9 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
 
 def _differentiable_gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     """Those of the plain operations, for `create_graph`."""
-    *inputs, (mean, inverse), _, _ = ctx.saved_tensors
+    *saved, (mean, inverse), _, _ = ctx.saved_tensors
+    # Aliases keep out what reaches a parameter through `x`, when a block is used twice.
+    inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
     (x, gain, shift, weight, conv_bias), (of_batch, eps, window) = inputs, ctx.options
     statistics = (None, None) if of_batch else (mean, inverse**-2 - eps)
     t = F.batch_norm(x, *statistics, gain, shift, of_batch, eps=eps).relu().to(weight.dtype)

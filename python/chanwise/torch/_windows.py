@@ -91,7 +91,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         value = value.item()
     if isinstance(value, float) and not input.is_floating_point() and abs(value) < 2**63:
         value = int(value)  # as PyTorch does
-    return _pad(input, pad, mode, value or 0)
+    return _pad(input, pad, mode, 0 if value is None else value)
 
 
 def _pad(x: Tensor, pad: Sequence[int], mode: str, value: float) -> Tensor:

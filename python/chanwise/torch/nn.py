@@ -236,20 +236,24 @@ class NormReluConv2d(_Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensors({"input": input})
-        norm, conv = self.norm, self.conv
-        keeps = torch.is_grad_enabled() and not (is_tracing() or is_transformed()) and input.numel() > 0
+        norm, relu, conv = self.norm, self._modules["1"], self.conv
+        is_recorded = is_tracing() or is_transformed() or torch.compiler.is_exporting()
+        keeps = torch.is_grad_enabled() and not is_recorded and input.numel() > 0
         # A tool may have replaced a child, as with a synchronised norm.
-        if keeps and has_kernels(input) and _can_fuse(norm, conv):
+        if keeps and has_kernels(input) and _can_fuse(norm, conv) and _is_plain(relu, torch.nn.ReLU):
             return norm_relu_conv(input, norm, conv)
-        y: Tensor = conv(norm(input).relu_())
+        y: Tensor = conv(relu(norm(input)))  # type: ignore[misc]
         return y
 
 
-def _can_fuse(norm: Any, conv: Any) -> bool:
-    if type(norm) is not torch.nn.BatchNorm2d or type(conv) is not torch.nn.Conv2d:
-        return False
+def _is_plain(module: Any, kind: type) -> bool:
     # Pruning and the older weight norm compute a weight in a hook, which only a call of the module runs.
-    if any(module._forward_pre_hooks or module._forward_hooks for module in (norm, conv)):
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return type(module) is kind and not hooks
+
+
+def _can_fuse(norm: Any, conv: Any) -> bool:
+    if not (_is_plain(norm, torch.nn.BatchNorm2d) and _is_plain(conv, torch.nn.Conv2d)):
         return False
     return conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 

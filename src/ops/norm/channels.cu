@@ -1,4 +1,4 @@
-// The two steps that channels.h describes.
+// The steps of steps.h that have one value for each channel.
 // Tiles:  thread = one channel.
 // Limits: none.
 #include "device/ptx.cuh"
@@ -21,15 +21,14 @@ extern "C" __global__ void norm_affine(const __grid_constant__ Channels channels
 }
 
 extern "C" __global__ void norm_gradients(const __grid_constant__ Channels channels, const Sum* moments,
-                                          const Sum* scales, Sum* of_scales, const Sum* of_biases, Element* slopes,
-                                          Element* offsets) {
+                                          const Sum* scales, Sum* of_scales, const Sum* of_biases, Sum* slopes, Sum* offsets) {
   const i64 at = i64{block_index()} * thread_count() + thread_index();
   if (at >= channels.count) return;
   const Affine<Sum> affine{load_global(moments + at), load_global(moments + channels.count + at), load_global(scales + at), 0};
   const auto gradients = Gradients<Sum>::of(channels, affine, load_global(of_scales + at), load_global(of_biases + at));
   store_global(of_scales + at, gradients.gain);
-  store_global(slopes + at, narrow<Element>(gradients.slope));
-  store_global(offsets + at, narrow<Element>(gradients.offset));
+  store_global(slopes + at, gradients.slope);
+  store_global(offsets + at, gradients.offset);
 }
 
 }  // namespace chanwise::norm

@@ -11,6 +11,15 @@ struct Channels {
   double values = 0;  // that a channel's statistics come from
 };
 
+/// Dense images as a matrix whose rows are alike in their channels: images or, with the channels last, pixels.
+struct Matrix {
+  i64 rows = 0;
+  i64 columns = 0;
+  i64 run = 1;  // of columns that share a channel
+};
+
+inline constexpr int thread_rows = 4;
+
 /// The norm is value * scale + bias.
 template <class Sum>
 struct Affine {

@@ -99,7 +99,7 @@ void Program::run(const Operands& operands, void* workspace, void* stream) const
     std::array<const void*, 1 + max_pointers> arguments{launch.parameters.data()};
     std::array<void*, max_pointers> pointers;
     for (std::size_t index = 0; index < launch.pointers.size(); ++index) {
-      pointers[index] = address_in(launch.pointers[index], operands, workspace);
+      pointers[index] = launch.address(index, operands, workspace);
       arguments[1 + index] = static_cast<const void*>(&pointers[index]);
     }
     // cuLaunchKernel takes a CUkernel through this cast, and finds its function in the stream's context.

@@ -1,4 +1,5 @@
-// How long a tiling takes. The weights are fitted to the times of many schedules on an H100.
+// How long a tiling takes for one piece of the batch. The weights come from an H100's rates, and rank the schedules
+// that were timed there to within about 10%.
 #include <algorithm>
 #include <cmath>
 
@@ -47,15 +48,15 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const double busy = longest(step.products, step.shared, step.copies, step.issuing);
   // A block that has a multiprocessor to itself waits for its copies, and without a lag for its products too.
   const double alone = longest(1100.0 / shape.ahead, step.products + (shape.lag == 0 ? 150 : 0), 3.0 * step.issuing / shape.teams);
-  const double storing = shape.rows() * shape.columns() * (tiling.parts > 1 ? 0.1 : 0.08);
+  const double storing = shape.rows() * shape.columns() * (tiling.all_parts() > 1 ? 0.1 : 0.08);
   const auto wave = [&](double blocks) {
     return longest(blocks * (tiling.steps * busy + storing), tiling.steps * alone + storing + 2500);
   };
   const double blocks = std::ceil(static_cast<double>(tiling.tiles) * tiling.parts / gpu.multiprocessors);
   const double waves = std::floor(blocks / tiling.resident_blocks), rest = blocks - waves * tiling.resident_blocks;
   const double cycles = waves * wave(tiling.resident_blocks) + (rest > 0 ? wave(rest) : 0);
-  const double adding = tiling.parts == 1 ? 0 : 2.5 + 1.0 * static_cast<double>(tiling.partial_bytes()) / gpu.bytes_per_us;
-  return launch_us + longest(cycles / gpu.cycles_per_us, 1.15 * task.bytes / gpu.bytes_per_us) + adding;
+  const double adding = tiling.all_parts() == 1 ? 0 : 2.5 + static_cast<double>(tiling.partial_bytes()) / gpu.bytes_per_us;
+  return launch_us + longest(cycles / gpu.cycles_per_us, 1.15 * task.bytes / gpu.bytes_per_us) + adding / tiling.rounds;
 }
 
 }  // namespace chanwise::mixing::gemm

@@ -119,7 +119,7 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
   const Mixing& problem = task.problem();
   const Packing& slots = task.packing;
   const Shape& shape = tiling.shape;
-  const Division division{.tiles = divisor(tiling.tiles),
+  Division division{.tiles = divisor(tiling.tiles),
                           .column_tiles = divisor(ceil_div(task.columns, shape.columns())),
                           .row_tiles = divisor(ceil_div(task.rows, shape.rows())),
                           .parts = tiling.parts,
@@ -136,7 +136,7 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
                                           {"AHEAD", shape.ahead},
                                           {"LAG", shape.lag},
                                           {"FLUSHES", tiling.flushes},
-                                          {"IN_PARTS", tiling.parts > 1},
+                                          {"IN_PARTS", tiling.all_parts() > 1},
                                           {"SCALES", problem.alpha != 1 || problem.beta != 0},
                                           {"RESIDENT_BLOCKS", tiling.resident_blocks}}},
                  .blocks = static_cast<u32>(tiling.tiles * tiling.parts),
@@ -163,9 +163,11 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
     product.parameters = bytes_of(filtering_of(task, division));
     product.pointers = {forward ? slots.input : slots.output, slots.weight, forward ? slots.output : slots.input, partial};
   }
-  if (tiling.parts == 1) return {product};
+  if (tiling.all_parts() == 1) return {product};
 
   Launch adding = product;
+  division.parts = tiling.all_parts();
+  if (task.is_gradient()) adding.parameters = bytes_of(correlating_of(task, division));
   adding.kernel.entry = task.is_gradient() ? "gemm_gradient_parts" : "gemm_filter_parts";
   adding.blocks = static_cast<u32>(tiling.tiles * shape.patches());
   adding.threads = 32 * tiling.adding_warps();

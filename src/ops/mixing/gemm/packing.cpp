@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "ops/mixing/gemm/task.h"
 
 namespace chanwise::mixing::gemm {
@@ -7,11 +9,23 @@ bool is_contiguous(const View& view, std::size_t axis) {
   return grain_of(view, axis) * size_of(view.dtype) == piece_bytes;
 }
 
+// Leaves the view with its first piece, and returns the bytes to the next.
+i64 cut(View& view, int pieces) {
+  if (pieces == 1) return 0;
+  view.sizes[0] /= pieces;
+  const i64 step = view.sizes[0] * view.strides[0] * size_of(view.dtype);
+  view.alignment = static_cast<int>(std::gcd(view.alignment, step));
+  return step;
+}
+
 }  // namespace
 
-Packing packing_of(const Mixing& problem, const Request& request) {
+Packing packing_of(const Mixing& problem, int pieces, const Request& request) {
   Packing packing{.problem = problem,
+.pieces = pieces,
                   .feature_columns = problem.pass == Pass::grad_weight && step_of(problem.weight, inputs_axis) == 1};
+  packing.input_step = cut(packing.problem.input, pieces);
+  packing.output_step = cut(packing.problem.output, pieces);
   const auto pack = [&](View& view, Slot& slot, const Dims& channel_axes, const Dims& order) {
     Dims sizes = view.sizes;
     for (const i64 axis : channel_axes) sizes[axis] = round_up(sizes[axis], channel_grain);

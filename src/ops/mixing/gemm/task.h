@@ -9,9 +9,13 @@
 namespace chanwise::mixing::gemm {
 
 /// The kernels take operands whose channels are contiguous, aligned and a multiple of `channel_grain`. Any other is
-/// copied to the workspace first or, if it is the result, from there afterwards.
+/// copied to the workspace first or, if it is the result, from there afterwards. Where that would outgrow the
+/// workspace, as three channels do when they become eight, the batch is taken in equal pieces.
 struct Packing {
-  Mixing problem;  // as the kernels see it
+  Mixing problem;  // one piece, as the kernels see it
+  int pieces = 1;
+  i64 input_step = 0;  // from piece to piece, in bytes
+  i64 output_step = 0;
   Slot input = input_slot;
   Slot weight = weight_slot;
   Slot output = output_slot;
@@ -21,7 +25,7 @@ struct Packing {
   std::size_t bytes = 0;  // of the workspace
 };
 
-Packing packing_of(const Mixing& problem, const Request& request);
+Packing packing_of(const Mixing& problem, int pieces, const Request& request);
 
 struct Task {
   Packing packing;
@@ -46,6 +50,7 @@ struct Task {
 struct Tiling {
   Shape shape;
   int parts = 1;
+  int rounds = 1;  // of launches whose parts are added up together: the pieces of a weight gradient
   i64 tiles = 0;
   double steps = 0;  // of a block, on average
   bool flushes = false;
@@ -53,10 +58,11 @@ struct Tiling {
   int resident_blocks = 0;
   double estimate_us = 0;
 
+  [[nodiscard]] int all_parts() const { return parts * rounds; }
   [[nodiscard]] std::size_t partial_bytes() const {
-    return parts == 1 ? 0 : sizeof(float) * parts * tiles * shape.rows() * shape.columns();
+    return all_parts() == 1 ? 0 : sizeof(float) * all_parts() * tiles * shape.rows() * shape.columns();
   }
-  [[nodiscard]] int adding_warps() const { return lesser(ceil_div(parts, 8), most_adding_warps); }
+  [[nodiscard]] int adding_warps() const { return lesser(ceil_div(all_parts(), 8), most_adding_warps); }
 };
 
 /// All that fit on the card.

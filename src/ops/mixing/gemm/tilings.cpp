@@ -86,6 +86,7 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
     const i64 most_steps = units * (task.is_gradient() ? 1 : down.taps * across.taps);
     Tiling tiling{.shape = shape,
                   .parts = parts,
+                  .rounds = task.is_gradient() ? task.packing.pieces : 1,
                   .tiles = each * task.products,
                   .steps = static_cast<double>(units) * unit_steps,
                   .flushes = most_steps > most_unflushed_steps(task)};

@@ -1,5 +1,5 @@
-// The steps of a batch norm that have one value for each channel. They are no operator, only the glue between some.
-// As a framework's own operations they would be twenty launches, which cost more than a small layer's arithmetic.
+// The steps of a batch norm that no operator does. Those with one value for each channel would be twenty launches as a
+// framework's own operations, which cost more than a small layer's arithmetic.
 //
 // Operands are dense, and of the type in which `dtype` is summed unless that is said. Their order is that of the slots.
 #pragma once
@@ -16,7 +16,11 @@ namespace chanwise::norm {
 Schedule plan_affine(const Channels& channels, DType dtype);
 
 /// Reads the moments and the scales. Turns the scales' gradients into the gains', and reads those of the biases.
-/// Writes the slopes and the offsets, of type `dtype`.
+/// Writes the slopes and the offsets.
 Schedule plan_gradients(const Channels& channels, DType dtype);
+
+/// Adds to the images' gradient, reading the images, the slopes and the offsets. The first two are of type `dtype`,
+/// and aligned to `alignment` bytes.
+Schedule plan_correction(const Matrix& matrix, DType dtype, int alignment);
 
 }  // namespace chanwise::norm
