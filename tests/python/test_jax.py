@@ -293,6 +293,14 @@ OTHER_OPERATORS = {
         lambda a, b: cj.sliding_window_transpose(cj.sliding_window(a, 3, 1, 1, 2) ** 2, (6, 7), 1, 1, 2) * b,
         lambda a, b: (F.fold(F.unfold(a, 3, 2, 1) ** 2, (6, 7), 3, 2, 1) * b).movedim(1, -1),
     ),
+    "unfold": (
+        lambda a, b: cj.unfold(a * b, (2, 3)),
+        lambda a, b: F.unfold(a * b, (2, 3)).unflatten(1, (-1, 6)).permute(0, 3, 2, 1).flatten(2),
+    ),
+    "fold": (
+        lambda a, b: cj.fold(cj.unfold(a, 3, 2, 1) ** 2, (6, 7), 3, 2, 1) * b,
+        lambda a, b: (F.fold(F.unfold(a, 3, 2, 1) ** 2, (6, 7), 3, 2, 1) * b).movedim(1, -1),
+    ),
     "pad": (
         lambda a, b: cj.pad(cj.pad(a * b, [0, (2, -1), 1, 0], "reflect"), [0, 0, 0, (1, 0)], value=2.5),
         lambda a, b: F.pad(F.pad(a * b, (1, 1, 2, -1), "reflect").movedim(1, -1), (1, 0), value=2.5),
