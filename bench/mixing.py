@@ -20,9 +20,14 @@ ROTATIONS = 4
 def layer_of(words: dict[str, str]) -> tuple[list[Tensor], nn.Conv2d]:
     shape = [int(size) for size in words["input"].split("x")]
     layout = torch.channels_last if "layout" in words else torch.contiguous_format
-    taps, stride, padding = (int(words.get(key, usual).split("x")[0]) for key, usual in (("filter", ""), ("stride", "1"), ("padding", "0")))
+    taps, stride, padding = (
+        int(words.get(key, usual).split("x")[0]) for key, usual in (("filter", ""), ("stride", "1"), ("padding", "0"))
+    )
     conv = nn.Conv2d(shape[1], int(words["outputs"]), taps, stride, padding, bias=False, device="cuda")
-    xs = [torch.randn(shape, dtype=torch.float16, device="cuda").contiguous(memory_format=layout) for _ in range(ROTATIONS)]
+    xs = [
+        torch.randn(shape, dtype=torch.float16, device="cuda").contiguous(memory_format=layout)
+        for _ in range(ROTATIONS)
+    ]
     return xs, conv.to(memory_format=layout)  # type: ignore[call-overload]
 
 
@@ -34,7 +39,9 @@ def ordinary_us(xs: list[Tensor], conv: nn.Conv2d) -> list[float]:
     def call(turn: int, which: int) -> object:
         if which == 0:
             return torch.ops.aten.convolution(xs[turn], w, None, *window)
-        return torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, None, *window, (which == 1, which == 2, False))
+        return torch.ops.aten.convolution_backward(
+            dys[turn], xs[turn], w, None, *window, (which == 1, which == 2, False)
+        )
 
     return [gpu_us(lambda turn, which=which: call(turn, which), ROTATIONS) for which in range(3)]  # type: ignore[misc]
 
@@ -80,7 +87,11 @@ def main() -> None:
             plain = nn.Sequential(nn.BatchNorm2d(conv.in_channels, device="cuda"), nn.ReLU(inplace=True), conv)
             block = cw.nn.NormReluConv2d.from_modules(*copy.deepcopy(plain)[::2])
             for name, module in (("three modules", plain), ("NormReluConv2d", block)):
-                print("  {}: {:.1f} us a step, {:.1f} in an eager loop, keeps {:.2f} inputs".format(name, *step_of(module, xs)))
+                print(
+                    "  {}: {:.1f} us a step, {:.1f} in an eager loop, keeps {:.2f} inputs".format(
+                        name, *step_of(module, xs)
+                    )
+                )
 
 
 if __name__ == "__main__":

@@ -199,7 +199,19 @@ class LocalShare:
     def __init__(self, which: Pass, input: View, weight: View, output: View, window: Window, mode: Mode, /) -> None: ...
 
 class FusedWgrad:
-    def __init__(self, input: View, weight: View, output: View, scale: View, bias: View, previous: View | None, window: Window, alpha: float, beta: float, /) -> None: ...
+    def __init__(
+        self,
+        input: View,
+        weight: View,
+        output: View,
+        scale: View,
+        bias: View,
+        previous: View | None,
+        window: Window,
+        alpha: float,
+        beta: float,
+        /,
+    ) -> None: ...
 
 def local_share_output_shape(input: Sequence[int], weight: Sequence[int], window: Window, /) -> tuple[int, ...]: ...
 def install_torch_mixing_kernels() -> None: ...

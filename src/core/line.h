@@ -14,13 +14,15 @@ namespace chanwise {
 
 using Names = std::span<const std::string_view>;
 
-inline constexpr std::array<std::string_view, 8> operator_names{"depthwise", "causal", "causal_update", "correlation", "sliding_window", "pad", "local_share", "fused_wgrad"};
+inline constexpr std::array<std::string_view, 8> operator_names{
+    "depthwise", "causal", "causal_update", "correlation", "sliding_window", "pad", "local_share", "fused_wgrad"};
 inline constexpr std::array<std::string_view, 12> dtype_names{"float16", "bfloat16", "float32", "float64",
                                                               "int32",   "int8",     "uint8",   "int16",
                                                               "uint16",  "uint32",   "int64",   "uint64"};
 inline constexpr std::array<std::string_view, 2> flag_names{"no", "yes"};
 inline constexpr std::array<std::string_view, 2> direction_names{"forward", "backward"};
-inline constexpr std::array<std::string_view, 4> convolution_pass_names{"forward", "grad_input", "grad_weight", "backward"};
+inline constexpr std::array<std::string_view, 4> convolution_pass_names{"forward", "grad_input", "grad_weight",
+                                                                        "backward"};
 inline constexpr std::array<std::string_view, 2> convolution_mode_names{"correlation", "convolution"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};

@@ -211,8 +211,9 @@ __device__ inline void store_global_if(bool wanted, void* address, Packet<Count>
   CHANWISE_STORE_IF("global", "l"(address))
 }
 template <int Count>
-__device__ inline void store_shared_if(bool wanted, int offset,
-                                       Packet<Count> v){CHANWISE_STORE_IF("shared", "r"(shared_address(offset)))}
+__device__ inline void store_shared_if(bool wanted, int offset, Packet<Count> v) {
+  CHANWISE_STORE_IF("shared", "r"(shared_address(offset)))
+}
 #undef CHANWISE_STORE_IF
 #undef CHANWISE_LOAD_IF
 #undef CHANWISE_IF
@@ -319,17 +320,17 @@ __device__ u32 multiply_add_rectified(u32 a, u32 b, u32 c);
     u32 pair;                                                                                \
     asm("cvt.rn." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));             \
     return pair;                                                                             \
-  } \
-  template <> \
-  __device__ inline u32 narrow_rectified_pair<T>(float low, float high) { \
-    u32 pair; \
-    asm("cvt.rn.relu." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
-    return pair; \
-  } \
-  template <> \
-  __device__ inline u32 multiply_add_rectified<T>(u32 a, u32 b, u32 c) { \
-    asm("fma.rn.relu." NAME "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
-    return a; \
+  }                                                                                          \
+  template <>                                                                                \
+  __device__ inline u32 narrow_rectified_pair<T>(float low, float high) {                    \
+    u32 pair;                                                                                \
+    asm("cvt.rn.relu." NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));        \
+    return pair;                                                                             \
+  }                                                                                          \
+  template <>                                                                                \
+  __device__ inline u32 multiply_add_rectified<T>(u32 a, u32 b, u32 c) {                     \
+    asm("fma.rn.relu." NAME "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));                \
+    return a;                                                                                \
   }
 CHANWISE_TENSOR_TYPE(Float16, "f16")
 CHANWISE_TENSOR_TYPE(BFloat16, "bf16")

@@ -48,13 +48,35 @@ __device__ __forceinline__ void claim_sums(float (&sums)[Blocks][4]) {
 
 // An instruction names every one of its registers.
 #define CHANWISE_BLOCK(B) "+f"(sums[B][0]), "+f"(sums[B][1]), "+f"(sums[B][2]), "+f"(sums[B][3])
-#define CHANWISE_PANEL(B) CHANWISE_BLOCK(B), CHANWISE_BLOCK((B) + 1), CHANWISE_BLOCK((B) + 2), CHANWISE_BLOCK((B) + 3), CHANWISE_BLOCK((B) + 4), CHANWISE_BLOCK((B) + 5), CHANWISE_BLOCK((B) + 6), CHANWISE_BLOCK((B) + 7)
-#define CHANWISE_NAMES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define CHANWISE_NAMES_128 CHANWISE_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define CHANWISE_NAMES_192 CHANWISE_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define CHANWISE_NAMES_256 CHANWISE_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define CHANWISE_PRODUCT_OF(TYPE, COLUMNS, REST, ...) asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE "." TYPE " {" CHANWISE_NAMES_##COLUMNS "}, " REST ";" : __VA_ARGS__ : "l"(a.descriptor()), "l"(b.descriptor()), "n"(+TransposedA), "n"(+TransposedB))
-#define CHANWISE_PRODUCT(COLUMNS, ...) if constexpr (8 * Blocks == (COLUMNS) && is_same<T, Float16>) { CHANWISE_PRODUCT_OF("f16", COLUMNS, __VA_ARGS__); } else if constexpr (8 * Blocks == (COLUMNS)) { CHANWISE_PRODUCT_OF("bf16", COLUMNS, __VA_ARGS__); }
+#define CHANWISE_PANEL(B)                                                                       \
+  CHANWISE_BLOCK(B), CHANWISE_BLOCK((B) + 1), CHANWISE_BLOCK((B) + 2), CHANWISE_BLOCK((B) + 3), \
+      CHANWISE_BLOCK((B) + 4), CHANWISE_BLOCK((B) + 5), CHANWISE_BLOCK((B) + 6), CHANWISE_BLOCK((B) + 7)
+#define CHANWISE_NAMES_64                                  \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define CHANWISE_NAMES_128                                                \
+  CHANWISE_NAMES_64                                                       \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define CHANWISE_NAMES_192                                                \
+  CHANWISE_NAMES_128                                                      \
+      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+      "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define CHANWISE_NAMES_256                                                            \
+  CHANWISE_NAMES_192                                                                  \
+      ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+      "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define CHANWISE_PRODUCT_OF(TYPE, COLUMNS, REST, ...)                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE "." TYPE " {" CHANWISE_NAMES_##COLUMNS \
+               "}, " REST ";"                                                                                      \
+               : __VA_ARGS__                                                                                       \
+               : "l"(a.descriptor()), "l"(b.descriptor()), "n"(+TransposedA), "n"(+TransposedB))
+#define CHANWISE_PRODUCT(COLUMNS, ...)                            \
+  if constexpr (8 * Blocks == (COLUMNS) && is_same<T, Float16>) { \
+    CHANWISE_PRODUCT_OF("f16", COLUMNS, __VA_ARGS__);             \
+  } else if constexpr (8 * Blocks == (COLUMNS)) {                 \
+    CHANWISE_PRODUCT_OF("bf16", COLUMNS, __VA_ARGS__);            \
+  }
 
 /// Starts sums (64 x 8 Blocks) += a (64x16) * b. Warp w of the four has rows 16w on, laid out as in `multiply_16`.
 template <class T, bool TransposedA, bool TransposedB, int Blocks>
@@ -63,7 +85,8 @@ __device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], Matrix 
   CHANWISE_PRODUCT(64, "%32, %33, 1, 1, 1, %34, %35", CHANWISE_PANEL(0))
   CHANWISE_PRODUCT(128, "%64, %65, 1, 1, 1, %66, %67", CHANWISE_PANEL(0), CHANWISE_PANEL(8))
   CHANWISE_PRODUCT(192, "%96, %97, 1, 1, 1, %98, %99", CHANWISE_PANEL(0), CHANWISE_PANEL(8), CHANWISE_PANEL(16))
-  CHANWISE_PRODUCT(256, "%128, %129, 1, 1, 1, %130, %131", CHANWISE_PANEL(0), CHANWISE_PANEL(8), CHANWISE_PANEL(16), CHANWISE_PANEL(24))
+  CHANWISE_PRODUCT(256, "%128, %129, 1, 1, 1, %130, %131", CHANWISE_PANEL(0), CHANWISE_PANEL(8), CHANWISE_PANEL(16),
+                   CHANWISE_PANEL(24))
 }
 
 }  // namespace chanwise

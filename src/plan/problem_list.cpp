@@ -28,7 +28,8 @@ std::vector<Problem> all_passes(std::string_view line) {
   std::vector<Problem> problems{problem};
   if (const auto* shared = std::get_if<LocalShare>(&problem)) {
     LocalShare gradient = *shared;
-    for (const auto& [pass, result] : {std::pair(Pass::grad_input, &shared->input), {Pass::grad_weight, &shared->weight}}) {
+    for (const auto& [pass, result] :
+         {std::pair(Pass::grad_input, &shared->input), {Pass::grad_weight, &shared->weight}}) {
       gradient.pass = pass;
       if (!is_broadcast(*result)) problems.emplace_back(gradient);
     }

@@ -144,7 +144,8 @@ std::vector<Values> transformed(const Problem& problem, std::vector<Values> valu
     const Dims& sizes = fused->input.sizes;
     for (std::size_t i = 0; double& value : values[input_slot]) {
       const std::size_t channel = i++ / (sizes[2] * sizes[3]) % sizes[1];
-      value = rounded(fused->input.dtype, std::max(value * values[scale_slot][channel] + values[bias_slot][channel], 0.0));
+      value =
+          rounded(fused->input.dtype, std::max(value * values[scale_slot][channel] + values[bias_slot][channel], 0.0));
     }
     std::ranges::fill(values[scale_slot], 1);
     std::ranges::fill(values[bias_slot], 0);
@@ -164,7 +165,8 @@ std::vector<bool> mixed_results_that_may_be_nan(const mixing::Mixing& problem, c
   const bool padded = problem.window.pad_before != Dims{0, 0} || problem.window.pad_after != Dims{0, 0};
   std::vector<bool> allowed(element_count(problem.weight.sizes));
   for (std::size_t i = 0; padded && i < allowed.size(); ++i) {
-    allowed[i] = spoilt[is_fused ? i * channels / allowed.size() : i * sizes[1] / allowed.size() * sizes[2] + i % sizes[2]];
+    allowed[i] =
+        spoilt[is_fused ? i * channels / allowed.size() : i * sizes[1] / allowed.size() * sizes[2] + i % sizes[2]];
   }
   return allowed;
 }
@@ -346,8 +348,9 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   std::vector<bool> may_be_nan;
   const auto* shared = std::get_if<LocalShare>(&problem);
   if (fused != nullptr || (shared != nullptr && shared->pass == Pass::grad_weight)) {
-    may_be_nan = mixed_results_that_may_be_nan(fused != nullptr ? mixing::mixing_of(*fused) : mixing::mixing_of(*shared),
-                                               given[mixing::output_slot], fused != nullptr);
+    may_be_nan =
+        mixed_results_that_may_be_nan(fused != nullptr ? mixing::mixing_of(*fused) : mixing::mixing_of(*shared),
+                                      given[mixing::output_slot], fused != nullptr);
   }
   const auto* correlation = std::get_if<Correlation>(&problem);
   const bool exact = !is_floating(operands_in(problem).front().view->dtype) ||
@@ -355,8 +358,10 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, values);
   const auto leeway = [&](std::size_t slot, std::size_t i) {
     // The channel-mixing operators say that split products may turn an infinite result into NaN.
-    const bool spoilt = (fused != nullptr || shared != nullptr) && precision == Precision::split && std::isinf(wanted[slot][i]);
-    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i], .may_be_nan = spoilt || (!may_be_nan.empty() && may_be_nan[i])};
+    const bool spoilt =
+        (fused != nullptr || shared != nullptr) && precision == Precision::split && std::isinf(wanted[slot][i]);
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i],
+                  .may_be_nan = spoilt || (!may_be_nan.empty() && may_be_nan[i])};
   };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }

@@ -60,9 +60,10 @@ struct Leeway {
 /// exact data, so that tilings which win only on larger problems are covered too. Returns the best.
 template <class Operator>
 Schedule check_schedules(const Operator& problem, const std::string& algorithm, Executor executor, int others = 3,
- std::size_t workspace_limit = Options{}.workspace_limit) {
+                         std::size_t workspace_limit = Options{}.workspace_limit) {
   const Gpu* gpu = executor == Executor::cpu ? nullptr : executor == Executor::gpu ? &cuda::describe(0) : &h100;
-  const Offer offer = offers_for(problem, gpu, {.algorithm = algorithm, .workspace_limit = workspace_limit}, SIZE_MAX).front();
+  const Offer offer =
+      offers_for(problem, gpu, {.algorithm = algorithm, .workspace_limit = workspace_limit}, SIZE_MAX).front();
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   if (schedules == nullptr) {
     ADD_FAILURE() << algorithm << " refuses " << to_string(problem);

@@ -80,7 +80,8 @@ auto shared_on(Executor executor) {
 }
 
 auto fused_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(fused), ::testing::Values(""));
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(fused),
+                            ::testing::Values(""));
 }
 
 INSTANTIATE_TEST_SUITE_P(EmulatedShared, MixingKernels, shared_on(Executor::emulator), name_of);
@@ -92,11 +93,14 @@ INSTANTIATE_TEST_SUITE_P(OnGpuFused, MixingKernels, fused_on(Executor::gpu), nam
 Problem random_problem(int seed) {
   std::mt19937 random(seed);
   const bool is_fused = seed % 4 == 3;
-  const auto draw = [&](int least, int most) { return least + static_cast<int>(random() % (1 + random() % (most - least + 1))); };
+  const auto draw = [&](int least, int most) {
+    return least + static_cast<int>(random() % (1 + random() % (most - least + 1)));
+  };
   const auto one_of = [&](std::vector<std::string> words) { return words[random() % words.size()]; };
   std::string sides, filter, tiles, stride, padding, dilation;
   for (const char* separator : {"", "x"}) {
-    const int taps = draw(1, 7), count = is_fused ? 1 : draw(1, 4), step = draw(1, 3), spread = is_fused ? draw(1, 3) : 1;
+    const int taps = draw(1, 7), count = is_fused ? 1 : draw(1, 4), step = draw(1, 3),
+              spread = is_fused ? draw(1, 3) : 1;
     const int padded = (count * draw(1, 24 / count) - 1) * step + (taps - 1) * spread + 1 + draw(0, step - 1);
     const int before = std::min(draw(0, 6), (padded - 1) / 2), after = std::min(draw(0, 6), (padded - 1) / 2);
     sides += "x" + std::to_string(padded - before - after);
@@ -142,7 +146,8 @@ TEST_P(RandomMixing, MatchesTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, RandomMixing, ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 4)));
+INSTANTIATE_TEST_SUITE_P(Emulated, RandomMixing,
+                         ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 4)));
 INSTANTIATE_TEST_SUITE_P(OnGpu, RandomMixing,
                          ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
 
@@ -169,11 +174,14 @@ TEST_P(MixingInPieces, MatchesTheReference) {
 }
 
 const auto all_passes = ::testing::Values("forward", "grad_input", "grad_weight", "");
-INSTANTIATE_TEST_SUITE_P(Emulated, MixingInPieces, ::testing::Combine(::testing::Values(Executor::emulator), all_passes));
-INSTANTIATE_TEST_SUITE_P(OnGpu, MixingInPieces, ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), all_passes));
+INSTANTIATE_TEST_SUITE_P(Emulated, MixingInPieces,
+                         ::testing::Combine(::testing::Values(Executor::emulator), all_passes));
+INSTANTIATE_TEST_SUITE_P(OnGpu, MixingInPieces,
+                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), all_passes));
 
 TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
-  const Problem problem = problem_of("input=1x4096x1x1 outputs=4096 groups=4096 filter=1 stride=67108864 dtype=float16", "grad_input");
+  const Problem problem =
+      problem_of("input=1x4096x1x1 outputs=4096 groups=4096 filter=1 stride=67108864 dtype=float16", "grad_input");
   EXPECT_EQ(choose(problem, &h100, {}, std::nullopt).algorithm, "general");
 }
 
@@ -181,8 +189,8 @@ TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
 TEST(EmulatedNorm, StepsMatchThoseOfTheCpu) {
   constexpr norm::Channels channels{.count = 130, .epsilon = 0.25, .values = 7};
   for (const Schedule& schedule : {plan_affine(channels, DType::float64), plan_gradients(channels, DType::float64),
- norm::plan_correction({.rows = 5, .columns = 42, .run = 7}, DType::float64, 16),
- norm::plan_correction({.rows = 9, .columns = 25}, DType::float64, 16)}) {
+                                   norm::plan_correction({.rows = 5, .columns = 42, .run = 7}, DType::float64, 16),
+                                   norm::plan_correction({.rows = 9, .columns = 25}, DType::float64, 16)}) {
     std::vector<double> emulated(8 * 2 * channels.count);
     for (int index = 0; double& value : emulated) value = ++index % 17;
     std::vector<double> wanted = emulated;
@@ -202,7 +210,8 @@ TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
   for (const Problem& problem : {
            problem_of("input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last", ""),
            problem_of("input=128x64x56x56 outputs=256 filter=1 layout=last", ""),
-           problem_of("input=64x256x48x48 outputs=256 filter=5 tiles=3 padding=2 dtype=bfloat16 layout=last", "grad_input"),
+           problem_of("input=64x256x48x48 outputs=256 filter=5 tiles=3 padding=2 dtype=bfloat16 layout=last",
+                      "grad_input"),
        }) {
     const Schedule schedule = choose(problem, &h100, {.allow_split = true}, std::nullopt).schedule;
     const auto compiled = cuda::compile(schedule.launches.front().kernel, h100.architecture);

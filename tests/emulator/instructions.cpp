@@ -109,7 +109,8 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
           operand.offset + (operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2);
       std::array<u16, 8> piece{};
       block.shared().read(warp, piece.data(), {offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
-      for (int i = 0; i < 8; ++i) (operand.transposed ? slab[side + i][depth] : slab[side][depth + i]) = values[piece[i]];
+      for (int i = 0; i < 8; ++i)
+        (operand.transposed ? slab[side + i][depth] : slab[side][depth + i]) = values[piece[i]];
     }
   }
   return slab;

@@ -202,7 +202,10 @@ def test_compiled_graphs(device):
     rank=(lambda x, w: causal_conv1d_fn(x[0], w), "batch x channels x steps"),
     channels=(lambda x, w: causal_conv1d_fn(x, w[1:]), "weight .* must be 8 channels"),
     bias_dtype=(lambda x, w: causal_conv1d_fn(x, w, w[:, 0].half()), "bias has dtype float16"),
-    long_indices=(lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0].long()), "seq_idx has dtype int64, but must have int32"),
+    long_indices=(
+        lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0].long()),
+        "seq_idx has dtype int64, but must have int32",
+    ),
     states=(lambda x, w: causal_conv1d_fn(x, w, initial_states=x), r"initial_states \(2x8x9\) must be 2x8x3"),
     states_out=(lambda x, w: causal_conv1d_fn(x, w, None, None, None, True, x), "final_states_out must be"),
     short_state=(lambda x, w: causal_conv1d_update(x, x[..., :2].clone(), w), "at least 3 slots"),

@@ -101,7 +101,9 @@ def test_the_operators_pass_opcheck(device):
         tensors = [tensor.clone().requires_grad_(index != written) for index, tensor in enumerate((x, w, y))]
         torch.library.opcheck(torch.ops.chanwise._local_share, (*tensors, written, steps, False))
     factors = randn(4, device=device)
-    torch.library.opcheck(torch.ops.chanwise._fused_wgrad, (x, y, factors, factors, None, [3, 3], steps, 2.0, 0.0, False))
+    torch.library.opcheck(
+        torch.ops.chanwise._fused_wgrad, (x, y, factors, factors, None, [3, 3], steps, 2.0, 0.0, False)
+    )
 
 
 def test_the_layer_trains_under_autocast_and_pickles(device):
@@ -109,7 +111,10 @@ def test_the_layer_trains_under_autocast_and_pickles(device):
     assert layer.weight.shape == (2, 2, 1, 2, 3, 3, 3)
     assert 0.1 < layer.weight.abs().max() <= 18**-0.5
     x = randn(2, 4, 6, 5, device=device, dtype=torch.float32)
-    assert_near(pickle.loads(pickle.dumps(layer))(x), plain_share(x.double(), layer.weight.double(), 1, 1) + layer.bias[:, None, None])
+    assert_near(
+        pickle.loads(pickle.dumps(layer))(x),
+        plain_share(x.double(), layer.weight.double(), 1, 1) + layer.bias[:, None, None],
+    )
     with torch.autocast(device, torch.bfloat16):
         y = layer(x)
     y.sum().backward()
@@ -174,7 +179,9 @@ def test_jax(device):
         share = jax.jit(lambda x, w: cj.local_share(x, w, padding=1))
         np.testing.assert_allclose(share(*given(x, w)), plain_share(x.movedim(3, 1), w, 1, 1).movedim(1, 3), atol=1e-12)
         check_grads(share, given(x, w), order=2)
-        np.testing.assert_allclose(jax.vmap(share, (0, None))(*given(x[:, None], w))[:, 0], share(*given(x, w)), atol=1e-12)
+        np.testing.assert_allclose(
+            jax.vmap(share, (0, None))(*given(x[:, None], w))[:, 0], share(*given(x, w)), atol=1e-12
+        )
         dw = cj.fused_wgrad(*given(*fused), 3, 2, 1, alpha=3, beta=2, dw0=np.ones((4, 3, 3, 3)))
         np.testing.assert_allclose(dw, 3 * plain_wgrad(*fused, (3, 3), stride=2, padding=1) + 2, atol=1e-12)
 
@@ -267,7 +274,9 @@ def test_the_block_has_second_derivatives_and_compiles(device):
 
     torch.testing.assert_close(penalty_gradients(block), penalty_gradients(plain))
     with on_chanwise(3):
-        torch.testing.assert_close(step(block, x, torch.compile(block, fullgraph=True, backend="aot_eager")), step(plain, x))
+        torch.testing.assert_close(
+            step(block, x, torch.compile(block, fullgraph=True, backend="aot_eager")), step(plain, x)
+        )
 
 
 def test_a_block_from_modules_shares_them_and_follows_a_replaced_one(device):
@@ -311,7 +320,9 @@ def test_an_exported_block_trains_and_a_block_has_a_vectorised_jacobian(device):
     x = randn(2, 16, 4, 4, device=device).requires_grad_()
     exported = torch.export.export(block, (x,)).module()
     torch.testing.assert_close(*(torch.autograd.grad(module(x).square().sum(), x) for module in (exported, plain)))
-    torch.testing.assert_close(*(torch.autograd.functional.jacobian(module, x, vectorize=True) for module in (block, plain)))
+    torch.testing.assert_close(
+        *(torch.autograd.functional.jacobian(module, x, vectorize=True) for module in (block, plain))
+    )
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])

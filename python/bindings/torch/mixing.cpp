@@ -47,7 +47,8 @@ void local_share(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
 // Its tensors have their channels first, as the problem's views do, and the result has them last in memory.
 void fused_wgrad(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   // x, dy, scale, bias, dw0, kernel, steps, alpha, beta, in_float32
-  static constexpr std::array types{tensor, tensor, tensor, tensor, optional_tensor, list, list, number, number, number};
+  static constexpr std::array types{tensor, tensor, tensor, tensor, optional_tensor,
+                                    list,   list,   number, number, number};
   OperatorCall call(stack, types);
   const Arguments& arguments = call.arguments();
   FusedWgrad problem{.input = call.take_required(input_slot, "x"),
@@ -59,8 +60,9 @@ void fused_wgrad(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
                      .alpha = arguments.real(7),
                      .beta = arguments.real(8)};
   const std::vector<Int> taps = arguments.list(5);
-  problem.weight = View::dense(arguments.number(9) != 0 ? DType::float32 : problem.input.dtype,
-                               {problem.output.sizes[1], problem.input.sizes[1], taps.at(0), taps.at(1)}, Layout::channels_last);
+  problem.weight =
+      View::dense(arguments.number(9) != 0 ? DType::float32 : problem.input.dtype,
+                  {problem.output.sizes[1], problem.input.sizes[1], taps.at(0), taps.at(1)}, Layout::channels_last);
   OwnedTensor result = call.make(weight_slot, problem.weight);
   call.run(problem);
   stack[0] = box(std::move(result));

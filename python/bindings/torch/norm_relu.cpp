@@ -22,7 +22,9 @@ using enum Type;
 class NormCall {
  public:
   NormCall(const Boxed* stack, std::span<const Type> types)
-      : arguments(stack, types), device_(device_of(arguments.tensor(0))), input_(view_of(arguments.tensor(0), device_)) {
+      : arguments(stack, types),
+        device_(device_of(arguments.tensor(0))),
+        input_(view_of(arguments.tensor(0), device_)) {
     if (input_.sizes.size() != 4 || element_count(input_.sizes) == 0 || !is_floating(input_.dtype)) {
       throw InvalidArgument("input must be batch x channels x height x width, not empty, of a floating-point dtype");
     }
@@ -60,7 +62,10 @@ class NormCall {
     const Dims& sizes = image.sizes;
     const Layout layout = layout_like(image);
     const Int images = layout == Layout::channels_last ? sizes[0] : 1;
-    return at(View::dense(image.dtype, {layout == Layout::channels_last ? 1 : sizes[0], sizes[1], images * sizes[2] * sizes[3]}, layout), data);
+    return at(
+        View::dense(image.dtype,
+                    {layout == Layout::channels_last ? 1 : sizes[0], sizes[1], images * sizes[2] * sizes[3]}, layout),
+        data);
   }
 
   [[nodiscard]] Causal rectifier(const Operands& operands) const {
@@ -122,7 +127,9 @@ void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results
   operands[causal::grad_weight_slot] = address_of(dgain);
   operands[causal::grad_bias_slot] = address_of(dshift);
   Causal problem = call.rectifier(operands);
-  problem.gradients = {.input = call.signal_at(address_of(dx)), .weight = View::dense(call.sums.dtype, problem.weight.sizes), .bias = call.sums};
+  problem.gradients = {.input = call.signal_at(address_of(dx)),
+                       .weight = View::dense(call.sums.dtype, problem.weight.sizes),
+                       .bias = call.sums};
   call.run(problem, operands);
 
   const OwnedTensor slopes = call.make(call.sums);
@@ -138,6 +145,8 @@ void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results
 
 }  // namespace
 
-void install_norm_relu_kernels() { install_kernels({{"_norm_relu", noted<forward>}, {"_norm_relu_grad", noted<backward>}}); }
+void install_norm_relu_kernels() {
+  install_kernels({{"_norm_relu", noted<forward>}, {"_norm_relu_grad", noted<backward>}});
+}
 
 }  // namespace chanwise::torch

@@ -117,7 +117,9 @@ class _WeightGradient(_Pass):
     def line(self, operands: Types, results: Types) -> str:
         weight = results["weight"]
         words = {"": "fused_wgrad", "filter": weight.shape[1:3], "dilation": self.steps.dilation, "alpha": self.alpha}
-        return line_of(words | self.words(operands) | {"weight.dtype": weight.dtype, "scale.dtype": operands["scale"].dtype})
+        return line_of(
+            words | self.words(operands) | {"weight.dtype": weight.dtype, "scale.dtype": operands["scale"].dtype}
+        )
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         raise NotImplementedError("fused_wgrad has no derivative")

@@ -36,14 +36,21 @@ def sliding_window_transpose(
     return apply(_windows(list(y.shape[3:5]), steps), {"output": y}, {"input": x})["input"]
 
 
-def unfold(x: ArrayLike, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1) -> jax.Array:
+def unfold(
+    x: ArrayLike, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1
+) -> jax.Array:
     """The windows of `sliding_window` as the rows of a matrix for each image, (N, OH*OW, WH*WW*C)."""
     windows = sliding_window(x, pair_of("kernel_size", kernel_size, 1), padding, stride, dilation)
     return jax.lax.collapse(jax.lax.collapse(windows, 3), 1, 3)
 
 
 def fold(
-    y: ArrayLike, output_size: PerAxis, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1
+    y: ArrayLike,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
 ) -> jax.Array:
     """The transpose of `unfold`, and so its gradient."""
     y, size = numeric("y", y), pair_of("kernel_size", kernel_size, 1)

@@ -155,7 +155,9 @@ class _Convolution(Rules):
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
         (activation, with_final_states), (dy, dfinal_states) = ctx.options, gradients
-        if activation != "identity" and (torch.is_grad_enabled() or is_transformed()):  # the fused pass has no derivative
+        if activation != "identity" and (
+            torch.is_grad_enabled() or is_transformed()
+        ):  # the fused pass has no derivative
             dy, activation = _times_slope(dy, kept, activation), "identity"
         return _where_given(_gradients(*kept, dy, dfinal_states if with_final_states else None, activation), kept)
 

@@ -63,11 +63,17 @@ def fused_wgrad(
     shape = fused_weight_shape(shape_of(x), shape_of(dy), kernel, steps)
     if dw0 is not None and tuple(shape_of(dw0)) != shape:
         raise ValueError(f"dw0 must have the result's shape, {shape}, but has {tuple(shape_of(dw0))}")
+    if dy.dtype != x.dtype:
+        raise ValueError(f"dy has dtype {dy.dtype}, but must have that of x, {x.dtype}")
     dtype = dtype or (x if dw0 is None else dw0).dtype
     if dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
         raise ValueError(f"the result must have the dtype of x or, if that has 16 bits, float32, but not {dtype}")
+    if dw0 is not None and dw0.dtype != dtype:
+        raise ValueError(f"dw0 has dtype {dw0.dtype}, but must have that of the result, {dtype}")
     first, gradient, previous = (None if tensor is None else tensor.movedim(3, 1) for tensor in (x, dy, dw0))
-    dw: Tensor = weight_gradient(first, gradient, scale, bias, previous, shape[1:3], steps.flat(), *blend, dtype != x.dtype)
+    dw: Tensor = weight_gradient(
+        first, gradient, scale, bias, previous, shape[1:3], steps.flat(), *blend, dtype != x.dtype
+    )
     return dw.movedim(1, 3)
 
 
@@ -75,6 +81,14 @@ def _fake_share(x: Tensor, w: Tensor, y: Tensor | None, written: int, steps: Seq
     if written != _OUTPUT:
         return empty_in_layout_of(x, x.shape) if written == _INPUT else w.new_empty(w.shape)
     size = Steps.of_flat(steps).output_size(x.shape[2:], w.shape[4:6])
+    torch._check_value(
+        x.shape[1] == w.shape[0] * w.shape[3], lambda: f"w {tuple(w.shape)} is not for {x.shape[1]} input channels"
+    )
+    for length, tiles in zip(size, w.shape[1:3], strict=True):
+        torch._check_value(
+            tiles > 0 and length % tiles == 0,
+            lambda: f"the tiles of w {tuple(w.shape)} do not divide the output, {size}",
+        )
     return empty_in_layout_of(x, (x.shape[0], w.shape[0] * w.shape[6], *size))
 
 
@@ -126,7 +140,9 @@ class _WeightGradient(Rules):
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-        raise NotImplementedError("fused_wgrad has no derivative: call it under torch.no_grad(), or on detached tensors")
+        raise NotImplementedError(
+            "fused_wgrad has no derivative: call it under torch.no_grad(), or on detached tensors"
+        )
 
     jvp = backward  # type: ignore[assignment]
 

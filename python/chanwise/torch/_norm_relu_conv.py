@@ -18,7 +18,12 @@ from chanwise.torch._operators import AUTOCAST, autocast, define, dispatch, empt
 
 def _fake_forward(x: Tensor, mean: Tensor, *_: Any) -> tuple[Tensor, ...]:
     channels = x.shape[1]
-    return empty_in_layout_of(x, x.shape), mean.new_empty(2, channels), mean.new_empty(channels), mean.new_empty(channels)
+    return (
+        empty_in_layout_of(x, x.shape),
+        mean.new_empty(2, channels),
+        mean.new_empty(channels),
+        mean.new_empty(channels),
+    )
 
 
 def _fake_backward(x: Tensor, dt: Tensor, moments: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -46,7 +51,12 @@ def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:
     of_batch = norm.training or norm.running_mean is None
     mean, variance = _statistics(x.detach(), norm, wide) if of_batch else (norm.running_mean, norm.running_var)
     gain, shift = norm.weight, norm.bias
-    vectors = mean, variance, torch.ones_like(mean) if gain is None else gain, torch.zeros_like(mean) if shift is None else shift
+    vectors = (
+        mean,
+        variance,
+        torch.ones_like(mean) if gain is None else gain,
+        torch.zeros_like(mean) if shift is None else shift,
+    )
     mean, variance, gain, shift = (vector if vector.dtype == wide else vector.to(wide) for vector in vectors)
     options = of_batch, norm.eps, (conv.stride, conv.padding, conv.dilation)
     y: Tensor = _Block.apply(x, gain, shift, *autocast(conv.weight, conv.bias), mean, variance, *options)  # type: ignore[no-untyped-call]
@@ -114,7 +124,9 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     dweight = None
     if needs[3]:
         steps = [*stride, *dilation, *padding, *padding]
-        dweight = weight_gradient(x, dy.to(x.dtype) if mixed else dy, scale, bias, None, weight.shape[2:], steps, 1.0, 0.0, False)
+        dweight = weight_gradient(
+            x, dy.to(x.dtype) if mixed else dy, scale, bias, None, weight.shape[2:], steps, 1.0, 0.0, False
+        )
     wanted = any(needs[:3]), False, conv_bias is not None and needs[4]
     form = weight.shape[:1], stride, padding, dilation, False, (0, 0), 1, wanted
     like = torch.empty_like(x, dtype=dy.dtype) if mixed else x

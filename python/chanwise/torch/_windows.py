@@ -71,7 +71,9 @@ def fold(
     )
     shape = shape_of(input)
     steps.check_unfolded(shape, size, window)
-    windows = torch.unflatten(torch.unflatten(input, 2, steps.grid(size, window)), 1, (shape[1] // (window[0] * window[1]), *window))
+    windows = torch.unflatten(
+        torch.unflatten(input, 2, steps.grid(size, window)), 1, (shape[1] // (window[0] * window[1]), *window)
+    )
     x: Tensor = _remap.windows_transpose(windows.permute(UNFOLDED), size, *steps, True)
     return x
 

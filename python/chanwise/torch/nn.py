@@ -150,14 +150,17 @@ class LocalShare2d(_Layer):
         self.kernel_size = _counts("kernel_size", kernel_size, 2)
         self.spatial_groups = _counts("spatial_groups", spatial_groups, 2)
         self.stride, self.padding = steps_of(stride, padding).stride, padding
-        shape = (*self.spatial_groups, self.in_channels // self.groups, *self.kernel_size, self.out_channels // self.groups)
+        shape = (
+            *self.spatial_groups,
+            self.in_channels // self.groups,
+            *self.kernel_size,
+            self.out_channels // self.groups,
+        )
         self.weight = torch.nn.Parameter(
             torch.empty(shape if self.groups == 1 else (self.groups, *shape), device=device, dtype=dtype)
         )
         self.bias: Tensor | None
-        self.register_parameter(
-            "bias", torch.nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
-        )
+        self.register_parameter("bias", torch.nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -203,7 +206,9 @@ class NormReluConv2d(_Layer):
         window: Any = _counts("kernel_size", kernel_size, 2), steps.stride, steps.before, steps.dilation
         self._adopt(
             torch.nn.BatchNorm2d(inputs, eps, momentum, affine, track_running_stats, device, dtype),
-            torch.nn.Conv2d(inputs, outputs, window[0], window[1], window[2], window[3], bias=bias, device=device, dtype=dtype),
+            torch.nn.Conv2d(
+                inputs, outputs, window[0], window[1], window[2], window[3], bias=bias, device=device, dtype=dtype
+            ),
         )
 
     @classmethod

@@ -65,8 +65,8 @@ Schedule mixing::plan_copy(const Located& from, const Located& to, const Request
   remap::Remap copy = remap::remap_of(pad);
   copy.input = from.slot;
   copy.output = to.slot;
-  const Verdict verdict =
-      request.gpu != nullptr ? remap::plan_gather(copy, {.gpu = request.gpu}) : remap::plan_vector(simd::baseline, copy);
+  const Verdict verdict = request.gpu != nullptr ? remap::plan_gather(copy, {.gpu = request.gpu})
+                                                 : remap::plan_vector(simd::baseline, copy);
   return std::get<std::vector<Schedule>>(verdict).front();
 }
 

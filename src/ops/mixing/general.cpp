@@ -26,8 +26,8 @@ Verdict plan_general(const Mixing& problem, const Request& request) {
   // However few the results, each waits for its own terms one after another.
   const double busy = std::max(static_cast<double>(results), 2048.0 * request.gpu->multiprocessors);
   const double terms = problem.work().multiply_adds / static_cast<double>(std::max<i64>(results, 1));
-  return std::vector{
-      Schedule{.launches = {launch}, .estimate_us = issue_us((400 + instructions_per_term * terms) * busy, *request.gpu)}};
+  return std::vector{Schedule{.launches = {launch},
+                              .estimate_us = issue_us((400 + instructions_per_term * terms) * busy, *request.gpu)}};
 }
 
 }  // namespace chanwise::mixing

@@ -70,14 +70,16 @@ double meetings_of(const Axis& axis) {
 Dims mixing::convolution_output_sizes(const Dims& input, const Dims& weight, const Window& window) {
   check_image(input);
   const Window full = expanded(window, 2);
-  return {input[0], weight[0], axis_of(full, 0, input[2], weight[2]).output, axis_of(full, 1, input[3], weight[3]).output};
+  return {input[0], weight[0], axis_of(full, 0, input[2], weight[2]).output,
+          axis_of(full, 1, input[3], weight[3]).output};
 }
 
 Dims local_share_output_sizes(const Dims& input, const Dims& weight, const Window& window) {
   check_image(input);
   const std::string named = "weight (" + join(weight) + ") ";
   if (weight.size() != grouped_rank && weight.size() != grouped_rank - 1) {
-    throw InvalidArgument(named + "must be [groups x] 2 tile counts x input channels x 2 filter sizes x output channels");
+    throw InvalidArgument(named +
+                          "must be [groups x] 2 tile counts x input channels x 2 filter sizes x output channels");
   }
   element_count(weight, "weight");
   const Dims sizes = with_groups(weight);
@@ -127,7 +129,8 @@ void validate(const FusedWgrad& problem) {
   if (weight.size() != 4) {
     throw InvalidArgument("weight (" + join(weight) + ") must be output channels x input channels x 2 filter sizes");
   }
-  if (!std::isfinite(problem.alpha) || !std::isfinite(problem.beta)) throw InvalidArgument("alpha and beta must be finite");
+  if (!std::isfinite(problem.alpha) || !std::isfinite(problem.beta))
+    throw InvalidArgument("alpha and beta must be finite");
   const Dims output = convolution_output_sizes(input.sizes, weight, problem.window);
   const std::vector<Operand> operands = operands_of(problem);
   check_summing_type(operands[weight_slot], input.dtype);
@@ -141,7 +144,8 @@ void validate(const FusedWgrad& problem) {
 }
 
 std::size_t hash_of(const LocalShare& problem) {
-  return hash_of(problem.input, hash_of(problem.weight, hash_of(problem.output, static_cast<std::size_t>(problem.pass))));
+  return hash_of(problem.input,
+                 hash_of(problem.weight, hash_of(problem.output, static_cast<std::size_t>(problem.pass))));
 }
 
 std::size_t hash_of(const FusedWgrad& problem) {

@@ -18,7 +18,8 @@ class Values {
   }
   void write(double alpha, double beta) const {
     for (i64 index = 0; index < std::ssize(values_); ++index) {
-      write_element(view_.dtype, data_, offset_of(index), alpha * values_[index] + (beta != 0 ? beta * stored(index) : 0));
+      write_element(view_.dtype, data_, offset_of(index),
+                    alpha * values_[index] + (beta != 0 ? beta * stored(index) : 0));
     }
   }
 
@@ -45,7 +46,8 @@ class Values {
  private:
   [[nodiscard]] i64 offset_of(i64 index) const {
     i64 offset = 0;
-    for (std::size_t axis = view_.sizes.size(); axis-- > 0;) offset += take_from(index, view_.sizes[axis]) * step_of(view_, axis);
+    for (std::size_t axis = view_.sizes.size(); axis-- > 0;)
+      offset += take_from(index, view_.sizes[axis]) * step_of(view_, axis);
     return offset;
   }
   [[nodiscard]] double stored(i64 index) const { return read_element(view_.dtype, data_, offset_of(index)); }

@@ -28,7 +28,8 @@ extern "C" __global__ void norm_correction(const __grid_constant__ Matrix matrix
   for (int i = 0; i < GRAIN; ++i) {
     const Sum slope = load_global(slopes + channel), offset = load_global(offsets + channel);
 #pragma unroll
-    for (int row = 0; row < thread_rows; ++row) sums[row][i] = given[row].widened(i) + (seen[row].widened(i) * slope + offset);
+    for (int row = 0; row < thread_rows; ++row)
+      sums[row][i] = given[row].widened(i) + (seen[row].widened(i) * slope + offset);
     if (++place == matrix.run) place = 0, ++channel;
   }
 #pragma unroll

@@ -181,7 +181,8 @@ double misfit_of(const Task& task, int grain, int planes, const Gpu& gpu) {
   const bool rereads = task.remap.backward && task.remap.outputs() > 2 * task.remap.inputs();
   // A transposition reads across the planes, and gains more from whole sectors there than from wide stores.
   const bool transposes = task.planes.input_stride == 1;
-  return distance(store_bytes, transposes ? 2 : 8) + 0.9 * distance(planes * store_bytes, rereads ? std::min(4 * store_bytes, 16) : 32) + 2 * idle;
+  return distance(store_bytes, transposes ? 2 : 8) +
+         0.9 * distance(planes * store_bytes, rereads ? std::min(4 * store_bytes, 16) : 32) + 2 * idle;
 }
 
 }  // namespace

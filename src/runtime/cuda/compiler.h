@@ -22,9 +22,9 @@ void add_nvrtc_folder(std::string folder);
 
 struct Compiled {
   std::string cubin;
-  int registers = 0;    // per thread
-  int stack_bytes = 0;  // per thread
-  int spill_bytes = 0;  // stores and loads together
+  int registers = 0;        // per thread
+  int stack_bytes = 0;      // per thread
+  int spill_bytes = 0;      // stores and loads together
   bool serialises = false;  // whether asynchronous matrix products were made to wait for each other
   double seconds = 0;
 };

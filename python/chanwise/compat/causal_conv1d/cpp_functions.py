@@ -36,7 +36,17 @@ def causal_conv1d_bwd_function(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, weight, bias and initial_states. The first goes into `dx` if that is given."""
     return _causal.backward(
-        x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), dout, dfinal_states, return_dinitial_states, dx
+        x,
+        weight,
+        bias,
+        initial_states,
+        seq_idx,
+        None,
+        _name_of(silu_activation),
+        dout,
+        dfinal_states,
+        return_dinitial_states,
+        dx,
     )
 
 

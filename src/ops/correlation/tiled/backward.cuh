@@ -54,7 +54,8 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Element
     const int entry[2] = {section_row * SECTION_ROWS, section_column * SECTION_COLUMNS};
     OtherTile other;
     other.fetch(p, other_box(p, side, formula.other.data, image, {rows.first, columns.first}, entry, chunk));
-    const Skew skew = stage_volume(p, side, opaque(volume + side.volume.first_entry + image * side.volume.image), rows, columns, entry);
+    const Skew skew = stage_volume(p, side, opaque(volume + side.volume.first_entry + image * side.volume.image), rows,
+                                   columns, entry);
     other.store();
     finish_fetching();
     sums.add(skew);

@@ -33,8 +33,9 @@ class Sums {
   __device__ __forceinline__ void add(Skew skew) {
     const Seat seat;
     const int lane = thread_index() % 32;
-    const int other =
-        lane % 8 * OtherTile::line_bytes + OtherTile::offset_of(lane / 16, seat.row, seat.phase, seat.column / band_columns * band_columns + lane / 8 % 2 * 8);
+    const int other = lane % 8 * OtherTile::line_bytes +
+                      OtherTile::offset_of(lane / 16, seat.row, seat.phase,
+                                           seat.column / band_columns * band_columns + lane / 8 % 2 * 8);
 #pragma unroll
     for (int i = 0; i < (SECTION_ROWS + 1) * steps; ++i) {
       const int row = i / steps;
@@ -67,7 +68,8 @@ class Sums {
   static constexpr int steps = shape.band_width() / 16;
 
   /// The matrix from the own pixels to 16 others.
-  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const Seat& seat, Skew skew, int row, int column) {
+  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const Seat& seat, Skew skew, int row,
+                                                   int column) {
     const int first_entry = column + thread_index() % 4 * 2 - seat.column % band_columns - LEAD;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {

@@ -15,8 +15,10 @@ class Sums {
     const int first_column = seat.column / band_columns * band_columns;
     const int matrix = thread_index() % 32 / 8;
     const int line = thread_index() % 8;
-    const int own = place + line * OwnTile::line_bytes + OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column);
-    const int other = place + line * OtherTile::line_bytes + OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
+    const int own = place + line * OwnTile::line_bytes +
+                    OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column);
+    const int other = place + line * OtherTile::line_bytes +
+                      OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
                                            first_column * COLUMN_SLOPE);
 #pragma unroll
     for (int plane = 0; plane < shape.planes(); plane += 4) {

@@ -58,9 +58,12 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
     };
     const int row = start(down, rows.first, row_tap);
     const int column = start(across, columns.first, column_tap);
-    own.fetch(p, {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step,
-                  chunk * CHANNELS}, place);
-    other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk), place);
+    own.fetch(
+        p,
+        {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step, chunk * CHANNELS},
+        place);
+    other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk),
+                place);
   };
   const auto advance = [&] {
     if (++chunk < p.chunks.value || !WINDOWED) return chunk < p.chunks.value;

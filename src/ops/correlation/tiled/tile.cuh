@@ -11,7 +11,7 @@ namespace chanwise::correlation::tiled {
 
 constexpr Shape shape{BACKWARD, TENSOR_CORES, WINDOWED,    LAYERS_INNER, sizeof(Element), ROWS,
                       COLUMNS,  PHASES,       ROW_SLOPE,   COLUMN_SLOPE, SECTION_ROWS,    SECTION_COLUMNS,
-                      LEAD,     CHANNELS,     THREAD_ROWS, TEAM_ROWS, COPIES_TILES, COPIES_VOLUME};
+                      LEAD,     CHANNELS,     THREAD_ROWS, TEAM_ROWS,    COPIES_TILES,    COPIES_VOLUME};
 constexpr int threads = shape.threads();
 constexpr int width = shape.width();
 constexpr int groups = shape.groups();

@@ -51,10 +51,12 @@ bool join_columns(const Task& task, Tiling& tiling, int grain) {
 void choose_loads(const Task& task, Tiling& tiling) {
   Shape& shape = tiling.shape;
   const bool is_plain = shape.tensor_cores && !shape.windowed && tiling.columns.own_step == 1;
-  shape.copies_tiles = is_plain && shape.element_bytes == 2 && shape.phases == 1 && join_columns(task, tiling, copied_columns);
+  shape.copies_tiles =
+      is_plain && shape.element_bytes == 2 && shape.phases == 1 && join_columns(task, tiling, copied_columns);
   if (!shape.copies_tiles && shape.element_bytes <= 4) join_columns(task, tiling, 2);
   const auto& [down, across] = task.sides.geometry.axes;
-  shape.copies_volume = is_plain && shape.backward && task.volume_grain >= copied_columns && down.window.stride == 1 && across.window.stride == 1;
+  shape.copies_volume = is_plain && shape.backward && task.volume_grain >= copied_columns && down.window.stride == 1 &&
+                        across.window.stride == 1;
 }
 
 int registers_of(const Task& task, const Tiling& tiling) {
@@ -71,7 +73,8 @@ int registers_of(const Task& task, const Tiling& tiling) {
   }
   const int sums = shape.tensor_cores ? (shape.row_slope + shape.team_rows) * shape.band_width() / 2
                                       : shape.thread_rows * (shape.team_rows * shape.section_columns * words + 4);
-  return copies * sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) + (shape.copies_tiles ? 36 : 56);
+  return copies * sums + (tiling.turns(shape.pixels()) + tiling.turns(shape.other_pixels())) * (turn + 2) +
+         (shape.copies_tiles ? 36 : 56);
 }
 
 void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Tiling>& tilings) {

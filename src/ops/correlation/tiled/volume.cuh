@@ -140,16 +140,21 @@ __device__ __forceinline__ void copy_volume(const Parameters& p, const Side& sid
   const auto step = static_cast<int>(times(1, strides.entry[0]) + times(row_step, strides.spatial[0]));
 #pragma unroll 1
   for (u32 number = fresh_thread_index(); number < SECTION_COLUMNS * ROWS * pieces; number += threads) {
-    const int place = number % pieces * copied_columns, own_row = number / pieces % ROWS, entry = number / pieces / ROWS;
+    const int place = number % pieces * copied_columns, own_row = number / pieces % ROWS,
+              entry = number / pieces / ROWS;
     const u32 column = skew.column(entry) - skew.of(entry) + place;
     const u32 row = rows.result(p.rows, own_row) + shift_of(p, side, 0, first[0]);
-    const bool is_wanted = first[1] + entry < static_cast<int>(across.patch) && column < static_cast<u32>(across.window.output) && place < width + skew.of(entry);
+    const bool is_wanted = first[1] + entry < static_cast<int>(across.patch) &&
+                           column < static_cast<u32>(across.window.output) && place < width + skew.of(entry);
     const int entry_rows = is_wanted ? static_cast<int>(down.patch) - first[0] : 0;
-    const Element* address = volume + static_cast<int>(times(first[0], strides.entry[0]) + times(first[1] + entry, strides.entry[1]) + times(row, strides.spatial[0]) + column);
+    const Element* address =
+        volume + static_cast<int>(times(first[0], strides.entry[0]) + times(first[1] + entry, strides.entry[1]) +
+                                  times(row, strides.spatial[0]) + column);
 #pragma unroll
     for (int entry_row = 0; entry_row < SECTION_ROWS; ++entry_row) {
-      copy_async<piece_bytes>(volume_offset(entry_row, entry, own_row * volume_width + place), address,
-                              entry_row < entry_rows && row + entry_row * row_step < static_cast<u32>(down.window.output));
+      copy_async<piece_bytes>(
+          volume_offset(entry_row, entry, own_row * volume_width + place), address,
+          entry_row < entry_rows && row + entry_row * row_step < static_cast<u32>(down.window.output));
       address = opaque(address + step);
     }
   }

@@ -54,7 +54,8 @@ struct Tile {
 #pragma unroll
     for (int axis = 0; axis < 2; ++axis) {
       const Course& course = p.courses[axis];
-      offset += (at.places[axis] * course.phases.value + stretches[axis].phase) * static_cast<Index>(course.result_stride);
+      offset +=
+          (at.places[axis] * course.phases.value + stretches[axis].phase) * static_cast<Index>(course.result_stride);
     }
     return {offset, has(row)};
   }
@@ -132,13 +133,14 @@ class Loader : public Copier {
     const Filtering& p = tile.p;
     source_ = opaque(source + (tile.group * p.group.source + element()));
     weight_ = opaque(weight + (p.first_tap + tile.group * p.group.weight + first_line * p.line_stride + element() +
-                        tile.first_column * (GRAD_INPUT ? p.line_stride : 1)));
+                               tile.first_column * (GRAD_INPUT ? p.line_stride : 1)));
 #pragma unroll
     for (int i = 0; i < row_panels * turns; ++i) {
       const Pixel at = tile.pixel(line(i));
       const int down = at.places[0] * p.courses[0].source_step, across = at.places[1] * p.courses[1].source_step;
-      const Index offset = at.image * static_cast<Index>(p.image.source) + down * static_cast<Index>(p.courses[0].source_stride) +
-                       across * static_cast<Index>(p.courses[1].source_stride);
+      const Index offset = at.image * static_cast<Index>(p.image.source) +
+                           down * static_cast<Index>(p.courses[0].source_stride) +
+                           across * static_cast<Index>(p.courses[1].source_stride);
       lines_[i] = {opaque(offset), opaque(tile.has(line(i)) ? down : nowhere), opaque(across)};
     }
   }
@@ -218,7 +220,8 @@ extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
   run(p.division, tile, loader, results, partial);
 }
 
-extern "C" __global__ void gemm_filter_parts(const __grid_constant__ Filtering p, Result* results, const Quad* partial) {
+extern "C" __global__ void gemm_filter_parts(const __grid_constant__ Filtering p, Result* results,
+                                             const Quad* partial) {
   if constexpr (IN_PARTS) add_parts<Tile>(p, results, partial);
 }
 

@@ -27,7 +27,8 @@ std::optional<Refusal> refusal_of(const Mixing& problem, Engine engine, const Gp
   auto features = static_cast<double>(std::max(geometry.inputs, geometry.outputs) + channel_grain);
   auto products = static_cast<double>(geometry.groups * geometry.tiles[0] * geometry.tiles[1]);
   for (const Axis& axis : geometry.axes) {
-    if (std::max<i64>({axis.input, axis.pad, axis.output * axis.stride, span_of(axis.taps, axis.dilation)}) > largest_extent) {
+    if (std::max<i64>({axis.input, axis.pad, axis.output * axis.stride, span_of(axis.taps, axis.dilation)}) >
+        largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};
     }
     pixels *= static_cast<double>(std::max(axis.input, axis.output));
@@ -51,12 +52,15 @@ Task task_of(const Mixing& problem, Engine engine, int pieces, const Request& re
   const auto& [down, across] = geometry.axes;
   const bool grad_input = problem.pass == Pass::grad_input;
   const i64 pixels = geometry.images * cell_length(geometry, problem.pass, 0) * cell_length(geometry, problem.pass, 1);
-  task.products = geometry.groups * geometry.tiles[0] * geometry.tiles[1] * (grad_input ? down.stride * across.stride : 1);
+  task.products =
+      geometry.groups * geometry.tiles[0] * geometry.tiles[1] * (grad_input ? down.stride * across.stride : 1);
   task.rows = task.is_gradient() ? geometry.inputs * down.taps * across.taps : pixels;
   task.columns = grad_input ? geometry.inputs : geometry.outputs;
   if (task.packing.feature_columns) std::swap(task.rows, task.columns);
-  task.depth =
-      static_cast<int>(ceil_div(task.is_gradient() ? pixels : grad_input ? geometry.outputs : geometry.inputs, panel_side));
+  task.depth = static_cast<int>(ceil_div(task.is_gradient() ? pixels
+                                         : grad_input       ? geometry.outputs
+                                                            : geometry.inputs,
+                                         panel_side));
   return task;
 }
 

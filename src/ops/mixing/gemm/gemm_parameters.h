@@ -12,11 +12,11 @@ namespace chanwise::mixing::gemm {
 inline constexpr int panel_side = 64;
 inline constexpr int line_bytes = 128;
 inline constexpr int panel_bytes = panel_side * line_bytes;
-inline constexpr int piece_bytes = 16;     // what one thread copies at once
-inline constexpr int channel_grain = 8;    // the kernels' operands have a multiple of so many channels
-inline constexpr int team_threads = 128;   // four warps, each with 16 rows of a panel
-inline constexpr int patch_side = 16;      // a warp's results are handled in square patches
-inline constexpr int flush_steps = 8;      // tensor cores truncate as they add, so longer sums are made in runs
+inline constexpr int piece_bytes = 16;    // what one thread copies at once
+inline constexpr int channel_grain = 8;   // the kernels' operands have a multiple of so many channels
+inline constexpr int team_threads = 128;  // four warps, each with 16 rows of a panel
+inline constexpr int patch_side = 16;     // a warp's results are handled in square patches
+inline constexpr int flush_steps = 8;     // tensor cores truncate as they add, so longer sums are made in runs
 inline constexpr int most_adding_warps = 16;
 
 enum class Engine : u8 { scalar, warp, warpgroup };  // FFMA, mma.sync and wgmma

@@ -87,7 +87,8 @@ class Affine {
   using Factors = Vector<Factor, piece_elements>;
 
   template <class T>
-  [[nodiscard]] __device__ Choose<Piece::paired, u32, float> rectified(const Vector<T, piece_elements>& piece, const float* values, int word) const {
+  [[nodiscard]] __device__ Choose<Piece::paired, u32, float> rectified(const Vector<T, piece_elements>& piece,
+                                                                       const float* values, int word) const {
     if constexpr (sizeof(T) == 4) {
       return greater(values[word], 0.0F);
     } else if constexpr (sizeof(Factor) == 4) {
@@ -142,7 +143,8 @@ class Loader : public Copier {
 #pragma unroll
       for (int panel = 0; panel < feature_panels; ++panel) {
         const Tap& tap = taps_[panel];
-        const bool present = is_pixel && (!PADDED ? tap.shifts[0] != nowhere : is_inside(at, tap, 0) && is_inside(at, tap, 1));
+        const bool present =
+            is_pixel && (!PADDED ? tap.shifts[0] != nowhere : is_inside(at, tap, 0) && is_inside(at, tap, 1));
         copy(stage, first_feature_panel + panel, turn, input_ + (at.input + tap.offset), present);
         note |= u32{present} << (panel * turns + turn);
       }

@@ -15,9 +15,12 @@ Divisor divisor(i64 value) { return Divisor::of(static_cast<int>(value)); }
 bool needs_wide_indices(const Task& task) {
   constexpr i64 beyond = 4 * panel_side;
   const Geometry& g = task.geometry;
-  const auto reach = [](i64 count, i64 stride) { return static_cast<double>(count) * static_cast<double>(std::abs(stride)); };
+  const auto reach = [](i64 count, i64 stride) {
+    return static_cast<double>(count) * static_cast<double>(std::abs(stride));
+  };
   const Extent weight = extent_of(task.problem().weight);
-  double largest = reach(1, weight.highest - weight.lowest) + reach(beyond, g.weight.input) + reach(beyond, g.weight.output);
+  double largest =
+      reach(1, weight.highest - weight.lowest) + reach(beyond, g.weight.input) + reach(beyond, g.weight.output);
   for (const ImageStrides& strides : {g.input, g.output}) {
     const i64 images = g.images + (task.is_gradient() ? 1 + panel_side / (g.tile_length(0) * g.tile_length(1)) : 0);
     double offset = reach(images, strides.image) + reach(g.groups, strides.group) + reach(1, g.inputs + g.outputs);
@@ -120,12 +123,12 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
   const Packing& slots = task.packing;
   const Shape& shape = tiling.shape;
   Division division{.tiles = divisor(tiling.tiles),
-                          .column_tiles = divisor(ceil_div(task.columns, shape.columns())),
-                          .row_tiles = divisor(ceil_div(task.rows, shape.rows())),
-                          .parts = tiling.parts,
-                          .depth = task.depth,
-                          .alpha = static_cast<float>(problem.alpha),
-                          .beta = static_cast<float>(problem.beta)};
+                    .column_tiles = divisor(ceil_div(task.columns, shape.columns())),
+                    .row_tiles = divisor(ceil_div(task.rows, shape.rows())),
+                    .parts = tiling.parts,
+                    .depth = task.depth,
+                    .alpha = static_cast<float>(problem.alpha),
+                    .beta = static_cast<float>(problem.beta)};
   Launch product{.kernel = {.constants = {{"Element", problem.input.dtype},
                                           {"Result", problem.result().dtype},
                                           {"WIDE_INDICES", needs_wide_indices(task)},
@@ -161,7 +164,8 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
     kernel.entry = "gemm_filter";
     kernel.add({{"GRAD_INPUT", !forward}});
     product.parameters = bytes_of(filtering_of(task, division));
-    product.pointers = {forward ? slots.input : slots.output, slots.weight, forward ? slots.output : slots.input, partial};
+    product.pointers = {forward ? slots.input : slots.output, slots.weight, forward ? slots.output : slots.input,
+                        partial};
   }
   if (tiling.all_parts() == 1) return {product};
 

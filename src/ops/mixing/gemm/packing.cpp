@@ -22,7 +22,7 @@ i64 cut(View& view, int pieces) {
 
 Packing packing_of(const Mixing& problem, int pieces, const Request& request) {
   Packing packing{.problem = problem,
-.pieces = pieces,
+                  .pieces = pieces,
                   .feature_columns = problem.pass == Pass::grad_weight && step_of(problem.weight, inputs_axis) == 1};
   packing.input_step = cut(packing.problem.input, pieces);
   packing.output_step = cut(packing.problem.output, pieces);

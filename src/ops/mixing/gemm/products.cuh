@@ -43,8 +43,8 @@ __device__ __forceinline__ void multiply_by_warpgroup(Sums& sums, const Seat& se
       for (int panel = 0; panel < TEAM_PANELS; ++panel) {
         multiply_async<Part, !RowLines, !ColumnLines>(
             sums[panel],
-            Matrix(rows) + (left_part<Element>(term) * plane_bytes + panel * panel_bytes +
-                            depth * (RowLines ? 2 : line_bytes)),
+            Matrix(rows) +
+                (left_part<Element>(term) * plane_bytes + panel * panel_bytes + depth * (RowLines ? 2 : line_bytes)),
             Matrix(columns) + (right_part<Element>(term) * plane_bytes + depth * (ColumnLines ? 2 : line_bytes)));
       }
     }
@@ -61,11 +61,12 @@ __device__ __forceinline__ void multiply_by_warp(Sums& sums, const Seat& seat, i
 #pragma unroll
   for (int depth = 0; depth < panel_side; depth += 16) {
     u32 a[TEAM_PANELS][parts][4];
-    const int rows = operand_offset<RowLines>(seat.first_row + odd + (RowLines ? line : 0),
-                                              depth + late + (RowLines ? 0 : line));
+    const int rows =
+        operand_offset<RowLines>(seat.first_row + odd + (RowLines ? line : 0), depth + late + (RowLines ? 0 : line));
 #pragma unroll
     for (int i = 0; i < TEAM_PANELS * parts; ++i) {
-      load_matrices<!RowLines>(a[i / parts][i % parts], stage + rows + i / parts * panel_bytes + i % parts * plane_bytes);
+      load_matrices<!RowLines>(a[i / parts][i % parts],
+                               stage + rows + i / parts * panel_bytes + i % parts * plane_bytes);
     }
 #pragma unroll
     for (int block = 0; block < column_blocks; block += 2) {
@@ -73,7 +74,8 @@ __device__ __forceinline__ void multiply_by_warp(Sums& sums, const Seat& seat, i
       const int columns = operand_offset<ColumnLines>(tile_rows + 8 * block + late + (ColumnLines ? line : 0),
                                                       depth + odd + (ColumnLines ? 0 : line));
 #pragma unroll
-      for (int part = 0; part < parts; ++part) load_matrices<!ColumnLines>(b[part], stage + columns + part * plane_bytes);
+      for (int part = 0; part < parts; ++part)
+        load_matrices<!ColumnLines>(b[part], stage + columns + part * plane_bytes);
 #pragma unroll
       for (int term = 0; term < terms; ++term) {
         const u32(&right)[4] = b[right_part<Element>(term)];

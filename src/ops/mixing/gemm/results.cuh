@@ -45,7 +45,9 @@ __device__ __forceinline__ void store_patch(const Division& division, const Patc
 }
 
 /// Of the first half of a lane's share; the second is 32 further on.
-__device__ inline i64 partial_index(i64 block, int patch, int lane) { return (block * tile_patches + patch) * 64 + lane; }
+__device__ inline i64 partial_index(i64 block, int patch, int lane) {
+  return (block * tile_patches + patch) * 64 + lane;
+}
 
 template <class Tile>
 __device__ __forceinline__ void store_sums(const Division& division, const Tile& tile, const Seat& seat,

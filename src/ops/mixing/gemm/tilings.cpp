@@ -23,8 +23,8 @@ double visits_of(const Task& task, int index, double places) {
   const auto tiles = static_cast<double>(task.geometry.tiles[index]);
   const double taps = static_cast<double>(axis.taps) / static_cast<double>(pass == Pass::grad_input ? axis.stride : 1);
   places = std::clamp(places, 1.0, length);
-  // A tap that lies d places from the middle meets only padding for d - places + 1 of the blocks' positions at each end,
-  // and straddles two tiles for up to d of those in a cell.
+  // A tap that lies d places from the middle meets only padding for d - places + 1 of the blocks' positions at each
+  // end, and straddles two tiles for up to d of those in a cell.
   const double reach = std::max(taps - 1, 0.0) / 2, positions = length - places + 1;
   const double outside = axis.pad == 0 ? 0 : std::max(reach - places + 1, 0.0);
   const double skipped = std::min(outside * (outside + 1) / (tiles * positions), taps * 0.9);
@@ -42,8 +42,8 @@ double steps_of(const Task& task, const Shape& shape) {
   };
   const double lines = spanned(images * width);
   const double wrapped = std::min(lines - 1, 1.0);
-  return visits_of(task, 0, lines) *
-         (wrapped * visits_of(task, 1, static_cast<double>(width)) + (1 - wrapped) * visits_of(task, 1, spanned(images)));
+  return visits_of(task, 0, lines) * (wrapped * visits_of(task, 1, static_cast<double>(width)) +
+                                      (1 - wrapped) * visits_of(task, 1, spanned(images)));
 }
 
 // The steps after which the error of a running sum could come near what the result's type allows.
@@ -94,9 +94,11 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
     const i64 stages = is_bounded ? std::min<i64>(shape.stages(), most_steps) : shape.stages();
     tiling.shared_bytes = static_cast<int>(stages) * shape.stage_bytes();
     const int registers = registers_of(task, tiling);
-    if (registers > 255 || tiling.shared_bytes > gpu.shared_bytes_per_block || tiling.partial_bytes() > task.room) continue;
-    const Grid grid{
-        .threads = shape.threads(), .shared_bytes = tiling.shared_bytes, .resident_threads = resident_threads(registers)};
+    if (registers > 255 || tiling.shared_bytes > gpu.shared_bytes_per_block || tiling.partial_bytes() > task.room)
+      continue;
+    const Grid grid{.threads = shape.threads(),
+                    .shared_bytes = tiling.shared_bytes,
+                    .resident_threads = resident_threads(registers)};
     tiling.resident_blocks = std::min(resident_blocks(grid, gpu), most_resident_blocks);
     tiling.estimate_us = estimate_us(task, tiling, gpu);
     tilings.push_back(tiling);
@@ -113,8 +115,8 @@ std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu) {
     for (int column_panels = 1; team_panels * column_panels <= most_team_panels; ++column_panels) {
       for (const auto& [ahead, lag] : pipelines) {
         const Shape shape{teams, team_panels, column_panels, ahead, lag, size_of(task.problem().input.dtype) / 2};
-        const bool is_too_large = shape.rows() / 2 >= std::max<i64>(task.rows, panel_side) ||
-                                  shape.columns() - panel_side >= task.columns;
+        const bool is_too_large =
+            shape.rows() / 2 >= std::max<i64>(task.rows, panel_side) || shape.columns() - panel_side >= task.columns;
         if (!is_too_large && (lag == 0 || task.engine == Engine::warpgroup)) offer(task, shape, gpu, tilings);
       }
     }

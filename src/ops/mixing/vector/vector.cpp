@@ -46,7 +46,9 @@ struct Job {
   [[nodiscard]] Box filter_box(Range own_inputs, Range own_outputs) const {
     return {Range{0, geometry.axes[0].taps}, {0, geometry.axes[1].taps}, own_inputs, own_outputs};
   }
-  [[nodiscard]] i64 filter_bytes() const { return Block(filter_box(inputs.at(0), outputs.at(0)), sums.sum_bytes).bytes(); }
+  [[nodiscard]] i64 filter_bytes() const {
+    return Block(filter_box(inputs.at(0), outputs.at(0)), sums.sum_bytes).bytes();
+  }
 };
 
 Range overlap(Range a, Range b) {
@@ -124,23 +126,25 @@ class Worker {
       other[3] = summed.at(chunk);
       const Block source = block(other, Store::source);
       source.load(forward ? input(group) : output(group));
-      for_each_visit(forward ? source : results, forward ? results : source, [&](const Visit& down, const Visit& across) {
-        const Block taps = block({Range{down.tap, down.tap + 1}, {across.tap, across.tap + 1}, other[3], own[3]}, Store::taps);
-        Tensor filter = weight(group, down.tile, across.tile);
-        if (!forward) std::swap(filter.strides[2], filter.strides[3]);
-        taps.load(filter);
-        list_channels(length_of(other[3]), taps.stride(2));
-        job_.kernels.multiply({.a = source.data(),
-                               .b = taps.data(),
-                               .results = results.data(),
-                               .a_rows = (forward ? input_pixels_ : output_pixels_).data(),
-                               .result_rows = (forward ? output_pixels_ : input_pixels_).data(),
-                               .rows = std::ssize(input_pixels_),
-                               .a_depths = channels_.data(),
-                               .b_depths = lines_.data(),
-                               .depth = std::ssize(lines_),
-                               .columns = results.channels()});
-      });
+      for_each_visit(
+          forward ? source : results, forward ? results : source, [&](const Visit& down, const Visit& across) {
+            const Block taps =
+                block({Range{down.tap, down.tap + 1}, {across.tap, across.tap + 1}, other[3], own[3]}, Store::taps);
+            Tensor filter = weight(group, down.tile, across.tile);
+            if (!forward) std::swap(filter.strides[2], filter.strides[3]);
+            taps.load(filter);
+            list_channels(length_of(other[3]), taps.stride(2));
+            job_.kernels.multiply({.a = source.data(),
+                                   .b = taps.data(),
+                                   .results = results.data(),
+                                   .a_rows = (forward ? input_pixels_ : output_pixels_).data(),
+                                   .result_rows = (forward ? output_pixels_ : input_pixels_).data(),
+                                   .rows = std::ssize(input_pixels_),
+                                   .a_depths = channels_.data(),
+                                   .b_depths = lines_.data(),
+                                   .depth = std::ssize(lines_),
+                                   .columns = results.channels()});
+          });
     }
     results.store(forward ? output(group) : input(group));
   }
@@ -158,7 +162,8 @@ class Worker {
       const Range columns = job_.sides[1].take(rest, unit.tiles[1] * g_.tile_length(1));
       const Range rows = job_.sides[0].take(rest, unit.tiles[0] * g_.tile_length(0));
       const Range images = job_.images.at(rest);
-      const Block x = block({images, inputs_of(g_.axes[0], rows), inputs_of(g_.axes[1], columns), unit.inputs}, Store::source);
+      const Block x =
+          block({images, inputs_of(g_.axes[0], rows), inputs_of(g_.axes[1], columns), unit.inputs}, Store::source);
       const Block dy = block({images, rows, columns, unit.outputs}, Store::results);
       x.load(input(unit.group));
       if (job_.problem.affine) rectify(x, *job_.problem.affine);
@@ -185,7 +190,8 @@ class Worker {
     const Block sums = part_of(box, partial, number * job_.parts);
     const int size = job_.sums.sum_bytes;
     for (i64 part = 1; part < job_.parts; ++part) {
-      job_.sums.add({sums.data(), size}, {part_of(box, partial, number * job_.parts + part).data(), size}, sums.bytes() / size);
+      job_.sums.add({sums.data(), size}, {part_of(box, partial, number * job_.parts + part).data(), size},
+                    sums.bytes() / size);
     }
     finish(unit, sums);
   }
@@ -207,13 +213,15 @@ class Worker {
     return {static_cast<std::byte*>(operands_[slot]) + offset * size, strides, size, job_.target.rows.of(view.dtype)};
   }
   [[nodiscard]] Tensor image(Slot slot, const ImageStrides& own, i64 group) const {
-    return tensor(job_.problem.input, slot, group * own.group, {own.image, own.spatial[0], own.spatial[1], own.channel});
+    return tensor(job_.problem.input, slot, group * own.group,
+                  {own.image, own.spatial[0], own.spatial[1], own.channel});
   }
   [[nodiscard]] Tensor input(i64 group) const { return image(input_slot, g_.input, group); }
   [[nodiscard]] Tensor output(i64 group) const { return image(output_slot, g_.output, group); }
   [[nodiscard]] Tensor weight(i64 group, i64 down, i64 across) const {
     const FilterStrides& own = g_.weight;
-    return tensor(job_.problem.weight, weight_slot, own.first_tap + group * own.group + down * own.tile[0] + across * own.tile[1],
+    return tensor(job_.problem.weight, weight_slot,
+                  own.first_tap + group * own.group + down * own.tile[0] + across * own.tile[1],
                   {own.tap[0], own.tap[1], own.input, own.output});
   }
 
@@ -238,8 +246,9 @@ class Worker {
         for (i64 image = x.box()[0].begin; image < x.box()[0].end; ++image) {
           for (i64 row = down.outputs.begin; row < down.outputs.end; ++row) {
             for (i64 column = across.outputs.begin; column < across.outputs.end; ++column) {
-              input_pixels_.push_back(x.offset_of(image, row * rows.stride - rows.pad + down.tap * rows.dilation,
-                                                  column * columns.stride - columns.pad + across.tap * columns.dilation));
+              input_pixels_.push_back(
+                  x.offset_of(image, row * rows.stride - rows.pad + down.tap * rows.dilation,
+                              column * columns.stride - columns.pad + across.tap * columns.dilation));
               output_pixels_.push_back(y.offset_of(image, row, column));
             }
           }
@@ -308,13 +317,17 @@ bool divide(Job& job) {
     const i64 span = span_of(axis.taps, axis.dilation);
     if (std::max(axis.stride, span) > largest_extent) return false;
     const i64 scale = pass == Pass::grad_input ? axis.stride : 1;
-    const i64 most = index == 1 ? most_side : task_pixels / job.sides[1].length * (pass == Pass::grad_input ? g.axes[1].stride : 1);
+    const i64 most =
+        index == 1 ? most_side : task_pixels / job.sides[1].length * (pass == Pass::grad_input ? g.axes[1].stride : 1);
     const i64 length = even_part(g.tile_length(index), static_cast<int>(std::max<i64>(most, 1)));
-    job.sides[index] = {pass == Pass::grad_input ? axis.input : pass == Pass::forward ? axis.output : g.tile_length(index),
+    job.sides[index] = {pass == Pass::grad_input ? axis.input
+                        : pass == Pass::forward  ? axis.output
+                                                 : g.tile_length(index),
                         length * scale};
     pixels *= static_cast<double>(std::min(length * axis.stride + span, std::max(axis.input, axis.output)));
   }
-  const i64 area = job.sides[0].length * job.sides[1].length / (pass == Pass::grad_input ? g.axes[0].stride * g.axes[1].stride : 1);
+  const i64 area =
+      job.sides[0].length * job.sides[1].length / (pass == Pass::grad_input ? g.axes[0].stride * g.axes[1].stride : 1);
   job.images = {g.images, std::clamp<i64>(task_pixels / area, 1, std::max<i64>(g.images, 1))};
   job.inputs = {g.inputs, pass == Pass::grad_weight ? gradient_inputs : chunk_channels};
   job.outputs = {g.outputs, chunk_channels};

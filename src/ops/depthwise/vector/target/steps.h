@@ -60,7 +60,10 @@ template <class T>
 void filter_steps(const Steps& given) {
   const Steps job = given;  // which no store can change
   const auto take = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
-    store<T>(job.activation == Activation::silu ? activate<T>(Activation::silu, sum) : job.activation == Activation::relu ? activate<T>(Activation::relu, sum) : sum, job.outputs + step * vector_bytes);
+    store<T>(job.activation == Activation::silu   ? activate<T>(Activation::silu, sum)
+             : job.activation == Activation::relu ? activate<T>(Activation::relu, sum)
+                                                  : sum,
+             job.outputs + step * vector_bytes);
   };
   for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count, take);
   clear_outputs_of_negative_ids<T>(job, job.count);
@@ -85,7 +88,9 @@ void differentiate_steps(const Steps& given) {
   const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(job.outputs, step); };
   if (job.activation != Activation::identity) {
     const auto scale = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
-      store<T>(gradient(step) * derivative_of<T>(job.activation == Activation::relu ? Activation::relu : Activation::silu, sum), job.outputs + step * vector_bytes);
+      store<T>(gradient(step) *
+                   derivative_of<T>(job.activation == Activation::relu ? Activation::relu : Activation::silu, sum),
+               job.outputs + step * vector_bytes);
     };
     for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count + job.ahead, scale);
   }
