@@ -15,6 +15,10 @@ def is_tracing() -> bool:
     return not torch.compiler.is_compiling() and _C._get_tracing_state() is not None
 
 
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # Dynamo takes the public function to be true under torch.compile too
+
+
 def shape_of(tensor: Tensor) -> torch.Size:
     """Numbers, where the tracer would give tensors and warn of any branch on them."""
     if not is_tracing():

@@ -14,7 +14,7 @@ from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels
 from chanwise.torch._options import check_choices, per_axis, window_of
-from chanwise.torch._tracing import is_tracing, shape_of
+from chanwise.torch._tracing import is_exporting, is_tracing, shape_of
 from chanwise.torch._transforms import is_transformed
 
 __all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d", "LocalShare2d", "NormReluConv2d"]
@@ -242,7 +242,7 @@ class NormReluConv2d(_Layer):
     def forward(self, input: Tensor) -> Tensor:
         check_tensors({"input": input})
         norm, relu, conv = self.norm, self._modules["1"], self.conv
-        is_recorded = is_tracing() or is_transformed() or torch.compiler.is_exporting()
+        is_recorded = is_tracing() or is_transformed() or is_exporting()
         keeps = torch.is_grad_enabled() and not is_recorded and input.numel() > 0
         # A tool may have replaced a child, as with a synchronised norm.
         if keeps and has_kernels(input) and _can_fuse(norm, conv) and _is_plain(relu, torch.nn.ReLU):
