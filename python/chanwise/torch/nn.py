@@ -10,6 +10,7 @@ from chanwise._form import Activation, PaddingMode, scales_of
 from chanwise._mixing_options import steps_of
 from chanwise._window import Padding, PerAxis
 from chanwise.torch._functional import depthwise_conv
+from chanwise.torch._layer import Layer
 from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels
@@ -22,25 +23,8 @@ __all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d", "LocalShare2
 _OPTIONS = ("stride", "padding", "dilation", "padding_mode", "activation", "alpha", "beta", "gamma")
 
 
-class _Layer(torch.nn.Module):
-    _version = 1  # of what a pickle holds. PyTorch also notes it in a state dict's metadata.
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_pickled_version": self._version}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (version := state.pop("_pickled_version")) > self._version:
-            raise ValueError(
-                f"this {type(self).__name__} was saved in version {version} of its format, "
-                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
-            )
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
-
 # No subclass of nn.Conv*d: tools that fold a batch norm into those would fold it past the activation.
-class _DepthwiseConv(_Layer):
+class _DepthwiseConv(Layer):
     _rank: ClassVar[int]
 
     def __init__(
@@ -124,7 +108,7 @@ class DepthwiseConv3d(_DepthwiseConv):
     _rank = 3
 
 
-class LocalShare2d(_Layer):
+class LocalShare2d(Layer):
     """A convolution with a filter for each of `spatial_groups` equal tiles of its output. See `local_share`."""
 
     def __init__(
@@ -177,7 +161,7 @@ class LocalShare2d(_Layer):
         return f"{self.in_channels}, {self.out_channels}, {options}, bias={self.bias is not None}"
 
 
-class NormReluConv2d(_Layer):
+class NormReluConv2d(Layer):
     """Batch norm, ReLU and a convolution, which keep only their input for the backward pass.
 
     It has the children of `nn.Sequential(nn.BatchNorm2d(...), nn.ReLU(), nn.Conv2d(...))`, and so its state dict.
@@ -222,7 +206,7 @@ class NormReluConv2d(_Layer):
         if norm.num_features != conv.in_channels:
             raise ValueError(f"norm has {norm.num_features} channels, but conv takes {conv.in_channels}")
         block = cls.__new__(cls)
-        _Layer.__init__(block)
+        Layer.__init__(block)
         block._adopt(norm, conv)
         return block
 

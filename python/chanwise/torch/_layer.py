@@ -1,0 +1,22 @@
+"""What all our layers have in common."""
+
+from typing import Any
+
+import torch
+
+
+class Layer(torch.nn.Module):
+    _version = 1  # of what a pickle holds. PyTorch also notes it in a state dict's metadata.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_pickled_version": self._version}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("_pickled_version")) > self._version:
+            raise ValueError(
+                f"this {type(self).__name__} was saved in version {version} of its format, "
+                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
+            )
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
