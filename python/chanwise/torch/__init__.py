@@ -3,6 +3,8 @@
 from chanwise.torch import nn
 from chanwise.torch._causal import causal_conv
 from chanwise.torch._correlation import correlation, correlation_sample
+from chanwise.torch._filter import merge_branches
+from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._functional import (
     conv1d,
     conv2d,
@@ -12,6 +14,7 @@ from chanwise.torch._functional import (
     conv_transpose3d,
     depthwise_conv,
 )
+from chanwise.torch._fuse import fuse
 from chanwise.torch._mixing import fused_wgrad, local_share
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._profile import profile
@@ -32,8 +35,11 @@ __all__ = [
     "enable",
     "enabled",
     "fold",
+    "fold_batch_norm",
+    "fuse",
     "fused_wgrad",
     "local_share",
+    "merge_branches",
     "nn",
     "pad",
     "profile",

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 from chanwise._form import Activation
 from chanwise.torch._layer import Layer
-from chanwise.torch._tracer import has_additions, trace
+from chanwise.torch._tracer import UPDATES, has_additions, trace
 from chanwise.torch.nn import _DepthwiseConv
 
 CONVS = (_ConvNd, _DepthwiseConv)
@@ -99,7 +99,7 @@ def rewrite(
         stays = module is not model or has_additions(module)
         if stays and not is_rewritten:
             for node, conv in convs.items():
-                install(node, _childless(conv))
+                install(node, childless(conv))
         if not change(graph, prefix):
             return module
         graph.delete_all_unused_submodules()
@@ -150,9 +150,8 @@ def sole_user(node: fx.Node) -> fx.Node | None:
 
 def input_of(node: fx.Node) -> fx.Node | None:
     """The only value that a node reads, if it is the first argument."""
-    inputs = node.all_input_nodes
-    is_first = node.args and inputs == [node.args[0]] and sum(one is inputs[0] for one in node.args) == 1
-    return inputs[0] if is_first and not any(isinstance(one, fx.Node) for one in node.kwargs.values()) else None
+    inputs = [one for one in (*node.args, *node.kwargs.values()) if isinstance(one, fx.Node)]
+    return inputs[0] if node.args and inputs == [node.args[0]] else None
 
 
 def is_plain_conv(module: Any) -> bool:
@@ -161,6 +160,11 @@ def is_plain_conv(module: Any) -> bool:
 
 def is_plain_norm(module: Any) -> bool:
     return isinstance(module, _BatchNorm) and not why_not_plain(module)
+
+
+def is_stock(layer: nn.Module) -> bool:
+    """Whether a call runs only PyTorch's code for a single layer."""
+    return type(layer).__module__.startswith("torch.nn.modules.") and not (has_additions(layer) or layer._modules)
 
 
 def why_not_plain(layer: Any) -> str:
@@ -198,18 +202,18 @@ def is_addition(node: fx.Node) -> bool:
 
 
 def is_in_place(node: fx.Node) -> bool:
-    """Whether an activation or an addition writes to its first argument."""
+    """Whether one of PyTorch's layers or functions writes to its first argument."""
     if (module := module_of(node)) is not None:
         return bool(getattr(module, "inplace", False))
     name = getattr(node.target, "__name__", str(node.target))
-    return name == "iadd" or name.endswith("_") or bool(node.kwargs.get("inplace"))
+    return node.target in UPDATES or name.endswith("_") or bool(node.kwargs.get("inplace"))
 
 
 def _split_activation(node: fx.Node) -> None:
     """Turns one of timm's norms into the three layers that it runs."""
     both = module_of(node)
     if not has_additions(both) and (kind := _NORMS_WITH_ACTIVATION.get(_class_of(both.forward))):
-        norm = _childless(both)
+        norm = childless(both)
         norm.__class__ = kind
         install(node, norm)
         for name in ("act", "drop"):
@@ -217,7 +221,7 @@ def _split_activation(node: fx.Node) -> None:
                 insert_after(node, getattr(both, name), f"{node.name}_{name}")
 
 
-def _childless(layer: nn.Module) -> nn.Module:
+def childless(layer: nn.Module) -> nn.Module:
     """A layer with the same parameters and buffers."""
     twin = copy.copy(layer)
     vars(twin).update({name: value.copy() for name, value in vars(layer).items() if isinstance(value, dict)})

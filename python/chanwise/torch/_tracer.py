@@ -15,6 +15,11 @@ from torch.nn.utils import parametrize
 
 from chanwise.torch._layer import Layer
 
+UPDATES = [
+    getattr(operator, f"i{name}")
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+]
+
 # A proxy answers these as a proxy, not as the tensor that it stands for.
 _TYPE_TESTS = ("isinstance", "is_tensor", "type")
 
@@ -36,7 +41,11 @@ def trace(module: nn.Module, keep_modes: bool) -> fx.GraphModule:
         may_be_none = index > 0 or parameter.default is None
         if may_be_none and [node.target for node in record(index).nodes] != [node.target for node in graph.nodes]:
             raise TraceError(f"what it does depends on whether {parameter.name} is None")
-    return fx.GraphModule(module, graph, type(module).__name__)
+    traced = fx.GraphModule(module, graph, type(module).__name__)
+    for holder in traced.modules():
+        if type(holder) is nn.Module:
+            holder.training = module.training
+    return traced
 
 
 def has_additions(module: nn.Module) -> bool:
@@ -53,8 +62,8 @@ class _Proxy(fx.Proxy):
         return self.tracer.create_proxy("call_function", function, (self, other), {})
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
-    setattr(_Proxy, f"__i{_name}__", functools.partialmethod(_Proxy._update, getattr(operator, f"i{_name}")))
+for _function in UPDATES:
+    setattr(_Proxy, f"__{_function.__name__}__", functools.partialmethod(_Proxy._update, _function))
 
 
 # A pickled graph names this class, and is traced again with it when it is loaded.
@@ -108,7 +117,7 @@ class _Tracer(fx.Tracer):
             return call()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        function, arguments = super().create_args_for_root(root_fn, is_module, concrete_args)
+        function, arguments = super().create_args_for_root(root_fn, is_module, concrete_args)  # type: ignore[no-untyped-call]
         if self._absent is not None:
             arguments[1 + self._absent] = None
         return function, arguments
