@@ -37,9 +37,24 @@ struct Regions {
   bool operator==(const Regions&) const = default;
 };
 
+/// What the integers of an int8 problem stand for: real value = integer * scale. Each must be finite and positive.
+///
+/// Such a problem is a forward pass with an int8 input, weight and residual, and an int32 bias for each channel. An int32
+/// output is sum + bias. An int8 output is that times the input's and the weight's scale, plus the residual's real
+/// value, through the activation, divided by `output_scale`, rounded to nearest even and saturated.
+struct Quantization {
+  double input_scale = 1;
+  double weight_scale = 1;
+  double residual_scale = 1;
+  double output_scale = 1;
+  std::optional<View> weight_scales;  ///< (C*M), float32. Each filter's scale is its own times `weight_scale`.
+
+  bool operator==(const Quantization&) const = default;
+};
+
 /// One pass of a depthwise convolution.
 /// `Plan::run` takes its operands in the order input, weight, output, bias, residual; for
-/// `Pass::backward` the gradients of the input and the weight; and the labels of the input and the output.
+/// `Pass::backward` the gradients of the input and the weight; the labels of the input and the output; and `weight_scales`.
 struct Depthwise {
   Pass pass = Pass::forward;
   View input;                ///< (N, C, I...)
@@ -55,6 +70,7 @@ struct Depthwise {
   std::optional<View> residual;  ///< The output's sizes. Forward pass only.
   Epilogue epilogue;             ///< Forward pass only.
   std::optional<Regions> regions;
+  Quantization quantization;  ///< Only with an int8 output.
 
   bool operator==(const Depthwise&) const = default;
 };

@@ -43,11 +43,13 @@ void bind_depthwise(nb::module_& module) {
 
   nb::class_<Regions>(module, "Regions").def(nb::init<View, View>());
 
+  nb::class_<Quantization>(module, "Quantization").def(nb::init<>()).def(nb::init<double, double, double, double, std::optional<View>>(), "input"_a, "weight"_a, "residual"_a, "output"_a, "weight_scales"_a.none());
+
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode, PaddingMode, bool, std::optional<View>,
-                    Epilogue, std::optional<Regions>>(),
+                    Epilogue, std::optional<Regions>, Quantization>(),
            "which"_a, "input"_a, "weight"_a, "output"_a, "bias"_a.none(), "window"_a, "mode"_a, "padding_mode"_a,
-           "transposed"_a, "residual"_a.none(), "epilogue"_a, "regions"_a.none())
+           "transposed"_a, "residual"_a.none(), "epilogue"_a, "regions"_a.none(), "quantization"_a)
       .def_ro("which", &Depthwise::pass)
       .def_ro("input", &Depthwise::input)
       .def_ro("weight", &Depthwise::weight)

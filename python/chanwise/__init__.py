@@ -6,6 +6,7 @@ from chanwise._correlation import correlation, correlation_grad, correlation_sam
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
 from chanwise._mixing import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._pad import pad, pad_grad
+from chanwise._quantized import quantized_depthwise
 from chanwise._tune import tune
 from chanwise._windows import fold, sliding_window, sliding_window_transpose, unfold
 
@@ -28,6 +29,7 @@ __all__ = [
     "local_share_grad_weight",
     "pad",
     "pad_grad",
+    "quantized_depthwise",
     "sliding_window",
     "sliding_window_transpose",
     "tune",

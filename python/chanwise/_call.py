@@ -29,6 +29,7 @@ class Result(NamedTuple):
     shape: Sequence[int]
     image: bool = False  # whether a new one takes the layout of the call's first array
     dtype_of: Any = None  # the array whose dtype a new one takes, if not the first
+    dtype: str | None = None  # or else its name
 
 
 class Call:
@@ -67,7 +68,7 @@ class Call:
             return None, None
         if out is None:
             like, view = self._like if result.dtype_of is None else result.dtype_of, self.first.view
-            out = self._library.empty(like, result.shape, result.image and is_channels_last(view.shape, view.strides))
+            out = self._library.empty(like, result.shape, result.image and is_channels_last(view.shape, view.strides), result.dtype)
             # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
             return out, self.read(name, out)
         array = self.write(name, out)

@@ -95,6 +95,12 @@ class Window:
 class Regions:
     def __init__(self, input: View, output: View, /) -> None: ...
 
+class Quantization:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, input: float, weight: float, residual: float, output: float, weight_scales: View | None) -> None: ...
+
 class Depthwise:
     def __init__(
         self,
@@ -110,6 +116,7 @@ class Depthwise:
         residual: View | None,
         epilogue: Epilogue,
         regions: Regions | None,
+        quantization: Quantization,
     ) -> None: ...
     @property
     def which(self) -> Pass: ...

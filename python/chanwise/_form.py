@@ -29,7 +29,7 @@ class Form(NamedTuple):
         return _core.depthwise_transposed_output_shape(input_shape, weight_shape, self.window, self.output_padding)
 
     def problem(
-        self, which: _core.Pass, operands: Sequence[Any], epilogue: _core.Epilogue | None = None
+        self, which: _core.Pass, operands: Sequence[Any], epilogue: _core.Epilogue | None = None, quantization: _core.Quantization | None = None
     ) -> _core.Depthwise:
         """`operands` are those of the plan, in its order. All but the first three may be None."""
         x, w, y, bias, residual, _, _, input_labels, output_labels = operands
@@ -46,6 +46,7 @@ class Form(NamedTuple):
             None if residual is None else residual.view,
             epilogue or _core.Epilogue(),
             None if input_labels is None else _core.Regions(input_labels.view, output_labels.view),
+            quantization or _core.Quantization(),
         )
 
 

@@ -21,11 +21,12 @@ class Library:
             raise ValueError(f"{name} is read-only")
         return _core.borrow(name, array, written)
 
-    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
-        """An array with the dtype and the device of `like`."""
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
+        """An array with the device of `like`, and its dtype unless another is named."""
         if not hasattr(like, "__array_namespace__"):
             raise TypeError(f"chanwise cannot allocate a {type(like).__name__}: give it an array to fill as out")
-        return _empty(like.__array_namespace__(), shape, channels_last, dtype=like.dtype, device=like.device)
+        space = like.__array_namespace__()
+        return _empty(space, shape, channels_last, dtype=getattr(space, dtype) if dtype else like.dtype, device=like.device)
 
     def allows_split(self) -> bool:
         """Whether its user has agreed to float32 products that are not exact."""
@@ -54,8 +55,8 @@ class NumPy(Library):
             return _core.borrow(name, array.view(np.uint16), written, bfloat16_bits=True)
         return _core.borrow(name, array, written)
 
-    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
-        return _empty(np, shape, channels_last, dtype=like.dtype)
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
+        return _empty(np, shape, channels_last, dtype=dtype or like.dtype)
 
 
 class CuPy(Library):
@@ -63,9 +64,9 @@ class CuPy(Library):
         # -1 asks for no synchronisation, since we run on CuPy's own stream.
         return _core.borrow(name, array.__dlpack__(stream=-1), written)
 
-    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
         with like.device:
-            return _empty(sys.modules["cupy"], shape, channels_last, dtype=like.dtype)
+            return _empty(sys.modules["cupy"], shape, channels_last, dtype=dtype or like.dtype)
 
     def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
         cuda = sys.modules["cupy"].cuda
@@ -84,12 +85,12 @@ class PyTorch(Library):
         # Unlike __dlpack__, this neither synchronises nor cares which device is current.
         return _core.borrow(name, torch.to_dlpack(array), False)
 
-    def empty(self, like: Any, shape: Sequence[int], channels_last: bool) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
+        torch = sys.modules["torch"]
+        kind = getattr(torch, dtype) if dtype else like.dtype
         if not channels_last:
-            return like.new_empty(shape)
-        return sys.modules["torch"].empty_permuted(
-            shape, (0, *range(2, len(shape)), 1), dtype=like.dtype, device=like.device
-        )
+            return like.new_empty(shape, dtype=kind)
+        return torch.empty_permuted(shape, (0, *range(2, len(shape)), 1), dtype=kind, device=like.device)
 
     def allows_split(self) -> bool:
         return bool(sys.modules["torch"].backends.cudnn.conv.fp32_precision == "tf32")

@@ -7,6 +7,7 @@
 //            RESIDUAL    whether there is a residual
 #pragma once
 
+#include "device/arithmetic.h"
 #include "device/epilogue.h"
 #include "device/ptx.cuh"
 
@@ -43,6 +44,14 @@ __device__ inline T finish(const Scales& scales, T sum, T bias, T residual) {
   T v = static_cast<T>(scales.alpha) * sum + static_cast<T>(scales.beta) * bias;
   if constexpr (RESIDUAL) v += static_cast<T>(scales.gamma) * residual;
   return DERIVATIVE ? activation_derivative(v) : activate(v);
+}
+
+/// The same for int8, in units of the result. `v` is the sum and the bias, scaled already.
+__device__ inline float finish_quantized(const Scales& scales, float v, float residual) {
+  if constexpr (RESIDUAL) v += static_cast<float>(scales.gamma) * residual;
+  if constexpr (ACTIVATION == relu_code) return greater(v, 0.0F);
+  if constexpr (ACTIVATION == hswish_code) return v * lesser(greater(v * (static_cast<float>(scales.step) * (1.0F / 6)) + 0.5F, 0.0F), 1.0F);
+  return v;
 }
 
 }  // namespace chanwise

@@ -34,6 +34,8 @@ __device__ inline u32 bits_of_float(float value) { return __float_as_uint(value)
 
 __device__ inline double widen(double value) { return value; }
 __device__ inline float widen(float value) { return value; }
+__device__ inline int widen(int value) { return value; }
+__device__ inline float widen(i8 value) { return value; }
 __device__ inline float widen(BFloat16 value) { return __uint_as_float(u32{value.bits} << 16); }
 __device__ inline float widen(Float16 value) {
   float wide;
@@ -41,14 +43,19 @@ __device__ inline float widen(Float16 value) {
   return wide;
 }
 
-/// Half 0 or 1 of a word that holds two 16-bit values, in one instruction.
+/// One of the two or four values in a word, in as few instructions as can be.
 template <class T>
-__device__ inline float widen_half(u32 pair, int half) {
+__device__ inline float widen_field(u32 pair, int half) {
   return widen(T{static_cast<u16>(pair >> 16 * half)});
 }
 template <>
-__device__ inline float widen_half<BFloat16>(u32 pair, int half) {
+__device__ inline float widen_field<BFloat16>(u32 pair, int half) {
   return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000);
+}
+// The conversion instruction has an eighth of the rate of arithmetic. Instead the byte becomes the end of a fraction.
+template <>
+__device__ inline float widen_field<i8>(u32 word, int index) {
+  return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23F + 128);
 }
 
 /// The same value, of which the optimiser then knows nothing. It can neither work the value out again at each use, nor
@@ -130,6 +137,21 @@ __device__ inline BFloat16 narrow<BFloat16>(float value) {
   return result;
 }
 
+/// Two values rounded to nearest and saturated to int8, with the lower half of `above` above them.
+__device__ inline u32 narrow_bytes(float low, float high, u32 above = 0) {
+#if __CUDA_ARCH__ >= 720
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  return above;
+#else
+  const auto byte = [](float value) { return min(max(__float2int_rn(value), -128), 127) & 0xffU; };
+  return above << 16 | byte(high) << 8 | byte(low);
+#endif
+}
+template <>
+__device__ inline i8 narrow<i8>(float value) {
+  return static_cast<i8>(narrow_bytes(value, 0));
+}
+
 // Global memory. An address must be aligned to the size of the access.
 
 template <class T>
@@ -169,12 +191,16 @@ __device__ inline u32 shared_address(int offset) {
 
 #define CHANWISE_IF(WANTED, INSTRUCTION) "{.reg .pred p; setp.ne.u32 p, " WANTED ", 0; @p " INSTRUCTION ";}"
 #define CHANWISE_LOAD_IF(SPACE, ADDRESS)                                                                     \
-  Packet<Count> v{};                                                                                         \
-  if constexpr (Count == 1) {                                                                                \
-    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u16 %0, [%1]") : "+h"(v.only) : ADDRESS, "r"(+wanted));     \
-  } else if constexpr (Count == 2) {                                                                         \
+  Packet<Count, Unit> v{}; \
+  if constexpr (Count * sizeof(Unit) == 1) { \
+    u32 byte = 0; \
+    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u8 %0, [%1]") : "+r"(byte) : ADDRESS, "r"(+wanted)); \
+    v.words[0] = byte; \
+  } else if constexpr (Count * sizeof(Unit) == 2) { \
+    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u16 %0, [%1]") : "+h"(v.words[0]) : ADDRESS, "r"(+wanted)); \
+  } else if constexpr (Count * sizeof(Unit) == 4) { \
     asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u32 %0, [%1]") : "+r"(v.words[0]) : ADDRESS, "r"(+wanted)); \
-  } else if constexpr (Count == 4) {                                                                         \
+  } else if constexpr (Count * sizeof(Unit) == 8) {                                                                         \
     asm volatile(CHANWISE_IF("%3", "ld." SPACE ".v2.u32 {%0,%1}, [%2]")                                      \
                  : "+r"(v.words[0]), "+r"(v.words[1])                                                        \
                  : ADDRESS, "r"(+wanted));                                                                   \
@@ -185,11 +211,13 @@ __device__ inline u32 shared_address(int offset) {
   }                                                                                                          \
   return v
 #define CHANWISE_STORE_IF(SPACE, ADDRESS)                                                                              \
-  if constexpr (Count == 1) {                                                                                          \
-    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u16 [%0], %2")::ADDRESS, "r"(+wanted), "h"(v.only));                  \
-  } else if constexpr (Count == 2) {                                                                                   \
+  if constexpr (Count * sizeof(Unit) == 1) { \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u8 [%0], %2")::ADDRESS, "r"(+wanted), "r"(u32{v.words[0]})); \
+  } else if constexpr (Count * sizeof(Unit) == 2) { \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u16 [%0], %2")::ADDRESS, "r"(+wanted), "h"(v.words[0])); \
+  } else if constexpr (Count * sizeof(Unit) == 4) { \
     asm volatile(CHANWISE_IF("%1", "st." SPACE ".u32 [%0], %2")::ADDRESS, "r"(+wanted), "r"(v.words[0]));              \
-  } else if constexpr (Count == 4) {                                                                                   \
+  } else if constexpr (Count * sizeof(Unit) == 8) {                                                                                   \
     asm volatile(CHANWISE_IF("%1", "st." SPACE ".v2.u32 [%0], {%2,%3}")::ADDRESS, "r"(+wanted), "r"(v.words[0]),       \
                  "r"(v.words[1]));                                                                                     \
   } else {                                                                                                             \
@@ -198,20 +226,20 @@ __device__ inline u32 shared_address(int offset) {
   }
 
 // The compiler keeps these in order with each other and with barriers, but not with the plain accesses above.
-template <int Count>
-__device__ inline Packet<Count> load_global_if(bool wanted, const void* address) {
+template <int Count, class Unit = u16>
+__device__ inline Packet<Count, Unit> load_global_if(bool wanted, const void* address) {
   CHANWISE_LOAD_IF("global", "l"(address));
 }
-template <int Count>
-__device__ inline Packet<Count> load_shared_if(bool wanted, int offset) {
+template <int Count, class Unit = u16>
+__device__ inline Packet<Count, Unit> load_shared_if(bool wanted, int offset) {
   CHANWISE_LOAD_IF("shared", "r"(shared_address(offset)));
 }
-template <int Count>
-__device__ inline void store_global_if(bool wanted, void* address, Packet<Count> v) {
+template <int Count, class Unit>
+__device__ inline void store_global_if(bool wanted, void* address, Packet<Count, Unit> v) {
   CHANWISE_STORE_IF("global", "l"(address))
 }
-template <int Count>
-__device__ inline void store_shared_if(bool wanted, int offset, Packet<Count> v) {
+template <int Count, class Unit>
+__device__ inline void store_shared_if(bool wanted, int offset, Packet<Count, Unit> v) {
   CHANWISE_STORE_IF("shared", "r"(shared_address(offset)))
 }
 #undef CHANWISE_STORE_IF
@@ -222,6 +250,11 @@ __device__ inline void store_shared_if(bool wanted, int offset, Packet<Count> v)
 template <class T>
 __device__ inline u32 narrow_pair(float low, float high) {
   return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+}
+
+template <>
+__device__ inline u32 narrow_pair<i8>(float low, float high) {
+  return narrow_bytes(low, high);
 }
 
 // The rest needs sm_80.
@@ -290,6 +323,20 @@ __device__ void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1);
 /// sum (16x8) += a (16x8) * b (8x8), laid out as above.
 template <class T>
 __device__ void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b);
+
+/// The same two for int8. A word holds four values, and so the products are twice as deep.
+template <class T>
+__device__ inline void multiply_16(int (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+template <class T>
+__device__ inline void multiply_8(int (&sum)[4], u32 a0, u32 a1, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+               : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+               : "r"(a0), "r"(a1), "r"(b));
+}
 
 /// max(value, 0) of two values, rounded to nearest, as one word. A NaN stays one.
 template <class T>

@@ -1,4 +1,4 @@
-// How elements become the 16-bit values that tensor cores take. A float is split in two bfloat16 parts whose sum is
+// How elements become the 16-bit or 8-bit values that tensor cores take. A float is split in two bfloat16 parts whose sum is
 // within 2^-17 of it, and a product of two floats is then three products of parts.
 #pragma once
 
@@ -9,31 +9,32 @@ namespace chanwise {
 template <class T>
 struct Split {
   using Part = T;
+  using Unit = Choose<sizeof(T) == 1, u8, u16>;  // holds a part or a field
   static constexpr int parts = 1;
   static constexpr int terms = 1;
 
   /// Gives the parts, or if `Exact` the fields.
   template <bool Exact = false, int Count>
-  static __device__ void split(Packet<Count> elements, Packet<Count> (&to)[parts]) {
+  static __device__ void split(Packet<Count, Unit> elements, Packet<Count, Unit> (&to)[parts]) {
     to[0] = elements;
   }
 
-  /// Results and addends wait in shared memory as `parts` 16-bit fields each. These two pack a pair and unpack a
-  /// packet.
-  static __device__ void to_fields(float low, float high, Packet<2> (&fields)[parts]) {
-    fields[0] = {narrow_pair<T>(low, high)};
+  /// Results and addends wait in shared memory as `parts` fields each. These two pack a pair and unpack a packet.
+  static __device__ void to_fields(float low, float high, Packet<2, Unit> (&fields)[parts]) {
+    fields[0].words[0] = narrow_pair<T>(low, high);
   }
   template <int Count>
-  static __device__ Packet<Count> from_fields(const Packet<Count> (&fields)[parts]) {
+  static __device__ Packet<Count, Unit> from_fields(const Packet<Count, Unit> (&fields)[parts]) {
     return fields[0];
   }
 
-  static __device__ float value_at(Packet<2> pair, int index) { return widen(T{pair.get(index)}); }
+  static __device__ float value_at(Packet<2, Unit> pair, int index) { return widen_field<T>(pair.words[0], index); }
 };
 
 template <>
 struct Split<float> {
   using Part = BFloat16;
+  using Unit = u16;
   static constexpr int parts = 2;  // the leading one, then the remainder
   static constexpr int terms = 3;
 
@@ -70,6 +71,14 @@ struct Split<float> {
   }
 
   static __device__ float value_at(Packet<4> pair, int index) { return float_of_bits(pair.words[index]); }
+};
+
+/// Only ever a result.
+template <>
+struct Split<int> : Split<float> {
+  static __device__ void to_fields(int low, int high, Packet<2> (&fields)[parts]) {
+    Split<float>::to_fields(float_of_bits(low), float_of_bits(high), fields);
+  }
 };
 
 /// Which part of its left and right factor a term takes. The small terms come first, as tensor cores truncate each sum

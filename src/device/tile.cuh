@@ -14,6 +14,12 @@ __device__ inline void store_zeros(int bytes) {
   }
 }
 
+template <class T>
+using UnitOf = typename Split<T>::Unit;
+/// The bytes from column to column in a tile.
+template <class T>
+inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
+
 /// One thread's run of packets.
 template <class T>
 struct Walk {
@@ -38,7 +44,7 @@ struct Walk {
 template <int Innermost, int Grain, class T>
 __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* tensor, int index) {
   constexpr int outer = outer_axis(Innermost);
-  const int padding = -box.size[column_axis] & (block_columns - 1);
+  const int padding = -box.size[column_axis] & (block_bytes / unit_bytes<T> - 1);
   Walk<T> walk{tensor, layout.offset, 0, 0, 0};
   int left[tile_axes];
   bool in_box = true;
@@ -48,7 +54,7 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     int at = axis == slice_axis ? index : layout.starts[axis].take_from(index);
     if (place == 0) walk.turn = at, at *= Grain;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
-    walk.offset += at * (axis == column_axis ? 2 : layout.pitch[axis]);
+    walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
   }
@@ -65,12 +71,12 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
 
 // A packet that lies across rows or channels is scattered over them, 8 pitches from the next packet and so in the
 // same banks. Neighbouring packets therefore start at different words.
-template <int Grain>
-__device__ inline Packet<Grain> rotated(Packet<Grain> packet, int words) {
-  if constexpr (Grain == 8) {
+template <int Grain, class Unit>
+__device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int words) {
+  if constexpr (sizeof packet == 16) {
 #pragma unroll
     for (int bit = 1; bit <= 2; ++bit) {
-      const Packet<Grain> before = packet;
+      const auto before = packet;
 #pragma unroll
       for (int word = 0; word < 4; ++word)
         packet.words[word] = (words & bit) != 0 ? before.words[(word + bit) % 4] : before.words[word];
@@ -78,32 +84,33 @@ __device__ inline Packet<Grain> rotated(Packet<Grain> packet, int words) {
   }
   return packet;
 }
-template <int Grain>
+template <int Grain, class Unit>
 __device__ inline int rotated_index(int index, int words) {
-  return Grain == 8 ? (index / 2 + words) % 4 * 2 + index % 2 : index;
+  constexpr int per_word = 4 / sizeof(Unit);
+  return Grain == 4 * per_word ? (index / per_word + words) % 4 * per_word + index % per_word : index;
 }
 
-template <int Innermost, int Grain>
-__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn, Packet<Grain> packet) {
+template <int Innermost, int Grain, class Unit>
+__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn, Packet<Grain, Unit> packet) {
   if constexpr (Innermost == column_axis) {
     store_shared_if(wanted, offset, packet);
   } else {
     packet = rotated(packet, turn);
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      store_shared_if<1>(wanted, offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost], {packet.get(i)});
+      store_shared_if(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost], Packet<1, Unit>{packet.get(i)});
   }
 }
 
-template <int Innermost, int Grain>
-__device__ inline Packet<Grain> get_packet(const TileLayout& layout, bool wanted, int offset, int turn) {
+template <int Innermost, int Grain, class Unit>
+__device__ inline Packet<Grain, Unit> get_packet(const TileLayout& layout, bool wanted, int offset, int turn) {
   if constexpr (Innermost == column_axis) {
-    return load_shared_if<Grain>(wanted, offset);
+    return load_shared_if<Grain, Unit>(wanted, offset);
   } else {
-    Packet<Grain> packet{};
+    Packet<Grain, Unit> packet{};
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      packet.put(i, load_shared_if<1>(wanted, offset + rotated_index<Grain>(i, turn) * layout.pitch[Innermost]).only);
+      packet.put(i, load_shared_if<1, Unit>(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost]).words[0]);
     return rotated(packet, -turn);
   }
 }
@@ -112,24 +119,24 @@ __device__ inline Packet<Grain> get_packet(const TileLayout& layout, bool wanted
 template <int Innermost, int Grain, bool Exact = false, class T>
 __device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
   constexpr int parts = Split<T>::parts;
-  constexpr bool asynchronous = is_asynchronous(Innermost, Grain, parts);
-  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T));
+  constexpr bool asynchronous = is_asynchronous(Innermost, Grain * sizeof(T), parts);
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T), Innermost == column_axis ? 1 : Grain);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
 #pragma unroll 1
     for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tile > 0;
          walk.advance(layout, batch)) {
       if constexpr (asynchronous) {
-        copy_async<2 * Grain>(walk.offset, walk.address, walk.in_tensor > 0);
+        copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.in_tensor > 0);
       } else {
-        Packet<Grain * parts> packets[batch];
+        Packet<Grain * parts, UnitOf<T>> packets[batch];
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
-          packets[packet] = load_global_if<Grain * parts>(packet < walk.in_tensor, walk.address_of(layout, packet));
+          packets[packet] = load_global_if<Grain * parts, UnitOf<T>>(packet < walk.in_tensor, walk.address_of(layout, packet));
         }
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
-          Packet<Grain> split[parts];
+          Packet<Grain, UnitOf<T>> split[parts];
           Split<T>::template split<Exact>(packets[packet], split);
 #pragma unroll
           for (int part = 0; part < parts; ++part) {
@@ -153,18 +160,18 @@ template <int Innermost, int Grain, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
   constexpr int parts = Split<T>::parts;
   // Shared memory is read for a few packets at a time, so that its latencies overlap.
-  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 2 ? 2 : 1);
+  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 8 && Innermost != column_axis ? 4 : Grain > 2 ? 2 : 1);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
 #pragma unroll 1
     for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tensor > 0;
          walk.advance(layout, batch)) {
-      Packet<Grain> fields[batch][parts];
+      Packet<Grain, UnitOf<T>> fields[batch][parts];
 #pragma unroll
       for (int i = 0; i < batch * parts; ++i) {
         const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
         fields[i / parts][i % parts] =
-            get_packet<Innermost, Grain>(layout, i / parts < walk.in_tensor, offset, walk.turn);
+            get_packet<Innermost, Grain, UnitOf<T>>(layout, i / parts < walk.in_tensor, offset, walk.turn);
       }
 #pragma unroll
       for (int packet = 0; packet < batch; ++packet) {
@@ -176,9 +183,10 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
 }
 
 /// The offset in shared memory of the element at these coordinates of the tile.
+template <class T = Float16>
 __device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
   return layout.offset + channel * layout.pitch[channel_axis] + slice * layout.pitch[slice_axis] +
-         row * layout.pitch[row_axis] + column * 2;
+         row * layout.pitch[row_axis] + column * unit_bytes<T>;
 }
 
 /// Takes one lane down a column of blocks, `RowStep` rows at a time. Above and below the box it points at zeros.

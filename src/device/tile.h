@@ -1,4 +1,4 @@
-// A tile: a box of a tensor, copied to shared memory as 16-bit values whose rows can be read as matrices.
+// A tile: a box of a tensor, copied to shared memory as 16-bit or 8-bit units whose rows can be read as matrices.
 #pragma once
 
 #include "device/arithmetic.h"
@@ -8,7 +8,8 @@ namespace chanwise {
 /// Slices are the planes of one channel: the images of a batch, or the depths of a volume.
 enum TileAxis : int { column_axis, row_axis, channel_axis, slice_axis, tile_axes };
 
-/// Matrix loads read rows in blocks of 8 columns, so a tile's rows are padded with zeros to whole blocks.
+/// Matrix loads read rows in blocks of 16 bytes, so a tile's rows are padded with zeros to whole blocks. A block of
+/// results, or of 16-bit inputs, has 8 columns.
 inline constexpr int block_columns = 8;
 inline constexpr int block_bytes = 16;
 
@@ -19,12 +20,13 @@ inline constexpr int bank_bytes = 128;
 inline constexpr int zero_bytes = 2 * bank_bytes;
 
 /// Whether packets go to shared memory as they are, and so need not pass through registers.
-constexpr bool is_asynchronous(int innermost, int grain, int parts) {
-  return innermost == column_axis && grain > 1 && parts == 1;
+constexpr bool is_asynchronous(int innermost, int packet_bytes, int parts) {
+  return innermost == column_axis && packet_bytes >= 4 && parts == 1;
 }
 
-/// How many packets a thread loads before it waits for the first: 32 registers' worth.
-constexpr int packets_in_flight(int packet_bytes) { return 128 / greater(packet_bytes, 4); }
+/// How many packets a thread loads before it waits for the first: 32 registers' worth, if that is no more than
+/// 64 stores.
+constexpr int packets_in_flight(int packet_bytes, int stores) { return lesser(128 / greater(packet_bytes, 4), 64 / stores); }
 
 struct Box {
   int first[tile_axes];

@@ -3,6 +3,7 @@
 
 namespace chanwise {
 
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -34,25 +35,20 @@ struct BFloat16 {
   u16 bits;
 };
 
-/// `Count` 16-bit values that move as one aligned access. They are held as words, as registers hold them.
-template <int Count>
-struct alignas(2 * Count) Packet {
-  u32 words[Count / 2];
+/// `Count` values of 16 or 8 bits that move as one aligned access. They are held as words, as registers hold them.
+template <int Count, class Unit = u16>
+struct alignas(Count * sizeof(Unit)) Packet {
+  static constexpr int bytes = Count * sizeof(Unit);
+  static constexpr int per_word = 4 / sizeof(Unit);
+  using Word = Choose<bytes == 1, u8, Choose<bytes == 2, u16, u32>>;
 
-  [[nodiscard]] u16 get(int index) const { return words[index / 2] >> index % 2 * 16; }
-  /// Sets the values at an even `index` and the next.
+  Word words[bytes / sizeof(Word)];
+
+  [[nodiscard]] Unit get(int index) const { return words[index / per_word] >> index % per_word * (32 / per_word); }
+  /// Sets the 16-bit values at an even `index` and the next.
   void put_pair(int index, u32 bits) { words[index / 2] = bits; }
   /// The place must still be zero.
-  void put(int index, u16 bits) { words[index / 2] |= u32{bits} << index % 2 * 16; }
-};
-
-template <>
-struct Packet<1> {
-  u16 only;
-
-  [[nodiscard]] u16 get(int /*index*/) const { return only; }
-  void put_pair(int /*index*/, u32 bits) { only = bits; }
-  void put(int /*index*/, u16 bits) { only = bits; }
+  void put(int index, Unit bits) { words[index / per_word] |= u32{bits} << index % per_word * (32 / per_word); }
 };
 
 }  // namespace chanwise

@@ -6,33 +6,36 @@
 
 namespace chanwise {
 
-/// 16-bit elements stay paired in words until they are needed, as moving half a word costs an instruction.
+/// Narrow elements stay packed in words until they are needed, as moving part of a word costs an instruction.
 template <class T, int Count>
 struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
   static constexpr int count = Count;
-  static constexpr bool paired = sizeof(T) == 2;
-  static constexpr int word_count = paired ? ceil_div(Count, 2) : Count;
+  static constexpr int bytes = Count * sizeof(T);
+  static constexpr int per_word = greater<int>(4 / sizeof(T), 1);
+  static constexpr int word_count = ceil_div(Count, per_word);
 
-  Choose<paired, u32, T> words[word_count];
+  Choose<(per_word > 1), u32, T> words[word_count];
 
   __device__ T operator[](int index) const {
-    if constexpr (paired) {
-      return T{static_cast<u16>(words[index / 2] >> index % 2 * 16)};
+    if constexpr (per_word > 1) {
+      return T{static_cast<Choose<per_word == 2, u16, T>>(words[index / per_word] >> index % per_word * (32 / per_word))};
     } else {
       return words[index];
     }
   }
 
   [[nodiscard]] __device__ auto widened(int index) const {
-    if constexpr (paired) {
-      return widen_half<T>(words[index / 2], index % 2);
+    if constexpr (per_word > 1) {
+      return widen_field<T>(words[index / per_word], index % per_word);
     } else {
       return widen(words[index]);
     }
   }
 
   __device__ static Vector load(const T* address) {
-    if constexpr (paired && Count == 1) {
+    if constexpr (bytes == 1) {
+      return {{load_global(reinterpret_cast<const u8*>(address))}};
+    } else if constexpr (bytes == 2) {
       return {{load_global_half(reinterpret_cast<const u16*>(address))}};
     } else {
       return load_global(reinterpret_cast<const Vector*>(address));
@@ -51,7 +54,10 @@ struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
     Vector vector;
 #pragma unroll
     for (int word = 0; word < word_count; ++word) {
-      if constexpr (paired) {
+      if constexpr (per_word == 4) {
+        const Sum* own = values + 4 * word;
+        vector.words[word] = narrow_bytes(own[0], Count > 1 ? own[1] : 0, Count > 2 ? narrow_bytes(own[2], own[3]) : 0);
+      } else if constexpr (per_word == 2) {
         vector.words[word] = narrow_pair<T>(values[2 * word], Count > 1 ? values[2 * word + 1] : 0);
       } else {
         vector.words[word] = narrow<T>(values[word]);
@@ -61,8 +67,9 @@ struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
   }
 
   __device__ void store(T* address) const {
-    if constexpr (paired && Count == 1) {
-      store_global(reinterpret_cast<u16*>(address), static_cast<u16>(words[0]));
+    if constexpr (bytes < 4) {
+      using Bits = Choose<bytes == 1, u8, u16>;
+      store_global(reinterpret_cast<Bits*>(address), static_cast<Bits>(words[0]));
     } else {
       store_global(reinterpret_cast<Vector*>(address), *this);
     }

@@ -23,7 +23,7 @@ int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost) {
   if (tensor.stride[innermost] != 1) return 1;
   // Tiles of rows overlap by their halos, so they start anywhere.
   if (innermost == row_axis && size[row_axis] != tensor.extent[row_axis]) return 1;
-  i64 lengths = block_columns / tensor.parts | tensor.grain | tensor.extent[innermost] | size[innermost];
+  i64 lengths = block_bytes / tensor.element_bytes() | tensor.grain | tensor.extent[innermost] | size[innermost];
   for (int axis = 0; axis < tile_axes; ++axis) lengths |= axis == innermost ? 0 : tensor.stride[axis];
   return static_cast<int>(lengths & -lengths);
 }
@@ -52,7 +52,7 @@ int TiledTensor::innermost() const {
 Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows) {
   // A packet that is scattered over rows or channels needs an odd pitch there, to reach all the banks.
   const int innermost = tensor.innermost();
-  const int blocks = ceil_div(size[column_axis], block_columns) | (innermost == row_axis ? 1 : 0);
+  const int blocks = ceil_div(size[column_axis], tensor.block_width()) | (innermost == row_axis ? 1 : 0);
   Pitches best{.conflicts = bank_groups + 1};
   for (int row_blocks = blocks; row_blocks <= blocks + (innermost == row_axis ? 0 : 1); ++row_blocks) {
     for (int gap = 0; gap < (rows.slice_bits == 0 ? 1 : bank_groups) && best.conflicts > 1; ++gap) {
@@ -75,12 +75,13 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
                 .parts = tensor.parts,
-                .layout = {.pitch = {2, pitches.row, pitches.channel, pitches.slice}, .part_pitch = pitches.part}};
+                .element_bytes = tensor.element_bytes(),
+.layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice}, .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
   TileSizes starts = size;
-  starts[column_axis] = round_up(size[column_axis], block_columns);
+  starts[column_axis] = round_up(size[column_axis], tensor.block_width());
   starts[innermost] /= copy.grain;
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
   const int outer = outer_axis(innermost);
@@ -95,11 +96,11 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
   int step = time_at(more) < time_at(fewest) ? more : fewest;
   // A step that 32 bits cannot hold is never taken: each walk is then one packet.
-  if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (2 * tensor.parts * step))
+  if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (copy.element_bytes * step))
     step = starts[walked];
   layout.step = Divisor::of(step);
   layout.step_pitch = step * layout.pitch[walked];
-  layout.step_bytes = step < starts[walked] ? static_cast<int>(layout.stride[walked] * 2 * tensor.parts * step) : 0;
+  layout.step_bytes = step < starts[walked] ? static_cast<int>(layout.stride[walked] * copy.element_bytes * step) : 0;
   layout.walks = across * step;
   starts[walked] = step;
   std::ranges::transform(starts, layout.starts, Divisor::of);
@@ -109,17 +110,17 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
 Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction) {
   const TileLayout& layout = copy.layout;
   const bool scatters = copy.innermost != column_axis;
-  const bool asynchronous = direction == Direction::load && is_asynchronous(copy.innermost, copy.grain, copy.parts);
-  const double halves = static_cast<double>(copy.parts) * size[0] * size[1] * size[2] * size[3];
+  const bool asynchronous = direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
+  const double halves = copy.element_bytes / 2.0 * size[0] * size[1] * size[2] * size[3];
   const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step.value);
   const int batch = direction == Direction::store ? 4
                     : asynchronous                ? 1
-                                                  : packets_in_flight(2 * copy.parts * copy.grain);
+                                                  : packets_in_flight(copy.element_bytes * copy.grain, scatters ? copy.grain : 1);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
   const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain : 1);
   const double conflicts = scatters ? std::ceil(std::min(layout.starts[copy.innermost].value, 8) / 4.0) : 1;
-  const double run_bytes = 2 * copy.parts * run_length(copy, size);
+  const double run_bytes = copy.element_bytes * run_length(copy, size);
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,

@@ -14,9 +14,12 @@ using TileSizes = std::array<int, tile_axes>;
 struct TiledTensor {
   std::array<i64, tile_axes> stride;
   TileSizes extent;
-  int parts;  // 16-bit values in an element
+  int parts;  // units in an element
+  int unit_bytes;
   int grain;  // a power of two that divides the offset, in elements, of every volume
 
+  [[nodiscard]] int block_width() const { return block_bytes / unit_bytes; }
+  [[nodiscard]] int element_bytes() const { return parts * unit_bytes; }
   /// The axis of least stride, other than the slices.
   [[nodiscard]] int innermost() const;
 };
@@ -44,10 +47,11 @@ struct TileCopy {
   int innermost = column_axis;
   int grain = 1;
   int parts = 1;
+  int element_bytes = 2;
   TileLayout layout;
 };
 
-/// `size` is that of the largest tile. Tiles start at multiples of 8 columns and of their channel count.
+/// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel count.
 TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads);
 
 enum class Direction : bool { load, store };

@@ -46,6 +46,7 @@ std::vector<Problem> all_passes(std::string_view line) {
     if (remaps && is_broadcast(*operands_in(problem).front().view)) return problems;
     return {problem, parse_problem(std::string(line) + " pass=backward")};
   }
+  if (!is_floating(forward->input.dtype)) return problems;
   for (const Pass pass : {Pass::grad_input, Pass::grad_weight, Pass::backward}) {
     if (pass == Pass::backward && !depthwise::can_join_gradients(*forward)) continue;
     const Depthwise gradient = depthwise::in_pass(*forward, pass);

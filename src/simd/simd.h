@@ -126,6 +126,22 @@ template <class Stored>
   }
 }
 
+/// The same two for an integer type and either type of sum. Values saturate, and a NaN becomes the least.
+template <class Integer, class T>
+[[gnu::always_inline]] inline Vector<T> load_integers(const std::byte* from) {
+  return {reinterpret_cast<const Integer*>(from), stdx::element_aligned};
+}
+template <class Integer, class T>
+[[gnu::always_inline]] inline void store_integers(const Vector<T>& values, std::byte* to) {
+  constexpr T limit = 1LL << (8 * sizeof(Integer) - 1);
+  constexpr T rounder = T{3} * (sizeof(T) == 8 ? 0x1p51 : 0x1p22);
+  auto raw = bits_as<Raw<T>>(values);
+  raw = raw > -limit ? raw : -limit;
+  raw = raw < limit - 1 ? raw : limit - 1;
+  // The sum has the rounded integer in its last bits.
+  bits_as<Bits<T>>(raw + rounder).copy_to(reinterpret_cast<std::make_unsigned_t<Integer>*>(to), stdx::element_aligned);
+}
+
 /// Hides where an address comes from. A compiler that knows keeps each multiple of a step, and vectors that the next
 /// turn of a loop loads again, and so runs out of registers.
 template <class Byte>

@@ -9,7 +9,7 @@
 #include "core/float16.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
-#include "ops/depthwise/problem.h"
+#include "ops/depthwise/quantization.h"
 #include "ops/mixing/problem.h"
 #include "plan/problem.h"
 #include "runtime/cuda/runtime.h"
@@ -240,6 +240,58 @@ bool is_acceptable(DType dtype, double got, double want, double slack) {
   return got >= rounded(dtype, want - slack) && got <= rounded(dtype, want + slack);
 }
 
+// Small integers make exact ties, random ones fill the types, and the third kind of data is the extremes.
+Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
+  Values values = make_values(*role.view, Data::integers, false, random);
+  const DType dtype = role.view->dtype;
+  for (double& value : values) {
+    if (dtype == DType::float32) {
+      value = data == Data::integers ? std::exp2(value) : std::uniform_real_distribution(0.2F, 2.0F)(random);
+    } else if (data != Data::integers) {
+      const double limit = dtype == DType::int8 ? 128 : data == Data::random ? 0x1p14 : 0x1p31;
+      value = data == Data::random ? std::floor(std::uniform_real_distribution(-limit, limit)(random)) : value == 0 ? limit - 1 : -limit;
+    }
+  }
+  return values;
+}
+
+// The sums are those of the float64 form, and so the int8 form of the reference is tested too.
+::testing::AssertionResult matches_quantized(const Depthwise& problem, const Schedule& schedule, Data data, Executor executor) {
+  using namespace depthwise;
+  std::mt19937 random(hash_of(problem));
+  std::vector<Values> given;
+  for (const Operand& role : operands_of(problem)) given.push_back(quantized_values(role, data, random));
+  Depthwise plain = problem;
+  plain.quantization = {};
+  plain.epilogue = {};
+  plain.residual.reset();
+  std::vector<Values> wanted = given;
+  Values& results = wanted[output_slot];
+  results = reference(plain, {given.begin(), given.begin() + std::ssize(operands_of(plain))})[output_slot];
+  const Quantization& scales = problem.quantization;
+  const Dims& sizes = problem.output.sizes;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    double& v = results[i];
+    if (problem.output.dtype == DType::int32) {
+      v = std::clamp(v, -0x1p31, 0x1p31 - 1);
+      continue;
+    }
+    v *= scales.input_scale * scales.weight_scale;
+    if (scales.weight_scales) v *= given[weight_scales_slot][i / (results.size() / sizes[0] / sizes[1]) % sizes[1]];
+    if (problem.residual) v += scales.residual_scale * given[residual_slot][i];
+    if (problem.epilogue.activation == Activation::relu) v = std::max(v, 0.0);
+    if (problem.epilogue.activation == Activation::hswish) v *= std::clamp(v + 3, 0.0, 6.0) / 6;
+    v = std::clamp(v / scales.output_scale, -128.0, 127.0);
+    const double middle = std::floor(v) + 0.5;
+    const bool is_exact_tie = v == middle && data == Data::integers && problem.epilogue.activation != Activation::hswish;
+    v = std::abs(v - middle) < 1e-3 && !is_exact_tie ? middle : std::nearbyint(v);
+  }
+  constexpr double half_a_step = 0x1p18;  // as a magnitude
+  return turns_into(problem, schedule, executor, given, wanted, [&](std::size_t /*slot*/, std::size_t i) {
+    return Leeway{.magnitude = results[i] == std::floor(results[i]) ? 0 : half_a_step};
+  });
+}
+
 }  // namespace
 
 std::vector<Executor> if_present(Executor executor) {
@@ -303,6 +355,7 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
 
 ::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision) {
+  if (depthwise::is_quantized(problem)) return matches_quantized(problem, schedule, data, executor);
   std::mt19937 random(hash_of(problem));
   std::vector<Values> given;
   for (const Operand& role : operands_of(problem)) {

@@ -58,33 +58,41 @@ struct MatrixLoad {
   }
 };
 
+template <class T, int Depth, class Sum>
 struct Product {
-  float* sum;
+  Sum* sum;
   const u32* a;
   const u32* b;
 
-  template <class T, int Depth>
+  static constexpr int per_word = 4 / sizeof(T);
+  static constexpr int depth = Depth * per_word / 2;
+
+  static void unpack(u32 word, Sum* values, int step) {
+    if constexpr (per_word == 4) {
+      for (int i = 0; i < per_word; ++i) values[i * step] = static_cast<i8>(word >> 8 * i);  // NOLINT(*-signed-char-misuse)
+    } else {
+      static const float* const table = value_table<T>();
+      values[0] = table[word & 0xffff];
+      values[step] = table[word >> 16];
+    }
+  }
+
   static void execute(Lanes<Product> lanes) {
-    const float* values = value_table<T>();
-    float a[16][Depth], b[Depth][8];
+    Sum a[16][depth], b[depth * 8];
     for (int lane = 0; lane < warp_size; ++lane) {
-      const auto unpack = [&](u32 word, float& low, float& high) {
-        low = values[word & 0xffff];
-        high = values[word >> 16];
-      };
       const int row = row_of(lane);
       for (int block = 0; block < Depth / 8; ++block) {
-        const int k = 8 * block + column_of(lane);
-        unpack(lanes[lane].a[2 * block], a[row][k], a[row][k + 1]);
-        unpack(lanes[lane].a[2 * block + 1], a[row + 8][k], a[row + 8][k + 1]);
-        unpack(lanes[lane].b[block], b[k][row], b[k + 1][row]);
+        const int k = (4 * block + lane % 4) * per_word;
+        unpack(lanes[lane].a[2 * block], &a[row][k], 1);
+        unpack(lanes[lane].a[2 * block + 1], &a[row + 8][k], 1);
+        unpack(lanes[lane].b[block], &b[8 * k + row], 8);
       }
     }
 
-    float product[16][8] = {};
-    for (int k = 0; k < Depth; ++k) {
+    Sum product[16][8] = {};
+    for (int k = 0; k < depth; ++k) {
       for (int row = 0; row < 16; ++row) {
-        for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+        for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[8 * k + column];
       }
     }
 
@@ -206,10 +214,10 @@ void load_matrices(u32* matrices, int count, int offset, bool transpose, Site si
   block.together("load_matrices", registers, transpose ? MatrixLoad::execute<true> : MatrixLoad::execute<false>);
 }
 
-template <class T, int Depth>
-void multiply(float* sum, const u32* a, const u32* b, Site site) {
-  Product registers{.sum = sum, .a = a, .b = b};
-  Block::at(site).together(Depth == 16 ? "multiply_16" : "multiply_8", registers, Product::execute<T, Depth>);
+template <class T, int Depth, class Sum>
+void multiply(Sum* sum, const u32* a, const u32* b, Site site) {
+  Product<T, Depth, Sum> registers{.sum = sum, .a = a, .b = b};
+  Block::at(site).together(Depth == 16 ? "multiply_16" : "multiply_8", registers, registers.execute);
 }
 
 void start_product(AsyncProduct product, Site site) {
@@ -235,6 +243,8 @@ template float decode(Float16);
 template float decode(BFloat16);
 template Float16 encode(float);
 template BFloat16 encode(float);
+template void multiply<i8, 8>(int*, const u32*, const u32*, Site);
+template void multiply<i8, 16>(int*, const u32*, const u32*, Site);
 template void multiply<Float16, 8>(float*, const u32*, const u32*, Site);
 template void multiply<Float16, 16>(float*, const u32*, const u32*, Site);
 template void multiply<BFloat16, 8>(float*, const u32*, const u32*, Site);

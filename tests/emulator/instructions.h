@@ -41,9 +41,10 @@ void wait_copies(int pending_groups);
 
 void load_matrices(u32* matrices, int count, int offset, bool transpose, Site site);
 
-/// sum (16x8) += a (16 x Depth) * b (Depth x 8). A lane holds Depth / 4 words of `a` and Depth / 8 of `b`.
-template <class T, int Depth>
-void multiply(float* sum, const u32* a, const u32* b, Site site);
+/// sum (16x8) += a (16 x Depth) * b (Depth x 8). A lane holds Depth / 4 words of `a` and Depth / 8 of `b`. In int8
+/// the same words make a product of twice the depth.
+template <class T, int Depth, class Sum>
+void multiply(Sum* sum, const u32* a, const u32* b, Site site);
 
 /// A warpgroup's product. It reads shared memory both when it starts and at the wait, and writes its sums only then.
 struct AsyncProduct {

@@ -67,7 +67,7 @@ void GlobalMemory::check(const void* address, int bytes, int alignment, bool wri
   fail(fault, " global ", writing ? "write" : "read", " of ", bytes, " bytes at ", locate(address, buffers_));
 }
 
-SharedMemory::SharedMemory(int bytes) : bytes_(bytes), cells_(bytes / cell_bytes) {}
+SharedMemory::SharedMemory(int bytes) : bytes_(bytes), cells_(bytes / cell_bytes_) {}
 
 void SharedMemory::start_block() {
   std::ranges::fill(bytes_, std::byte{0xff});  // a NaN in every floating type
@@ -115,7 +115,12 @@ void SharedMemory::check_range(const char* verb, Range range, int alignment) con
 }
 
 std::span<SharedMemory::Cell> SharedMemory::cells(Range range) {
-  return std::span(cells_).subspan(range.offset / cell_bytes, range.bytes / cell_bytes);
+  if (range.bytes < cell_bytes_) {
+    cells_.resize(2 * cells_.size());
+    for (std::size_t cell = cells_.size(); cell-- > 0;) cells_[cell] = cells_[cell / 2];
+    cell_bytes_ = 1;
+  }
+  return std::span(cells_).subspan(range.offset / cell_bytes_, range.bytes / cell_bytes_);
 }
 
 inline bool SharedMemory::ordered(Access earlier, Actor actor) const {
@@ -125,7 +130,7 @@ inline bool SharedMemory::ordered(Access earlier, Actor actor) const {
 }
 
 void SharedMemory::report_race(const char* verb, const Cell& cell, const Access& earlier) const {
-  const auto offset = (&cell - cells_.data()) * cell_bytes;
+  const auto offset = (&cell - cells_.data()) * cell_bytes_;
   if (earlier.time == in_flight) {
     fail("missing wait: shared ", verb, " at offset ", offset, ", where a copy by ", name_of(earlier.actor),
          " is in flight");

@@ -77,7 +77,6 @@ class SharedMemory {
     Access last_read;
     Access other_read;  // by another warp than the last one if there is such a read, else by another lane
   };
-  static constexpr int cell_bytes = 2;
 
   void check_range(const char* verb, Range range, int alignment) const;
   std::span<Cell> cells(Range range);
@@ -85,6 +84,7 @@ class SharedMemory {
   [[noreturn]] void report_race(const char* verb, const Cell& cell, const Access& earlier) const;
 
   std::vector<std::byte> bytes_;
+  int cell_bytes_ = 2;  // which halves the work, until the first access of one byte
   std::vector<Cell> cells_;
   Time now_ = 0;
   Time block_synced_ = 0;

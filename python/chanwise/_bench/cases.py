@@ -15,6 +15,7 @@ SUITES = (
     "3d",
     "sweep",
     "causal",
+    "int8",
     "regions",
     "correlation",
     "windows",
@@ -80,6 +81,8 @@ def suite(name: str, on_gpu: bool) -> list[Case]:
     ]
 
 
+_INT8 = "bias=yes weight_scales=yes output_scale=1024 dtype=int8"
+
 # The suites that have it, the network, and the layer.
 _GPU_LAYERS = (
     ("large", "RepLKNet", "input=64x128x56x56 filter=31x31 dtype=bfloat16"),
@@ -102,6 +105,10 @@ _GPU_LAYERS = (
     ("causal", "Mamba", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16"),
     ("causal", "Mamba-2", "causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last"),
     ("causal", "Mamba", "causal_update input=64x4096x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16"),
+    ("int8", "RepLKNet", f"input=64x128x56x56 filter=31x31 {_INT8}"),
+    ("int8", "RepLKNet", f"input=64x512x14x14 filter=27x27 {_INT8}"),
+    ("int8", "ConvNeXt", f"input=128x96x56x56 filter=7x7 {_INT8} layout=last"),
+    ("int8", "MobileNet", f"input=128x144x56x56 filter=3x3 {_INT8} layout=last"),
     ("regions", "", "input=64x128x56x56 filter=3x3 labels=int32 dtype=float16"),
     ("regions", "", "input=64x128x56x56 filter=7x7 labels=uint8 dtype=float16 layout=last"),
     ("regions", "", "input=64x384x32x32 filter=13x13 labels=int32"),
@@ -165,6 +172,11 @@ _CPU_LAYERS = (
     ("causal", "Mamba", "causal input=2x1536x1024 filter=4 bias=yes activation=silu"),
     ("causal", "Mamba-2", "causal input=2x1536x1024 filter=4 bias=yes activation=silu layout=last"),
     ("causal", "Mamba", "causal_update input=8x1536x1 filter=4 slots=4 bias=yes activation=silu"),
+    ("int8", "MobileNet", f"input=8x144x56x56 filter=3x3 {_INT8} layout=last"),
+    ("int8", "EfficientNet", f"input=8x240x28x28 filter=5x5 {_INT8} layout=last"),
+    ("int8", "ConvNeXt", f"input=8x96x56x56 filter=7x7 {_INT8} layout=last"),
+    ("int8", "UniRepLKNet", f"input=4x192x28x28 filter=13x13 {_INT8} layout=last"),
+    ("int8", "RepLKNet", f"input=2x512x14x14 filter=27x27 {_INT8}"),
     ("regions", "", "input=4x64x56x56 filter=3x3 labels=int32"),
     ("regions", "", "input=2x96x32x32 filter=13x13 labels=uint8 layout=last"),
     ("correlation", "FlowNetC", "correlation input=1x256x48x64 patch=21 patch_dilation=2"),

@@ -24,6 +24,10 @@ class Expected:
         words = {key: value for key, value in words_of(problem).items() if "." not in key}
         self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
+        self._is_quantized = words[""] == "depthwise" and words["dtype"] == "int8"
+        if self._is_quantized:
+            self._values = {2: _quantized(words, parts, operands[2].view.dtype.name)}
+            return
         if "labels" in words:
             words["labels"] = "int32"
         if "outputs" in words:
@@ -52,6 +56,9 @@ class Expected:
         shares = [0.0]
         for slot, result in results.items():
             dtype = result.view.dtype.name
+            if self._is_quantized:  # within 0.001 of a tie, either neighbour will do
+                shares.append(np.max(np.abs(result.read(self._indices[slot]) - self._values[slot]), initial=0) / 0.501)
+                continue
             if dtype not in _FORMATS:  # integers are exact, and their sums wrap around
                 same = np.array_equal(
                     result.elements()[self._indices[slot]], self._values[slot].astype(np.int64).astype(dtype)
@@ -75,6 +82,17 @@ def _rectify(parts: dict[int, Values], dtype: str) -> None:
     t = np.maximum(parts[0] * parts[3][:, None, None] + parts[4][:, None, None], 0)
     spacing = np.maximum(np.ldexp(relative, np.frexp(t)[1] - 1), absolute)
     parts |= {0: np.round(t / spacing) * spacing, 3: np.ones_like(parts[3]), 4: np.zeros_like(parts[4])}
+
+
+def _quantized(words: Words, parts: dict[int, Values], dtype: str) -> Values:
+    """The result of an int8 convolution, saturated but not rounded."""
+    x, w, z, y = (float(words.get(f"{name}_scale", 1)) for name in ("input", "weight", "residual", "output"))
+    own = parts.get(9, np.ones(len(parts[1])))
+    weighted = {slot: (parts[slot].T * own).T if slot in (1, 3) else parts[slot] for slot in parts if slot != 9}
+    real = {key: value for key, value in words.items() if "_scale" not in key}
+    real |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
+    real |= {"alpha": repr(x * w), "beta": repr(x * w), "gamma": repr(z)}
+    return np.clip(_reference(real, weighted)[2] / y, np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:

@@ -36,7 +36,11 @@ class Operand:
         # Results start as NaN, so that an unwritten element shows, unless they are read too.
         drawn = 0 if self.is_indices else min(count, _BLOCK)
         fill: Values = np.full(drawn, np.nan) if written and not updated else random.standard_normal(drawn)
-        if "int" in view.dtype.name:
+        if view.dtype is _core.DType.int8:
+            fill = random.integers(-128, 128, drawn)
+        elif name == "weight_scales":
+            fill = random.uniform(0.5, 2, drawn)
+        elif "int" in view.dtype.name:
             fill = random.integers(0, 4, drawn)
         elif view.dtype is _core.DType.bfloat16:
             fill = fill.astype(np.float32).view(np.uint32) >> 16

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,8 @@ class Peer:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
         if not isinstance(problem, _core.Depthwise) or problem.regions is not None:
             return self._plain_us(problem, rotations)
+        if problem.input.dtype is _core.DType.int8:
+            return self._quantized_us(problem)
         lopsided = problem.transposed and problem.window.pad_before != problem.window.pad_after
         if problem.is_fused or problem.padding_mode is not _core.PaddingMode.zeros or lopsided:
             return None
@@ -58,6 +61,19 @@ class Peer:
             with torch.cuda.device(self._device), _benchmarking(use_cudnn):
                 times.append(gpu_us(call, rotations))
         return min(times)
+
+    def _quantized_us(self, problem: _core.Depthwise) -> float | None:
+        """Of its default engine, which runs on the CPU and takes unsigned inputs."""
+        window, filters = problem.window, problem.weight.shape[0]
+        is_plain = problem.padding_mode is _core.PaddingMode.zeros and not problem.transposed and window.pad_before == window.pad_after
+        if self._device.type != "cpu" or len(window.stride) != 2 or not is_plain:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that quantised tensors are deprecated
+            x = torch.quantize_per_tensor(self._random(problem.input, problem.input.shape).float(), 1.0, 128, torch.quint8)
+            w = torch.quantize_per_channel(torch.randn(problem.weight.shape), torch.ones(filters), torch.zeros(filters), 0, torch.qint8)
+        packed = torch.ops.quantized.conv2d_prepack(w, None, window.stride, window.pad_before, window.dilation, x.shape[1])
+        return wall_us(lambda: torch.ops.quantized.conv2d(x, packed, 1.0, 128))
 
     def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:
         words = words_of(problem)

@@ -7,7 +7,7 @@ if jax.__version_info__ < (0, 9):
 
 from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
-from chanwise.jax._depthwise import depthwise_conv
+from chanwise.jax._depthwise import depthwise_conv, quantized_depthwise
 from chanwise.jax._mixing import fused_wgrad, local_share
 from chanwise.jax._remap import fold, pad, sliding_window, sliding_window_transpose, unfold
 
@@ -21,6 +21,7 @@ __all__ = [
     "fused_wgrad",
     "local_share",
     "pad",
+    "quantized_depthwise",
     "sliding_window",
     "sliding_window_transpose",
     "unfold",

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise import _core
+from chanwise import _core, _quantization
 from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
 from chanwise._window import Padding, PerAxis
 from chanwise._words import line_of
@@ -28,6 +28,7 @@ _ROLES = {
     "residual": Role(4, batch=0, channel=-1),
     "input_labels": Role(7, batch=0),
     "output_labels": Role(8, batch=0),
+    "weight_scales": Role(9, channel=0),
 }
 _PASSES = {"input": "grad_input", "weight": "grad_weight", "output": "forward"}  # by their result
 
@@ -58,17 +59,9 @@ def depthwise_conv(
     be spelled "SAME" or "VALID".
     """
     x, w = floating("x", x), floating("w", w)
-    if not 3 <= x.ndim <= 5:
-        raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
-    if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
-        wanted = f"({x.ndim - 2} filter sizes, {x.shape[-1]} channels, a multiplier of at least 1)"
-        raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
-    shapes = channels_first(x.shape), (w.shape[-2] * w.shape[-1], 1, *w.shape[:-2])
-    pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
-    form = form_of(*shapes, stride, pads, dilation, mode, padding_mode, transposed, output_padding)
-    images, filters, *size = form.output_shape(*shapes)
-    y = jax.ShapeDtypeStruct((images, *size, filters), x.dtype)
-    bias = matching("bias", bias, x.dtype, (filters,), y.shape)
+    form, shape = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    y = jax.ShapeDtypeStruct(shape, x.dtype)
+    bias = matching("bias", bias, x.dtype, shape[-1:], shape)
     operands = {
         "input": x,
         "weight": matching("w", w, x.dtype, w.shape),
@@ -88,6 +81,56 @@ def depthwise_conv(
     epilogue = choice_of("activation", _core.Activation, activation).name, *scales
     operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
     return apply(operation, operands, {"output": y})["output"]
+
+
+def quantized_depthwise(
+    x: ArrayLike,
+    w: ArrayLike,
+    x_scale: SupportsFloat | None,
+    w_scale: SupportsFloat | ArrayLike | None,
+    y_scale: SupportsFloat | None,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: Padding | Literal["SAME", "VALID"] = 0,
+    activation: _quantization.Activation = "identity",
+    *,
+    dilation: PerAxis = 1,
+    mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    residual: ArrayLike | None = None,
+    residual_scale: SupportsFloat | None = None,
+) -> jax.Array:
+    """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. Only a `w_scale` for each filter may be traced."""
+    scales, per_filter = _quantization.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
+    x, w = array_of("x", x), array_of("w", w)
+    _quantization.check_int8("x", x.dtype)
+    form, shape = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    operands = {
+        "input": x,
+        "weight": matching("w", w, x.dtype, w.shape),
+        "bias": matching("bias", bias, jnp.int32, shape[-1:]),
+        "residual": matching("residual", residual, x.dtype, shape),
+        "weight_scales": matching("w_scale", per_filter, jnp.float32, shape[-1:]),
+    }
+    y = jax.ShapeDtypeStruct(shape, jnp.int32 if y_scale is None else jnp.int8)
+    operation = _Quantized((*_words_of(form), *scales._asdict().items(), ("output.dtype", y.dtype.name)), activation)
+    return apply(operation, operands, {"output": y})["output"]
+
+
+def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[Form, tuple[int, ...]]:
+    """And the result's shape."""
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
+    if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
+        wanted = f"({x.ndim - 2} filter sizes, {x.shape[-1]} channels, a multiplier of at least 1)"
+        raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
+    shapes = channels_first(x.shape), (w.shape[-2] * w.shape[-1], 1, *w.shape[:-2])
+    pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
+    form = form_of(*shapes, stride, pads, *options)
+    images, filters, *size = form.output_shape(*shapes)
+    return form, (images, *size, filters)
 
 
 def _words_of(form: Form) -> tuple[tuple[str, object], ...]:
@@ -133,6 +176,7 @@ class _Pass(Operation):
             **dict(self.form),
             "bias": "full" if "full_bias" in operands else "bias" in operands,
             "residual": "residual" in operands,
+            "weight_scales": "weight_scales" in operands,
             **{key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")},
             "labels": operands["input_labels"].dtype if "input_labels" in operands else None,
             "dtype": x.dtype,
@@ -193,3 +237,8 @@ class _Pass(Operation):
             return (jnp.abs(v) <= 3).astype(dtype) / 3
         sigmoid = jax.nn.sigmoid(v)
         return sigmoid * (1 - sigmoid) * (2 + v * (1 - 2 * sigmoid))
+
+
+class _Quantized(_Pass):
+    def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        raise NotImplementedError("quantized_depthwise has no derivative")

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Activation, Mode, PaddingMode, labels_of, output_padding_of, scales_of
+from chanwise._form import Activation, Mode, PaddingMode, labels_of, scales_of
 from chanwise._window import Padding, PerAxis, per_axis
 from chanwise.torch import _autograd
 from chanwise.torch._operators import TRANSPOSED, Window, autocast, check_tensors, has_kernels
-from chanwise.torch._options import check_choices, window_of
+from chanwise.torch._options import check_choices, geometry_of, window_of
 from chanwise.torch._tracing import shape_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -125,17 +125,9 @@ def depthwise_conv(
     """
     labels = labels_of(regions)
     check_tensors({"x": x, "w": w}, bias=bias, residual=residual, **labels)
-    if not (3 <= x.ndim == w.ndim <= 5):
-        raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
-    check_choices(padding_mode, activation, mode)
-    if transposed and padding_mode != "zeros":
-        raise ValueError("a transposed convolution takes only padding_mode zeros")
-    extras = output_padding_of(transposed, output_padding, padding)
-    window = window_of(x.ndim - 2, stride, padding, dilation, extras or 0)
+    check_choices(padding_mode, activation)
+    w, window, form = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     scales = scales_of(alpha, beta, gamma)
-    if mode == "convolution":
-        w = w.flip(list(range(2, w.ndim)))
-    form = TRANSPOSED if transposed else padding_mode
     y: Tensor = _autograd.forward(
         *autocast(x, w, bias, residual), *labels.values(), window, form, activation, *scales, False
     )

@@ -1,4 +1,4 @@
-"""The three passes as PyTorch operators, so that tracers and fake tensors see them.
+"""The three passes, and the int8 form, as PyTorch operators, so that tracers and fake tensors see them.
 
 Each takes its tensors, the two label maps or None, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
 only its shape and layout are read. The kernels are in python/bindings/torch/depthwise.cpp.
@@ -107,6 +107,11 @@ def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     return empty_in_layout_of(x, shape)
 
 
+def _fake_quantized(x: Tensor, w: Tensor, *others: Any) -> Tensor:
+    gives_sums = others[-1]
+    return _fake_forward(x, w, None, *others).to(torch.int32 if gives_sums else torch.int8)
+
+
 def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, *_: Any) -> Tensor:
     return empty_in_layout_of(x, x.shape)
 
@@ -122,6 +127,11 @@ forward = define(
     f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {_FORM}, "
     "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
     _fake_forward,
+)
+quantized = define(
+    "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, SymInt[] window, str form, "
+    "str activation, float x_scale, float w_scale, float residual_scale, float y_scale, bool gives_sums) -> Tensor",
+    _fake_quantized,
 )
 grad_input = define(
     f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor",

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from chanwise._form import Activation, Mode, PaddingMode
+from torch import Tensor
+
+from chanwise._form import Activation, Mode, PaddingMode, output_padding_of
 from chanwise._window import is_plain, padding_ends, per_axis
-from chanwise.torch._operators import SAME, Window
+from chanwise.torch._operators import SAME, TRANSPOSED, Window
 
 _MODES, _PADDING_MODES, _ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
 
@@ -19,6 +21,19 @@ def check_choices(padding_mode: str, activation: str, mode: str = "correlation")
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
+
+
+def geometry_of(
+    x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, mode: str, padding_mode: str, transposed: bool, output_padding: Any
+) -> tuple[Tensor, Window, str]:
+    """The weight, the window and the form, as the operators take them."""
+    if not (3 <= x.ndim == w.ndim <= 5):
+        raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
+    check_choices(padding_mode, "identity", mode)
+    if transposed and padding_mode != "zeros":
+        raise ValueError("a transposed convolution takes only padding_mode zeros")
+    window = window_of(x.ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0)
+    return w.flip(list(range(2, w.ndim))) if mode == "convolution" else w, window, TRANSPOSED if transposed else padding_mode
 
 
 def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> Window:

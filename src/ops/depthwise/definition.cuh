@@ -7,7 +7,9 @@
 
 namespace chanwise::depthwise {
 
+inline constexpr bool quantized = is_same<Element, i8>;
 using Sum = decltype(widen(Element{}));
+using Total = Choose<quantized, int, Sum>;  // of any number of products
 
 template <class Index>
 struct Position {
@@ -62,12 +64,12 @@ class Columns {
 
   /// `row` is the input's first column, and `taps` the first of these taps.
   template <class Counts>
-  __device__ void add_to(Sum& sum, const Element* row, const Element* taps, i64 tap_stride,
+  __device__ void add_to(Total& sum, const Element* row, const Element* taps, i64 tap_stride,
                          const Counts& counts) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (met_[i] && counts(columns_[i]))
-        sum += widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride));
+        sum += static_cast<Total>(widen(load_global(row + input_[i])) * widen(load_global(taps + i * tap_stride)));
     }
   }
 
@@ -80,18 +82,18 @@ class Columns {
 
 /// The output at `at`, without bias. A larger `Batch` of columns is faster, but takes more registers.
 template <class Index, int Batch = 1, class Mask = Everywhere>
-__device__ inline Sum filter_at(const Geometry& geometry, const Element* input, const Element* weight,
+__device__ inline Total filter_at(const Geometry& geometry, const Element* input, const Element* weight,
                                 const Position<Index>& at, const Mask& mask = {}) {
   const Axis* axes = geometry.axes;
   const auto summands = static_cast<Index>(geometry.summands);
   Position<Index> tap{};
   Position<Index> source{.image = at.image};
-  Sum sum = 0;
+  Total sum = 0;
 #pragma unroll 1
   for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; tap.spatial[2] += Batch) {
     const Columns<Batch, Index> columns(geometry, at.spatial[2], tap.spatial[2]);
     if (!columns.any()) continue;
-    if (sum != sum) return sum;  // a NaN is final
+    if (const auto value = static_cast<Sum>(sum); value != value) return sum;  // a NaN is final
 #pragma unroll 1
     for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
       source.channel = tap.channel / static_cast<Index>(geometry.multiplier);

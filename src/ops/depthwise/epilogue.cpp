@@ -1,5 +1,7 @@
 #include "ops/depthwise/epilogue.h"
 
+#include "ops/depthwise/quantization.h"
+
 namespace chanwise::depthwise {
 
 static_assert(static_cast<int>(Activation::silu) == silu_code);
@@ -7,7 +9,7 @@ static_assert(static_cast<int>(Activation::silu) == silu_code);
 bool has_full_bias(const Depthwise& problem) { return problem.bias && problem.bias->sizes.size() > 1; }
 
 bool is_fused(const Depthwise& problem) {
-  return problem.epilogue != Epilogue{} || problem.residual || has_full_bias(problem);
+  return problem.epilogue != Epilogue{} || problem.residual || has_full_bias(problem) || is_quantized(problem);
 }
 
 void add_epilogue(const Depthwise& problem, Launch& launch) {

@@ -9,6 +9,7 @@
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/general_parameters.h"
 #include "ops/depthwise/partial_sums.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -61,7 +62,7 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
   const bool folds = p.folded != Outside::zeros;
   Launch launch{.kernel = {.file = "ops/depthwise/general_filter.cu",
                            .entry = "general_filter",
-                           .constants = {{"Element", problem.input.dtype},
+                           .constants = {{"Element", problem.weight.dtype},
                                          {"WIDE_INDICES", needs_wide_indices(geometry, p.outputs)},
                                          {"FOLDS", folds}}},
                 .blocks = static_cast<u32>(std::min(ceil_div(p.outputs, general_threads), most_blocks)),
@@ -69,6 +70,7 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
                 .parameters = bytes_of(p),
                 .pointers = pointers};
   add_epilogue(problem, launch);
+  add_quantization(problem, launch);
   add_regions(problem, launch);
   const i64 taps = geometry.summands * depth.taps * height.taps * width.taps * (folds ? 2 : 1);
   return {.launches = {launch},

@@ -28,7 +28,7 @@ __device__ inline void place(const GeneralFilter& p, Index position, Position<In
 }
 
 // An input's gradient under a padding mode is the sum of those of its copies.
-__device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, const Element* weight,
+__device__ inline Total fold_at(const GeneralFilter& p, const Element* gradient, const Element* weight,
                               const Position<Index>& at) {
   const auto copies_on = [&](int axis) {
     const auto size = static_cast<Index>(p.geometry.axes[axis].output);
@@ -38,7 +38,7 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
   const auto depths = copies_on(0);
   const auto rows = copies_on(1);
   const auto columns = copies_on(2);
-  Sum sum = 0;
+  Total sum = 0;
   for (Index depth = 0; depth < depths.count(); ++depth) {
     for (Index row = 0; row < rows.count(); ++row) {
       for (Index column = 0; column < columns.count(); ++column) {
@@ -51,8 +51,8 @@ __device__ inline Sum fold_at(const GeneralFilter& p, const Element* gradient, c
 }
 
 extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
-                                          const Element* weight, Element* output, const Element* bias,
-                                          const Element* residual, const Label* input_labels,
+                                          const Element* weight, Result* output, const Bias* bias,
+                                          const Element* residual, const float* weight_scales, const Label* input_labels,
                                           const Label* output_labels) {
   const Geometry& geometry = p.geometry;
   const i64 threads = i64{block_count()} * general_threads;
@@ -63,11 +63,11 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
     place(p, take_from(index, p.positions), at);
     if (!p.channels_last) at.channel = take_from(index, p.output_channels);
     at.image = index;
-    const Sum sum = FOLDS ? fold_at(p, input, weight, at)
+    const Total sum = FOLDS ? fold_at(p, input, weight, at)
                           : filter_at<Index, column_batch>(geometry, input, weight, at,
                                                            Regions{geometry, input_labels, output_labels});
     store_global(output + offset_of(geometry.output, at),
-                 narrow<Element>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, at)));
+                 narrow<Result>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, weight_scales, at)));
   }
 }
 

@@ -30,6 +30,8 @@ struct Geometry {
   Strides input_labels;
   Strides output_labels;
   Scales scales;
+  bool has_weight_scales = false;  // in int8, which multiply alpha
+  i64 scale_stride = 0;
 };
 
 }  // namespace chanwise::depthwise

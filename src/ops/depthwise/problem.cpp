@@ -7,6 +7,7 @@
 #include "core/checked.h"
 #include "core/window.h"
 #include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise {
 namespace {
@@ -193,16 +194,20 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
     add(depthwise::input_labels_slot, "input_labels", problem.regions->input, false);
     add(depthwise::output_labels_slot, "output_labels", problem.regions->output, false);
   }
+  if (const auto& scales = problem.quantization.weight_scales) add(depthwise::weight_scales_slot, "weight_scales", *scales, false);
   return operands;
 }
 
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
-  if (!is_floating(problem.input.dtype)) throw InvalidArgument("input must have a floating-point dtype");
+  const bool quantized = problem.input.dtype == DType::int8;
+  if (!is_floating(problem.input.dtype) && !quantized) throw InvalidArgument("input must have a floating-point dtype, or int8");
   validate_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);
+  if (quantized) return depthwise::validate_quantized(problem);
+  if (problem.quantization != Quantization{}) throw InvalidArgument("only an int8 input takes quantization scales");
   std::vector<Operand> operands = operands_of(problem);
   if (problem.regions) {
     validate_regions(problem, operands);
@@ -222,7 +227,7 @@ std::size_t hash_of(const Depthwise& problem) {
   std::size_t hash =
       hash_of(Dims{static_cast<int>(problem.pass), static_cast<int>(problem.mode),
                    static_cast<int>(problem.padding_mode), static_cast<int>(problem.epilogue.activation)},
-              std::hash<double>{}(problem.epilogue.alpha));
+              std::hash<double>{}(problem.epilogue.alpha * problem.quantization.output_scale));
   for (const View* view : {&problem.input, &problem.weight, &problem.output}) hash = hash_of(*view, hash);
   const Window& window = problem.window;
   for (const Dims* values : {&window.stride, &window.dilation, &window.pad_before}) hash = hash_of(*values, hash);
@@ -234,9 +239,8 @@ Work work_of(const Depthwise& problem) {
       depthwise::geometry_of(problem.transposed ? depthwise::adjoint_of(problem) : problem);
   const int output_sized = 1 + int{problem.residual.has_value()} + int{depthwise::has_full_bias(problem)};
   const int passes = problem.pass == Pass::backward ? 2 : 1;
-  const auto elements = static_cast<double>(passes * element_count(problem.input.sizes) +
-                                            output_sized * element_count(problem.output.sizes));
-  Work work{.bytes = elements * size_of(problem.input.dtype),
+  const auto bytes = [](const View& view) { return static_cast<double>(element_count(view.sizes)) * size_of(view.dtype); };
+  Work work{.bytes = passes * bytes(problem.input) + output_sized * bytes(problem.output),
             .multiply_adds = static_cast<double>(passes * geometry.images * geometry.channels * geometry.multiplier)};
   for (const Axis& axis : geometry.axes) {
     double products = 0;
@@ -296,6 +300,11 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
     geometry.full_bias = strides_of(*problem.bias, 1);
   } else if (problem.bias && weight[0] > 1) {
     geometry.bias_stride = problem.bias->strides[0];
+  }
+  if (const Quantization& q = problem.quantization; is_quantized(problem)) {
+    geometry.scales = {.alpha = q.input_scale * q.weight_scale / q.output_scale, .gamma = q.residual_scale / q.output_scale, .step = q.output_scale};
+    geometry.has_weight_scales = q.weight_scales.has_value();
+    if (q.weight_scales) geometry.scale_stride = step_of(*q.weight_scales, 0);
   }
   if (problem.residual) geometry.residual = strides_of(*problem.residual, 1);
   if (problem.regions) {

@@ -34,6 +34,7 @@ inline constexpr Slot input_gradient_slot = 5;
 inline constexpr Slot weight_gradient_slot = 6;
 inline constexpr Slot input_labels_slot = 7;
 inline constexpr Slot output_labels_slot = 8;
+inline constexpr Slot weight_scales_slot = 9;
 
 Depthwise parse(Line& line);
 

@@ -9,6 +9,7 @@
 #include "core/window.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -95,10 +96,10 @@ class Reference {
       : problem_(problem),
         geometry_(geometry),
         operands_(operands),
-        dtype_(problem.input.dtype),
-        input_(dtype_, operands[input_slot], geometry.input, geometry, &Axis::input),
+        dtype_(problem.weight.dtype),
+        input_(problem.input.dtype, operands[input_slot], geometry.input, geometry, &Axis::input),
         weight_(dtype_, operands[weight_slot], geometry.weight, geometry, &Axis::taps, geometry.first_tap),
-        output_(dtype_, operands[output_slot], geometry.output, geometry, &Axis::output) {
+        output_(problem.output.dtype, operands[output_slot], geometry.output, geometry, &Axis::output) {
     if (!problem.regions) return;
     const DType labels = problem.regions->input.dtype;
     labels_ = {{labels, operands[input_labels_slot], geometry.input_labels, geometry, &Axis::input},
@@ -154,17 +155,24 @@ class Reference {
     const Epilogue& epilogue = problem_.epilogue;
     std::vector<double>& values = sums.values();
     const auto add = [&](Slot slot, const Strides& strides, double scale) {
-      Plane terms(dtype_, operands_[slot], strides, geometry_, size);
+      Plane terms((slot == bias_slot ? problem_.bias : problem_.residual)->dtype, operands_[slot], strides, geometry_, size);
       terms.load(image, channel);
       for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * terms.values()[i];
     };
+    const Quantization& scales = problem_.quantization;  // all 1 unless it is int8
+    double unit = scales.input_scale * scales.weight_scale;
+    if (scales.weight_scales) unit *= read_element(DType::float32, operands_[weight_scales_slot], channel * geometry_.scale_stride);
     for (double& v : values) v *= epilogue.alpha;
     if (problem_.bias) {
       add(bias_slot, has_full_bias(problem_) ? geometry_.full_bias : Strides{.channel = geometry_.bias_stride},
           epilogue.beta);
     }
-    if (problem_.residual) add(residual_slot, geometry_.residual, epilogue.gamma);
-    for (double& v : values) v = (epilogue.derivative ? derivative_of : activate)(epilogue.activation, v);
+    for (double& v : values) v *= unit;
+    if (problem_.residual) add(residual_slot, geometry_.residual, epilogue.gamma * scales.residual_scale);
+    for (double& v : values) {
+      v = (epilogue.derivative ? derivative_of : activate)(epilogue.activation, v);
+      if (is_quantized(problem_)) v = std::nearbyint(v / scales.output_scale);
+    }
     sums.store(image, channel);
   }
 
@@ -213,6 +221,7 @@ class Reference {
 
 Verdict plan_reference(const Depthwise& problem, const Request& /*request*/) {
   const auto run = [problem, geometry = geometry_of(problem)](const Operands& operands) {
+    check_weight_scales(problem, operands);
     Reference reference(problem, geometry, operands);
     if (problem.pass == Pass::forward) reference.forward();
     if (problem.pass == Pass::grad_input) reference.grad_input();

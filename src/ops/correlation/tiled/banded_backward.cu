@@ -19,8 +19,8 @@ __device__ __forceinline__ void put_pair(u32 (&band)[band_parts][4], int quarter
 #pragma unroll
     for (auto& part : band) {
       part[quarter] = narrow_pair<Part>(low, high);
-      low -= widen_half<Part>(part[quarter], 0);
-      high -= widen_half<Part>(part[quarter], 1);
+      low -= widen_field<Part>(part[quarter], 0);
+      high -= widen_field<Part>(part[quarter], 1);
     }
   }
 }

@@ -104,7 +104,7 @@ class Fetched {
         for (int word = 0; word < 4; ++word) {
           const int at = part * 4 + word;
           if constexpr (sizeof(T) == 2) {
-            sums.words[word] = bits_of_float(widen_half<T>(elements.words[at / 2], at % 2));
+            sums.words[word] = bits_of_float(widen_field<T>(elements.words[at / 2], at % 2));
           } else {
             sums.words[word] = elements.words[at];
           }

@@ -5,6 +5,7 @@
 
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/banded/tiling.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -48,17 +49,18 @@ Pace pace_of(const Axis& axis) {
 
 // Input block 0 lies `pad` columns into the window of output block 0. Diagonals that the image is too narrow for are
 // dropped only if it is tiny or they are most of the band, since each band is a kernel of its own.
-Band band_of(const Axis& axis) {
+Band band_of(const Axis& axis, int width) {
   const Pace pace = pace_of(axis);
   const auto pad = static_cast<int>(axis.pad);
   const int last_tap = (static_cast<int>(axis.taps) - 1) * pace.dilation;
   const auto last_block = [](i64 size) { return static_cast<int>(size - 1) / block_columns; };
   const Band band{.pace = pace,
-                  .first = ceil_div(-pad - (block_columns - 1) * pace.spread, block_columns),
-                  .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns)};
+                  .first = ceil_div(-pad - (width - 1) * pace.spread, block_columns),
+                  .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns),
+.width = width};
   Band used = band;
   used.first = std::min(std::max(band.first, band.diagonal(0, last_block(axis.output))), band.last);
-  used.last = std::max(std::min(band.last, band.diagonal(last_block(axis.input), 0)), used.first);
+  used.last = std::max(std::min(band.last, band.diagonal(static_cast<int>(axis.input - 1) / width, 0)), used.first);
   const bool tiny = last_block(std::min(axis.input, axis.output)) < 2;
   return tiny || 2 * (used.last - used.first) < band.last - band.first ? used : band;
 }
@@ -104,7 +106,7 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
                 .bytes = work_of(problem).bytes,
                 .slices = pace_of(geometry.axes[0]),
                 .rows = pace_of(geometry.axes[1]),
-                .band = band_of(geometry.axes[2])};
+                .band = band_of(geometry.axes[2], is_quantized(problem) ? 2 * block_columns : block_columns)};
   const bool backward = problem.pass == Pass::grad_input;
   seen.input = seen.tensor(&Axis::input, geometry.input, backward ? problem.output : problem.input);
   seen.output = seen.tensor(&Axis::output, geometry.output, backward ? problem.input : problem.output);
@@ -145,7 +147,7 @@ Verdict plan(const Depthwise& problem, const Request& request) {
 }  // namespace
 
 Verdict plan_banded(const Depthwise& problem, const Request& request) {
-  if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
+  if (size_of(problem.weight.dtype) > 2) return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
   return plan(problem, request);
 }
 

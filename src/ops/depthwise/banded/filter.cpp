@@ -7,6 +7,7 @@
 #include "ops/depthwise/banded/filter_parameters.h"
 #include "ops/depthwise/banded/tiling.h"
 #include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -33,8 +34,8 @@ RowCost row_cost(const Oriented& problem, int blocks) {
       const int origin = job * blocks * block_columns * band.pace.stride / band.pace.spread;
       double sum = 0;
       for (int chunk = first_chunk(band); chunk <= last_chunk(band, blocks); ++chunk) {
-        const int column = origin + 2 * chunk * block_columns;
-        if (column <= -2 * block_columns || column >= problem.input.extent[column_axis]) continue;
+        const int column = origin + 2 * chunk * band.width;
+        if (column <= -2 * band.width || column >= problem.input.extent[column_axis]) continue;
         for (int block = 0; block < blocks; ++block) {
           sum += of_block(block, int{band.holds(band.diagonal(2 * chunk, block))} +
                                      int{band.holds(band.diagonal(2 * chunk + 1, block))});
@@ -171,7 +172,7 @@ class FilterPlanner {
     const double passes = sweeps * row_cost_.chunks * std::min<double>(problem_.rows.stride, steps);
     const double row_loads = sweeps * row_cost_.chunks * steps + passes * shape_.rows;
     const double tap_loads = row_cost_.tap_loads * (sweeps * steps + passes / std::max(row_cost_.chunks, 1.0));
-    const double stores = 2.0 * shape_.rows * shape_.blocks * problem_.input.parts;
+    const double stores = 2.0 * shape_.rows * shape_.blocks * problem_.output.parts;
     return {.matrix_products = sweeps * row_cost_.products * shape_.rows * steps,
             .shared_passes =
                 4 * tile.input_pitches.conflicts * row_loads + tap_loads + stores * tile.output_pitches.conflicts,
@@ -211,6 +212,7 @@ class FilterPlanner {
                   .parameters = bytes_of(parameters),
                   .pointers = problem_.pointers};
     add_epilogue(problem_.problem, launch);
+    add_quantization(problem_.problem, launch);
     return {.label = problem_.label(tiling, grid.threads / 32) + " job=" + join({shape_.rows, shape_.blocks}),
             .launches = {std::move(launch)}};
   }
@@ -236,7 +238,9 @@ void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist) {
     const bool too_narrow = shape.blocks == 1 && blocks > 1;
     // A tall job saves loads only if filter rows share them.
     const bool too_tall = shape.rows > 4 && blocks > 2 && problem.height().taps == 1;
-    if (shape.blocks % spread != 0 || too_wide || too_narrow || too_tall) continue;
+    // Each job's input must start at a whole block.
+    const bool misaligned = shape.blocks % spread != 0 || (shape.blocks * problem.band.pace.stride % problem.band.block_step() != 0 && shape.blocks < blocks);
+    if (misaligned || too_wide || too_narrow || too_tall) continue;
     FilterPlanner planner(problem, shortlist, shape);
     for (int slice_bits = 0; slice_bits <= problem.most_slice_bits(); ++slice_bits) planner.offer_tiles(slice_bits);
   }

@@ -1,4 +1,4 @@
-// output[n, c, i, j] = epilogue(sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s]), in float.
+// output[n, c, i, j] = epilogue(sum over r, s of input[n, c, row(i, r), column(j, s)] * weight[c, r, s]).
 // One filter row is a banded matrix from input columns to output columns, so a row of 16 pieces times it is a product
 // for the tensor cores. With a spread in place of a stride, this is also the input gradient. In a volume the taps along
 // the slices are an outer loop.
@@ -7,18 +7,18 @@
 //         warp  = a job: 16 pieces of JOB_ROWS rows by JOB_BLOCKS blocks of 8 columns, summed in registers.
 //         Each input row that is loaded serves all JOB_ROWS rows. Blocks outside the band, and rows and chunks outside
 //         the image, are skipped.
-// Limits: 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
+// Limits: int8 or 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/filter_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
 #include "ops/depthwise/epilogue.cuh"
 
 namespace chanwise::depthwise {
 
-inline constexpr Band band{columns, FIRST_DIAGONAL, LAST_DIAGONAL};
+inline constexpr Band band{columns, FIRST_DIAGONAL, LAST_DIAGONAL, block_width};
 inline constexpr int row_words = words_in_row(band);
-static_assert(JOB_BLOCKS % COLUMN_SPREAD == 0, "a job's input must start at a whole block");
+inline constexpr int block_step = band.block_step();
 
-using Sums = float[JOB_ROWS][JOB_BLOCKS][4];
+using Sums = Total[JOB_ROWS][JOB_BLOCKS][4];
 
 // The filters follow the zeros in shared memory, as SLICE_TAPS planes for each channel of the input's tile.
 __device__ inline int filter_offset(const Geometry& geometry, int part, int plane, int row, int word) {
@@ -27,20 +27,23 @@ __device__ inline int filter_offset(const Geometry& geometry, int part, int plan
 
 __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, const Element* weight) {
   const Geometry& geometry = p.geometry;
-  const u32 walks = tile.input.size[channel_axis] * SLICE_TAPS * p.filter_walks.value * row_words;
+  constexpr int together = words_together(band), word_taps = band.word_columns();
+  constexpr int span = together + COLUMN_SPREAD * (word_taps - 1);
+  const u32 walks = tile.input.size[channel_axis] * SLICE_TAPS * p.filter_walks.value * (row_words / together);
 #pragma unroll 1
   for (u32 index = thread_index(); index < walks; index += thread_count()) {
-    const int word = index % row_words;
-    int plane = index / row_words;
+    const int word = index % (row_words / together) * together;
+    int plane = index / (row_words / together);
     const int first_row = p.filter_walks.take_from(plane) * filter_walk;
     const int rows_left = static_cast<int>(geometry.axes[1].taps) - first_row;
     const Position<u32> start{0,
                               static_cast<u32>(tile.output.first[channel_axis] * SUMMANDS + plane / SLICE_TAPS),
                               {static_cast<u32>(plane % SLICE_TAPS), static_cast<u32>(first_row), 0}};
-    Packet<2 * parts> pairs[filter_walk] = {};
+    Packet<parts, Unit> taps[filter_walk][span];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 position = word - word_of(band, 0, -half, 0) + static_cast<int>(geometry.axes[2].pad);
+    for (int place = 0; place < span; ++place) {
+      if (place % COLUMN_SPREAD >= together) continue;
+      const u32 position = word + place - word_of(band, 0, 0, 0) + static_cast<int>(geometry.axes[2].pad);
       const u32 column = position / COLUMN_DILATION;
       const int rows_present = position % COLUMN_DILATION == 0 && column < geometry.axes[2].taps ? rows_left : 0;
       const Element* tap =
@@ -50,15 +53,18 @@ __device__ inline void load_filters(const BandedFilter& p, const Tile& tile, con
 #pragma unroll
       for (int row = 0; row < filter_walk; ++row, tap += geometry.weight.spatial[1]) {
         const bool in_signal = !FOLDED || unfolded + row * fold_columns < static_cast<u32>(p.unfolded.axes[2].taps);
-        const Packet<parts> bits = load_global_if<parts>(row < rows_present && in_signal, tap);
-#pragma unroll
-        for (int i = 0; i < parts; ++i) pairs[row].put(half * parts + i, bits.get(i));
+        taps[row][place] = load_global_if<parts, Unit>(row < rows_present && in_signal, tap);
       }
     }
 #pragma unroll
     for (int row = 0; row < filter_walk; ++row) {
-      Packet<2> split[parts];
-      Split<Element>::split(pairs[row], split);
+      Packet<together * word_taps * parts, Unit> words{};
+#pragma unroll
+      for (int i = 0; i < together * word_taps * parts; ++i) {
+        words.put(i, taps[row][i / parts / word_taps + i / parts % word_taps * COLUMN_SPREAD].get(i % parts));
+      }
+      Packet<together * word_taps, Unit> split[parts];
+      Split<Element>::split(words, split);
 #pragma unroll
       for (int part = 0; part < parts; ++part)
         store_shared_if(row < rows_left, filter_offset(geometry, part, plane, first_row + row, word), split[part]);
@@ -98,7 +104,7 @@ class ChunkProduct {
     constexpr int diagonal = band.diagonal(0, Block);
     if constexpr (in_band<Block, 0>) taps_[Block][0] = load_shared_here(filter_ + 4 * block_columns * diagonal);
     if constexpr (in_band<Block, 1>)
-      taps_[Block][1] = load_shared_here(filter_ + 4 * block_columns * (diagonal + COLUMN_SPREAD));
+      taps_[Block][1] = load_shared_here(filter_ + 4 * block_columns * (diagonal + block_step));
   }
 
   template <int Block = 0>
@@ -136,7 +142,7 @@ template <int Chunk = first_chunk(band)>
 __device__ inline void add_chunks(Sums& sums, const Box& input, int block, RowCursor<input_step> cursor, int filter,
                                   int steps) {
   if constexpr (Chunk <= last_chunk(band, JOB_BLOCKS)) {
-    constexpr int last_whole = floor_div(band.last - COLUMN_SPREAD, 2 * COLUMN_SPREAD);
+    constexpr int last_whole = floor_div(band.last - block_step, 2 * block_step);
     constexpr int last = band.holds(band.diagonal(2 * Chunk, JOB_BLOCKS - 1)) ? greater(Chunk, last_whole) : Chunk;
 #pragma unroll 1
     for (int chunk = Chunk; chunk <= last; ++chunk) {
@@ -144,7 +150,7 @@ __device__ inline void add_chunks(Sums& sums, const Box& input, int block, RowCu
       if (!has_block(input, left) && !has_block(input, left + 1)) continue;
       const int mine = left + lane_index() / pieces;
       ChunkProduct<Chunk>(cursor.moved(mine, has_block(input, mine)),
-                          filter + 4 * block_columns * 2 * COLUMN_SPREAD * chunk)
+                          filter + 4 * block_columns * 2 * block_step * chunk)
           .add_to(sums, steps);
     }
     add_chunks<last + 1>(sums, input, block, cursor, filter, steps);
@@ -168,7 +174,7 @@ class Job {
     constexpr int planes = SUMMANDS * SLICE_TAPS;
     const Axis& height = p_.geometry.axes[1];
     const int piece = lane_index() % pieces;
-    const int word = word_of(band, 0, lane_index() % 4 * 2, lane_index() / 4);
+    const int word = word_of(band, 0, lane_index() % 4 * band.word_columns(), lane_index() / 4);
     const int top = (tile_.output.first[row_axis] + group_.first_row) * ROW_STRIDE - static_cast<int>(height.pad);
 #pragma unroll 1
     for (int pass = 0; pass < terms * planes * tap_step; ++pass) {
@@ -191,7 +197,7 @@ class Job {
   }
 
   // Puts the results in the output's tile. Returns whether the sums are finite.
-  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel, float bias) const {
+  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel, const Finisher& finisher) const {
     const int* size = tile_.output.size;
     float probe = 0;
 #pragma unroll
@@ -200,15 +206,16 @@ class Job {
       const int slice = group_.slice_of(piece);
       const int top = group_.first_row + group_.steps_to(piece) * output_step;
       const int rows_left = slice < size[slice_axis] ? size[row_axis] - top : 0;
-      int offset = tile_offset(p_.output, channel, slice, top, first_column_ + lane_index() % 4 * 2);
+      int offset = tile_offset<Result>(p_.output, channel, slice, top, first_column_ + lane_index() % 4 * 2);
 #pragma unroll
       for (int row = 0; row < JOB_ROWS; ++row, offset += output_step * p_.output.pitch[row_axis]) {
         const int columns_left = row * output_step < rows_left ? size[column_axis] - first_column_ : 0;
 #pragma unroll
         for (int block = 0; block < JOB_BLOCKS; ++block) {
-          const float* pair = &sums[row][block][2 * half];
-          probe += pair[0];  // an input that is not finite spoils all of a block's row, so one in two is enough
-          keep_pair(block * block_columns < columns_left, offset + block * block_bytes, pair, bias);
+          const Total* pair = &sums[row][block][2 * half];
+          // An input that is not finite spoils all of a block's row, so one sum in two is enough.
+          if (!quantized) probe += pair[0];
+          keep_pair(block * block_columns < columns_left, offset + block * block_columns * unit_bytes<Result>, pair, finisher);
         }
       }
     }
@@ -216,31 +223,30 @@ class Job {
   }
 
  private:
-  __device__ void keep_pair(bool wanted, int offset, const float* pair, float bias) const {
-    float biases[2] = {bias, bias};
+  __device__ void keep_pair(bool wanted, int offset, const Total* pair, const Finisher& finisher) const {
+    float biases[2] = {};
     float residuals[2] = {};
     if constexpr (FULL_BIAS) read_pair(p_.full_bias, wanted, offset, biases);
     if constexpr (RESIDUAL) read_pair(p_.residual, wanted, offset, residuals);
-    float results[2];
+    Finished results[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       // The NaNs that the band makes must stay in sight of `repair`, and only a derivative can hide one.
-      results[i] =
-          DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finish(p_.geometry.scales, pair[i], biases[i], residuals[i]);
+      results[i] = DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finisher(p_.geometry.scales, pair[i], biases[i], residuals[i]);
     }
-    Packet<2> fields[parts];
-    Split<Element>::to_fields(results[0], results[1], fields);
+    Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
+    Split<Result>::to_fields(results[0], results[1], fields);
 #pragma unroll
-    for (int part = 0; part < parts; ++part)
+    for (int part = 0; part < Split<Result>::parts; ++part)
       store_shared_if(wanted, offset + part * p_.output.part_pitch, fields[part]);
   }
 
   // Reads a tile that is laid out like the output's, at the place that is `offset` in that one.
   __device__ void read_pair(const TileLayout& layout, bool wanted, int offset, float (&values)[2]) const {
-    Packet<2> fields[parts];
+    Packet<2, Unit> fields[parts];
 #pragma unroll
     for (int part = 0; part < parts; ++part)
-      fields[part] = load_shared_if<2>(wanted, offset - p_.output.offset + layout.offset + part * layout.part_pitch);
+      fields[part] = load_shared_if<2, Unit>(wanted, offset - p_.output.offset + layout.offset + part * layout.part_pitch);
     const auto elements = Split<Element>::from_fields(fields);
 #pragma unroll
     for (int i = 0; i < 2; ++i) values[i] = Split<Element>::value_at(elements, i);
@@ -260,7 +266,7 @@ __device__ inline Tile tile_of_block(const BandedFilter& p) {
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
 __device__ __noinline__ void repair(const BandedFilter& p, const Element* input, const Element* weight,
-                                    const Element* bias, const Element* residual) {
+                                    const Bias* bias, const Element* residual) {
   const Tile tile = tile_of_block(p);
   const int* size = tile.output.size;
 #pragma unroll 1
@@ -272,8 +278,8 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
     const int offset = tile_offset(p.output, channel, slice, row, column);
     if (column >= tile.columns_in(row) || is_finite(widen(load_shared<Part>(offset)))) continue;
     const Position<int> at = tile.position(channel, slice, row, column);
-    const float result = finish_at(p.unfolded, filter_at(p.unfolded, input, weight, at), bias, residual, at);
-    Packet<2> fields[parts];
+    const float result = finish_at(p.unfolded, filter_at(p.unfolded, input, weight, at), bias, residual, nullptr, at);
+    Packet<2, Unit> fields[parts];
     Split<Element>::to_fields(result, 0, fields);
 #pragma unroll
     for (int part = 0; part < parts; ++part) store_shared(offset + part * p.output.part_pitch, fields[part].get(0));
@@ -282,14 +288,13 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
 }
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
-    banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Element* output,
-                  const Element* bias, const Element* residual) {
+    banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Result* output, const Bias* bias, const Element* residual, const float* weight_scales) {
   const Geometry& geometry = p.geometry;
   const Tile tile = tile_of_block(p);
   load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
   if constexpr (FULL_BIAS)
     load_tile<BIAS_INNERMOST, BIAS_GRAIN, true>(p.full_bias, tile.output,
-                                                bias + tile.volume * geometry.full_bias.image);
+                                                reinterpret_cast<const Element*>(bias) + tile.volume * geometry.full_bias.image);
   if constexpr (RESIDUAL)
     load_tile<RESIDUAL_INNERMOST, RESIDUAL_GRAIN, true>(p.residual, tile.output,
                                                         residual + tile.volume * geometry.residual.image);
@@ -305,14 +310,13 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
   for (int channel = team; channel - team < channels; channel += p.teams) {
     const bool exists = job.exists() && channel < channels;
-    const Element* own_bias = bias + (tile.output.first[channel_axis] + channel) * geometry.bias_stride;
-    const float shift = !FULL_BIAS && p.has_bias && exists ? widen(load_global(own_bias)) : 0;
+    const Finisher finisher = exists ? Finisher::of(geometry, p.has_bias ? bias : nullptr, weight_scales, tile.output.first[channel_axis] + channel) : Finisher{};
     Sums sums = {};
     if (exists) job.multiply(sums, channel);
     sync_block();  // the team is done with its channel's input
-    if (exists) finite &= job.keep(sums, channel, shift);
+    if (exists) finite &= job.keep(sums, channel, finisher);
   }
-  if (sync_block_any(!finite)) repair(p, input, weight, p.has_bias ? bias : nullptr, residual);
+  if (sync_block_any(!finite) && !quantized) repair(p, input, weight, p.has_bias ? bias : nullptr, residual);
   store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * geometry.output.image);
 }
 

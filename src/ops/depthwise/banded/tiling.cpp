@@ -29,7 +29,8 @@ TiledTensor Oriented::tensor(i64 Axis::* size, const Strides& strides, const Vie
   const i64 offsets = view.alignment / size_of(view.dtype) | strides.image | row_ends;
   return {.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
           .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
-          .parts = size_of(view.dtype) / 2,
+          .parts = ceil_div(size_of(view.dtype), 2),
+.unit_bytes = std::min(size_of(view.dtype), 2),
           .grain = static_cast<int>(offsets & -offsets)};
 }
 
@@ -37,6 +38,7 @@ std::vector<int> Oriented::channel_counts() const {
   if (geometry.multiplier > 1) return {1};
   const bool innermost = input.innermost() == channel_axis || output.innermost() == channel_axis;
   std::vector<int> counts = innermost ? std::vector{4, 8, 16, 32} : std::vector{1, 2, 4, 8};
+  if (input.unit_bytes == 1) counts.push_back(2 * counts.back());
   for (int& count : counts) count = std::min(count, output.extent[channel_axis]);
   counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
   return counts;
@@ -48,7 +50,7 @@ int Oriented::most_slice_bits() const {
 
 std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const TileCopy& output_copy,
                                           int resident_threads) const {
-  return {{"Element", problem.input.dtype},
+  return {{"Element", problem.weight.dtype},
           {"VOLUMES", volumes},
           {"FOLDED", orientation == Orientation::folded},
           {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
@@ -88,7 +90,7 @@ TilePair::TilePair(const Oriented& problem, const TileSizes& size, int slice_bit
     tiling.count[axis] = Divisor::of(ceil_div(tiling.extent[axis], output[axis]));
     if (axis != channel_axis) tiling.tiles *= tiling.count[axis].value;
   }
-  input = {largest_read(problem.width(), problem.band.pace, output[column_axis], block_columns),
+  input = {largest_read(problem.width(), problem.band.pace, output[column_axis], problem.band.width),
            largest_read(problem.height(), problem.rows, output[row_axis], 1), problem.summands(),
            largest_read(problem.geometry.axes[0], problem.slices, output[slice_axis], 1)};
   input_pitches =

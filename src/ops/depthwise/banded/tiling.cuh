@@ -8,6 +8,8 @@
 namespace chanwise::depthwise {
 
 using Part = Split<Element>::Part;
+using Unit = UnitOf<Element>;
+inline constexpr int block_width = block_bytes / sizeof(Unit);  // of the input
 inline constexpr int parts = Split<Element>::parts;
 inline constexpr int terms = Split<Element>::terms;
 
@@ -43,7 +45,7 @@ struct Tile {
       output.size[axis] = lesser(tiling.size[axis], tiling.extent[axis] - output.first[axis]);
     }
     input = output;
-    read_through(column_axis, geometry.axes[2], columns, block_columns);
+    read_through(column_axis, geometry.axes[2], columns, block_width);
     read_through(row_axis, geometry.axes[1], rows, 1);
     if (VOLUMES) read_through(slice_axis, geometry.axes[0], slices, 1);
     input.first[channel_axis] = output.first[channel_axis] * SUMMANDS / MULTIPLIER;
@@ -64,8 +66,7 @@ struct Tile {
 
   /// The block of the input's tile where this column of the output's starts, before padding.
   [[nodiscard]] __device__ int input_block(int column) const {
-    return floor_div((output.first[column_axis] + column) * COLUMN_STRIDE / COLUMN_SPREAD - input.first[column_axis],
-                     block_columns);
+    return floor_div((output.first[column_axis] + column) * COLUMN_STRIDE / COLUMN_SPREAD - input.first[column_axis], block_width);
   }
 
   /// Of `count` steps down the input's tile, each of which reads `depth` rows from `row` on, those that meet it.
@@ -101,7 +102,7 @@ struct Tile {
 };
 
 __device__ inline bool has_block(const Box& box, int block) {
-  return static_cast<u32>(block * block_columns) < static_cast<u32>(box.size[column_axis]);
+  return static_cast<u32>(block * block_width) < static_cast<u32>(box.size[column_axis]);
 }
 
 /// The 16 pieces that one matrix holds, in the coordinates of the output's tile.

@@ -39,14 +39,18 @@ struct Pace {
 };
 
 /// A filter row is a banded matrix from input columns to output columns. Input block b and output block j meet on
-/// diagonal spread * b - stride * j; these are the diagonals whose 8x8 blocks are not all zero.
+/// diagonal block_step * b - stride * j; these are the diagonals whose blocks are not all zero.
 struct Band {
   Pace pace;
   int first;
   int last;
+  int width = block_columns;  // of an input block, which in int8 is twice that of an output block
 
+  [[nodiscard]] constexpr int block_step() const { return pace.spread * width / block_columns; }
+  /// The inputs in a word.
+  [[nodiscard]] constexpr int word_columns() const { return width / 4; }
   [[nodiscard]] constexpr int diagonal(int input_block, int output_block) const {
-    return pace.spread * input_block - pace.stride * output_block;
+    return block_step() * input_block - pace.stride * output_block;
   }
   [[nodiscard]] constexpr bool holds(int diagonal) const { return diagonal >= first && diagonal <= last; }
 };

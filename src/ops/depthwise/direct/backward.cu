@@ -74,7 +74,7 @@ __device__ __forceinline__ void take_piece(Totals& totals, const GradientParamet
           }
         });
       });
-      unrolled<ROW_SPREAD>([&](auto slot) { result_rows.store(top_row + slot, sums[slot]); });
+      unrolled<ROW_SPREAD>([&](auto slot) { result_rows.store(top_row + slot, sums[slot].at); });
       ++step;
     });
   }

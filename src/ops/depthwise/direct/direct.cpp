@@ -10,6 +10,7 @@
 #include "ops/depthwise/direct/task.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/partial_sums.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
 namespace direct {
@@ -45,6 +46,7 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
     positions *= static_cast<double>(round_up(axis.output, axis.dilation));
   }
   if (taps > most_taps) return Refusal{Reason::window, "needs at most 2^15 taps an output"};
+  if (is_quantized(problem) && taps > most_float_taps) return Refusal{Reason::window, "needs at most 1024 taps in int8"};
   if (positions > largest_count) return Refusal{Reason::size, "needs at most 2^29 outputs a channel"};
   return std::nullopt;
 }
@@ -106,7 +108,7 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
   const bool signal = problem.input.sizes.size() == 3;
   if (signal ? channels_inner : row_stride != 0 && row_stride < std::abs(geometry.input.spatial[2]))
     swap_rows_and_columns(geometry);
-  const DType dtype = problem.input.dtype;
+  const DType dtype = problem.weight.dtype;
   const PartialSums sums = partial_sums_of(problem, geometry);
   return {.geometry = geometry,
           .writes_images = problem.pass != Pass::grad_weight,
@@ -129,7 +131,7 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
   const Geometry& geometry = task.geometry;
   const Pace& rows = tile.row_pace;
   const Pace& columns = tile.column_pace;
-  return {{"Element", problem.input.dtype},
+  return {{"Element", problem.weight.dtype},
           {"CHANNELS", tile.channels},
           {"COLUMNS", tile.columns},
           {"INPUT_GRAIN", tile.input_grain},
@@ -223,6 +225,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       FilterParameters{.geometry = task.geometry, .division = tiling.division, .has_bias = problem.bias.has_value()});
   launch.pointers = filtering_of(problem).pointers;
   add_epilogue(problem, launch);
+  add_quantization(problem, launch);
   add_regions(problem, launch);
   return schedule;
 }

@@ -11,7 +11,7 @@ namespace chanwise::depthwise::direct {
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual, const Label* input_labels,
+                 Result* output, const Bias* bias, const Element* residual, const float* weight_scales, const Label* input_labels,
                  const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   stage_filters(p.geometry, p.division, weight, seat);
   if (!busy) return;
   const Taps<filter_sums> taps(seat, 0);
-  const Sink sink(p, piece, seat.channel(), output, bias, residual);
+  const Sink sink(p, piece, seat.channel(), output, bias, residual, weight_scales);
   Addends addends[AHEAD][ROW_SPREAD];
   unrolled<AHEAD * ROW_SPREAD>(
       [&](auto i) { sink.fetch(addends[i / ROW_SPREAD][i % ROW_SPREAD], (first_step - lag) * ROW_SPREAD + i); });

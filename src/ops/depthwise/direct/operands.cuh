@@ -170,13 +170,14 @@ class OutputRows {
     fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
   }
 
-  __device__ __forceinline__ void store(int row, const Values<COLUMNS>& values) const {
+  template <class Value>
+  __device__ __forceinline__ void store(int row, const Value* values) const {
     T* const start = start_of(row);
     const OutputColumns columns = columns_in(row);
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += OUTPUT_GRAIN) {
-      using Access = Vector<Element, OUTPUT_GRAIN * CHANNELS>;
-      const Access rounded = Access::rounded(values.at + column * CHANNELS);
+      using Access = Vector<T, OUTPUT_GRAIN * CHANNELS>;
+      const Access rounded = Access::rounded(values + column * CHANNELS);
       if (columns.has(column)) rounded.store(start + column * column_pitch);
     }
   }

@@ -23,7 +23,7 @@ __device__ __forceinline__ void add_filtered(Values<COLUMNS>& sums, const Window
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Element* output, const Element* bias, const Element* residual, const Label* input_labels,
+                 Result* output, const Bias* bias, const Element* residual, const float* weight_scales, const Label* input_labels,
                  const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   if (!seat.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
   const Source source(p.geometry, p.division, piece, input_labels);
   const OutputLabels labels(output_labels, p.geometry, piece);
-  const Sink sink(p, piece, seat.channel(), output, bias, residual);
+  const Sink sink(p, piece, seat.channel(), output, bias, residual, weight_scales);
 
   Values<COLUMNS> sums[ROWS];
   unrolled<ROWS>([&](auto row) {

@@ -1,8 +1,8 @@
 // A finished row's way out, through the epilogue.
 #pragma once
 
-#include "device/epilogue.cuh"
 #include "ops/depthwise/direct/operands.cuh"
+#include "ops/depthwise/epilogue.cuh"
 
 namespace chanwise::depthwise::direct {
 
@@ -15,15 +15,14 @@ struct Addends {
 /// Turns finished sums into outputs.
 class Sink {
  public:
-  __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Element* output, const Element* bias,
-                  const Element* residual)
+  __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Result* output, const Bias* bias, const Element* residual, const float* weight_scales)
       : scales_(p.geometry.scales),
         output_(output, p.geometry.output, piece, channel),
-        full_bias_(bias, p.geometry.full_bias, piece, channel),
+        full_bias_(reinterpret_cast<const Element*>(bias), p.geometry.full_bias, piece, channel),
         residual_(residual, p.geometry.residual, piece, channel) {
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) {
-      bias_[i] = p.has_bias && !FULL_BIAS ? widen(load_global(bias + (channel + i) * p.geometry.bias_stride)) : 0;
+      finishers_[i] = Finisher::of(p.geometry, p.has_bias ? bias : nullptr, weight_scales, channel + i);
     }
   }
 
@@ -31,7 +30,7 @@ class Sink {
   [[nodiscard]] __device__ Values<COLUMNS> fresh() const {
     Values<COLUMNS> sums{};
 #pragma unroll
-    for (int i = 0; i < COLUMNS * CHANNELS; ++i) sums.at[i] = FUSED ? 0 : bias_[i % CHANNELS];
+    for (int i = 0; i < COLUMNS * CHANNELS; ++i) sums.at[i] = FUSED ? 0 : finishers_[i % CHANNELS].bias;
     return sums;
   }
 
@@ -40,18 +39,17 @@ class Sink {
     if constexpr (RESIDUAL) residual_.fetch(addends.residual, row);
   }
 
-  __device__ __forceinline__ void store(int row, Values<COLUMNS> sums, const Addends& addends) const {
-    if constexpr (FUSED) {
-      Values<COLUMNS> bias;
-      Values<COLUMNS> residual{};
-      if constexpr (FULL_BIAS) addends.bias.widen_into(bias.at);
-      if constexpr (RESIDUAL) addends.residual.widen_into(residual.at);
+  __device__ __forceinline__ void store(int row, const Values<COLUMNS>& sums, const Addends& addends) const {
+    Values<COLUMNS> bias{};
+    Values<COLUMNS> residual{};
+    if constexpr (FULL_BIAS) addends.bias.widen_into(bias.at);
+    if constexpr (RESIDUAL) addends.residual.widen_into(residual.at);
+    Finished results[COLUMNS * CHANNELS];
 #pragma unroll
-      for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
-        sums.at[i] = finish(scales_, sums.at[i], FULL_BIAS ? bias.at[i] : bias_[i % CHANNELS], residual.at[i]);
-      }
+    for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
+      results[i] = FUSED ? finishers_[i % CHANNELS](scales_, sums.at[i], bias.at[i], residual.at[i]) : static_cast<Finished>(sums.at[i]);
     }
-    output_.store(row, sums);
+    output_.store(row, results);
   }
 
   __device__ __forceinline__ void store(int row, const Values<COLUMNS>& sums) const {
@@ -62,10 +60,10 @@ class Sink {
 
  private:
   const Scales& scales_;
-  OutputRows<Element, OUTPUT_PITCH> output_;
+  OutputRows<Result, OUTPUT_PITCH> output_;
   OutputRows<const Element, BIAS_PITCH> full_bias_;
   OutputRows<const Element, RESIDUAL_PITCH> residual_;
-  Sum bias_[CHANNELS];
+  Finisher finishers_[CHANNELS];
 };
 
 }  // namespace chanwise::depthwise::direct

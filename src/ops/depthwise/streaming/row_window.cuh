@@ -110,7 +110,7 @@ class RowWindow {
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       if (!is_within(first_ + index, steps_)) continue;
-      if constexpr (Piece::paired) {
+      if constexpr (Piece::per_word == 2) {
         word(index / 2) |= u32{load_global(reinterpret_cast<const u16*>(row) + first_ + index)} << index % 2 * 16;
       } else {
         word(index) = load_global(row + first_ + index);
@@ -137,7 +137,7 @@ class RowWindow {
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       if (is_within(first_ + index, steps_)) continue;
-      if constexpr (Piece::paired) {
+      if constexpr (Piece::per_word == 2) {
         word(index / 2) &= 0xffff0000U >> index % 2 * 16;
       } else {
         word(index) = 0;

@@ -6,6 +6,7 @@
 
 #include "device/arithmetic.h"
 #include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
@@ -23,13 +24,13 @@ void choose_access(Job& job) {
   };
   for (Role* role : {&job.signal, &job.tiled}) role->adjacent = is_adjacent(*role);
   for (Role* role : {&job.biases, &job.residuals}) role->adjacent = is_adjacent(*role) && job.channels_last();
-  if (job.dtype != kernels.dtype || job.labels) return;
+  if (job.signal.dtype != kernels.dtype || job.labels) return;
   // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
   // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
   constexpr i64 most_taps = 25;
   const bool written_once = !job.fused && job.summands == 1 && job.folded == Outside::zeros;
   const bool plain = job.signal.adjacent && job.axes[2].outside == Outside::zeros;
-  const bool evicts = job.signal.strides.spatial[2] * size_of(job.dtype) % 2048 == 0;
+  const bool evicts = job.signal.strides.spatial[2] * size_of(job.signal.dtype) % 2048 == 0;
   job.signal.in_place = plain && ((job.small && written_once && job.tiled.adjacent) ||
                                   (job.filter(0) * job.filter(1) * job.filter(2) <= most_taps && !evicts));
   job.tiled.in_place = job.tiled.adjacent && (job.weight_gradient ? job.signal.in_place : written_once);
@@ -63,27 +64,34 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
   const Geometry geometry = input_gradient ? filtering_of(problem).geometry : stated;
   const i64 summands = weight_gradient ? 1 : geometry.summands;
 
+  const DType dtype = problem.weight.dtype;
+  const DType label = problem.regions && problem.regions->input.dtype == DType::uint8 ? DType::uint8 : DType::uint32;
+  const auto [alpha, beta, gamma, step] = stated.scales;
+
   Job job{.kernels = &kernels,
-          .dtype = problem.input.dtype,
           .weight_gradient = weight_gradient,
           .mirrored = (problem.mode == Mode::convolution) != input_gradient,
           .bias = problem.bias.has_value(),
           .full_bias = has_full_bias(problem),
           .residual = problem.residual.has_value(),
           .fused = is_fused(problem),
-          .epilogue = problem.epilogue,
+          .quantized = is_quantized(problem),
+.has_weight_scales = stated.has_weight_scales,
+.epilogue = {problem.epilogue.activation, alpha, beta, gamma, problem.epilogue.derivative},
+.step = step,
+.scale_stride = stated.scale_stride,
           .images = geometry.images,
           .units = problem.weight.sizes[0] / summands,
           .summands = summands,
-          .signal = {input_gradient ? output_slot : input_slot, geometry.input, geometry.multiplier},
-          .tiled = {input_gradient ? input_slot : output_slot, geometry.output, geometry.summands},
-          .weight = {weight_slot, stated.weight},
-          .biases = {bias_slot, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride},
+          .signal = {input_gradient ? output_slot : input_slot, dtype, geometry.input, geometry.multiplier},
+          .tiled = {input_gradient ? input_slot : output_slot, result_type(problem), geometry.output, geometry.summands},
+          .weight = {weight_slot, dtype, stated.weight},
+          .biases = {bias_slot, problem.bias ? problem.bias->dtype : dtype, has_full_bias(problem) ? stated.full_bias : Strides{.channel = stated.bias_stride},
                      summands},
-          .residuals = {residual_slot, stated.residual, summands},
-          .labels = problem.regions ? std::optional(problem.regions->input.dtype) : std::nullopt,
-          .signal_labels = {input_gradient ? output_labels_slot : input_labels_slot, geometry.input_labels},
-          .tiled_labels = {input_gradient ? input_labels_slot : output_labels_slot, geometry.output_labels}};
+          .residuals = {residual_slot, dtype, stated.residual, summands},
+          .labels = problem.regions.has_value(),
+          .signal_labels = {input_gradient ? output_labels_slot : input_labels_slot, label, geometry.input_labels},
+          .tiled_labels = {input_gradient ? input_labels_slot : output_labels_slot, label, geometry.output_labels}};
   for (int index = 0; index < 3; ++index) {
     job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];
     if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {

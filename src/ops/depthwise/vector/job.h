@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
 #include "ops/depthwise/problem.h"
 #include "ops/depthwise/vector/kernels.h"
@@ -26,6 +25,7 @@ Axis exchanged(Axis axis);
 /// The part that an operand plays. Filter f uses its channel f / `sharers`.
 struct Role {
   Slot slot;
+  DType dtype;
   Strides strides;
   i64 sharers = 1;
   bool adjacent = false;  // whether neighbouring lanes are side by side in it
@@ -34,7 +34,6 @@ struct Role {
 
 struct Job {
   const Kernels* kernels;
-  DType dtype;
   bool weight_gradient;
   bool small;     // whether the filter is one for the kernels that slide it
   bool mirrored;  // whether the weight is read from its far corner
@@ -42,7 +41,11 @@ struct Job {
   bool full_bias;
   bool residual;
   bool fused;
-  Epilogue epilogue;
+  bool quantized;
+  bool has_weight_scales;
+  Epilogue epilogue;  // with the `Scales` of the geometry
+  double step;
+  i64 scale_stride;
 
   i64 images;
   i64 units;     // what lanes stand for: channels of the result, or in the weight gradient filters
@@ -60,7 +63,7 @@ struct Job {
   Role weight;
   Role biases;
   Role residuals;
-  std::optional<DType> labels;  // if there are regions
+  bool labels;  // whether there are regions
   Role signal_labels;
   Role tiled_labels;
 

@@ -104,6 +104,9 @@ struct Finish {
   const std::byte* bias;
   bool full_bias;  // else it is one vector
   const std::byte* residual;
+  /// Only in int8: a vector of what turns a sum and its bias into a result, and the real value of a result of 1.
+  const std::byte* scales;
+  double step;
 };
 
 /// Consecutive steps of a causal convolution, packed. The first `taps` - 1 vectors of the signal are their history.
@@ -139,7 +142,7 @@ struct Kernels {
   void (*slide_gradient)(const Correlation&);
   void (*filter_steps)(const Steps&);
   void (*differentiate_steps)(const Steps&);
-  void (*pack)(const Transfer&);  // labels too, as integers
+  void (*pack)(const Transfer&);  // uint8 and uint32 are labels, which stay integers
   void (*unpack)(const Transfer&);
   void (*finish)(const Finish&);
   /// Adds `parts` consecutive arrays of `count` vectors into the first, and there each lane l to lane l % `width`.

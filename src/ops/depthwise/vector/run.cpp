@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/float16.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::depthwise::vector {
@@ -14,8 +15,8 @@ constexpr Point single{1, 1, 1};
 
 Point filter_of(const Job& job) { return {job.filter(0), job.filter(1), job.filter(2)}; }
 
-// A group's filters and then its bias, or their gradients.
-i64 group_vectors(const Job& job) { return job.summands * packed_vectors(filter_of(job)) + 1; }
+// A group's filters, in int8 its scales, and then its bias; or their gradients.
+i64 group_vectors(const Job& job) { return job.summands * packed_vectors(filter_of(job)) + 1 + job.quantized; }
 
 // The first of `count` things in share `index` of `shares` even ones.
 i64 share_begin(i64 count, i64 index, i64 shares) { return count / shares * index + count % shares * index / shares; }
@@ -40,8 +41,9 @@ class Worker {
         weight_(lanes_for(job.weight, operands)),
         biases_(lanes_for(job.biases, operands)),
         residuals_(lanes_for(job.residuals, operands)),
-        signal_labels_(lanes_for(job.signal_labels, operands, job.labels)),
-        tiled_labels_(lanes_for(job.tiled_labels, operands, job.labels)) {
+        signal_labels_(lanes_for(job.signal_labels, operands)),
+        tiled_labels_(lanes_for(job.tiled_labels, operands)),
+ weight_scales_(static_cast<const float*>(operands[weight_scales_slot])) {
     thread_local cpu::Scratch scratch;
     groups_ = scratch.reserve(scratch_bytes(job, tiling));
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
@@ -87,9 +89,8 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands,
-                                std::optional<DType> dtype = std::nullopt) const {
-    return {kernels_, operands[role.slot], dtype.value_or(job_.dtype), role.strides.spatial};
+  [[nodiscard]] Lanes lanes_for(const Role& role, const Operands& operands) const {
+    return {kernels_, operands[role.slot], role.dtype, role.strides.spatial};
   }
 
   // Returns whether the range is another than before.
@@ -143,12 +144,23 @@ class Worker {
     });
   }
 
+  [[nodiscard]] std::byte* scales_of(i64 group) const { return bias_in(memory_of(group)).data - kernels_.vector_bytes; }
+
+  void pack_scales(i64 group) {
+    const i64 first = first_unit(group), width = std::min<i64>(tiling_.width, job_.units - first);
+    for (int lane = 0; lane < kernels_.lanes; ++lane) {
+      const float own = job_.has_weight_scales ? weight_scales_[(first + lane % width) * job_.scale_stride] : 1;
+      write_element(kernels_.dtype, scales_of(group), lane, job_.epilogue.alpha * own);
+    }
+  }
+
   void pack_filters(i64 group) {
     const auto nowhere = [](int /*copy*/) { return i64{0}; };
     for (i64 summand = 0; summand < job_.summands; ++summand) {
       aim(weight_, job_.weight, group, summand, tiling_.copies, nowhere);
       weight_.pack(origin, filter_, filter_in(memory_of(group), summand));
     }
+    if (job_.quantized) pack_scales(group);
     if (!job_.bias || job_.full_bias) return;
     aim(biases_, job_.biases, group, 0, tiling_.copies, nowhere);
     biases_.pack(origin, single, bias_in(memory_of(group)));
@@ -292,7 +304,9 @@ class Worker {
                        .bias = job_.full_bias ? pack_tile(biases_, job_.biases, group, 1).data : bias,
                        .full_bias = job_.full_bias,
                        .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data
-                                                 : nullptr});
+: nullptr,
+.scales = job_.quantized ? scales_of(group) : nullptr,
+.step = job_.step});
     }
     if (!job_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
   }
@@ -316,6 +330,7 @@ class Worker {
   const Point filter_;
   const i64 group_bytes_;
   Lanes signal_, tiled_, weight_, biases_, residuals_, signal_labels_, tiled_labels_;
+  const float* weight_scales_;
   std::byte* groups_;
   std::byte* packed_signal_;
   std::byte* packed_tiled_;

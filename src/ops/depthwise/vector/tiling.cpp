@@ -139,7 +139,7 @@ double divide_into_tasks(const Job& job, Tiling& tiling) {
     // A task takes whole cache lines of each pixel, and more while their filters stay in the first-level cache. A last
     // group that overlaps the one before must be in its task.
     const i64 least =
-        std::max<i64>(cache_line / (size_of(job.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
+        std::max<i64>(cache_line / (size_of(job.signal.dtype) * tiling.width), job.units % tiling.width == 0 ? 1 : 2);
     tiling.ranges =
         std::min(ceil_div(tiling.groups * taps * vector_bytes, filter_bytes), std::max<i64>(tiling.groups / least, 1));
   }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "ops/depthwise/quantization.h"
 #include "ops/depthwise/vector/run.h"
 
 namespace chanwise::depthwise::vector {
@@ -10,6 +11,13 @@ namespace {
 
 // Products of two such steps and a size stay far within 64 bits.
 constexpr i64 largest_step = 1 << 20;
+
+// Float64 holds any int32, and float32 the sums of a short filter.
+DType summed_as(const Depthwise& problem) {
+  if (!is_quantized(problem)) return problem.input.dtype;
+  const bool is_short = element_count(problem.weight.sizes) <= most_float_taps * problem.weight.sizes[0];
+  return is_short && result_type(problem) == DType::int8 ? DType::float32 : DType::float64;
+}
 
 }  // namespace
 
@@ -25,7 +33,7 @@ Verdict verdict_of(const Kernels& kernels, const Work& work, std::function<void(
 }
 
 Verdict plan(const Target& target, const Depthwise& problem) {
-  const Kernels* kernels = kernels_of(target, problem.input.dtype);
+  const Kernels* kernels = kernels_of(target, summed_as(problem));
   if (kernels == nullptr) return lacks_instructions;
   const Job job = job_of(problem, *kernels);
   for (const Axis& axis : job.axes) {
@@ -39,7 +47,7 @@ Verdict plan(const Target& target, const Depthwise& problem) {
   const auto tiling = std::make_shared<const Tiling>(tiling_of(job));
   if (scratch_bytes(job, *tiling) > most_scratch_bytes) return needs_much_scratch;
   return verdict_of(*kernels, work_of(problem),
-                    [job, tiling](const Operands& operands) { run(job, *tiling, operands); });
+                    [problem, job, tiling](const Operands& operands) { check_weight_scales(problem, operands); run(job, *tiling, operands); });
 }
 
 }  // namespace chanwise::depthwise::vector

@@ -87,7 +87,7 @@ class Affine {
   using Factors = Vector<Factor, piece_elements>;
 
   template <class T>
-  [[nodiscard]] __device__ Choose<Piece::paired, u32, float> rectified(const Vector<T, piece_elements>& piece,
+  [[nodiscard]] __device__ Choose<(Piece::per_word == 2), u32, float> rectified(const Vector<T, piece_elements>& piece,
                                                                        const float* values, int word) const {
     if constexpr (sizeof(T) == 4) {
       return greater(values[word], 0.0F);

@@ -46,6 +46,8 @@ inline u32 bits_of_float(float value) { return __builtin_bit_cast(u32, value); }
 
 inline double widen(double value) { return value; }
 inline float widen(float value) { return value; }
+inline int widen(int value) { return value; }
+inline float widen(i8 value) { return value; }
 inline float widen(BFloat16 value) { return emulator::decode(value); }
 inline float widen(Float16 value) { return emulator::decode(value); }
 
@@ -64,8 +66,12 @@ inline float reciprocal(float value) { return 1 / value; }
 inline double reciprocal(double value) { return 1 / value; }
 
 template <class T>
-float widen_half(u32 pair, int half) {
-  return widen(T{static_cast<u16>(pair >> 16 * half)});
+float widen_field(u32 word, int index) {
+  if constexpr (sizeof(T) == 1) {
+    return static_cast<i8>(word >> 8 * index);
+  } else {
+    return widen(T{static_cast<u16>(word >> 16 * index)});
+  }
 }
 
 template <class T>
@@ -77,14 +83,24 @@ template <class T>
 T narrow(decltype(widen(T{})) value) {
   if constexpr (sizeof(T) == 2) {
     return emulator::encode<T>(value);
+  } else if constexpr (sizeof(T) == 1) {
+    return value != value ? 0 : static_cast<i8>(__builtin_nearbyintf(value < -128 ? -128 : value > 127 ? 127 : value));
   } else {
     return value;
   }
 }
 
+inline u32 narrow_bytes(float low, float high, u32 above = 0) {
+  return above << 16 | (narrow<i8>(high) & 0xff) << 8 | (narrow<i8>(low) & 0xff);
+}
+
 template <class T>
 u32 narrow_pair(float low, float high) {
-  return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+  if constexpr (sizeof(T) == 1) {
+    return narrow_bytes(low, high);
+  } else {
+    return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
+  }
 }
 
 template <class T>
@@ -94,7 +110,7 @@ u32 narrow_rectified_pair(float low, float high) {
 
 template <class T>
 u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
-  const auto half = [&](int at) { return widen_half<T>(a, at) * widen_half<T>(b, at) + widen_half<T>(c, at); };
+  const auto half = [&](int at) { return widen_field<T>(a, at) * widen_field<T>(b, at) + widen_field<T>(c, at); };
   return narrow_rectified_pair<T>(half(0), half(1));
 }
 
@@ -118,31 +134,29 @@ void store_global(T* address, T value, emulator::Site site = emulator::here()) {
 
 template <class T>
 T load_shared(int offset, emulator::Site site = emulator::here()) {
-  static_assert(alignof(T) >= 2, "races are tracked in 2-byte cells");
   T value;
   emulator::read_shared(&value, offset, sizeof(T), alignof(T), site);
   return value;
 }
 template <class T>
 void store_shared(int offset, T value, emulator::Site site = emulator::here()) {
-  static_assert(alignof(T) >= 2, "races are tracked in 2-byte cells");
   emulator::write_shared(offset, &value, sizeof(T), alignof(T), site);
 }
 
-template <int Count>
-Packet<Count> load_global_if(bool wanted, const void* address, emulator::Site site = emulator::here()) {
-  return wanted ? load_global(static_cast<const Packet<Count>*>(address), site) : Packet<Count>{};
+template <int Count, class Unit = u16>
+Packet<Count, Unit> load_global_if(bool wanted, const void* address, emulator::Site site = emulator::here()) {
+  return wanted ? load_global(static_cast<const Packet<Count, Unit>*>(address), site) : Packet<Count, Unit>{};
 }
-template <int Count>
-Packet<Count> load_shared_if(bool wanted, int offset, emulator::Site site = emulator::here()) {
-  return wanted ? load_shared<Packet<Count>>(offset, site) : Packet<Count>{};
+template <int Count, class Unit = u16>
+Packet<Count, Unit> load_shared_if(bool wanted, int offset, emulator::Site site = emulator::here()) {
+  return wanted ? load_shared<Packet<Count, Unit>>(offset, site) : Packet<Count, Unit>{};
 }
-template <int Count>
-void store_global_if(bool wanted, void* address, Packet<Count> packet, emulator::Site site = emulator::here()) {
-  if (wanted) store_global(static_cast<Packet<Count>*>(address), packet, site);
+template <int Count, class Unit>
+void store_global_if(bool wanted, void* address, Packet<Count, Unit> packet, emulator::Site site = emulator::here()) {
+  if (wanted) store_global(static_cast<Packet<Count, Unit>*>(address), packet, site);
 }
-template <int Count>
-void store_shared_if(bool wanted, int offset, Packet<Count> packet, emulator::Site site = emulator::here()) {
+template <int Count, class Unit>
+void store_shared_if(bool wanted, int offset, Packet<Count, Unit> packet, emulator::Site site = emulator::here()) {
   if (wanted) store_shared(offset, packet, site);
 }
 
@@ -170,14 +184,14 @@ void load_matrices(u32 (&matrices)[Count], int offset, emulator::Site site = emu
   emulator::load_matrices(matrices, Count, offset, Transpose, site);
 }
 
-template <class T>
-void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1, emulator::Site site = emulator::here()) {
+template <class T, class Sum>
+void multiply_16(Sum (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1, emulator::Site site = emulator::here()) {
   const u32 b[] = {b0, b1};
   emulator::multiply<T, 16>(sum, a, b, site);
 }
 
-template <class T>
-void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b, emulator::Site site = emulator::here()) {
+template <class T, class Sum>
+void multiply_8(Sum (&sum)[4], u32 a0, u32 a1, u32 b, emulator::Site site = emulator::here()) {
   const u32 a[] = {a0, a1};
   emulator::multiply<T, 8>(sum, a, &b, site);
 }

@@ -70,7 +70,22 @@ template <class T>
 }
 
 template <class T>
+void finish_quantized(const Finish job) {
+  const Activation activation = job.epilogue.activation;
+  const Vector<T> bias = job.bias != nullptr ? load<T>(job.bias) : 0, scale = load<T>(job.scales);
+  const auto gamma = static_cast<T>(job.epilogue.gamma), slope = static_cast<T>(job.step / 6);
+  for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {
+    Vector<T> v = (load<T>(job.sums + at) + bias) * scale;
+    if (job.residual != nullptr) v += gamma * load<T>(job.residual + at);
+    if (activation == Activation::relu) v = max(v, Vector<T>(0));
+    if (activation == Activation::hswish) v *= min(max(v * slope + T{0.5}, Vector<T>(0)), Vector<T>(1));
+    store<T>(v, job.sums + at);
+  }
+}
+
+template <class T>
 void finish(const Finish& given) {
+  if (given.scales != nullptr) return finish_quantized<T>(given);
   const Finish job = given;  // which no store can change
   const Epilogue& epilogue = job.epilogue;
   for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {

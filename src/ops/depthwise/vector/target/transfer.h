@@ -47,16 +47,31 @@ template <class T, int Distance = 1>
   }
 }
 
-template <class Stored, bool Packs>
+template <class Stored, bool Packs, class T = Sum<Stored>>
 struct Mover {
-  using T = Sum<Stored>;
   static constexpr int lanes = lanes_of<T>;
+
+  [[gnu::always_inline]] static Vector<T> read(const std::byte* memory) {
+    if constexpr (std::is_integral_v<Stored>) {
+      return load_integers<Stored, T>(memory);
+    } else {
+      return load<Stored>(memory);
+    }
+  }
+
+  [[gnu::always_inline]] static void write(const Vector<T>& values, std::byte* memory) {
+    if constexpr (std::is_integral_v<Stored>) {
+      store_integers<Stored, T>(values, memory);
+    } else {
+      store<Stored>(values, memory);
+    }
+  }
 
   [[gnu::always_inline]] static void move_vector(std::byte* memory, std::byte* packed) {
     if constexpr (Packs) {
-      store<T>(load<Stored>(memory), packed);
+      store<T>(read(memory), packed);
     } else {
-      store<Stored>(load<T>(packed), memory);
+      write(load<T>(packed), memory);
     }
   }
 
@@ -64,13 +79,13 @@ struct Mover {
     Vector<T> square[lanes];
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) {
-      square[i] = !Packs ? load<T>(packed + i * vector_bytes) : i < used ? load<Stored>(memory + box.offsets[i]) : 0;
+      square[i] = !Packs ? load<T>(packed + i * vector_bytes) : i < used ? read(memory + box.offsets[i]) : 0;
     }
     transpose<T>(square);
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) {
       if (Packs) store<T>(square[i], packed + i * vector_bytes);
-      if (!Packs && i < used) store<Stored>(square[i], memory + box.offsets[i]);
+      if (!Packs && i < used) write(square[i], memory + box.offsets[i]);
     }
   }
 
@@ -134,7 +149,9 @@ void transfer(const Transfer& box) {
     if (box.dtype == DType::float16) move_row = Mover<Float16, Packs>::move_row;
     if (box.dtype == DType::bfloat16) move_row = Mover<BFloat16, Packs>::move_row;
   }
-  if (box.dtype == DType::int32) move_row = pack_labels<T, u32>;
+  if (box.dtype == DType::int8) move_row = Mover<i8, Packs, T>::move_row;
+  if (box.dtype == DType::int32) move_row = Mover<int, Packs, T>::move_row;
+  if (box.dtype == DType::uint32) move_row = pack_labels<T, u32>;
   if (box.dtype == DType::uint8) move_row = pack_labels<T, u8>;
   for (i64 plane = 0; plane < box.sizes[0]; ++plane) {
     for (i64 row = 0; row < box.sizes[1]; ++row) {

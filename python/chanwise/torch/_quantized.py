@@ -1,0 +1,41 @@
+"""Int8 depthwise convolution in PyTorch. The kernel is in python/bindings/torch/depthwise.cpp."""
+
+from typing import SupportsFloat
+
+from torch import Tensor
+
+from chanwise._form import Mode, PaddingMode
+from chanwise._quantization import Activation, check_int8, scales_of
+from chanwise._window import Padding, PerAxis
+from chanwise.torch import _operators
+from chanwise.torch._options import geometry_of
+
+
+def quantized_depthwise(
+    x: Tensor,
+    w: Tensor,
+    x_scale: SupportsFloat | None,
+    w_scale: SupportsFloat | Tensor | None,
+    y_scale: SupportsFloat | None,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    activation: Activation = "identity",
+    *,
+    dilation: PerAxis = 1,
+    mode: Mode = "correlation",
+    padding_mode: PaddingMode = "zeros",
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    residual: Tensor | None = None,
+    residual_scale: SupportsFloat | None = None,
+) -> Tensor:
+    """`depthwise_conv` of `torch.int8` tensors. The arguments are those of `chanwise.quantized_depthwise`."""
+    scales, per_filter = scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
+    _operators.check_tensors({"x": x, "w": w}, bias=bias, residual=residual, w_scale=per_filter)
+    check_int8("x", x.dtype)
+    w, *geometry = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    per_filter = None if per_filter is None else per_filter.detach()
+    arguments = x, w, bias, residual, per_filter, *geometry, activation, *scales, y_scale is None
+    y: Tensor = _operators.dispatch(_operators.quantized, *arguments)
+    return y
