@@ -1,5 +1,6 @@
 """Turns a trained model into one for inference, with fewer passes over its activations."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -226,7 +227,8 @@ class _Pass:
             self.notes[value] = story
         assert value is not None
         if fusion.absorbed:
-            self.notes[value] += f", with {', '.join(fusion.absorbed)}"
+            words = (word if count == 1 else f"{word} ({count})" for word, count in Counter(fusion.absorbed).items())
+            self.notes[value] += f", with {', '.join(words)}"
         if value is not fusion.nodes[-1]:
             fusion.nodes[-1].replace_all_uses_with(value)
         for node in reversed(fusion.nodes):
