@@ -39,9 +39,9 @@ struct Regions {
 
 /// What the integers of an int8 problem stand for: real value = integer * scale. Each must be finite and positive.
 ///
-/// Such a problem is a forward pass with an int8 input, weight and residual, and an int32 bias for each channel. An int32
-/// output is sum + bias. An int8 output is that times the input's and the weight's scale, plus the residual's real
-/// value, through the activation, divided by `output_scale`, rounded to nearest even and saturated.
+/// Such a problem is a forward pass with an int8 input, weight and residual, and an int32 bias for each channel. An
+/// int32 output is sum + bias. An int8 output is that times the input's and the weight's scale, plus the residual's
+/// real value, through the activation, divided by `output_scale`, rounded to nearest even and saturated.
 struct Quantization {
   double input_scale = 1;
   double weight_scale = 1;
@@ -54,7 +54,8 @@ struct Quantization {
 
 /// One pass of a depthwise convolution.
 /// `Plan::run` takes its operands in the order input, weight, output, bias, residual; for
-/// `Pass::backward` the gradients of the input and the weight; the labels of the input and the output; and `weight_scales`.
+/// `Pass::backward` the gradients of the input and the weight; the labels of the input and the output; and
+/// `weight_scales`.
 struct Depthwise {
   Pass pass = Pass::forward;
   View input;                ///< (N, C, I...)

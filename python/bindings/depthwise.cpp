@@ -43,7 +43,10 @@ void bind_depthwise(nb::module_& module) {
 
   nb::class_<Regions>(module, "Regions").def(nb::init<View, View>());
 
-  nb::class_<Quantization>(module, "Quantization").def(nb::init<>()).def(nb::init<double, double, double, double, std::optional<View>>(), "input"_a, "weight"_a, "residual"_a, "output"_a, "weight_scales"_a.none());
+  nb::class_<Quantization>(module, "Quantization")
+      .def(nb::init<>())
+      .def(nb::init<double, double, double, double, std::optional<View>>(), "input"_a, "weight"_a, "residual"_a,
+           "output"_a, "weight_scales"_a.none());
 
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Pass, View, View, View, std::optional<View>, Window, Mode, PaddingMode, bool, std::optional<View>,

@@ -68,7 +68,9 @@ class Call:
             return None, None
         if out is None:
             like, view = self._like if result.dtype_of is None else result.dtype_of, self.first.view
-            out = self._library.empty(like, result.shape, result.image and is_channels_last(view.shape, view.strides), result.dtype)
+            out = self._library.empty(
+                like, result.shape, result.image and is_channels_last(view.shape, view.strides), result.dtype
+            )
             # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
             return out, self.read(name, out)
         array = self.write(name, out)

@@ -99,7 +99,9 @@ class Quantization:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, input: float, weight: float, residual: float, output: float, weight_scales: View | None) -> None: ...
+    def __init__(
+        self, input: float, weight: float, residual: float, output: float, weight_scales: View | None
+    ) -> None: ...
 
 class Depthwise:
     def __init__(

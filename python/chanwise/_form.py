@@ -29,10 +29,16 @@ class Form(NamedTuple):
         return _core.depthwise_transposed_output_shape(input_shape, weight_shape, self.window, self.output_padding)
 
     def problem(
-        self, which: _core.Pass, operands: Sequence[Any], epilogue: _core.Epilogue | None = None, quantization: _core.Quantization | None = None
+        self,
+        which: _core.Pass,
+        operands: Sequence[Any],
+        epilogue: _core.Epilogue | None = None,
+        quantization: _core.Quantization | None = None,
     ) -> _core.Depthwise:
         """`operands` are those of the plan, in its order. All but the first three may be None."""
         x, w, y, bias, residual, _, _, input_labels, output_labels = operands
+        if quantization is None and x.view.dtype is _core.DType.int8:
+            raise ValueError("input must have a floating-point dtype; for int8 there is quantized_depthwise")
         return _core.Depthwise(
             which,
             x.view,

@@ -26,7 +26,9 @@ class Library:
         if not hasattr(like, "__array_namespace__"):
             raise TypeError(f"chanwise cannot allocate a {type(like).__name__}: give it an array to fill as out")
         space = like.__array_namespace__()
-        return _empty(space, shape, channels_last, dtype=getattr(space, dtype) if dtype else like.dtype, device=like.device)
+        return _empty(
+            space, shape, channels_last, dtype=getattr(space, dtype) if dtype else like.dtype, device=like.device
+        )
 
     def allows_split(self) -> bool:
         """Whether its user has agreed to float32 products that are not exact."""

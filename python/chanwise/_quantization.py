@@ -16,7 +16,9 @@ class Scales(NamedTuple):
     output_scale: float
 
 
-def scales_of(x_scale: Any, w_scale: Any, y_scale: Any, residual: Any, residual_scale: Any, activation: str) -> tuple[Scales, Any]:
+def scales_of(
+    x_scale: Any, w_scale: Any, y_scale: Any, residual: Any, residual_scale: Any, activation: str
+) -> tuple[Scales, Any]:
     """The numbers, and the array with a scale for each filter or None. Without `y_scale`, none of them counts."""
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {_ACTIVATIONS}, but is {activation!r}")

@@ -50,7 +50,8 @@ __device__ inline T finish(const Scales& scales, T sum, T bias, T residual) {
 __device__ inline float finish_quantized(const Scales& scales, float v, float residual) {
   if constexpr (RESIDUAL) v += static_cast<float>(scales.gamma) * residual;
   if constexpr (ACTIVATION == relu_code) return greater(v, 0.0F);
-  if constexpr (ACTIVATION == hswish_code) return v * lesser(greater(v * (static_cast<float>(scales.step) * (1.0F / 6)) + 0.5F, 0.0F), 1.0F);
+  if constexpr (ACTIVATION == hswish_code)
+    return v * lesser(greater(v * (static_cast<float>(scales.step) * (1.0F / 6)) + 0.5F, 0.0F), 1.0F);
   return v;
 }
 

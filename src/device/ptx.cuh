@@ -191,16 +191,16 @@ __device__ inline u32 shared_address(int offset) {
 
 #define CHANWISE_IF(WANTED, INSTRUCTION) "{.reg .pred p; setp.ne.u32 p, " WANTED ", 0; @p " INSTRUCTION ";}"
 #define CHANWISE_LOAD_IF(SPACE, ADDRESS)                                                                     \
-  Packet<Count, Unit> v{}; \
-  if constexpr (Count * sizeof(Unit) == 1) { \
-    u32 byte = 0; \
-    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u8 %0, [%1]") : "+r"(byte) : ADDRESS, "r"(+wanted)); \
-    v.words[0] = byte; \
-  } else if constexpr (Count * sizeof(Unit) == 2) { \
+  Packet<Count, Unit> v{};                                                                                   \
+  if constexpr (Count * sizeof(Unit) == 1) {                                                                 \
+    u32 byte = 0;                                                                                            \
+    asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u8 %0, [%1]") : "+r"(byte) : ADDRESS, "r"(+wanted));        \
+    v.words[0] = byte;                                                                                       \
+  } else if constexpr (Count * sizeof(Unit) == 2) {                                                          \
     asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u16 %0, [%1]") : "+h"(v.words[0]) : ADDRESS, "r"(+wanted)); \
-  } else if constexpr (Count * sizeof(Unit) == 4) { \
+  } else if constexpr (Count * sizeof(Unit) == 4) {                                                          \
     asm volatile(CHANWISE_IF("%2", "ld." SPACE ".u32 %0, [%1]") : "+r"(v.words[0]) : ADDRESS, "r"(+wanted)); \
-  } else if constexpr (Count * sizeof(Unit) == 8) {                                                                         \
+  } else if constexpr (Count * sizeof(Unit) == 8) {                                                          \
     asm volatile(CHANWISE_IF("%3", "ld." SPACE ".v2.u32 {%0,%1}, [%2]")                                      \
                  : "+r"(v.words[0]), "+r"(v.words[1])                                                        \
                  : ADDRESS, "r"(+wanted));                                                                   \
@@ -211,13 +211,13 @@ __device__ inline u32 shared_address(int offset) {
   }                                                                                                          \
   return v
 #define CHANWISE_STORE_IF(SPACE, ADDRESS)                                                                              \
-  if constexpr (Count * sizeof(Unit) == 1) { \
-    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u8 [%0], %2")::ADDRESS, "r"(+wanted), "r"(u32{v.words[0]})); \
-  } else if constexpr (Count * sizeof(Unit) == 2) { \
-    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u16 [%0], %2")::ADDRESS, "r"(+wanted), "h"(v.words[0])); \
-  } else if constexpr (Count * sizeof(Unit) == 4) { \
+  if constexpr (Count * sizeof(Unit) == 1) {                                                                           \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u8 [%0], %2")::ADDRESS, "r"(+wanted), "r"(u32{v.words[0]}));          \
+  } else if constexpr (Count * sizeof(Unit) == 2) {                                                                    \
+    asm volatile(CHANWISE_IF("%1", "st." SPACE ".u16 [%0], %2")::ADDRESS, "r"(+wanted), "h"(v.words[0]));              \
+  } else if constexpr (Count * sizeof(Unit) == 4) {                                                                    \
     asm volatile(CHANWISE_IF("%1", "st." SPACE ".u32 [%0], %2")::ADDRESS, "r"(+wanted), "r"(v.words[0]));              \
-  } else if constexpr (Count * sizeof(Unit) == 8) {                                                                                   \
+  } else if constexpr (Count * sizeof(Unit) == 8) {                                                                    \
     asm volatile(CHANWISE_IF("%1", "st." SPACE ".v2.u32 [%0], {%2,%3}")::ADDRESS, "r"(+wanted), "r"(v.words[0]),       \
                  "r"(v.words[1]));                                                                                     \
   } else {                                                                                                             \

@@ -1,5 +1,5 @@
-// How elements become the 16-bit or 8-bit values that tensor cores take. A float is split in two bfloat16 parts whose sum is
-// within 2^-17 of it, and a product of two floats is then three products of parts.
+// How elements become the 16-bit or 8-bit values that tensor cores take. A float is split in two bfloat16 parts whose
+// sum is within 2^-17 of it, and a product of two floats is then three products of parts.
 #pragma once
 
 #include "device/ptx.cuh"

@@ -91,14 +91,16 @@ __device__ inline int rotated_index(int index, int words) {
 }
 
 template <int Innermost, int Grain, class Unit>
-__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn, Packet<Grain, Unit> packet) {
+__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn,
+                                  Packet<Grain, Unit> packet) {
   if constexpr (Innermost == column_axis) {
     store_shared_if(wanted, offset, packet);
   } else {
     packet = rotated(packet, turn);
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      store_shared_if(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost], Packet<1, Unit>{packet.get(i)});
+      store_shared_if(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost],
+                      Packet<1, Unit>{packet.get(i)});
   }
 }
 
@@ -110,7 +112,9 @@ __device__ inline Packet<Grain, Unit> get_packet(const TileLayout& layout, bool 
     Packet<Grain, Unit> packet{};
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      packet.put(i, load_shared_if<1, Unit>(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost]).words[0]);
+      packet.put(i,
+                 load_shared_if<1, Unit>(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost])
+                     .words[0]);
     return rotated(packet, -turn);
   }
 }
@@ -132,7 +136,8 @@ __device__ inline void load_tile(const TileLayout& layout, const Box& box, const
         Packet<Grain * parts, UnitOf<T>> packets[batch];
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
-          packets[packet] = load_global_if<Grain * parts, UnitOf<T>>(packet < walk.in_tensor, walk.address_of(layout, packet));
+          packets[packet] =
+              load_global_if<Grain * parts, UnitOf<T>>(packet < walk.in_tensor, walk.address_of(layout, packet));
         }
 #pragma unroll
         for (int packet = 0; packet < batch; ++packet) {
@@ -160,7 +165,9 @@ template <int Innermost, int Grain, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
   constexpr int parts = Split<T>::parts;
   // Shared memory is read for a few packets at a time, so that its latencies overlap.
-  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 8 && Innermost != column_axis ? 4 : Grain > 2 ? 2 : 1);
+  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 8 && Innermost != column_axis ? 4
+                                                              : Grain > 2                           ? 2
+                                                                                                    : 1);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
 #pragma unroll 1

@@ -26,7 +26,9 @@ constexpr bool is_asynchronous(int innermost, int packet_bytes, int parts) {
 
 /// How many packets a thread loads before it waits for the first: 32 registers' worth, if that is no more than
 /// 64 stores.
-constexpr int packets_in_flight(int packet_bytes, int stores) { return lesser(128 / greater(packet_bytes, 4), 64 / stores); }
+constexpr int packets_in_flight(int packet_bytes, int stores) {
+  return lesser(128 / greater(packet_bytes, 4), 64 / stores);
+}
 
 struct Box {
   int first[tile_axes];

@@ -18,7 +18,8 @@ struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
 
   __device__ T operator[](int index) const {
     if constexpr (per_word > 1) {
-      return T{static_cast<Choose<per_word == 2, u16, T>>(words[index / per_word] >> index % per_word * (32 / per_word))};
+      return T{
+          static_cast<Choose<per_word == 2, u16, T>>(words[index / per_word] >> index % per_word * (32 / per_word))};
     } else {
       return words[index];
     }

@@ -76,7 +76,8 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
                 .grain = grain_of(tensor, size, innermost),
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
-.layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice}, .part_pitch = pitches.part}};
+                .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
+                           .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
@@ -110,12 +111,13 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
 Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction) {
   const TileLayout& layout = copy.layout;
   const bool scatters = copy.innermost != column_axis;
-  const bool asynchronous = direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
+  const bool asynchronous =
+      direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
   const double halves = copy.element_bytes / 2.0 * size[0] * size[1] * size[2] * size[3];
   const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step.value);
   const int batch = direction == Direction::store ? 4
-                    : asynchronous                ? 1
-                                                  : packets_in_flight(copy.element_bytes * copy.grain, scatters ? copy.grain : 1);
+                    : asynchronous ? 1
+                                   : packets_in_flight(copy.element_bytes * copy.grain, scatters ? copy.grain : 1);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
   const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain : 1);

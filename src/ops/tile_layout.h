@@ -51,7 +51,8 @@ struct TileCopy {
   TileLayout layout;
 };
 
-/// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel count.
+/// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel
+/// count.
 TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads);
 
 enum class Direction : bool { load, store };

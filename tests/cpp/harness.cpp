@@ -249,14 +249,17 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
       value = data == Data::integers ? std::exp2(value) : std::uniform_real_distribution(0.2F, 2.0F)(random);
     } else if (data != Data::integers) {
       const double limit = dtype == DType::int8 ? 128 : data == Data::random ? 0x1p14 : 0x1p31;
-      value = data == Data::random ? std::floor(std::uniform_real_distribution(-limit, limit)(random)) : value == 0 ? limit - 1 : -limit;
+      value = data == Data::random ? std::floor(std::uniform_real_distribution(-limit, limit)(random))
+              : value == 0         ? limit - 1
+                                   : -limit;
     }
   }
   return values;
 }
 
 // The sums are those of the float64 form, and so the int8 form of the reference is tested too.
-::testing::AssertionResult matches_quantized(const Depthwise& problem, const Schedule& schedule, Data data, Executor executor) {
+::testing::AssertionResult matches_quantized(const Depthwise& problem, const Schedule& schedule, Data data,
+                                             Executor executor) {
   using namespace depthwise;
   std::mt19937 random(hash_of(problem));
   std::vector<Values> given;
@@ -283,7 +286,8 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
     if (problem.epilogue.activation == Activation::hswish) v *= std::clamp(v + 3, 0.0, 6.0) / 6;
     v = std::clamp(v / scales.output_scale, -128.0, 127.0);
     const double middle = std::floor(v) + 0.5;
-    const bool is_exact_tie = v == middle && data == Data::integers && problem.epilogue.activation != Activation::hswish;
+    const bool is_exact_tie =
+        v == middle && data == Data::integers && problem.epilogue.activation != Activation::hswish;
     v = std::abs(v - middle) < 1e-3 && !is_exact_tie ? middle : std::nearbyint(v);
   }
   constexpr double half_a_step = 0x1p18;  // as a magnitude

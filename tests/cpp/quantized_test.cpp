@@ -59,12 +59,18 @@ std::string name_of(const ::testing::TestParamInfo<QuantizedKernels::ParamType>&
   return std::string(std::get<Case>(info.param).algorithm) + "_" + std::get<Case>(info.param).name;
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, QuantizedKernels, ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(cases)), name_of);
-INSTANTIATE_TEST_SUITE_P(OnGpu, QuantizedKernels, ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::ValuesIn(cases)), name_of);
+INSTANTIATE_TEST_SUITE_P(Emulated, QuantizedKernels,
+                         ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(cases)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpu, QuantizedKernels,
+                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::ValuesIn(cases)),
+                         name_of);
 
 Depthwise random_problem(int seed) {
   std::mt19937 random(seed);
-  const auto draw = [&](int least, int most) { return least + static_cast<int>(random() % (1 + random() % (most - least + 1))); };
+  const auto draw = [&](int least, int most) {
+    return least + static_cast<int>(random() % (1 + random() % (most - least + 1)));
+  };
   const auto one_of = [&](std::vector<std::string> words) { return words[random() % words.size()]; };
   std::string sides, filter, stride, dilation, padding;
   const bool is_signal = seed % 5 == 4;
@@ -79,10 +85,12 @@ Depthwise random_problem(int seed) {
     if (is_signal) break;
   }
   std::string line = "input=" + one_of({"1x", "3x", "18x"});
-  line += one_of({"1", "4", "16", "19"}) + sides + " filter=" + filter + " stride=" + stride + " dilation=" + dilation + " padding=" + padding;
+  line += one_of({"1", "4", "16", "19"}) + sides + " filter=" + filter + " stride=" + stride + " dilation=" + dilation +
+          " padding=" + padding;
   line += one_of({"", " layout=last"});
   line += one_of({"", "", " multiplier=2", " mode=convolution"});
-  return problem_of(line + one_of({" output.dtype=int32", " bias=yes output_scale=512 weight_scales=yes", " residual=yes residual_scale=64 output_scale=256 activation=relu"}));
+  return problem_of(line + one_of({" output.dtype=int32", " bias=yes output_scale=512 weight_scales=yes",
+                                   " residual=yes residual_scale=64 output_scale=256 activation=relu"}));
 }
 
 class RandomQuantized : public ::testing::TestWithParam<std::tuple<Executor, int>> {};
@@ -97,8 +105,10 @@ TEST_P(RandomQuantized, MatchesTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, RandomQuantized, ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 10)));
-INSTANTIATE_TEST_SUITE_P(OnGpu, RandomQuantized, ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
+INSTANTIATE_TEST_SUITE_P(Emulated, RandomQuantized,
+                         ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 10)));
+INSTANTIATE_TEST_SUITE_P(OnGpu, RandomQuantized,
+                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
 
 class QuantizedVectors : public OnEachTarget {};
 

@@ -69,7 +69,8 @@ struct Product {
 
   static void unpack(u32 word, Sum* values, int step) {
     if constexpr (per_word == 4) {
-      for (int i = 0; i < per_word; ++i) values[i * step] = static_cast<i8>(word >> 8 * i);  // NOLINT(*-signed-char-misuse)
+      for (int i = 0; i < per_word; ++i)
+        values[i * step] = static_cast<i8>(word >> 8 * i);  // NOLINT(*-signed-char-misuse)
     } else {
       static const float* const table = value_table<T>();
       values[0] = table[word & 0xffff];

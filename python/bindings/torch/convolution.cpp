@@ -92,7 +92,7 @@ std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle othe
                           .window = {Dims(call.stride), Dims(call.dilation), Dims(call.padding), Dims(call.padding)},
                           .transposed = call.transposed}};
   auto& [problem, result, estimate_us] = taken;
-  if (weight.dtype != problem.input.dtype) return std::nullopt;
+  if (weight.dtype != problem.input.dtype || !is_floating(weight.dtype)) return std::nullopt;
   const Layout layout = predicted_layout(problem.input, weight, call.device);
   const auto dense = [&](const Dims& sizes) { return View::dense(weight.dtype, sizes, layout); };
 

@@ -39,7 +39,8 @@ Dims read_form(const Arguments& arguments, std::size_t index, Depthwise& problem
   problem.transposed = form.value == "transposed";
   if (!problem.transposed) problem.padding_mode = form.one_of<PaddingMode>(padding_mode_names);
   const Dims &input = problem.input.sizes, &filters = problem.weight.sizes;
-  return problem.transposed ? depthwise_transposed_output_sizes(input, filters, window, output_padding) : depthwise_output_sizes(input, filters, window);
+  return problem.transposed ? depthwise_transposed_output_sizes(input, filters, window, output_padding)
+                            : depthwise_output_sizes(input, filters, window);
 }
 
 void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
@@ -59,6 +60,8 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
                    .beta = arguments.real(10),
                    .gamma = arguments.real(11),
                    .derivative = arguments.number(12) != 0}};
+  if (problem.input.dtype == DType::int8)
+    throw InvalidArgument("input must have a floating-point dtype; for int8 there is quantized_depthwise");
   read_regions(call, problem);
   problem.output = dense_in_layout_of(problem.input, read_form(arguments, 6, problem));
   OwnedTensor y = call.make(output_slot, problem.output);
@@ -68,7 +71,8 @@ void forward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*
 
 void quantized(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   // x, w, bias, residual, w_scales, window, form, activation, four scales, gives_sums
-  static constexpr std::array types{tensor, tensor, optional_tensor, optional_tensor, optional_tensor, list, string, string, number, number, number, number, number};
+  static constexpr std::array types{tensor, tensor, optional_tensor, optional_tensor, optional_tensor, list,  string,
+                                    string, number, number,          number,          number,          number};
   OperatorCall call(stack, types);
   const Arguments& arguments = call.arguments();
   Depthwise problem{
@@ -77,9 +81,11 @@ void quantized(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*result
       .bias = call.take(bias_slot, "bias"),
       .residual = call.take(residual_slot, "residual"),
       .epilogue = {.activation = Word{"activation", arguments.string(7)}.one_of<Activation>(activation_names)},
-      .quantization = {arguments.real(8), arguments.real(9), arguments.real(10), arguments.real(11), call.take(weight_scales_slot, "w_scale")}};
+      .quantization = {arguments.real(8), arguments.real(9), arguments.real(10), arguments.real(11),
+                       call.take(weight_scales_slot, "w_scale")}};
   const Dims sizes = read_form(arguments, 5, problem);
-  problem.output = View::dense(arguments.number(12) != 0 ? DType::int32 : DType::int8, sizes, layout_like(problem.input));
+  problem.output =
+      View::dense(arguments.number(12) != 0 ? DType::int32 : DType::int8, sizes, layout_like(problem.input));
   OwnedTensor y = call.make(output_slot, problem.output);
   call.run(problem);
   stack[0] = box(std::move(y));
@@ -127,7 +133,7 @@ void grad_weight(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*resu
 
 void install_depthwise_kernels() {
   install_kernels({{"_depthwise_conv", noted<forward>},
-{"_quantized_depthwise", noted<quantized>},
+                   {"_quantized_depthwise", noted<quantized>},
                    {"_depthwise_conv_grad_input", noted<grad_input>},
                    {"_depthwise_conv_grad_weight", noted<grad_weight>}});
 }

@@ -65,14 +65,28 @@ class Peer:
     def _quantized_us(self, problem: _core.Depthwise) -> float | None:
         """Of its default engine, which runs on the CPU and takes unsigned inputs."""
         window, filters = problem.window, problem.weight.shape[0]
-        is_plain = problem.padding_mode is _core.PaddingMode.zeros and not problem.transposed and window.pad_before == window.pad_after
+        is_plain = (
+            problem.padding_mode is _core.PaddingMode.zeros
+            and not problem.transposed
+            and window.pad_before == window.pad_after
+        )
         if self._device.type != "cpu" or len(window.stride) != 2 or not is_plain:
             return None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that quantised tensors are deprecated
-            x = torch.quantize_per_tensor(self._random(problem.input, problem.input.shape).float(), 1.0, 128, torch.quint8)
-            w = torch.quantize_per_channel(torch.randn(problem.weight.shape), torch.ones(filters), torch.zeros(filters), 0, torch.qint8)
-        packed = torch.ops.quantized.conv2d_prepack(w, None, window.stride, window.pad_before, window.dilation, x.shape[1])
+            x = torch.quantize_per_tensor(
+                self._random(problem.input, problem.input.shape).float(), 1.0, 128, torch.quint8
+            )
+            w = torch.quantize_per_channel(
+                torch.randn(problem.weight.shape),
+                torch.ones(filters),
+                torch.zeros(filters, dtype=torch.int64),
+                0,
+                torch.qint8,
+            )
+        packed = torch.ops.quantized.conv2d_prepack(
+            w, None, window.stride, window.pad_before, window.dilation, x.shape[1]
+        )
         return wall_us(lambda: torch.ops.quantized.conv2d(x, packed, 1.0, 128))
 
     def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:

@@ -18,6 +18,7 @@ from chanwise.torch._fuse import fuse
 from chanwise.torch._mixing import fused_wgrad, local_share
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._profile import profile
+from chanwise.torch._quantized import quantized_depthwise
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "nn",
     "pad",
     "profile",
+    "quantized_depthwise",
     "sliding_window",
     "sliding_window_transpose",
     "unfold",

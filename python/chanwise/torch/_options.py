@@ -24,7 +24,15 @@ def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 
 def geometry_of(
-    x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, mode: str, padding_mode: str, transposed: bool, output_padding: Any
+    x: Tensor,
+    w: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    mode: str,
+    padding_mode: str,
+    transposed: bool,
+    output_padding: Any,
 ) -> tuple[Tensor, Window, str]:
     """The weight, the window and the form, as the operators take them."""
     if not (3 <= x.ndim == w.ndim <= 5):
@@ -32,8 +40,14 @@ def geometry_of(
     check_choices(padding_mode, "identity", mode)
     if transposed and padding_mode != "zeros":
         raise ValueError("a transposed convolution takes only padding_mode zeros")
-    window = window_of(x.ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0)
-    return w.flip(list(range(2, w.ndim))) if mode == "convolution" else w, window, TRANSPOSED if transposed else padding_mode
+    window = window_of(
+        x.ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0
+    )
+    return (
+        w.flip(list(range(2, w.ndim))) if mode == "convolution" else w,
+        window,
+        TRANSPOSED if transposed else padding_mode,
+    )
 
 
 def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> Window:

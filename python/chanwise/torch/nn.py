@@ -15,6 +15,7 @@ from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels
 from chanwise.torch._options import check_choices, per_axis, window_of
+from chanwise.torch._tracer import has_additions
 from chanwise.torch._tracing import is_exporting, is_tracing, shape_of
 from chanwise.torch._transforms import is_transformed
 
@@ -237,8 +238,7 @@ class NormReluConv2d(Layer):
 
 def _is_plain(module: Any, kind: type) -> bool:
     # Pruning and the older weight norm compute a weight in a hook, which only a call of the module runs.
-    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return type(module) is kind and not hooks
+    return type(module) is kind and not has_additions(module)
 
 
 def _can_fuse(norm: Any, conv: Any) -> bool:

@@ -83,7 +83,7 @@ class Columns {
 /// The output at `at`, without bias. A larger `Batch` of columns is faster, but takes more registers.
 template <class Index, int Batch = 1, class Mask = Everywhere>
 __device__ inline Total filter_at(const Geometry& geometry, const Element* input, const Element* weight,
-                                const Position<Index>& at, const Mask& mask = {}) {
+                                  const Position<Index>& at, const Mask& mask = {}) {
   const Axis* axes = geometry.axes;
   const auto summands = static_cast<Index>(geometry.summands);
   Position<Index> tap{};

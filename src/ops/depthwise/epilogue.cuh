@@ -17,7 +17,8 @@ struct Finisher {
   /// `biases` is null if there are none.
   __device__ static Finisher of(const Geometry& geometry, const Bias* biases, const float* weight_scales, i64 channel) {
     Finisher finisher;
-    if (!FULL_BIAS && biases != nullptr) finisher.bias = static_cast<Finished>(widen(load_global(biases + channel * geometry.bias_stride)));
+    if (!FULL_BIAS && biases != nullptr)
+      finisher.bias = static_cast<Finished>(widen(load_global(biases + channel * geometry.bias_stride)));
     if constexpr (quantized) {
       const float own = geometry.has_weight_scales ? load_global(weight_scales + channel * geometry.scale_stride) : 1;
       finisher.scale = static_cast<float>(geometry.scales.alpha * own);
@@ -44,7 +45,8 @@ template <class Index>
 __device__ inline Finished finish_at(const Geometry& geometry, Total sum, const Bias* bias, const Element* residual,
                                      const float* weight_scales, const Position<Index>& at) {
   return Finisher::of(geometry, bias, weight_scales, at.channel)(
-      geometry.scales, sum, FULL_BIAS ? static_cast<Sum>(widen(load_global(bias + offset_of(geometry.full_bias, at)))) : 0,
+      geometry.scales, sum,
+      FULL_BIAS ? static_cast<Sum>(widen(load_global(bias + offset_of(geometry.full_bias, at)))) : 0,
       RESIDUAL ? widen(load_global(residual + offset_of(geometry.residual, at))) : 0);
 }
 

@@ -29,7 +29,7 @@ __device__ inline void place(const GeneralFilter& p, Index position, Position<In
 
 // An input's gradient under a padding mode is the sum of those of its copies.
 __device__ inline Total fold_at(const GeneralFilter& p, const Element* gradient, const Element* weight,
-                              const Position<Index>& at) {
+                                const Position<Index>& at) {
   const auto copies_on = [&](int axis) {
     const auto size = static_cast<Index>(p.geometry.axes[axis].output);
     return Copies<Index>(p.folded, at.spatial[axis], size, -static_cast<Index>(p.before[axis]),
@@ -52,8 +52,8 @@ __device__ inline Total fold_at(const GeneralFilter& p, const Element* gradient,
 
 extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter p, const Element* input,
                                           const Element* weight, Result* output, const Bias* bias,
-                                          const Element* residual, const float* weight_scales, const Label* input_labels,
-                                          const Label* output_labels) {
+                                          const Element* residual, const float* weight_scales,
+                                          const Label* input_labels, const Label* output_labels) {
   const Geometry& geometry = p.geometry;
   const i64 threads = i64{block_count()} * general_threads;
   for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {
@@ -64,8 +64,8 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
     if (!p.channels_last) at.channel = take_from(index, p.output_channels);
     at.image = index;
     const Total sum = FOLDS ? fold_at(p, input, weight, at)
-                          : filter_at<Index, column_batch>(geometry, input, weight, at,
-                                                           Regions{geometry, input_labels, output_labels});
+                            : filter_at<Index, column_batch>(geometry, input, weight, at,
+                                                             Regions{geometry, input_labels, output_labels});
     store_global(output + offset_of(geometry.output, at),
                  narrow<Result>(finish_at(geometry, sum, p.has_bias ? bias : nullptr, residual, weight_scales, at)));
   }

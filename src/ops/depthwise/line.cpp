@@ -39,7 +39,8 @@ std::string epilogue_words(const Depthwise& problem) {
 std::string quantization_words(const Depthwise& problem) {
   std::string words = problem.output.dtype == DType::int32 ? " output.dtype=int32" : "";
   for (const auto& [key, scale] : depthwise::scale_fields) {
-    if (problem.quantization.*scale != 1) words += " " + std::string(key) + "=" + real_text(problem.quantization.*scale);
+    if (problem.quantization.*scale != 1)
+      words += " " + std::string(key) + "=" + real_text(problem.quantization.*scale);
   }
   return words + (problem.quantization.weight_scales ? " weight_scales=yes" : "");
 }
@@ -49,7 +50,8 @@ Quantization take_quantization(Line& line, std::int64_t filters) {
   for (const auto& [key, scale] : depthwise::scale_fields) {
     if (const auto word = line.take(key)) quantization.*scale = word->real();
   }
-  if (line.take_flag("weight_scales")) quantization.weight_scales = line.take_view("weight_scales", View::dense(DType::float32, {filters}));
+  if (line.take_flag("weight_scales"))
+    quantization.weight_scales = line.take_view("weight_scales", View::dense(DType::float32, {filters}));
   return quantization;
 }
 
@@ -109,7 +111,8 @@ std::string line_of(const Depthwise& problem) {
 Depthwise depthwise::parse(Line& line) {
   line.expect_keys(
       "input filter pass stride dilation padding padding_mode multiplier mode transposed output_padding bias residual "
-      "activation derivative alpha beta gamma labels input_scale weight_scale residual_scale output_scale weight_scales dtype layout");
+      "activation derivative alpha beta gamma labels input_scale weight_scale residual_scale output_scale "
+      "weight_scales dtype layout");
   const Word sizes = line.take_required("input");
   const Dims input = sizes.integers();
   if (input.size() < 3) sizes.fail("expected batch x channels x one to three spatial sizes");
@@ -128,15 +131,17 @@ Depthwise depthwise::parse(Line& line) {
   Depthwise problem{.pass = line.take_choice("pass", convolution_pass_names, Pass::forward),
                     .input = line.take_view("input", View::dense(dtype, input, layout)),
                     .weight = line.take_view("weight", View::dense(dtype, weight)),
-                    .output = line.take_view("output", View::dense(line.take_choice("output.dtype", dtype_names, dtype), output, layout)),
+                    .output = line.take_view(
+                        "output", View::dense(line.take_choice("output.dtype", dtype_names, dtype), output, layout)),
                     .window = expanded(window, input.size() - 2),
                     .mode = line.take_choice("mode", convolution_mode_names, Mode::correlation),
                     .padding_mode = line.take_choice("padding_mode", padding_mode_names, PaddingMode::zeros),
                     .transposed = transposed,
                     .epilogue = take_epilogue(line),
-.quantization = take_quantization(line, weight[0])};
+                    .quantization = take_quantization(line, weight[0])};
   if (const Bias bias = line.take_choice("bias", bias_names, Bias::none); bias != Bias::none) {
-    problem.bias = line.take_view("bias", View::dense(dtype == DType::int8 ? DType::int32 : dtype, bias == Bias::full ? output : Dims{weight[0]}, layout));
+    problem.bias = line.take_view("bias", View::dense(dtype == DType::int8 ? DType::int32 : dtype,
+                                                      bias == Bias::full ? output : Dims{weight[0]}, layout));
   }
   if (line.take_flag("residual")) {
     problem.residual = line.take_view("residual", View::dense(dtype, output, layout));

@@ -194,7 +194,8 @@ std::vector<Operand> operands_of(const Depthwise& problem) {
     add(depthwise::input_labels_slot, "input_labels", problem.regions->input, false);
     add(depthwise::output_labels_slot, "output_labels", problem.regions->output, false);
   }
-  if (const auto& scales = problem.quantization.weight_scales) add(depthwise::weight_scales_slot, "weight_scales", *scales, false);
+  if (const auto& scales = problem.quantization.weight_scales)
+    add(depthwise::weight_scales_slot, "weight_scales", *scales, false);
   return operands;
 }
 
@@ -202,7 +203,8 @@ void validate(const Depthwise& problem) {
   if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
   const bool quantized = problem.input.dtype == DType::int8;
-  if (!is_floating(problem.input.dtype) && !quantized) throw InvalidArgument("input must have a floating-point dtype, or int8");
+  if (!is_floating(problem.input.dtype) && !quantized)
+    throw InvalidArgument("input must have a floating-point dtype, or int8");
   validate_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);
@@ -239,7 +241,9 @@ Work work_of(const Depthwise& problem) {
       depthwise::geometry_of(problem.transposed ? depthwise::adjoint_of(problem) : problem);
   const int output_sized = 1 + int{problem.residual.has_value()} + int{depthwise::has_full_bias(problem)};
   const int passes = problem.pass == Pass::backward ? 2 : 1;
-  const auto bytes = [](const View& view) { return static_cast<double>(element_count(view.sizes)) * size_of(view.dtype); };
+  const auto bytes = [](const View& view) {
+    return static_cast<double>(element_count(view.sizes)) * size_of(view.dtype);
+  };
   Work work{.bytes = passes * bytes(problem.input) + output_sized * bytes(problem.output),
             .multiply_adds = static_cast<double>(passes * geometry.images * geometry.channels * geometry.multiplier)};
   for (const Axis& axis : geometry.axes) {
@@ -302,7 +306,9 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
     geometry.bias_stride = problem.bias->strides[0];
   }
   if (const Quantization& q = problem.quantization; is_quantized(problem)) {
-    geometry.scales = {.alpha = q.input_scale * q.weight_scale / q.output_scale, .gamma = q.residual_scale / q.output_scale, .step = q.output_scale};
+    geometry.scales = {.alpha = q.input_scale * q.weight_scale / q.output_scale,
+                       .gamma = q.residual_scale / q.output_scale,
+                       .step = q.output_scale};
     geometry.has_weight_scales = q.weight_scales.has_value();
     if (q.weight_scales) geometry.scale_stride = step_of(*q.weight_scales, 0);
   }

@@ -27,7 +27,8 @@ void validate_quantized(const Depthwise& problem) {
     throw InvalidArgument("in int8, activation must be identity, relu or hswish");
   }
   const bool gives_sums = problem.output.dtype == DType::int32;
-  if (gives_sums && (problem.quantization != Quantization{} || problem.residual || activation != Activation::identity)) {
+  if (gives_sums &&
+      (problem.quantization != Quantization{} || problem.residual || activation != Activation::identity)) {
     throw InvalidArgument("an int32 output takes no scales, residual or activation");
   }
   for (const auto& [name, field] : scale_fields) check_scale(std::string(name), problem.quantization.*field);

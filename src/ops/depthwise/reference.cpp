@@ -155,13 +155,15 @@ class Reference {
     const Epilogue& epilogue = problem_.epilogue;
     std::vector<double>& values = sums.values();
     const auto add = [&](Slot slot, const Strides& strides, double scale) {
-      Plane terms((slot == bias_slot ? problem_.bias : problem_.residual)->dtype, operands_[slot], strides, geometry_, size);
+      Plane terms((slot == bias_slot ? problem_.bias : problem_.residual)->dtype, operands_[slot], strides, geometry_,
+                  size);
       terms.load(image, channel);
       for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * terms.values()[i];
     };
     const Quantization& scales = problem_.quantization;  // all 1 unless it is int8
     double unit = scales.input_scale * scales.weight_scale;
-    if (scales.weight_scales) unit *= read_element(DType::float32, operands_[weight_scales_slot], channel * geometry_.scale_stride);
+    if (scales.weight_scales)
+      unit *= read_element(DType::float32, operands_[weight_scales_slot], channel * geometry_.scale_stride);
     for (double& v : values) v *= epilogue.alpha;
     if (problem_.bias) {
       add(bias_slot, has_full_bias(problem_) ? geometry_.full_bias : Strides{.channel = geometry_.bias_stride},

@@ -57,7 +57,7 @@ Band band_of(const Axis& axis, int width) {
   const Band band{.pace = pace,
                   .first = ceil_div(-pad - (width - 1) * pace.spread, block_columns),
                   .last = floor_div(last_tap - pad + (block_columns - 1) * pace.stride, block_columns),
-.width = width};
+                  .width = width};
   Band used = band;
   used.first = std::min(std::max(band.first, band.diagonal(0, last_block(axis.output))), band.last);
   used.last = std::max(std::min(band.last, band.diagonal(static_cast<int>(axis.input - 1) / width, 0)), used.first);

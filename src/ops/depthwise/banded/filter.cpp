@@ -239,7 +239,9 @@ void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist) {
     // A tall job saves loads only if filter rows share them.
     const bool too_tall = shape.rows > 4 && blocks > 2 && problem.height().taps == 1;
     // Each job's input must start at a whole block.
-    const bool misaligned = shape.blocks % spread != 0 || (shape.blocks * problem.band.pace.stride % problem.band.block_step() != 0 && shape.blocks < blocks);
+    const bool misaligned =
+        shape.blocks % spread != 0 ||
+        (shape.blocks * problem.band.pace.stride % problem.band.block_step() != 0 && shape.blocks < blocks);
     if (misaligned || too_wide || too_narrow || too_tall) continue;
     FilterPlanner planner(problem, shortlist, shape);
     for (int slice_bits = 0; slice_bits <= problem.most_slice_bits(); ++slice_bits) planner.offer_tiles(slice_bits);

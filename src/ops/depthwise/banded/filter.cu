@@ -215,7 +215,8 @@ class Job {
           const Total* pair = &sums[row][block][2 * half];
           // An input that is not finite spoils all of a block's row, so one sum in two is enough.
           if (!quantized) probe += pair[0];
-          keep_pair(block * block_columns < columns_left, offset + block * block_columns * unit_bytes<Result>, pair, finisher);
+          keep_pair(block * block_columns < columns_left, offset + block * block_columns * unit_bytes<Result>, pair,
+                    finisher);
         }
       }
     }
@@ -232,7 +233,8 @@ class Job {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       // The NaNs that the band makes must stay in sight of `repair`, and only a derivative can hide one.
-      results[i] = DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finisher(p_.geometry.scales, pair[i], biases[i], residuals[i]);
+      results[i] =
+          DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finisher(p_.geometry.scales, pair[i], biases[i], residuals[i]);
     }
     Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
     Split<Result>::to_fields(results[0], results[1], fields);
@@ -246,7 +248,8 @@ class Job {
     Packet<2, Unit> fields[parts];
 #pragma unroll
     for (int part = 0; part < parts; ++part)
-      fields[part] = load_shared_if<2, Unit>(wanted, offset - p_.output.offset + layout.offset + part * layout.part_pitch);
+      fields[part] =
+          load_shared_if<2, Unit>(wanted, offset - p_.output.offset + layout.offset + part * layout.part_pitch);
     const auto elements = Split<Element>::from_fields(fields);
 #pragma unroll
     for (int i = 0; i < 2; ++i) values[i] = Split<Element>::value_at(elements, i);
@@ -288,13 +291,14 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
 }
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
-    banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Result* output, const Bias* bias, const Element* residual, const float* weight_scales) {
+    banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Result* output,
+                  const Bias* bias, const Element* residual, const float* weight_scales) {
   const Geometry& geometry = p.geometry;
   const Tile tile = tile_of_block(p);
   load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
   if constexpr (FULL_BIAS)
-    load_tile<BIAS_INNERMOST, BIAS_GRAIN, true>(p.full_bias, tile.output,
-                                                reinterpret_cast<const Element*>(bias) + tile.volume * geometry.full_bias.image);
+    load_tile<BIAS_INNERMOST, BIAS_GRAIN, true>(
+        p.full_bias, tile.output, reinterpret_cast<const Element*>(bias) + tile.volume * geometry.full_bias.image);
   if constexpr (RESIDUAL)
     load_tile<RESIDUAL_INNERMOST, RESIDUAL_GRAIN, true>(p.residual, tile.output,
                                                         residual + tile.volume * geometry.residual.image);
@@ -310,7 +314,9 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
   for (int channel = team; channel - team < channels; channel += p.teams) {
     const bool exists = job.exists() && channel < channels;
-    const Finisher finisher = exists ? Finisher::of(geometry, p.has_bias ? bias : nullptr, weight_scales, tile.output.first[channel_axis] + channel) : Finisher{};
+    const Finisher finisher = exists ? Finisher::of(geometry, p.has_bias ? bias : nullptr, weight_scales,
+                                                    tile.output.first[channel_axis] + channel)
+                                     : Finisher{};
     Sums sums = {};
     if (exists) job.multiply(sums, channel);
     sync_block();  // the team is done with its channel's input

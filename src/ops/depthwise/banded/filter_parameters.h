@@ -5,15 +5,15 @@
 
 namespace chanwise::depthwise {
 
-/// In shared memory a filter row is one word for each position across the band: the taps that two or four neighbouring inputs
-/// meet there. Every lane's share of every block is then one aligned word, and no two lanes conflict.
+/// In shared memory a filter row is one word for each position across the band: the taps that two or four neighbouring
+/// inputs meet there. Every lane's share of every block is then one aligned word, and no two lanes conflict.
 constexpr int word_of(const Band& band, int diagonal, int input, int output) {
   return block_columns * (diagonal - band.first) + band.pace.spread * input +
          band.pace.stride * (block_columns - 1 - output);
 }
 
-/// A thread copies this many neighbouring words, of up to `filter_walk` rows, at a time. Words of four taps have most of
-/// them in common.
+/// A thread copies this many neighbouring words, of up to `filter_walk` rows, at a time. Words of four taps have most
+/// of them in common.
 constexpr int words_together(const Band& band) { return band.word_columns() == 4 ? 4 : 1; }
 constexpr int words_in_row(const Band& band) {
   return round_up(word_of(band, band.last, band.width - band.word_columns(), 0) + 1, words_together(band));

@@ -30,7 +30,7 @@ TiledTensor Oriented::tensor(i64 Axis::* size, const Strides& strides, const Vie
   return {.stride = {strides.spatial[2], strides.spatial[1], strides.channel, strides.spatial[0]},
           .extent = {extent(2), extent(1), static_cast<int>(view.sizes[1]), extent(0)},
           .parts = ceil_div(size_of(view.dtype), 2),
-.unit_bytes = std::min(size_of(view.dtype), 2),
+          .unit_bytes = std::min(size_of(view.dtype), 2),
           .grain = static_cast<int>(offsets & -offsets)};
 }
 

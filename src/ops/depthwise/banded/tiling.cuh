@@ -66,7 +66,8 @@ struct Tile {
 
   /// The block of the input's tile where this column of the output's starts, before padding.
   [[nodiscard]] __device__ int input_block(int column) const {
-    return floor_div((output.first[column_axis] + column) * COLUMN_STRIDE / COLUMN_SPREAD - input.first[column_axis], block_width);
+    return floor_div((output.first[column_axis] + column) * COLUMN_STRIDE / COLUMN_SPREAD - input.first[column_axis],
+                     block_width);
   }
 
   /// Of `count` steps down the input's tile, each of which reads `depth` rows from `row` on, those that meet it.

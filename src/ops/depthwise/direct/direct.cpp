@@ -46,7 +46,8 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
     positions *= static_cast<double>(round_up(axis.output, axis.dilation));
   }
   if (taps > most_taps) return Refusal{Reason::window, "needs at most 2^15 taps an output"};
-  if (is_quantized(problem) && taps > most_float_taps) return Refusal{Reason::window, "needs at most 1024 taps in int8"};
+  if (is_quantized(problem) && taps > most_float_taps)
+    return Refusal{Reason::window, "needs at most 1024 taps in int8"};
   if (positions > largest_count) return Refusal{Reason::size, "needs at most 2^29 outputs a channel"};
   return std::nullopt;
 }

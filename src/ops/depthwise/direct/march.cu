@@ -11,8 +11,8 @@ namespace chanwise::depthwise::direct {
 
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_march(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
-                 Result* output, const Bias* bias, const Element* residual, const float* weight_scales, const Label* input_labels,
-                 const Label* output_labels) {
+                 Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
+                 const Label* input_labels, const Label* output_labels) {
   int block = static_cast<int>(block_index());
   const Seat seat(p.division, block);
   const Piece piece(p.division, block * p.division.workers + seat.worker);

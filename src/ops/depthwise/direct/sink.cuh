@@ -15,7 +15,8 @@ struct Addends {
 /// Turns finished sums into outputs.
 class Sink {
  public:
-  __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Result* output, const Bias* bias, const Element* residual, const float* weight_scales)
+  __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Result* output, const Bias* bias,
+                  const Element* residual, const float* weight_scales)
       : scales_(p.geometry.scales),
         output_(output, p.geometry.output, piece, channel),
         full_bias_(reinterpret_cast<const Element*>(bias), p.geometry.full_bias, piece, channel),
@@ -47,7 +48,8 @@ class Sink {
     Finished results[COLUMNS * CHANNELS];
 #pragma unroll
     for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
-      results[i] = FUSED ? finishers_[i % CHANNELS](scales_, sums.at[i], bias.at[i], residual.at[i]) : static_cast<Finished>(sums.at[i]);
+      results[i] = FUSED ? finishers_[i % CHANNELS](scales_, sums.at[i], bias.at[i], residual.at[i])
+                         : static_cast<Finished>(sums.at[i]);
     }
     output_.store(row, results);
   }

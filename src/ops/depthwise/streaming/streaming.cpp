@@ -18,7 +18,8 @@ constexpr i64 largest_extent = 1 << 30;
 
 std::optional<Refusal> refusal_of(const Depthwise& problem) {
   if (problem.input.sizes.size() != 3) return Refusal{Reason::rank, "needs one spatial axis"};
-  if (problem.input.dtype == DType::float64 || !is_floating(problem.input.dtype)) return Refusal{Reason::dtype, "needs float16, bfloat16 or float32"};
+  if (problem.input.dtype == DType::float64 || !is_floating(problem.input.dtype))
+    return Refusal{Reason::dtype, "needs float16, bfloat16 or float32"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   const Geometry geometry = geometry_of(problem);
   const Axis& axis = geometry.axes[2];

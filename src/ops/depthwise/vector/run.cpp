@@ -43,7 +43,7 @@ class Worker {
         residuals_(lanes_for(job.residuals, operands)),
         signal_labels_(lanes_for(job.signal_labels, operands)),
         tiled_labels_(lanes_for(job.tiled_labels, operands)),
- weight_scales_(static_cast<const float*>(operands[weight_scales_slot])) {
+        weight_scales_(static_cast<const float*>(operands[weight_scales_slot])) {
     thread_local cpu::Scratch scratch;
     groups_ = scratch.reserve(scratch_bytes(job, tiling));
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
@@ -298,15 +298,15 @@ class Worker {
       correlate_terms(as_read(filter_in(memory_of(group), summand)), result);
     }
     if (job_.fused) {
-      kernels_.finish({.epilogue = job_.epilogue,
-                       .sums = result.data,
-                       .count = packed_vectors(sizes_),
-                       .bias = job_.full_bias ? pack_tile(biases_, job_.biases, group, 1).data : bias,
-                       .full_bias = job_.full_bias,
-                       .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data
-: nullptr,
-.scales = job_.quantized ? scales_of(group) : nullptr,
-.step = job_.step});
+      kernels_.finish(
+          {.epilogue = job_.epilogue,
+           .sums = result.data,
+           .count = packed_vectors(sizes_),
+           .bias = job_.full_bias ? pack_tile(biases_, job_.biases, group, 1).data : bias,
+           .full_bias = job_.full_bias,
+           .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data : nullptr,
+           .scales = job_.quantized ? scales_of(group) : nullptr,
+           .step = job_.step});
     }
     if (!job_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
   }

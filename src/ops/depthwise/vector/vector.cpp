@@ -46,8 +46,10 @@ Verdict plan(const Target& target, const Depthwise& problem) {
   }
   const auto tiling = std::make_shared<const Tiling>(tiling_of(job));
   if (scratch_bytes(job, *tiling) > most_scratch_bytes) return needs_much_scratch;
-  return verdict_of(*kernels, work_of(problem),
-                    [problem, job, tiling](const Operands& operands) { check_weight_scales(problem, operands); run(job, *tiling, operands); });
+  return verdict_of(*kernels, work_of(problem), [problem, job, tiling](const Operands& operands) {
+    check_weight_scales(problem, operands);
+    run(job, *tiling, operands);
+  });
 }
 
 }  // namespace chanwise::depthwise::vector

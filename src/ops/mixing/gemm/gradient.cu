@@ -88,7 +88,7 @@ class Affine {
 
   template <class T>
   [[nodiscard]] __device__ Choose<(Piece::per_word == 2), u32, float> rectified(const Vector<T, piece_elements>& piece,
-                                                                       const float* values, int word) const {
+                                                                                const float* values, int word) const {
     if constexpr (sizeof(T) == 4) {
       return greater(values[word], 0.0F);
     } else if constexpr (sizeof(Factor) == 4) {
