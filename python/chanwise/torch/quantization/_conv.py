@@ -1,0 +1,148 @@
+"""What the three forms of a quantisable convolution share: its options, and how they are saved."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chanwise._form import Activation, PaddingMode
+from chanwise._window import Padding
+from chanwise.torch._functional import depthwise_conv
+from chanwise.torch._operators import check_tensors
+from chanwise.torch._tracing import shape_of
+from chanwise.torch.quantization._float32 import KeepsFloat32
+
+ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "hswish": F.hardswish,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+}
+INT8_ACTIVATIONS = ("identity", "relu", "hswish")
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")  # a state dict holds the index
+_OPTIONAL = ("version", "padding_mode", "residual_scale")
+
+
+class Options(NamedTuple):
+    name: str
+    stride: tuple[int, ...]
+    padding: Padding  # a (before, after) pair for each axis, unless the layer is depthwise
+    dilation: tuple[int, ...]
+    groups: int
+    padding_mode: PaddingMode
+    activation: Activation
+
+
+class Conv(KeepsFloat32):
+    weight: Tensor
+    bias: Tensor | None
+    name: str
+    stride: tuple[int, ...]
+    padding: Any
+    dilation: tuple[int, ...]
+    groups: int
+    padding_mode: PaddingMode = "zeros"  # for a pickle that has none
+    activation: Activation
+
+    def __init__(self, options: "Options | Conv") -> None:
+        super().__init__()
+        for name in Options._fields:
+            setattr(self, name, getattr(options, name))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return shape_of(self.weight)[1] == 1
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The residual is added before the activation. The batch axis is optional."""
+        check_tensors({"input": input}, residual=residual)
+        rank, channels = self.weight.ndim - 2, shape_of(self.weight)[1] * self.groups
+        if input.ndim - rank not in (1, 2) or shape_of(input)[-rank - 1] != channels:
+            raise self._error(f"takes {channels} channels, then {rank} spatial axes, but got {tuple(input.shape)}")
+        if input.ndim == rank + 2:
+            return self._run(input, residual)
+        return self._run(input[None], None if residual is None else residual[None]).squeeze(0)
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={getattr(self, name)!r}" for name in Options._fields[1:])
+        return ", ".join([f"weight={tuple(self.weight.shape)}", *options])
+
+    def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None = None,
+        activation: Activation = "identity",
+    ) -> Tensor:
+        """In floating point."""
+        if self.is_depthwise:
+            return depthwise_conv(x, weight, bias, residual=residual, activation=activation, **self._window())
+        padding = [before for before, _ in self.padding]
+        if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            x, padding = F.pad(x, [end for ends in self.padding[::-1] for end in ends], mode), [0] * len(padding)
+        convolve = torch.conv1d if weight.ndim == 3 else torch.conv2d
+        return finish(convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups), residual, activation)
+
+    def _window(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "padding_mode")}
+
+    def _split_activation(self) -> tuple[Activation, Activation]:
+        """What runs before the output is rounded, and what runs after."""
+        return (self.activation, "identity") if self.activation in INT8_ACTIVATIONS else ("identity", self.activation)
+
+    def _error(self, words: str) -> ValueError:
+        return ValueError(f"layer {self.name!r} {words}" if self.name else f"the layer {words}")
+
+    def _saved_numbers(self) -> dict[str, Tensor]:
+        """The attributes that a state dict holds. They are tensors, as the tools for state dicts expect."""
+        numbers = {"version": self._version, "padding_mode": _PADDING_MODES.index(self.padding_mode)}
+        return {name: torch.tensor(number, device="cpu") for name, number in numbers.items()}
+
+    def _checked(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes that the layer's own part of a state dict sets. Raises unless all of it can be loaded."""
+        if (version := int(saved.get("version", 1))) > self._version:
+            raise self._error(
+                f"was saved in version {version} of its format, "
+                f"and this chanwise reads up to version {self._version}: upgrade chanwise"
+            )
+        if not 0 <= (mode := int(saved.get("padding_mode", 0))) < len(_PADDING_MODES):
+            raise self._error(f"was saved with the unknown padding mode {mode}")
+        for name, tensor in self.state_dict().items():
+            if "." in name or (name in _OPTIONAL and name not in saved):
+                continue
+            if (found := _kind_of(saved.get(name))) != (wanted := _kind_of(tensor)):
+                raise self._error(f"needs its {name} as {wanted}, but the state dict has {found}")
+        return {"padding_mode": _PADDING_MODES[mode]}
+
+    def read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """`_checked` for the layer at `prefix`. A partial state dict may leave the whole layer out."""
+        saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        return self._checked(saved) if any("." not in key for key in saved) else {}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: number for name, number in self._saved_numbers().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        attributes = self.read_state(state_dict, prefix)
+        read = {prefix + name for name in ("version", *attributes)}
+        super()._load_from_state_dict({k: v for k, v in state_dict.items() if k not in read}, prefix, *others)
+        vars(self).update(attributes)
+
+
+def finish(y: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    return ACTIVATE[activation](y if residual is None else y + residual)
+
+
+def _kind_of(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return "none" if value is None else f"a {type(value).__name__}"
+    return f"{'floats' if value.is_floating_point() else value.dtype} of shape {tuple(value.shape)}"
