@@ -19,6 +19,9 @@ from torch import Tensor, nn
 
 BATCH = 64
 TEST_IMAGES = 512
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+SIDE, CHANNELS, FILTERS, STEPS = (32, 48, (13, 21, 13), 300) if ON_GPU else (12, 16, (13, 13), 100)
 
 
 class Block(nn.Sequential):
@@ -36,65 +39,71 @@ class Block(nn.Sequential):
         return x + super().forward(x)
 
 
-def network(channels: int, filters: tuple[int, ...]) -> nn.Module:
+def network() -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(1, channels, 3, padding=1, bias=False),
-        nn.BatchNorm2d(channels),
+        nn.Conv2d(1, CHANNELS, 3, padding=1, bias=False),
+        nn.BatchNorm2d(CHANNELS),
         nn.GELU(),
-        *(Block(channels, taps) for taps in filters),
-        nn.BatchNorm2d(channels),
+        *(Block(CHANNELS, taps) for taps in FILTERS),
+        nn.BatchNorm2d(CHANNELS),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(channels, 10),
-    )
+        nn.Linear(CHANNELS, 10),
+    ).to(DEVICE)
 
 
-def digits(side: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def digits() -> tuple[Tensor, Tensor]:
     """The 1,797 images, shuffled and enlarged from 8x8, and their labels."""
     data = load_digits()
     images = torch.tensor(data.images, dtype=torch.float32).unsqueeze(1) / 16
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-    return F.interpolate(images[order], side, mode="bilinear").to(device), torch.tensor(data.target)[order].to(device)
+    return F.interpolate(images[order], SIDE, mode="bilinear").to(DEVICE), torch.tensor(data.target)[order].to(DEVICE)
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> float:
-    """Returns the accuracy on the first images, which it does not train on."""
-    autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda)
+def autocast() -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor, steps: int, rate: float = 0.02) -> None:
+    """Leaves out the first images, which are for testing."""
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=steps)
-    for batch in torch.randint(TEST_IMAGES, len(images), (steps, BATCH)).to(images.device):
-        with autocast:
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
+    for batch in torch.randint(TEST_IMAGES, len(images), (steps, BATCH)).to(DEVICE):
+        with autocast():
             loss = F.cross_entropy(model(images[batch]), labels[batch], label_smoothing=0.1)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         schedule.step()
+
+
+def accuracy_of(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     model.eval()
-    with torch.no_grad(), autocast:
+    with torch.no_grad(), autocast():
         guesses = torch.cat([model(batch).argmax(1) for batch in images[:TEST_IMAGES].split(BATCH)])
     return (guesses == labels[:TEST_IMAGES]).float().mean().item()
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=300 if on_gpu else 100, help="training steps (%(default)s)")
+    parser.add_argument("--steps", type=int, default=STEPS, help="training steps (%(default)s)")
     steps = parser.parse_args().steps
 
-    device = torch.device("cuda" if on_gpu else "cpu")
-    side, channels, filters = (32, 48, (13, 21, 13)) if on_gpu else (12, 16, (13, 13))
-    images, labels = digits(side, device)
+    images, labels = digits()
     print(
-        f"{steps} steps on {side}x{side} digits, filters {filters}, {torch.cuda.get_device_name() if on_gpu else 'CPU'}"
+        f"{steps} steps on {SIDE}x{SIDE} digits, filters {FILTERS}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}"
     )
 
     for name, context in (("PyTorch", contextlib.nullcontext), ("chanwise", cw.enabled)):
         with context():
-            train(network(channels, filters).to(device), images, labels, 1)  # loads or compiles the kernels
+            train(model := network(), images, labels, 1)  # loads or compiles the kernels
+            accuracy_of(model, images, labels)
             torch.manual_seed(0)
-            model = network(channels, filters).to(device)
+            model = network()
             calls_before, start = Counter(chanwise.counters()), time.perf_counter()
-            accuracy = train(model, images, labels, steps)
+            train(model, images, labels, steps)
+            accuracy = accuracy_of(model, images, labels)
             seconds, calls = time.perf_counter() - start, Counter(chanwise.counters()) - calls_before
         print(f"{name:8}  test accuracy {accuracy:6.1%}  {seconds:5.1f} s  counters {dict(calls)}")
 
