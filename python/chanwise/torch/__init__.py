@@ -1,6 +1,6 @@
 """chanwise in PyTorch: `enable()` for whole models, and each operator as a function with autograd."""
 
-from chanwise.torch import nn
+from chanwise.torch import nn, quantization
 from chanwise.torch._causal import causal_conv
 from chanwise.torch._correlation import correlation, correlation_sample
 from chanwise.torch._filter import merge_branches
@@ -20,6 +20,7 @@ from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._profile import profile
 from chanwise.torch._quantized import quantized_depthwise
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [
     "causal_conv",
@@ -29,6 +30,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "convert",
     "correlation",
     "correlation_sample",
     "depthwise_conv",
@@ -43,7 +45,9 @@ __all__ = [
     "merge_branches",
     "nn",
     "pad",
+    "prepare_qat",
     "profile",
+    "quantization",
     "quantized_depthwise",
     "sliding_window",
     "sliding_window_transpose",

@@ -66,6 +66,13 @@ for _function in UPDATES:
     setattr(_Proxy, f"__{_function.__name__}__", functools.partialmethod(_Proxy._update, _function))
 
 
+class _UnknownMode:
+    """Stands for `self.training`, in whichever method reads it. A graph cannot hold it either."""
+
+    def __bool__(self) -> bool:
+        raise TraceError("it reads self.training")
+
+
 # A pickled graph names this class, and is traced again with it when it is loaded.
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
@@ -73,7 +80,7 @@ class _Tracer(fx.Tracer):
     def __init__(self, keep_modes: bool = False, absent: int | None = None) -> None:
         """The argument at index `absent` is traced as None."""
         super().__init__()
-        self._unsafe_names = (*_TYPE_TESTS, "training") if keep_modes else _TYPE_TESTS
+        self._keep_modes = keep_modes
         self._absent = absent
         self._declined: set[nn.Module] = set()
         self._context = _context()
@@ -81,8 +88,10 @@ class _Tracer(fx.Tracer):
     def guarded(self, module: nn.Module, run: Callable[[], Any]) -> Any:
         """Traces a module's `forward` by `run`, and leaves the module as it was."""
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
-        if names := [name for name in self._unsafe_names if code is None or name in code.co_names]:
+        if names := [name for name in _TYPE_TESTS if code is None or name in code.co_names]:
             raise TraceError(f"its forward uses {names[0]}")
+        mode = module.training
+        vars(module)["training"] = _UnknownMode() if self._keep_modes else mode
         holders = [one for part in module.modules() for one in (vars(part), *vars(part).values())]
         before = [(one, one.copy()) for one in holders if isinstance(one, dict | list)]
         try:
@@ -92,6 +101,7 @@ class _Tracer(fx.Tracer):
             for one, old in changed:
                 one.clear()
                 (one.update if isinstance(one, dict) else one.extend)(old)
+            vars(module)["training"] = mode
         if changed:
             raise TraceError("its forward changes its attributes")
         return result
