@@ -109,7 +109,7 @@ TEST(Choice, KeepsToTheCallersOptions) {
   EXPECT_EQ(chosen(line, {.allow_split = true}), "banded_split");
   EXPECT_EQ(chosen(line, {.algorithm = "general"}), "general");
   EXPECT_EQ(chosen(line, {.batch_invariant = true}), "general");
-  EXPECT_THAT([&] { chosen(line, {.algorithm = "banded"}); }, refuses_with("'banded' needs float16 or bfloat16"));
+  EXPECT_THAT([&] { chosen(line, {.algorithm = "banded"}); }, refuses_with("'banded' needs float16, bfloat16 or int8"));
   EXPECT_THAT([&] { chosen(line, {.algorithm = "fastest"}); }, refuses_with("no algorithm named 'fastest'"));
 
   const Depthwise gradient = parse_depthwise("input=64x2x56x56 filter=9x9 pass=grad_weight dtype=float16");

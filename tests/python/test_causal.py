@@ -195,7 +195,7 @@ def test_compiled_graphs(device):
         compiled, lambda x, w, states: (2 * (pair := plain(x, w, None, states, True))[0], pair[1]), [x, w, states]
     )
     for given in (x[..., 0], x, channels_last(x)):
-        torch.library.opcheck(torch.ops.chanwise._causal_conv_update, (given, w, None, states, None, None, True))
+        torch.library.opcheck(torch.ops.chanwise._causal_conv_update, (given, w, None, states, None, None, "silu"))
 
 
 @table(

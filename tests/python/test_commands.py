@@ -74,7 +74,16 @@ def test_other_usage_errors(row, capsys):
 def test_check_passes_on_its_own_problems(capsys):
     results = results_of(capsys, "check")
     assert all(result["right"] for result in results)
-    assert {result["problem"].split()[0] for result in results} == {"depthwise", "causal", "causal_update"}
+    assert {result["problem"].split()[0] for result in results} == {
+        "depthwise",
+        "causal",
+        "causal_update",
+        "correlation",
+        "sliding_window",
+        "pad",
+        "local_share",
+        "fused_wgrad",
+    }
 
 
 def test_the_problems_of_check_reach_every_algorithm_of_a_gpu(capsys):
@@ -112,7 +121,7 @@ def test_explain_gives_an_estimate_or_a_refusal_for_each_algorithm(capsys):
     line = "depthwise pass=forward input=64x128x56x56 filter=31x31 padding=same"
     (exact,), (split,) = (results_of(capsys, "explain", "--card", "a100", line, *more) for more in ([], ["--split"]))
     assert [one["candidates"][0]["algorithm"] for one in (exact, split)] == ["direct", "banded_split"]
-    assert {"algorithm": "banded", "refusal": "needs float16 or bfloat16"} in exact["candidates"]
+    assert {"algorithm": "banded", "refusal": "needs float16, bfloat16 or int8"} in exact["candidates"]
     assert main(["explain", "--cpu", line]) == 0
     assert re.search(rf"\* {VECTOR} +[\d,.]+ us", capsys.readouterr().out)
 

@@ -87,22 +87,6 @@ def test_arrays_and_compiled_programs_agree(device):
     )
     with on_chanwise():
         assert_rounded(compiled(x.to(device), w.to(device)), sums / 160)
-    arguments = (
-        x.to(device),
-        w.to(device),
-        None,
-        None,
-        None,
-        [1, 1, 0, 0, 0] * 2,
-        "zeros",
-        "identity",
-        1.0,
-        1.0,
-        1.0,
-        1.0,
-        True,
-    )
-    torch.library.opcheck(torch.ops.chanwise._quantized_depthwise.default, arguments)
 
 
 def test_jax_agrees_under_jit_and_vmap():

@@ -341,6 +341,12 @@ def operator_samples(device):
     padding = "SymInt[] before, SymInt[] after, str mode, float value"
     inputs = [tensor.detach() for tensor in (x, taps, y, bias, states)]
     new = [torch.zeros_like(tensor) for tensor in (x, taps, bias, states)]
+    image, factors, tiled, plain = (
+        a.detach(),
+        torch.rand(3).to(x),
+        torch.randn(1, 2, 1, 3, 1, 1, 4).to(x),
+        [1] * 4 + [0] * 4,
+    )
     causal_operands = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
     return {
         f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {form}, "
@@ -355,20 +361,27 @@ def operator_samples(device):
             *same,
             True,
         ),
-        f"_causal_conv({causal_operands}, bool silu, bool with_final_states) -> (Tensor, Tensor)": (
-            (x, taps, bias, states, None, None, True, True)
+        f"_causal_conv({causal_operands}, str activation, bool with_final_states) -> (Tensor, Tensor)": (
+            (x, taps, bias, states, None, None, "silu", True)
         ),
-        f"_causal_conv_grad({causal_operands}, Tensor dy, Tensor? dfinal_states, bool silu) "
-        "-> (Tensor, Tensor, Tensor, Tensor)": (x, taps, bias.detach(), states, None, None, y, None, False),
+        f"_causal_conv_grad({causal_operands}, Tensor dy, Tensor? dfinal_states, str activation) "
+        "-> (Tensor, Tensor, Tensor, Tensor)": (x, taps, bias.detach(), states, None, None, y, None, "identity"),
         "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
-        "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, bool silu) -> ()": (
-            (*inputs[:2], new[0], *inputs[3:], new[3], None, None, True)
+        "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, str activation) -> ()": (
+            (*inputs[:2], new[0], *inputs[3:], new[3], None, None, "silu")
         ),
         "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
         "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, "
-        "Tensor(c!)? dbias, Tensor(d!)? dinitial_states, bool silu) -> ()": (*inputs, None, None, None, *new, True),
+        "Tensor(c!)? dbias, Tensor(d!)? dinitial_states, str activation) -> ()": (
+            *inputs,
+            None,
+            None,
+            None,
+            *new,
+            "silu",
+        ),
         "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
-        "Tensor? state_indices, bool silu) -> Tensor": (*inputs[:2], *inputs[3:], None, None, True),
+        "Tensor? state_indices, str activation) -> Tensor": (*inputs[:2], *inputs[3:], None, None, "silu"),
         "_correlation(Tensor a, Tensor b, SymInt[] pairs, bool difference, bool mean) -> Tensor": (a, b, *comparison),
         "_correlation_grad(Tensor a, Tensor b, Tensor dy, SymInt[] pairs, bool difference, bool mean, bool of_a, "
         "bool of_b) -> (Tensor, Tensor)": (a, b, volume, *comparison, True, False),
@@ -383,6 +396,46 @@ def operator_samples(device):
         ),
         f"_pad(Tensor x, {padding}) -> Tensor": (a, [0, 0, 1, 2], [0, 0, -1, 0], "constant", 2.0),
         f"_pad_grad(Tensor dy, {padding}) -> Tensor": (a, [0, 0, 1, 0], [0, 0, 0, 1], "reflect", 0.0),
+        "_local_share(Tensor x, Tensor w, Tensor? y, int written, SymInt[] steps, bool mirrored) -> Tensor": (
+            a,
+            tiled,
+            None,
+            2,
+            plain,
+            True,
+        ),
+        "_fused_wgrad(Tensor x, Tensor dy, Tensor scale, Tensor bias, Tensor? dw0, SymInt[] kernel, SymInt[] steps, "
+        "float alpha, float beta, bool in_float32) -> Tensor": (
+            image,
+            image,
+            factors,
+            factors,
+            None,
+            [1, 1],
+            plain,
+            2.0,
+            0.0,
+            False,
+        ),
+        "_norm_relu(Tensor x, Tensor mean, Tensor variance, Tensor gain, Tensor shift, float eps) "
+        "-> (Tensor, Tensor, Tensor, Tensor)": (image, *[factors] * 4, 1e-5),
+        "_norm_relu_grad(Tensor x, Tensor dt, Tensor moments, Tensor scale, Tensor bias, bool of_batch) "
+        "-> (Tensor, Tensor, Tensor)": (image, image, factors.repeat(2, 1), factors, factors, True),
+        "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, SymInt[] window, str form, "
+        "str activation, float x_scale, float w_scale, float residual_scale, float y_scale, bool gives_sums) -> Tensor": (
+            x.char(),
+            w.char(),
+            None,
+            None,
+            None,
+            *same[2:],
+            "identity",
+            1.0,
+            1.0,
+            1.0,
+            1.0,
+            True,
+        ),
     }
 
 

@@ -59,7 +59,7 @@ def test_compile_makes_one_graph_for_all_sizes(tensors):
 @table(dense=dense, channels_last=channels_last, strided=every_third, flat=lambda t: t[:, :1].expand_as(t))
 def test_fake_results_have_the_strides_of_real_ones(device, shape, row):
     x, w = row(torch.ones(shape, device=device)), row(torch.ones(shape[1], 1, 3, 3, device=device))
-    form = [1, 1, 1, 1, 0] * 2, "zeros"
+    form = None, None, [1, 1, 1, 1, 0] * 2, "zeros"
 
     def strides(x, w):
         y = torch.ops.chanwise._depthwise_conv(x, w, None, None, *form, "identity", 1.0, 1.0, 1.0, False)

@@ -57,7 +57,7 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
 
 
 def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
-    residual, window, form, activation = options[:4]
+    residual, _, _, window, form, activation = options[:6]
     stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
     transposed = form == _operators.TRANSPOSED
     ends = [f"{before}:{after}" for before, after in zip(befores, afters, strict=True)]

@@ -27,6 +27,7 @@ depthwise input=2x24x19x23 filter=3x3 stride=2 padding=same bias=yes activation=
 depthwise input=2x3x9x10 filter=4x3 stride=2 transposed=yes multiplier=2 dtype=float64
 depthwise input=1x3x7x9x11 filter=3x5x3 padding=1 padding_mode=reflect dilation=1x1x2 dtype=float16
 depthwise input=2x6x301 filter=5 padding=2 dtype=bfloat16 input.alignment=2
+depthwise input=3x8x18x40 filter=9x9 padding=same bias=yes activation=relu weight_scales=yes output_scale=512 dtype=int8
 causal input=2x24x133 filter=4 bias=yes activation=silu initial_states=yes final_states=yes dtype=bfloat16 layout=last
 causal input=2x6x133 filter=3 seq_idx=yes
 causal_update input=3x24x2 filter=4 slots=5 rows=4 cache_seqlens=yes dtype=float16
@@ -40,6 +41,7 @@ pad input=5x12 padding=2 value=-3 dtype=int8
 local_share input=5x24x6x12 outputs=40 filter=3 tiles=2x3 padding=1 dtype=float16 layout=last
 local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2
 fused_wgrad input=3x24x9x11 outputs=40 filter=3 padding=1 alpha=0.5 beta=2 dtype=bfloat16 layout=last
+fused_wgrad input=2x10x9x7 outputs=12 filter=2x3 stride=2
 """
 
 
