@@ -35,11 +35,12 @@ run: package
 
 test: test-cpp test-install test-python
 
-# Runs a command of GoogleTest. The emulator compiles kernels as it goes, hence the shards. CUDA_HOME leads to the NVRTC
-# of the wheel.
+# Runs a command of GoogleTest. The emulator compiles kernels as it goes, hence the shards. The two paths lead to the
+# wheels' NVRTC 13 and, for Volta, 12.
 define run_shards
-export GTEST_TOTAL_SHARDS=$(JOBS) \
-  CUDA_HOME="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia/cu13"; \
+nvidia="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia"; \
+export GTEST_TOTAL_SHARDS=$(JOBS) CUDA_HOME="$$nvidia/cu13" \
+  LD_LIBRARY_PATH="$$nvidia/cuda_nvrtc/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \
 seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
 endef
 
@@ -64,7 +65,7 @@ test-packages:
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
   --param=asan-instrumentation-with-call-threshold=0
 # AddressSanitizer cannot follow the emulator's fibers, and NVRTC leaks when it is unloaded.
-UNSANITIZED := Emulat*:KernelBudget.*:Compiler.*
+UNSANITIZED := Emulat*:KernelBudget*:Compiler.*
 test-sanitizers: $(VENV)/has-build
 	scripts/system-packages.sh --tests
 	$(call build_tests,$(BUILD)/sanitizers,-DCMAKE_CXX_FLAGS='$(SANITIZE)')

@@ -257,8 +257,6 @@ __device__ inline u32 narrow_pair<i8>(float low, float high) {
   return narrow_bytes(low, high);
 }
 
-// The rest needs sm_80.
-
 /// A load that the compiler neither moves nor merges with another, for loops that are scheduled by hand.
 __device__ inline u32 load_shared_here(int offset) {
   u32 word;
@@ -266,6 +264,7 @@ __device__ inline u32 load_shared_here(int offset) {
   return word;
 }
 
+#if __CUDA_ARCH__ >= 800
 /// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `present`, it writes zeros and reads nothing.
 template <int Bytes>
 __device__ inline void copy_async(int offset, const void* source, bool present) {
@@ -288,9 +287,19 @@ template <int Pending>
 __device__ inline void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+#else
+// A copy may land at any time before its wait. Here it does so at once.
+template <int Bytes>
+__device__ inline void copy_async(int offset, const void* source, bool present) {
+  store_shared(offset, present ? load_global(static_cast<const Packet<Bytes / 2>*>(source)) : Packet<Bytes / 2>{});
+}
+__device__ inline void commit_copies() {}
+template <int Pending>
+__device__ inline void wait_copies() {}
+#endif
 
-// Tensor cores. All lanes take part in each call. In an 8x8 matrix of 16-bit values, lane l holds row l / 4,
-// columns 2 * (l % 4) and the next, as one word.
+// Tensor cores, from sm_75 on; bfloat16 needs sm_80. All lanes take part in each call. In an 8x8 matrix of 16-bit
+// values, lane l holds row l / 4, columns 2 * (l % 4) and the next, as one word.
 
 /// Loads four 8x8 matrices. Lane l gives the offset of row l % 8 of matrix l / 8.
 template <bool Transpose>
@@ -315,36 +324,62 @@ __device__ inline void load_matrices(u32 (&matrices)[2], int offset) {
                : "r"(shared_address(offset)));
 }
 
-/// sum (16x8) += a (16x16) * b (16x8). `a` is its upper left, lower left, upper right and lower right quarters;
-/// `b0` and `b1` are b's upper and lower halves, transposed; `sum` is two values of the upper half, then of the lower.
+/// sum (16x8) += a (16x8) * b (8x8). `a0` and `a1` are a's upper and lower halves, and `b` is transposed. `sum` is two
+/// values of the upper half, then of the lower.
 template <class T>
-__device__ void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1);
+__device__ inline void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b) {
+  static_assert(is_same<T, Float16>);
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+               : "r"(a0), "r"(a1), "r"(b));
+}
 
-/// sum (16x8) += a (16x8) * b (8x8), laid out as above.
+/// Two of those in a row. From sm_80 on it is one instruction, as are the two rectifiers below.
 template <class T>
-__device__ void multiply_8(float (&sum)[4], u32 a0, u32 a1, u32 b);
+__device__ inline void multiply_16(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  multiply_8<T>(sum, a[0], a[1], b0);
+  multiply_8<T>(sum, a[2], a[3], b1);
+}
 
 /// The same two for int8. A word holds four values, and so the products are twice as deep.
 template <class T>
-__device__ inline void multiply_16(int (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-template <class T>
 __device__ inline void multiply_8(int (&sum)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
   asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
                : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
                : "r"(a0), "r"(a1), "r"(b));
+#else
+  asm volatile(
+      "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%4}, {%6}, {%0,%1};"
+      "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2,%3}, {%5}, {%6}, {%2,%3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a0), "r"(a1), "r"(b));
+#endif
+}
+template <class T>
+__device__ inline void multiply_16(int (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  multiply_8<T>(sum, a[0], a[1], b0);
+  multiply_8<T>(sum, a[2], a[3], b1);
+#endif
 }
 
 /// max(value, 0) of two values, rounded to nearest, as one word. A NaN stays one.
 template <class T>
-__device__ u32 narrow_rectified_pair(float low, float high);
+__device__ inline u32 narrow_rectified_pair(float low, float high) {
+  return narrow_pair<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
+}
 
 /// The same of a * b + c, for words that hold two values each.
 template <class T>
-__device__ u32 multiply_add_rectified(u32 a, u32 b, u32 c);
+__device__ inline u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
+  const auto half = [&](int at) { return widen_field<T>(a, at) * widen_field<T>(b, at) + widen_field<T>(c, at); };
+  return narrow_rectified_pair<T>(half(0), half(1));
+}
 
 #if __CUDA_ARCH__ >= 800
 #define CHANWISE_TENSOR_TYPE(T, NAME)                                                        \

@@ -38,6 +38,8 @@ struct Refusal {
   std::string_view message;
 };
 
+inline constexpr Refusal lacks_tensor_cores{Reason::architecture, "needs sm_80, or sm_75 in float16 and int8"};
+
 /// What the CPU's planners refuse. Only a dilation in the hundreds on several axes needs that much scratch memory.
 inline constexpr Refusal lacks_instructions{Reason::architecture, "needs instructions that this CPU lacks"};
 inline constexpr Refusal needs_much_scratch{Reason::size, "needs too much scratch memory"};

@@ -1,6 +1,10 @@
 #include "runtime/cards.h"
 
+#include <algorithm>
 #include <array>
+
+#include "chanwise/error.h"
+#include "runtime/environment.h"
 
 namespace chanwise {
 namespace {
@@ -13,7 +17,10 @@ Gpu card(const char* name, int architecture, int multiprocessors, int shared_kib
           .shared_bytes_per_block = (shared_kib - reserved_kib) << 10,
           .shared_bytes_per_multiprocessor = shared_kib << 10,
           .cycles_per_us = 1.0 * megahertz,
-          .bytes_per_us = 1e3 * gb_per_s};
+          .bytes_per_us = 1e3 * gb_per_s,
+          .threads_per_multiprocessor = architecture == 75  ? 1024
+                                        : shared_kib == 100 ? 1536
+                                                            : 2048};
 }
 
 }  // namespace
@@ -29,6 +36,15 @@ std::span<const Gpu> known_cards() {
       card("b200", 100, 148, 228, 1965, 7700), card("rtx5090", 120, 170, 100, 2407, 1792),
   };
   return cards;
+}
+
+const Gpu* imitated_card() {
+  const auto name = environment("CHANWISE_IMITATE");
+  if (!name) return nullptr;
+  const auto card = std::ranges::find(known_cards(), *name, &Gpu::name);
+  if (card == known_cards().end())
+    throw DeviceError("CHANWISE_IMITATE must name a card such as t4 or a100, but is '" + *name + "'");
+  return &*card;
 }
 
 }  // namespace chanwise

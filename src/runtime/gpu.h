@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "chanwise/tensor.h"
+
 namespace chanwise {
 
 struct Gpu {
@@ -13,6 +15,12 @@ struct Gpu {
   int shared_bytes_per_multiprocessor = 0;
   double cycles_per_us = 0;  // the multiprocessors' peak clock
   double bytes_per_us = 0;   // device memory's peak rate
+  int threads_per_multiprocessor = 2048;
+
+  /// Float32 needs those for bfloat16, in which it is split.
+  [[nodiscard]] bool has_tensor_cores_for(DType dtype) const {
+    return architecture >= (dtype == DType::float16 || dtype == DType::int8 ? 75 : 80);
+  }
 };
 
 }  // namespace chanwise

@@ -5,8 +5,10 @@
 #include <set>
 #include <string>
 
+#include "emulator/samples.h"
 #include "harness.h"
 #include "plan/choice.h"
+#include "runtime/cards.h"
 #include "runtime/cuda/compiler.h"
 #include "runtime/sources.h"
 
@@ -50,20 +52,54 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
   }
 }
 
-TEST(KernelBudget, CommonLayersDoNotSpill) {
-  for (const std::string layer : {
-           "input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16",
-           "input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last",
-           "input=64x256x28x28 filter=29x29 padding=14",
-           "input=128x96x56x56 filter=7x7 padding=3 layout=last",
-           "input=128x144x56x56 filter=3x3 padding=1 dtype=float16 layout=last",
-       }) {
-    for (const char* pass : {" pass=forward", " pass=grad_weight"}) {
-      const Kernel kernel = schedule_for(layer + pass).launches.front().kernel;
-      EXPECT_EQ(cuda::compile(kernel, h100.architecture).spill_bytes, 0) << layer << pass;
+class EachCard : public ::testing::TestWithParam<const char*> {
+ protected:
+  const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);
+};
+
+TEST_P(EachCard, ASampleOfEveryKernelFitsAndCompiles) {
+  std::set<std::string> compiled;
+  for (const char* line : sample_problems) {
+    for (const Offer& offer : offers_for(parse_problem(line), &gpu_, {.allow_split = true}, SIZE_MAX)) {
+      const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+      if (schedules == nullptr) continue;
+      for (const Schedule& schedule : *schedules) {
+        for (const Launch& launch : schedule.launches) {
+          ASSERT_LE(launch.shared_bytes, gpu_.shared_bytes_per_block) << line << " " << offer.algorithm;
+        }
+      }
+      for (const Launch& launch : schedules->front().launches) {
+        if (!compiled.insert(std::string(offer.algorithm).append(launch.kernel.entry)).second) continue;
+        EXPECT_GT(cuda::compile(launch.kernel, gpu_.architecture).registers, 0) << line << " " << offer.algorithm;
+      }
     }
   }
 }
+
+TEST_P(EachCard, CommonLayersGetAFastKernelThatDoesNotSpill) {
+  for (const auto& [line, from_sm75] : {
+           std::pair{"depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=float16", "banded"},
+           {"depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=float16 pass=grad_weight", "banded"},
+           {"depthwise input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last", ""},
+           {"depthwise input=64x256x28x28 filter=29x29 padding=14 pass=grad_weight", ""},
+           {"depthwise input=64x256x28x28 filter=29x29 padding=14 dtype=int8", "banded"},
+           {"depthwise input=128x96x56x56 filter=7x7 padding=3 layout=last", ""},
+           {"depthwise input=128x144x56x56 filter=3x3 padding=1 dtype=float16 layout=last pass=backward", "direct"},
+           {"causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=float16", "streaming"},
+           {"correlation input=8x32x96x128 patch=9 dtype=float16", "banded"},
+           {"fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 layout=last", ""},
+       }) {
+    const Choice choice = choose(parse_problem(line), &gpu_, {.allow_split = true}, std::nullopt);
+    EXPECT_TRUE(choice.schedule.fast) << line;
+    EXPECT_TRUE(gpu_.architecture < 75 || choice.algorithm.starts_with(from_sm75)) << line << " " << choice.algorithm;
+    EXPECT_EQ(cuda::compile(choice.schedule.launches.front().kernel, gpu_.architecture).spill_bytes, 0)
+        << line << " " << choice.schedule.label;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(KernelBudget, EachCard,
+                         ::testing::Values("v100", "t4", "a100", "a10", "l4", "h100", "b200", "rtx5090"),
+                         [](const auto& info) { return std::string(info.param); });
 
 }  // namespace
 }  // namespace chanwise::testing

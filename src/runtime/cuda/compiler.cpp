@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "runtime/cards.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/environment.h"
 #include "runtime/log.h"
@@ -28,7 +29,8 @@ int reported(std::string_view report, std::string_view entry, std::string_view u
 
 /// Without NVRTC its release is unknown. The major version stays, because it decides which drivers load the cubin.
 std::string precompiled_key(const std::string& source, int architecture, int nvrtc_major) {
-  return "precompiled by NVRTC " + std::to_string(nvrtc_major) + " for sm_" + std::to_string(architecture) + '\0' +
+  return "precompiled by NVRTC " + std::to_string(nvrtc_major) +
+         (imitated_card() != nullptr ? " for compute_" : " for sm_") + std::to_string(architecture) + '\0' +
          with_included_texts(source);
 }
 

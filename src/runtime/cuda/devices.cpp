@@ -2,6 +2,7 @@
 #include <array>
 
 #include "chanwise/error.h"
+#include "runtime/cards.h"
 #include "runtime/cuda/context.h"
 #include "runtime/cuda/runtime.h"
 #include "runtime/once_map.h"
@@ -29,7 +30,20 @@ Gpu query(CUdevice device) {
       .shared_bytes_per_multiprocessor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
       .cycles_per_us = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1e3,
       .bytes_per_us = transfers_per_us * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
+      .threads_per_multiprocessor = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
   };
+}
+
+// The other card's instructions and limits, on this one's multiprocessors.
+Gpu imitating(const Gpu& real, Gpu other) {
+  if (other.architecture >= real.architecture || other.shared_bytes_per_block > real.shared_bytes_per_block) {
+    throw DeviceError("CHANWISE_IMITATE needs an older card than " + real.name + ", with no more shared memory");
+  }
+  other.name = real.name + " as " + other.name;
+  other.multiprocessors = real.multiprocessors;
+  other.cycles_per_us = real.cycles_per_us;
+  other.bytes_per_us = real.bytes_per_us;
+  return other;
 }
 
 }  // namespace
@@ -46,7 +60,10 @@ int device_count() {
 
 const Gpu& describe(int device) {
   static OnceMap<int, Gpu> gpus;
-  return gpus.get(device, [&] { return query(device_handle(device)); });
+  return gpus.get(device, [&] {
+    const Gpu real = query(device_handle(device));
+    return imitated_card() != nullptr ? imitating(real, *imitated_card()) : real;
+  });
 }
 
 }  // namespace chanwise::cuda

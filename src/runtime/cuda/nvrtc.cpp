@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "chanwise/error.h"
+#include "runtime/cards.h"
 #include "runtime/sources.h"
 
 // A function of `library_`, with the type that nvrtc.h gives it. Looking it up costs nothing beside a compile.
@@ -66,6 +67,7 @@ Nvrtc::Output Nvrtc::compile(const std::string& source, int architecture) const 
                       NVRTC(nvrtcGetErrorString)(result) + " for sm_" + std::to_string(architecture) + ":\n" + report +
                       "\nThe source was:\n" + source);
   }
+  if (imitated_card() != nullptr) return {.cubin = fetch(NVRTC(nvrtcGetPTXSize), NVRTC(nvrtcGetPTX))};
   return {.cubin = fetch(NVRTC(nvrtcGetCUBINSize), NVRTC(nvrtcGetCUBIN)), .report = std::move(report)};
 }
 
@@ -78,9 +80,11 @@ std::string Nvrtc::cache_key(const std::string& source, int architecture) const 
 }
 
 std::vector<std::string> Nvrtc::options(int architecture) const {
+  const std::string number = std::to_string(architecture);
   std::vector<std::string> options{
       // The suffix allows Hopper's own instructions.
-      "--gpu-architecture=sm_" + std::to_string(architecture) + (architecture == 90 ? "a" : ""),
+      "--gpu-architecture=" +
+          (imitated_card() != nullptr ? "compute_" + number : "sm_" + number + (architecture == 90 ? "a" : "")),
       "--std=c++20",
       "--device-as-default-execution-space",  // Headers that planners share with kernels need no annotations.
       "--no-source-include",                  // A file in the working directory must not stand in for an embedded one.

@@ -151,7 +151,7 @@ Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling&
 }
 
 Verdict plan(const Correlation& problem, const Request& request, bool tensor_cores) {
-  if (tensor_cores && request.gpu->architecture < 80) return Refusal{Reason::architecture, "needs sm_80 or newer"};
+  if (tensor_cores && !request.gpu->has_tensor_cores_for(problem.first.dtype)) return lacks_tensor_cores;
   if (tensor_cores && problem.comparison.measure != Measure::product) return Refusal{Reason::form, "needs the product"};
   if (const auto refusal = refusal_of(problem, sides_of(problem).geometry)) return *refusal;
   const Task task = task_of(problem, tensor_cores);

@@ -19,8 +19,7 @@ constexpr i64 largest_extent = 1 << 24;
 constexpr i64 most_rows = i64{1} << 30;
 
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry, const Gpu& gpu) {
-  if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs compute capability 8.0"};
-
+  if (!gpu.has_tensor_cores_for(problem.weight.dtype)) return lacks_tensor_cores;
   if (geometry.multiplier > largest_multiplier) return Refusal{Reason::multiplier, "needs multiplier <= 8"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   for (const Axis& axis : geometry.axes) {

@@ -18,7 +18,7 @@ constexpr int most_pieces = 256;
 
 std::optional<Refusal> refusal_of(const Mixing& problem, Engine engine, const Gpu& gpu) {
   if (engine == Engine::warpgroup && gpu.architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
-  if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs sm_80 or newer"};
+  if (engine == Engine::warp && !gpu.has_tensor_cores_for(problem.input.dtype)) return lacks_tensor_cores;
   if (element_count(problem.input.sizes) == 0 || element_count(problem.weight.sizes) == 0) {
     return Refusal{Reason::size, "needs a non-empty input and weight"};
   }

@@ -1,0 +1,35 @@
+// Problems that between them reach every kernel of an operator.
+#pragma once
+
+#include <array>
+
+namespace chanwise::testing {
+
+inline constexpr std::array sample_problems{
+    "depthwise input=16x32x28x28 filter=13x13 padding=6 bias=yes dtype=float16",
+    "depthwise input=16x32x28x28 filter=7x7 stride=2 padding=3 dtype=bfloat16 layout=last pass=grad_input",
+    "depthwise input=64x8x56x56 filter=5x5 padding=2 bias=yes dtype=bfloat16 pass=grad_weight",
+    "depthwise input=2x3x9 filter=3 padding=1 padding_mode=reflect bias=full residual=yes activation=hswish",
+    "depthwise input=8x32x28x28 filter=3x3 padding=1 residual=yes activation=relu dtype=float16 layout=last",
+    "depthwise input=8x32x28x28 filter=21x21 padding=10 padding_mode=reflect",
+    "depthwise input=8x32x9x28x28 filter=3x3x3 padding=1 bias=yes pass=grad_weight",
+    "depthwise input=8x32x28x28 filter=3x3 padding=1 bias=yes dtype=float16 layout=last pass=backward",
+    "depthwise input=8x32x28x28 filter=7x7 padding=3 bias=yes residual=yes activation=hswish dtype=int8",
+    "causal input=2x64x999 filter=4 bias=yes activation=silu seq_idx=yes dtype=bfloat16",
+    "causal input=2x64x999 filter=4 initial_states=yes dtype=bfloat16 weight.dtype=float32 pass=backward",
+    "causal input=2x64x999 filter=4 final_states=yes layout=last",
+    "causal input=1x64x999 filter=4 activation=silu sequences=3 dtype=float16 layout=last pass=backward",
+    "causal_update input=8x64x1 filter=4 slots=4 cache_seqlens=yes rows=16 dtype=bfloat16",
+    "depthwise input=8x32x28x28 filter=5x5 padding=2 labels=uint8",
+    "correlation input=4x64x48x64 patch=21 patch_dilation=2 dtype=float16",
+    "correlation input=4x60x48x64 patch=5 window=3 dtype=bfloat16 layout=last pass=backward",
+    "sliding_window input=8x32x28x28 window=3 dtype=float16",
+    "pad input=8x32x28x28 padding=0x0x1x1 mode=reflect pass=backward",
+    "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 stride=2 padding=1 layout=last pass=grad_input",
+    "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 padding=1 dtype=float16",
+    "correlation input=4x60x48x64 patch=5 dtype=float16 pass=backward",
+    "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
+    "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
+};
+
+}  // namespace chanwise::testing
