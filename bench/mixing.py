@@ -47,7 +47,7 @@ def ordinary_us(xs: list[Tensor], conv: nn.Conv2d) -> list[float]:
 
 
 def step_of(module: nn.Module, xs: list[Tensor]) -> tuple[float, float, float]:
-    """A training step's time on the GPU and with its host time, and the memory that its forward pass keeps beside the result, in inputs."""
+    """A step's time on the GPU and with its host time, and what its forward pass keeps, in sizes of the input."""
     leaves = [x.detach().requires_grad_() for x in xs]
 
     def forward(turn: int) -> Tensor:

@@ -40,7 +40,8 @@ class Steps(NamedTuple):
             padded = size[axis] + self.before[axis] + self.after[axis]
             if padded < (span := self.dilation[axis] * (taps[axis] - 1) + 1):
                 raise ValueError(
-                    f"on spatial axis {axis} the filter spans {span} elements, but the input with its padding only {padded}"
+                    f"on spatial axis {axis} the filter spans {span} elements, "
+                    f"but the input with its padding only {padded}"
                 )
             outputs.append((padded - span) // self.stride[axis] + 1)
         return outputs

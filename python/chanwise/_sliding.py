@@ -25,7 +25,8 @@ class Steps(NamedTuple):
         down, across = self.grid(image, window)
         if down < 1 or across < 1:
             raise ValueError(
-                f"a window of {tuple(window)} with dilation {tuple(self.dilation)} does not fit in an image of {tuple(image)} with padding {tuple(self.padding)}"
+                f"a window of {tuple(window)} with dilation {tuple(self.dilation)} does not fit "
+                f"in an image of {tuple(image)} with padding {tuple(self.padding)}"
             )
         return down, across
 

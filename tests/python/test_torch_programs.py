@@ -421,8 +421,9 @@ def operator_samples(device):
         "-> (Tensor, Tensor, Tensor, Tensor)": (image, *[factors] * 4, 1e-5),
         "_norm_relu_grad(Tensor x, Tensor dt, Tensor moments, Tensor scale, Tensor bias, bool of_batch) "
         "-> (Tensor, Tensor, Tensor)": (image, image, factors.repeat(2, 1), factors, factors, True),
-        "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, SymInt[] window, str form, "
-        "str activation, float x_scale, float w_scale, float residual_scale, float y_scale, bool gives_sums) -> Tensor": (
+        "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
+        "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
+        "float y_scale, bool gives_sums) -> Tensor": (
             x.char(),
             w.char(),
             None,

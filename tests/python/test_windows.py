@@ -23,6 +23,10 @@ from support import (
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+def calling(function, arguments):
+    return lambda x: function(x, *arguments)
+
+
 def test_known_answers(device):
     windows = cw.sliding_window(torch.arange(42, device=device).view(1, 1, 6, 7), 3, padding=1, stride=2, dilation=2)
     assert windows.shape == (1, 1, 2, 3, 3, 3)
@@ -44,7 +48,7 @@ def test_pytorchs_own_samples(row, device):
     for dtype in (torch.float64, torch.bfloat16, torch.int16, torch.bool):
         samples = list(info.sample_inputs(device, dtype)) if info.supports_dtype(dtype, device) else []
         for sample in samples if dtype == torch.float64 else samples[::7]:
-            ours, stock = (lambda x, f=getattr(module, name), args=sample.args: f(x, *args) for module in (cw, F))
+            ours, stock = (calling(getattr(module, name), sample.args) for module in (cw, F))
             with on_chanwise():
                 torch.testing.assert_close(ours(sample.input), stock(sample.input), rtol=0, atol=0)
             if dtype == torch.float64:
@@ -62,7 +66,7 @@ def test_pytorchs_own_samples(row, device):
 )
 def test_sums_are_rounded_once(row, place, dtype, device):
     name, shape, arguments = row
-    ours, stock = (lambda x, f=getattr(module, name): f(x, *arguments) for module in (cw, F))
+    ours, stock = (calling(getattr(module, name), arguments) for module in (cw, F))
     x = place(torch.randn(shape, dtype=dtype, device=device))
     dy = place(torch.randn(stock(torch.zeros(shape)).shape, dtype=dtype, device=device))
     with on_chanwise(at_least=2):

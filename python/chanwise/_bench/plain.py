@@ -128,6 +128,6 @@ def _regions(words: Words, steps: Any) -> Expression | None:
     def convolve(x: Tensor, w: Tensor, input_labels: Tensor, output_labels: Tensor) -> Tensor:
         same = F.unfold(input_labels[:, None].float(), window, *steps) == output_labels.flatten(1)[:, None]
         taps = F.unfold(x, window, *steps).unflatten(1, (x.shape[1], -1))
-        return (w.flatten(2) @ (taps * same[:, None])).squeeze(2)
+        return (w.flatten(2) @ (taps * same[:, None])).squeeze(2)  # type: ignore[no-any-return]
 
     return convolve

@@ -74,8 +74,8 @@ def depthwise_conv(
         if dtype.name not in ("int32", "uint8"):
             raise ValueError(f"input_labels must have dtype int32 or uint8, but has {dtype}")
         operands |= {
-            name: matching(name, labels[name], dtype, like.shape[:-1])
-            for name, like in zip(labels, (x, y), strict=True)
+            name: matching(name, labels[name], dtype, sizes[:-1])
+            for name, sizes in zip(labels, (x.shape, shape), strict=True)
         }
     scales = scales_of(alpha, beta, gamma)
     epilogue = choice_of("activation", _core.Activation, activation).name, *scales
@@ -102,7 +102,7 @@ def quantized_depthwise(
     residual: ArrayLike | None = None,
     residual_scale: SupportsFloat | None = None,
 ) -> jax.Array:
-    """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. Only a `w_scale` for each filter may be traced."""
+    """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. No single scale may be traced."""
     scales, per_filter = _quantization.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     x, w = array_of("x", x), array_of("w", w)
     _quantization.check_int8("x", x.dtype)

@@ -169,7 +169,7 @@ class _Convolution(Rules):
 
 
 class _Gradients(Rules):
-    """Without an activation, the gradients are linear in (dy, dfinal_states) and, but for the bias's, in the operands."""
+    """With no activation, the gradients are linear in (dy, dfinal_states) and, but for the bias's, the operands."""
 
     operator = _define_pure(
         f"_causal_conv_grad({_OPERANDS}, Tensor dy, Tensor? dfinal_states, str activation) "

@@ -1,7 +1,7 @@
 """Batch norm, ReLU and a convolution, as one function that keeps only its input for the backward pass.
 
-The kernels for the norm and the ReLU are in python/bindings/torch/norm_relu.cpp. The statistics, the convolution and its
-input gradient are PyTorch's.
+The kernels for the norm and the ReLU are in python/bindings/torch/norm_relu.cpp. The statistics, the convolution and
+its input gradient are PyTorch's.
 """
 
 from typing import Any
@@ -144,7 +144,7 @@ def _differentiable_gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
     (x, gain, shift, weight, conv_bias), (of_batch, eps, window) = inputs, ctx.options
     statistics = (None, None) if of_batch else (mean, inverse**-2 - eps)
-    t = F.batch_norm(x, *statistics, gain, shift, of_batch, eps=eps).relu().to(weight.dtype)
+    t = F.batch_norm(x, statistics[0], statistics[1], gain, shift, of_batch, eps=eps).relu().to(weight.dtype)
     wanted = [tensor for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed]
     found = iter(torch.autograd.grad(F.conv2d(t, weight, conv_bias, *window), wanted, dy, create_graph=True))
     return [next(found) if needed else None for needed in ctx.needs_input_grad[: len(inputs)]]

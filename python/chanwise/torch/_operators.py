@@ -1,9 +1,11 @@
 """The three passes, and the int8 form, as PyTorch operators, so that tracers and fake tensors see them.
 
-Each takes its tensors, the two label maps or None, the window and the form. The third tensor of a gradient is the one whose gradient it computes;
-only its shape and layout are read. The kernels are in python/bindings/torch/depthwise.cpp.
+Each takes its tensors, the window and the form; a pass also the two label maps or None. The third tensor of a gradient
+is the one whose gradient it computes, and only its shape and layout are read. The kernels are in
+python/bindings/torch/depthwise.cpp.
 
-Saved programs name the operators, here and in the other modules. So a schema and its meaning must not change: add a new one.
+Saved programs name the operators, here and in the other modules. So a schema and its meaning must not change: add a
+new one.
 """
 
 from collections.abc import Callable, Sequence
@@ -129,8 +131,9 @@ forward = define(
     _fake_forward,
 )
 quantized = define(
-    "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, SymInt[] window, str form, "
-    "str activation, float x_scale, float w_scale, float residual_scale, float y_scale, bool gives_sums) -> Tensor",
+    "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
+    "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
+    "float y_scale, bool gives_sums) -> Tensor",
     _fake_quantized,
 )
 grad_input = define(

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from chanwise._form import Activation, PaddingMode, scales_of
 from chanwise._mixing_options import steps_of
-from chanwise._window import Padding, PerAxis
+from chanwise._window import Padding, PerAxis, per_axis
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._layer import Layer
 from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels
-from chanwise.torch._options import check_choices, per_axis, window_of
+from chanwise.torch._options import check_choices, window_of
 from chanwise.torch._tracer import has_additions
 from chanwise.torch._tracing import is_exporting, is_tracing, shape_of
 from chanwise.torch._transforms import is_transformed
@@ -201,8 +201,8 @@ class NormReluConv2d(Layer):
         """A block around these very modules, and so with their parameters and statistics."""
         if not _can_fuse(norm, conv):
             raise ValueError(
-                "norm must be an nn.BatchNorm2d, and conv an nn.Conv2d with groups=1 and zero padding given in numbers, "
-                "both without hooks"
+                "norm must be an nn.BatchNorm2d, and conv an nn.Conv2d with groups=1 and zero padding given in "
+                "numbers, both without hooks"
             )
         if norm.num_features != conv.in_channels:
             raise ValueError(f"norm has {norm.num_features} channels, but conv takes {conv.in_channels}")
@@ -236,7 +236,7 @@ class NormReluConv2d(Layer):
         return y
 
 
-def _is_plain(module: Any, kind: type) -> bool:
+def _is_plain(module: Any, kind: type[torch.nn.Module]) -> bool:
     # Pruning and the older weight norm compute a weight in a hook, which only a call of the module runs.
     return type(module) is kind and not has_additions(module)
 
