@@ -263,6 +263,19 @@ def change_view_between(m, x):
     return y + x
 
 
+def change_by_overload_between(m, x):
+    y = m.a(x)
+    torch.ops.aten.mul_.Tensor(x, 2)
+    return y + x
+
+
+def change_attribute_between(m, x):
+    y = m.a(x)
+    alias = x.mT
+    alias *= 2
+    return y + x
+
+
 @table(
     other_user=(lambda: Net(lambda m, x: m.norm(y := m.conv(x)) * y, conv=dw(), norm=bn()), "has other users"),
     other_user_of_activation=(lambda: Net(lambda m, x: (y := m.conv(x)).relu_() * y, conv=dw()), "has other users"),
@@ -270,6 +283,8 @@ def change_view_between(m, x):
     add_to_input=(lambda: Net(add_to_input, conv=dw_bn()), "overwrites a value"),
     input_changes=(lambda: Net(change_input_between, a=dw_bn(), b=dw()), "may change their inputs"),
     view_changes=(lambda: Net(change_view_between, a=dw_bn()), "may change their inputs"),
+    overload_changes=(lambda: Net(change_by_overload_between, a=dw_bn()), "may change their inputs"),
+    attribute_changes=(lambda: Net(change_attribute_between, a=dw_bn()), "may change their inputs"),
     broadcast=(lambda: Net(lambda m, x: m.conv(x) + x.mean((2, 3), True), conv=dw()), "not known to have one shape"),
     broadcast_channel=(lambda: Net(lambda m, x: m.a(x) + m.b(x), a=dw(), b=pointwise(C, 1)), "to have one shape"),
     broadcast_branch=(lambda: Branches([dw(), dw((9, 8), padding=0)]), "not known to have one shape"),
@@ -331,6 +346,15 @@ class Picky(Masked):
         return self.block(x) if isinstance(x, torch.Tensor) else x
 
 
+def double_tensors(x):
+    return 2 * x if isinstance(x, torch.Tensor) else x
+
+
+def replace_data(m, x):
+    x.data = 2 * x
+    return m.block(x)
+
+
 def without_gradients(m, x):
     with torch.no_grad():
         return m.block(x)
@@ -346,6 +370,13 @@ def without_autocast(m, x):
     inner_control_flow=(lambda: nn.Sequential(block(), Untraceable(block()), bn()), "1: not traced"),
     optional_argument=(Masked, "whether mask is None"),
     type_test=(Picky, "uses isinstance"),
+    type_test_in_a_call=(
+        lambda: Net(lambda m, x: double_tensors(m.block(x)), block=block()),
+        "tensors uses isinstance",
+    ),
+    is_tensor=(lambda: Net(lambda m, x: m.block(x) * torch.is_tensor(x), block=block()), "is_tensor uses isinstance"),
+    attribute_test=(lambda: Net(lambda m, x: m.block(getattr(x, "logits", x)), block=block()), "for its logits"),
+    attribute_set=(lambda: Net(replace_data, block=block()), "sets a tensor's data"),
     state=(lambda: Net(keep_features, block=block()), "changes its attributes"),
     constant=(lambda: Net(lambda m, x: m.block(x) + torch.ones(1).to(x), block=block()), "as a constant"),
     no_grad=(lambda: Net(without_gradients, block=block()), "switches autocast or gradients"),

@@ -205,7 +205,7 @@ def is_in_place(node: fx.Node) -> bool:
     """Whether one of PyTorch's layers or functions writes to its first argument."""
     if (module := module_of(node)) is not None:
         return bool(getattr(module, "inplace", False))
-    name = getattr(node.target, "__name__", str(node.target))
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]  # an overload is mul_.Tensor
     return node.target in UPDATES or name.endswith("_") or bool(node.kwargs.get("inplace"))
 
 

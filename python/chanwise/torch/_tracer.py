@@ -3,12 +3,13 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.proxy import TraceError
+from torch.fx.proxy import Attribute, TraceError
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
@@ -56,10 +57,34 @@ def has_additions(module: nn.Module) -> bool:
 
 
 class _Proxy(fx.Proxy):
-    """The stock proxy records `a += b` as `a + b`, which the aliases of `a` would not see."""
+    """Refuses what a graph would lose, and the questions that it would answer unlike a tensor."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this before it says no, however deep in a `forward` it is called."""
+        caller = sys._getframe(1)
+        is_library = caller.f_globals.get("__name__", "").startswith(("torch.", "chanwise."))
+        if "isinstance" in caller.f_code.co_names and not is_library:
+            raise TraceError(f"{caller.f_code.co_name} uses isinstance")
+        return type(self)
+
+    def __getattr__(self, name: str) -> Attribute:
+        if not (name.startswith("_") or hasattr(Tensor, name)):  # or hasattr() would always say yes
+            raise TraceError(f"it asks a value for its {name}, which no tensor has")
+        return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("tracer", "node", "root", "attr", "_node"):
+            raise TraceError(f"it sets a tensor's {name}")
+        super().__setattr__(name, value)
 
     def _update(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
+        """The stock proxy records `a += b` as `a + b`, which the aliases of `a` would not see."""
         return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+
+class _Attribute(Attribute, _Proxy):
+    pass
 
 
 for _function in UPDATES:
