@@ -49,7 +49,8 @@ def prepare(name: str, images: Tensor) -> Network:
                     layer.register_forward_pre_hook(lambda _, x, path=path: shapes.update({path: x[0].shape[1:]}))
                 )
         model(checked)
-    expected = model.eval()(checked)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = model.eval()(checked)
     return Network(name, model.to(images.dtype), cw.fuse(model, images), expected, shapes)
 
 
