@@ -12,6 +12,7 @@
 #include "emulator/card.h"
 #include "emulator/samples.h"
 #include "ops/norm/steps.h"
+#include "ops/pack/move.h"
 #include "plan/choice.h"
 #include "runtime/sources.h"
 
@@ -34,6 +35,8 @@ std::map<std::string_view, std::set<std::string>> samples() {
     const Kernel& kernel = step.launches.front().kernel;
     units[kernel.file].insert(translation_unit(kernel));
   }
+  const Kernel move = pack::plan_move(std::array<pack::Piece, 1>{}, false).back().kernel;
+  units[move.file].insert(translation_unit(move));
   return units;
 }
 
