@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   bind_correlation(module);
   bind_remap(module);
   bind_mixing(module);
+  bind_pack(module);
   bind_plan(module);
   bind_tune(module);
   bind_cuda(module);

@@ -23,6 +23,7 @@ void bind_causal(nb::module_& module);
 void bind_correlation(nb::module_& module);
 void bind_remap(nb::module_& module);
 void bind_mixing(nb::module_& module);
+void bind_pack(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_cuda(nb::module_& module);

@@ -5,6 +5,7 @@ from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
 from chanwise._mixing import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
+from chanwise._pack import pack, pack_offsets, unpack, unpack_into
 from chanwise._pad import pad, pad_grad
 from chanwise._quantized import quantized_depthwise
 from chanwise._tune import tune
@@ -27,6 +28,8 @@ __all__ = [
     "local_share",
     "local_share_grad_input",
     "local_share_grad_weight",
+    "pack",
+    "pack_offsets",
     "pad",
     "pad_grad",
     "quantized_depthwise",
@@ -34,6 +37,8 @@ __all__ = [
     "sliding_window_transpose",
     "tune",
     "unfold",
+    "unpack",
+    "unpack_into",
 ]
 
 _nvrtc.add_wheel_folders()

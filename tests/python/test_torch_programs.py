@@ -349,6 +349,10 @@ def operator_samples(device):
     )
     causal_operands = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
     return {
+        "_pack(Tensor[] tensors, SymInt[]? offsets) -> Tensor": ([factors, tiled], [0, 3, 4, 28]),
+        "_unpack_into(Tensor buffer, Tensor(a!)[] tensors, SymInt[]? offsets) -> ()": (
+            (torch.randn(27).to(x), [factors.clone(), tiled.clone()], None)
+        ),
         f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {form}, "
         "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor": (
             (x, w, bias, y, *same, "silu", 0.5, 2.0, 3.0, False)

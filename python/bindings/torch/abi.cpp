@@ -37,7 +37,10 @@ Abi load() {
     abi.dtypes[index] = constant(("aoti_torch_dtype_" + std::string(dtype_names[index])).c_str());
   }
 
+  find(cpu, "aoti_torch_dtype_element_size", abi.element_size);
   find(cpu, "aoti_torch_is_defined", abi.is_defined);
+  find(cpu, "aoti_torch_is_contiguous", abi.is_contiguous);
+  find(cpu, "aoti_torch_get_numel", abi.get_numel);
   find(cpu, "aoti_torch_get_dim", abi.get_dim);
   find(cpu, "aoti_torch_get_sizes", abi.get_sizes);
   find(cpu, "aoti_torch_get_strides", abi.get_strides);

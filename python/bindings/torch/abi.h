@@ -40,8 +40,11 @@ struct Abi {
   std::int32_t cpu_type;
   std::int32_t cuda_type;
   std::array<std::int32_t, dtype_names.size()> dtypes;  // in the order of DType
+  std::size_t (*element_size)(std::int32_t dtype);
 
   Status (*is_defined)(TensorHandle, bool*);
+  Status (*is_contiguous)(TensorHandle, bool*);
+  Status (*get_numel)(TensorHandle, Int*);
   Status (*get_dim)(TensorHandle, Int*);
   Status (*get_sizes)(TensorHandle, Int**);
   Status (*get_strides)(TensorHandle, Int**);

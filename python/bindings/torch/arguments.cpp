@@ -8,6 +8,17 @@ namespace {
 // An optional value is a pointer, null or from `new`, to the boxed value itself.
 bool is_optional(Type type) { return type == Type::optional_tensor || type == Type::optional_list; }
 
+// A list does not own the handles in it.
+void delete_items(ListHandle tensors) {
+  std::size_t size = 0;
+  abi().list_size(tensors, &size);
+  for (std::size_t position = 0; position < size; ++position) {
+    Boxed item = 0;
+    abi().list_get_item(tensors, position, &item);
+    abi().delete_tensor(reinterpret_cast<TensorHandle>(item));
+  }
+}
+
 }  // namespace
 
 Arguments::Arguments(const Boxed* stack, std::span<const Type> types) : types_(types) {
@@ -23,6 +34,7 @@ Arguments::~Arguments() {
     } else if (type == Type::string) {
       abi().delete_string(reinterpret_cast<StringHandle>(values_[index]));
     } else {
+      if (type == Type::tensor_list) delete_items(reinterpret_cast<ListHandle>(handle(index)));
       abi().delete_list(reinterpret_cast<ListHandle>(handle(index)));
     }
     if (is_optional(type)) delete reinterpret_cast<Boxed*>(values_[index]);
@@ -56,6 +68,13 @@ std::vector<Int> Arguments::list(std::size_t index) const {
     items[position] = static_cast<Int>(item);
   }
   return items;
+}
+
+std::vector<TensorHandle> Arguments::tensors(std::size_t index) const {
+  const std::vector<Int> items = list(index);
+  std::vector<TensorHandle> handles(items.size());
+  std::ranges::transform(items, handles.begin(), [](Int item) { return reinterpret_cast<TensorHandle>(item); });
+  return handles;
 }
 
 std::string Arguments::give_to(const char* operator_name) {

@@ -11,7 +11,7 @@
 
 namespace chanwise::torch {
 
-enum class Type : std::uint8_t { number, string, tensor, list, optional_tensor, optional_list };
+enum class Type : std::uint8_t { number, string, tensor, list, tensor_list, optional_tensor, optional_list };
 
 /// Takes over the values on a stack, which is then free for the results. Readers borrow; the destructor frees.
 class Arguments {
@@ -29,6 +29,9 @@ class Arguments {
   [[nodiscard]] TensorHandle tensor(std::size_t index) const;
   /// Empty for an optional list that is absent.
   [[nodiscard]] std::vector<Int> list(std::size_t index) const;
+  [[nodiscard]] std::vector<TensorHandle> tensors(std::size_t index) const;
+  /// Whether an optional argument is given.
+  [[nodiscard]] bool has(std::size_t index) const { return values_[index] != 0; }
 
   /// Gives the arguments away to an operator that takes the same ones and returns a string.
   std::string give_to(const char* operator_name);

@@ -1,8 +1,10 @@
 """chanwise in PyTorch: `enable()` for whole models, and each operator as a function with autograd."""
 
+from chanwise._pack import pack_offsets
 from chanwise.torch import nn, quantization
 from chanwise.torch._causal import causal_conv
 from chanwise.torch._correlation import correlation, correlation_sample
+from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
 from chanwise.torch._filter import merge_branches
 from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._functional import (
@@ -17,12 +19,15 @@ from chanwise.torch._functional import (
 from chanwise.torch._fuse import fuse
 from chanwise.torch._mixing import fused_wgrad, local_share
 from chanwise.torch._override import disable, enable, enabled
+from chanwise.torch._pack import pack, unpack, unpack_into
 from chanwise.torch._profile import profile
 from chanwise.torch._quantized import quantized_depthwise
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [
+    "all_reduce_gradients",
+    "broadcast_parameters",
     "causal_conv",
     "conv1d",
     "conv2d",
@@ -44,6 +49,8 @@ __all__ = [
     "local_share",
     "merge_branches",
     "nn",
+    "pack",
+    "pack_offsets",
     "pad",
     "prepare_qat",
     "profile",
@@ -52,4 +59,6 @@ __all__ = [
     "sliding_window",
     "sliding_window_transpose",
     "unfold",
+    "unpack",
+    "unpack_into",
 ]
