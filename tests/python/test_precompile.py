@@ -1,7 +1,9 @@
 """`chanwise precompile`, and what a machine with a GPU makes of its folder. The driver here only loads kernels."""
 
 import json
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,15 @@ from chanwise import _core
 for line in sys.argv[1:]:
     print(_core.Plan(_core.parse_problem(line), 0, "").algorithm)
 print("libnvrtc" in open("/proc/self/maps").read())
+"""
+
+# The system kills the process once it has written 1,000 bytes of a file.
+DOOMED = """
+import resource, signal
+from chanwise import _core
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 """
 
 
@@ -61,6 +72,18 @@ def test_the_switch_makes_a_compile_an_error_that_names_the_remedy(with_gpu, tmp
     # What an ordinary run has left in the cache will do too.
     assert with_gpu(tmp_path, "-c", PLAN, OTHER, CHANWISE_NO_COMPILE="0").returncode == 0
     assert with_gpu(tmp_path, "-c", PLAN, OTHER, CHANWISE_NO_COMPILE="1").returncode == 0
+
+
+def test_sixteen_cold_starts_share_a_folder_while_others_are_killed_mid_write(with_gpu, tmp_path):
+    unwritten = OTHER.replace("filter=4", "filter=3")  # kills those that come too late to write the shared kernel
+    commands = [("-c", DOOMED + PLAN, OTHER, unwritten)] * 4 + [("-c", PLAN, OTHER)] * 16
+    with ThreadPoolExecutor(len(commands)) as pool:
+        results = list(pool.map(lambda command: with_gpu(tmp_path, *command), commands))
+    assert [(result.returncode, result.stderr) for result in results] == [(-signal.SIGXFSZ, "")] * 4 + [(0, "")] * 16
+    assert [file.stat().st_size for file in tmp_path.glob("kernels/*.kernel.*")] == [1000] * 4
+    # What was written whole serves, and what was not is compiled again.
+    assert with_gpu(tmp_path, "-c", PLAN, OTHER, CHANWISE_NO_COMPILE="1").returncode == 0
+    assert "compiled" in with_gpu(tmp_path, "-c", PLAN, unwritten, CHANWISE_LOG="1").stderr
 
 
 def test_float32_gets_the_kernels_of_both_modes(tmp_path, capsys):
