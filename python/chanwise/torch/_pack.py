@@ -20,11 +20,7 @@ Offsets = Sequence[int] | None
 def pack(tensors: Sequence[Tensor], offsets: Offsets = None) -> Tensor:
     """One flat buffer with the tensors at `offsets` and zeros between them, or else back to back."""
     check_list("tensors", tensors)
-    buffer: Tensor
-    if _is_recorded(tensors):
-        buffer = _Pack.apply(offsets, *tensors)  # type: ignore[no-untyped-call]
-    else:
-        buffer = _run(_concat, tensors, offsets)
+    buffer: Tensor = _Pack.apply(offsets, *tensors) if _is_recorded(tensors) else _run(_concat, tensors, offsets)  # type: ignore[no-untyped-call]
     return buffer
 
 
