@@ -14,6 +14,11 @@ constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+template <class T>
+constexpr bool is_nan(T value) {
+  return value != value;  // NOLINT(misc-redundant-expression)
+}
+
 /// Quotients by a positive divisor, rounded down and up, whatever the sign of the dividend.
 template <class T>
 constexpr T floor_div(T a, decltype(a) b) {

@@ -173,11 +173,12 @@ TEST_P(MixingInPieces, MatchesTheReference) {
   EXPECT_NE(check_schedules(problem, "gemm", executor, 1, 260'000).label.find("pieces="), std::string::npos);
 }
 
-const auto all_passes = ::testing::Values("forward", "grad_input", "grad_weight", "");
+constexpr std::array all_passes{"forward", "grad_input", "grad_weight", ""};
 INSTANTIATE_TEST_SUITE_P(Emulated, MixingInPieces,
-                         ::testing::Combine(::testing::Values(Executor::emulator), all_passes));
+                         ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(all_passes)));
 INSTANTIATE_TEST_SUITE_P(OnGpu, MixingInPieces,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), all_passes));
+                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)),
+                                            ::testing::ValuesIn(all_passes)));
 
 TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
   const Problem problem =

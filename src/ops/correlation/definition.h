@@ -49,7 +49,7 @@ struct Definition {
         const Pixel there = shifted(at, entry);
         if (!difference && !(contains(at) && contains(there))) continue;
         CHANWISE_ROLLED
-        for (i64 first = 0; first < geometry.channels && sum == sum; first += run) {  // a NaN is final
+        for (i64 first = 0; first < geometry.channels && !is_nan(sum); first += run) {  // a NaN is final
           Sum part = 0;
           CHANWISE_ROLLED
           for (i64 channel = first; channel < lesser(first + run, geometry.channels); ++channel) {
@@ -68,7 +68,7 @@ struct Definition {
     const Sum a = difference ? value(own, side.own, image, channel, at) : 0;
     Sum sum = 0;
     CHANWISE_ROLLED
-    for (Pixel entry{}; entry.row < geometry.axes[0].patch && sum == sum; ++entry.row) {
+    for (Pixel entry{}; entry.row < geometry.axes[0].patch && !is_nan(sum); ++entry.row) {
       Sum part = 0;
       CHANWISE_ROLLED
       for (entry.column = 0; entry.column < geometry.axes[1].patch; ++entry.column) {

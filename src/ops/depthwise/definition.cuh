@@ -93,7 +93,7 @@ __device__ inline Total filter_at(const Geometry& geometry, const Element* input
   for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; tap.spatial[2] += Batch) {
     const Columns<Batch, Index> columns(geometry, at.spatial[2], tap.spatial[2]);
     if (!columns.any()) continue;
-    if (const auto value = static_cast<Sum>(sum); value != value) return sum;  // a NaN is final
+    if (is_nan(sum)) return sum;  // a NaN is final
 #pragma unroll 1
     for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
       source.channel = tap.channel / static_cast<Index>(geometry.multiplier);

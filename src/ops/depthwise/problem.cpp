@@ -118,7 +118,7 @@ void validate_regions(const Depthwise& problem, const std::vector<Operand>& oper
   if (problem.transposed || problem.padding_mode != PaddingMode::zeros) {
     throw InvalidArgument("regions need padding_mode zeros, and a convolution that is not transposed");
   }
-  const DType dtype = problem.regions->input.dtype;
+  const DType dtype = operands[input_labels_slot].view->dtype;
   if (dtype != DType::int32 && dtype != DType::uint8) {
     throw InvalidArgument("input_labels has dtype " + name_of(dtype, dtype_names) + ", but must have int32 or uint8");
   }

@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(gather_threads)
     const Unit* source = opaque(input + source_at(p, coordinates, inside));
     Unit mask;
 #pragma unroll
-    for (auto& word : mask.words) word = inside ? ~0U : 0;
+    for (auto& word : mask.words) word = -int{inside};
     kept.put(unit, mask, 0);
 #pragma unroll
     for (int plane = 0; plane < PLANES; plane += PLANE_GRAIN) {

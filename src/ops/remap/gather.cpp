@@ -175,8 +175,8 @@ Launch launch_of(const Task& task, int grain, int planes) {
 double misfit_of(const Task& task, int grain, int planes, const Gpu& gpu) {
   const auto distance = [](double value, double best) { return std::abs(std::log2(value / best)); };
   const int store_bytes = grain * task.unit_bytes();
-  const double threads = static_cast<double>(task.places / grain * ceil_div(task.planes.size, planes));
-  const double idle = std::max(std::log2(1024.0 * gpu.multiprocessors / threads), 0.0);
+  const i64 threads = task.places / grain * ceil_div(task.planes.size, planes);
+  const double idle = std::max(std::log2(1024.0 * gpu.multiprocessors / static_cast<double>(threads)), 0.0);
   // Overlapping windows are read several times over, and so must stay in the L1 cache.
   const bool rereads = task.remap.backward && task.remap.outputs() > 2 * task.remap.inputs();
   // A transposition reads across the planes, and gains more from whole sectors there than from wide stores.

@@ -162,7 +162,9 @@ class Adder {
         offset += at_[axis] * dimensions_[axis].input_stride;
       job_.kernels.store({sums_, job_.kernels.sum_bytes}, {input_ + offset * size_, job_.row.input_stride * size_},
                          count);
-      for (std::size_t axis = dimensions_.size(); axis-- > 0 && ++at_[axis] == dimensions_[axis].size;) at_[axis] = 0;
+      for (std::size_t axis = dimensions_.size(); axis-- > 0; at_[axis] = 0) {
+        if (++at_[axis] < dimensions_[axis].size) break;
+      }
     }
   }
 

@@ -328,7 +328,7 @@ bool divide(Job& job) {
   }
   const i64 area =
       job.sides[0].length * job.sides[1].length / (pass == Pass::grad_input ? g.axes[0].stride * g.axes[1].stride : 1);
-  job.images = {g.images, std::clamp<i64>(task_pixels / area, 1, std::max<i64>(g.images, 1))};
+  job.images = {g.images, std::clamp<i64>(task_pixels / std::max<i64>(area, 1), 1, std::max<i64>(g.images, 1))};
   job.inputs = {g.inputs, pass == Pass::grad_weight ? gradient_inputs : chunk_channels};
   job.outputs = {g.outputs, chunk_channels};
   const double pixel_bytes = chunk_channels * job.sums.sum_bytes;

@@ -84,7 +84,10 @@ T narrow(decltype(widen(T{})) value) {
   if constexpr (sizeof(T) == 2) {
     return emulator::encode<T>(value);
   } else if constexpr (sizeof(T) == 1) {
-    return value != value ? 0 : static_cast<i8>(__builtin_nearbyintf(value < -128 ? -128 : value > 127 ? 127 : value));
+    return __builtin_isnan(value) ? 0
+                                  : static_cast<i8>(__builtin_nearbyintf(value < -128  ? -128
+                                                                         : value > 127 ? 127
+                                                                                       : value));
   } else {
     return value;
   }
