@@ -20,7 +20,8 @@ int attribute(int which) {
   constexpr struct {
     int which;
     int value;
-  } known[] = {{13, 1'755'000}, {16, 114}, {36, 1'593'000}, {37, 5120}, {75, 9}, {81, 228 << 10}, {97, 227 << 10}};
+  } known[] = {{13, 1'755'000}, {16, 114}, {36, 1'593'000}, {37, 5120},
+               {39, 2048},      {75, 9},   {81, 228 << 10}, {97, 227 << 10}};
   for (const auto& entry : known) {
     if (entry.which == which) return entry.value;
   }
