@@ -1,7 +1,11 @@
 // Every instruction and intrinsic that kernels use, behind a name that states its effect.
-// The test emulator replaces this one file, so kernels reach memory and other threads only through it.
+// AMD cards and the test emulator each replace this one file, so kernels reach memory and other threads only through
+// it.
 #pragma once
 
+#ifdef __HIP__
+#include "device/amd/gcn.cuh"
+#else
 #include "device/types.h"
 
 namespace chanwise {
@@ -420,3 +424,4 @@ CHANWISE_TENSOR_TYPE(BFloat16, "bf16")
 #endif
 
 }  // namespace chanwise
+#endif

@@ -4,6 +4,7 @@
 
 #include "device/ptx.cuh"
 
+#ifndef __HIP__
 namespace chanwise {
 
 /// Where an operand starts. It is made of panels of 64 lines of 128 bytes, aligned to 1024, and piece p of 16 bytes
@@ -90,3 +91,4 @@ __device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], Matrix 
 }
 
 }  // namespace chanwise
+#endif

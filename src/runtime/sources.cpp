@@ -44,6 +44,8 @@ std::string translation_unit(const Kernel& kernel) {
   return text + "#include \"" + std::string(kernel.file) + "\"\n";
 }
 
+std::string identity(const Kernel& kernel) { return std::string(kernel.entry) + '\n' + translation_unit(kernel); }
+
 std::vector<SourceFile> included_sources(std::string_view text) {
   std::vector<SourceFile> found;
   collect_includes(text, found);

@@ -22,6 +22,9 @@ std::span<const SourceFile> embedded_sources();
 /// The kernel's constants, then an #include of its file.
 std::string translation_unit(const Kernel& kernel);
 
+/// Tells kernels apart.
+std::string identity(const Kernel& kernel);
+
 /// The embedded files that `text` includes, directly or not, each once.
 std::vector<SourceFile> included_sources(std::string_view text);
 

@@ -31,11 +31,11 @@ Buffer buffer_of(Container& values, bool writable) {
 }
 
 /// Runs with the buffers as operands. Returns the fault's message, or nothing.
-std::string fault_of(const Launch& launch, const std::vector<Buffer>& buffers) {
+std::string fault_of(const Launch& launch, const std::vector<Buffer>& buffers, Target target = Target::nvidia) {
   Operands operands{};
   std::ranges::transform(buffers, operands.begin(), &Buffer::begin);
   try {
-    run(launch, operands, nullptr, buffers);
+    run(launch, operands, nullptr, buffers, target);
   } catch (const Fault& fault) {
     return fault.what();
   }
@@ -53,7 +53,9 @@ struct Reverse {
     std::iota(input.begin(), input.end(), 1);
   }
 
-  std::string fault() { return fault_of(launch, {buffer_of(input, false), buffer_of(output, true)}); }
+  std::string fault(Target target = Target::nvidia) {
+    return fault_of(launch, {buffer_of(input, false), buffer_of(output, true)}, target);
+  }
 
   Launch launch;
   std::vector<u32> input = std::vector<u32>(250);
@@ -88,6 +90,15 @@ TEST(Emulator, PassesTheWorkspace) {
   const std::array buffers{buffer_of(reverse.input, false), buffer_of(reverse.output, true)};
   run(reverse.launch, {nullptr, nullptr, nullptr, reverse.input.data()}, reverse.output.data(), buffers);
   EXPECT_EQ(reverse.output[0], reverse.input[63]);
+}
+
+TEST(Emulator, FindsWhatIsWrongOnlyOnAWavefrontOf64) {
+  EXPECT_EQ(Reverse().fault(Target::amd_wave64), "");
+  for (const auto& [bug, message] : {std::pair{Bug::barrier_for_each_warp, "divergence: at sync_block"},
+                                     {Bug::shuffle_across_warps, "reads lane 32, in the other warp"}}) {
+    EXPECT_EQ(Reverse(bug).fault(Target::amd_wave32), "");
+    EXPECT_THAT(Reverse(bug).fault(Target::amd_wave64), HasSubstr(message));
+  }
 }
 
 TEST(Emulator, FindsPlantedBugs) {

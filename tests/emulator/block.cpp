@@ -23,8 +23,9 @@ std::string with_site(std::string_view name, Site site) {
 
 }  // namespace
 
-Block::Block(const Launch& launch, std::span<const Buffer> buffers, std::function<void()> kernel)
+Block::Block(const Launch& launch, std::span<const Buffer> buffers, int wavefront_size, std::function<void()> kernel)
     : launch_(launch),
+      wavefront_size_(wavefront_size),
       kernel_(std::move(kernel)),
       global_(buffers),
       shared_(launch.shared_bytes),
@@ -48,11 +49,24 @@ void Block::run(u32 index) {
       if (fault_) std::rethrow_exception(fault_);
       if (instruction_ != kernel_end) warps.push_back(first_lane);
     }
+    require_whole_wavefronts(warps);
     shared_.sync_block();
   }
 
   for (const Thread& thread : threads_) {
     for (const Thread::Copy& copy : thread.copies) shared_.finish_copy(copy.destination);
+  }
+}
+
+// A wavefront whose warps are in different branches runs one after the other, and would count at the barrier twice.
+void Block::require_whole_wavefronts(const std::vector<Thread*>& warps) const {
+  for (std::size_t at = 1; at < warps.size(); ++at) {
+    const Thread& lower = *warps[at - 1];
+    const Thread& upper = *warps[at];
+    if (lower.index / wavefront_size_ != upper.index / wavefront_size_) continue;
+    if (lower.site.line != upper.site.line || std::string_view(lower.site.file) != upper.site.file) {
+      report_divergence(with_site("sync_block", upper.site), "sync_block", lower);
+    }
   }
 }
 

@@ -49,7 +49,7 @@ class Lanes {
 class Block {
  public:
   /// Every thread calls `kernel`.
-  Block(const Launch& launch, std::span<const Buffer> buffers, std::function<void()> kernel);
+  Block(const Launch& launch, std::span<const Buffer> buffers, int wavefront_size, std::function<void()> kernel);
 
   /// Runs block `index` of the launch to its end.
   void run(u32 index);
@@ -65,6 +65,7 @@ class Block {
 
   [[nodiscard]] const Launch& launch() const { return launch_; }
   [[nodiscard]] u32 index() const { return index_; }
+  [[nodiscard]] int wavefront_size() const { return wavefront_size_; }
   Thread& thread() { return *thread_; }
   GlobalMemory& global() { return global_; }
   SharedMemory& shared() { return shared_; }
@@ -86,6 +87,9 @@ class Block {
  private:
   static void thread_main();
 
+  /// Takes the first lanes of the warps that wait at a barrier.
+  void require_whole_wavefronts(const std::vector<Thread*>& warps) const;
+
   /// Whether this lane is the last of its warp to reach the instruction.
   bool arrive(std::string_view instruction);
   [[nodiscard]] bool is_last_lane() const;
@@ -97,6 +101,7 @@ class Block {
   static inline thread_local Block* current_ = nullptr;
 
   const Launch& launch_;
+  int wavefront_size_;
   std::function<void()> kernel_;
   GlobalMemory global_;
   SharedMemory shared_;

@@ -15,6 +15,7 @@
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "runtime/once_map.h"
@@ -80,11 +81,11 @@ std::string namespace_opening(const std::string& text) {
   return at == std::string::npos ? "namespace chanwise {" : text.substr(at + 1, text.find('{', at) - at);
 }
 
-std::string host_source(const Kernel& kernel) {
+std::string host_source(const Kernel& kernel, bool for_amd) {
   const std::string text = read_source(kernel.file);
   const std::string entry(kernel.entry);
   std::ostringstream source;
-  source << "#include \"emulator/dialect.h\"\n"
+  source << (for_amd ? "#define __HIP__\n" : "") << "#include \"emulator/dialect.h\"\n"
          << "#include \"emulator/entry.h\"\n"
          << translation_unit(kernel) << namespace_opening(text) << "\n"
          << "extern \"C\" [[gnu::visibility(\"default\")]] const chanwise::emulator::Entry chanwise_entry =\n"
@@ -141,8 +142,8 @@ class Scratch {
   std::string path_ = CHANWISE_KERNEL_CACHE "/scratch-XXXXXX";
 };
 
-fs::path cached_object(const Kernel& kernel) {
-  const std::string source = host_source(kernel);
+fs::path cached_object(const Kernel& kernel, bool for_amd) {
+  const std::string source = host_source(kernel, for_amd);
   const std::string key = cache_key(source);
   fs::path object = fs::path(CHANWISE_KERNEL_CACHE) / (std::string(kernel.entry) + "-" + key + ".so");
   if (fs::exists(object)) return object;
@@ -156,13 +157,13 @@ fs::path cached_object(const Kernel& kernel) {
     throw std::runtime_error("cannot compile this kernel:\n" + source + read_file(scratch / "log"));
   }
   // A file that was saved during the compile would leave the object under the key of other text.
-  if (cache_key(source) != key) return cached_object(kernel);
+  if (cache_key(source) != key) return cached_object(kernel, for_amd);
   fs::rename(scratch / "kernel.so", object);
   return object;
 }
 
-Entry open_entry(const Kernel& kernel) {
-  void* library = dlopen(cached_object(kernel).c_str(), RTLD_NOW | RTLD_LOCAL);
+Entry open_entry(const Kernel& kernel, bool for_amd) {
+  void* library = dlopen(cached_object(kernel, for_amd).c_str(), RTLD_NOW | RTLD_LOCAL);
   const void* entry = library ? dlsym(library, "chanwise_entry") : nullptr;
   if (!entry) throw std::runtime_error(dlerror());
   return *static_cast<const Entry*>(entry);
@@ -170,9 +171,9 @@ Entry open_entry(const Kernel& kernel) {
 
 }  // namespace
 
-const Entry& load(const Kernel& kernel) {
-  static OnceMap<std::string, Entry> entries;
-  return entries.get(translation_unit(kernel) + std::string(kernel.entry), [&] { return open_entry(kernel); });
+const Entry& load(const Kernel& kernel, bool for_amd) {
+  static OnceMap<std::pair<std::string, bool>, Entry> entries;
+  return entries.get({identity(kernel), for_amd}, [&] { return open_entry(kernel, for_amd); });
 }
 
 }  // namespace chanwise::emulator

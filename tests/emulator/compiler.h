@@ -8,6 +8,6 @@ namespace chanwise::emulator {
 
 /// The kernel's files are read from disk, once per process. Its entry must be visible in its first namespace.
 /// Safe for several threads and processes at once.
-const Entry& load(const Kernel& kernel);
+const Entry& load(const Kernel& kernel, bool for_amd = false);
 
 }  // namespace chanwise::emulator

@@ -13,9 +13,8 @@
 namespace chanwise::emulator {
 namespace {
 
-constexpr int max_shared_bytes = 227 * 1024;  // sm_90's, the most of any card
-
-void check_launch(const Launch& launch, const Entry& entry) {
+void check_launch(const Launch& launch, const Entry& entry, Target target) {
+  const int max_shared_bytes = (target == Target::nvidia ? 227 : 64) << 10;  // sm_90's is the most of any card
   const auto require = [&](const char* what, i64 given, i64 least, i64 most) {
     if (given >= least && given <= most) return;
     const std::string range = std::to_string(least) + (least == most ? "" : " to " + std::to_string(most));
@@ -31,13 +30,15 @@ void check_launch(const Launch& launch, const Entry& entry) {
 
 }  // namespace
 
-void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers) {
-  const Entry& entry = load(launch.kernel);
-  check_launch(launch, entry);
+void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers,
+         Target target) {
+  const Entry& entry = load(launch.kernel, target != Target::nvidia);
+  check_launch(launch, entry, target);
   std::vector<void*> pointers;
   for (std::size_t i = 0; i < launch.pointers.size(); ++i) pointers.push_back(launch.address(i, operands, workspace));
 
-  Block block(launch, buffers, [&] { entry.call(launch.parameters.data(), pointers.data()); });
+  Block block(launch, buffers, target == Target::amd_wave64 ? 64 : 32,
+              [&] { entry.call(launch.parameters.data(), pointers.data()); });
   for (u32 index = 0; index < launch.blocks; ++index) block.run(index);
 }
 

@@ -1,11 +1,13 @@
 // Runs a GPU launch on the host, from the kernel's own source, and stops at the first thing that a GPU might get wrong.
 //
 // Found: accesses that are out of bounds or misaligned, stores to inputs, races in shared memory, asynchronous copies
-// used before their wait, divergence within a warp, and launches that do not fit the kernel.
+// used before their wait, divergence within a warp, a shuffle or a barrier that splits a wavefront, and launches
+// that do not fit the kernel.
 // Not found: races in global memory, overruns of local arrays, endless loops, and how tensor cores round as they add.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <stdexcept>
 
@@ -26,8 +28,12 @@ class Fault : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// For AMD cards, kernels get those cards' own code for shuffles, and their limits.
+enum class Target : std::uint8_t { nvidia, amd_wave32, amd_wave64 };
+
 /// `buffers` must cover the workspace too. A kernel that does not compile is a std::runtime_error. Thread-safe.
-void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers);
+void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers,
+         Target target = Target::nvidia);
 
 /// Fills the cache on all cores, where `run` would compile one kernel at a time.
 void precompile(std::span<const Kernel> kernels);

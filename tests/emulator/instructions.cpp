@@ -2,6 +2,7 @@
 
 #include <array>
 #include <numeric>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -155,15 +156,18 @@ u64 shuffle(u64 value, int source_lane, Site site) {
   return registers.result;
 }
 
-template <class T>
-float decode(T value) {
-  return value_table<T>()[value.bits];
+int wavefront_lane() { return thread_index() % Block::current().wavefront_size(); }
+
+u64 read_wavefront_lane(u64 value, int source_lane, Site site) {
+  source_lane %= Block::at(site).wavefront_size();
+  if (source_lane / warp_size != wavefront_lane() / warp_size) {
+    throw Fault("a shuffle reads lane " + std::to_string(source_lane) + ", in the other warp of its wavefront");
+  }
+  return shuffle(value, source_lane % warp_size, site);
 }
 
-template <class T>
-T encode(float value) {
-  return {Format<T>::encode(value)};
-}
+float decode(Float16 value) { return value_table<Float16>()[value.bits]; }
+Float16 encode(float value) { return {Float16Format::encode(value)}; }
 
 void read_global(void* value, const void* address, int bytes, int alignment, Site site) {
   Block::at(site).global().read(value, address, bytes, alignment);
@@ -240,10 +244,6 @@ void wait_products(int pending_groups, Site site) {
   thread.products.erase(thread.products.begin(), product);
 }
 
-template float decode(Float16);
-template float decode(BFloat16);
-template Float16 encode(float);
-template BFloat16 encode(float);
 template void multiply<i8, 8>(int*, const u32*, const u32*, Site);
 template void multiply<i8, 16>(int*, const u32*, const u32*, Site);
 template void multiply<Float16, 8>(float*, const u32*, const u32*, Site);

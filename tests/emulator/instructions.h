@@ -24,11 +24,12 @@ void sync_block(Site site);
 void sync_warp(Site site);
 u64 shuffle(u64 value, int source_lane, Site site);
 
-// T is Float16 or BFloat16.
-template <class T>
-float decode(T value);
-template <class T>
-T encode(float value);
+// AMD's lanes are numbered through a wavefront, which is one warp or two.
+int wavefront_lane();
+u64 read_wavefront_lane(u64 value, int source_lane, Site site);
+
+float decode(Float16 value);
+Float16 encode(float value);
 
 void read_global(void* value, const void* address, int bytes, int alignment, Site site);
 void write_global(void* address, const void* value, int bytes, int alignment, Site site);

@@ -6,7 +6,7 @@
 #include "ops/correlation/geometry_parameters.h"
 
 // Unrolled, these loops would be most of a fast kernel's code.
-#ifdef __CUDACC_RTC__
+#if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)
 #define CHANWISE_ROLLED _Pragma("unroll 1")
 #else
 #define CHANWISE_ROLLED

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(threads, (1 + 1))
     copy_async<4>(4 * thread, source, at < p.count || bug == Bug::global_overrun);
     if (bug != Bug::no_commit) commit_copies();
     if (bug != Bug::no_wait && bug != Bug::wait_after_barrier) wait_copies<bug == Bug::wait_leaves_group>();
-    if (bug == Bug::barrier_in_both_branches && thread % 2) {
+    if ((bug == Bug::barrier_in_both_branches && thread % 2) || (bug == Bug::barrier_for_each_warp && thread < 32)) {
       sync_block();
     } else if (bug != Bug::no_barrier) {
       sync_block();
@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(threads, (1 + 1))
     const int slot = bug == Bug::same_destination ? thread / 2 : thread + (bug == Bug::shared_overrun ? 64 : 0);
     store_shared(second_tile + 4 * slot + (bug == Bug::shared_misaligned ? 2 : 0), word);
     if (bug != Bug::lane_skips_shuffle || thread != 5) first_lane(0);  // orders nothing
+    if (bug == Bug::shuffle_across_warps) exchange_lanes(0, 32);
     if (bug != Bug::no_warp_sync) sync_warp();
 
     word = load_shared<u32>(second_tile + 4 * (thread ^ 31));

@@ -25,6 +25,8 @@ enum class Bug {
   lane_exits,
   lane_skips_shuffle,
   barrier_in_both_branches,
+  barrier_for_each_warp,
+  shuffle_across_warps,
   // product
   row_misaligned,
   no_sync_before_matrices,

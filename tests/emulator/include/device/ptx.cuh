@@ -4,6 +4,12 @@
 #include "device/types.h"
 #include "emulator/instructions.h"
 
+#ifdef __HIP__
+#include "emulator/amd_builtins.h"
+// After the builtins that it calls.
+#include "device/amd/lanes.cuh"
+#endif
+
 namespace chanwise {
 
 // Threads.
@@ -25,6 +31,7 @@ inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
 }
 inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
 
+#ifndef __HIP__
 template <class T>
 T exchange_lanes(T value, int mask, emulator::Site site = emulator::here()) {
   static_assert(sizeof value <= sizeof(u64));
@@ -38,84 +45,19 @@ T exchange_lanes(T value, int mask, emulator::Site site = emulator::here()) {
 inline int first_lane(int value, emulator::Site site = emulator::here()) {
   return static_cast<int>(emulator::shuffle(value, 0, site));
 }
+#endif
 
 // Numbers.
 
-inline float float_of_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
-inline u32 bits_of_float(float value) { return __builtin_bit_cast(u32, value); }
-
-inline double widen(double value) { return value; }
-inline float widen(float value) { return value; }
-inline int widen(int value) { return value; }
-inline float widen(i8 value) { return value; }
-inline float widen(BFloat16 value) { return emulator::decode(value); }
 inline float widen(Float16 value) { return emulator::decode(value); }
-
-inline float absolute(float value) { return __builtin_fabsf(value); }
-inline double absolute(double value) { return __builtin_fabs(value); }
-inline double square_root(double value) { return __builtin_sqrt(value); }
-
-template <class T>
-void multiply_add_if_equal(T& sum, T a, T b, u32 left, u32 right) {
-  if (left == right) sum += a * b;
-}
-
-inline float exponential(float value) { return __builtin_expf(value); }
+inline Float16 to_float16(float value) { return emulator::encode(value); }
 inline double exponential(double value) { return __builtin_exp(value); }
-inline float reciprocal(float value) { return 1 / value; }
-inline double reciprocal(double value) { return 1 / value; }
 
-template <class T>
-float widen_field(u32 word, int index) {
-  if constexpr (sizeof(T) == 1) {
-    return static_cast<i8>(word >> 8 * index);
-  } else {
-    return widen(T{static_cast<u16>(word >> 16 * index)});
-  }
-}
+}  // namespace chanwise
 
-template <class T>
-T opaque(T value) {
-  return value;
-}
+#include "device/plain_numbers.cuh"
 
-template <class T>
-T narrow(decltype(widen(T{})) value) {
-  if constexpr (sizeof(T) == 2) {
-    return emulator::encode<T>(value);
-  } else if constexpr (sizeof(T) == 1) {
-    return __builtin_isnan(value) ? 0
-                                  : static_cast<i8>(__builtin_nearbyintf(value < -128  ? -128
-                                                                         : value > 127 ? 127
-                                                                                       : value));
-  } else {
-    return value;
-  }
-}
-
-inline u32 narrow_bytes(float low, float high, u32 above = 0) {
-  return above << 16 | (narrow<i8>(high) & 0xff) << 8 | (narrow<i8>(low) & 0xff);
-}
-
-template <class T>
-u32 narrow_pair(float low, float high) {
-  if constexpr (sizeof(T) == 1) {
-    return narrow_bytes(low, high);
-  } else {
-    return narrow<T>(low).bits | u32{narrow<T>(high).bits} << 16;
-  }
-}
-
-template <class T>
-u32 narrow_rectified_pair(float low, float high) {
-  return narrow_pair<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
-}
-
-template <class T>
-u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
-  const auto half = [&](int at) { return widen_field<T>(a, at) * widen_field<T>(b, at) + widen_field<T>(c, at); };
-  return narrow_rectified_pair<T>(half(0), half(1));
-}
+namespace chanwise {
 
 // Global memory.
 

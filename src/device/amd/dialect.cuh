@@ -1,0 +1,13 @@
+// Makes hipRTC read a kernel as NVRTC does. It comes first in every translation unit.
+#pragma once
+
+// Headers that planners share with kernels have no annotations.
+#pragma clang force_cuda_host_device begin
+
+// Parameters are read where the launch put them in any case.
+#undef __grid_constant__
+#define __grid_constant__
+
+// HIP's second argument counts wavefronts on a quarter of a multiprocessor, where the kernels mean blocks on all of it.
+#undef __launch_bounds__
+#define __launch_bounds__(THREADS, ...) __attribute__((amdgpu_flat_work_group_size(1, THREADS)))

@@ -1,0 +1,108 @@
+// Stands in for device/ptx.cuh, which documents these functions, on AMD cards with wavefronts of 64 or 32 lanes.
+#pragma once
+
+#include "device/amd/lanes.cuh"
+#include "device/types.h"
+
+namespace chanwise {
+
+__device__ inline float widen(Float16 value) { return __builtin_bit_cast(_Float16, value); }
+__device__ inline Float16 to_float16(float value) { return __builtin_bit_cast(Float16, static_cast<_Float16>(value)); }
+__device__ inline double exponential(double value) { return exp(value); }
+
+}  // namespace chanwise
+
+#include "device/plain_numbers.cuh"
+
+namespace chanwise {
+
+// Threads.
+
+__device__ inline int thread_index() { return threadIdx.x; }
+__device__ inline int thread_count() { return blockDim.x; }
+__device__ inline u32 block_index() { return blockIdx.x; }
+__device__ inline u32 block_count() { return gridDim.x; }
+
+/// A wavefront arrives as one, so both of its warps must be at the same call.
+__device__ inline void sync_block() { __syncthreads(); }
+
+/// Lanes run in step, so only the order of their accesses is at stake.
+__device__ inline void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// Global memory.
+
+template <class T>
+__device__ inline T load_global(const T* address) {
+  return *address;
+}
+__device__ inline u32 load_global_half(const u16* address) { return *address; }
+template <class T>
+__device__ inline void store_global(T* address, T value) {
+  *address = value;
+}
+
+// Shared memory.
+
+extern __shared__ __attribute__((aligned(16))) unsigned char shared_memory[];
+
+template <class T>
+__device__ inline T load_shared(int offset) {
+  return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+template <class T>
+__device__ inline void store_shared(int offset, T value) {
+  *reinterpret_cast<T*>(shared_memory + offset) = value;
+}
+
+template <int Count, class Unit = u16>
+__device__ inline Packet<Count, Unit> load_global_if(bool wanted, const void* address) {
+  return wanted ? load_global(static_cast<const Packet<Count, Unit>*>(address)) : Packet<Count, Unit>{};
+}
+template <int Count, class Unit = u16>
+__device__ inline Packet<Count, Unit> load_shared_if(bool wanted, int offset) {
+  return wanted ? load_shared<Packet<Count, Unit>>(offset) : Packet<Count, Unit>{};
+}
+template <int Count, class Unit>
+__device__ inline void store_global_if(bool wanted, void* address, Packet<Count, Unit> packet) {
+  if (wanted) store_global(static_cast<Packet<Count, Unit>*>(address), packet);
+}
+template <int Count, class Unit>
+__device__ inline void store_shared_if(bool wanted, int offset, Packet<Count, Unit> packet) {
+  if (wanted) store_shared(offset, packet);
+}
+
+// A copy may land at any time before its wait. Here it does so at once.
+template <int Bytes>
+__device__ inline void copy_async(int offset, const void* source, bool present) {
+  store_shared(offset, load_global_if<Bytes / 2>(present, source));
+}
+__device__ inline void commit_copies() {}
+template <int Pending>
+__device__ inline void wait_copies() {}
+
+// Tensor cores, with device/warpgroup.cuh. Planners refuse them here, but kernels name them in discarded branches.
+
+template <bool Transpose, int Count>
+__device__ void load_matrices(u32 (&matrices)[Count], int offset);
+template <class T, class Sum>
+__device__ void multiply_16(Sum (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1);
+
+struct Matrix {
+  __device__ explicit Matrix(int offset);
+  __device__ Matrix operator+(int bytes) const;
+};
+__device__ void publish_shared();
+__device__ void begin_products();
+__device__ void commit_products();
+template <int Pending>
+__device__ void wait_products();
+template <int Blocks>
+__device__ void claim_sums(float (&sums)[Blocks][4]);
+template <class T, bool TransposedA, bool TransposedB, int Blocks>
+__device__ void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b);
+
+}  // namespace chanwise
