@@ -16,7 +16,7 @@
 
 #include "plan/choice.h"
 #include "plan/timing.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 
 namespace chanwise {
 namespace {
@@ -33,7 +33,8 @@ struct Subject {
 // Chooses the trials and compiles their kernels.
 void prepare(Subject& subject, std::size_t best, std::size_t others) {
   constexpr std::size_t considered = 20000;
-  for (const Offer& offer : offers_for(subject.problem, &cuda::describe(0), {.allow_split = true}, considered)) {
+  for (const Offer& offer :
+       offers_for(subject.problem, &gpu::describe(Device::cuda()), {.allow_split = true}, considered)) {
     const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
     if (schedules == nullptr) return;
     if (!subject.schedules.empty() && schedules->front().estimate_us > hopeless * subject.schedules[0].estimate_us)
@@ -47,14 +48,14 @@ void prepare(Subject& subject, std::size_t best, std::size_t others) {
     }
     for (const std::size_t rank : ranks) {
       subject.ranks.emplace_back(offer.algorithm, rank);
-      const cuda::Program warmed(0, subject.schedules.emplace_back((*schedules)[rank]).launches);
+      const gpu::Program warmed(Device::cuda(), subject.schedules.emplace_back((*schedules)[rank]).launches);
     }
   }
 }
 
 void measure(const Subject& subject) {
   const std::string line = to_string(subject.problem);
-  const std::vector<double> times = time_schedules(0, subject.problem, subject.schedules);
+  const std::vector<double> times = time_schedules(Device::cuda(), subject.problem, subject.schedules);
   for (std::size_t trial = 0; trial < times.size(); ++trial) {
     const Schedule& schedule = subject.schedules[trial];
     const auto& [algorithm, rank] = subject.ranks[trial];

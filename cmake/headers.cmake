@@ -1,5 +1,5 @@
 # Finds the third-party headers, in the wheels of the Python environment or else in a CUDA toolkit.
-# Sets CUDA_INCLUDE_DIR and NVRTC_INCLUDE_DIR.
+# Sets CUDA_INCLUDE_DIR.
 
 find_package(Python COMPONENTS Interpreter)
 if(Python_FOUND)
@@ -22,4 +22,3 @@ function(find_header variable header package)
 endfunction()
 
 find_header(CUDA_INCLUDE_DIR cuda.h nvidia-cuda-runtime nvidia/cu13/include nvidia/cuda_runtime/include include)
-find_header(NVRTC_INCLUDE_DIR nvrtc.h nvidia-cuda-nvrtc nvidia/cu13/include nvidia/cuda_nvrtc/include include)

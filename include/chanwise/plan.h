@@ -59,7 +59,7 @@ class Plan {
   [[nodiscard]] std::string_view algorithm() const;
   [[nodiscard]] std::size_t workspace_bytes() const;
 
-  /// On a GPU this only launches kernels on `stream`, a CUstream, so a CUDA graph can capture it.
+  /// On a GPU this only launches kernels on `stream`, a CUstream or a hipStream_t, so a graph can capture it.
   /// `workspace` is memory on the plan's device, aligned to `max_alignment`; it may be null if none is needed.
   void run(const Operands& operands, void* workspace = nullptr, void* stream = nullptr) const;
 

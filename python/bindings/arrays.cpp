@@ -50,12 +50,17 @@ GpuIndex gpu_of(const std::string& name, const Borrowed& memory) {
   switch (memory.device_type()) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value:
+    case nb::device::rocm_host::value:
       return std::nullopt;
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value:
+      claim_platform(Device::Kind::cuda);
+      return memory.device_id();
+    case nb::device::rocm::value:
+      claim_platform(Device::Kind::hip);
       return memory.device_id();
     default:
-      throw InvalidArgument(name + " must be on the CPU or on a CUDA device");
+      throw InvalidArgument(name + " must be on the CPU or on a CUDA or ROCm device");
   }
 }
 

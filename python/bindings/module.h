@@ -11,6 +11,7 @@
 
 #include "chanwise/device.h"
 #include "chanwise/tensor.h"
+#include "platform.h"
 
 namespace chanwise::python {
 
@@ -39,7 +40,7 @@ inline void* pointer_at(Address address) { return reinterpret_cast<void*>(addres
 
 /// Python names a device by the index of a GPU, or by None for the CPU.
 using GpuIndex = std::optional<int>;
-inline Device device_of(GpuIndex gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
+inline Device device_of(GpuIndex gpu) { return gpu ? Device{gpu_platform(), *gpu} : Device::cpu(); }
 
 using Integers = std::vector<std::int64_t>;
 inline nb::tuple tuple_of(const Dims& values) { return nb::tuple(nb::cast(Integers(values.begin(), values.end()))); }

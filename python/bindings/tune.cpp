@@ -14,11 +14,11 @@ namespace chanwise::python {
 void bind_tune(nb::module_& module) {
   module.def("parse_problems", parse_problems);
   module.def("used_problems", [](GpuIndex gpu) { return used_problems(device_of(gpu)); }, "gpu"_a.none());
-  module.def("tuning_file", [](int gpu) { return tuning_file(Device::cuda(gpu)); });
+  module.def("tuning_file", [](int gpu) { return tuning_file(device_of(gpu)); });
   module.def(
       "tune",
       [](const Problem& problem, int gpu) {
-        const Tuned tuned = tune(problem, Device::cuda(gpu));
+        const Tuned tuned = tune(problem, device_of(gpu));
         return std::tuple(tuned.algorithm, tuned.schedule, tuned.time_us, tuned.untuned_us);
       },
       WithoutGil());

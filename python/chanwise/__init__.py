@@ -1,6 +1,6 @@
 """Depthwise convolution and other window operators on NumPy and DLPack arrays. For autograd, see `chanwise.torch`."""
 
-from chanwise import _core, _nvrtc
+from chanwise import _core, _wheels
 from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
@@ -41,7 +41,7 @@ __all__ = [
     "unpack_into",
 ]
 
-_nvrtc.add_wheel_folders()
+_wheels.add_wheel_folders()
 
 
 def counters() -> dict[str, int]:

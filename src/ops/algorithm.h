@@ -102,7 +102,7 @@ struct Attributes {
 template <class Operator>
 struct Algorithm {
   std::string_view name;
-  Device::Kind device;
+  Device::Kind device;  // cuda stands for any GPU
   Attributes attributes;
   /// A pure function of a valid problem and the request.
   Verdict (*plan)(const Operator&, const Request&);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/cuda/compiler.h"
+#include "runtime/gpu/compiler.h"
 
 namespace chanwise {
 namespace {
@@ -28,16 +28,16 @@ std::vector<Choice> runners_up(const Problem& problem, const Gpu& gpu, const Opt
 
 }  // namespace
 
-std::pair<Choice, cuda::Program> choose_and_load(const Problem& problem, int device, const Options& options) {
-  const Gpu& gpu = cuda::describe(device);
+std::pair<Choice, gpu::Program> choose_and_load(const Problem& problem, Device device, const Options& options) {
+  const Gpu& gpu = gpu::describe(device);
   const Choice best = tuned_choice(problem, &gpu, options);
   try {
-    return {best, cuda::Program(device, best.schedule.launches)};
-  } catch (const cuda::CannotCompile& obstacle) {
+    return {best, gpu::Program(device, best.schedule.launches)};
+  } catch (const CannotCompile& obstacle) {
     for (const Choice& choice : runners_up(problem, gpu, options, best.schedule.estimate_us)) {
       try {
-        return {choice, cuda::Program(device, choice.schedule.launches)};
-      } catch (const cuda::CannotCompile&) {
+        return {choice, gpu::Program(device, choice.schedule.launches)};
+      } catch (const CannotCompile&) {
         continue;
       }
     }
@@ -54,7 +54,7 @@ int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::pa
     const Options options{.allow_split = allow_split};
     for (const Choice& choice : {choose(problem, &gpu, options), tuned_choice(problem, &gpu, options)}) {
       for (const Launch& launch : choice.schedule.launches) {
-        if (launch.blocks > 0 && cuda::precompile(launch.kernel, gpu.architecture, cache)) ++added;
+        if (launch.blocks > 0 && gpu::precompile(launch.kernel, gpu, cache)) ++added;
       }
     }
   }

@@ -15,7 +15,7 @@
 #include "plan/takeover.h"
 #include "plan/tuner.h"
 #include "runtime/cpu/threads.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 #include "runtime/log.h"
 
 namespace chanwise {
@@ -46,7 +46,7 @@ LruCache<Key, Value, KeyHash>& cache_of() {
   return *cache;
 }
 
-const Gpu* gpu_of(Device device) { return device.kind == Device::Kind::cuda ? &cuda::describe(device.index) : nullptr; }
+const Gpu* gpu_of(Device device) { return device.is_gpu() ? &gpu::describe(device) : nullptr; }
 
 // What `run` must check of an operand's address.
 struct Expectation {
@@ -82,16 +82,16 @@ struct Plan::Prepared {
   std::size_t workspace_bytes;
   std::vector<Expectation> expectations;
   std::function<void(const Operands&)> on_host;
-  std::optional<cuda::Program> on_gpu;
+  std::optional<gpu::Program> on_gpu;
   std::atomic<std::uint64_t>* calls;
 };
 
 Plan::Plan(const Problem& problem, Device device, const Options& options) {
   *this = cache_of<Plan>().get({problem, device, options}, [&] {
     Choice choice;
-    std::optional<cuda::Program> program;
-    if (device.kind == Device::Kind::cuda) {
-      std::tie(choice, program) = choose_and_load(problem, device.index, options);
+    std::optional<gpu::Program> program;
+    if (device.is_gpu()) {
+      std::tie(choice, program) = choose_and_load(problem, device, options);
     } else {
       choice = choose(problem, nullptr, options);
     }

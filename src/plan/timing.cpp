@@ -7,8 +7,8 @@
 #include "core/float16.h"
 #include "device/arithmetic.h"
 #include "plan/problem.h"
-#include "runtime/cuda/runtime.h"
-#include "runtime/cuda/tools.h"
+#include "runtime/gpu/runtime.h"
+#include "runtime/gpu/tools.h"
 
 namespace chanwise {
 namespace {
@@ -31,7 +31,7 @@ const std::vector<std::uint16_t>& pattern() {
 // Memory for one set of operands.
 class Sample {
  public:
-  Sample(int device, const std::vector<Operand>& roles, const cuda::Memory& fill) {
+  Sample(Device device, const std::vector<Operand>& roles, const gpu::Memory& fill) {
     for (std::size_t slot = 0; slot < roles.size(); ++slot) {
       const View& view = *roles[slot].view;
       if (element_count(view.sizes) == 0) continue;
@@ -40,7 +40,7 @@ class Sample {
       const std::size_t bytes = origin + (extent.highest + 1) * size_of(view.dtype);
       auto* data = static_cast<std::byte*>(memories_.emplace_back(device, bytes).data());
       for (std::size_t done = 0; done < bytes; done += pattern_bytes) {
-        cuda::copy_async(data + done, fill.data(), std::min(pattern_bytes, bytes - done), nullptr);
+        gpu::copy_async(device.kind, data + done, fill.data(), std::min(pattern_bytes, bytes - done), nullptr);
       }
       operands_[slot] = data + origin;
     }
@@ -49,36 +49,36 @@ class Sample {
   [[nodiscard]] const Operands& operands() const { return operands_; }
 
  private:
-  std::vector<cuda::Memory> memories_;
+  std::vector<gpu::Memory> memories_;
   Operands operands_{};
 };
 
 }  // namespace
 
-std::vector<double> time_schedules(int device, const Problem& problem, std::span<const Schedule> schedules) {
-  std::vector<std::future<cuda::Program>> programs;
+std::vector<double> time_schedules(Device device, const Problem& problem, std::span<const Schedule> schedules) {
+  std::vector<std::future<gpu::Program>> programs;
   std::size_t workspace_bytes = 0;
   for (const Schedule& schedule : schedules) {
     programs.push_back(
-        std::async(std::launch::async, [device, &schedule] { return cuda::Program(device, schedule.launches); }));
+        std::async(std::launch::async, [device, &schedule] { return gpu::Program(device, schedule.launches); }));
     workspace_bytes = std::max(workspace_bytes, schedule.workspace_bytes);
   }
 
   // Short calls are timed several at a go, each on operands of its own, so that they do not find them in the cache.
   const int calls = static_cast<int>(std::clamp(400 / schedules.front().estimate_us, 1.0, 8.0));
   const auto roles = operands_in(problem);
-  cuda::Memory fill(device, pattern_bytes);
+  gpu::Memory fill(device, pattern_bytes);
   fill.upload(pattern().data());
   std::vector<Sample> samples;
   for (int call = 0; call < calls; ++call) samples.emplace_back(device, roles, fill);
-  const cuda::Memory workspace(device, workspace_bytes);
+  const gpu::Memory workspace(device, workspace_bytes);
 
   // Loading a kernel holds up the card, so all are loaded before any is timed.
   for (const auto& program : programs) program.wait();
   std::vector<double> times;
   for (auto& loaded : programs) {
-    const cuda::Program program = loaded.get();
-    times.push_back(cuda::time_us(device, calls, [&](int call, void* stream) {
+    const gpu::Program program = loaded.get();
+    times.push_back(gpu::time_us(device, calls, [&](int call, void* stream) {
       program.run(samples[call].operands(), workspace.data(), stream);
     }));
   }

@@ -9,6 +9,6 @@
 namespace chanwise {
 
 /// The microseconds that each schedule takes for one call. Their kernels are compiled side by side.
-std::vector<double> time_schedules(int device, const Problem& problem, std::span<const Schedule> schedules);
+std::vector<double> time_schedules(Device device, const Problem& problem, std::span<const Schedule> schedules);
 
 }  // namespace chanwise

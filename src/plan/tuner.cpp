@@ -7,7 +7,7 @@
 
 #include "plan/choice.h"
 #include "plan/timing.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 
 namespace chanwise {
 namespace {
@@ -20,8 +20,8 @@ constexpr double hopeless = 20;
 std::atomic<std::uint64_t> tunings = 0;
 
 const Gpu& gpu_to_tune(Device device) {
-  if (device.kind != Device::Kind::cuda) throw InvalidArgument("only a GPU can be tuned");
-  return cuda::describe(device.index);
+  if (!device.is_gpu()) throw InvalidArgument("only a GPU can be tuned");
+  return gpu::describe(device);
 }
 
 }  // namespace
@@ -54,9 +54,7 @@ Tuned tune(const Problem& problem, const Gpu& gpu, const Timer& timer, TuningFil
 
 Tuned tune(const Problem& problem, Device device) {
   const Gpu& gpu = gpu_to_tune(device);
-  const auto timer = [&](std::span<const Schedule> schedules) {
-    return time_schedules(device.index, problem, schedules);
-  };
+  const auto timer = [&](std::span<const Schedule> schedules) { return time_schedules(device, problem, schedules); };
   return tune(problem, gpu, timer, user_tuning_file(gpu));
 }
 

@@ -28,7 +28,7 @@ constexpr std::uintmax_t limit_bytes = std::uintmax_t{64} << 20;
 
 // A slice of a card has its name, but fewer multiprocessors.
 std::string card_of(const Gpu& gpu) {
-  return gpu.name + " sm_" + std::to_string(gpu.architecture) + " x" + std::to_string(gpu.multiprocessors);
+  return gpu.name + " " + gpu.target() + " x" + std::to_string(gpu.multiprocessors);
 }
 
 std::string file_name(std::string card) {

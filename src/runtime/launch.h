@@ -1,4 +1,4 @@
-// A kernel launch as plain data. Planners make these; the CUDA runtime and the test emulator execute them.
+// A kernel launch as plain data. Planners make these; the GPU runtime and the test emulator execute them.
 #pragma once
 
 #include <cstddef>
@@ -42,6 +42,9 @@ inline constexpr std::size_t workspace_grain = 256;
 constexpr Slot workspace_slot_at(std::size_t offset) {
   return workspace_slot - static_cast<Slot>(offset / workspace_grain);
 }
+
+/// For a kernel that loops over what its grid does not cover. At 256 threads it stays below 2^32, HIP's limit.
+inline constexpr std::int64_t most_looping_blocks = (1 << 24) - 1;
 
 /// The kernel's signature is (Parameters, pointers...): one struct by value, then one pointer per slot.
 /// Grids and blocks are one-dimensional.

@@ -17,7 +17,6 @@
 #include "ops/depthwise/causal/problem.h"
 #include "plan/choice.h"
 #include "plan/problem.h"
-#include "runtime/cuda/runtime.h"
 #include "runtime/sources.h"
 
 namespace chanwise::testing {
@@ -175,7 +174,7 @@ class CausalKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>
 
 TEST_P(CausalKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
-  const Gpu& gpu = executor == Executor::gpu ? cuda::describe(0) : h100;
+  const Gpu& gpu = *card_of(executor);
   for (const Problem& problem : problems_of(row)) {
     EXPECT_EQ(parse_problem(to_string(problem)), problem);
     const std::vector<Schedule> schedules = schedules_of(problem, gpu, {.algorithm = row.algorithm});
@@ -198,6 +197,8 @@ auto all_on(Executor executor) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave32, CausalKernels, all_on(Executor::amd_wave32), name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave64, CausalKernels, all_on(Executor::amd_wave64), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, CausalKernels, all_on(Executor::gpu), name_of);
 
 class CausalVectors : public OnEachTarget {};

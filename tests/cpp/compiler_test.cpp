@@ -1,5 +1,5 @@
 // These need NVRTC, but no GPU.
-#include "runtime/cuda/compiler.h"
+#include "runtime/gpu/compiler.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -11,12 +11,15 @@
 
 #include "cpp/runtime_test_support.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/environment.h"
+#include "runtime/library_search.h"
 #include "runtime/sources.h"
 
 namespace chanwise::cuda {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace gpu;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::IsEmpty;
@@ -24,6 +27,8 @@ using testing::MatchesRegex;
 using testing::Not;
 using testing::StartsWith;
 using testing::ThrowsMessage;
+
+Gpu sm(int architecture) { return {.architecture = architecture}; }
 
 /// The quickest thing to compile: an embedded file with no entry point.
 Kernel empty_kernel(int rows = 1) {
@@ -41,29 +46,29 @@ constexpr const char* two_kernels = R"(
   })";
 
 TEST(Compiler, ReportsTheResourcesOfTheNamedEntry) {
-  const Compiled light = compile_source(two_kernels, "light", 90);
-  EXPECT_THAT(light.cubin, StartsWith("\177ELF"));
+  const Compiled light = compile_source(two_kernels, "light", sm(90));
+  EXPECT_THAT(light.code, StartsWith("\177ELF"));
   EXPECT_GT(light.registers, 0);
   EXPECT_LT(light.registers, 32);
   EXPECT_EQ(light.stack_bytes, 0);
   EXPECT_EQ(light.spill_bytes, 0);
   EXPECT_GT(light.seconds, 0);
 
-  const Compiled heavy = compile_source(two_kernels, "light_and_heavy", 90);
+  const Compiled heavy = compile_source(two_kernels, "light_and_heavy", sm(90));
   EXPECT_EQ(heavy.registers, 32);
   EXPECT_GE(heavy.stack_bytes, 32 * 4);
   EXPECT_GE(heavy.spill_bytes, 2 * 32 * 4);
 }
 
 TEST(Compiler, PassesOnTheCompilersMessages) {
-  EXPECT_THAT([] { compile_source("int value = misspelled;", "none", 90); },
+  EXPECT_THAT([] { compile_source("int value = misspelled;", "none", sm(90)); },
               ThrowsMessage<DeviceError>(AllOf(HasSubstr("\"misspelled\" is undefined"), HasSubstr("sm_90"))));
 }
 
 TEST(Compiler, SaysWhatToDoIfNoNvrtcKnowsTheCard) {
-  EXPECT_THAT([] { compile(empty_kernel(), 990); },
+  EXPECT_THAT([] { compile(empty_kernel(), sm(990)); },
               ThrowsMessage<DeviceError>(AllOf(HasSubstr("sm_990"), HasSubstr("pip install \"chanwise[cuda"))));
-  EXPECT_THAT([] { compile(empty_kernel(), 61); }, ThrowsMessage<DeviceError>(HasSubstr("too old")));
+  EXPECT_THAT([] { compile(empty_kernel(), sm(61)); }, ThrowsMessage<DeviceError>(HasSubstr("too old")));
 }
 
 TEST(Compiler, CompilesOnlyWhatTheCacheLacks) {
@@ -72,7 +77,7 @@ TEST(Compiler, CompilesOnlyWhatTheCacheLacks) {
   std::string cubin;
   const auto log_of_fetching = [&](const Kernel& kernel) {
     KernelCache cache(folder.path());
-    return stderr_of([&] { cubin = cached_cubin(kernel, 90, cache); });
+    return stderr_of([&] { cubin = cached_code(kernel, sm(90), cache); });
   };
   const auto one_compile = MatchesRegex("chanwise: compiled nothing in [0-9]+\\.[0-9]{2} s\n");
 
@@ -91,13 +96,13 @@ TEST(Compiler, CompilesOnlyWhatTheCacheLacks) {
 TEST(Compiler, WorksWithoutADisk) {
   KernelCache unusable("/dev/null");
   std::string cubin;
-  EXPECT_THAT(stderr_of([&] { cubin = cached_cubin(empty_kernel(), 90, unusable); }), HasSubstr("cannot store"));
+  EXPECT_THAT(stderr_of([&] { cubin = cached_code(empty_kernel(), sm(90), unusable); }), HasSubstr("cannot store"));
   EXPECT_THAT(cubin, StartsWith("\177ELF"));
 }
 
 TEST(CacheKey, ChangesWithAllThatChangesTheBinary) {
   const auto key = [](const Kernel& kernel, int architecture = 90) {
-    return nvrtc_for(90).cache_key(translation_unit(kernel), architecture);
+    return nvrtc_for(architecture).cache_key(translation_unit(kernel));
   };
   const std::vector keys{
       key(empty_kernel()),
@@ -130,8 +135,8 @@ class NvrtcSearchDeathTest : public testing::Test {
     {
       const ScratchFolder folder;
       fs::create_symlink(usual, folder.path() / usual.filename());
-      add_nvrtc_folder(folder.path() / "absent");
-      add_nvrtc_folder(folder.path());
+      add_library_folder(folder.path() / "absent");
+      add_library_folder(folder.path());
       std::cerr << (nvrtc_for(90).path().parent_path() == folder.path() ? "took the added copy" : "took another copy");
     }
     std::exit(0);

@@ -12,8 +12,9 @@
 #include "ops/depthwise/quantization.h"
 #include "ops/mixing/problem.h"
 #include "plan/problem.h"
-#include "runtime/cuda/runtime.h"
-#include "runtime/cuda/tools.h"
+#include "runtime/cards.h"
+#include "runtime/gpu/runtime.h"
+#include "runtime/gpu/tools.h"
 
 namespace chanwise::testing {
 namespace {
@@ -201,7 +202,11 @@ bool is_exact(const Epilogue& epilogue) {
          is_short(epilogue.gamma);
 }
 
-void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, std::vector<Tensor>& tensors) {
+void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, std::vector<Tensor>& tensors,
+                  Executor executor) {
+  const auto target = executor == Executor::amd_wave32   ? emulator::Target::amd_wave32
+                      : executor == Executor::amd_wave64 ? emulator::Target::amd_wave64
+                                                         : emulator::Target::nvidia;
   std::vector<std::byte> workspace(schedule.workspace_bytes, std::byte{0xff});
   std::vector<emulator::Buffer> buffers{{workspace.data(), workspace.size(), true}};
   Operands operands{};
@@ -210,7 +215,7 @@ void run_emulated(const Schedule& schedule, const std::vector<Operand>& roles, s
     buffers.push_back(tensors[slot].buffer(roles[slot].written));
   }
   for (const Launch& launch : schedule.launches) {
-    if (launch.blocks > 0) emulator::run(launch, operands, workspace.data(), buffers);
+    if (launch.blocks > 0) emulator::run(launch, operands, workspace.data(), buffers, target);
   }
 }
 
@@ -223,14 +228,14 @@ void run_on_cpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
 }
 
 void run_on_gpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
-  const cuda::Memory workspace(0, schedule.workspace_bytes);
-  std::vector<cuda::Memory> memories;
+  const gpu::Memory workspace(Device::cuda(), schedule.workspace_bytes);
+  std::vector<gpu::Memory> memories;
   Operands operands{};
   for (std::size_t slot = 0; slot < tensors.size(); ++slot) {
-    memories.emplace_back(0, tensors[slot].bytes.size()).upload(tensors[slot].bytes.data());
+    memories.emplace_back(Device::cuda(), tensors[slot].bytes.size()).upload(tensors[slot].bytes.data());
     operands[slot] = tensors[slot].first_in(memories[slot].data());
   }
-  cuda::Program(0, schedule.launches).run(operands, workspace.data(), nullptr);
+  gpu::Program(Device::cuda(), schedule.launches).run(operands, workspace.data(), nullptr);
   for (std::size_t slot = 0; slot < tensors.size(); ++slot) memories[slot].download(tensors[slot].bytes.data());
 }
 
@@ -299,8 +304,23 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
 }  // namespace
 
 std::vector<Executor> if_present(Executor executor) {
-  if (executor == Executor::gpu && cuda::device_count() == 0) return {};
+  if (executor == Executor::gpu && gpu::device_count(Device::Kind::cuda) == 0) return {};
   return {executor};
+}
+
+const Gpu* card_of(Executor executor) {
+  switch (executor) {
+    case Executor::cpu:
+      return nullptr;
+    case Executor::gpu:
+      return &gpu::describe(Device::cuda());
+    case Executor::amd_wave32:
+      return &*std::ranges::find(known_cards(), "rx7900", &Gpu::name);
+    case Executor::amd_wave64:
+      return &*std::ranges::find(known_cards(), "mi300x", &Gpu::name);
+    default:
+      return &h100;
+  }
 }
 
 Depthwise parse_depthwise(const std::string& line) { return std::get<Depthwise>(parse_problem("depthwise " + line)); }
@@ -334,7 +354,7 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   } else if (executor == Executor::cpu) {
     run_on_cpu(schedule, tensors);
   } else {
-    run_emulated(schedule, roles, tensors);
+    run_emulated(schedule, roles, tensors, executor);
   }
 
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {

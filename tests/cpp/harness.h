@@ -15,7 +15,7 @@
 #include "emulator/card.h"
 #include "ops/algorithm.h"
 #include "plan/choice.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 
 namespace chanwise::testing {
 
@@ -25,10 +25,14 @@ enum class Data : std::uint8_t {
   non_finite,  // Integers, with a few NaNs and Infs among the activations.
 };
 
-enum class Executor : std::uint8_t { emulator, gpu, cpu };
+/// The last two are the emulator too.
+enum class Executor : std::uint8_t { emulator, gpu, cpu, amd_wave32, amd_wave64 };
 
 /// The executor, or nothing if this machine lacks it.
 std::vector<Executor> if_present(Executor executor);
+
+/// The card to plan for, or null for the CPU.
+const Gpu* card_of(Executor executor);
 
 Depthwise parse_depthwise(const std::string& line);
 
@@ -61,7 +65,7 @@ struct Leeway {
 template <class Operator>
 Schedule check_schedules(const Operator& problem, const std::string& algorithm, Executor executor, int others = 3,
                          std::size_t workspace_limit = Options{}.workspace_limit) {
-  const Gpu* gpu = executor == Executor::cpu ? nullptr : executor == Executor::gpu ? &cuda::describe(0) : &h100;
+  const Gpu* gpu = card_of(executor);
   const Offer offer =
       offers_for(problem, gpu, {.algorithm = algorithm, .workspace_limit = workspace_limit}, SIZE_MAX).front();
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);

@@ -9,7 +9,7 @@
 #include "harness.h"
 #include "plan/choice.h"
 #include "runtime/cards.h"
-#include "runtime/cuda/compiler.h"
+#include "runtime/gpu/compiler.h"
 #include "runtime/sources.h"
 
 namespace chanwise::testing {
@@ -70,7 +70,7 @@ TEST_P(EachCard, ASampleOfEveryKernelFitsAndCompiles) {
       }
       for (const Launch& launch : schedules->front().launches) {
         if (!compiled.insert(std::string(offer.algorithm).append(launch.kernel.entry)).second) continue;
-        EXPECT_GT(cuda::compile(launch.kernel, gpu_.architecture).registers, 0) << line << " " << offer.algorithm;
+        EXPECT_GT(gpu::compile(launch.kernel, gpu_).registers, 0) << line << " " << offer.algorithm;
       }
     }
   }
@@ -95,7 +95,7 @@ TEST_P(EachCard, CommonLayersGetAFastKernelThatDoesNotSpill) {
     EXPECT_TRUE(gpu_.architecture < 75 || choice.algorithm.starts_with(from_sm75)) << line << " " << choice.algorithm;
     // The matrix product in ordinary arithmetic is not tuned. Its weight gradient spills four words on sm_75.
     if (choice.algorithm == "direct" && std::string_view(line).starts_with("fused_wgrad")) continue;
-    EXPECT_EQ(cuda::compile(choice.schedule.launches.front().kernel, gpu_.architecture).spill_bytes, 0)
+    EXPECT_EQ(gpu::compile(choice.schedule.launches.front().kernel, gpu_).spill_bytes, 0)
         << line << " " << choice.schedule.label;
   }
 }

@@ -12,7 +12,7 @@
 #include "harness.h"
 #include "ops/mixing/problem.h"
 #include "ops/norm/steps.h"
-#include "runtime/cuda/compiler.h"
+#include "runtime/gpu/compiler.h"
 
 namespace chanwise::testing {
 namespace {
@@ -215,7 +215,7 @@ TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
                       "grad_input"),
        }) {
     const Schedule schedule = choose(problem, &h100, {.allow_split = true}, std::nullopt).schedule;
-    const auto compiled = cuda::compile(schedule.launches.front().kernel, h100.architecture);
+    const auto compiled = gpu::compile(schedule.launches.front().kernel, h100);
     EXPECT_EQ(compiled.spill_bytes, 0) << to_string(problem);
     EXPECT_FALSE(compiled.serialises) << to_string(problem);
   }

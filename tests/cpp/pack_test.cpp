@@ -12,9 +12,9 @@
 
 #include "emulator/emulator.h"
 #include "ops/pack/move.h"
-#include "runtime/cuda/compiler.h"
-#include "runtime/cuda/runtime.h"
-#include "runtime/cuda/tools.h"
+#include "runtime/gpu/compiler.h"
+#include "runtime/gpu/runtime.h"
+#include "runtime/gpu/tools.h"
 
 namespace chanwise {
 namespace {
@@ -114,10 +114,10 @@ TEST(CpuPack, MatchesTheDefinition) {
 }
 
 TEST(GpuPack, MatchesTheDefinition) {
-  if (cuda::device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  if (gpu::device_count(Device::Kind::cuda) == 0) GTEST_SKIP() << "needs a GPU";
   check_rows([](const Row&, const Pack& pack, Arena& arena, bool splits) {
-    cuda::Memory memory(0, arena.bytes.size());
-    const cuda::Memory workspace(0, pack.workspace_bytes());
+    gpu::Memory memory(Device::cuda(), arena.bytes.size());
+    const gpu::Memory workspace(Device::cuda(), pack.workspace_bytes());
     memory.upload(arena.bytes.data());
     run_in(memory.data(), pack, arena, splits, Device::cuda(), workspace.data());
     memory.download(arena.bytes.data());
@@ -144,7 +144,7 @@ TEST(EmulatedPack, MatchesTheDefinition) {
 TEST(KernelBudget, ThePackKeepsEverythingInRegisters) {
   for (const Launch& launch : pack::plan_move(std::array<pack::Piece, 1>{}, false)) {
     for (const int architecture : {75, 90}) {
-      const cuda::Compiled compiled = cuda::compile(launch.kernel, architecture);
+      const Compiled compiled = gpu::compile(launch.kernel, {.architecture = architecture});
       EXPECT_EQ(compiled.spill_bytes + compiled.stack_bytes, 0) << launch.kernel.entry;
       EXPECT_LE(compiled.registers, 64) << launch.kernel.entry;  // or fewer than four blocks share a multiprocessor
     }

@@ -9,18 +9,19 @@
 
 #include "plan/choice.h"
 #include "runtime/cuda/context.h"
-#include "runtime/cuda/runtime.h"
-#include "runtime/cuda/tools.h"
+#include "runtime/gpu/runtime.h"
+#include "runtime/gpu/tools.h"
 
 namespace chanwise::cuda {
 namespace {
 
+using namespace gpu;
 using testing::Each;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 Memory filled(int device, std::size_t count, float value) {
-  Memory memory(device, count * sizeof value);
+  Memory memory(Device::cuda(device), count * sizeof value);
   memory.upload(std::vector(count, value).data());
   return memory;
 }
@@ -52,11 +53,11 @@ class BoxFilter {
     const Depthwise problem{.input = View::dense(DType::float32, {1, 1, outputs + taps_ - 1}),
                             .weight = View::dense(DType::float32, {1, 1, taps_}),
                             .output = View::dense(DType::float32, {1, 1, outputs})};
-    const Gpu& gpu = describe(device_);
+    const Gpu& gpu = describe(Device::cuda(device_));
     std::vector<Launch> launches = choose(problem, &gpu, {.algorithm = "general"}).schedule.launches;
     launches.at(0).kernel.constants.push_back({"TEST_VARIANT", taps_});
     launches.at(0).shared_bytes = gpu.shared_bytes_per_block;
-    Program(device_, launches).run({input_.data(), weight_.data(), output_.data()}, nullptr, stream);
+    Program(Device::cuda(device_), launches).run({input_.data(), weight_.data(), output_.data()}, nullptr, stream);
   }
 
   [[nodiscard]] std::vector<float> result() const { return contents(output_, outputs); }
@@ -74,12 +75,12 @@ class BoxFilter {
 class GpuRuntime : public testing::Test {
  protected:
   void SetUp() override {
-    if (device_count() == 0) GTEST_SKIP() << "needs a GPU";
+    if (device_count(Device::Kind::cuda) == 0) GTEST_SKIP() << "needs a GPU";
   }
 };
 
 TEST_F(GpuRuntime, DescribesTheCard) {
-  const Gpu& gpu = describe(0);
+  const Gpu& gpu = describe(Device::cuda());
   EXPECT_FALSE(gpu.name.empty());
   EXPECT_GE(gpu.architecture, 70);
   EXPECT_GT(gpu.multiprocessors, 0);
@@ -91,51 +92,55 @@ TEST_F(GpuRuntime, DescribesTheCard) {
 }
 
 TEST_F(GpuRuntime, RejectsABadIndex) {
-  for (const int device : {-1, device_count()}) {
+  for (const int device : {-1, device_count(Device::Kind::cuda)}) {
     const auto says_so = ThrowsMessage<DeviceError>(HasSubstr("no CUDA device " + std::to_string(device)));
-    EXPECT_THAT([&] { describe(device); }, says_so);
-    EXPECT_THAT([&] { return Program(device, {}); }, says_so);
+    EXPECT_THAT([&] { describe(Device::cuda(device)); }, says_so);
+    EXPECT_THAT([&] { return Program(Device::cuda(device), {}); }, says_so);
   }
 }
 
 TEST_F(GpuRuntime, MemoryMayBeEmptyAndReportsExhaustion) {
-  Memory empty(0, 0);
+  Memory empty(Device::cuda(), 0);
   empty.upload(nullptr);
   empty.download(nullptr);
   EXPECT_EQ(empty.data(), nullptr);
-  EXPECT_THAT([] { return Memory(0, std::size_t{1} << 41); }, ThrowsMessage<DeviceError>(HasSubstr("OUT_OF_MEMORY")));
+  EXPECT_THAT([] { return Memory(Device::cuda(), std::size_t{1} << 41); },
+              ThrowsMessage<DeviceError>(HasSubstr("OUT_OF_MEMORY")));
 }
 
 TEST_F(GpuRuntime, CopiesOnTheDefaultStream) {
   const Memory from = filled(0, 1000, 3);
   const Memory to = filled(0, 1000, 0);
-  copy_async(to.data(), from.data(), 1000 * sizeof(float), nullptr);
+  copy_async(Device::Kind::cuda, to.data(), from.data(), 1000 * sizeof(float), nullptr);
   EXPECT_THAT(contents(to, 1000), Each(3));
 }
 
 TEST_F(GpuRuntime, TimesACopyAtAboutTheRateOfMemory) {
   constexpr std::size_t bytes = 256 << 20;  // more than any card's cache
-  const Memory from(0, bytes);
-  const Memory to(0, bytes);
-  const double us = time_us(0, 4, [&](int, void* stream) { copy_async(to.data(), from.data(), bytes, stream); });
-  const double floor_us = 2 * bytes / describe(0).bytes_per_us;
+  const Memory from(Device::cuda(), bytes);
+  const Memory to(Device::cuda(), bytes);
+  const double us = time_us(Device::cuda(), 4, [&](int, void* stream) {
+    copy_async(Device::Kind::cuda, to.data(), from.data(), bytes, stream);
+  });
+  const double floor_us = 2 * bytes / describe(Device::cuda()).bytes_per_us;
   EXPECT_GT(us, floor_us / 2);
   EXPECT_LT(us, floor_us * 20);
 }
 
 TEST_F(GpuRuntime, TimingEndsItsCaptureAfterAnException) {
-  EXPECT_THROW(time_us(0, 1, [](int, void*) { throw std::range_error("from the caller"); }), std::range_error);
+  EXPECT_THROW(time_us(Device::cuda(), 1, [](int, void*) { throw std::range_error("from the caller"); }),
+               std::range_error);
   EXPECT_THAT(contents(filled(0, 4, 1), 4), Each(1));
 }
 
 TEST_F(GpuRuntime, NeitherCompilesNorLaunchesAnEmptyGrid) {
   const Launch launch{.kernel = {.file = "absent.cu", .entry = "absent"}, .blocks = 0, .threads = 32};
-  EXPECT_NO_THROW(Program(0, {launch}).run({}, nullptr, nullptr));
+  EXPECT_NO_THROW(Program(Device::cuda(), {launch}).run({}, nullptr, nullptr));
 }
 
 TEST_F(GpuRuntime, PlansAndRunsColdInsideACapture) {
   const BoxFilter filter(0, 37);
-  time_us(0, 1, [&](int, void* stream) { filter.plan_and_run(stream); });
+  time_us(Device::cuda(), 1, [&](int, void* stream) { filter.plan_and_run(stream); });
   EXPECT_THAT(filter.result(), Each(37));
 }
 
@@ -153,7 +158,7 @@ TEST_F(GpuRuntime, ServesThreadsWithoutAContextAndLeavesThemSo) {
 
 TEST_F(GpuRuntime, RunsOnEveryCardWhileTheFirstIsCurrent) {
   const ContextScope first(primary_context(0));
-  for (int device = 0; device < device_count(); ++device) {
+  for (int device = 0; device < device_count(Device::Kind::cuda); ++device) {
     const BoxFilter filter(device, 39);
     filter.plan_and_run(nullptr);
     EXPECT_THAT(filter.result(), Each(39));

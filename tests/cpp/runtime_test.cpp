@@ -1,5 +1,5 @@
 // The parts of the runtime that need neither a GPU nor NVRTC.
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -13,7 +13,7 @@
 
 #include "cpp/runtime_test_support.h"
 #include "runtime/cuda/driver.h"
-#include "runtime/cuda/tools.h"
+#include "runtime/gpu/tools.h"
 #include "runtime/log.h"
 #include "runtime/once_map.h"
 
@@ -82,12 +82,12 @@ TEST(SharedLibrary, NamesAMissingFunction) {
 
 TEST(NoDriver, EveryEntryPointSaysWhatToDo) {
   if (cuda::driver_major_version()) GTEST_SKIP() << "there is a driver";
-  EXPECT_EQ(cuda::device_count(), 0);
+  EXPECT_EQ(gpu::device_count(Device::Kind::cuda), 0);
   const auto says_so = ThrowsMessage<DeviceError>(AllOf(HasSubstr("no NVIDIA driver"), HasSubstr("Install")));
-  EXPECT_THAT([] { cuda::describe(0); }, says_so);
-  EXPECT_THAT([] { return cuda::Program(0, {}); }, says_so);
-  EXPECT_THAT([] { return cuda::Memory(0, 16); }, says_so);
-  EXPECT_THAT([] { cuda::time_us(0, 1, [](int, void*) {}); }, says_so);
+  EXPECT_THAT([] { gpu::describe(Device::cuda()); }, says_so);
+  EXPECT_THAT([] { return gpu::Program(Device::cuda(), {}); }, says_so);
+  EXPECT_THAT([] { return gpu::Memory(Device::cuda(), 16); }, says_so);
+  EXPECT_THAT([] { gpu::time_us(Device::cuda(), 1, [](int, void*) {}); }, says_so);
 }
 
 }  // namespace

@@ -114,18 +114,20 @@ ffi::Error run_on_cpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, 
 
 // Loading a kernel can wait for a card, and a card in a collective waits for the others. So kernels are loaded in the
 // stage that XLA has for it, before any of the program runs.
+template <Device::Kind Kind>
 ffi::Error load_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
                        bool allow_split, std::int32_t gpu) {
   const Call call{arguments, results, line, slots, allow_split};
-  return call.with_plan(Device::cuda(gpu), [](const Plan& /*plan*/, const Operands& /*operands*/) {});
+  return call.with_plan({Kind, gpu}, [](const Plan& /*plan*/, const Operands& /*operands*/) {});
 }
 
 // XLA takes the workspace back on return, and reuses it in the order of the stream. A replayed graph would write to it
 // later still, so this handler must not be declared compatible with command buffers.
+template <Device::Kind Kind>
 ffi::Error run_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
                       bool allow_split, std::int32_t gpu, void* stream, ffi::ScratchAllocator scratch) {
   const Call call{arguments, results, line, slots, allow_split};
-  return call.with_plan(Device::cuda(gpu), [&](const Plan& plan, const Operands& operands) {
+  return call.with_plan({Kind, gpu}, [&](const Plan& plan, const Operands& operands) {
     std::optional<void*> workspace = nullptr;
     if (plan.workspace_bytes() > 0) workspace = scratch.Allocate(plan.workspace_bytes(), max_alignment);
     if (!workspace) throw std::bad_alloc();
@@ -134,11 +136,21 @@ ffi::Error run_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, 
 }
 
 XLA_FFI_DEFINE_HANDLER(cpu_execute, run_on_cpu, call_binding().Ctx<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(gpu_initialize, load_on_gpu,
-                       call_binding<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>());
-XLA_FFI_DEFINE_HANDLER(
-    gpu_execute, run_on_gpu,
-    call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+
+nanobind::capsule capsule(XLA_FFI_Handler* handler) { return nanobind::capsule(reinterpret_cast<void*>(handler)); }
+
+template <Device::Kind Kind>
+nanobind::dict gpu_stages() {
+  XLA_FFI_DEFINE_HANDLER(initialize, load_on_gpu<Kind>,
+                         call_binding<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>());
+  XLA_FFI_DEFINE_HANDLER(
+      execute, run_on_gpu<Kind>,
+      call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+  nanobind::dict stages;
+  stages["initialize"] = capsule(initialize);
+  stages["execute"] = capsule(execute);
+  return stages;
+}
 
 }  // namespace
 }  // namespace chanwise::jax
@@ -147,13 +159,10 @@ namespace chanwise::python {
 
 void bind_jax(nb::module_& module) {
   module.def("xla_handlers", [] {
-    const auto capsule = [](XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); };
-    nb::dict stages;
-    stages["initialize"] = capsule(jax::gpu_initialize);
-    stages["execute"] = capsule(jax::gpu_execute);
     nb::dict handlers;
-    handlers["cpu"] = capsule(jax::cpu_execute);
-    handlers["CUDA"] = stages;
+    handlers["cpu"] = jax::capsule(jax::cpu_execute);
+    handlers["CUDA"] = jax::gpu_stages<Device::Kind::cuda>();
+    handlers["ROCM"] = jax::gpu_stages<Device::Kind::hip>();
     return handlers;
   });
 }

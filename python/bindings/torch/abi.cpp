@@ -71,7 +71,8 @@ Abi load() {
   find(cpu, "aoti_torch_cpu_convolution", abi.cpu.convolution);
   find(cpu, "aoti_torch_cpu_convolution_backward", abi.cpu.convolution_backward);
 
-  if (void* const cuda = loaded_library("libtorch_cuda.so")) {
+  abi.is_rocm = loaded_library("libtorch_hip.so") != nullptr;
+  if (void* const cuda = loaded_library(abi.is_rocm ? "libtorch_hip.so" : "libtorch_cuda.so")) {
     find(cuda, "aoti_torch_cuda_convolution", abi.cuda.convolution);
     find(cuda, "aoti_torch_cuda_convolution_backward", abi.cuda.convolution_backward);
     find(cuda, "aoti_torch_get_current_cuda_stream", abi.get_current_cuda_stream);

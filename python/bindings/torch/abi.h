@@ -75,6 +75,8 @@ struct Abi {
 
   StockKernels cpu;
 
+  bool is_rocm;  // such a build gives AMD cards the names of CUDA
+
   // These are null in a PyTorch that was built without CUDA.
   StockKernels cuda;
   Status (*get_current_cuda_stream)(std::int32_t device_index, void** stream);

@@ -40,9 +40,7 @@ Call call_of(const Arguments& arguments, std::size_t first) {
           .device = device_of(arguments.tensor(first))};
 }
 
-const StockKernels& stock_kernels(const Call& call) {
-  return call.device.kind == Device::Kind::cuda ? abi().cuda : abi().cpu;
-}
+const StockKernels& stock_kernels(const Call& call) { return call.device.is_gpu() ? abi().cuda : abi().cpu; }
 
 // Where an output padding is as large as the stride, PyTorch leaves cuDNN, and with it the layout that we predict.
 bool has_usual_output_padding(const Call& call) {

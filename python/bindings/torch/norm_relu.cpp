@@ -9,7 +9,7 @@
 #include "ops/depthwise/causal/problem.h"
 #include "ops/depthwise/problem.h"
 #include "ops/norm/steps.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
@@ -79,7 +79,7 @@ class NormCall {
   void run(const Problem& problem, const Operands& operands) const { torch::run(problem, device_, operands); }
   void run(const Schedule& schedule, const Operands& operands) const {
     if (device_.kind == Device::Kind::cpu) return schedule.on_host(operands);
-    cuda::Program(device_.index, schedule.launches).run(operands, nullptr, current_stream(device_));
+    gpu::Program(device_, schedule.launches).run(operands, nullptr, current_stream(device_));
   }
 
   const Arguments arguments;

@@ -32,7 +32,7 @@ void* mutable_data_of(TensorHandle tensor) { return get(abi().get_mutable_data_p
 
 Device device_of(TensorHandle tensor) {
   if (get(abi().get_device_type, tensor) != abi().cuda_type) return Device::cpu();
-  return Device::cuda(get(abi().get_device_index, tensor));
+  return {abi().is_rocm ? Device::Kind::hip : Device::Kind::cuda, get(abi().get_device_index, tensor)};
 }
 
 View view_of(TensorHandle tensor, Device device) {
@@ -48,7 +48,7 @@ View view_of(TensorHandle tensor, Device device) {
 }
 
 OwnedTensor allocate(const View& view, Device device) {
-  const bool on_gpu = device.kind == Device::Kind::cuda;
+  const bool on_gpu = device.is_gpu();
   TensorHandle tensor = nullptr;
   if (abi().empty_strided(std::ssize(view.sizes), view.sizes.begin(), view.strides.begin(),
                           abi().dtypes[static_cast<int>(view.dtype)], on_gpu ? abi().cuda_type : abi().cpu_type,
@@ -70,7 +70,7 @@ Options current_options() { return {.allow_split = tf32_convolutions()}; }
 
 void* current_stream(Device device) {
   void* stream = nullptr;
-  if (device.kind == Device::Kind::cuda) check(abi().get_current_cuda_stream(device.index, &stream));
+  if (device.is_gpu()) check(abi().get_current_cuda_stream(device.index, &stream));
   return stream;
 }
 

@@ -20,7 +20,7 @@ void* data_of(TensorHandle tensor);
 /// For writing to a tensor that the caller made.
 void* mutable_data_of(TensorHandle tensor);
 
-/// For a tensor on the CPU or a CUDA device, the only ones that reach our kernels.
+/// For a tensor on the CPU or a GPU, the only ones that reach our kernels.
 Device device_of(TensorHandle tensor);
 
 /// Throws InvalidArgument if the tensor is not on `device`, or has a dtype that chanwise lacks.

@@ -84,7 +84,8 @@ class Gpu:
     _ROTATED_BYTES = 400e6
     _MOST_ROTATIONS = 64
 
-    # Dense 16-bit multiply-adds per multiprocessor and cycle, from each architecture on.
+    # Dense 16-bit multiply-adds per multiprocessor and cycle, from each architecture on. An AMD card's is 0, and
+    # gets the rate of ordinary arithmetic, which is all that chanwise uses there.
     _NOMINAL_RATES = ((120, 512), (100, 4096), (90, 2048), (86, 512), (80, 1024), (70, 512), (0, 128))
 
     def __init__(self, index: int) -> None:

@@ -16,10 +16,12 @@ _EXAMPLES = """
   chanwise doctor
   chanwise doctor --json
 
-The exit status is 1 if something is broken. A machine with no NVIDIA driver is not: it uses the CPU."""
+The exit status is 1 if something is broken. A machine with no GPU driver is not: it uses the CPU."""
 
-# Without a card, NVRTC is of use to `chanwise precompile`. Every release knows this one.
-_COMMON_ARCHITECTURE = 80
+# Without a card, a compiler is of use to `chanwise precompile`. Every release knows these, NVIDIA's and AMD's.
+_COMMON_CARDS = ("a100", "mi250")
+
+_UNTRIED = "; compiled and emulated, not yet run on AMD hardware. `chanwise check` verifies this card"
 
 
 class Finding(NamedTuple):
@@ -33,7 +35,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    findings = [_cpu(), *_cuda(), _cache(), _package("torch", (2, 11)), _package("jax", (0, 9))]
+    findings = [_cpu(), *_gpus(), _cache(), _package("torch", (2, 11)), _package("jax", (0, 9))]
     for finding in findings:
         if options.json:
             common.print_json(**finding._asdict())
@@ -47,22 +49,27 @@ def _cpu() -> Finding:
     return Finding("CPU", "ok", f"{chosen.algorithm}, on {len(os.sched_getaffinity(0))} cores")
 
 
-def _cuda() -> Iterator[Finding]:
-    version = _core.driver_major_version()
+def _gpus() -> Iterator[Finding]:
+    on_hip = _core.uses_hip()
+    version = _core.driver_major_version(on_hip)
     try:
         # Asking for a first card that is not there raises the reason.
         cards = [_core.describe_gpu(index) for index in range(max(_core.gpu_count(), 1))]
-        yield Finding("driver", "ok", f"for CUDA {version}")
+        yield Finding("driver", "ok", f"HIP {version}" if on_hip else f"for CUDA {version}")
     except RuntimeError as error:
         cards = []
-        yield Finding("driver", "absent" if version is None else "broken", str(error))
+        # HIP comes with some wheels, so only the kernel's driver is a sign of a card.
+        expected = os.path.exists("/dev/kfd") if on_hip else version is not None
+        yield Finding("driver", "broken" if expected else "absent", str(error))
     for index, card in enumerate(cards):
-        yield Finding(f"GPU {index}", "ok", f"{card.name}, sm_{card.architecture}")
-    for architecture in sorted({card.architecture for card in cards}) or [_COMMON_ARCHITECTURE]:
+        yield Finding(f"GPU {index}", "ok", f"{card.name}, {card.target}{_UNTRIED if card.is_amd else ''}")
+    common_card = next(card for card in _core.known_cards() if card.name == _COMMON_CARDS[on_hip])
+    compiler = "hipRTC" if on_hip else "NVRTC"
+    for card in {card.target: card for card in cards or [common_card]}.values():
         try:
-            yield Finding("NVRTC", "ok", "{} at {}".format(*_core.find_nvrtc(architecture)))
+            yield Finding(compiler, "ok", "{} at {}".format(*_core.find_compiler(card)))
         except RuntimeError as error:
-            yield Finding("NVRTC", "broken" if cards else "absent", str(error))
+            yield Finding(compiler, "broken" if cards else "absent", str(error))
 
 
 def _cache() -> Finding:

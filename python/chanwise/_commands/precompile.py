@@ -14,7 +14,7 @@ _EXAMPLES = """
   chanwise precompile --card h100 --output kernels --file log.txt
   CHANWISE_CACHE_DIR=kernels CHANWISE_NO_COMPILE=1 ./server
 
-A program that uses the folder needs no NVRTC for these problems."""
+A program that uses the folder needs no compiler for these problems."""
 
 
 def add_to(commands: Any) -> None:
@@ -32,18 +32,26 @@ def _run(options: argparse.Namespace) -> int:
         raise common.UsageError("there is no GPU here, so name one with --card")
     if (folder := options.output or _core.cache_folder()) is None:
         raise common.UsageError("there is no cache, as HOME is not set, so name a folder with --output")
-    version = _core.find_nvrtc(card.architecture)[0]
+    version = _core.find_compiler(card)[0]
+    made: dict[str, Any]
+    if card.is_amd:
+        driver, made = "HIP 6", {"architecture": card.target, "hiprtc": version}
+    else:
+        driver, made = (
+            f"a driver for CUDA {version.split('.')[0]}",
+            {"architecture": card.architecture, "nvrtc": version},
+        )
 
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         counts = pool.map(lambda problem: _core.precompile(problem, card, folder), problems)
         for line, count in zip(map(_core.problem_line, problems), counts, strict=True):
             if options.json:
-                common.print_json(problem=line, architecture=card.architecture, nvrtc=version, new_kernels=count)
+                common.print_json(problem=line, **made, new_kernels=count)
             else:
                 print(f"{count:2} new  {line}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
     if not options.json:
-        print(f"Saved in {folder}, for sm_{card.architecture} and a driver for CUDA {version.split('.')[0]} or newer")
+        print(f"Saved in {folder}, for {card.target} and {driver} or newer")
     return 0

@@ -87,4 +87,4 @@ def _estimate_us(one: Filter, image: Image, with_residual: bool) -> float:
 
 
 def _card_of(device: torch.device) -> _core.Gpu | None:
-    return _core.describe_gpu(device.index) if device.type == "cuda" and torch.version.hip is None else None
+    return _core.describe_gpu(device.index) if device.type == "cuda" else None

@@ -35,6 +35,9 @@ library: Any = torch.library.Library("chanwise", "DEF")
 # A second pool would ignore torch.set_num_threads, and its idle threads would spin against PyTorch's.
 _core.use_torch_threads()
 
+if torch.version.hip is not None:  # its "cuda" devices are AMD cards
+    _core.use_hip()
+
 
 def check_tensors(required: dict[str, Any], **optional: Any) -> None:
     for name, tensor in (required | optional).items():
@@ -44,7 +47,7 @@ def check_tensors(required: dict[str, Any], **optional: Any) -> None:
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether chanwise runs on its device, and can read its memory."""
-    return (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)) and tensor.layout == torch.strided
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
 
 
 def define(schema: str, fake: Callable[..., Any]) -> Any:

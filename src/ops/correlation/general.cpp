@@ -8,7 +8,6 @@ namespace chanwise::correlation {
 
 Verdict plan_general(const Correlation& problem, const Request& request) {
   constexpr int threads = 256;
-  constexpr i64 most_blocks = 1 << 24;  // the kernel loops
   constexpr double instructions_per_term = 40;
   const Sides sides = sides_of(problem);
   const bool backward = is_backward(problem);
@@ -18,7 +17,7 @@ Verdict plan_general(const Correlation& problem, const Request& request) {
                                  .constants = {{"Element", problem.first.dtype},
                                                {"DIFFERENCE", problem.comparison.measure == Measure::difference},
                                                {"BACKWARD", backward}}},
-                      .blocks = static_cast<u32>(std::min(ceil_div(results, threads), most_blocks)),
+                      .blocks = static_cast<u32>(std::min<i64>(ceil_div(results, threads), most_looping_blocks)),
                       .threads = threads,
                       .parameters = bytes_of(sides),
                       .pointers = {first_slot, second_slot, output_slot, first_gradient_slot, second_gradient_slot}};

@@ -15,7 +15,6 @@ namespace chanwise::depthwise {
 namespace {
 
 // Both kernels loop, so a grid need be no larger than this.
-constexpr i64 most_blocks = 1 << 24;
 
 // Whether a coordinate of this geometry, or `count`, overflows an int.
 bool needs_wide_indices(const Geometry& geometry, i64 count) {
@@ -65,7 +64,7 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
                            .constants = {{"Element", problem.weight.dtype},
                                          {"WIDE_INDICES", needs_wide_indices(geometry, p.outputs)},
                                          {"FOLDS", folds}}},
-                .blocks = static_cast<u32>(std::min(ceil_div(p.outputs, general_threads), most_blocks)),
+                .blocks = static_cast<u32>(std::min<i64>(ceil_div(p.outputs, general_threads), most_looping_blocks)),
                 .threads = general_threads,
                 .parameters = bytes_of(p),
                 .pointers = pointers};
@@ -95,7 +94,7 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                       .constants = {{"Element", dtype},
                                     {"WIDE_INDICES", needs_wide_indices(sums.geometry, std::max(jobs, positions))}}};
   Schedule schedule{.launches = {{.kernel = kernel,
-                                  .blocks = static_cast<u32>(std::min(jobs, most_blocks)),
+                                  .blocks = static_cast<u32>(std::min<i64>(jobs, most_looping_blocks)),
                                   .threads = general_threads,
                                   .shared_bytes = general_threads / 32 * sizeof(double),
                                   .parameters = bytes_of(GeneralGradient{.sums = sums, .positions = positions}),

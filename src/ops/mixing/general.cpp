@@ -7,7 +7,6 @@ namespace chanwise::mixing {
 
 Verdict plan_general(const Mixing& problem, const Request& request) {
   constexpr int threads = 128;
-  constexpr i64 most_blocks = 1 << 24;  // the kernel loops
   const double instructions_per_term = problem.pass == Pass::grad_weight ? 60 : 25;
   const i64 results = element_count(problem.result().sizes);
   const Launch launch{
@@ -19,7 +18,7 @@ Verdict plan_general(const Mixing& problem, const Request& request) {
                                {"GRAD_INPUT", problem.pass == Pass::grad_input},
                                {"GRAD_WEIGHT", problem.pass == Pass::grad_weight},
                                {"TRANSFORMS", problem.affine.has_value()}}},
-      .blocks = static_cast<u32>(std::min(ceil_div(results, threads), most_blocks)),
+      .blocks = static_cast<u32>(std::min<i64>(ceil_div(results, threads), most_looping_blocks)),
       .threads = threads,
       .parameters = bytes_of(problem.geometry()),
       .pointers = {input_slot, weight_slot, output_slot, scale_slot, bias_slot}};

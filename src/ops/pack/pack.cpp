@@ -6,7 +6,7 @@
 
 #include "core/checked.h"
 #include "ops/pack/move.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/gpu/runtime.h"
 
 namespace chanwise {
 namespace {
@@ -30,7 +30,7 @@ void move(std::span<const Piece> table, bool splits, void* buffer, Device device
   if (workspace == nullptr || alignment_of(workspace) < max_alignment) {
     throw InvalidArgument("a pack on a GPU needs a workspace that is aligned to 16 bytes");
   }
-  cuda::Program(device.index, pack::plan_move(table, splits)).run({buffer}, workspace, stream);
+  gpu::Program(device, pack::plan_move(table, splits)).run({buffer}, workspace, stream);
 }
 
 }  // namespace

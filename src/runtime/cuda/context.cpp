@@ -20,7 +20,8 @@ CUdevice device_handle(int device) {
 }
 
 CUcontext primary_context(int device) {
-  static OnceMap<int, CUcontext> contexts;
+  // Never destroyed: device memory may be freed by destructors that run after ours would.
+  static auto& contexts = *new OnceMap<int, CUcontext>;
   return contexts.get(device, [&] {
     CUcontext context = nullptr;
     driver().retain_primary_context(&context, device_handle(device));

@@ -1,10 +1,9 @@
-// Counts and describes the cards. Neither creates a context, which would take hundreds of megabytes on the card.
+// Describes the cards. That creates no context, which would take hundreds of megabytes on the card.
 #include <array>
 
 #include "chanwise/error.h"
 #include "runtime/cards.h"
-#include "runtime/cuda/context.h"
-#include "runtime/cuda/runtime.h"
+#include "runtime/cuda/platform.h"
 #include "runtime/once_map.h"
 
 namespace chanwise::cuda {
@@ -48,17 +47,7 @@ Gpu imitating(const Gpu& real, Gpu other) {
 
 }  // namespace
 
-int device_count() {
-  try {
-    int count = 0;
-    driver().count_devices(&count);
-    return count;
-  } catch (const DeviceError&) {
-    return 0;  // Whoever goes on to ask for a card is told why there is none.
-  }
-}
-
-const Gpu& describe(int device) {
+const Gpu& Platform::describe(int device) {
   static OnceMap<int, Gpu> gpus;
   return gpus.get(device, [&] {
     const Gpu real = query(device_handle(device));

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "runtime/shared_library.h"
+#include "runtime/driver_call.h"
 
 namespace chanwise::cuda {
 
@@ -13,25 +13,7 @@ namespace chanwise::cuda {
 [[noreturn]] void fail(const char* call, CUresult result);
 
 template <class Signature>
-class DriverCall;
-
-template <class... Arguments>
-class DriverCall<CUresult(Arguments...)> {
- public:
-  DriverCall(const SharedLibrary& library, const char* name)
-      : name_(name), function_(library.function<CUresult(Arguments...)>(name)) {}
-
-  void operator()(Arguments... arguments) const {
-    if (const CUresult result = function_(arguments...); result != CUDA_SUCCESS) fail(name_, result);
-  }
-
-  /// For cleaning up, where a failure has been reported already, or the driver has shut down before us.
-  void ignoring_failure(Arguments... arguments) const { function_(arguments...); }
-
- private:
-  const char* name_;
-  CUresult (*function_)(Arguments...);
-};
+using DriverCall = CheckedCall<Signature, fail>;
 
 /// Symbols are spelled out with their versions, all of which CUDA 12.0 has. The macros of cuda.h would pick the newest
 /// ones, and tie the library to drivers as new as the header it was built with.
@@ -49,7 +31,7 @@ struct Driver {
   DriverCall<decltype(cuCtxGetCurrent)> get_current_context{library, "cuCtxGetCurrent"};
   DriverCall<decltype(cuCtxPushCurrent_v2)> push_context{library, "cuCtxPushCurrent_v2"};
   DriverCall<decltype(cuCtxPopCurrent_v2)> pop_context{library, "cuCtxPopCurrent_v2"};
-  DriverCall<decltype(cuCtxSynchronize)> wait_for_context{library, "cuCtxSynchronize"};
+  DriverCall<decltype(cuCtxSynchronize)> wait_for_card{library, "cuCtxSynchronize"};
 
   DriverCall<decltype(cuLibraryLoadData)> load_library{library, "cuLibraryLoadData"};
   DriverCall<decltype(cuLibraryGetKernel)> get_kernel{library, "cuLibraryGetKernel"};

@@ -1,47 +1,27 @@
 // One copy of NVRTC, and the search for a copy that suits the driver and the card.
 #pragma once
 
-#include <nvrtc.h>
-
-#include <cstdint>
-#include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "runtime/shared_library.h"
+#include "runtime/rtc.h"
 
 namespace chanwise::cuda {
 
-class Nvrtc {
+class Nvrtc final : public Rtc {
  public:
-  struct Output {
-    std::string cubin;
-    std::string report;  // the assembler's, on registers and spills
-  };
+  /// `architecture` is 90 for sm_90.
+  Nvrtc(SharedLibrary library, int architecture);
 
-  explicit Nvrtc(SharedLibrary library);
-
-  [[nodiscard]] std::filesystem::path path() const { return library_.path(); }
-  [[nodiscard]] int major() const { return major_; }
-  /// Such as "13.0".
-  [[nodiscard]] std::string version() const;
-  [[nodiscard]] bool knows(int architecture) const;
-
-  /// `source` may include embedded files only. A failure is a DeviceError that holds the compiler's messages.
-  [[nodiscard]] Output compile(const std::string& source, int architecture) const;
-
-  /// All that decides what `compile` returns, and nothing that changes when an installation is moved.
-  [[nodiscard]] std::string cache_key(const std::string& source, int architecture) const;
+  [[nodiscard]] bool knows_architecture() const;
+  [[nodiscard]] Compiled compile(const std::string& source, std::string_view entry) const override;
 
  private:
-  [[nodiscard]] std::vector<std::string> options(int architecture) const;
-  void check(nvrtcResult result) const;
+  [[nodiscard]] std::vector<std::string> options() const override;
 
-  SharedLibrary library_;
+  int architecture_;
   SharedLibrary builtins_;
-  int major_ = 0;
-  int minor_ = 0;
-  std::uintmax_t file_bytes_ = 0;
 };
 
 inline constexpr int oldest_nvrtc_major = 12;

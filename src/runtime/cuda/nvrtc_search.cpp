@@ -1,53 +1,20 @@
 // Finds NVRTC. A machine often has several copies, from frameworks' wheels and from toolkits, and not all will do.
 #include <algorithm>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "chanwise/error.h"
-#include "runtime/cuda/compiler.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/environment.h"
+#include "runtime/library_search.h"
 #include "runtime/once_map.h"
 
 namespace chanwise::cuda {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr int oldest_architecture = 70;  // the first with __grid_constant__ parameters
 constexpr int newest_major = 13;
-
-struct AddedFolders {
-  std::mutex mutex;
-  std::vector<fs::path> folders;
-};
-
-AddedFolders& added() {
-  static AddedFolders instance;
-  return instance;
-}
-
-struct Place {
-  fs::path folder;  // empty for a search by bare name
-  SharedLibrary (*open)(const std::string&) = SharedLibrary::load;
-};
-
-std::vector<Place> places() {
-  std::vector<Place> places{{.open = SharedLibrary::loaded}};
-  {
-    const std::scoped_lock lock(added().mutex);
-    for (const fs::path& folder : added().folders) places.push_back({.folder = folder});
-  }
-  places.emplace_back();  // the loader's path
-  for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
-    if (!toolkit) continue;
-    places.push_back({.folder = fs::path(*toolkit) / "lib64"});
-    places.push_back({.folder = fs::path(*toolkit) / "lib"});
-  }
-  return places;
-}
 
 std::string remedy(int architecture, int usable_major) {
   const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\".";
@@ -63,12 +30,12 @@ Nvrtc search(int architecture) {
   }
   const int usable_major = newest_usable_major();
   std::string passed_over;
-  for (const Place& place : places()) {
+  for (const Place& place : library_places({environment("CUDA_HOME"), environment("CUDA_PATH"), "/usr/local/cuda"})) {
     for (int major = usable_major; major >= oldest_nvrtc_major; --major) {
       SharedLibrary library = place.open(place.folder / ("libnvrtc.so." + std::to_string(major)));
       if (!library) continue;
-      Nvrtc nvrtc(std::move(library));
-      if (nvrtc.knows(architecture)) return nvrtc;
+      Nvrtc nvrtc(std::move(library), architecture);
+      if (nvrtc.knows_architecture()) return nvrtc;
       passed_over = " (version " + nvrtc.version() + " at " + nvrtc.path().string() + " does not know it)";
     }
   }
@@ -80,11 +47,6 @@ Nvrtc search(int architecture) {
 
 // A driver loads code from any release of its own major version, but from none of the next.
 int newest_usable_major() { return std::min(newest_major, driver_major_version().value_or(newest_major)); }
-
-void add_nvrtc_folder(std::string folder) {
-  const std::scoped_lock lock(added().mutex);
-  added().folders.emplace_back(std::move(folder));
-}
 
 const Nvrtc& nvrtc_for(int architecture) {
   // Never destroyed: that would unload NVRTC under a thread that is still compiling when the process exits.

@@ -14,7 +14,6 @@ namespace chanwise::depthwise::causal {
 namespace {
 
 // Every kernel here loops, so a grid need be no larger than this.
-constexpr i64 most_blocks = 1 << 24;
 
 View with_unit_axis(const View& weight) {
   return {
@@ -52,7 +51,7 @@ void redirect_sums(const PartialSums& sums, Schedule& schedule) {
 Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const auto& parameters,
                  std::vector<Slot> pointers) {
   Launch launch{.kernel = kernel,
-                .blocks = static_cast<u32>(std::min(ceil_div(count, block_threads), most_blocks)),
+                .blocks = static_cast<u32>(std::min<i64>(ceil_div(count, block_threads), most_looping_blocks)),
                 .threads = block_threads,
                 .parameters = bytes_of(parameters)};
   launch.kernel.constants.push_back({"Element", problem.input.dtype});

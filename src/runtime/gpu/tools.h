@@ -5,14 +5,14 @@
 #include <functional>
 #include <memory>
 
-struct CUctx_st;  // what a CUcontext points to
+#include "chanwise/device.h"
 
-namespace chanwise::cuda {
+namespace chanwise::gpu {
 
 /// Uninitialised bytes on one card. Transfers first wait for all work on the card, and are complete on return.
 class Memory {
  public:
-  Memory(int device, std::size_t bytes);
+  Memory(Device device, std::size_t bytes);
 
   /// Null if there are no bytes.
   [[nodiscard]] void* data() const { return data_.get(); }
@@ -21,7 +21,7 @@ class Memory {
 
  private:
   struct Free {
-    CUctx_st* context;
+    Device device;
     void operator()(void* data) const;
   };
 
@@ -29,11 +29,11 @@ class Memory {
   std::unique_ptr<void, Free> data_;
 };
 
-/// The median time per call over a few replays of a CUDA graph, so that the host's launch costs do not count.
+/// The median time per call over a few replays of a graph, so that the host's launch costs do not count.
 /// `enqueue` is called `calls` times, and puts one call's work on the stream that is being captured.
-double time_us(int device, int calls, const std::function<void(int call, void* stream)>& enqueue);
+double time_us(Device device, int calls, const std::function<void(int call, void* stream)>& enqueue);
 
 /// Copies between device addresses. A null stream is the default one of the card that holds `to`.
-void copy_async(void* to, const void* from, std::size_t bytes, void* stream);
+void copy_async(Device::Kind kind, void* to, const void* from, std::size_t bytes, void* stream);
 
-}  // namespace chanwise::cuda
+}  // namespace chanwise::gpu

@@ -1,11 +1,12 @@
-"""Tells the runtime where NVIDIA's wheels put NVRTC."""
+"""Tells the runtime where wheels put NVRTC, HIP and hipRTC."""
 
 import os
 import sys
 
 from chanwise import _core
 
-_WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")  # CUDA 13, CUDA 12
+# CUDA 13, CUDA 12, AMD's own wheels, and a ROCm build of PyTorch.
+_WHEEL_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "_rocm_sdk_core/lib", "torch/lib")
 
 
 def add_wheel_folders() -> None:
@@ -14,4 +15,4 @@ def add_wheel_folders() -> None:
         # A relative entry would make the library that gets loaded depend on the working directory.
         if isinstance(entry, str) and os.path.isabs(entry):
             for folder in _WHEEL_FOLDERS:
-                _core.add_nvrtc_folder(os.fsencode(os.path.join(entry, folder)))
+                _core.add_library_folder(os.fsencode(os.path.join(entry, folder)))

@@ -1,0 +1,37 @@
+// CUDA, as the code in runtime/gpu/ sees it. hip::Platform has the same members.
+#pragma once
+
+#include "runtime/cuda/context.h"
+#include "runtime/gpu.h"
+#include "runtime/launch.h"
+
+namespace chanwise::cuda {
+
+struct Platform {
+  using Address = CUdeviceptr;
+  using Function = CUfunction;
+  using Stream = CUstream;
+  using Event = CUevent;
+  using Graph = CUgraph;
+  using GraphInstance = CUgraphExec;
+
+  static constexpr auto relaxed_capture = CU_STREAM_CAPTURE_MODE_RELAXED;
+  static constexpr auto thread_local_capture = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+  static constexpr auto non_blocking_stream = CU_STREAM_NON_BLOCKING;
+  static constexpr auto default_event = CU_EVENT_DEFAULT;
+  static constexpr auto device_of_pointer = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+
+  static const Driver& driver() { return cuda::driver(); }
+
+  /// A `Scope` makes a `Card` the thread's current one. An index that names no card is a DeviceError.
+  using Card = CUcontext;
+  using Scope = ContextScope;
+  static Card card(int device) { return primary_context(device); }
+
+  static const Gpu& describe(int device);
+
+  /// The launch's kernel, compiled and loaded once. The card must be current.
+  static Function load(const Launch& launch, int device);
+};
+
+}  // namespace chanwise::cuda

@@ -1,0 +1,85 @@
+// Loads a list of launches, and launches them.
+#include <array>
+#include <memory>
+#include <stdexcept>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "runtime/gpu/platforms.h"
+#include "runtime/gpu/runtime.h"
+
+namespace chanwise::gpu {
+namespace {
+
+/// Every operand and the workspace, even if some are passed twice.
+constexpr std::size_t max_pointers = 2 * std::tuple_size_v<Operands>;
+
+/// While any thread captures a graph, the driver refuses calls that a replay might miss, such as allocations, and
+/// spoils the capture. Loading a kernel needs no replay, so this lifts the ban for one thread and one scope.
+template <class Platform>
+class OutsideCapture {
+ public:
+  OutsideCapture() { driver_.swap_capture_mode(&mode_); }
+  ~OutsideCapture() { driver_.swap_capture_mode.ignoring_failure(&mode_); }
+
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  decltype(Platform::driver()) driver_ = Platform::driver();
+  std::remove_const_t<decltype(Platform::relaxed_capture)> mode_ = Platform::relaxed_capture;
+};
+
+template <class Platform>
+class Loaded {
+ public:
+  Loaded(int device, std::vector<Launch> launches) : card_(Platform::card(device)) {
+    const typename Platform::Scope scope(card_);
+    const OutsideCapture<Platform> outside_capture;
+    for (Launch& launch : launches) {
+      if (launch.blocks == 0) continue;  // The driver rejects an empty grid.
+      if (launch.pointers.size() > max_pointers) throw std::logic_error("a launch has too many pointer arguments");
+      const auto function = Platform::load(launch, device);
+      steps_.push_back({.function = function, .launch = std::move(launch)});
+    }
+  }
+
+  void run(const Operands& operands, void* workspace, void* stream) const {
+    const typename Platform::Scope scope(card_);
+    for (const auto& [function, launch] : steps_) {
+      // The driver takes the address of each argument, and only reads through it.
+      std::array<const void*, 1 + max_pointers> arguments{launch.parameters.data()};
+      std::array<void*, max_pointers> pointers;
+      for (std::size_t index = 0; index < launch.pointers.size(); ++index) {
+        pointers[index] = launch.address(index, operands, workspace);
+        arguments[1 + index] = static_cast<const void*>(&pointers[index]);
+      }
+      Platform::driver().launch_kernel(function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
+                                       static_cast<typename Platform::Stream>(stream),
+                                       const_cast<void**>(arguments.data()), nullptr);
+    }
+  }
+
+ private:
+  struct Step {
+    typename Platform::Function function;
+    Launch launch;
+  };
+
+  typename Platform::Card card_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+Program::Program(Device device, std::vector<Launch> launches) {
+  on_platform(device.kind, [&]<class Platform>(Platform) {
+    run_ = std::bind_front(&Loaded<Platform>::run,
+                           std::make_shared<const Loaded<Platform>>(device.index, std::move(launches)));
+  });
+}
+
+void Program::run(const Operands& operands, void* workspace, void* stream) const { run_(operands, workspace, stream); }
+
+}  // namespace chanwise::gpu
