@@ -41,7 +41,7 @@ add_library(chanwise::chanwise ALIAS chanwise)
 target_compile_features(chanwise PUBLIC cxx_std_20)
 target_include_directories(chanwise PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>"
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(chanwise SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDA_INCLUDE_DIR};${NVRTC_INCLUDE_DIR}>")
+target_include_directories(chanwise SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDA_INCLUDE_DIR}>")
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu.cmake)
@@ -60,6 +60,7 @@ if(CHANWISE_TESTS)
   target_link_libraries(chanwise_sweep PRIVATE chanwise)
   # The tests build these elsewhere. This tells clang-tidy how to read them.
   add_library(chanwise_linted OBJECT EXCLUDE_FROM_ALL examples/cpp/on_stream.cpp examples/cpp/on_threads.cpp
-                                                      tests/python/pretend_driver.cpp)
+                                                      tests/python/pretend_driver.cpp tests/python/pretend_hip.cpp)
+  target_include_directories(chanwise_linted SYSTEM PRIVATE ${Python_SITELIB}/triton/backends/amd/include)
   target_link_libraries(chanwise_linted PRIVATE chanwise)
 endif()

@@ -6,8 +6,9 @@
 #   make format   rewrites the sources as lint wants them
 #   make clean    removes .venv and build/
 #
-# Three slower checks are not part of `make test`:
+# Four checks are not part of `make test`:
 #
+#   make test-hip          kernels compiled for AMD cards by hipRTC, which micromamba installs unless ROCM_PATH is set
 #   make test-sanitizers   the host code's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
 #   make test-packages     the wheel, the sdist and a git URL, each installed into an empty environment and run
@@ -26,7 +27,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
-.PHONY: test-install test-sanitizers test-aarch64 test-packages
+.PHONY: test-install test-hip test-sanitizers test-aarch64 test-packages
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
@@ -56,6 +57,15 @@ test-cpp: test-build
 
 test-install: package
 	scripts/test-install.sh $(BUILD)
+
+ROCM := $(or $(ROCM_PATH),$(abspath $(BUILD))/rocm)
+test-hip: $(ROCM)/lib/libhiprtc.so $(VENV)/has-test test-build
+	$(call run_shards,ROCM_PATH=$(ROCM) $(BUILD)/tests/chanwise_tests --gtest_filter='*Hiprtc*')
+	ROCM_PATH=$(ROCM) $(BIN)/pytest tests/python/test_hip.py
+
+$(abspath $(BUILD))/rocm/lib/libhiprtc.so:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, or set ROCM_PATH to ROCm 6 or newer." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(ROCM) --override-channels --channel conda-forge hip-runtime-amd=6.3.3
 
 test-packages:
 	scripts/system-packages.sh
@@ -92,7 +102,8 @@ lint-python: $(VENV)/has-lint $(VENV)/has-test package
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-lint-cpp: $(VENV)/has-lint test-build
+# The test group brings HIP's headers.
+lint-cpp: $(VENV)/has-lint $(VENV)/has-test test-build
 	@echo "clang-format and clang-tidy"
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)

@@ -1,0 +1,120 @@
+// What AMD cards run: emulated at both sizes of wavefront, and compiled with hipRTC.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <map>
+#include <set>
+#include <string>
+
+#include "emulator/samples.h"
+#include "harness.h"
+#include "ops/norm/steps.h"
+#include "ops/pack/move.h"
+#include "runtime/cards.h"
+#include "runtime/environment.h"
+#include "runtime/gpu/compiler.h"
+#include "runtime/sources.h"
+
+namespace chanwise::testing {
+namespace {
+
+struct Row {
+  const char* algorithm;
+  const char* line;
+};
+
+// The causal kernels have a table of their own, which runs at both sizes too.
+constexpr Row rows[] = {
+    {"general", "depthwise input=2x3x9x11 filter=3x4 padding=1 bias=yes activation=silu dtype=bfloat16"},
+    {"general", "depthwise input=3x2x19x23 filter=3x2 bias=yes dtype=float64 pass=grad_weight"},
+    {"direct", "depthwise input=2x24x9x13 filter=3x3 padding=1 bias=yes dtype=float16 layout=last"},
+    {"direct", "depthwise input=2x3x23x25 filter=15x15 padding=7"},
+    {"direct", "depthwise input=9x5x19x23 filter=5x5 padding=2 bias=yes pass=grad_weight"},
+    {"direct", "depthwise input=4x24x9x13 filter=3x3 padding=1 bias=yes dtype=bfloat16 layout=last pass=backward"},
+    {"direct", "depthwise input=2x8x9x12 filter=3x3 padding=1 bias=yes activation=relu output_scale=4 dtype=int8"},
+    {"streaming", "depthwise input=3x4x1999 filter=4 padding=3 bias=yes dtype=float16 pass=grad_weight"},
+    {"general", "correlation input=1x5x7x9 patch=3"},
+    {"direct", "correlation input=1x19x12x17 patch=5 dtype=float16"},
+    {"direct", "correlation input=1x19x12x17 patch=5 layout=last pass=backward"},
+    {"gather", "sliding_window input=2x5x9x12 window=3 padding=1 dtype=float16"},
+    {"gather", "pad input=2x3x7x9 padding=0x0x2x3 mode=reflect pass=backward"},
+    {"general", "local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2"},
+    {"direct", "local_share input=5x24x6x12 outputs=40 filter=3 tiles=2x3 padding=1 layout=last"},
+    {"direct", "fused_wgrad input=3x24x9x11 outputs=40 filter=3 padding=1 layout=last"},
+};
+
+class EmulatedAmd : public ::testing::TestWithParam<Row> {};
+
+TEST_P(EmulatedAmd, MatchesTheReferenceAtBothSizesOfWavefront) {
+  const Problem problem = parse_problem(GetParam().line);
+  for (const Executor executor : {Executor::amd_wave32, Executor::amd_wave64}) {
+    if (const auto* depthwise = std::get_if<Depthwise>(&problem)) {
+      check_schedules(*depthwise, GetParam().algorithm, executor, 0);
+    } else {
+      check_schedules(problem, GetParam().algorithm, executor, 0);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, EmulatedAmd, ::testing::ValuesIn(rows));
+
+class AmdCard : public ::testing::TestWithParam<const char*> {
+ protected:
+  /// The first launch that reaches each entry point. Every schedule on the way must fit the card.
+  [[nodiscard]] std::map<std::string_view, Launch> samples() const {
+    std::map<std::string_view, Launch> launches;
+    const auto add = [&](const Schedule& schedule) {
+      for (const Launch& launch : schedule.launches) {
+        EXPECT_LE(launch.shared_bytes, 64 << 10) << launch.kernel.entry;
+        launches.emplace(launch.kernel.entry, launch);
+      }
+    };
+    for (const char* line : sample_problems) {
+      for (const Offer& offer : offers_for(parse_problem(line), &gpu_, {.allow_split = true}, SIZE_MAX)) {
+        if (const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict)) {
+          std::ranges::for_each(*schedules, add);
+        }
+      }
+    }
+    add(norm::plan_affine({}, DType::float16));
+    add(norm::plan_gradients({}, DType::float16));
+    add(norm::plan_correction({}, DType::float16, 16));
+    add({.launches = pack::plan_move(std::array<pack::Piece, 1>{}, false)});
+    return launches;
+  }
+
+  const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);
+};
+
+TEST_P(AmdCard, GetsEveryKernelButThoseForTensorCores) {
+  std::set<std::string_view> reached;
+  for (const auto& [entry, launch] : samples()) reached.insert(launch.kernel.file);
+  for (const SourceFile& file : embedded_sources()) {
+    if (!file.path.ends_with(".cu")) continue;
+    EXPECT_NE(reached.contains(file.path), file.path.find("banded") != std::string_view::npos) << file.path;
+  }
+}
+
+TEST_P(AmdCard, HiprtcCompilesASampleOfEach) {
+  if (!environment("ROCM_PATH")) GTEST_SKIP() << "needs ROCM_PATH, which `make test-hip` sets";
+  const auto expect_code = [&](const Kernel& kernel) {
+    const Compiled compiled = gpu::compile(kernel, gpu_);
+    EXPECT_GT(compiled.registers, 0) << kernel.entry;
+    EXPECT_NE(compiled.code.find(gpu_.target()), std::string::npos) << kernel.entry;
+    EXPECT_EQ(compiled.spill_bytes, 0) << kernel.entry;
+  };
+  for (const auto& [entry, launch] : samples()) expect_code(launch.kernel);
+
+  // Types and forms that the first sample of their kernel does not have.
+  for (const char* line : {"depthwise input=8x32x28x28 filter=3x3 padding=1 activation=hswish dtype=int8",
+                           "depthwise input=8x32x28x28 filter=3x3 padding=1 activation=silu dtype=float64",
+                           "depthwise input=8x32x28x28 filter=3x3 padding=1 labels=uint8 dtype=bfloat16"}) {
+    expect_code(choose(parse_problem(line), &gpu_, {.algorithm = "direct"}).schedule.launches.front().kernel);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(KernelBudget, AmdCard, ::testing::Values("mi250", "mi300x", "rx7900"),
+                         [](const auto& info) { return std::string(info.param); });
+
+}  // namespace
+}  // namespace chanwise::testing
