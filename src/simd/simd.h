@@ -135,6 +135,13 @@ template <class Integer, class T>
 [[gnu::always_inline]] inline void store_integers(const Vector<T>& values, std::byte* to) {
   constexpr T limit = 1LL << (8 * sizeof(Integer) - 1);
   constexpr T rounder = T{3} * (sizeof(T) == 8 ? 0x1p51 : 0x1p22);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(Integer) == 1 && sizeof(T) == 4) {  // GCC takes 30 instructions for what follows
+    const __m256i words = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_set1_ps(limit), bits_as<__m256>(values)));
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    return _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
+  }
+#endif
   auto raw = bits_as<Raw<T>>(values);
   raw = raw > -limit ? raw : -limit;
   raw = raw < limit - 1 ? raw : limit - 1;

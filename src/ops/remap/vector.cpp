@@ -74,13 +74,25 @@ class Copier {
       taps_[axis] = take_from(first_row, dimensions_[axis].axis.taps);
       positions_[axis] = take_from(first_row, dimensions_[axis].axis.output);
     }
-    for (std::size_t changed = 0; rows > 0; --rows, changed = advance()) {
+    for (std::size_t changed = 0; rows > 0; changed = advance()) {
       for (std::size_t axis = changed; axis < dimensions_.size(); ++axis) enter(axis);
-      copy_row(inputs_[dimensions_.size()], outputs_[dimensions_.size()], part);
+      const i64 count = std::min(even_rows(), rows);
+      copy_rows(inputs_[dimensions_.size()], outputs_[dimensions_.size()], count, part);
+      if (count > 1) positions_[dimensions_.size() - 1] += count - 1;
+      rows -= count;
     }
   }
 
  private:
+  // How many rows from the present one on are evenly spaced on both sides, up to as many as the first cache holds.
+  [[nodiscard]] i64 even_rows() const {
+    if (dimensions_.empty() || dimensions_.back().has_windows()) return 1;
+    const Axis& axis = dimensions_.back().axis;
+    const i64 position = positions_[dimensions_.size() - 1];
+    const i64 end = std::min(axis.pad + axis.input, axis.output);
+    return position < axis.pad ? 1 : std::max<i64>(std::min(end - position, job_.rows_per_task / 8), 1);
+  }
+
   // Returns the outermost axis that it changed.
   std::size_t advance() {
     for (std::size_t axis = dimensions_.size(); axis-- > 0;) {
@@ -103,8 +115,10 @@ class Copier {
         outputs_[index] + positions_[index] * dimension.output_stride + taps_[index] * dimension.tap_stride;
   }
 
-  void copy_row(const T* input, T* output, i64 part) const {
+  void copy_rows(const T* input, T* output, i64 rows, i64 part) const {
     const i64 output_step = job_.row.output_stride;
+    const i64 input_pitch = rows > 1 ? dimensions_.back().input_stride : 0;
+    const i64 output_pitch = rows > 1 ? dimensions_.back().output_stride : 0;
     const auto fill = static_cast<T>(job_.remap.fill);
     for (const Stretch& stretch : job_.stretches) {
       const i64 share = job_.parts == 1 ? stretch.count : ceil_div(stretch.count, job_.parts);
@@ -112,16 +126,26 @@ class Copier {
       const i64 count = std::min(share, stretch.count - first);
       if (count <= 0) continue;
       T* const to = output + stretch.output + first * output_step;
+      // The longer loop is the inner one.
+      const auto write = [&](auto value_at) {
+        for (i64 row = 0; count >= rows && row < rows; ++row) {
+          for (i64 i = 0; i < count; ++i) to[row * output_pitch + i * output_step] = value_at(row, i);
+        }
+        for (i64 i = 0; count < rows && i < count; ++i) {
+          for (i64 row = 0; row < rows; ++row) to[row * output_pitch + i * output_step] = value_at(row, i);
+        }
+      };
       if (input == nullptr || stretch.constant) {
-        for (i64 i = 0; i < count; ++i) to[i * output_step] = fill;
+        write([&](i64 /*row*/, i64 /*i*/) { return fill; });
         continue;
       }
       const T* const from = input + (stretch.input + first * stretch.input_step) * job_.row.input_stride;
       const i64 input_step = stretch.input_step * job_.row.input_stride;
       if (input_step == 1 && output_step == 1 && count >= shortest_row) {
-        std::memcpy(to, from, count * sizeof(T));
+        for (i64 row = 0; row < rows; ++row)
+          std::memcpy(to + row * output_pitch, from + row * input_pitch, count * sizeof(T));
       } else {
-        for (i64 i = 0; i < count; ++i) to[i * output_step] = from[i * input_step];
+        write([&](i64 row, i64 i) { return from[row * input_pitch + i * input_step]; });
       }
     }
   }
@@ -236,6 +260,33 @@ Dimension take_row(std::vector<Dimension>& dimensions) {
   return row;
 }
 
+// A row that is one pixel's channels becomes a row of pixels, if those lie side by side and few of them are padding.
+void join_pixels(Job& job) {
+  constexpr i64 most_padding = 64;
+  std::vector<Dimension>& dimensions = job.remap.dimensions;
+  Dimension& row = job.row;
+  if (dimensions.empty() || !row.is_plain() || row.input_stride != 1 || row.output_stride != 1) return;
+  const Dimension pixels = dimensions.back();
+  const i64 channels = row.size;
+  if (pixels.has_windows() || pixels.input_stride != channels || pixels.output_stride != channels) return;
+  const auto [begin, end] = outputs_inside(pixels.axis, 0);
+  if (pixels.axis.output - (end - begin) > most_padding) return;
+  job.stretches.clear();
+  for (const Stretch& stretch : stretches_of(pixels)) {
+    const i64 together = stretch.constant || stretch.input_step == 1 ? stretch.count : 1;
+    for (i64 pixel = 0; pixel < stretch.count; pixel += together) {
+      job.stretches.push_back({.output = stretch.output + pixel * channels,
+                               .count = together * channels,
+                               .input = (stretch.input + pixel * stretch.input_step) * channels,
+                               .input_step = 1,
+                               .constant = stretch.constant});
+    }
+  }
+  row.size = pixels.size * channels;
+  row.axis.output = pixels.axis.output * channels;
+  dimensions.pop_back();
+}
+
 }  // namespace
 
 Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
@@ -251,6 +302,7 @@ Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
   const bool backward = job.remap.backward;
   job.row = take_row(job.remap.dimensions);
   job.stretches = stretches_of(job.row);
+  join_pixels(job);
   for (const Dimension& dimension : job.remap.dimensions) job.rows *= extent_of(dimension, backward);
   job.parts = ceil_div(backward ? job.row.size : job.row.axis.output, task_elements);
   job.rows_per_task = ceil_div(task_elements, std::max(job.row.size, extent_of(job.row, false)));
