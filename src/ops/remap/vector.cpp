@@ -127,11 +127,12 @@ class Copier {
       if (count <= 0) continue;
       T* const to = output + stretch.output + first * output_step;
       // The longer loop is the inner one.
-      const auto write = [&](auto value_at) {
+      const auto write = [=](auto value_at) {
         for (i64 row = 0; count >= rows && row < rows; ++row) {
           for (i64 i = 0; i < count; ++i) to[row * output_pitch + i * output_step] = value_at(row, i);
         }
         for (i64 i = 0; count < rows && i < count; ++i) {
+#pragma GCC unroll 4
           for (i64 row = 0; row < rows; ++row) to[row * output_pitch + i * output_step] = value_at(row, i);
         }
       };
@@ -145,7 +146,7 @@ class Copier {
         for (i64 row = 0; row < rows; ++row)
           std::memcpy(to + row * output_pitch, from + row * input_pitch, count * sizeof(T));
       } else {
-        write([&](i64 row, i64 i) { return from[row * input_pitch + i * input_step]; });
+        write([=](i64 row, i64 i) { return from[row * input_pitch + i * input_step]; });
       }
     }
   }
@@ -303,6 +304,8 @@ Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
   job.row = take_row(job.remap.dimensions);
   job.stretches = stretches_of(job.row);
   join_pixels(job);
+  // The longest brings the lines into the cache in their order.
+  if (!backward) std::ranges::stable_sort(job.stretches, std::greater{}, &Stretch::count);
   for (const Dimension& dimension : job.remap.dimensions) job.rows *= extent_of(dimension, backward);
   job.parts = ceil_div(backward ? job.row.size : job.row.axis.output, task_elements);
   job.rows_per_task = ceil_div(task_elements, std::max(job.row.size, extent_of(job.row, false)));
