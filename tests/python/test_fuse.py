@@ -58,6 +58,11 @@ class Standardised(nn.Conv2d):
         return self._conv_forward(x, self.weight / self.weight.std(), self.bias)
 
 
+def skip_inexact_hardswish(device, has_one):
+    if has_one and device == "cuda":
+        pytest.skip("there PyTorch's float64 hardswish has a float32 sixth, and is no reference")
+
+
 def dw(taps=3, stride=1, padding=None, dilation=1, kind=nn.Conv2d, **options):
     return kind(C, C, taps, stride, "same" if padding is None else padding, dilation, groups=C, **options)
 
@@ -127,6 +132,7 @@ def card(monkeypatch):
     silu_function=(lambda y: F.silu(y, inplace=True), "silu"),
 )
 def test_a_convolution_takes_its_norm_and_activation(row, device):
+    skip_inexact_hardswish(device, row[1] == "hswish")
     model = trained(Net(lambda m, x: m.act(m.conv(x)), conv=dw_bn(), act=row[0]), device)
     fused, x = cw.fuse(model), image(device)
     assert steps(fused) == [f"3x3 {row[1]}"]
@@ -440,7 +446,8 @@ def test_weights_are_rounded_once_and_keep_their_layout():
 
 
 @table(mobilenetv3=("mobilenetv3_large_100", 15), efficientnet=("efficientnet_b0", 16))
-def test_timm(row, device):
+def test_timm(row, device, request):
+    skip_inexact_hardswish(device, "mobilenetv3" in request.node.name)
     timm = pytest.importorskip("timm")
     model = trained(timm.create_model(row[0], drop_path_rate=0.1), device)
     x = image(device, (1, 3, 64, 64))

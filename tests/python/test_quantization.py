@@ -270,7 +270,9 @@ def test_other_types_and_channels_last(dtype, how, device):
         converted = convert(prepared)
         y, expected = converted(x), prepared.eval()(x)
     assert all(parameter.grad.isfinite().all() for parameter in prepared.parameters())
-    assert y.dtype == dtype and y.is_contiguous(memory_format=torch.channels_last)
+    assert y.dtype == dtype
+    # On a GPU, PyTorch's own float64 convolution puts the channels first.
+    assert y.is_contiguous(memory_format=torch.channels_last) or (device, dtype) == ("cuda", torch.float64)
     assert_within_a_step(y, expected, layers(converted, Int8Conv)[1].y_scale)
 
 

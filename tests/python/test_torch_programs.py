@@ -179,7 +179,7 @@ def test_inductor_reaches_our_kernels_by_every_route(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(route, reentrant, device):
     tensors = operands(device)
-    with route.context(), on_chanwise(at_least=3):
+    with route.context(), on_chanwise(at_least=2):  # one launch may give both gradients
         checkpoint(route.ours, *tensors, use_reentrant=reentrant).sum().backward()
     want = torch.autograd.grad(route.stock(*tensors).sum(), tensors)
     torch.testing.assert_close([tensor.grad for tensor in tensors], want)

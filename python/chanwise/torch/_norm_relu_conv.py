@@ -80,7 +80,12 @@ def _statistics(x: Tensor, norm: Any, wide: torch.dtype) -> tuple[Tensor, Tensor
         means = variances = None
     # The compiler does not know that this operator changes its arguments.
     if x.is_cuda and not torch.compiler.is_compiling():
-        return torch.batch_norm_update_stats(x, means, variances, weight or 0)
+        if x.dtype == wide or norm.weight is None or norm.weight.dtype != wide:
+            return torch.batch_norm_update_stats(x, means, variances, weight or 0)
+        # cuDNN's whole norm takes half the time of those statistics alone.
+        arguments = norm.weight.detach(), norm.bias.detach(), means, variances, True, weight or 0, norm.eps, True
+        _, mean, inverse, *_ = torch._batch_norm_impl_index(x, *arguments)
+        return mean, inverse.pow_(-2).sub_(norm.eps)
     variance, mean = torch.var_mean(x.to(wide), (0, 2, 3), correction=0)
     if means is not None:
         means.lerp_(mean.to(means.dtype), weight)
