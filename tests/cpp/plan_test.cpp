@@ -118,10 +118,10 @@ TEST(Choice, KeepsToTheCallersOptions) {
 }
 
 TEST(Choice, ACardWithoutTheInstructionsGetsTheDirectKernels) {
-  Gpu turing = h100;
-  turing.architecture = 75;
-  EXPECT_EQ(chosen("input=32x64x56x56 filter=31x31 padding=15 dtype=float16", {}, turing), "direct");
-  const auto offers = offers_for(parse_depthwise("input=1x1x9x9 filter=9x9 dtype=float16"), &turing, {});
+  Gpu volta = h100;
+  volta.architecture = 70;
+  EXPECT_EQ(chosen("input=32x64x56x56 filter=31x31 padding=15 dtype=float16", {}, volta), "direct");
+  const auto offers = offers_for(parse_depthwise("input=1x1x9x9 filter=9x9 dtype=float16"), &volta, {});
   const auto reason_of = [&](std::string_view name) {
     return std::get<Refusal>(std::ranges::find(offers, name, &Offer::algorithm)->verdict).reason;
   };
