@@ -80,7 +80,7 @@ def _statistics(x: Tensor, norm: Any, wide: torch.dtype) -> tuple[Tensor, Tensor
         means = variances = None
     # The compiler does not know that this operator changes its arguments.
     if x.is_cuda and not torch.compiler.is_compiling():
-        if x.dtype == wide or norm.weight is None or norm.weight.dtype != wide:
+        if x.dtype == wide or norm.bias is None or norm.bias.dtype != wide:
             return torch.batch_norm_update_stats(x, means, variances, weight or 0)
         # cuDNN's whole norm takes half the time of those statistics alone.
         arguments = norm.weight.detach(), norm.bias.detach(), means, variances, True, weight or 0, norm.eps, True
