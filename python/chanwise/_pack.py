@@ -7,14 +7,18 @@ from typing import Any
 from chanwise import _core
 from chanwise._call import Array, Call, Result
 from chanwise._libraries import library_of
+from chanwise._window import integers
 
 
 def pack_offsets(tensors: Sequence[Any], alignment: int = 1) -> list[int]:
     """[begin0, end0, begin1, end1, ...] in elements, where each tensor begins at a multiple of `alignment` bytes."""
     check_list("tensors", tensors)
     for index, tensor in enumerate(tensors):
+        if not hasattr(tensor, "dtype"):
+            raise TypeError(f"tensor {index} must be an array, but is a {type(tensor).__name__}")
         if tensor.dtype != tensors[0].dtype:
             raise ValueError(f"tensor {index} must have the dtype of tensor 0")
+    (alignment,) = integers("alignment", [alignment])
     return _core.pack_offsets(tensors[0].dtype.itemsize, [math.prod(tensor.shape) for tensor in tensors], alignment)
 
 
@@ -72,7 +76,9 @@ def _plan(parts: Sequence[_core.Array], offsets: Sequence[int] | None, *, splits
     for index, part in enumerate(parts):
         _check_like(f"tensor {index}", part, parts[0])
     counts = [math.prod(part.view.shape) for part in parts]
-    return _core.PackPlan(parts[0].view.itemsize, counts, offsets, parts[0].gpu, splits)
+    return _core.PackPlan(
+        parts[0].view.itemsize, counts, None if offsets is None else integers("offsets", offsets), parts[0].gpu, splits
+    )
 
 
 def _split(buffer: Any, packed: _core.Array, parts: Sequence[_core.Array], offsets: Sequence[int] | None) -> None:

@@ -8,8 +8,6 @@
 
 #include "emulator/samples.h"
 #include "harness.h"
-#include "ops/norm/steps.h"
-#include "ops/pack/move.h"
 #include "runtime/cards.h"
 #include "runtime/environment.h"
 #include "runtime/gpu/compiler.h"
@@ -76,10 +74,7 @@ class AmdCard : public ::testing::TestWithParam<const char*> {
         }
       }
     }
-    add(norm::plan_affine({}, DType::float16));
-    add(norm::plan_gradients({}, DType::float16));
-    add(norm::plan_correction({}, DType::float16, 16));
-    add({.launches = pack::plan_move(std::array<pack::Piece, 1>{}, false)});
+    add({.launches = sample_steps()});
     return launches;
   }
 

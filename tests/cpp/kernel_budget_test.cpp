@@ -58,6 +58,7 @@ class EachCard : public ::testing::TestWithParam<const char*> {
 };
 
 TEST_P(EachCard, ASampleOfEveryKernelFitsAndCompiles) {
+  for (const Launch& launch : sample_steps()) EXPECT_GT(gpu::compile(launch.kernel, gpu_).registers, 0);
   std::set<std::string> compiled;
   for (const char* line : sample_problems) {
     for (const Offer& offer : offers_for(parse_problem(line), &gpu_, {.allow_split = true}, SIZE_MAX)) {

@@ -2,6 +2,10 @@
 #pragma once
 
 #include <array>
+#include <vector>
+
+#include "ops/norm/steps.h"
+#include "ops/pack/move.h"
 
 namespace chanwise::testing {
 
@@ -31,5 +35,15 @@ inline constexpr std::array sample_problems{
     "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
 };
+
+/// The kernels that belong to no operator.
+inline std::vector<Launch> sample_steps() {
+  std::vector<Launch> launches = pack::plan_move(std::array<pack::Piece, 1>{}, false);
+  for (const Schedule& step : {norm::plan_affine({}, DType::float16), norm::plan_gradients({}, DType::float16),
+                               norm::plan_correction({}, DType::float16, 16)}) {
+    launches.push_back(step.launches.front());
+  }
+  return launches;
+}
 
 }  // namespace chanwise::testing

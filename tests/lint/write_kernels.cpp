@@ -11,8 +11,6 @@
 
 #include "emulator/card.h"
 #include "emulator/samples.h"
-#include "ops/norm/steps.h"
-#include "ops/pack/move.h"
 #include "plan/choice.h"
 #include "runtime/sources.h"
 
@@ -31,12 +29,8 @@ std::map<std::string_view, std::set<std::string>> samples() {
       }
     }
   }
-  for (const Schedule& step : {norm::plan_affine({}, DType::float16), norm::plan_correction({}, DType::float16, 16)}) {
-    const Kernel& kernel = step.launches.front().kernel;
-    units[kernel.file].insert(translation_unit(kernel));
-  }
-  const Kernel move = pack::plan_move(std::array<pack::Piece, 1>{}, false).back().kernel;
-  units[move.file].insert(translation_unit(move));
+  for (const Launch& launch : testing::sample_steps())
+    units[launch.kernel.file].insert(translation_unit(launch.kernel));
   return units;
 }
 

@@ -144,6 +144,25 @@ def missing_gradients(device):
     assert nowhere.grad is None and frozen.grad is None
 
 
+def lazy_views(device):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    first, second, expanded = (nn.Parameter(torch.ones(3, device=device)) for _ in range(3))
+    values = torch.arange(3.0, device=device)
+    first.grad = second.grad = values.clone()
+    expanded.grad = torch.ones(1, device=device).expand(3)
+    cw.all_reduce_gradients([first, second, expanded], "sum", bucket_bytes=4)
+    assert_equal([first.grad, second.grad, expanded.grad], [values * ranks, values * ranks, expanded.data * ranks])
+    module = nn.Module()
+    module.register_buffer("rows", (values + rank).expand(2, 3))
+    module.register_buffer("conjugate", (values * 1j + rank).conj())
+    cw.broadcast_parameters(module)
+    assert_equal([module.rows, module.conjugate], [values.expand(2, 3), values * -1j])
+    with pytest.raises(ValueError, match="serves only one call"):
+        cw.all_reduce_gradients(iter([]))
+    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
+        cw.broadcast_parameters(module.parameters())
+
+
 def buckets(device):
     mebi = 1 << 20
     sizes = [(mebi, torch.float32), (5, torch.bfloat16), (2 * mebi, torch.float32), (7, torch.float32)]
@@ -170,7 +189,7 @@ def subgroup(device):
     assert model.bias.grad.item() == 1
 
 
-SCENARIOS = [our_collectives, broadcast, missing_gradients, buckets, subgroup, ddp, fsdp, flat_fsdp]
+SCENARIOS = [our_collectives, broadcast, missing_gradients, lazy_views, buckets, subgroup, ddp, fsdp, flat_fsdp]
 
 
 def run_rank(device, rank, ranks, folder):

@@ -21,6 +21,8 @@ def broadcast_parameters(
     module: torch.nn.Module, source: int = 0, group: "dist.ProcessGroup | None" = None, *, buffers: bool = True
 ) -> None:
     """Overwrites the module's parameters and buffers with those of rank `source` of the group."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be an nn.Module, but is a {type(module).__name__}")
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
     for name, tensor in named:
         _check_local(name, tensor)
@@ -53,7 +55,8 @@ def all_reduce_gradients(
         raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}")
     if isinstance(parameters, Tensor | torch.nn.Module):
         raise TypeError("parameters must be an iterable of tensors, such as model.parameters()")
-    given = list(parameters)
+    if not (given := list(parameters)):
+        raise ValueError("parameters is empty; a generator such as model.parameters() serves only one call")
     for index, parameter in enumerate(given):
         _check_local(f"parameter {index}", parameter)
         if parameter.grad is not None:
@@ -61,8 +64,19 @@ def all_reduce_gradients(
     ranks = _rank_count(group)
     trained = [parameter for parameter in dict.fromkeys(given) if parameter.requires_grad]
     with torch.no_grad():
+        _separate_gradients(trained)
         for dtype, bucket in _buckets(trained, lambda tensor: tensor.grad_dtype or tensor.dtype, bucket_bytes):
             _all_reduce(bucket, dtype, ranks if reduction == "mean" else 1, group)
+
+
+def _separate_gradients(parameters: Sequence[Tensor]) -> None:
+    """Autograd may give two parameters one tensor, which two buckets would reduce twice, or an expanded one."""
+    seen = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.data_ptr() in seen or 0 in gradient.stride():
+                parameter.grad = gradient.clone()
+            seen.add(gradient.data_ptr())
 
 
 def _all_reduce(bucket: Sequence[Tensor], dtype: torch.dtype, divisor: int, group: "dist.ProcessGroup | None") -> None:
@@ -101,11 +115,15 @@ def _buckets(
 
 
 def _overwrite(tensors: Sequence[Tensor], buffer: Tensor) -> None:
-    targets = [tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape) for tensor in tensors]
+    targets = [
+        tensor if tensor.is_contiguous() and not tensor.is_conj() else tensor.new_empty(tensor.shape)
+        for tensor in tensors
+    ]
     unpack_into(buffer, targets)
     for tensor, target in zip(tensors, targets, strict=True):
         if target is not tensor:
-            tensor.copy_(target)
+            once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())  # if it is expanded
+            tensor[once].copy_(target[once])
 
 
 def _check_local(name: str, tensor: Tensor) -> None:

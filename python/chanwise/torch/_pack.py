@@ -12,6 +12,7 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._pack import check_list, check_shapes
 from chanwise.torch._operators import check_tensors, define, dispatch
+from chanwise.torch._tracing import is_exporting
 from chanwise.torch._transforms import is_transformed
 
 Offsets = Sequence[int] | None
@@ -20,6 +21,7 @@ Offsets = Sequence[int] | None
 def pack(tensors: Sequence[Tensor], offsets: Offsets = None) -> Tensor:
     """One flat buffer with the tensors at `offsets` and zeros between them, or else back to back."""
     check_list("tensors", tensors)
+    _refuse_export(tensors)
     buffer: Tensor = _Pack.apply(offsets, *tensors) if _is_recorded(tensors) else _run(_concat, tensors, offsets)  # type: ignore[no-untyped-call]
     return buffer
 
@@ -28,6 +30,7 @@ def unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets = N
     """The reverse of `pack`: a copy of each range, in its own shape."""
     check_tensors({"buffer": buffer})
     check_shapes(shapes)
+    _refuse_export([buffer])
     return list(_Unpack.apply(buffer, shapes, offsets))  # type: ignore[no-untyped-call]
 
 
@@ -46,6 +49,11 @@ def _is_recorded(tensors: Sequence[Tensor]) -> bool:
     if torch.compiler.is_compiling():
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return is_transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+
+
+def _refuse_export(tensors: Sequence[Tensor]) -> None:
+    if is_exporting() and _is_recorded(tensors):
+        raise NotImplementedError("an exported pack would lose its gradient: export it under torch.no_grad()")
 
 
 def _run(operator: Any, *arguments: Any) -> Any:
