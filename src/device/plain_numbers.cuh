@@ -70,15 +70,6 @@ __device__ inline u32 narrow_pair(float low, float high) {
   }
 }
 
-template <class T>
-__device__ inline u32 narrow_rectified_pair(float low, float high) {
-  return narrow_pair<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
-}
-
-template <class T>
-__device__ inline u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
-  const auto half = [&](int at) { return widen_field<T>(a, at) * widen_field<T>(b, at) + widen_field<T>(c, at); };
-  return narrow_rectified_pair<T>(half(0), half(1));
-}
-
 }  // namespace chanwise
+
+#include "device/rectifiers.cuh"

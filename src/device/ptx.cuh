@@ -372,18 +372,11 @@ __device__ inline void multiply_16(int (&sum)[4], const u32 (&a)[4], u32 b0, u32
 #endif
 }
 
-/// max(value, 0) of two values, rounded to nearest, as one word. A NaN stays one.
-template <class T>
-__device__ inline u32 narrow_rectified_pair(float low, float high) {
-  return narrow_pair<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
-}
+}  // namespace chanwise
 
-/// The same of a * b + c, for words that hold two values each.
-template <class T>
-__device__ inline u32 multiply_add_rectified(u32 a, u32 b, u32 c) {
-  const auto half = [&](int at) { return widen_field<T>(a, at) * widen_field<T>(b, at) + widen_field<T>(c, at); };
-  return narrow_rectified_pair<T>(half(0), half(1));
-}
+#include "device/rectifiers.cuh"
+
+namespace chanwise {
 
 #if __CUDA_ARCH__ >= 800
 #define CHANWISE_TENSOR_TYPE(T, NAME)                                                        \

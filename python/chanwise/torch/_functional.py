@@ -125,7 +125,7 @@ def depthwise_conv(
     """
     labels = labels_of(regions)
     check_tensors({"x": x, "w": w}, bias=bias, residual=residual, **labels)
-    check_choices(padding_mode, activation)
+    check_choices(padding_mode, activation, mode)
     w, window, form = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     scales = scales_of(alpha, beta, gamma)
     y: Tensor = _autograd.forward(

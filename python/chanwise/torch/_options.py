@@ -34,10 +34,9 @@ def geometry_of(
     transposed: bool,
     output_padding: Any,
 ) -> tuple[Tensor, Window, str]:
-    """The weight, the window and the form, as the operators take them."""
+    """The weight, the window and the form, as the operators take them. The modes must be valid."""
     if not (3 <= x.ndim == w.ndim <= 5):
         raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
-    check_choices(padding_mode, "identity", mode)
     if transposed and padding_mode != "zeros":
         raise ValueError("a transposed convolution takes only padding_mode zeros")
     window = window_of(
