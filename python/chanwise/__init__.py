@@ -7,9 +7,9 @@ from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depth
 from chanwise._mixing import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._pack import pack, pack_offsets, unpack, unpack_into
 from chanwise._pad import pad, pad_grad
-from chanwise._quantized import quantized_depthwise
+from chanwise._quantized_depthwise import quantized_depthwise
+from chanwise._sliding_window import fold, sliding_window, sliding_window_transpose, unfold
 from chanwise._tune import tune
-from chanwise._windows import fold, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
     "causal_conv",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from chanwise._window import PerAxis, integers, pair_of, positions
+from chanwise._geometry import PerAxis, integers, pair_of, positions
 
 KEYS = ("patch", "patch_dilation", "window", "stride", "dilation", "padding")
 

@@ -5,7 +5,7 @@ from typing import Any
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
 from chanwise._comparison import Comparison, flownet, sampler
-from chanwise._window import PerAxis
+from chanwise._geometry import PerAxis
 
 
 def correlation(

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
 from chanwise._form import Activation, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
-from chanwise._window import Padding, PerAxis, integers
+from chanwise._geometry import Padding, PerAxis, integers
 
 
 def depthwise_conv(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from chanwise import _core
-from chanwise._window import Padding, PerAxis, integers, window_of
+from chanwise._geometry import Padding, PerAxis, integers, window_of
 
 Mode: TypeAlias = Literal["correlation", "convolution"]
 PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]

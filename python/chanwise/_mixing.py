@@ -6,8 +6,8 @@ from typing import Any
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
 from chanwise._form import Mode, choice_of
-from chanwise._mixing_options import blend_of, fused_weight_shape, steps_of
-from chanwise._window import Padding, PerAxis, integers
+from chanwise._geometry import Padding, PerAxis, integers
+from chanwise._mixing_options import blend_of, fused_weight_shape, mixing_steps
 
 
 def local_share(
@@ -34,7 +34,7 @@ def local_share(
     Returns:
         `out`, or a new array of shape (N, O, OH, OW) in the layout of `x`.
     """
-    call, window = Call("x", x), steps_of(stride, padding).window()
+    call, window = Call("x", x), mixing_steps(stride, padding).window()
     source, weight = call.first, call.read("w", w)
     shape = _core.local_share_output_shape(source.view.shape, weight.view.shape, window)
     (y,), (output,) = call.results(out, [Result(shape, image=True)])
@@ -54,7 +54,7 @@ def local_share_grad_input(
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `local_share` for an `x` of shape `input_shape`, given the gradient `dy` of its result."""
-    call, window, shape = Call("dy", dy), steps_of(stride, padding).window(), integers("input_shape", input_shape)
+    call, window, shape = Call("dy", dy), mixing_steps(stride, padding).window(), integers("input_shape", input_shape)
     output, weight = call.first, call.read("w", w)
     check_gradient(output, _core.local_share_output_shape(shape, weight.view.shape, window))
     (dx,), (source,) = call.results(out, [Result(shape, image=True)])
@@ -74,7 +74,7 @@ def local_share_grad_weight(
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `local_share` for a `w` of shape `weight_shape`, given the gradient `dy` of its result."""
-    call, window, shape = Call("x", x), steps_of(stride, padding).window(), integers("weight_shape", weight_shape)
+    call, window, shape = Call("x", x), mixing_steps(stride, padding).window(), integers("weight_shape", weight_shape)
     source, output = call.first, call.read("dy", dy)
     check_gradient(output, _core.local_share_output_shape(source.view.shape, shape, window))
     (dw,), (weight,) = call.results(out, [Result(shape)])
@@ -123,7 +123,7 @@ def fused_wgrad(
     Returns:
         `out`, or a new array of shape (K, KH, KW, C), with the dtype of `dw0` or else of `x`.
     """
-    call, steps, blend = Call("x", x), steps_of(stride, padding, dilation), blend_of(alpha, beta, dw0)
+    call, steps, blend = Call("x", x), mixing_steps(stride, padding, dilation), blend_of(alpha, beta, dw0)
     source, output = call.first, call.read("dy", dy)
     scales, biases = call.read("scale", scale), call.read("bias", bias)
     shape = fused_weight_shape(source.view.shape, output.view.shape, kernel, steps)

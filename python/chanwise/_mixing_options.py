@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from chanwise import _core
 from chanwise._form import scales_of
-from chanwise._window import Padding, PerAxis, padding_ends, pair_of
+from chanwise._geometry import Padding, PerAxis, padding_ends, pair_of
 
 
 class Steps(NamedTuple):
@@ -47,7 +47,7 @@ class Steps(NamedTuple):
         return outputs
 
 
-def steps_of(stride: PerAxis, padding: Padding, dilation: PerAxis = 1) -> Steps:
+def mixing_steps(stride: PerAxis, padding: Padding, dilation: PerAxis = 1) -> Steps:
     if (ends := padding_ends(padding)) is None:
         raise ValueError('padding must be given in numbers here, not as "same"')
     before, after = pair_of("padding", ends[0], 0), pair_of("padding", ends[1], 0)

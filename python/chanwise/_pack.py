@@ -6,8 +6,8 @@ from typing import Any
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
+from chanwise._geometry import integers
 from chanwise._libraries import library_of
-from chanwise._window import integers
 
 
 def pack_offsets(tensors: Sequence[Any], alignment: int = 1) -> list[int]:

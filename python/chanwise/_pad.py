@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
-from chanwise._window import padding_ends
+from chanwise._geometry import padding_ends
 
 PadWidth: TypeAlias = int | Sequence[int | Sequence[int]]
 PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "edge", "circular"]

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from chanwise._bench.cases import Case, passes_of
 from chanwise._call import is_channels_last
 from chanwise._words import Words, line_of
-from chanwise.torch import _operators
+from chanwise.torch._depthwise import SAME, TRANSPOSED
 
 
 class _Recorder(TorchDispatchMode):
@@ -29,7 +29,7 @@ class _Recorder(TorchDispatchMode):
         module = self.modules[-1] if self.modules else ""
         if func is torch.ops.aten.convolution.default and args[0].shape[1] == args[-1] and args[0].numel() > 0:
             self.calls.append((module, _words_of(*args)))
-        elif func is _operators.forward and args[0].numel() > 0:
+        elif func is torch.ops.chanwise._depthwise_conv.default and args[0].numel() > 0:
             self.calls.append((module, _words_of_ours(*args)))
         return result
 
@@ -59,10 +59,10 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
 def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
     residual, _, _, window, form, activation = options[:6]
     stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
-    transposed = form == _operators.TRANSPOSED
+    transposed = form == TRANSPOSED
     ends = [f"{before}:{after}" for before, after in zip(befores, afters, strict=True)]
     return _words_of(x, w, bias, stride, befores, dilation, transposed, output_padding, x.shape[1]) | {
-        "padding": "same" if befores[0] == _operators.SAME else ends,
+        "padding": "same" if befores[0] == SAME else ends,
         "padding_mode": "zeros" if transposed else form,
         "residual": "no" if residual is None else "yes",
         "activation": activation,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chanwise._window import PerAxis
+from chanwise._geometry import PerAxis
 from chanwise.torch import correlation_sample
 
 __all__ = ["SpatialCorrelationSampler", "spatial_correlation_sample"]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise._comparison import KEYS, Comparison, flownet, sampler
-from chanwise._window import PerAxis
+from chanwise._geometry import PerAxis
 from chanwise._words import line_of
 from chanwise.jax._arguments import channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed

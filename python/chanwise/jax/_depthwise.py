@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise import _core, _quantization
+from chanwise import _core, _int8_scales
 from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
-from chanwise._window import Padding, PerAxis
+from chanwise._geometry import Padding, PerAxis
 from chanwise._words import line_of
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
@@ -92,7 +92,7 @@ def quantized_depthwise(
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     padding: Padding | Literal["SAME", "VALID"] = 0,
-    activation: _quantization.Activation = "identity",
+    activation: _int8_scales.Activation = "identity",
     *,
     dilation: PerAxis = 1,
     mode: Mode = "correlation",
@@ -103,9 +103,9 @@ def quantized_depthwise(
     residual_scale: SupportsFloat | None = None,
 ) -> jax.Array:
     """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. No single scale may be traced."""
-    scales, per_filter = _quantization.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
+    scales, per_filter = _int8_scales.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     x, w = array_of("x", x), array_of("w", w)
-    _quantization.check_int8("x", x.dtype)
+    _int8_scales.check_int8("x", x.dtype)
     form, shape = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     operands = {
         "input": x,

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from chanwise import _core
 from chanwise._form import Mode, choice_of
-from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, steps_of
-from chanwise._window import Padding, PerAxis
+from chanwise._geometry import Padding, PerAxis
+from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
 from chanwise._words import line_of
 from chanwise.jax._arguments import channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
@@ -30,7 +30,7 @@ def local_share(
 
     `w` and the options are those of `chanwise.local_share`.
     """
-    x, w, steps = floating("x", x), floating("w", w), steps_of(stride, padding)
+    x, w, steps = floating("x", x), floating("w", w), mixing_steps(stride, padding)
     if x.ndim != 4:
         raise ValueError(f"x must be (batch, height, width, channels), but has shape {x.shape}")
     images, outputs, *size = _core.local_share_output_shape(channels_first(x.shape), w.shape, steps.window())
@@ -59,7 +59,7 @@ def fused_wgrad(
     The options are those of `chanwise.fused_wgrad`. With 16-bit inputs, `dtype` may ask for a float32 result.
     """
     x, dy, scale = floating("x", x), floating("dy", dy), floating("scale", scale)
-    steps, (alpha, beta) = steps_of(stride, padding, dilation), blend_of(alpha, beta, dw0)
+    steps, (alpha, beta) = mixing_steps(stride, padding, dilation), blend_of(alpha, beta, dw0)
     shape, wide = fused_weight_shape(x.shape, dy.shape, kernel, steps), jnp.promote_types(x.dtype, jnp.float32)
     dtype = jnp.dtype((x if dw0 is None else floating("dw0", dw0)).dtype if dtype is None else dtype)
     if dtype not in (x.dtype, wide):

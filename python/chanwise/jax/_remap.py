@@ -7,9 +7,9 @@ import jax
 from jax.typing import ArrayLike
 
 from chanwise import _core
+from chanwise._geometry import PerAxis, pair_of
 from chanwise._pad import PadMode, PadWidth, ends_of, mode_of, value_of
-from chanwise._sliding import Steps, check_image, steps_of
-from chanwise._window import PerAxis, pair_of
+from chanwise._sliding_options import Steps, check_image, sliding_steps
 from chanwise._words import line_of
 from chanwise.jax._arguments import channels_first, numeric
 from chanwise.jax._operation import Arrays, Operation, Role, Types
@@ -20,7 +20,7 @@ def sliding_window(
     x: ArrayLike, window: PerAxis, padding: PerAxis = 0, stride: PerAxis = 1, dilation: PerAxis = 1
 ) -> jax.Array:
     """Every window of (N, H, W, C) images, as (N, OH, OW, WH, WW, C), with the options of `chanwise.sliding_window`."""
-    x, steps, size = numeric("x", x), steps_of(stride, dilation, padding), pair_of("window", window, 1)
+    x, steps, size = numeric("x", x), sliding_steps(stride, padding, dilation), pair_of("window", window, 1)
     check_image(x.shape)
     y = jax.ShapeDtypeStruct((x.shape[0], *steps.checked_grid(x.shape[1:3], size), *size, x.shape[3]), x.dtype)
     return apply(_windows(size, steps), {"input": x}, {"output": y})["output"]
@@ -30,7 +30,7 @@ def sliding_window_transpose(
     y: ArrayLike, output_size: PerAxis, padding: PerAxis = 0, stride: PerAxis = 1, dilation: PerAxis = 1
 ) -> jax.Array:
     """Adds each window in `y` to its place in images of `output_size`."""
-    y, steps, size = numeric("y", y), steps_of(stride, dilation, padding), pair_of("output_size", output_size, 0)
+    y, steps, size = numeric("y", y), sliding_steps(stride, padding, dilation), pair_of("output_size", output_size, 0)
     steps.check_windows(channels_first(y.shape) if y.ndim == 6 else y.shape, size)
     x = jax.ShapeDtypeStruct((y.shape[0], *size, y.shape[5]), y.dtype)
     return apply(_windows(list(y.shape[3:5]), steps), {"output": y}, {"input": x})["input"]
@@ -54,7 +54,7 @@ def fold(
 ) -> jax.Array:
     """The transpose of `unfold`, and so its gradient."""
     y, size = numeric("y", y), pair_of("kernel_size", kernel_size, 1)
-    grid = steps_of(stride, dilation, padding).checked_grid(pair_of("output_size", output_size, 0), size)
+    grid = sliding_steps(stride, padding, dilation).checked_grid(pair_of("output_size", output_size, 0), size)
     rows, taps = grid[0] * grid[1], size[0] * size[1]
     if y.ndim != 3 or y.shape[1] != rows or y.shape[2] % taps != 0:
         wanted = f"(batch, {rows}, a multiple of {taps})"

@@ -21,7 +21,7 @@ from chanwise.torch._mixing import fused_wgrad, local_share
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._pack import pack, unpack, unpack_into
 from chanwise.torch._profile import profile
-from chanwise.torch._quantized import quantized_depthwise
+from chanwise.torch._quantized_depthwise import quantized_depthwise
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.torch.quantization import convert, prepare_qat
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise._comparison import Comparison, flownet, sampler
-from chanwise._window import PerAxis
+from chanwise._geometry import PerAxis
+from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors, define, empty_in_layout_of
-from chanwise.torch._tracing import shape_of
 from chanwise.torch._transforms import Rules, register
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from chanwise import _core
 from chanwise._form import Activation, Mode, PaddingMode, labels_of, scales_of
-from chanwise._window import Padding, PerAxis, per_axis
-from chanwise.torch import _autograd
-from chanwise.torch._operators import TRANSPOSED, Window, autocast, check_tensors, has_kernels
+from chanwise._geometry import Padding, PerAxis, per_axis
+from chanwise.torch import _depthwise
+from chanwise.torch._depthwise import TRANSPOSED, Window
+from chanwise.torch._jit_trace import shape_of
+from chanwise.torch._operators import autocast, check_tensors, has_kernels
 from chanwise.torch._options import check_choices, geometry_of, window_of
-from chanwise.torch._tracing import shape_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STOCK = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
@@ -128,7 +129,7 @@ def depthwise_conv(
     check_choices(padding_mode, activation, mode)
     w, window, form = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     scales = scales_of(alpha, beta, gamma)
-    y: Tensor = _autograd.forward(
+    y: Tensor = _depthwise.forward(
         *autocast(x, w, bias, residual), *labels.values(), window, form, activation, *scales, False
     )
     return y
@@ -178,7 +179,7 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: s
         raise ValueError(f"bias must have one axis, but has shape {tuple(bias.shape)}")
     x, w, bias = autocast(x, w, bias)
     batched = x.ndim == w.ndim
-    y: Tensor = _autograd.convolve(x if batched else x.unsqueeze(0), w, bias, None, None, window, form)
+    y: Tensor = _depthwise.convolve(x if batched else x.unsqueeze(0), w, bias, None, None, window, form)
     return y if batched else y.squeeze(0)
 
 

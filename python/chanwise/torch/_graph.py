@@ -13,8 +13,8 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from chanwise._form import Activation
+from chanwise.torch._fx_tracer import UPDATES, has_additions, trace
 from chanwise.torch._layer import Layer
-from chanwise.torch._tracer import UPDATES, has_additions, trace
 from chanwise.torch.nn import _DepthwiseConv
 
 CONVS = (_ConvNd, _DepthwiseConv)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from chanwise import _core
 from chanwise._form import Mode
-from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, steps_of
-from chanwise._window import Padding, PerAxis
+from chanwise._geometry import Padding, PerAxis
+from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
+from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import autocast, check_tensors, define, empty_in_layout_of
 from chanwise.torch._options import check_choices
-from chanwise.torch._tracing import shape_of
 from chanwise.torch._transforms import Rules, register
 
 _INPUT, _WEIGHT, _OUTPUT = range(3)
@@ -34,7 +34,7 @@ def local_share(
     if w.ndim not in (6, 7):
         raise ValueError(f"w must be ([G,] SH, SW, C, KH, KW, O), but has shape {tuple(shape_of(w))}")
     x, w = autocast(x, w)
-    options = steps_of(stride, padding).flat(), mode == "convolution"
+    options = mixing_steps(stride, padding).flat(), mode == "convolution"
     y: Tensor = _share(x, w if w.ndim == 7 else w[None], None, _OUTPUT, *options)
     return y
 
@@ -59,7 +59,7 @@ def fused_wgrad(
     The options are those of `chanwise.fused_wgrad`. With 16-bit inputs, `dtype` may ask for a float32 result.
     """
     check_tensors({"x": x, "dy": dy, "scale": scale, "bias": bias}, dw0=dw0)
-    steps, blend = steps_of(stride, padding, dilation), blend_of(alpha, beta, dw0)
+    steps, blend = mixing_steps(stride, padding, dilation), blend_of(alpha, beta, dw0)
     shape = fused_weight_shape(shape_of(x), shape_of(dy), kernel, steps)
     if dw0 is not None and tuple(shape_of(dw0)) != shape:
         raise ValueError(f"dw0 must have the result's shape, {shape}, but has {tuple(shape_of(dw0))}")

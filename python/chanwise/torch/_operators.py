@@ -1,11 +1,6 @@
-"""The three passes, and the int8 form, as PyTorch operators, so that tracers and fake tensors see them.
+"""What it takes to define a PyTorch operator, so that tracers and fake tensors see it, and to call one.
 
-Each takes its tensors, the window and the form; a pass also the two label maps or None. The third tensor of a gradient
-is the one whose gradient it computes, and only its shape and layout are read. The kernels are in
-python/bindings/torch/depthwise.cpp.
-
-Saved programs name the operators, here and in the other modules. So a schema and its meaning must not change: add a
-new one.
+Saved programs name the operators. So a schema and its meaning must not change: add a new one.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,15 +12,6 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise._libraries import PYTORCH
-
-# Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
-Window = list[int]
-
-# As every padding of a window, this asks for "same", which the kernel works out from the sizes that it meets.
-SAME = -1
-
-# The form is the name of a padding mode or this, which goes only with zero padding.
-TRANSPOSED = "transposed"
 
 _Key: Any = torch._C.DispatchKey
 AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
@@ -84,69 +70,6 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
 
 
-def _forward_under_autocast(*arguments: Any) -> Any:
-    """For a program that was exported or traced without autocast, and then runs with it."""
-    tensors = autocast(*arguments[:4])
-    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
-        return forward(*tensors, *arguments[4:])
-
-
 def empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
     image: Tensor = PYTORCH.empty(x, shape, is_channels_last(x.shape, x.stride()))
     return image
-
-
-def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
-    """Works out the shape in Python, because sizes may be symbols."""
-    window, form = others[4:6]
-    shape = [x.shape[0], w.shape[0]]
-    for axis in range(2, x.ndim):
-        stride, dilation, before, after, extra = window[5 * (axis - 2) :][:5]
-        shrinkage = dilation * (w.shape[axis] - 1) - before - after
-        if form == TRANSPOSED:
-            shape.append((x.shape[axis] - 1) * stride + shrinkage + extra + 1)
-        elif before == SAME:
-            shape.append((x.shape[axis] + stride - 1) // stride)
-        else:
-            shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
-    return empty_in_layout_of(x, shape)
-
-
-def _fake_quantized(x: Tensor, w: Tensor, *others: Any) -> Tensor:
-    gives_sums = others[-1]
-    return _fake_forward(x, w, None, *others).to(torch.int32 if gives_sums else torch.int8)
-
-
-def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, *_: Any) -> Tensor:
-    return empty_in_layout_of(x, x.shape)
-
-
-def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    with_bias = others[-1]
-    return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
-
-
-_FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
-
-forward = define(
-    f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {_FORM}, "
-    "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
-    _fake_forward,
-)
-quantized = define(
-    "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
-    "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
-    "float y_scale, bool gives_sums) -> Tensor",
-    _fake_quantized,
-)
-grad_input = define(
-    f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor",
-    _fake_grad_input,
-)
-grad_weight = define(
-    f"_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor)",
-    _fake_grad_weight,
-)
-library.impl(forward, _forward_under_autocast, "AutocastCPU")
-library.impl(forward, _forward_under_autocast, "AutocastCUDA")
-_core.install_torch_depthwise_kernels()

@@ -6,8 +6,8 @@ from typing import Any, get_args
 from torch import Tensor
 
 from chanwise._form import Activation, Mode, PaddingMode, output_padding_of
-from chanwise._window import is_plain, padding_ends, per_axis
-from chanwise.torch._operators import SAME, TRANSPOSED, Window
+from chanwise._geometry import is_plain, padding_ends, per_axis
+from chanwise.torch._depthwise import SAME, TRANSPOSED, Window
 
 _MODES, _PADDING_MODES, _ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
 

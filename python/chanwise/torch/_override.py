@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from chanwise import _core
-from chanwise.torch._tracing import trace_convolution
+from chanwise.torch._jit_trace import trace_convolution
 
 _OLDEST_TORCH = "2.11.0.dev0"
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from chanwise import _core
 from chanwise._pack import check_list, check_shapes
+from chanwise.torch._jit_trace import is_exporting
 from chanwise.torch._operators import check_tensors, define, dispatch
-from chanwise.torch._tracing import is_exporting
 from chanwise.torch._transforms import is_transformed
 
 Offsets = Sequence[int] | None

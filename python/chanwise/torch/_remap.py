@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._sliding import UNFOLDED, Steps
+from chanwise._sliding_options import UNFOLDED, Steps
 from chanwise.torch._operators import define, empty_in_layout_of
 from chanwise.torch._transforms import Rules, register
 

@@ -14,8 +14,8 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from chanwise.torch._jit_trace import is_tracing
 from chanwise.torch._operators import AUTOCAST, dispatch, library
-from chanwise.torch._tracing import is_tracing
 
 
 class Rules:

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._geometry import PerAxis, integers, pair_of
 from chanwise._pad import mode_of, value_of
-from chanwise._sliding import UNFOLDED, Steps, check_image, steps_of
-from chanwise._window import PerAxis, integers, pair_of
+from chanwise._sliding_options import UNFOLDED, Steps, check_image, sliding_steps
 from chanwise.torch import _remap
+from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors, has_kernels
-from chanwise.torch._tracing import shape_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
@@ -25,7 +25,7 @@ def sliding_window(
 ) -> Tensor:
     """Every window of `x`, as (N, C, OH, OW, WH, WW). The options are those of `chanwise.sliding_window`."""
     check_tensors({"x": x})
-    return _windows(x, pair_of("window", window, 1), steps_of(stride, dilation, padding), False)
+    return _windows(x, pair_of("window", window, 1), sliding_steps(stride, padding, dilation), False)
 
 
 def sliding_window_transpose(
@@ -33,7 +33,7 @@ def sliding_window_transpose(
 ) -> Tensor:
     """Adds each window in `y` to its place in images of `output_size`."""
     check_tensors({"y": y})
-    steps, size = steps_of(stride, dilation, padding), _image_size(output_size)
+    steps, size = sliding_steps(stride, padding, dilation), _image_size(output_size)
     steps.check_windows(shape_of(y), size)
     x: Tensor = _remap.windows_transpose(y, size, *steps, False)
     return x
@@ -47,7 +47,7 @@ def unfold(
         return _hand_back(F.unfold, input, kernel_size, dilation, padding, stride)
     if input.ndim == 3:
         return unfold(input.unsqueeze(0), kernel_size, dilation, padding, stride).squeeze(0)
-    windows = _windows(input, pair_of("kernel_size", kernel_size, 1), steps_of(stride, dilation, padding), True)
+    windows = _windows(input, pair_of("kernel_size", kernel_size, 1), sliding_steps(stride, padding, dilation), True)
     return windows.permute(UNFOLDED).flatten(4).flatten(1, 3)
 
 
@@ -65,7 +65,7 @@ def fold(
     if input.ndim == 2:
         return fold(input.unsqueeze(0), output_size, kernel_size, dilation, padding, stride).squeeze(0)
     steps, size, window = (
-        steps_of(stride, dilation, padding),
+        sliding_steps(stride, padding, dilation),
         _image_size(output_size),
         pair_of("kernel_size", kernel_size, 1),
     )

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from chanwise._form import Activation, PaddingMode, scales_of
-from chanwise._mixing_options import steps_of
-from chanwise._window import Padding, PerAxis, per_axis
+from chanwise._geometry import Padding, PerAxis, per_axis
+from chanwise._mixing_options import mixing_steps
 from chanwise.torch._functional import depthwise_conv
+from chanwise.torch._fx_tracer import has_additions
+from chanwise.torch._jit_trace import is_exporting, is_tracing, shape_of
 from chanwise.torch._layer import Layer
 from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels
 from chanwise.torch._options import check_choices, window_of
-from chanwise.torch._tracer import has_additions
-from chanwise.torch._tracing import is_exporting, is_tracing, shape_of
 from chanwise.torch._transforms import is_transformed
 
 __all__ = ["DepthwiseConv1d", "DepthwiseConv2d", "DepthwiseConv3d", "LocalShare2d", "NormReluConv2d"]
@@ -134,7 +134,7 @@ class LocalShare2d(Layer):
             raise ValueError(f"groups ({groups}) must divide in_channels and out_channels")
         self.kernel_size = _counts("kernel_size", kernel_size, 2)
         self.spatial_groups = _counts("spatial_groups", spatial_groups, 2)
-        self.stride, self.padding = steps_of(stride, padding).stride, padding
+        self.stride, self.padding = mixing_steps(stride, padding).stride, padding
         shape = (
             *self.spatial_groups,
             self.in_channels // self.groups,
@@ -187,7 +187,7 @@ class NormReluConv2d(Layer):
     ) -> None:
         super().__init__()
         (inputs,), (outputs,) = _counts("in_channels", in_channels, 1), _counts("out_channels", out_channels, 1)
-        steps = steps_of(stride, per_axis("padding", padding, 2), dilation)
+        steps = mixing_steps(stride, per_axis("padding", padding, 2), dilation)
         window: Any = _counts("kernel_size", kernel_size, 2), steps.stride, steps.before, steps.dilation
         self._adopt(
             torch.nn.BatchNorm2d(inputs, eps, momentum, affine, track_running_stats, device, dtype),

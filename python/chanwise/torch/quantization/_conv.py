@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise._form import Activation, PaddingMode
-from chanwise._window import Padding
+from chanwise._geometry import Padding
 from chanwise.torch._functional import depthwise_conv
+from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors
-from chanwise.torch._tracing import shape_of
 from chanwise.torch.quantization._float32 import KeepsFloat32
 
 ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chanwise.torch._operators import autocast
-from chanwise.torch._quantized import quantized_depthwise
+from chanwise.torch._quantized_depthwise import quantized_depthwise
 from chanwise.torch.quantization._conv import ACTIVATE, Conv
 from chanwise.torch.quantization._qat import QatConv
 from chanwise.torch.quantization._rounding import dequantize, quantize

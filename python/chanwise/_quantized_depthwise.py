@@ -5,8 +5,8 @@ from typing import SupportsFloat
 from chanwise import _core
 from chanwise._call import Array, Call, Result
 from chanwise._form import Mode, PaddingMode, choice_of, form_of
-from chanwise._quantization import Activation, check_int8, scales_of
-from chanwise._window import Padding, PerAxis
+from chanwise._geometry import Padding, PerAxis
+from chanwise._int8_scales import Activation, check_int8, scales_of
 
 
 def quantized_depthwise(

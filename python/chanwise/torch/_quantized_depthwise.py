@@ -5,9 +5,10 @@ from typing import SupportsFloat
 from torch import Tensor
 
 from chanwise._form import Mode, PaddingMode
-from chanwise._quantization import Activation, check_int8, scales_of
-from chanwise._window import Padding, PerAxis
-from chanwise.torch import _operators
+from chanwise._geometry import Padding, PerAxis
+from chanwise._int8_scales import Activation, check_int8, scales_of
+from chanwise.torch._depthwise import quantized
+from chanwise.torch._operators import check_tensors, dispatch
 from chanwise.torch._options import check_choices, geometry_of
 
 
@@ -32,11 +33,11 @@ def quantized_depthwise(
 ) -> Tensor:
     """`depthwise_conv` of `torch.int8` tensors. The arguments are those of `chanwise.quantized_depthwise`."""
     scales, per_filter = scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
-    _operators.check_tensors({"x": x, "w": w}, bias=bias, residual=residual, w_scale=per_filter)
+    check_tensors({"x": x, "w": w}, bias=bias, residual=residual, w_scale=per_filter)
     check_int8("x", x.dtype)
     check_choices(padding_mode, activation, mode)
     w, *geometry = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     per_filter = None if per_filter is None else per_filter.detach()
     arguments = x, w, bias, residual, per_filter, *geometry, activation, *scales, y_scale is None
-    y: Tensor = _operators.dispatch(_operators.quantized, *arguments)
+    y: Tensor = dispatch(quantized, *arguments)
     return y

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chanwise._window import PerAxis, pair_of, positions
+from chanwise._geometry import PerAxis, pair_of, positions
 
 # The axes of (N, C, OH, OW, WH, WW) as `unfold` lists them, and the other way round.
 UNFOLDED = (0, 1, 4, 5, 2, 3)
@@ -44,7 +44,7 @@ class Steps(NamedTuple):
             raise ValueError(f"for this output_size and kernel_size the input must be {wanted}, but is {tuple(shape)}")
 
 
-def steps_of(stride: PerAxis, dilation: PerAxis, padding: PerAxis) -> Steps:
+def sliding_steps(stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Steps:
     return Steps(pair_of("stride", stride, 1), pair_of("dilation", dilation, 1), pair_of("padding", padding, 0))
 
 

@@ -1,4 +1,8 @@
-"""Derivatives of the three passes.
+"""The operators of depthwise convolution: three passes and the int8 form.
+
+Each takes its tensors, the window and the form; a pass also the two label maps or None. The third tensor of a gradient
+is the one whose gradient it computes, and only its shape and layout are read. The kernels are in
+python/bindings/torch/depthwise.cpp.
 
 Up to the activation, each pass is linear in either operand and has the other two as its derivatives, so gradients of
 any order run on the same kernels.
@@ -10,12 +14,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise.torch import _operators
+from chanwise import _core
+from chanwise.torch._operators import AUTOCAST, autocast, define, empty_in_layout_of, library
 from chanwise.torch._transforms import Rules, register
+
+# Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
+Window = list[int]
+
+# As every padding of a window, this asks for "same", which the kernel works out from the sizes that it meets.
+SAME = -1
+
+# The form is the name of a padding mode or this, which goes only with zero padding.
+TRANSPOSED = "transposed"
+
+_FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
+
+
+def _forward_under_autocast(*arguments: Any) -> Any:
+    """For a program that was exported or traced without autocast, and then runs with it."""
+    tensors = autocast(*arguments[:4])
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
+        return _Forward.operator(*tensors, *arguments[4:])
+
+
+def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
+    """Works out the shape in Python, because sizes may be symbols."""
+    window, form = others[4:6]
+    shape = [x.shape[0], w.shape[0]]
+    for axis in range(2, x.ndim):
+        stride, dilation, before, after, extra = window[5 * (axis - 2) :][:5]
+        shrinkage = dilation * (w.shape[axis] - 1) - before - after
+        if form == TRANSPOSED:
+            shape.append((x.shape[axis] - 1) * stride + shrinkage + extra + 1)
+        elif before == SAME:
+            shape.append((x.shape[axis] + stride - 1) // stride)
+        else:
+            shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
+    return empty_in_layout_of(x, shape)
+
+
+def _fake_quantized(x: Tensor, w: Tensor, *others: Any) -> Tensor:
+    gives_sums = others[-1]
+    return _fake_forward(x, w, None, *others).to(torch.int32 if gives_sums else torch.int8)
+
+
+def _fake_grad_input(dy: Tensor, w: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return empty_in_layout_of(x, x.shape)
+
+
+def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    with_bias = others[-1]
+    return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
 class _Forward(Rules):
-    operator = _operators.forward
+    operator = define(
+        f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {_FORM}, "
+        "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
+        _fake_forward,
+    )
     input_axes, output_axes = (1, 0, 1, 1, None, None), (1,)
 
     @classmethod
@@ -84,7 +141,7 @@ def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
 
 
 class _GradInput(Rules):
-    operator = _operators.grad_input
+    operator = define(f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor", _fake_grad_input)
     input_axes, output_axes = (1, 0, 1, None, None), (1,)
 
     @staticmethod
@@ -102,7 +159,10 @@ class _GradInput(Rules):
 
 
 class _GradWeight(Rules):
-    operator = _operators.grad_weight
+    operator = define(
+        f"_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor)",
+        _fake_grad_weight,
+    )
     input_axes, output_axes = (1, 1, 0, None, None), (0, 0)
 
     @staticmethod
@@ -122,9 +182,18 @@ class _GradWeight(Rules):
         return dw + grad_weight(x_tangent, dy, w, *labels, window, form, False)[0], dbias
 
 
+quantized = define(
+    "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
+    "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
+    "float y_scale, bool gives_sums) -> Tensor",
+    _fake_quantized,
+)
 forward = register(_Forward)
 grad_input = register(_GradInput)
 grad_weight = register(_GradWeight)
+library.impl(_Forward.operator, _forward_under_autocast, "AutocastCPU")
+library.impl(_Forward.operator, _forward_under_autocast, "AutocastCUDA")
+_core.install_torch_depthwise_kernels()
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, *form: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
-from chanwise._sliding import UNFOLDED, Steps, check_image, steps_of
-from chanwise._window import PerAxis, pair_of
+from chanwise._geometry import PerAxis, pair_of
+from chanwise._sliding_options import UNFOLDED, Steps, check_image, sliding_steps
 
 
 def sliding_window(
@@ -21,7 +21,7 @@ def sliding_window(
     Each option is an integer or a (height, width) pair. The padding holds zeros. The result is (N, C, OH, OW, WH, WW),
     in the layout of `x`.
     """
-    call, steps, size = Call("x", x), steps_of(stride, dilation, padding), pair_of("window", window, 1)
+    call, steps, size = Call("x", x), sliding_steps(stride, padding, dilation), pair_of("window", window, 1)
     check_image(shape := call.first.view.shape)
     (y,), (output,) = call.results(out, [Result((*shape[:2], *steps.checked_grid(shape[2:], size), *size), image=True)])
     call.run(_problem(False, call.first.view, output.view, steps), (call.first, output), algorithm)
@@ -39,7 +39,7 @@ def sliding_window_transpose(
     algorithm: str | None = None,
 ) -> Array:
     """Adds each window in `y` to its place in images of `output_size`. That is the gradient of `sliding_window`."""
-    call, steps, size = Call("y", y), steps_of(stride, dilation, padding), pair_of("output_size", output_size, 0)
+    call, steps, size = Call("y", y), sliding_steps(stride, padding, dilation), pair_of("output_size", output_size, 0)
     steps.check_windows(shape := call.first.view.shape, size)
     (x,), (input,) = call.results(out, [Result((*shape[:2], *size), image=True)])
     call.run(_problem(True, input.view, call.first.view, steps), (input, call.first), algorithm)
@@ -57,7 +57,7 @@ def unfold(
     algorithm: str | None = None,
 ) -> Array:
     """The windows of `sliding_window` in PyTorch's arrangement, (N, C*WH*WW, OH*OW)."""
-    call, steps, size = Call("x", x), steps_of(stride, dilation, padding), pair_of("kernel_size", kernel_size, 1)
+    call, steps, size = Call("x", x), sliding_steps(stride, padding, dilation), pair_of("kernel_size", kernel_size, 1)
     check_image(shape := call.first.view.shape)
     grid = steps.checked_grid(shape[2:], size)
     (y,), (output,) = call.results(out, [Result((shape[0], shape[1] * size[0] * size[1], grid[0] * grid[1]))])
@@ -79,7 +79,7 @@ def fold(
     algorithm: str | None = None,
 ) -> Array:
     """The transpose of `unfold`, and so its gradient."""
-    call, steps, size = Call("y", y), steps_of(stride, dilation, padding), pair_of("kernel_size", kernel_size, 1)
+    call, steps, size = Call("y", y), sliding_steps(stride, padding, dilation), pair_of("kernel_size", kernel_size, 1)
     image = pair_of("output_size", output_size, 0)
     steps.check_unfolded(call.first.view.shape, image, size)
     windows = _as_windows(call.first.view, size, steps.grid(image, size))
