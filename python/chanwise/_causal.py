@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
-from chanwise._form import choice_of
+from chanwise._choices import check_choice
 
 Activation: TypeAlias = Literal["identity", "relu", "silu"]
 
-
-def check_activation(activation: str) -> None:
-    if activation not in ("identity", "relu", "silu"):
-        raise ValueError(f'activation must be "identity", "relu" or "silu", but is {activation!r}')
+ACTIVATIONS = get_args(Activation)
 
 
 def causal_conv(
@@ -121,7 +118,8 @@ def causal_conv_update(
     (y,), (output,) = call.results(out, [Result(call.first.view.shape, image=True)])
     operands = call.first, weight, output, offset, call.write("state", state), *indices
     views = _views(operands, 2 if len(call.first.view.shape) == 2 else None, (0, 2))
-    call.run(_core.CausalUpdate(*views, choice_of("activation", _core.Activation, activation)), operands, algorithm)
+    problem = _core.CausalUpdate(*views, _core.Activation[check_choice("activation", activation, ACTIVATIONS)])
+    call.run(problem, operands, algorithm)
     return y  # type: ignore[no-any-return]
 
 
@@ -135,7 +133,7 @@ class _Inputs:
         self.weight = call.read("w", w)
         self._before = call.read_optional("bias", bias), call.read_optional("initial_states", initial_states)
         self._indices = call.read_optional("seq_idx", seq_idx), call.read_optional("cu_seqlens", cu_seqlens)
-        self._activation = choice_of("activation", _core.Activation, activation)
+        self._activation = _core.Activation[check_choice("activation", activation, ACTIVATIONS)]
 
         shape, filters, bounds = call.first.view.shape, self.weight.view.shape, self._indices[1]
         self._batch_axis = 0 if bounds is not None and len(shape) == 2 else None

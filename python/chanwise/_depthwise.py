@@ -5,7 +5,8 @@ from typing import Any, Literal, overload
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
-from chanwise._form import Activation, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
+from chanwise._choices import check_choice
+from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis, integers
 
 
@@ -67,7 +68,9 @@ def depthwise_conv(
     shapes = input.view.shape, weight.view.shape
     form = form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     scales = scales_of(alpha, beta, gamma)
-    epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), *scales, bool(derivative))
+    epilogue = _core.Epilogue(
+        _core.Activation[check_choice("activation", activation, ACTIVATIONS)], *scales, bool(derivative)
+    )
     (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True)])
     operands = input, weight, output, offset, added, None, None, *_labels(call, regions)
     call.run(form.problem(_core.Pass.forward, operands, epilogue), operands, algorithm)

@@ -1,18 +1,18 @@
 """What a depthwise convolution is apart from its arrays, and the checks of the options that say so."""
 
-import enum
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from chanwise import _core
+from chanwise._choices import check_choice
 from chanwise._geometry import Padding, PerAxis, integers, window_of
 
 Mode: TypeAlias = Literal["correlation", "convolution"]
 PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
 Activation: TypeAlias = Literal["identity", "relu", "sigmoid", "hswish", "silu"]
 
-_Choice = TypeVar("_Choice", bound=enum.Enum)
+MODES, PADDING_MODES, ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
 
 
 class Form(NamedTuple):
@@ -69,18 +69,10 @@ def form_of(
 ) -> Form:
     return Form(
         window_of(input_shape, weight_shape, stride, padding, dilation),
-        choice_of("mode", _core.Mode, mode),
-        choice_of("padding_mode", _core.PaddingMode, padding_mode),
+        _core.Mode[check_choice("mode", mode, MODES)],
+        _core.PaddingMode[check_choice("padding_mode", padding_mode, PADDING_MODES)],
         output_padding_of(transposed, output_padding, padding),
     )
-
-
-def choice_of(name: str, choices: type[_Choice], value: str) -> _Choice:
-    try:
-        return choices[value]
-    except (KeyError, TypeError):
-        *others, last = (f'"{choice.name}"' for choice in choices)
-        raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}") from None
 
 
 def labels_of(regions: Any) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+from chanwise._choices import check_choice
+
 Activation: TypeAlias = Literal["identity", "relu", "hswish"]
 
 _ACTIVATIONS = get_args(Activation)
@@ -20,8 +22,7 @@ def scales_of(
     x_scale: Any, w_scale: Any, y_scale: Any, residual: Any, residual_scale: Any, activation: str
 ) -> tuple[Scales, Any]:
     """The numbers, and the array with a scale for each filter or None. Without `y_scale`, none of them counts."""
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {_ACTIVATIONS}, but is {activation!r}")
+    check_choice("activation", activation, _ACTIVATIONS)
     if y_scale is None:
         if residual is not None or activation != "identity":
             raise ValueError("without y_scale the result is the int32 sums, which take no residual or activation")

@@ -5,7 +5,8 @@ from typing import Any
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
-from chanwise._form import Mode, choice_of
+from chanwise._choices import check_choice
+from chanwise._form import MODES, Mode
 from chanwise._geometry import Padding, PerAxis, integers
 from chanwise._mixing_options import blend_of, fused_weight_shape, mixing_steps
 
@@ -86,7 +87,9 @@ def _run(
     call: Call, which: _core.Pass, operands: Sequence[Any], window: _core.Window, mode: str, algorithm: str | None
 ) -> None:
     x, w, y = (operand.view for operand in operands)
-    call.run(_core.LocalShare(which, x, w, y, window, choice_of("mode", _core.Mode, mode)), operands, algorithm)
+    call.run(
+        _core.LocalShare(which, x, w, y, window, _core.Mode[check_choice("mode", mode, MODES)]), operands, algorithm
+    )
 
 
 def fused_wgrad(

@@ -2,14 +2,17 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
+from chanwise._choices import check_choice
 from chanwise._geometry import padding_ends
 
 PadWidth: TypeAlias = int | Sequence[int | Sequence[int]]
 PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "edge", "circular"]
+
+_MODES = get_args(PadMode)
 
 
 def pad(
@@ -71,8 +74,7 @@ def ends_of(pad_width: PadWidth, rank: int) -> tuple[list[int], list[int]]:
 
 def mode_of(mode: str) -> str:
     """Its name in a problem line."""
-    if mode not in ("constant", "reflect", "replicate", "edge", "circular"):
-        raise ValueError(f'mode must be "constant", "reflect", "replicate", "edge" or "circular", but is {mode!r}')
+    check_choice("mode", mode, _MODES)
     return "replicate" if mode == "edge" else mode
 
 

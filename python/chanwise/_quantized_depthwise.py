@@ -4,7 +4,7 @@ from typing import SupportsFloat
 
 from chanwise import _core
 from chanwise._call import Array, Call, Result
-from chanwise._form import Mode, PaddingMode, choice_of, form_of
+from chanwise._form import Mode, PaddingMode, form_of
 from chanwise._geometry import Padding, PerAxis
 from chanwise._int8_scales import Activation, check_int8, scales_of
 
@@ -51,7 +51,7 @@ def quantized_depthwise(
     if output.view.dtype.name != dtype:
         raise ValueError(f"out must have dtype {dtype}, but has {output.view.dtype.name}")
     operands = input, weight, output, offset, added, None, None, None, None
-    epilogue = _core.Epilogue(choice_of("activation", _core.Activation, activation), 1, 1, 1, False)
+    epilogue = _core.Epilogue(_core.Activation[activation], 1, 1, 1, False)
     quantization = _core.Quantization(*scales, None if own_scales is None else own_scales.view)
     call.run(form.problem(_core.Pass.forward, operands, epilogue, quantization), (*operands, own_scales), algorithm)
     return y  # type: ignore[no-any-return]

@@ -68,7 +68,6 @@ def test_out_takes_some_or_all_of_the_gradients():
 @table(
     rank=(lambda x, w: chanwise.causal_conv(x[0], w), "must be .batch, channels, steps"),
     channels=(lambda x, w: chanwise.causal_conv(x, w[:2]), "3 channels"),
-    activation=(lambda x, w: chanwise.causal_conv(x, w, activation="hswish"), "identity, relu or silu"),
     wide_indices=(lambda x, w: chanwise.causal_conv(x, w, seq_idx=np.zeros((2, 9), np.int64)), "seq_idx.*int32"),
     gradient_shape=(lambda x, w: chanwise.causal_conv_grad(x[:1], x, w), "dy must have the shape"),
     absent_result=(lambda x, w: chanwise.causal_conv_grad(x, x, w, out=[None, None, w[:, 0], None]), r"out\[2\]"),
@@ -78,3 +77,14 @@ def test_errors_name_the_argument(row):
     call, message = row
     with pytest.raises(ValueError, match=message):
         call(random(2, 3, 9), random(3, 4))
+
+
+@pytest.mark.parametrize("activation", ["swish", "hswish", None])
+@table(
+    forward=chanwise.causal_conv,
+    gradients=lambda x, w, **options: chanwise.causal_conv_grad(x, x, w, **options),
+    update=lambda x, w, **options: chanwise.causal_conv_update(x, x.copy(), w, **options),
+)
+def test_only_the_activations_that_run_are_offered(row, activation):
+    with pytest.raises(ValueError, match=f'^activation must be "identity", "relu" or "silu", but is {activation!r}$'):
+        row(random(2, 3, 9), random(3, 4), activation=activation)

@@ -403,7 +403,7 @@ def test_layers_stay_float_on_request_or_with_a_warning():
 
 
 @table(
-    observer=(lambda: prepare_qat(network(), observer="mean"), "observer must be one of"),
+    observer=(lambda: prepare_qat(network(), observer="mean"), 'observer must be "moving_average" or "min_max"'),
     skip=(lambda: prepare_qat(network(), skip=["stem"]), r"skip names \['stem'\]"),
     no_convolution=(lambda: prepare_qat(nn.Linear(2, 2)), "no convolution"),
     unprepared=(lambda: convert(network()), "what prepare_qat returned"),

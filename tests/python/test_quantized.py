@@ -113,7 +113,7 @@ def test_jax_agrees_under_jit_and_vmap():
         ({"x": torch.ones(1, 2, 5)}, "x must have dtype int8"),
         ({"w": torch.ones(2, 1, 3)}, "weight has dtype float32, but must have int8"),
         ({"bias": torch.ones(2)}, "bias has dtype float32, but must have int32"),
-        ({"activation": "sigmoid"}, "activation must be one of"),
+        ({"activation": "sigmoid"}, 'activation must be "identity", "relu" or "hswish"'),
         ({"residual": integers(1, 2, 3)}, "needs its residual_scale"),
         ({"y_scale": None, "activation": "relu"}, "take no residual or activation"),
     ],

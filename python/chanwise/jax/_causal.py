@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise._causal import Activation, check_activation
+from chanwise._causal import ACTIVATIONS, Activation
+from chanwise._choices import check_choice
 from chanwise._words import line_of
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types
@@ -146,7 +147,7 @@ def causal_conv_update(
 
 def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Checks what the two functions share."""
-    check_activation(activation)
+    check_choice("activation", activation, ACTIVATIONS)
     x, w = floating("x", x), floating("w", w)
     if x.ndim != 3:
         raise ValueError(f"x must be (batch, steps, channels), but has shape {x.shape}")

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise import _core, _int8_scales
-from chanwise._form import Activation, Form, Mode, PaddingMode, choice_of, form_of, labels_of, scales_of
+from chanwise import _int8_scales
+from chanwise._choices import check_choice
+from chanwise._form import ACTIVATIONS, Activation, Form, Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis
 from chanwise._words import line_of
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
@@ -78,7 +79,7 @@ def depthwise_conv(
             for name, sizes in zip(labels, (x.shape, shape), strict=True)
         }
     scales = scales_of(alpha, beta, gamma)
-    epilogue = choice_of("activation", _core.Activation, activation).name, *scales
+    epilogue = check_choice("activation", activation, ACTIVATIONS), *scales
     operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
     return apply(operation, operands, {"output": y})["output"]
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from chanwise import _core
-from chanwise._form import Mode, choice_of
+from chanwise._choices import check_choice
+from chanwise._form import MODES, Mode
 from chanwise._geometry import Padding, PerAxis
 from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
 from chanwise._words import line_of
@@ -34,7 +35,7 @@ def local_share(
     if x.ndim != 4:
         raise ValueError(f"x must be (batch, height, width, channels), but has shape {x.shape}")
     images, outputs, *size = _core.local_share_output_shape(channels_first(x.shape), w.shape, steps.window())
-    operation = _Share(steps, choice_of("mode", _core.Mode, mode).name, allow_split=split_is_allowed())
+    operation = _Share(steps, check_choice("mode", mode, MODES), allow_split=split_is_allowed())
     operands = {"input": x, "weight": matching("w", w, x.dtype, w.shape)}
     return apply(operation, operands, {"output": jax.ShapeDtypeStruct((images, *size, outputs), x.dtype)})["output"]
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._causal import check_activation
+from chanwise._causal import ACTIVATIONS
+from chanwise._choices import check_choice
 from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import Rules, is_transformed, register
 
@@ -255,7 +256,7 @@ def causal_conv(
     Returns:
         The output, shaped as the input; with `return_final_states`, a pair of it and the final states.
     """
-    check_activation(activation)
+    check_choice("activation", activation, ACTIVATIONS)
     check_tensors(
         {"input": input, "weight": weight},
         bias=bias,

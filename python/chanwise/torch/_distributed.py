@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from chanwise._choices import check_choice
 from chanwise.torch._operators import has_kernels
 from chanwise.torch._pack import pack, unpack_into
 
@@ -51,8 +52,7 @@ def all_reduce_gradients(
 
     A gradient that a rank lacks counts as zeros. One that every rank lacks stays None.
     """
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}")
+    check_choice("reduction", reduction, ("mean", "sum"))
     if isinstance(parameters, Tensor | torch.nn.Module):
         raise TypeError("parameters must be an iterable of tensors, such as model.parameters()")
     if not (given := list(parameters)):

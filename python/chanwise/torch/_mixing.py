@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Mode
+from chanwise._choices import check_choice
+from chanwise._form import MODES, Mode
 from chanwise._geometry import Padding, PerAxis
 from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
 from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import autocast, check_tensors, define, empty_in_layout_of
-from chanwise.torch._options import check_choices
 from chanwise.torch._transforms import Rules, register
 
 _INPUT, _WEIGHT, _OUTPUT = range(3)
@@ -28,7 +28,7 @@ def local_share(
 ) -> Tensor:
     """A convolution with a filter for each tile of its output. The options are those of `chanwise.local_share`."""
     check_tensors({"x": x, "w": w})
-    check_choices("zeros", "identity", mode)
+    check_choice("mode", mode, MODES)
     if x.ndim != 4:
         raise ValueError(f"x must be (batch, channels, height, width), but has shape {tuple(shape_of(x))}")
     if w.ndim not in (6, 7):

@@ -1,26 +1,19 @@
 """From the options that callers write to the arguments of the depthwise operators."""
 
-from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from torch import Tensor
 
-from chanwise._form import Activation, Mode, PaddingMode, output_padding_of
+from chanwise._choices import check_choice
+from chanwise._form import ACTIVATIONS, MODES, PADDING_MODES, output_padding_of
 from chanwise._geometry import is_plain, padding_ends, per_axis
 from chanwise.torch._depthwise import SAME, TRANSPOSED, Window
 
-_MODES, _PADDING_MODES, _ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
-
 
 def check_choices(padding_mode: str, activation: str, mode: str = "correlation") -> None:
-    _check_choice("mode", mode, _MODES)
-    _check_choice("padding_mode", padding_mode, _PADDING_MODES)
-    _check_choice("activation", activation, _ACTIVATIONS)
-
-
-def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
+    check_choice("mode", mode, MODES)
+    check_choice("padding_mode", padding_mode, PADDING_MODES)
+    check_choice("activation", activation, ACTIVATIONS)
 
 
 def geometry_of(

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from chanwise._choices import check_choice
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import ACTIVATIONS, scale_for
 
@@ -22,9 +23,7 @@ class Observer(KeepsFloat32):
 
     def __init__(self, kind: ObserverKind, device: torch.device) -> None:
         super().__init__()
-        if kind not in get_args(ObserverKind):
-            raise ValueError(f"observer must be one of {get_args(ObserverKind)}, but is {kind!r}")
-        self.kind = kind
+        self.kind = check_choice("observer", kind, get_args(ObserverKind))
         for name in self._float32:
             self.register_buffer(name, torch.zeros((), dtype=torch.float32, device=device))
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64, device=device))
