@@ -30,6 +30,7 @@ class Result(NamedTuple):
     image: bool = False  # whether a new one takes the layout of the call's first array
     dtype_of: Any = None  # the array whose dtype a new one takes, if not the first
     dtype: str | None = None  # or else its name
+    packed: bool = False  # whether the call's first array is (channels, steps): an image without its batch axis
 
 
 class Call:
@@ -67,16 +68,21 @@ class Call:
                 raise ValueError(f"{name} must be None, as there is no such result")
             return None, None
         if out is None:
-            like, view = self._like if result.dtype_of is None else result.dtype_of, self.first.view
-            out = self._library.empty(
-                like, result.shape, result.image and is_channels_last(view.shape, view.strides), result.dtype
-            )
+            out = self._empty(result)
             # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
             return out, self.read(name, out)
         array = self.write(name, out)
         if array.view.shape != tuple(result.shape):
             raise ValueError(f"{name} must have shape {tuple(result.shape)}, but has {array.view.shape}")
         return out, array
+
+    def _empty(self, result: Result) -> Any:
+        like = self._like if result.dtype_of is None else result.dtype_of
+        view = self.first.view.with_axis(0) if result.packed else self.first.view
+        channels_last = result.image and is_channels_last(view.shape, view.strides)
+        if channels_last and len(result.shape) == 2:
+            return self._library.empty(like, result.shape[::-1], False, result.dtype).T
+        return self._library.empty(like, result.shape, channels_last, result.dtype)
 
     def run(self, problem: "_core.Problem", operands: Sequence[_core.Array | None], algorithm: str | None) -> None:
         if not isinstance(algorithm, str | None):

@@ -140,8 +140,9 @@ class _Inputs:
         if (len(shape) != 3 and self._batch_axis is None) or len(filters) != 2 or filters[1] < 1:
             raise ValueError(f"x {shape} must be (batch, channels, steps), and w {filters} (channels, taps)")
         sequences = shape[0] if bounds is None else max(math.prod(bounds.view.shape) - 1, 0)
-        self.like_x = Result(shape, image=True)
-        self.like_states = Result((sequences, shape[-2], filters[1] - 1), image=True)
+        packed = self._batch_axis is not None
+        self.like_x = Result(shape, image=True, packed=packed)
+        self.like_states = Result((sequences, shape[-2], filters[1] - 1), image=True, packed=packed)
 
     def run(
         self,

@@ -28,6 +28,7 @@ def test_a_known_answer():
     batch=lambda: (random(2, 3, 9), 2, {}),
     channels_last_in_half=lambda: (random(2, 9, 3, dtype=np.float16).swapaxes(1, 2), 2, {}),
     packed=lambda: (random(3, 9), 3, {"cu_seqlens": indices(0, 2, 2, 9)}),
+    packed_channels_last=lambda: (random(9, 3).T, 3, {"cu_seqlens": indices(0, 2, 2, 9)}),
 )
 def test_results_and_gradients_are_those_of_pytorch(row):
     x, sequences, packing = row()
@@ -45,6 +46,16 @@ def test_results_and_gradients_are_those_of_pytorch(row):
     outputs = cw.causal_conv(*leaves[:3], return_final_states=True, **options)
     wants = [*outputs, *torch.autograd.grad(outputs, leaves, [torch.from_numpy(dy), torch.from_numpy(dfinal)])]
     torch.testing.assert_close(list(map(torch.from_numpy, results)), wants)
+    assert wants[0].stride() == wants[2].stride() == leaves[0].stride()
+
+
+def test_packed_tensors_keep_their_channels_last(device):
+    x, w, states = (torch.randn(shape, device=device) for shape in ((50, 8), (8, 4), (2, 8, 3)))
+    x, options = x.T, {"initial_states": states, "cu_seqlens": torch.tensor([0, 20, 50], device=device).int()}
+    y, final_states = chanwise.causal_conv(x, w, return_final_states=True, **options)
+    dx, _, _, dstates = chanwise.causal_conv_grad(y, x, w, **options)
+    assert y.stride() == dx.stride() == x.stride() and final_states.stride(1) == dstates.stride(1) == 1
+    torch.testing.assert_close((y, final_states), cw.causal_conv(x, w, return_final_states=True, **options))
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 3, 2)])
