@@ -47,6 +47,24 @@ def test_it_sees_our_own_layers(device):
     assert {"padding=0:1", "padding_mode=reflect", "multiplier=2", "activation=relu"} <= set(rows[3].problem.split())
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint8"])
+def test_it_sees_regions(dtype, device):
+    class Masked(nn.Module):
+        def forward(self, x, labels):
+            return cw.depthwise_conv(x, x.new_ones(4, 1, 3, 3), padding=1, regions=(labels, labels))
+
+    labels = torch.zeros(1, 8, 8, dtype=getattr(torch, dtype), device=device)
+    rows = cw.profile(Masked(), (torch.randn(1, 4, 8, 8, device=device), labels))
+    assert len(rows) == 3 and all(f"labels={dtype}" in row.problem.split() for row in rows)
+
+
+def test_a_model_that_works_in_place_leaves_the_example(device):
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3, groups=4)).to(device).eval()
+    x = -torch.ones(1, 4, 8, 8, device=device).to(memory_format=torch.channels_last)
+    (row,) = cw.profile(model, x)
+    assert (x == -1).all() and "layout=last" in row.problem
+
+
 def test_a_model_without_such_layers(capsys):
     assert cw.profile(nn.Conv1d(2, 2, 3), torch.ones(1, 2, 5)) == []
     assert "no depthwise convolution" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from chanwise._bench.cases import Case, passes_of
 from chanwise._call import is_channels_last
@@ -57,7 +58,7 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
 
 
 def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
-    residual, _, _, window, form, activation = options[:6]
+    residual, labels, _, window, form, activation = options[:6]
     stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
     transposed = form == TRANSPOSED
     ends = [f"{before}:{after}" for before, after in zip(befores, afters, strict=True)]
@@ -66,21 +67,23 @@ def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, 
         "padding_mode": "zeros" if transposed else form,
         "residual": "no" if residual is None else "yes",
         "activation": activation,
+        "labels": None if labels is None else str(labels.dtype).removeprefix("torch."),
     }
 
 
 def layers_of(
     model: torch.nn.Module, arguments: tuple[Any, ...], training: bool, change: Callable[[Words], Words] = dict
 ) -> list[Case]:
-    """Runs the model once, on copies of its buffers. Equal layers make one case, which has the first one's name."""
+    """Runs the model once, on copies of its buffers and arguments. Equal layers make one case, named as the first."""
     recorder = _Recorder()
     with contextlib.ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name)))
             hooks.enter_context(module.register_forward_hook(recorder.leave))
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        copies = tree_map_only(torch.Tensor, torch.clone, arguments)
         with recorder:
-            torch.func.functional_call(model, buffers, arguments)
+            torch.func.functional_call(model, buffers, copies)
     names: dict[str, list[str]] = {}
     for name, words in recorder.calls:
         names.setdefault(line_of(change(words)), []).append(name)
