@@ -13,12 +13,27 @@ for size in (8, 8, 9):
     chanwise.depthwise_conv(np.ones((1, 2, size), "float32"), np.ones((2, 1, 3), "float32"), padding=1)
 """
 
+OLDER_PYTORCH = """
+import torch
+torch.__version__ = type(torch.__version__)("2.9.1")
+try:
+    import chanwise.torch
+except ImportError as error:
+    print(error)
+print(hasattr(torch.ops.chanwise, "_depthwise_conv"))
+"""
+
 
 def test_import_loads_no_framework_and_no_driver():
     result = run_python("-c", "import sys, chanwise; print(*sys.modules, open('/proc/self/maps').read())")
     assert "chanwise._core" in result.stdout.split()
     assert not {"torch", "cupy", "jax", "rich"} & set(result.stdout.split())
     assert not re.search("libcuda|libnvrtc", result.stdout)
+
+
+def test_an_older_pytorch_is_refused_before_any_operator_is_defined():
+    result = run_python("-c", OLDER_PYTORCH)
+    assert result.stdout == "chanwise.torch needs PyTorch 2.11 or newer, but this is PyTorch 2.9.1\nFalse\n"
 
 
 def test_the_log_has_one_line_for_each_new_problem():

@@ -1,5 +1,10 @@
 """chanwise in PyTorch: `enable()` for whole models, and each operator as a function with autograd."""
 
+import torch
+
+if torch.__version__ < "2.11.0.dev0":
+    raise ImportError(f"chanwise.torch needs PyTorch 2.11 or newer, but this is PyTorch {torch.__version__}")
+
 from chanwise._pack import pack_offsets
 from chanwise.torch import nn, quantization
 from chanwise.torch._causal import causal_conv

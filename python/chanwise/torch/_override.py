@@ -11,8 +11,6 @@ import torch
 from chanwise import _core
 from chanwise.torch._jit_trace import trace_convolution
 
-_OLDEST_TORCH = "2.11.0.dev0"
-
 
 def enable() -> None:
     """From now on, runs every convolution of this process on chanwise if it has a fast kernel for it.
@@ -20,8 +18,6 @@ def enable() -> None:
     PyTorch's dispatcher must not change while it is in use, so call this and `disable` while no other thread runs a
     convolution.
     """
-    if torch.__version__ < _OLDEST_TORCH:
-        raise RuntimeError(f"chanwise.torch.enable() needs PyTorch 2.11 or newer, but this is {torch.__version__}")
     _prepare()
     _core.install_torch_override()
 
