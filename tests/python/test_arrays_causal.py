@@ -55,7 +55,7 @@ def test_packed_tensors_keep_their_channels_last(device):
     y, final_states = chanwise.causal_conv(x, w, return_final_states=True, **options)
     dx, _, _, dstates = chanwise.causal_conv_grad(y, x, w, **options)
     assert y.stride() == dx.stride() == x.stride() and final_states.stride(1) == dstates.stride(1) == 1
-    torch.testing.assert_close((y, final_states), cw.causal_conv(x, w, return_final_states=True, **options))
+    torch.testing.assert_close((y, final_states), cw.causal_conv(x=x, w=w, return_final_states=True, **options))
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 3, 2)])

@@ -184,6 +184,12 @@ def test_sequences_do_not_mix():
     check_grads(separate, random((1, 5, 2), (3, 2)), order=2)
 
 
+def test_decoding_has_no_derivative():
+    x, state, w = random((2, 3), (2, 3, 3), (4, 3))
+    with pytest.raises(NotImplementedError, match="causal_conv_update has no derivative"):
+        jax.grad(lambda x: cj.causal_conv_update(x, state, w)[0].sum())(x)
+
+
 def test_decoding_in_a_scan_equals_the_whole_convolution():
     x, w, bias, first = random((2, 6, 3), (4, 3), (3,), (2, 3, 3))
 

@@ -270,4 +270,4 @@ class _Update(Operation):
         return line_of(_filtering_words("causal_update", operands, self.activation) | words)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
-        raise TypeError("causal_conv_update has no derivative; causal_conv with initial_states has")
+        raise NotImplementedError("causal_conv_update has no derivative; causal_conv with initial_states has")

@@ -79,7 +79,7 @@ def _empty_states(x: Tensor, w: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """With channels last."""
     if x.ndim != 3 or w.ndim != 2 or w.shape[1] < 1:
         raise ValueError(
-            f"input {tuple(x.shape)} must be (batch, channels, steps), weight {tuple(w.shape)} (channels, taps)"
+            f"x {tuple(x.shape)} must be (batch, channels, steps), and w {tuple(w.shape)} (channels, taps)"
         )
     sequences = x.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
     return x.new_empty((sequences, w.shape[1] - 1, x.shape[1])).mT
@@ -231,8 +231,8 @@ def _refuse_activation(activation: str) -> None:
 
 
 def causal_conv(
-    input: Tensor,
-    weight: Tensor,
+    x: Tensor,
+    w: Tensor,
     bias: Tensor | None = None,
     *,
     activation: str = "identity",
@@ -244,8 +244,8 @@ def causal_conv(
     """Filters each channel along its steps, so that the filter's last tap meets the current step.
 
     Args:
-        input: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
-        weight: (channels, taps). It and the bias may have another dtype than the input.
+        x: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
+        w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
         activation: "identity", "relu" or "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
@@ -254,18 +254,12 @@ def causal_conv(
         cu_seqlens: (sequences + 1,), int32: where each packed sequence starts, then where the last ends.
 
     Returns:
-        The output, shaped as the input; with `return_final_states`, a pair of it and the final states.
+        The output, shaped as `x`; with `return_final_states`, a pair of it and the final states.
     """
     check_choice("activation", activation, ACTIVATIONS)
-    check_tensors(
-        {"input": input, "weight": weight},
-        bias=bias,
-        initial_states=initial_states,
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-    )
-    packed = cu_seqlens is not None and input.ndim == 2
+    check_tensors({"x": x, "w": w}, bias=bias, initial_states=initial_states, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
+    packed = cu_seqlens is not None and x.ndim == 2
     options = (seq_idx, cu_seqlens, activation, bool(return_final_states))
-    y, final_states = _convolve(input[None] if packed else input, weight, bias, initial_states, *options)
+    y, final_states = _convolve(x[None] if packed else x, w, bias, initial_states, *options)
     y = y.squeeze(0) if packed else y
     return (y, final_states) if return_final_states else y
