@@ -9,8 +9,8 @@ import chanwise.torch as cw
 import numpy as np
 import pytest
 import torch
-from chanwise.compat import mmcv
 from chanwise.compat.correlation_package.correlation import Correlation, CorrelationFunction
+from chanwise.compat.mmcv import ops as mmcv_ops
 from chanwise.compat.spatial_correlation_sampler import SpatialCorrelationSampler, spatial_correlation_sample
 from definitions import flownet_correlation, sampled_correlation
 from support import (
@@ -179,7 +179,7 @@ def test_the_drop_ins(device):
     sampled = sampled_correlation(a, b, 3, 5, 2, 1, 1, 2)
     torch.testing.assert_close(spatial_correlation_sample(a, b, 3, 5, 2, 1, 1, 2), sampled)
     torch.testing.assert_close(SpatialCorrelationSampler(3, 5, 2, 1, 1, 2)(input1=a, input2=b), sampled)
-    torch.testing.assert_close(mmcv.Correlation(3, 2, 2, 1, 1, 2)(a, b), sampled)
+    torch.testing.assert_close(mmcv_ops.Correlation(3, 2, 2, 1, 1, 2)(a, b), sampled)
     flownet = flownet_correlation(a, b, 1, 20, 1, 2, 20)
     torch.testing.assert_close(Correlation(20, 1, 20, 1, 2, 0)(a, b), flownet)
     torch.testing.assert_close(CorrelationFunction.apply(a, b, 20, 1), flownet)

@@ -122,7 +122,7 @@ class Conv(KeepsFloat32):
                 raise self._error(f"needs its {name} as {wanted}, but the state dict has {found}")
         return {"padding_mode": _PADDING_MODES[mode]}
 
-    def read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    def _read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """`_checked` for the layer at `prefix`. A partial state dict may leave the whole layer out."""
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         return self._checked(saved) if any("." not in key for key in saved) else {}
@@ -132,7 +132,7 @@ class Conv(KeepsFloat32):
         destination.update({prefix + name: number for name, number in self._saved_numbers().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        attributes = self.read_state(state_dict, prefix)
+        attributes = self._read_state(state_dict, prefix)
         read = {prefix + name for name in ("version", *attributes)}
         super()._load_from_state_dict({k: v for k, v in state_dict.items() if k not in read}, prefix, *others)
         vars(self).update(attributes)

@@ -39,7 +39,7 @@ def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip
             install(node, layer)
             user = sole_user(node)
             if user in layers and layer.activation in INT8_ACTIVATIONS and _reads_only_as_input(user, node):
-                layer.feed(layers[user])
+                layer._feed(layers[user])
         return bool(layers)
 
     model, failures = (FloatConv(model), {}) if isinstance(model, CONVS) else rewrite(model, change, keep_modes=True)

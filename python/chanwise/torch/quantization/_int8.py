@@ -24,7 +24,7 @@ class Int8Conv(Conv):
     _floats: Tensor
 
     def __init__(self, layer: QatConv) -> None:
-        """A layer of the same shape, which waits for a state dict such as `layer.int8_state()`."""
+        """A layer of the same shape, which waits for its state dict."""
         super().__init__(layer)
         weight, has_bias = layer.weight.detach(), layer.bias is not None or layer.norm is not None
         self.register_buffer("weight", torch.zeros_like(weight, dtype=torch.int8))

@@ -50,7 +50,7 @@ def convert(model: nn.Module) -> nn.Module:
 
     def converted(layer: QatConv, _: str) -> Int8Conv:
         int8 = Int8Conv(layer)
-        int8.load_state_dict(layer.int8_state())
+        int8.load_state_dict(layer._int8_state())
         return int8
 
     _check_prepared(model)
@@ -77,4 +77,4 @@ def _check_layers(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: A
     """PyTorch loads one module after the other, so a layer's own refusal would come too late for those before it."""
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, Conv):
-            layer.read_state(state, f"{prefix}{name}." if name else prefix)
+            layer._read_state(state, f"{prefix}{name}." if name else prefix)

@@ -43,7 +43,7 @@ class Observer(KeepsFloat32):
         self.batches.add_(1)
         self._is_known_to_have_data = True
 
-    def has_data(self) -> bool:
+    def _has_data(self) -> bool:
         if not self._is_known_to_have_data:
             self._is_known_to_have_data = bool(self.batches)
         return self._is_known_to_have_data

@@ -28,15 +28,15 @@ class QatConv(Conv):
         self.per_channel, self.training = per_channel, layer.training
         self.observes_input, self.hands_on_int8 = True, False
 
-    def feed(self, successor: "QatConv") -> None:
+    def _feed(self, successor: "QatConv") -> None:
         """Gives the two one scale between them. Each must be called for this one hand-over only."""
         successor.input_observer, successor.observes_input = self.output_observer, False
         self.hands_on_int8 = True
 
-    def int8_state(self) -> dict[str, Tensor]:
+    def _int8_state(self) -> dict[str, Tensor]:
         """The state dict of the `Int8Conv` that computes what this layer does in evaluation mode."""
         scales = {"x_scale": self._scale("input"), "y_scale": self._scale("output")}
-        if self.residual_observer.has_data():
+        if self.residual_observer._has_data():
             scales["residual_scale"] = self._scale("residual")
         with torch.no_grad():
             weight, bias = self._folded()
@@ -95,7 +95,7 @@ class QatConv(Conv):
 
     def _scale(self, tensor: str) -> Tensor:
         observer: Observer = getattr(self, f"{tensor}_observer")
-        if not observer.has_data():
+        if not observer._has_data():
             raise self._error(
                 f"has seen no data for its {tensor}: train or calibrate the model first, "
                 "or have prepare_qat skip the layer if it never runs"
