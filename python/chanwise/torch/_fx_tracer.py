@@ -98,7 +98,7 @@ class _UnknownMode:
         raise TraceError("it reads self.training")
 
 
-# A pickled graph names this class, and is traced again with it when it is loaded.
+# A pickled graph is traced again with this class when it is loaded, so its module and name must stay.
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 

@@ -73,6 +73,7 @@ def _check_prepared(model: nn.Module) -> None:
         raise ValueError("model must be what prepare_qat returned, but has no QatConv")
 
 
+# A pickled model holds this hook by its module and name, so both must stay.
 def _check_layers(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     """PyTorch loads one module after the other, so a layer's own refusal would come too late for those before it."""
     for name, layer in model.named_modules(remove_duplicate=False):
