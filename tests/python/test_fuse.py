@@ -1,4 +1,4 @@
-"""cw.fuse and the plain folding functions. Float64 makes any slip in the algebra far larger than the rounding."""
+"""cw.fuse. Float64 makes any slip in the algebra far larger than the rounding."""
 
 import copy
 import io
@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from chanwise import _core
 from chanwise.compat.depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from chanwise.torch import _merging
+from small_layers import C, assert_same, bn, dw, dw_bn, hooked, image, pointwise, trained
 from support import on_chanwise, table
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrizations, prune
 
-C = 4
 OURS = (cw.nn.DepthwiseConv1d, cw.nn.DepthwiseConv2d, cw.nn.DepthwiseConv3d)
 
 
@@ -63,41 +63,6 @@ def skip_inexact_hardswish(device, has_one):
         pytest.skip("there PyTorch's float64 hardswish has a float32 sixth, and is no reference")
 
 
-def dw(taps=3, stride=1, padding=None, dilation=1, kind=nn.Conv2d, **options):
-    return kind(C, C, taps, stride, "same" if padding is None else padding, dilation, groups=C, **options)
-
-
-def bn(channels=C, **options):
-    return nn.BatchNorm2d(channels, **options)
-
-
-def dw_bn(*arguments, **options):
-    return nn.Sequential(dw(*arguments, **options), bn())
-
-
-def trained(model, device="cpu", dtype=torch.float64):
-    for norm in model.modules():
-        if isinstance(norm, _BatchNorm):
-            for tensor in (norm.weight, norm.running_var):
-                if tensor is not None:
-                    nn.init.uniform_(tensor, 0.5, 1.5)
-            for tensor in (norm.bias, norm.running_mean):
-                if tensor is not None:
-                    nn.init.normal_(tensor, std=0.3)
-    return model.to(device, dtype).eval()
-
-
-def image(device="cpu", shape=(2, C, 9, 8)):
-    return torch.randn(shape, dtype=torch.float64, device=device)
-
-
-@torch.no_grad()
-def assert_same(fused, model, *inputs):
-    """Also compares what becomes of the inputs."""
-    ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
-    torch.testing.assert_close((fused(*ours), ours), (model(*theirs), theirs), rtol=1e-10, atol=1e-10)
-
-
 def steps(fused):
     """What a graph calls. A layer of ours shows as its filter size, a + for a residual, and its activation."""
 
@@ -139,10 +104,6 @@ def test_a_convolution_takes_its_norm_and_activation(row, device):
     assert_same(fused, model, x)
     with on_chanwise():
         fused(x)
-
-
-def pointwise(inputs=C, outputs=C):
-    return nn.Conv2d(inputs, outputs, 1)
 
 
 @table(
@@ -244,11 +205,6 @@ def test_slak_keeps_its_long_filters_apart(row, device, request, capsys):
     assert steps(fused)[1:] == ["5x51+ relu"]
     assert "apart from 51x5, since that is faster" in capsys.readouterr().out
     assert_same(fused, model, image(device, (1, C, 30, 29)))
-
-
-def hooked(layer):
-    layer.register_forward_hook(lambda _, __, y: y.abs())
-    return layer
 
 
 def add_to_input(m, x):
@@ -462,54 +418,3 @@ def test_timm(row, device, request):
 def test_fuse_needs_a_module():
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module.*but is a dict"):
         cw.fuse({})
-
-
-@table(full=(True, True), bare=(False, False))
-def test_fold_batch_norm(row, device):
-    conv, norm = model = trained(nn.Sequential(nn.Conv2d(C, 6, 3, bias=row[0]), bn(6, affine=row[1], eps=0.1)), device)
-    x = image(device)
-    folded, plain = F.conv2d(x, *cw.fold_batch_norm(conv.weight, conv.bias, norm)), model(x)
-    torch.testing.assert_close(folded, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), model.parameters()) for y in (folded, plain)))
-
-
-@table(
-    norm=((torch.ones(C, 1, 3), None, nn.LayerNorm(C)), TypeError, "must be a batch norm"),
-    statistics=((torch.ones(C, 1, 3), None, bn(track_running_stats=False)), ValueError, "no running statistics"),
-    weight=((torch.ones(1, 1, 3), None, bn()), ValueError, "4 channels, but weight has shape"),
-    integers=((torch.ones(C, 1, 3).int(), None, bn()), TypeError, "floating-point"),
-    bias=((torch.ones(C, 1, 3), torch.ones(1), bn()), ValueError, "4 channels, but bias has shape"),
-)
-def test_fold_batch_norm_refuses(row):
-    with pytest.raises(row[1], match=row[2]):
-        cw.fold_batch_norm(*row[0])
-
-
-@table(
-    mixed=(lambda: [nn.Identity(), dw_bn(5), dw_bn(3, dilation=3), bn()], (7, 7), (1, 1)),
-    crossed=(lambda: [dw((7, 1)), dw((1, 7))], (7, 7), (1, 1)),
-    dilated=(lambda: [dw(3, dilation=2), dw(3, dilation=4), bn()], (5, 5), (2, 2)),
-    off_centre=(lambda: [dw(3), cw.nn.DepthwiseConv2d(C, 3, padding=((2, 0), (0, 2)))], (4, 4), (1, 1)),
-    reflect=(lambda: [dw(1), dw(3, padding_mode="reflect"), dw(5, padding_mode="reflect")], (5, 5), (1, 1)),
-    alone=(lambda: [dw_bn()], (3, 3), (1, 1)),
-)
-def test_merge_branches(row, device):
-    branches = trained(nn.ModuleList(row[0]()), device)
-    layer = cw.merge_branches(*branches)
-    assert (type(layer), layer.kernel_size, layer.dilation) == (cw.nn.DepthwiseConv2d, *row[1:])
-    assert_same(layer, lambda x: sum(branch(x) for branch in branches), image(device))
-
-
-@table(
-    none=(lambda: [bn()], ValueError, "at least one branch must have a convolution"),
-    activation=(lambda: [nn.Sequential(dw(), nn.ReLU())], TypeError, "has a ReLU at position 1"),
-    dense=(lambda: [dw(), pointwise()], ValueError, "branch 1 is not depthwise"),
-    stride=(lambda: [dw(3, 2, 1), bn()], ValueError, "strides or output sizes differ"),
-    channels=(lambda: [dw(), nn.Conv2d(C, 2 * C, 1, groups=C)], ValueError, "channels differ"),
-    modes=(lambda: [dw(), dw(padding_mode="reflect")], ValueError, "padding modes differ"),
-    same=(lambda: [dw(3, 2, 1), cw.nn.DepthwiseConv2d(C, 3, 2, "same")], ValueError, "depends on the size"),
-    hooks=(lambda: [hooked(dw())], ValueError, "Conv2d of branch 0 has hooks"),
-)
-def test_merge_branches_refuses(row):
-    with pytest.raises(row[1], match=row[2]):
-        cw.merge_branches(*row[0]())
