@@ -1,7 +1,5 @@
 """Times the three passes of typical float32 layers on the CPU, from one thread to as many as PyTorch uses."""
 
-import math
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +7,7 @@ from typing import NamedTuple
 import chanwise
 import chanwise.torch as cw
 import torch
+from chanwise._bench.machines import wall_us
 
 
 class Layer(NamedTuple):
@@ -43,15 +42,9 @@ def passes_of(layer: Layer) -> dict[str, Callable[[], object]]:
     }
 
 
-def best_us(call: Callable[[], object], threads: int) -> float:
-    """The shortest call in 50 ms, and of at least three."""
+def time_us(call: Callable[[], object], threads: int) -> float:
     torch.set_num_threads(threads)
-    best, calls, end = math.inf, 0, time.perf_counter() + 0.05
-    while calls < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        best, calls = min(best, time.perf_counter() - start), calls + 1
-    return best * 1e6
+    return wall_us(call)
 
 
 def main() -> None:
@@ -61,8 +54,8 @@ def main() -> None:
     with cw.enabled():
         for name, layer in LAYERS.items():
             for which, call in passes_of(layer).items():
-                alone = best_us(call, 1)
-                speedups = (f"{alone / best_us(call, count):6.1f}x" for count in counts)
+                alone = time_us(call, 1)
+                speedups = (f"{alone / time_us(call, count):6.1f}x" for count in counts)
                 print(f"{name:22}{which:12}{alone:9.0f} us", *speedups, flush=True)
     print("ran:", chanwise.counters())
 
