@@ -234,7 +234,7 @@ def test_on_every_rank(name, outcomes):
 
 def test_mistakes_are_refused_before_any_collective():
     model = nn.Embedding(3, 2, sparse=True)
-    with pytest.raises(ValueError, match="'mean' or 'sum'"):
+    with pytest.raises(ValueError, match='"mean" or "sum"'):
         cw.all_reduce_gradients(model.parameters(), "max")
     with pytest.raises(TypeError, match=r"model\.parameters"):
         cw.all_reduce_gradients(model)

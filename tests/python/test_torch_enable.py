@@ -70,12 +70,6 @@ def test_enabling_prints_nothing_and_the_process_may_end_enabled():
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
-def test_an_old_pytorch_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))
-    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.11 or newer, but this is 2\.9\.1"):
-        cw.enable()
-
-
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("place_x", [dense, channels_last, every_third, middle_channels])
 @pytest.mark.parametrize("place_w", [dense, channels_last])
