@@ -3,11 +3,12 @@ string(REPLACE "," ";" FILES "${FILES}")
 set(entries "")
 foreach(path IN LISTS FILES)
   file(READ "${ROOT}/${path}" text)
-  string(APPEND entries "    {\"${path}\", R\"embedded(${text})embedded\"},\n")
+  string(APPEND entries "    {\"${path}\", R\"embedded(${text})embedded\"sv},\n")
 endforeach()
 file(WRITE "${OUTPUT}" "#include \"runtime/sources.h\"
 
 std::span<const chanwise::SourceFile> chanwise::embedded_sources() {
+  using namespace std::literals;  // Counting the characters would exceed Clang's limit on constant evaluation.
   static constexpr SourceFile files[] = {
 ${entries}  };
   return files;
