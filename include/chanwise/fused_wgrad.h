@@ -1,8 +1,8 @@
 // The weight gradient of an ordinary convolution whose input went through a scale, a bias and a ReLU:
 //
 //   t = max(scale[c] * input + bias[c], 0), rounded to the input's type, and 0 in the padding
-//   weight[k, c, i, j] = alpha * sum over n, oh, ow of output[n, k, oh, ow] * t[n, c, h, w] + beta * previous[k, c, i,
-//   j]
+//   weight[k, c, i, j] = alpha * sum over n, oh, ow of output[n, k, oh, ow] * t[n, c, h, w]
+//                        + beta * previous[k, c, i, j]
 //
 // where h = oh*stride - pad_before + i*dilation and w is alike. t is never stored. docs/fused-wgrad.md has the details.
 #pragma once

@@ -31,8 +31,8 @@ class Pack {
 
   /// Copies the tensors into the buffer, and writes zeros in the gaps.
   ///
-  /// On a GPU this only launches kernels on `stream`, a CUstream, so a CUDA graph can capture it, and the list of
-  /// addresses may be gone when it returns. `workspace` is memory on the device, aligned to 16 bytes.
+  /// On a GPU it launches on `stream`, a CUstream or a hipStream_t, and the first call compiles. A graph can capture
+  /// it, and the list of addresses may be gone when it returns. `workspace` is device memory, aligned to 16 bytes.
   void concat(std::span<const void* const> tensors, void* buffer, Device device = Device::cpu(),
               void* workspace = nullptr, void* stream = nullptr) const;
 

@@ -1,7 +1,6 @@
 // Plan once, run often: Problem -> Plan -> run. Everything here is thread-safe.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -39,16 +38,13 @@ struct Options {
   /// The name of the algorithm to use. If empty, the tuning file decides, or else the lowest estimate.
   std::string algorithm;
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
-  /// An image's result must be the same bits whatever else is in the batch.
+  /// An image's results must have the same bits in a batch of any size. docs/limits.md gives the cost.
   bool batch_invariant = false;
   /// Lets float32 run on tensor cores, with an error of up to 2^-15 of the sum of the products' magnitudes.
   bool allow_split = false;
 
   bool operator==(const Options&) const = default;
 };
-
-/// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
-using Operands = std::array<void*, 16>;
 
 /// A problem with its algorithm chosen and its kernels loaded. Copies are cheap.
 class Plan {

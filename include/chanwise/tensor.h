@@ -10,7 +10,7 @@
 
 namespace chanwise {
 
-/// The integer types are for indices, labels, and the operators that only move or add elements.
+/// The integer types are for int8 convolution, indices, labels, and the operators that only move or add elements.
 enum class DType : std::uint8_t {
   float16,
   bfloat16,
@@ -76,5 +76,8 @@ struct View {
 
 /// The value of `View::alignment` for a tensor whose first element is at `data`.
 int alignment_of(const void* data);
+
+/// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
+using Operands = std::array<void*, 16>;
 
 }  // namespace chanwise

@@ -83,31 +83,10 @@ Array array_of(const std::string& name, nb::handle source, bool written, bool bf
   return {.memory = std::move(memory), .view = view, .gpu = gpu};
 }
 
-View with_axis(const View& view, std::size_t axis) {
-  View wider{.dtype = view.dtype, .alignment = view.alignment};
-  for (std::size_t at = 0; at <= view.sizes.size(); ++at) {
-    const std::size_t from = at - (at > axis ? 1 : 0);
-    wider.sizes.push_back(at == axis ? 1 : view.sizes[from]);
-    wider.strides.push_back(at == axis ? 1 : view.strides[from]);
-  }
-  return wider;
-}
-
-View transposed(const View& view, const Integers& axes) {
-  View result{.dtype = view.dtype, .alignment = view.alignment};
-  for (const std::int64_t axis : axes) {
-    result.sizes.push_back(view.sizes[axis]);
-    result.strides.push_back(view.strides[axis]);
-  }
-  return result;
-}
-
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
-  nb::enum_<DType> dtypes(module, "DType");
-  for (int index = 0; const std::string_view name : dtype_names)
-    dtypes.value(std::string(name).c_str(), static_cast<DType>(index++));
+  bind_enum<DType>(module, "DType", dtype_names);
 
   nb::class_<View>(module, "View")
       .def_ro("dtype", &View::dtype)
@@ -118,7 +97,7 @@ void bind_arrays(nb::module_& module) {
       .def("with_axis", with_axis)
       .def("split_axis", [](const View& view, std::size_t axis,
                             const Integers& sizes) { return split_axis(view, axis, Dims(sizes)); })
-      .def("transposed", transposed);
+      .def("transposed", [](const View& view, const Integers& axes) { return rearranged(view, Dims(axes)); });
 
   nb::class_<Array>(module, "Array")
       .def_ro("view", &Array::view)

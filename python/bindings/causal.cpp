@@ -2,7 +2,6 @@
 #include "chanwise/causal.h"
 
 #include "module.h"
-#include "torch/causal.h"
 
 namespace chanwise::python {
 
@@ -15,7 +14,6 @@ void bind_causal(nb::module_& module) {
                     Activation>());
   nb::class_<CausalUpdate>(module, "CausalUpdate")
       .def(nb::init<View, View, View, Optional, View, Optional, Optional, Activation>());
-  module.def("install_torch_causal_kernels", torch::install_causal_kernels);
 }
 
 }  // namespace chanwise::python

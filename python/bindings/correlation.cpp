@@ -2,7 +2,7 @@
 #include "chanwise/correlation.h"
 
 #include "module.h"
-#include "torch/correlation.h"
+#include "ops/correlation/problem.h"
 
 namespace chanwise::python {
 
@@ -14,9 +14,8 @@ void bind_correlation(nb::module_& module) {
                           const Optional& first_gradient, const Optional& second_gradient, const Integers& pairs,
                           bool difference, bool mean) {
         new (self) Correlation{first,          second,          output,
-                               first_gradient, second_gradient, torch::comparison_of(pairs, difference, mean)};
+                               first_gradient, second_gradient, correlation::comparison_of(pairs, difference, mean)};
       });
-  module.def("install_torch_correlation_kernels", torch::install_correlation_kernels);
 }
 
 }  // namespace chanwise::python

@@ -7,26 +7,10 @@
 namespace chanwise::python {
 
 void bind_depthwise(nb::module_& module) {
-  nb::enum_<Pass>(module, "Pass")
-      .value("forward", Pass::forward)
-      .value("grad_input", Pass::grad_input)
-      .value("grad_weight", Pass::grad_weight)
-      .value("backward", Pass::backward);
-
-  nb::enum_<Mode>(module, "Mode").value("correlation", Mode::correlation).value("convolution", Mode::convolution);
-
-  nb::enum_<PaddingMode>(module, "PaddingMode")
-      .value("zeros", PaddingMode::zeros)
-      .value("reflect", PaddingMode::reflect)
-      .value("replicate", PaddingMode::replicate)
-      .value("circular", PaddingMode::circular);
-
-  nb::enum_<Activation>(module, "Activation")
-      .value("identity", Activation::identity)
-      .value("relu", Activation::relu)
-      .value("sigmoid", Activation::sigmoid)
-      .value("hswish", Activation::hswish)
-      .value("silu", Activation::silu);
+  bind_enum<Pass>(module, "Pass", convolution_pass_names);
+  bind_enum<Mode>(module, "Mode", convolution_mode_names);
+  bind_enum<PaddingMode>(module, "PaddingMode", padding_mode_names);
+  bind_enum<Activation>(module, "Activation", activation_names);
 
   nb::class_<Epilogue>(module, "Epilogue").def(nb::init<>()).def(nb::init<Activation, double, double, double, bool>());
 

@@ -1,9 +1,6 @@
 // The problems of local-share convolution and the fused weight gradient.
-#include "torch/mixing.h"
-
 #include "module.h"
 #include "ops/mixing/problem.h"
-#include "torch/norm_relu.h"
 
 namespace chanwise::python {
 
@@ -15,8 +12,6 @@ void bind_mixing(nb::module_& module) {
   module.def("local_share_output_shape", [](const Integers& input, const Integers& weight, const Window& window) {
     return tuple_of(local_share_output_sizes(Dims(input), Dims(weight), window));
   });
-  module.def("install_torch_mixing_kernels", torch::install_mixing_kernels);
-  module.def("install_torch_norm_relu_kernels", torch::install_norm_relu_kernels);
 }
 
 }  // namespace chanwise::python

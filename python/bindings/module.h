@@ -11,6 +11,7 @@
 
 #include "chanwise/device.h"
 #include "chanwise/tensor.h"
+#include "core/line.h"
 #include "platform.h"
 
 namespace chanwise::python {
@@ -27,9 +28,16 @@ void bind_mixing(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_tune(nb::module_& module);
-void bind_cuda(nb::module_& module);
+void bind_gpu(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_jax(nb::module_& module);
+
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, Names names) {
+  nb::enum_<Enum> bound(module, name);
+  for (int index = 0; const std::string_view one : names)
+    bound.value(std::string(one).c_str(), static_cast<Enum>(index++));
+}
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 

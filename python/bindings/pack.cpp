@@ -5,7 +5,6 @@
 
 #include "core/view.h"
 #include "module.h"
-#include "torch/pack.h"
 
 namespace chanwise::python {
 namespace {
@@ -26,14 +25,6 @@ struct PackPlan {
   }
 };
 
-bool is_contiguous(const View& view) {
-  const View dense = View::dense(view.dtype, view.sizes);
-  for (std::size_t axis = 0; axis < view.sizes.size(); ++axis) {
-    if (step_of(view, axis) != step_of(dense, axis)) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 void bind_pack(nb::module_& module) {
@@ -53,8 +44,7 @@ void bind_pack(nb::module_& module) {
   module.def("pack_offsets", [](int element_bytes, const Integers& counts, std::int64_t alignment) {
     return pack_offsets(element_bytes, counts, alignment);
   });
-  module.def("is_contiguous", is_contiguous);
-  module.def("install_torch_pack_kernels", torch::install_pack_kernels);
+  module.def("is_contiguous", [](const View& view) { return lie_alike(view, View::dense(view.dtype, view.sizes)); });
 }
 
 }  // namespace chanwise::python

@@ -10,10 +10,11 @@
 #include <nanobind/stl/variant.h>
 
 #include "module.h"
+#include "options.h"
 #include "plan/choice.h"
 #include "plan/loading.h"
 #include "plan/problem.h"
-#include "plan/takeover.h"
+#include "plan/random_problem.h"
 
 namespace chanwise::python {
 namespace {
@@ -37,7 +38,9 @@ void bind_plan(nb::module_& module) {
       .def(
           "__init__",
           [](Plan* self, const Problem& problem, GpuIndex gpu, const std::string& algorithm, bool allow_split) {
-            new (self) Plan(problem, device_of(gpu), {.algorithm = algorithm, .allow_split = allow_split});
+            Options options = options_with(allow_split);
+            options.algorithm = algorithm;
+            new (self) Plan(problem, device_of(gpu), options);
           },
           "problem"_a, "gpu"_a.none(), "algorithm"_a, "allow_split"_a = false, WithoutGil())
       .def_prop_ro("algorithm", &Plan::algorithm)
@@ -60,12 +63,19 @@ void bind_plan(nb::module_& module) {
   module.def(
       "explain",
       [](const Problem& problem, const Gpu* card, bool allow_split) {
-        return candidates_for(problem, card, {.allow_split = allow_split});
+        return candidates_for(problem, card, options_with(allow_split));
       },
       "problem"_a, "card"_a.none(), "allow_split"_a);
-  module.def("precompile", precompile, WithoutGil());
+  module.def(
+      "precompile",
+      [](const Problem& problem, const Gpu& card, const std::filesystem::path& folder) {
+        return precompile(problem, card, folder, options_with(false));
+      },
+      WithoutGil());
+  module.def("set_batch_invariant", [](bool on) { batch_invariant() = on; });
 
   module.def("parse_problem", parse_problem);
+  module.def("random_problem", random_problem);
   module.def("problem_line", [](const Problem& problem) { return to_string(problem); });
   module.def("operands", roles_of);
   module.def("least_work", [](const Problem& problem) {
@@ -73,7 +83,6 @@ void bind_plan(nb::module_& module) {
     return std::pair(work.bytes, work.multiply_adds);
   });
   module.def("counters", counters);
-  module.def("count_hand_back", count_hand_back);
 }
 
 }  // namespace chanwise::python

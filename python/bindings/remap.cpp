@@ -1,6 +1,4 @@
 // The problems of padding and sliding windows.
-#include "torch/remap.h"
-
 #include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
 #include "module.h"
@@ -18,7 +16,6 @@ void bind_remap(nb::module_& module) {
   module.def("pad_output_shape", [](const Integers& input, const Integers& before, const Integers& after) {
     return tuple_of(pad_output_sizes(Dims(input), Dims(before), Dims(after)));
   });
-  module.def("install_torch_remap_kernels", torch::install_remap_kernels);
 }
 
 }  // namespace chanwise::python

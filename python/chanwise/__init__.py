@@ -33,6 +33,7 @@ __all__ = [
     "pad",
     "pad_grad",
     "quantized_depthwise",
+    "set_batch_invariant",
     "sliding_window",
     "sliding_window_transpose",
     "tune",
@@ -47,3 +48,13 @@ _wheels.add_wheel_folders()
 def counters() -> dict[str, int]:
     """How often each algorithm has run in this process. Calls handed back to PyTorch count under "torch"."""
     return _core.counters()
+
+
+def set_batch_invariant(on: bool) -> None:
+    """While on, an image's results have the same bits in a batch of any size. On a GPU that takes slower kernels.
+
+    It holds for the whole process: for arrays, PyTorch and JAX, on every thread.
+    """
+    if not isinstance(on, bool):
+        raise TypeError(f"on must be True or False, but is {on!r}")
+    _core.set_batch_invariant(on)

@@ -82,10 +82,25 @@ class PyTorch(Library):
         torch = sys.modules["torch"]
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient: detach it, or use chanwise.torch, which has autograd")
+        if self._is_watched(array):
+            raise ValueError(f"{name} is traced, wrapped or has a tangent, which only chanwise.torch can follow")
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily, which DLPack cannot express: call its resolve_neg()")
         # Unlike __dlpack__, this neither synchronises nor cares which device is current.
-        return _core.borrow(name, torch.to_dlpack(array), False)
+        borrowed = _core.borrow(name, torch.to_dlpack(array), False)
+        if written:  # so that autograd refuses a backward pass that needs the old values
+            torch.autograd.graph.increment_version(array)
+        return borrowed
+
+    def _is_watched(self, tensor: Any) -> bool:
+        """Whether PyTorch expects to see what is done with it. A wrapper subclass has not even memory of its own."""
+        torch = sys.modules["torch"]
+        return bool(
+            torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+            or torch._C._is_tracing()
+            or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+            or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+        )
 
     def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
         torch = sys.modules["torch"]

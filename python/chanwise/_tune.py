@@ -46,7 +46,7 @@ def count_gpus() -> int:
 def read_list(path: str | os.PathLike[str]) -> str:
     # A comment or another program's part of a log may be in any encoding.
     with open(path, encoding="utf-8", errors="replace") as file:
-        text = file.read()
+        text = file.read(_core.text_limit + 1)  # enough for the parser to refuse it
     if "\0" in text:
         raise ValueError(f"{path}: it is not UTF-8 text")
     return text

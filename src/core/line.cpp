@@ -19,6 +19,12 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
+std::string lowered(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  return lower;
+}
+
 std::vector<std::string_view> lines_of(std::string_view text) {
   constexpr std::string_view mark = "\xEF\xBB\xBF";
   constexpr std::string_view blanks = " \t\r";
@@ -76,9 +82,11 @@ std::size_t Word::index_in(Names names) const {
 }
 
 Line::Line(std::string_view text) {
-  std::string lowered(text);
-  for (char& letter : lowered) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  std::istringstream stream(lowered);
+  if (text.size() > line_limit) {
+    throw InvalidArgument("a problem line may have " + std::to_string(line_limit) + " bytes, but this one has " +
+                          std::to_string(text.size()));
+  }
+  std::istringstream stream(lowered(text));
   if (!(stream >> operator_name_)) throw InvalidArgument("the problem line is empty");
   for (std::string item; stream >> item;) {
     const std::size_t equals = item.find('=');
@@ -131,6 +139,10 @@ View Line::take_view(std::string_view name, View usual) {
 
 void Line::finish() const {
   if (!words_.empty()) words_.front().fail("unknown key");
+}
+
+std::string number_word(std::string_view key, std::int64_t number) {
+  return " " + std::string(key) + "=" + std::to_string(number);
 }
 
 std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {

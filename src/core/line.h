@@ -28,6 +28,11 @@ inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};
 inline constexpr std::array<std::string_view, 5> activation_names{"identity", "relu", "sigmoid", "hswish", "silu"};
 
+/// In bytes. The longest line of a real problem has some hundreds.
+inline constexpr std::size_t line_limit = 4096;
+/// Of a list of problems or a tuning file, in bytes. That is room for some hundred thousand entries.
+inline constexpr std::size_t text_limit = std::size_t{64} << 20;
+
 /// The name of an enumerator, given all its type's names in order.
 template <class Enum>
 std::string name_of(Enum value, Names names) {
@@ -95,6 +100,9 @@ class Line {
   std::vector<Word> words_;
 };
 
+/// " KEY=NUMBER".
+std::string number_word(std::string_view key, std::int64_t number);
+
 /// " KEY=" and one item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
 std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual);
 std::string per_axis_word(std::string_view key, const Dims& values, std::string_view usual);
@@ -109,6 +117,9 @@ std::string view_words(std::string_view name, const View& view, const View& usua
 std::string real_text(double number);
 
 std::vector<std::string_view> split(std::string_view text, char separator);
+
+/// With ASCII's capitals in lower case, whatever the locale.
+std::string lowered(std::string_view text);
 
 /// Without a byte-order mark and without white space at their ends. There is always at least one.
 std::vector<std::string_view> lines_of(std::string_view text);

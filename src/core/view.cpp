@@ -112,6 +112,11 @@ void validate(const Operand& operand) {
   }
 }
 
+void check_image(const Dims& input) {
+  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
+  element_count(input, "input");
+}
+
 void expect(const Operand& operand, DType dtype, const Dims& sizes) {
   if (operand.view == &absent_view()) return;
   const std::string name(operand.name);
@@ -167,6 +172,32 @@ View split_axis(const View& view, std::size_t axis, const Dims& sizes) {
     }
   }
   return split;
+}
+
+View rearranged(const View& view, const Dims& axes) {
+  View result{.dtype = view.dtype, .alignment = view.alignment};
+  for (const std::int64_t axis : axes) {
+    result.sizes.push_back(axis < 0 ? 1 : view.sizes[axis]);
+    result.strides.push_back(axis < 0 ? 0 : view.strides[axis]);
+  }
+  return result;
+}
+
+View with_axis(const View& view, std::size_t axis) {
+  Dims axes;
+  for (std::size_t at = 0; at <= view.sizes.size(); ++at) {
+    axes.push_back(at == axis ? -1 : static_cast<std::int64_t>(at < axis ? at : at - 1));
+  }
+  View wider = rearranged(view, axes);
+  wider.strides[axis] = 1;
+  return wider;
+}
+
+bool lie_alike(const View& a, const View& b) {
+  for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
+    if (step_of(a, axis) != step_of(b, axis)) return false;
+  }
+  return true;
 }
 
 std::string join(const Dims& values, char separator) {

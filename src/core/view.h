@@ -36,6 +36,9 @@ bool has_distinct_elements(const View& view);
 
 void validate(const Operand& operand);
 
+/// Throws unless these are the sizes of a batch of two-dimensional images.
+void check_image(const Dims& input);
+
 /// Throws unless the operand is absent, or valid with this type and these sizes.
 void expect(const Operand& operand, DType dtype, const Dims& sizes);
 
@@ -53,6 +56,15 @@ View dense_in_order(DType dtype, const Dims& sizes, const Dims& order);
 
 /// The same elements, with an axis taken as several of these sizes, whose product must be its own.
 View split_axis(const View& view, std::size_t axis, const Dims& sizes);
+
+/// The view's axes in this order, where -1 stands for a new axis of one element and stride 0.
+View rearranged(const View& view, const Dims& axes);
+
+/// The view with a new axis of one element, which counts as contiguous.
+View with_axis(const View& view, std::size_t axis);
+
+/// Whether two views of one shape have their elements at the same offsets.
+bool lie_alike(const View& a, const View& b);
 
 /// "8x96x56x56" for 'x'.
 std::string join(const Dims& values, char separator = 'x');

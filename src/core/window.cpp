@@ -72,6 +72,10 @@ void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const 
 
 std::int64_t span_of(std::int64_t taps, std::int64_t dilation) {
   if (taps < 1) throw InvalidArgument("weight must have at least one tap on every spatial axis");
+  if (taps > taps_limit) {
+    throw InvalidArgument("a filter may have " + std::to_string(taps_limit) + " taps on an axis, but has " +
+                          std::to_string(taps));
+  }
   return checked_multiply_add(taps - 1, dilation, 1, "the dilated filter");
 }
 
@@ -91,6 +95,11 @@ Axis axis_of(const Window& window, std::size_t axis, std::int64_t input, std::in
           .pad = window.pad_before[axis]};
 }
 
+std::int64_t overhang_of(const Axis& axis) {
+  const std::int64_t end = (axis.output - 1) * axis.stride - axis.pad + span_of(axis.taps, axis.dilation);
+  return std::max<std::int64_t>(end - axis.input, 0);
+}
+
 Range outputs_inside(const Axis& axis, std::int64_t tap) {
   const std::int64_t shift = axis.pad - tap * axis.dilation;
   const std::int64_t begin = std::max<std::int64_t>(ceil_div(shift, axis.stride), 0);
@@ -100,6 +109,18 @@ Range outputs_inside(const Axis& axis, std::int64_t tap) {
 
 Range outputs_reading(const Axis& axis, std::int64_t tap) {
   return axis.outside == Outside::zeros ? outputs_inside(axis, tap) : Range{.begin = 0, .end = axis.output};
+}
+
+double meetings_of(const Axis& axis) {
+  constexpr std::int64_t most_samples = 1024;
+  const std::int64_t step = ceil_div(axis.taps, most_samples);
+  double count = 0;
+  for (std::int64_t tap = 0; tap < axis.taps; tap += step) {
+    const Range outputs = outputs_reading(axis, tap);
+    count += static_cast<double>(outputs.end - outputs.begin) *
+             static_cast<double>(std::min<std::int64_t>(step, axis.taps - tap));
+  }
+  return count;
 }
 
 }  // namespace chanwise

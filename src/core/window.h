@@ -32,8 +32,14 @@ void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const 
 /// One axis of an expanded window. Throws if the filter is empty or does not fit in the padded input.
 Axis axis_of(const Window& window, std::size_t axis, std::int64_t input, std::int64_t taps);
 
-/// The distance from a filter's first tap to just past its last.
+/// On one axis of a filter, a window or a patch.
+inline constexpr std::int64_t taps_limit = 1 << 24;
+
+/// The distance from a filter's first tap to just past its last. Throws unless it has from 1 to `taps_limit` taps.
 std::int64_t span_of(std::int64_t taps, std::int64_t dilation);
+
+/// How far the last window reaches beyond the input.
+std::int64_t overhang_of(const Axis& axis);
 
 struct Range {
   std::int64_t begin;
@@ -45,5 +51,8 @@ Range outputs_inside(const Axis& axis, std::int64_t tap);
 
 /// The outputs for which `tap` meets anything but zero padding.
 Range outputs_reading(const Axis& axis, std::int64_t tap);
+
+/// How many pairs of an output and a tap that makes. For thousands of taps it is an estimate.
+double meetings_of(const Axis& axis);
 
 }  // namespace chanwise

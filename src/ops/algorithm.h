@@ -75,6 +75,7 @@ struct Request {
   const Gpu* gpu = nullptr;  // null for the CPU
   std::size_t workspace_limit = Options{}.workspace_limit;
   std::size_t schedules = 1;  // how many to return at most
+  bool batch_invariant = false;
 };
 
 /// A refusal, or at least one schedule, the lowest estimate first.
@@ -89,13 +90,12 @@ inline Verdict best_of(std::vector<Schedule> schedules, const Request& request) 
 
 enum class Precision : std::uint8_t {
   split,     // float32 products made of three 16-bit ones
-  standard,  // sums in float32, or in float64 for float64 operands
-  float64,
+  standard,  // sums in float32 or better
 };
 
 /// Determinism is not among them, since every algorithm has it.
 struct Attributes {
-  bool batch_invariant = false;
+  bool batch_invariant = false;  // if the request asks for it. Of several, the first in the operator's list is taken.
   Precision precision = Precision::standard;
 };
 

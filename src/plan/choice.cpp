@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "plan/operators.h"
@@ -19,11 +20,23 @@ Verdict ask(const Algorithm<Operator>& algorithm, const Operator& problem, const
   if (algorithm.attributes.precision == Precision::split && !options.allow_split && options.algorithm.empty()) {
     return Refusal{.reason = Reason::attribute, .message = "is not exact, and split is not allowed"};
   }
-  if (options.batch_invariant && !algorithm.attributes.batch_invariant) {
+  if (request.batch_invariant && !algorithm.attributes.batch_invariant) {
     return Refusal{.reason = Reason::attribute, .message = "is not batch-invariant"};
   }
   return algorithm.plan(problem, request);
 }
+
+// Such a pass has no result that belongs to one image.
+bool only_sums_over_batch(const Problem& problem) {
+  return std::visit(
+      []<class Operator>(const Operator& operation) {
+        if constexpr (requires { operation.pass; }) return operation.pass == Pass::grad_weight;
+        return std::is_same_v<Operator, FusedWgrad>;
+      },
+      problem);
+}
+
+bool accepts(const Offer& offer) { return !std::holds_alternative<Refusal>(offer.verdict); }
 
 double estimate_of(const Offer& offer) {
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
@@ -41,8 +54,15 @@ std::optional<Winner> users_winner(const Problem& problem, const Gpu* gpu) {
 
 }  // namespace
 
+bool keeps_invariance(const Problem& problem, const Options& options) {
+  return options.batch_invariant && !only_sums_over_batch(problem);
+}
+
 std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Options& options, std::size_t schedules) {
-  const Request request{.gpu = gpu, .workspace_limit = options.workspace_limit, .schedules = schedules};
+  const Request request{.gpu = gpu,
+                        .workspace_limit = options.workspace_limit,
+                        .schedules = schedules,
+                        .batch_invariant = keeps_invariance(problem, options)};
   const Device::Kind device = gpu != nullptr ? Device::Kind::cuda : Device::Kind::cpu;
   std::vector<Offer> offers;
   std::visit(
@@ -54,13 +74,17 @@ std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Opti
         }
       },
       problem);
-  std::ranges::stable_sort(offers, {}, estimate_of);
+  if (request.batch_invariant) {
+    std::ranges::stable_partition(offers, accepts);  // as the estimates depend on the batch
+  } else {
+    std::ranges::stable_sort(offers, {}, estimate_of);
+  }
   return offers;
 }
 
 std::vector<Offer> ranked_offers(const Problem& problem, const Gpu* gpu, const Options& options,
                                  const std::optional<Winner>& winner) {
-  if (!winner) return offers_for(problem, gpu, options);
+  if (!winner || keeps_invariance(problem, options)) return offers_for(problem, gpu, options);
   std::vector<Offer> offers = offers_for(problem, gpu, options, tunable_schedules);
   const auto offer = std::ranges::find(offers, winner->algorithm, &Offer::algorithm);
   auto* schedules = offer == offers.end() ? nullptr : std::get_if<std::vector<Schedule>>(&offer->verdict);

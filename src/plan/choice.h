@@ -16,6 +16,9 @@ struct Offer {
   Verdict verdict;
 };
 
+/// Whether the choice must be the same for every batch size, and so may follow neither tuning nor what is compiled.
+bool keeps_invariance(const Problem& problem, const Options& options);
+
 /// Validates the problem and asks every algorithm for this card (for the CPU if `gpu` is null) for up to `schedules`
 /// schedules. Those that accept come first, by estimate.
 std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Options& options,

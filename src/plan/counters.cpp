@@ -4,7 +4,7 @@
 #include <mutex>
 #include <string>
 
-#include "plan/takeover.h"
+#include "chanwise/plan.h"
 
 namespace chanwise {
 namespace {
@@ -14,7 +14,6 @@ struct Tallies {
   std::map<std::string, std::atomic<std::uint64_t>> by_name;
 };
 
-// Never destroyed: a framework's threads may still run convolutions while the process exits.
 Tallies& tallies() {
   static auto* const instance = new Tallies;
   return *instance;
@@ -34,11 +33,6 @@ std::map<std::string, std::uint64_t> counters() {
     if (const std::uint64_t count = tally.load(); count > 0) counts.emplace(name, count);
   }
   return counts;
-}
-
-void count_hand_back() {
-  static auto& tally = counter("torch");
-  tally.fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace chanwise

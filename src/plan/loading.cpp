@@ -14,6 +14,7 @@ constexpr double tolerated_slowdown = 2;
 
 std::vector<Choice> runners_up(const Problem& problem, const Gpu& gpu, const Options& options, double best_us) {
   std::vector<Choice> choices;
+  if (keeps_invariance(problem, options)) return choices;
   for (Offer& offer : offers_for(problem, &gpu, options, tunable_schedules)) {
     auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
     if (schedules == nullptr) continue;
@@ -46,12 +47,12 @@ std::pair<Choice, gpu::Program> choose_and_load(const Problem& problem, Device d
   }
 }
 
-int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder) {
+int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder, Options options) {
   KernelCache cache(folder);
   int added = 0;
   for (const bool allow_split : {false, true}) {
+    options.allow_split = allow_split;
     // The folder may be used without the tuning file.
-    const Options options{.allow_split = allow_split};
     for (const Choice& choice : {choose(problem, &gpu, options), tuned_choice(problem, &gpu, options)}) {
       for (const Launch& launch : choice.schedule.launches) {
         if (launch.blocks > 0 && gpu::precompile(launch.kernel, gpu, cache)) ++added;

@@ -15,6 +15,6 @@ std::pair<Choice, gpu::Program> choose_and_load(const Problem& problem, Device d
 
 /// Stores in `folder` the kernels that this card would choose, with the split mode and without, and returns how many of
 /// them were new. It needs no GPU.
-int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder);
+int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder, Options options = {});
 
 }  // namespace chanwise

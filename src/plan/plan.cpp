@@ -8,11 +8,11 @@
 
 #include "plan/choice.h"
 #include "plan/counters.h"
+#include "plan/forecast.h"
 #include "plan/loading.h"
 #include "plan/lru_cache.h"
 #include "plan/operators.h"
 #include "plan/problem.h"
-#include "plan/takeover.h"
 #include "plan/tuner.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/gpu/runtime.h"
@@ -39,7 +39,6 @@ struct KeyHash {
   }
 };
 
-// Never destroyed: a framework's threads may still run convolutions while the process exits.
 template <class Value>
 LruCache<Key, Value, KeyHash>& cache_of() {
   static auto* const cache = new LruCache<Key, Value, KeyHash>(cache_capacity);

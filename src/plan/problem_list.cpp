@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <unordered_set>
 
 #include "chanwise/tune.h"
-#include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/problem.h"
 #include "plan/problem.h"
 
 namespace chanwise {
@@ -16,7 +17,7 @@ constexpr std::string_view log_arrow = " -> ";
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 bool starts_with_operator(std::string_view line) {
-  const std::string name = Line(line.substr(0, line.find_first_of(" \t"))).operator_name();
+  const std::string name = lowered(line.substr(0, line.find_first_of(" \t")));
   return std::ranges::count(operator_names, name) > 0 && contains(line, "=");
 }
 
@@ -78,14 +79,19 @@ std::vector<Problem> problems_in(std::string_view line, bool in_log) {
 }  // namespace
 
 std::vector<Problem> parse_problems(std::string_view text) {
+  if (text.size() > text_limit) {
+    throw InvalidArgument("a list of problems may have " + std::to_string(text_limit >> 20) +
+                          " MiB. From a longer log, take the lines with \"chanwise: \"");
+  }
   const std::vector<std::string_view> lines = lines_of(text);
   const bool is_log =
       std::ranges::any_of(lines, [](std::string_view line) { return logged_problem(line).has_value(); });
   std::vector<Problem> problems;
+  std::unordered_set<std::string> seen;
   for (std::size_t index = 0; index < lines.size(); ++index) {
     try {
       for (const Problem& problem : problems_in(lines[index], is_log)) {
-        if (std::ranges::find(problems, problem) == problems.end()) problems.push_back(problem);
+        if (seen.insert(to_string(problem)).second) problems.push_back(problem);
       }
     } catch (const InvalidArgument& error) {
       if (lines.size() == 1) throw;

@@ -4,7 +4,7 @@
 #include <future>
 #include <random>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "device/arithmetic.h"
 #include "plan/problem.h"
 #include "runtime/gpu/runtime.h"

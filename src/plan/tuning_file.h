@@ -1,24 +1,18 @@
-// The winners that tuning found for one card, on disk. docs/tuning.md gives the format.
+// The winners that tuning found for one card, on disk.
 //
 // An entry only names one of the schedules that a planner offers, so no file can cause a wrong result.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
 
 #include "chanwise/plan.h"
+#include "plan/tuning_text.h"
 #include "runtime/gpu.h"
 
 namespace chanwise {
-
-struct Winner {
-  std::string algorithm;
-  std::string label;
-  double time_us = 0;
-};
 
 class TuningFile {
  public:
@@ -29,15 +23,15 @@ class TuningFile {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::optional<Winner> find(const Problem& problem) const;
 
-  /// Merges the entry with what the file holds by now. Throws std::runtime_error if the file cannot be written, or
-  /// belongs to another card or a newer release.
+  /// Merges the entry with what the file holds by now. Throws std::runtime_error if the file cannot be read or written,
+  /// or belongs to another card or a newer release.
   void store(const Problem& problem, const Winner& winner);
 
  private:
   std::filesystem::path path_;
   std::string card_;
   mutable std::mutex mutex_;
-  std::map<std::string, Winner> winners_;  // by problem line
+  Winners winners_;
 };
 
 /// The file in `cache_folder()` for this GPU, as that was at the first call. Equal cards share it.

@@ -112,7 +112,7 @@ void KernelCache::drop_least_recently_used() const {
 }
 
 KernelCache& user_kernel_cache() {
-  static KernelCache cache(cache_folder());
+  static auto& cache = *new KernelCache(cache_folder());
   return cache;
 }
 

@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "chanwise/plan.h"
+#include "chanwise/tensor.h"
 
 namespace chanwise {
 

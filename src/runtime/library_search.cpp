@@ -14,7 +14,7 @@ struct AddedFolders {
 };
 
 AddedFolders& added() {
-  static AddedFolders instance;
+  static auto& instance = *new AddedFolders;
   return instance;
 }
 

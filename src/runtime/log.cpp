@@ -23,7 +23,7 @@ void log(std::string_view line) {
 
 void warn_once(std::string_view line) {
   static std::mutex mutex;
-  static std::set<std::string> printed;
+  static auto& printed = *new std::set<std::string>;
   const std::scoped_lock lock(mutex);
   if (printed.emplace(line).second) print("warning: " + std::string(line));
 }

@@ -5,13 +5,14 @@
 #include <system_error>
 #include <utility>
 
+#include "core/line.h"
 #include "runtime/sources.h"
 
 namespace chanwise {
 
 Rtc::Rtc(SharedLibrary library, std::string name, std::string target)
     : library_(std::move(library)), name_(std::move(name)), target_(std::move(target)) {
-  for (const char letter : name_) prefix_.push_back(letter < 'a' ? letter - 'A' + 'a' : letter);
+  prefix_ = lowered(name_);
   call("Version", &major_, &minor_);
 
   // Neither tells its patch level, but the size of its file sets patches apart.

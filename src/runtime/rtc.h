@@ -33,8 +33,6 @@ class Rtc {
   Rtc(Rtc&&) = default;
   virtual ~Rtc() = default;
 
-  /// "NVRTC" or "hipRTC".
-  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::filesystem::path path() const { return library_.path(); }
   [[nodiscard]] int major() const { return major_; }
   /// Such as "13.0".

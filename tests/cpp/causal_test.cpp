@@ -22,12 +22,6 @@
 namespace chanwise::testing {
 namespace {
 
-struct Case {
-  const char* algorithm;
-  const char* name;
-  const char* line;
-};
-
 // clang-format off
 constexpr auto cases = std::to_array<Case>({
     {"general", "states", "causal input=2x3x9 filter=20 bias=yes activation=silu initial_states=yes final_states=yes dtype=float64"},
@@ -81,90 +75,6 @@ std::vector<Problem> problems_of(const Case& row) {
   return {forward, parse_problem(row.line + states + " pass=backward")};
 }
 
-// Indices with every irregularity that has a defined result.
-Values make_indices(const Operand& role, std::int64_t steps, std::mt19937& random) {
-  Values values(element_count(role.view->sizes));
-  const auto draw = [&](std::int64_t least, std::int64_t most) {
-    return static_cast<double>(std::uniform_int_distribution(least, most)(random));
-  };
-  if (role.name == "seq_idx") {
-    double id = 0;
-    for (double& value : values) value = id = draw(0, 3) == 0 ? draw(-1, 2) : id;
-  } else if (role.name == "cu_seqlens") {
-    for (double& value : values) value = draw(-2, steps + 2);
-    std::ranges::sort(values);
-  } else if (role.name == "cache_seqlens") {
-    for (double& value : values) value = draw(std::numeric_limits<int>::min(), std::numeric_limits<int>::max());
-  } else {
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = 2 * static_cast<double>(i) - 3;
-    std::ranges::shuffle(values, random);
-  }
-  return values;
-}
-
-std::vector<Values> make_operands(const Problem& problem, Data data) {
-  std::mt19937 random(static_cast<int>(data));
-  const std::vector<Operand> roles = operands_in(problem);
-  std::vector<Values> operands;
-  for (const Operand& role : roles) {
-    if (role.view->dtype == DType::int32) {
-      operands.push_back(make_indices(role, roles[0].view->sizes[2], random));
-    } else if (role.written && role.name != "state") {
-      operands.emplace_back(element_count(role.view->sizes), std::numeric_limits<double>::quiet_NaN());
-    } else {
-      operands.push_back(make_values(*role.view, data, role.name != "weight" && role.name != "bias", random));
-    }
-  }
-  return operands;
-}
-
-std::vector<Values> reference(Problem problem, std::vector<Values> values) {
-  std::vector<std::vector<int>> indices(values.size());
-  Operands operands{};
-  const std::vector<Operand> roles = operands_in(problem);
-  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
-    if (roles[slot].view == &absent_view()) continue;
-    View& view = const_cast<View&>(*roles[slot].view);  // a part of our own copy of the problem
-    const bool is_index = view.dtype == DType::int32;
-    view = View::dense(is_index ? DType::int32 : DType::float64, view.sizes);
-    if (is_index) indices[slot].assign(values[slot].begin(), values[slot].end());
-    operands[slot] = is_index ? static_cast<void*>(indices[slot].data()) : values[slot].data();
-  }
-  Plan(problem, Device::cpu(), {.algorithm = "reference"}).run(operands);
-  return values;
-}
-
-Activation& activation_of(Problem& problem) {
-  auto* causal = std::get_if<Causal>(&problem);
-  return causal != nullptr ? causal->activation : std::get<CausalUpdate>(problem).activation;
-}
-
-// The sums of the magnitudes of each result's terms. SiLU and its slope change no faster than about their argument, so
-// the slope carries the error of the forward sum into each gradient.
-std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
-  const std::vector<Operand> roles = operands_in(problem);
-  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
-    if (roles[slot].view->dtype == DType::int32) continue;
-    for (double& value : values[slot]) value = std::abs(value);
-  }
-  const bool activated = std::exchange(activation_of(problem), Activation::identity) != Activation::identity;
-  if (const auto* backward = std::get_if<Causal>(&problem); activated && backward != nullptr && backward->gradients) {
-    Causal forward = *backward;
-    forward.gradients.reset();
-    const Values sums = reference(forward, values)[depthwise::output_slot];
-    for (std::size_t i = 0; i < sums.size(); ++i) values[depthwise::output_slot][i] *= 1 + sums[i];
-  }
-  return reference(problem, values);
-}
-
-::testing::AssertionResult matches(Problem problem, const Schedule& schedule, Data data, Executor executor) {
-  const std::vector<Values> given = make_operands(problem, data);
-  const std::vector<Values> magnitudes = magnitudes_of(problem, given);
-  const bool exact = data != Data::random && activation_of(problem) == Activation::identity;
-  return turns_into(problem, schedule, executor, given, reference(problem, given),
-                    [&](std::size_t slot, std::size_t i) { return Leeway{exact ? 0 : magnitudes[slot][i]}; });
-}
-
 std::vector<Schedule> schedules_of(const Problem& problem, const Gpu& gpu, const Options& options) {
   Offer offer = offers_for(problem, &gpu, options, SIZE_MAX).front();
   return std::get<std::vector<Schedule>>(std::move(offer.verdict));
@@ -179,10 +89,10 @@ TEST_P(CausalKernels, MatchTheReference) {
     EXPECT_EQ(parse_problem(to_string(problem)), problem);
     const std::vector<Schedule> schedules = schedules_of(problem, gpu, {.algorithm = row.algorithm});
     for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
-      EXPECT_TRUE(matches(problem, schedules.front(), data, executor));
+      EXPECT_TRUE(matches_reference(problem, schedules.front(), data, executor));
     }
     for (const Schedule& other : std::span(schedules).subspan(1)) {
-      EXPECT_TRUE(matches(problem, other, Data::integers, executor));
+      EXPECT_TRUE(matches_reference(problem, other, Data::integers, executor));
     }
   }
 }
@@ -209,7 +119,7 @@ TEST_P(CausalVectors, MatchTheReference) {
   for (const Case& row : rows) {
     for (const Problem& problem : problems_of(row)) {
       for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
-        EXPECT_TRUE(matches(problem, schedule_of(problem), data, Executor::cpu));
+        EXPECT_TRUE(matches_reference(problem, schedule_of(problem), data, Executor::cpu));
       }
     }
   }
@@ -222,15 +132,15 @@ INSTANTIATE_TEST_SUITE_P(Cpu, CausalVectors, ::testing::ValuesIn(targets()),
 TEST(Causal, DisorderedCuSeqlensStayInBounds) {
   for (const Problem& problem : problems_of(
            {.line = "causal input=1x3x40 filter=3 sequences=5 initial_states=yes final_states=yes layout=last"})) {
-    std::vector<Values> given = make_operands(problem, Data::integers);
+    std::vector<Values> given = causal_operands(problem, Data::integers);
     given[depthwise::causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2,
                                                  39, std::numeric_limits<int>::min(), 41};
     const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
     EXPECT_TRUE(turns_into(problem, choose(problem, nullptr, {}).schedule, Executor::cpu, given,
-                           reference(problem, given), any));
+                           causal_reference(problem, given), any));
     for (const char* algorithm : {"general", "streaming"}) {
       const Schedule schedule = schedules_of(problem, h100, {.algorithm = algorithm}).front();
-      EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, reference(problem, given), any));
+      EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, causal_reference(problem, given), any));
     }
   }
 }

@@ -13,12 +13,6 @@
 namespace chanwise::testing {
 namespace {
 
-struct Case {
-  const char* algorithm;
-  const char* name;
-  const char* line;
-};
-
 // clang-format off
 constexpr auto cases = std::to_array<Case>({
     {"general", "product", "input=2x3x7x9 patch=3x4 patch_dilation=2x1 window=2x3 stride=2x1 dilation=1x2 padding=1x2 mean=yes dtype=float16"},

@@ -13,7 +13,7 @@
 namespace chanwise::testing {
 namespace {
 
-struct Case {
+struct Row {
   const char* algorithm;
   const char* name;
   const char* line;
@@ -21,7 +21,7 @@ struct Case {
 };
 
 // clang-format off
-constexpr auto cases = std::to_array<Case>({
+constexpr auto cases = std::to_array<Row>({
     {"general", "line", "input=3x4x37 filter=4 padding=3:0 bias=yes"},
     {"general", "plane", "input=2x5x13x17 filter=3x5 padding=1x2 dtype=float64 bias=yes"},
     {"general", "volume", "input=2x3x6x9x11 filter=3x5x2 padding=1x2x0 dilation=1x1x2 stride=2x1x1 layout=last dtype=float16"},
@@ -126,7 +126,7 @@ constexpr auto cases = std::to_array<Case>({
 });
 
 // For the joint backward pass. Those named "joint" must get the one kernel, and the others two passes.
-constexpr auto backward_cases = std::to_array<Case>({
+constexpr auto backward_cases = std::to_array<Row>({
     {"direct", "joint_last", "input=3x24x13x10 filter=3x3 padding=1 layout=last dtype=bfloat16 bias=yes"},
     {"direct", "joint_first", "input=5x2x37x40 filter=3x3 padding=1 dtype=float16 bias=yes"},
     {"direct", "joint_stride_2", "input=2x6x21x18 filter=3x3 padding=1 stride=2 layout=last bias=yes"},
@@ -139,7 +139,7 @@ constexpr auto backward_cases = std::to_array<Case>({
 });
 // clang-format on
 
-using Parameters = std::tuple<Executor, Case, const char*>;
+using Parameters = std::tuple<Executor, Row, const char*>;
 
 class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "device/types.h"
 #include "emulator/kernels/test_kernels.h"
 

@@ -6,7 +6,7 @@
 #include <ranges>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
 #include "ops/depthwise/quantization.h"
@@ -70,6 +70,12 @@ class Tensor {
   std::int64_t begin_ = 0;
   std::int64_t end_ = 0;
 };
+
+Values as_held(const View& view, const Values& values) {
+  Tensor tensor(view);
+  tensor.write(values);
+  return tensor.read();
+}
 
 // Sums of integers wrap around.
 double rounded(DType dtype, double value) {
@@ -239,6 +245,20 @@ void run_on_gpu(const Schedule& schedule, std::vector<Tensor>& tensors) {
   for (std::size_t slot = 0; slot < tensors.size(); ++slot) memories[slot].download(tensors[slot].bytes.data());
 }
 
+std::vector<Tensor> after_running(const std::vector<Operand>& roles, const Schedule& schedule, Executor executor,
+                                  const std::vector<Values>& given) {
+  std::vector<Tensor> tensors;
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) tensors.emplace_back(*roles[slot].view).write(given[slot]);
+  if (executor == Executor::gpu) {
+    run_on_gpu(schedule, tensors);
+  } else if (executor == Executor::cpu) {
+    run_on_cpu(schedule, tensors);
+  } else {
+    run_emulated(schedule, roles, tensors, executor);
+  }
+  return tensors;
+}
+
 // Rounding is monotonic, so a sum within `slack` of the true one rounds to a value between these two.
 bool is_acceptable(DType dtype, double got, double want, double slack) {
   if (!std::isfinite(want)) return got == want || (std::isnan(got) && std::isnan(want));
@@ -259,7 +279,7 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
                                    : -limit;
     }
   }
-  return values;
+  return as_held(*role.view, values);
 }
 
 // The sums are those of the float64 form, and so the int8 form of the reference is tested too.
@@ -301,6 +321,31 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
   });
 }
 
+::testing::AssertionResult matches_depthwise(const Depthwise& problem, const Schedule& schedule, Data data,
+                                             Executor executor, Precision precision) {
+  if (depthwise::is_quantized(problem)) return matches_quantized(problem, schedule, data, executor);
+  std::mt19937 random(hash_of(problem));
+  std::vector<Values> given;
+  for (const Operand& role : operands_of(problem)) {
+    const bool activation = role.view == &problem.input || role.view == &problem.output;
+    Tensor tensor(*role.view);
+    if (!role.written) tensor.write(make_values(*role.view, data, activation, random));
+    given.push_back(tensor.read());
+  }
+  const std::vector<Values> wanted = reference(problem, given);
+  const bool exact = data != Data::random && is_exact(problem.epilogue);
+  const std::vector<Values> magnitudes = exact ? given : magnitudes_of(problem, given);
+  const std::vector<bool> may_be_nan =
+      data == Data::non_finite ? taps_that_may_be_nan(problem, given) : std::vector<bool>{};
+  const auto leeway = [&](std::size_t slot, std::size_t i) {
+    // An activation has rounding errors of its own, in proportion to its result.
+    const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i] + own,
+                  .may_be_nan = slot == slot_of_taps(problem) && !may_be_nan.empty() && may_be_nan[i]};
+  };
+  return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
+}
+
 }  // namespace
 
 std::vector<Executor> if_present(Executor executor) {
@@ -339,7 +384,15 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
     values[random() % count] = infinity;
     values.back() = -infinity;
   }
-  return values;
+  return as_held(view, values);
+}
+
+std::vector<Values> results_of(const Problem& problem, const Schedule& schedule, Executor executor,
+                               const std::vector<Values>& given) {
+  std::vector<Values> results;
+  for (Tensor& tensor : after_running(operands_in(problem), schedule, executor, given))
+    results.push_back(tensor.read());
+  return results;
 }
 
 ::testing::AssertionResult turns_into(const Problem& problem, const Schedule& schedule, Executor executor,
@@ -347,15 +400,7 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
                                       const std::function<Leeway(std::size_t, std::size_t)>& leeway,
                                       Precision precision) {
   const auto roles = operands_in(problem);
-  std::vector<Tensor> tensors;
-  for (std::size_t slot = 0; slot < roles.size(); ++slot) tensors.emplace_back(*roles[slot].view).write(given[slot]);
-  if (executor == Executor::gpu) {
-    run_on_gpu(schedule, tensors);
-  } else if (executor == Executor::cpu) {
-    run_on_cpu(schedule, tensors);
-  } else {
-    run_emulated(schedule, roles, tensors, executor);
-  }
+  std::vector<Tensor> tensors = after_running(roles, schedule, executor, given);
 
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     const auto failure = [&] {
@@ -377,33 +422,12 @@ Values make_values(const View& view, Data data, bool activation, std::mt19937& r
   return ::testing::AssertionSuccess();
 }
 
-::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
-                                             Executor executor, Precision precision) {
-  if (depthwise::is_quantized(problem)) return matches_quantized(problem, schedule, data, executor);
-  std::mt19937 random(hash_of(problem));
-  std::vector<Values> given;
-  for (const Operand& role : operands_of(problem)) {
-    const bool activation = role.view == &problem.input || role.view == &problem.output;
-    Tensor tensor(*role.view);
-    if (!role.written) tensor.write(make_values(*role.view, data, activation, random));
-    given.push_back(tensor.read());
-  }
-  const std::vector<Values> wanted = reference(problem, given);
-  const bool exact = data != Data::random && is_exact(problem.epilogue);
-  const std::vector<Values> magnitudes = exact ? given : magnitudes_of(problem, given);
-  const std::vector<bool> may_be_nan =
-      data == Data::non_finite ? taps_that_may_be_nan(problem, given) : std::vector<bool>{};
-  const auto leeway = [&](std::size_t slot, std::size_t i) {
-    // An activation has rounding errors of its own, in proportion to its result.
-    const double own = problem.epilogue.activation > Activation::relu ? std::abs(wanted[slot][i]) : 0;
-    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i] + own,
-                  .may_be_nan = slot == slot_of_taps(problem) && !may_be_nan.empty() && may_be_nan[i]};
-  };
-  return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
-}
-
 ::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision) {
+  if (const auto* convolution = std::get_if<Depthwise>(&problem))
+    return matches_depthwise(*convolution, schedule, data, executor, precision);
+  if (std::holds_alternative<Causal>(problem) || std::holds_alternative<CausalUpdate>(problem))
+    return matches_causal(problem, schedule, data, executor);
   std::mt19937 random(std::hash<std::string>{}(to_string(problem)));
   std::vector<Values> given;
   const auto* fused = std::get_if<FusedWgrad>(&problem);

@@ -36,15 +36,26 @@ const Gpu* card_of(Executor executor);
 
 Depthwise parse_depthwise(const std::string& line);
 
+/// A row of an operator's table.
+struct Case {
+  const char* algorithm;
+  const char* name;
+  const char* line;
+};
+
 using Values = std::vector<double>;  // of an operand, in row-major order
 
-/// Values that the view's type holds exactly. Only an `activation` gets non-finite ones.
+/// Values that the view holds exactly, with the repeats of a broadcast. Only an `activation` gets non-finite ones.
 Values make_values(const View& view, Data data, bool activation, std::mt19937& random);
 
 struct Leeway {
   double magnitude = 0;  // a share of which a result may be off by
   bool may_be_nan = false;
 };
+
+/// What the schedule leaves in each operand.
+std::vector<Values> results_of(const Problem& problem, const Schedule& schedule, Executor executor,
+                               const std::vector<Values>& given);
 
 /// Whether the schedule turns the operands `given` into those `wanted`, within `leeway(slot, i)` at element i of a
 /// written slot. Memory between and around the operands' elements holds NaN, and must be left alone.
@@ -53,12 +64,17 @@ struct Leeway {
                                       const std::function<Leeway(std::size_t, std::size_t)>& leeway,
                                       Precision precision = Precision::standard);
 
-::testing::AssertionResult matches_reference(const Depthwise& problem, const Schedule& schedule, Data data,
-                                             Executor executor, Precision precision = Precision::standard);
-
-/// The same for any other operator but the causal ones.
 ::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision = Precision::standard);
+
+/// Its part for the causal problems.
+::testing::AssertionResult matches_causal(Problem problem, const Schedule& schedule, Data data, Executor executor);
+std::vector<Values> causal_operands(const Problem& problem, Data data);
+std::vector<Values> causal_reference(Problem problem, std::vector<Values> values);
+
+inline Precision precision_of(std::string_view algorithm) {
+  return algorithm.ends_with("_split") ? Precision::split : Precision::standard;
+}
 
 /// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet
 /// exact data, so that tilings which win only on larger problems are covered too. Returns the best.
@@ -73,9 +89,8 @@ Schedule check_schedules(const Operator& problem, const std::string& algorithm, 
     ADD_FAILURE() << algorithm << " refuses " << to_string(problem);
     return {};
   }
-  const Precision precision = algorithm.ends_with("_split") ? Precision::split : Precision::standard;
   for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
-    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor, precision));
+    EXPECT_TRUE(matches_reference(problem, schedules->front(), data, executor, precision_of(algorithm)));
   }
   std::vector<Schedule> drawn;
   std::mt19937 random(std::hash<std::string>{}(to_string(problem)) + GTEST_FLAG_GET(random_seed));

@@ -17,12 +17,6 @@
 namespace chanwise::testing {
 namespace {
 
-struct Case {
-  const char* algorithm;
-  const char* name;
-  const char* line;
-};
-
 // clang-format off
 constexpr auto shared = std::to_array<Case>({
     {"general", "everything", "input=2x6x7x9 outputs=4 filter=3x2 tiles=2x5 groups=2 stride=2x1 padding=1x0:2 mode=convolution dtype=float64"},

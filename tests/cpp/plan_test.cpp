@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "harness.h"
 #include "plan/choice.h"
 #include "plan/lru_cache.h"
@@ -108,7 +108,7 @@ TEST(Choice, KeepsToTheCallersOptions) {
   EXPECT_EQ(chosen(line), "direct");
   EXPECT_EQ(chosen(line, {.allow_split = true}), "banded_split");
   EXPECT_EQ(chosen(line, {.algorithm = "general"}), "general");
-  EXPECT_EQ(chosen(line, {.batch_invariant = true}), "general");
+  EXPECT_EQ(chosen(line, {.batch_invariant = true, .allow_split = true}), "direct");
   EXPECT_THAT([&] { chosen(line, {.algorithm = "banded"}); }, refuses_with("'banded' needs float16, bfloat16 or int8"));
   EXPECT_THAT([&] { chosen(line, {.algorithm = "fastest"}); }, refuses_with("no algorithm named 'fastest'"));
 

@@ -16,12 +16,6 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-struct Case {
-  const char* algorithm;
-  const char* name;
-  const char* line;
-};
-
 // Scales are powers of two, so that small integers meet exact ties. The filters' own are anything.
 // clang-format off
 constexpr auto cases = std::to_array<Case>({

@@ -14,13 +14,13 @@
 namespace chanwise::testing {
 namespace {
 
-struct Case {
+struct Row {
   const char* name;
   const char* line;
 };
 
 // clang-format off
-constexpr auto cases = std::to_array<Case>({
+constexpr auto cases = std::to_array<Row>({
     {"unfold", "sliding_window input=3x7x8x12 window=3 padding=1 innermost=positions dtype=float16"},
     {"windows", "sliding_window input=2x3x9x11 window=3x4 stride=2x3 dilation=2x1 padding=2:0x1"},
     {"shared_factor", "sliding_window input=1x2x30x29 window=4x3 stride=4x6 dilation=6x4 padding=5 dtype=float64"},
@@ -51,7 +51,7 @@ constexpr auto cases = std::to_array<Case>({
 });
 // clang-format on
 
-class RemapKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>> {};
+class RemapKernels : public ::testing::TestWithParam<std::tuple<Executor, Row>> {};
 
 TEST_P(RemapKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
@@ -61,7 +61,7 @@ TEST_P(RemapKernels, MatchTheReference) {
 auto all_on(Executor executor) {
   return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases));
 }
-const auto case_name = [](const auto& info) { return std::get<Case>(info.param).name; };
+const auto case_name = [](const auto& info) { return std::get<Row>(info.param).name; };
 
 INSTANTIATE_TEST_SUITE_P(Emulated, RemapKernels, all_on(Executor::emulator), case_name);
 INSTANTIATE_TEST_SUITE_P(OnGpu, RemapKernels, all_on(Executor::gpu), case_name);
@@ -74,7 +74,7 @@ class RemapVectors : public OnEachTarget {
 };
 
 TEST_P(RemapVectors, MatchTheReference) {
-  for (const Case& row : cases) check(row.line);
+  for (const Row& row : cases) check(row.line);
 }
 
 TEST_P(RemapVectors, TakeLongRowsInParts) {

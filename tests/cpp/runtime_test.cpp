@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "chanwise/error.h"
 #include "cpp/runtime_test_support.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/gpu/tools.h"

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/line.h"
 #include "harness.h"
 #include "plan/choice.h"
 #include "runtime/files.h"
@@ -106,12 +107,22 @@ TEST_F(Tuner, AFileThatIsCutShortLosesOnlyItsLastEntry) {
   EXPECT_EQ(chosen(other).schedule.label, kept.schedule);
 }
 
-TEST_F(Tuner, TuningReplacesAFileOfRubbish) {
+TEST_F(Tuner, TuningSetsAFileOfRubbishAside) {
   tune_into_file(problem);
-  write(std::string("\0\xff\n\n", 4));
+  const std::string rubbish("\0\xff\n\n", 4);
+  write(rubbish);
   expect_fallback("damaged");
   const Tuned tuned = tune_into_file(problem);
   EXPECT_EQ(chosen(problem).schedule.label, tuned.schedule);
+  EXPECT_EQ(read_file(path.string() + ".damaged", text_limit), rubbish);
+}
+
+TEST_F(Tuner, AFileThatIsTooLargeIsNeitherReadNorOverwritten) {
+  tune_into_file(problem);
+  std::filesystem::resize_file(path, text_limit + 1);
+  expect_fallback("more than 64 MiB");
+  EXPECT_THAT([&] { tune_into_file(other); }, ThrowsMessage<std::runtime_error>(HasSubstr("more than 64 MiB")));
+  EXPECT_EQ(std::filesystem::file_size(path), text_limit + 1);
 }
 
 TEST_F(Tuner, ANewerFileIsNeitherUsedNorOverwritten) {

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "cpu_test_support.h"
 #include "harness.h"
 #include "ops/depthwise/problem.h"
@@ -227,7 +227,7 @@ TEST(Cpu, TheWidestVectorsAreChosenUnlessTheyRefuse) {
   widest_first.emplace_back("reference");
   EXPECT_TRUE(std::equal(accepting.rbegin(), accepting.rend(), widest_first.rbegin()));
   EXPECT_GE(accepting.size(), 2);
-  for (const char* line : {"input=2x2x9 filter=2 stride=3000000000", "input=1x16x9000x9000 filter=3x3 dilation=4000"}) {
+  for (const char* line : {"input=2x2x9 filter=2 stride=3000000000", "input=1x16x9000x9000 filter=3x3 dilation=4000", "input=17x40x16x3x4 filter=3x3x3 padding=4294967295:0x0:3x1:2"}) {
     EXPECT_EQ(Plan(parse_depthwise(line), Device::cpu()).algorithm(), "reference") << line;
   }
 }

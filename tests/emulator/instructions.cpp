@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "emulator/block.h"
 
 namespace chanwise::emulator {

@@ -1,6 +1,9 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
-from support import needs_cuda
+from support import needs_cuda, run_python
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -17,3 +20,14 @@ def seeded():
 def exact_float32(monkeypatch):
     """PyTorch's default allows TF32, and with it our split products."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(scope="session")
+def with_gpu(tmp_path_factory):
+    """Runs Python on a machine with one pretend card, and this cache."""
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("pretend_driver.cpp")
+    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    return lambda cache, *arguments, **environment: run_python(
+        *arguments, LD_LIBRARY_PATH=str(folder), CHANWISE_CACHE_DIR=str(cache), **environment
+    )

@@ -1,13 +1,24 @@
-// A libcuda.so.1 with one card, on which kernels can be loaded but nothing runs. The card is an H100 PCIe: it has the
-// architecture of `--card h100`, and other numbers.
+// A libcuda.so.1 with one card, on which kernels can be loaded and launched but nothing runs. The card is an H100 PCIe:
+// it has the architecture of `--card h100`, and other numbers. Tests read and set the variables of `pretend_state`.
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <string_view>
 
 namespace {
 
 constexpr int success = 0;
+constexpr int out_of_memory = 2;
 constexpr int invalid_image = 200;
 constexpr int not_supported = 801;
+
+struct State {
+  std::atomic<std::int64_t> most_allocations = 1000;
+  std::atomic<std::int64_t> allocations = 0;
+  std::atomic<std::int64_t> libraries = 0;
+  std::atomic<std::int64_t> launches[9] = {};  // by the stream's number
+};
 
 template <class Value>
 int give(Value* result, Value value) {
@@ -34,6 +45,8 @@ int attribute(int which) {
   int name() { return result; }
 
 extern "C" {
+State pretend_state;
+
 int cuDriverGetVersion(int* version) { return give(version, 13000); }
 int cuDeviceGetCount(int* count) { return give(count, 1); }
 int cuDeviceGetAttribute(int* value, int which, int /*device*/) { return give(value, attribute(which)); }
@@ -42,25 +55,38 @@ int cuDeviceGetName(char* name, int size, int /*device*/) {
   return success;
 }
 int cuLibraryLoadData(void** /*library*/, const char* code) {
+  ++pretend_state.libraries;
   return std::string_view(code).starts_with("\177ELF") ? success : invalid_image;
 }
+int cuMemAlloc_v2(std::uint64_t* address, std::size_t /*bytes*/) {
+  static std::atomic<std::uint64_t> last = 0;
+  if (pretend_state.allocations >= pretend_state.most_allocations) return out_of_memory;
+  ++pretend_state.allocations;
+  return give(address, ++last << 36);
+}
+int cuMemFree_v2(std::uint64_t /*address*/) {
+  --pretend_state.allocations;
+  return success;
+}
+int cuLaunchKernel(void* /*function*/, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned /*shared*/,
+                   std::uintptr_t stream) {
+  ++pretend_state.launches[stream];
+  return success;
+}
+int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 1.0F); }
 
 // clang-format off
 RETURNS(success, cuInit) RETURNS(success, cuDeviceGet) RETURNS(success, cuDevicePrimaryCtxRetain)
 RETURNS(success, cuCtxGetCurrent) RETURNS(success, cuCtxPushCurrent_v2) RETURNS(success, cuCtxPopCurrent_v2)
-RETURNS(success, cuLibraryGetKernel) RETURNS(success, cuKernelGetFunction) RETURNS(success, cuKernelGetAttribute)
-RETURNS(success, cuKernelSetAttribute) RETURNS(success, cuThreadExchangeStreamCaptureMode)
+RETURNS(success, cuCtxSynchronize) RETURNS(success, cuLibraryGetKernel) RETURNS(success, cuKernelGetFunction)
+RETURNS(success, cuKernelGetAttribute) RETURNS(success, cuKernelSetAttribute)
+RETURNS(success, cuThreadExchangeStreamCaptureMode) RETURNS(success, cuMemcpyHtoD_v2)
+RETURNS(success, cuMemcpyDtoDAsync_v2) RETURNS(success, cuPointerGetAttribute) RETURNS(success, cuStreamCreate)
+RETURNS(success, cuStreamDestroy_v2) RETURNS(success, cuStreamSynchronize) RETURNS(success, cuEventCreate)
+RETURNS(success, cuEventDestroy_v2) RETURNS(success, cuEventRecord) RETURNS(success, cuStreamBeginCapture_v2)
+RETURNS(success, cuStreamEndCapture) RETURNS(success, cuGraphDestroy) RETURNS(success, cuGraphInstantiateWithFlags)
+RETURNS(success, cuGraphExecDestroy) RETURNS(success, cuGraphLaunch)
 
-RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString) RETURNS(not_supported, cuLaunchKernel)
-RETURNS(not_supported, cuCtxSynchronize) RETURNS(not_supported, cuMemAlloc_v2) RETURNS(not_supported, cuMemFree_v2)
-RETURNS(not_supported, cuMemcpyHtoD_v2) RETURNS(not_supported, cuMemcpyDtoH_v2)
-RETURNS(not_supported, cuMemcpyDtoDAsync_v2) RETURNS(not_supported, cuPointerGetAttribute)
-RETURNS(not_supported, cuStreamCreate) RETURNS(not_supported, cuStreamDestroy_v2)
-RETURNS(not_supported, cuStreamSynchronize) RETURNS(not_supported, cuEventCreate)
-RETURNS(not_supported, cuEventDestroy_v2) RETURNS(not_supported, cuEventRecord)
-RETURNS(not_supported, cuEventElapsedTime) RETURNS(not_supported, cuStreamBeginCapture_v2)
-RETURNS(not_supported, cuStreamEndCapture) RETURNS(not_supported, cuGraphDestroy)
-RETURNS(not_supported, cuGraphInstantiateWithFlags) RETURNS(not_supported, cuGraphExecDestroy)
-RETURNS(not_supported, cuGraphLaunch)
+RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString) RETURNS(not_supported, cuMemcpyDtoH_v2)
 // clang-format on
 }

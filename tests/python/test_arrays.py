@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import STOCK, channels_last, counting, table, value_and_gradients
+from support import STOCK, channels_last, counting, needs_jit_trace, table, value_and_gradients
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 def small_integers(*shape, dtype=np.float32):
@@ -156,6 +158,37 @@ def test_an_unknown_library_needs_out(device):
     np.testing.assert_array_equal(out.tensor.cpu(), three_passes(*arrays)[0])
     with pytest.raises(TypeError, match="out"):
         chanwise.depthwise_conv(x, w)
+
+
+def test_autograd_learns_of_a_write_to_a_tensor():
+    leaf, out = torch.ones(1, 2, 3, requires_grad=True), torch.ones(1, 2, 3)
+    loss = (leaf * out).sum()
+    chanwise.depthwise_conv(torch.ones(1, 2, 5), torch.ones(2, 1, 3), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def with_tangent(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        return function(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@table(
+    wrapper=lambda function, x: function(TwoTensor(x, x.clone())[1:]),
+    tangent=with_tangent,
+    fx=lambda function, x: make_fx(function)(x),
+    jit=pytest.param(lambda function, x: torch.jit.trace(function, x), marks=needs_jit_trace),
+)
+def test_a_tensor_that_pytorch_is_watching_is_refused(row):
+    with pytest.raises(ValueError, match="^x is traced, wrapped or has a tangent"):
+        row(lambda x: chanwise.depthwise_conv(x, torch.ones(2, 1, 3)), torch.ones(2, 2, 5))
+
+
+def test_torch_compile_and_inference_mode_leave_the_array_functions_alone():
+    x, w = torch.ones(1, 2, 5), torch.ones(2, 1, 3)
+    assert (torch.compile(lambda x: chanwise.depthwise_conv(x, w) + 1, backend="eager")(x) == 4).all()
+    with torch.inference_mode():
+        assert (chanwise.depthwise_conv(x.clone(), w, out=torch.empty(1, 2, 3)) == 3).all()
 
 
 def test_threads_share_plans_and_counters():

@@ -98,6 +98,7 @@ def test_the_problems_of_check_reach_every_algorithm_of_a_gpu(capsys):
     one_tap="causal input=2x3x5 filter=1 initial_states=yes final_states=yes",
     packed="causal input=1x3x50 filter=4 sequences=5 initial_states=yes dtype=float16 weight.dtype=float32",
     derivative="depthwise input=2x3x9 filter=3 activation=silu derivative=yes bias=full beta=-2",
+    cancelling="fused_wgrad input=1x16x12x52 outputs=16 filter=1x1 dilation=2x9 layout=last",
     overflow="depthwise input=2x2x9x9 filter=3x3 alpha=30000 dtype=float16",
 )
 def test_check_takes_any_problem(row, capsys):
@@ -115,6 +116,59 @@ def test_check_finds_one_wrong_element(error, capsys, monkeypatch):
 
     monkeypatch.setattr(Trial, "results", spoilt)
     assert {result["right"] for result in results_of(capsys, "check", LINE, status=1)} == {False}
+
+
+@table(
+    lost_nan=("", lambda result: np.nan_to_num(result.memory, copy=False)),
+    stray_write=("output.strides=0,8,1", lambda result: result.memory.put(7, 0)),
+)
+def test_check_finds_a_fault_that_no_finite_element_shows(row, capsys, monkeypatch):
+    (gaps, spoil), usual = row, Trial.results
+
+    def spoilt(trial):
+        results = usual(trial)
+        spoil(results[2])
+        return results
+
+    monkeypatch.setattr(Trial, "results", spoilt)
+    line = f"depthwise pass=forward input=1x2x9 filter=3 {gaps}"
+    assert {result["right"] for result in results_of(capsys, "check", line, status=1)} == {False}
+
+
+def test_check_passes_on_random_problems_that_the_seed_decides(capsys):
+    def problems(count, seed):
+        results = results_of(capsys, "check", "--random", str(count), "--seed", str(seed))
+        return list(dict.fromkeys(result["problem"] for result in results))
+
+    many = problems(200, 5)
+    assert len(many) > 180 and problems(2, 5) == many[:2] != problems(2, 6)
+
+
+@table(
+    line=(f"{LINE} stride={'0' * 5000}1", "a problem line may have 4096 bytes"),
+    rank=("pad input=1x1x1x1x1x1x1x1x1", "too many numbers"),
+    filter=(f"depthwise input=1x1x{2**25} filter={2**24 + 1}", "may have 16777216 taps"),
+    causal_filter=(f"causal input=1x1x9 filter={2**24 + 1}", "may have 16777216 taps"),
+    patch=(f"correlation input=1x1x9x9 patch={2**24 + 1}", "may have 16777216 taps"),
+    elements=(f"pad input={2**30}x{2**30}x2", "too large"),
+    endless_file=("--file=/dev/zero", "not UTF-8"),
+)
+def test_input_past_a_limit_is_refused(row, capsys):
+    argument, message = row
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", "--cpu", argument])
+    printed = capsys.readouterr().err
+    assert message in printed and len(printed) < 500
+
+
+def test_a_list_may_have_64_mib_and_a_log_any_length_of_line(tmp_path, capsys):
+    log = f"chanwise: {LINE} -> direct\n".ljust(64 << 20, "x")
+    (tmp_path / "log.txt").write_text(log)
+    assert len(results_of(capsys, "explain", "--cpu", "--file", str(tmp_path / "log.txt"))) == 1
+    (tmp_path / "log.txt").write_text(log + "x")
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", "--cpu", "--file", str(tmp_path / "log.txt")])
+    assert "log.txt: a list of problems may have 64 MiB" in capsys.readouterr().err
 
 
 def test_explain_gives_an_estimate_or_a_refusal_for_each_algorithm(capsys):

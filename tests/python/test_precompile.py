@@ -1,15 +1,13 @@
-"""`chanwise precompile`, and what a machine with a GPU makes of its folder. The driver here only loads kernels."""
+"""`chanwise precompile`, and what a machine with a GPU makes of its folder."""
 
 import json
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from chanwise import _core
 from chanwise.cli import main
-from support import run_python, table
+from support import table
 
 LINE = "depthwise pass=forward input=64x128x56x56 filter=31x31 padding=same dtype=bfloat16"
 OTHER = "depthwise pass=forward input=2x8x99 filter=4 dtype=float16"
@@ -30,17 +28,6 @@ signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 """
-
-
-@pytest.fixture(scope="module")
-def with_gpu(tmp_path_factory):
-    """Runs Python on a machine with one pretend card, and this cache."""
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("pretend_driver.cpp")
-    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
-    return lambda cache, *arguments, **environment: run_python(
-        *arguments, LD_LIBRARY_PATH=str(folder), CHANWISE_CACHE_DIR=str(cache), **environment
-    )
 
 
 def new_kernels(capsys, *arguments):

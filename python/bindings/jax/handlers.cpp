@@ -13,6 +13,7 @@
 #include "core/view.h"
 #include "jax/threads.h"
 #include "module.h"
+#include "options.h"
 #include "plan/lru_cache.h"
 #include "plan/problem.h"
 
@@ -43,7 +44,6 @@ struct Parsed {
 
 // Plans are not kept here but in the plan cache, which knows when tuning has retired one.
 std::shared_ptr<const Parsed> parsed(std::string_view line) {
-  // Never destroyed: XLA's threads may still run while the process exits.
   static auto* const cache = new LruCache<std::string, std::shared_ptr<const Parsed>>(cache_capacity);
   return cache->get(std::string(line), [&] { return std::make_shared<const Parsed>(line); });
 }
@@ -79,7 +79,7 @@ struct Call {
     };
     try {
       const auto wanted = parsed(line);
-      action(Plan(wanted->problem, device, {.allow_split = allow_split}), operands(*wanted));
+      action(Plan(wanted->problem, device, python::options_with(allow_split)), operands(*wanted));
       return ffi::Error::Success();
     } catch (const InvalidArgument& error) {
       return failure(ffi::ErrorCode::kInvalidArgument, error.what());

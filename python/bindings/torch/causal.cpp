@@ -1,9 +1,8 @@
-#include "torch/causal.h"
-
 #include <array>
 #include <utility>
 
 #include "ops/depthwise/causal/problem.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
@@ -52,13 +51,7 @@ void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results
 }
 
 // A tensor without a step axis holds one step.
-View with_step_axis(View view) {
-  if (view.sizes.size() == 2) {
-    view.sizes.push_back(1);
-    view.strides.push_back(1);
-  }
-  return view;
-}
+View with_step_axis(const View& view) { return view.sizes.size() == 2 ? with_axis(view, 2) : view; }
 
 void update(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   static constexpr std::array types{tensor, tensor, optional_tensor, tensor, optional_tensor, optional_tensor, string};

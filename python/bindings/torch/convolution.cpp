@@ -7,7 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "plan/takeover.h"
+#include "core/view.h"
+#include "plan/choice.h"
+#include "plan/counters.h"
+#include "plan/forecast.h"
 #include "torch/arguments.h"
 #include "torch/layout.h"
 
@@ -111,9 +114,10 @@ std::optional<Taken> pass_to_take(const Call& call, Pass pass, TensorHandle othe
     problem.weight = filters_of(call, result);
     if (grad_bias) problem.bias = dense({problem.weight.sizes[0]});
   }
-  const Forecast expected = forecast(problem, call.device, current_options());
+  const Options options = current_options();
+  const Forecast expected = forecast(problem, call.device, options);
   estimate_us = expected.estimate_us;
-  if (expected.fast || take_slow_problems) return taken;
+  if (expected.fast || keeps_invariance(problem, options) || take_slow_problems) return taken;
   return std::nullopt;
 } catch (const InvalidArgument&) {
   return std::nullopt;  // PyTorch may know what to do with it, and if not, the user gets the error that they know
@@ -127,13 +131,6 @@ struct Gradients {
 
 // Whether each of the three gradients is still to be computed.
 using Mask = std::array<std::int32_t, 3>;
-
-bool lie_alike(const View& a, const View& b) {
-  for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
-    if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-  }
-  return true;
-}
 
 // The two passes as one, if each gradient will lie like its operand and that is faster.
 std::optional<Depthwise> joined(const Taken& input, const Taken& weight, Device device) {
@@ -184,6 +181,11 @@ void raise_if_failed(Status status, Arguments& arguments, const char* repeater) 
 }
 
 }  // namespace
+
+void count_hand_back() {
+  static auto& tally = counter("torch");
+  tally.fetch_add(1, std::memory_order_relaxed);
+}
 
 void convolution(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   using enum Type;

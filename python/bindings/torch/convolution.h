@@ -11,6 +11,9 @@ namespace chanwise::torch {
 void convolution(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
 void convolution_backward(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
 
+/// Counts a call that went back to PyTorch, under the name "torch".
+void count_hand_back();
+
 /// Makes them take every depthwise problem, so that tests reach the same code without a GPU.
 inline std::atomic<bool> take_slow_problems = false;
 

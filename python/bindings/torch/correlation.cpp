@@ -1,10 +1,9 @@
-#include "torch/correlation.h"
-
 #include <array>
 #include <optional>
 #include <utility>
 
 #include "ops/correlation/problem.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
@@ -52,13 +51,6 @@ void backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results
 }
 
 }  // namespace
-
-Comparison comparison_of(std::span<const std::int64_t> pairs, bool difference, bool mean) {
-  Comparison all{.measure = difference ? Measure::difference : Measure::product, .mean = mean};
-  const std::array lists{&all.patch, &all.patch_dilation, &all.window, &all.stride, &all.dilation, &all.padding};
-  for (std::size_t at = 0; at < pairs.size(); ++at) lists.at(at / 2)->push_back(pairs[at]);
-  return all;
-}
 
 void install_correlation_kernels() {
   install_kernels({{"_correlation", noted<forward>}, {"_correlation_grad", noted<backward>}});

@@ -1,5 +1,3 @@
-#include "torch/depthwise.h"
-
 #include <array>
 #include <string>
 #include <utility>
@@ -7,6 +5,7 @@
 
 #include "core/line.h"
 #include "ops/depthwise/problem.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
@@ -15,7 +14,7 @@ namespace {
 using namespace depthwise;
 using enum Type;
 
-// `SAME`, in python/chanwise/torch/_operators.py.
+// `SAME`, in python/chanwise/torch/_depthwise.py.
 constexpr Int same_padding = -1;
 
 void read_regions(OperatorCall& call, Depthwise& problem) {

@@ -1,10 +1,9 @@
-#include "torch/mixing.h"
-
 #include <array>
 #include <utility>
 #include <vector>
 
 #include "ops/mixing/problem.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {

@@ -1,7 +1,5 @@
 // With its statistics known, a batch norm is a scale and a bias for each channel. Those and a ReLU are a causal
 // convolution of one tap, whose backward pass gives the two sums that the norm's gradient needs.
-#include "torch/norm_relu.h"
-
 #include <array>
 #include <utility>
 
@@ -10,6 +8,7 @@
 #include "ops/depthwise/problem.h"
 #include "ops/norm/steps.h"
 #include "runtime/gpu/runtime.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
@@ -37,9 +36,7 @@ class NormCall {
   [[nodiscard]] void* take(std::size_t index, const char* name, const View& dense) const {
     const View given = view_of(arguments.tensor(index), device_);
     expect({.name = name, .view = &given}, dense.dtype, dense.sizes);
-    for (std::size_t axis = 0; axis < dense.sizes.size(); ++axis) {
-      if (step_of(given, axis) != step_of(dense, axis)) throw InvalidArgument(std::string(name) + " must be dense");
-    }
+    if (!lie_alike(given, dense)) throw InvalidArgument(std::string(name) + " must be dense");
     return data_of(arguments.tensor(index));
   }
 

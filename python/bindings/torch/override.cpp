@@ -7,7 +7,7 @@
 
 #include "module.h"
 #include "torch/convolution.h"
-#include "torch/depthwise.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 #include "torch/threads.h"
 
@@ -48,7 +48,14 @@ void install() {
 }  // namespace
 
 void bind_torch(nb::module_& module) {
+  module.def("install_torch_causal_kernels", torch::install_causal_kernels);
+  module.def("install_torch_correlation_kernels", torch::install_correlation_kernels);
   module.def("install_torch_depthwise_kernels", torch::install_depthwise_kernels);
+  module.def("install_torch_mixing_kernels", torch::install_mixing_kernels);
+  module.def("install_torch_norm_relu_kernels", torch::install_norm_relu_kernels);
+  module.def("install_torch_pack_kernels", torch::install_pack_kernels);
+  module.def("install_torch_remap_kernels", torch::install_remap_kernels);
+  module.def("count_hand_back", torch::count_hand_back);
   module.def("last_torch_refusal", [] { return torch::last_refusal; });
   module.def("use_torch_threads", torch::use_threads);
   module.def("install_torch_override", install);

@@ -1,25 +1,17 @@
 // A pack only moves bytes, so it takes any of PyTorch's dtypes. It makes no views, which would cost more than the copy.
-#include "torch/pack.h"
-
 #include <array>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "chanwise/pack.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {
 namespace {
 
 using enum Type;
-
-template <class Value>
-Value ask(Status (*getter)(TensorHandle, Value*), TensorHandle tensor) {
-  Value value{};
-  check(getter(tensor, &value));
-  return value;
-}
 
 // Why a tensor cannot be in a pack with `first`, or null.
 const char* fault_of(TensorHandle tensor, TensorHandle first) {
@@ -55,11 +47,6 @@ OwnedTensor allocate_buffer(Int size, TensorHandle like) {
   return OwnedTensor(buffer);
 }
 
-// Freeing it right after the launch is safe: the allocator reuses a block only in the order of its stream.
-OwnedTensor allocate_workspace(const Pack& pack, Device device) {
-  return allocate(View::dense(DType::uint8, {static_cast<Int>(pack.workspace_bytes())}), device);
-}
-
 std::vector<void*> addresses_of(std::span<const TensorHandle> tensors, void* (*address_of)(TensorHandle)) {
   std::vector<void*> addresses(tensors.size());
   std::ranges::transform(tensors, addresses.begin(), address_of);
@@ -73,7 +60,7 @@ void concat(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
   const Pack pack = pack_of(tensors, arguments, 1);
   const Device device = device_of(tensors[0]);
   OwnedTensor buffer = allocate_buffer(pack.size(), tensors[0]);
-  const OwnedTensor workspace = allocate_workspace(pack, device);
+  const OwnedTensor workspace = allocate_workspace(pack.workspace_bytes(), device);
   pack.concat(addresses_of(tensors, data_of), data_of(buffer.get()), device, data_of(workspace.get()),
               current_stream(device));
   stack[0] = box(std::move(buffer));
@@ -90,7 +77,7 @@ void split(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/)
     throw InvalidArgument("buffer must have shape (" + std::to_string(pack.size()) + ",)");
   }
   const Device device = device_of(buffer);
-  const OwnedTensor workspace = allocate_workspace(pack, device);
+  const OwnedTensor workspace = allocate_workspace(pack.workspace_bytes(), device);
   pack.split(data_of(buffer), addresses_of(tensors, mutable_data_of), device, data_of(workspace.get()),
              current_stream(device));
 }

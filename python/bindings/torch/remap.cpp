@@ -1,10 +1,9 @@
-#include "torch/remap.h"
-
 #include <array>
 #include <utility>
 #include <vector>
 
 #include "ops/remap/problem.h"
+#include "torch/kernels.h"
 #include "torch/operator_call.h"
 
 namespace chanwise::torch {

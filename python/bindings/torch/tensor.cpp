@@ -6,44 +6,34 @@
 #include <string>
 
 #include "core/view.h"
-#include "device/arithmetic.h"
+#include "options.h"
 
 namespace chanwise::torch {
-namespace {
 
-template <class Value>
-Value get(Status (*getter)(TensorHandle, Value*), TensorHandle tensor) {
-  Value value{};
-  check(getter(tensor, &value));
-  return value;
-}
-
-}  // namespace
-
-bool is_defined(TensorHandle tensor) { return get(abi().is_defined, tensor); }
+bool is_defined(TensorHandle tensor) { return ask(abi().is_defined, tensor); }
 
 std::span<const Int> sizes_of(TensorHandle tensor) {
-  return {get(abi().get_sizes, tensor), static_cast<std::size_t>(get(abi().get_dim, tensor))};
+  return {ask(abi().get_sizes, tensor), static_cast<std::size_t>(ask(abi().get_dim, tensor))};
 }
 
 // Asking for a mutable pointer would make a copy-on-write input copy itself. We write only to tensors that we made.
-void* data_of(TensorHandle tensor) { return const_cast<void*>(get(abi().get_const_data_ptr, tensor)); }
-void* mutable_data_of(TensorHandle tensor) { return get(abi().get_mutable_data_ptr, tensor); }
+void* data_of(TensorHandle tensor) { return const_cast<void*>(ask(abi().get_const_data_ptr, tensor)); }
+void* mutable_data_of(TensorHandle tensor) { return ask(abi().get_mutable_data_ptr, tensor); }
 
 Device device_of(TensorHandle tensor) {
-  if (get(abi().get_device_type, tensor) != abi().cuda_type) return Device::cpu();
-  return {abi().is_rocm ? Device::Kind::hip : Device::Kind::cuda, get(abi().get_device_index, tensor)};
+  if (ask(abi().get_device_type, tensor) != abi().cuda_type) return Device::cpu();
+  return {abi().is_rocm ? Device::Kind::hip : Device::Kind::cuda, ask(abi().get_device_index, tensor)};
 }
 
 View view_of(TensorHandle tensor, Device device) {
-  const auto* const dtype = std::ranges::find(abi().dtypes, get(abi().get_dtype, tensor));
+  const auto* const dtype = std::ranges::find(abi().dtypes, ask(abi().get_dtype, tensor));
   if (dtype == std::end(abi().dtypes))
     throw InvalidArgument("the dtype must be float16, bfloat16, float32, float64 or an integer type");
   if (device_of(tensor) != device) throw InvalidArgument("the tensors are on different devices");
   const std::span<const Int> sizes = sizes_of(tensor);
   return {.dtype = static_cast<DType>(dtype - abi().dtypes.begin()),
           .sizes = Dims(sizes),
-          .strides = Dims(std::span(get(abi().get_strides, tensor), sizes.size())),
+          .strides = Dims(std::span(ask(abi().get_strides, tensor), sizes.size())),
           .alignment = alignment_of(data_of(tensor))};
 }
 
@@ -60,13 +50,17 @@ OwnedTensor allocate(const View& view, Device device) {
   return OwnedTensor(tensor);
 }
 
+OwnedTensor allocate_workspace(std::size_t bytes, Device device) {
+  return allocate(View::dense(DType::uint8, {static_cast<Int>(bytes)}), device);
+}
+
 OwnedTensor allocate_like(TensorHandle tensor) {
-  std::array<Boxed, 6> stack{reinterpret_cast<Boxed>(get(abi().share_tensor, tensor))};  // and no option
+  std::array<Boxed, 6> stack{reinterpret_cast<Boxed>(ask(abi().share_tensor, tensor))};  // and no option
   check(abi().call_dispatcher("aten::empty_like", "", stack.data(), abi_version));
   return OwnedTensor(reinterpret_cast<TensorHandle>(stack[0]));
 }
 
-Options current_options() { return {.allow_split = tf32_convolutions()}; }
+Options current_options() { return python::options_with(tf32_convolutions()); }
 
 void* current_stream(Device device) {
   void* stream = nullptr;
@@ -76,12 +70,8 @@ void* current_stream(Device device) {
 
 void run(const Problem& problem, Device device, const Operands& operands) {
   const Plan plan(problem, device, current_options());
-
-  // Freeing it right after the launch is safe: the allocator reuses a block only in the order of its stream.
-  OwnedTensor workspace;
-  if (const auto bytes = static_cast<Int>(plan.workspace_bytes()); bytes > 0) {
-    workspace = allocate(View::dense(DType::float32, {ceil_div(bytes, Int{sizeof(float)})}), device);
-  }
+  const OwnedTensor workspace =
+      plan.workspace_bytes() > 0 ? allocate_workspace(plan.workspace_bytes(), device) : nullptr;
   plan.run(operands, workspace ? data_of(workspace.get()) : nullptr, current_stream(device));
 }
 

@@ -14,6 +14,13 @@ struct DeleteTensor {
 };
 using OwnedTensor = std::unique_ptr<OpaqueTensor, DeleteTensor>;
 
+template <class Value>
+Value ask(Status (*getter)(TensorHandle, Value*), TensorHandle tensor) {
+  Value value{};
+  check(getter(tensor, &value));
+  return value;
+}
+
 bool is_defined(TensorHandle tensor);
 std::span<const Int> sizes_of(TensorHandle tensor);
 void* data_of(TensorHandle tensor);
@@ -27,10 +34,12 @@ Device device_of(TensorHandle tensor);
 View view_of(TensorHandle tensor, Device device);
 
 OwnedTensor allocate(const View& view, Device device);
+/// Freeing it right after the launch is safe: the allocator reuses a block only in the order of its stream.
+OwnedTensor allocate_workspace(std::size_t bytes, Device device);
 /// By `torch.empty_like`.
 OwnedTensor allocate_like(TensorHandle tensor);
 
-/// What PyTorch's switches allow at the moment.
+/// What PyTorch's switches and ours allow at the moment.
 Options current_options();
 
 /// Null on the CPU.

@@ -28,7 +28,7 @@ class Pool final : public ThreadPool {
 }  // namespace
 
 void use_threads() {
-  static auto* const pool = new Pool;  // never destroyed: threads may still use it at exit
+  static auto* const pool = new Pool;
   cpu::set_default_pool(*pool);
 }
 

@@ -14,6 +14,7 @@ SUITES = (
     "1d",
     "3d",
     "sweep",
+    "uneven",
     "causal",
     "int8",
     "regions",
@@ -23,7 +24,7 @@ SUITES = (
     "local_share",
     "fused_wgrad",
 )
-_OTHER_SUITES = SUITES[SUITES.index("causal") :]
+_OTHER_SUITES = SUITES[SUITES.index("uneven") :]
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,38 @@ def suite(name: str, on_gpu: bool) -> list[Case]:
 
 _INT8 = "bias=yes weight_scales=yes output_scale=1024 dtype=int8"
 
+# Detection, segmentation, serving and audio: tiny batches, odd or large planes, few channels.
+_UNEVEN_LAYERS = (
+    ("RepLKNet, COCO", "input=1x128x200x334 filter=31x31 dtype=float16"),
+    ("RepLKNet, COCO", "input=2x512x50x84 filter=27x27 dtype=bfloat16 layout=last"),
+    ("RepLKNet, ADE20K", "input=3x256x65x65 filter=29x29 dtype=bfloat16"),
+    ("UniRepLKNet, COCO", "input=1x384x50x83 filter=13x13 dtype=float16 layout=last"),
+    ("SLaK, ADE20K", "input=3x124x129x129 filter=5x51 dtype=bfloat16"),
+    ("SegNeXt", "input=1x64x256x512 filter=21x1 dtype=float16 layout=last"),
+    ("SegNeXt", "input=3x160x33x65 filter=1x21 dtype=float16"),
+    ("VAN", "input=3x128x101x167 filter=7x7 dilation=3 dtype=bfloat16"),
+    ("ConvMixer", "input=3x768x37x37 filter=9x9 dtype=bfloat16 layout=last"),
+    ("SSIM", "input=1x3x1080x1920 filter=11x11"),
+    ("Gaussian blur", "input=3x3x721x1281 filter=23x23 layout=last"),
+    ("ConvNeXt, COCO", "input=1x96x200x334 filter=7x7 dtype=bfloat16 layout=last"),
+    ("ConvNeXt, ADE20K", "input=3x384x41x41 filter=7x7 dtype=float16"),
+    ("RTMDet", "input=1x128x160x160 filter=5x5 dtype=float16 layout=last"),
+    ("EfficientDet", "input=3x88x97x97 filter=3x3 dtype=float16 layout=last"),
+    ("EfficientNet-B4", "input=3x192x95x95 filter=5x5 stride=2 dtype=bfloat16"),
+    ("DeepLab", "input=1x728x65x129 filter=3x3 dilation=2 dtype=float16"),
+    ("ShuffleNetV2", "input=3x58x135x241 filter=3x3 stride=2 dtype=float16 layout=last"),
+    ("MobileNetV3, video", "input=1x16x540x960 filter=3x3 dtype=float16 layout=last"),
+    ("Restormer", "input=1x254x481x321 filter=3x3"),
+    ("Conformer", "input=3x256x1499 filter=31 dtype=float16 layout=last"),
+    ("QuartzNet", "input=1x512x3001 filter=75 dtype=float16"),
+    ("Conv-TasNet", "input=3x512x3999 filter=3 dilation=128"),
+    ("X3D", "input=3x54x13x91x91 filter=3x3x3 stride=1x2x2 dtype=float16 layout=last"),
+    ("3D UX-Net", "input=1x48x49x49x49 filter=7x7x7 dtype=bfloat16"),
+)
+
 # The suites that have it, the network, and the layer.
 _GPU_LAYERS = (
+    *(("uneven", *layer) for layer in _UNEVEN_LAYERS),
     ("large", "RepLKNet", "input=64x128x56x56 filter=31x31 dtype=bfloat16"),
     ("large quick", "RepLKNet", "input=64x256x28x28 filter=29x29 dtype=bfloat16"),
     ("large", "RepLKNet", "input=64x512x14x14 filter=27x27 dtype=bfloat16"),
@@ -157,6 +188,7 @@ _GPU_LAYERS = (
 )
 
 _CPU_LAYERS = (
+    *(("uneven", *layer) for layer in _UNEVEN_LAYERS),
     ("large", "RepLKNet", "input=2x128x56x56 filter=31x31"),
     ("large", "RepLKNet", "input=2x256x28x28 filter=29x29"),
     ("large quick", "RepLKNet", "input=2x512x14x14 filter=27x27"),

@@ -24,6 +24,7 @@ class Expected:
         words = {key: value for key, value in words_of(problem).items() if "." not in key}
         self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
+        self._mixes_channels = "outputs" in words  # where split products may turn an infinite result into NaN
         self._is_quantized = words[""] == "depthwise" and words["dtype"] == "int8"
         if self._is_quantized:
             self._values = {2: _quantized(words, parts, operands[2].view.dtype.name)}
@@ -66,13 +67,16 @@ class Expected:
                 shares.append(0 if same else np.inf)
                 continue
             relative, absolute, largest = _FORMATS[dtype]
-            # What is beyond the type's range rightly overflows.
-            got, want = np.clip([result.read(self._indices[slot]), self._values[slot]], -largest, largest)
-            summing = 2.0 ** (-15 if algorithm.endswith("_split") else -48 if dtype == "float64" else -19)
-            bound = relative * np.abs(want) + absolute + summing * self._magnitudes[slot]
+            got, want = result.read(self._indices[slot]), self._values[slot]
+            is_split = algorithm.endswith("_split")
+            summing = 2.0 ** (-15 if is_split else -48 if dtype == "float64" else -19)
+            # An activation can make a finite result of an infinite sum.
+            bound = relative * np.abs(want) + absolute + summing * np.nan_to_num(self._magnitudes[slot], posinf=0)
             with np.errstate(over="ignore", invalid="ignore"):
-                compared = ~(np.isnan(got) & np.isnan(want))  # padding may hold NaN
-                shares.append(np.max(np.abs(got - want) / bound, initial=0, where=compared))
+                # What is beyond the type's range rightly overflows.
+                share = np.abs(np.clip(got, -largest, largest) - np.clip(want, -largest, largest)) / bound
+            alike = (got == want) | (np.isnan(got) & (np.isnan(want) | (is_split and self._mixes_channels)))
+            shares.append(np.max(np.where(np.isfinite(want), share, np.where(alike, 0, np.inf)), initial=0))
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
 

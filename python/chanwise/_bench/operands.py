@@ -1,5 +1,6 @@
 """Test data on the host, laid out as a problem's views describe."""
 
+import copy
 import math
 from typing import Any, TypeAlias
 
@@ -16,9 +17,6 @@ _MAX_ALIGNMENT = 16
 # Drawing every element would take longer than the benchmark, so a block of random ones repeats. Its length is a prime,
 # so that no two images or channels come out equal.
 _BLOCK = 1_000_003
-
-# NumPy has no bfloat16. It is the upper half of a float32, which we keep in a uint16.
-_STORAGE = {"bfloat16": "uint16"}
 
 _INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices", "input_labels", "output_labels")
 
@@ -42,13 +40,28 @@ class Operand:
             fill = random.uniform(0.5, 2, drawn)
         elif "int" in view.dtype.name:
             fill = random.integers(0, 4, drawn)
-        elif view.dtype is _core.DType.bfloat16:
-            fill = fill.astype(np.float32).view(np.uint32) >> 16
-        self.memory: Values = np.resize(fill.astype(_STORAGE.get(view.dtype.name, view.dtype.name)), count)
+        self.memory: Values = np.resize(self._stored(fill), count)
+
+    def _stored(self, values: Values) -> Values:
+        if self.view.dtype is _core.DType.bfloat16:
+            return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)  # which NumPy lacks
+        return values.astype(self.view.dtype.name)
 
     def elements(self) -> Values:
         strides = [stride * self.view.itemsize for stride in self.view.strides]
         return np.ndarray(self.view.shape, self.memory.dtype, self.memory.data, self.origin, strides)
+
+    def spoil(self, random: np.random.Generator) -> None:
+        """Puts a NaN and both infinities among its elements, if it can hold them."""
+        if "float" in self.view.dtype.name and (elements := self.elements()).size > 0:
+            elements.flat[random.integers(0, elements.size, 3)] = self._stored(np.array([np.nan, np.inf, -np.inf]))
+
+    def differs_around_elements(self, other: "Operand") -> bool:
+        """Whether the memory that is no part of the view differs from that of a copy."""
+        patched = copy.copy(other)
+        patched.memory = other.memory.copy()
+        patched.elements()[...] = self.elements()
+        return patched.memory.tobytes() != self.memory.tobytes()
 
     def read(self, index: Any) -> Values:
         """Part of the view, dense, and in float64 unless it holds indices."""
@@ -62,14 +75,20 @@ class Operand:
 Operands: TypeAlias = dict[int, Operand]
 
 
-def operands_for(problem: "_core.Problem") -> Operands:
+def operands_for(problem: "_core.Problem", non_finite: bool = False) -> Operands:
     random = np.random.default_rng(0)
-    adds = isinstance(problem, _core.FusedWgrad) and "beta" in words_of(problem)
+    words = words_of(problem)
+    adds = words[""] == "fused_wgrad" and "beta" in words
     roles = _core.operands(problem).items()
     operands = {slot: Operand(*role, random, adds or role[0] == "state") for slot, role in roles}
     for operand in operands.values():
         if operand.is_indices:
             operand.elements()[...] = _indices(operand, operands[0].view.shape[-1], random)
+    if non_finite:
+        # A weight gradient gets them in the image that is padded: their product with zero padding is not defined.
+        is_adjoint = "transposed" in words and words.get("pass") in ("grad_weight", "backward")
+        output = next(operand for operand in operands.values() if operand.name == "output")
+        (output if is_adjoint or operands[0].written else operands[0]).spoil(random)
     return operands
 
 

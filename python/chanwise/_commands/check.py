@@ -2,11 +2,13 @@
 
 import argparse
 import math
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from chanwise import _core
 from chanwise._bench.expected import Expected
-from chanwise._bench.machines import machine_for
+from chanwise._bench.machines import Machine, machine_for
 from chanwise._bench.operands import operands_for
 from chanwise._bench.trial import Trial
 from chanwise._commands import common
@@ -16,9 +18,11 @@ _EXAMPLES = """
   chanwise check
   chanwise check "depthwise input=3x58x29x37 filter=13x13 stride=2 padding=same dtype=float16 layout=last"
   chanwise check --file log.txt
+  chanwise check --random 500 --seed 7
 
-Every element is compared, and the error is given as a share of what the manual allows. The reference
-is slow, so keep to a few images. Without a problem, it checks small ones that reach every algorithm."""
+Every element is compared, on random data and again with some NaNs and Infs, and the error is given as
+a share of what the manual allows. The reference is slow, so keep to a few images. Without a problem,
+it checks small ones that reach every algorithm."""
 
 _PROBLEMS = """
 depthwise input=3x5x29x37 filter=13x13 padding=same bias=yes dtype=float16
@@ -48,22 +52,46 @@ fused_wgrad input=2x10x9x7 outputs=12 filter=2x3 stride=2
 def add_to(commands: Any) -> None:
     parser = common.add_report(commands, "check", _SUMMARY, _EXAMPLES, _run)
     common.add_problems(parser)
+    parser.add_argument("--random", type=_count, metavar="COUNT", help="also check so many random problems")
+    parser.add_argument("--seed", type=_count, default=0, help="which random problems (default: 0)")
     common.add_device(parser)
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to {2**32 - 1}, but got {text!r}")
+    return int(text)
+
+
+def _problems(options: argparse.Namespace) -> Iterable["_core.Problem"]:
+    given = common.problems_of(options, required=False)
+    if options.random is None:
+        return given or _core.parse_problems(_PROBLEMS)
+    return chain(given, (_core.random_problem(options.seed << 32 | index) for index in range(options.random)))
+
+
+def _errors(problem: "_core.Problem", machine: Machine) -> dict[str, float]:
+    """The worst of each algorithm that takes the problem."""
+    candidates = _core.explain(problem, None if machine.gpu is None else _core.describe_gpu(machine.gpu), True)
+    plans = [_core.Plan(problem, machine.gpu, one.algorithm) for one in candidates if not one.refusal]
+    errors: dict[str, float] = {}
+    for non_finite in (False, True):
+        operands = operands_for(problem, non_finite)
+        expected = Expected(problem, operands, sampled=False)
+        for plan in plans:
+            results, name = Trial(machine, plan, operands).results(), plan.algorithm
+            strayed = any(result.differs_around_elements(operands[slot]) for slot, result in results.items())
+            errors[name] = max(errors.get(name, 0), math.inf if strayed else expected.error_of(results, name))
+    return errors
+
+
 def _run(options: argparse.Namespace) -> int:
-    problems = common.problems_of(options, required=False) or _core.parse_problems(_PROBLEMS)
-    gpu = common.gpu_of(options)
-    machine, card = machine_for(gpu), None if gpu is None else _core.describe_gpu(gpu)
+    problems = _problems(options)
+    machine = machine_for(common.gpu_of(options))
     verdicts = []
     for problem in problems:
-        line, operands = _core.problem_line(problem), operands_for(problem)
-        expected = Expected(problem, operands, sampled=False)
-        for candidate in _core.explain(problem, card, True):
-            if candidate.refusal:
-                continue
-            name = candidate.algorithm
-            error = expected.error_of(Trial(machine, _core.Plan(problem, gpu, name), operands).results(), name)
+        line = _core.problem_line(problem)
+        for name, error in _errors(problem, machine).items():
             verdicts.append(right := error <= 1)
             if options.json:
                 share = error if math.isfinite(error) else None

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from chanwise import _core
 from chanwise._tune import read_list
 
 _Item = TypeVar("_Item")
+
+_LONGEST_QUOTED = 1000
 
 
 class UsageError(Exception):
@@ -46,6 +49,9 @@ def add_report(
         except (RuntimeError, MemoryError, OSError) as error:
             print(f"chanwise: {error}", file=sys.stderr)
             return 1
+        except KeyboardInterrupt:
+            print("chanwise: interrupted", file=sys.stderr)
+            return 128 + signal.SIGINT
 
     parser.set_defaults(run=run_or_explain)
     return parser
@@ -82,6 +88,8 @@ def _pointer(text: str, message: str) -> str:
     """The line that the parser's message is about, with the word that it quotes, or else the key it names, marked."""
     number, cause = re.findall(r"^(?:line (\d+): )?(.*)", message, re.DOTALL)[0]
     line = " ".join(text.split("\n")[int(number or 1) - 1].removeprefix("\ufeff").split())
+    if len(line) > _LONGEST_QUOTED:
+        return ""
     quoted = re.match(r"'(\S+)':", cause)
     word = re.escape(quoted[1]) if quoted else re.escape(cause.split()[0]) + r"=\S*"
     found = re.search(rf"(?<!\S){word}(?!\S)", line, re.IGNORECASE)

@@ -21,7 +21,7 @@ std::span<const Algorithm<Correlation>> algorithms_for(const Correlation& /*prob
       {"vector_avx2", cpu, {.batch_invariant = true}, plan_on<avx2>},
 #endif
       {"vector_baseline", cpu, {.batch_invariant = true}, plan_on<baseline>},
-      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
+      {"reference", cpu, {.batch_invariant = true}, plan_reference},
       {"general", cuda, {.batch_invariant = true}, plan_general},
       {"banded", cuda, {}, plan_banded},
       {"banded_split", cuda, {.precision = Precision::split}, plan_banded_split},

@@ -1,6 +1,7 @@
 #include "ops/correlation/problem.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "core/checked.h"
@@ -13,6 +14,7 @@ using namespace correlation;
 
 Reach reach_of(const Comparison& full, const Dims& input, std::size_t axis) {
   const Window window{full.stride, full.dilation, full.padding, full.padding};
+  span_of(full.patch[axis], 1);
   checked_multiply_add(full.patch[axis], full.patch_dilation[axis], 0, "the dilated patch");
   return {.window = axis_of(window, axis, input[axis + 2], full.window[axis]),
           .patch = full.patch[axis],
@@ -49,6 +51,13 @@ double share_inside(const Reach& reach) {
 
 }  // namespace
 
+Comparison correlation::comparison_of(std::span<const std::int64_t> pairs, bool difference, bool mean) {
+  Comparison all{.measure = difference ? Measure::difference : Measure::product, .mean = mean};
+  const std::array lists{&all.patch, &all.patch_dilation, &all.window, &all.stride, &all.dilation, &all.padding};
+  for (std::size_t at = 0; at < pairs.size(); ++at) lists.at(at / 2)->push_back(pairs[at]);
+  return all;
+}
+
 Comparison correlation::expanded(const Comparison& comparison) {
   if (comparison.measure > Measure::difference) throw InvalidArgument("measure is not a Measure");
   return {.patch = per_axis(comparison.patch, 2, 1, "patch"),
@@ -62,8 +71,7 @@ Comparison correlation::expanded(const Comparison& comparison) {
 }
 
 Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
-  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
-  element_count(input, "input");
+  check_image(input);
   const Comparison full = expanded(comparison);
   return {input[0], full.patch[0], full.patch[1], reach_of(full, input, 0).window.output,
           reach_of(full, input, 1).window.output};

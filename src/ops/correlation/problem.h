@@ -37,6 +37,9 @@ View dense_volume(DType dtype, const Dims& sizes, Layout layout);
 
 inline bool is_backward(const Correlation& problem) { return problem.first_gradient || problem.second_gradient; }
 
+/// `pairs` are the lists of a Comparison, in their order.
+Comparison comparison_of(std::span<const std::int64_t> pairs, bool difference, bool mean);
+
 /// With two values in every list. Throws if one has the wrong length or a value is out of range.
 Comparison expanded(const Comparison& comparison);
 

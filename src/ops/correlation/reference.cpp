@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "ops/correlation/algorithms.h"
 
 namespace chanwise::correlation {

@@ -16,18 +16,15 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"vector_avx2", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::avx2>, all_forms>},
 #endif
       {"vector_baseline", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::baseline>, all_forms>},
-      {"reference",
-       cpu,
-       {.batch_invariant = true, .precision = Precision::float64},
-       plan_forms<plan_reference, all_forms>},
-      {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
-      {"streaming", cuda, {}, plan_forms<plan_streaming, Forms{.epilogue = true}>},
-      {"banded", cuda, {}, plan_forms<plan_banded, Forms{.epilogue = true}>},
-      {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.epilogue = true}>},
+      {"reference", cpu, {.batch_invariant = true}, plan_forms<plan_reference, all_forms>},
+      {"streaming", cuda, {}, plan_forms<plan_streaming>},
+      {"banded", cuda, {}, plan_forms<plan_banded>},
+      {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split>},
       {"direct",
        cuda,
-       {},
-       plan_forms<plan_direct, Forms{.epilogue = true, .padding_modes = true, .backward = true, .regions = true}>},
+       {.batch_invariant = true},
+       plan_forms<plan_direct, Forms{.padding_modes = true, .backward = true, .regions = true}>},
+      {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
   });
   return list;
 }

@@ -12,9 +12,6 @@ Verdict plan_streaming(const Depthwise& problem, const Request& request);
 Verdict plan_banded(const Depthwise& problem, const Request& request);
 Verdict plan_banded_split(const Depthwise& problem, const Request& request);
 
-/// Whether the direct kernels give both gradients in one launch.
-bool can_join_gradients(const Depthwise& problem);
-
 /// One launch of the general kernel, for the results of a forward pass or an input gradient that its padding mode
 /// changes.
 Schedule schedule_border(const Depthwise& problem, const Gpu& gpu);

@@ -1,4 +1,4 @@
-// The planner's side of the fused epilogue. Its scales and the strides of its operands travel in the Geometry.
+// The host's side of the fused epilogue. Its scales and the strides of its operands travel in the Geometry.
 #pragma once
 
 #include "ops/depthwise/problem.h"
@@ -9,6 +9,10 @@ bool has_full_bias(const Depthwise& problem);
 
 /// Whether there is more to do than adding a bias per channel.
 bool is_fused(const Depthwise& problem);
+
+/// In float64, for the references.
+double activate(Activation activation, double v);
+double derivative_of(Activation activation, double v);
 
 /// Appends the constants that device/epilogue.cuh needs, and the residual as the last pointer argument.
 void add_epilogue(const Depthwise& problem, Launch& launch);

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "ops/depthwise/algorithms.h"
-#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -103,7 +102,6 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
 
 Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
   if (problem.pass == Pass::backward) return plan_backward(plan, forms, problem, request);
-  if (is_fused(problem) && !forms.epilogue) return Refusal{Reason::form, "has no fused epilogue"};
   if (problem.regions && !forms.regions) return Refusal{Reason::form, "takes no regions"};
   if (problem.transposed) {
     if (problem.input.sizes[1] != problem.output.sizes[1] && !forms.transposed_multiplier) {

@@ -10,7 +10,6 @@ namespace chanwise::depthwise {
 
 /// What a planner's own kernels can do. The rest is done around them where that is possible, and else refused.
 struct Forms {
-  bool epilogue = false;       // anything that `is_fused`
   bool padding_modes = false;  // `Axis::outside`, in the forward pass and the weight gradient
   /// A transposed convolution's multiplier: summands in the forward pass and the weight gradient, and a multiplier
   /// beside a spread in the input gradient.
@@ -20,8 +19,7 @@ struct Forms {
   bool regions = false;
 };
 
-inline constexpr Forms all_forms{
-    .epilogue = true, .padding_modes = true, .transposed_multiplier = true, .regions = true};
+inline constexpr Forms all_forms{.padding_modes = true, .transposed_multiplier = true, .regions = true};
 
 using Planner = Verdict (*)(const Depthwise&, const Request&);
 

@@ -14,8 +14,6 @@
 namespace chanwise::depthwise {
 namespace {
 
-// Both kernels loop, so a grid need be no larger than this.
-
 // Whether a coordinate of this geometry, or `count`, overflows an int.
 bool needs_wide_indices(const Geometry& geometry, i64 count) {
   i64 largest = std::max(count, geometry.channels * geometry.multiplier);
@@ -30,11 +28,6 @@ bool needs_wide_indices(const Geometry& geometry, i64 count) {
 // Index arithmetic bounds these kernels, at this many instructions for each product, in the padding or not.
 constexpr double filter_instructions = 40;
 constexpr double gradient_instructions = 200;
-
-// How far the last window reaches beyond the input.
-i64 overhang_of(const Axis& axis) {
-  return std::max<i64>((axis.output - 1) * axis.stride - axis.pad + span_of(axis.taps, axis.dilation) - axis.input, 0);
-}
 
 Range inputs_without_copies(const Axis& axis) {
   const i64 before = axis.pad;

@@ -246,14 +246,7 @@ Work work_of(const Depthwise& problem) {
   };
   Work work{.bytes = passes * bytes(problem.input) + output_sized * bytes(problem.output),
             .multiply_adds = static_cast<double>(passes * geometry.images * geometry.channels * geometry.multiplier)};
-  for (const Axis& axis : geometry.axes) {
-    double products = 0;
-    for (std::int64_t tap = 0; tap < axis.taps; ++tap) {
-      const Range range = outputs_reading(axis, tap);
-      products += static_cast<double>(range.end - range.begin);
-    }
-    work.multiply_adds *= products;
-  }
+  for (const Axis& axis : geometry.axes) work.multiply_adds *= meetings_of(axis);
   return work;
 }
 

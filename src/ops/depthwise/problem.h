@@ -38,6 +38,9 @@ inline constexpr Slot weight_scales_slot = 9;
 
 Depthwise parse(Line& line);
 
+/// Whether the direct kernels give both gradients in one launch.
+bool can_join_gradients(const Depthwise& problem);
+
 /// One value per spatial axis. All are zero unless the problem is transposed.
 Dims output_padding_of(const Depthwise& problem);
 

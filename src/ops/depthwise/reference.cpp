@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "core/window.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/epilogue.h"
@@ -58,37 +58,6 @@ class Plane {
   i64 origin_;
   std::vector<double> values_;
 };
-
-double activate(Activation activation, double v) {
-  switch (activation) {
-    case Activation::relu:
-      return std::max(v, 0.0);
-    case Activation::sigmoid:
-      return 1 / (1 + std::exp(-v));
-    case Activation::hswish:
-      return v * (std::clamp(v + 3, 0.0, 6.0) / 6);
-    case Activation::silu:
-      return v / (1 + std::exp(-v));
-    default:
-      return v;
-  }
-}
-
-double derivative_of(Activation activation, double v) {
-  const auto sigmoid = [](double value) { return activate(Activation::sigmoid, value); };
-  switch (activation) {
-    case Activation::relu:
-      return v > 0 ? 1 : 0;
-    case Activation::sigmoid:
-      return sigmoid(v) * sigmoid(-v);
-    case Activation::hswish:
-      return v < -3 ? 0 : v > 3 ? 1 : (2 * v + 3) / 6;
-    case Activation::silu:
-      return sigmoid(v) * (1 + v * sigmoid(-v));
-    default:
-      return 1;
-  }
-}
 
 class Reference {
  public:

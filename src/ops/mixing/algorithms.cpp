@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "ops/remap/algorithms.h"
-
 namespace chanwise {
 namespace {
 
@@ -46,7 +44,7 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
     {"vector_avx2", on_cpu, {.batch_invariant = true}, restated<plan_on<avx2>>},
 #endif
     {"vector_baseline", on_cpu, {.batch_invariant = true}, restated<plan_on<baseline>>},
-    {"reference", on_cpu, {.batch_invariant = true, .precision = Precision::float64}, restated<plan_reference>},
+    {"reference", on_cpu, {.batch_invariant = true}, restated<plan_reference>},
     {"general", on_gpu, {.batch_invariant = true}, restated<plan_general>},
     {"gemm_sm90", on_gpu, {}, restated<plan_with<Engine::warpgroup, 2>>},
     {"gemm_sm90_split", on_gpu, {.precision = Precision::split}, restated<plan_with<Engine::warpgroup, 4>>},
@@ -56,19 +54,6 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
 });
 
 }  // namespace
-
-Schedule mixing::plan_copy(const Located& from, const Located& to, const Request& request) {
-  Pad pad{.input = from.view, .output = to.view};
-  for (std::size_t axis = 0; axis < to.view.sizes.size(); ++axis) {
-    pad.after.push_back(to.view.sizes[axis] - from.view.sizes[axis]);
-  }
-  remap::Remap copy = remap::remap_of(pad);
-  copy.input = from.slot;
-  copy.output = to.slot;
-  const Verdict verdict = request.gpu != nullptr ? remap::plan_gather(copy, {.gpu = request.gpu})
-                                                 : remap::plan_vector(simd::baseline, copy);
-  return std::get<std::vector<Schedule>>(verdict).front();
-}
 
 std::span<const Algorithm<LocalShare>> algorithms_for(const LocalShare& /*problem*/) { return list<LocalShare>; }
 std::span<const Algorithm<FusedWgrad>> algorithms_for(const FusedWgrad& /*problem*/) { return list<FusedWgrad>; }

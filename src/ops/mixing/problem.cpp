@@ -12,11 +12,6 @@ using namespace mixing;
 
 constexpr std::size_t grouped_rank = 7;
 
-void check_image(const Dims& input) {
-  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
-  element_count(input, "input");
-}
-
 void check_floating(const View& input) {
   if (!is_floating(input.dtype)) throw InvalidArgument("input must have a floating-point dtype");
 }
@@ -34,16 +29,6 @@ Dims with_groups(const Dims& weight) {
   return sizes;
 }
 
-// The view's axes in this order, where -1 stands for a new axis of one element.
-View rearranged(const View& view, const Dims& axes) {
-  View result{.dtype = view.dtype, .alignment = view.alignment};
-  for (const std::int64_t axis : axes) {
-    result.sizes.push_back(axis < 0 ? 1 : view.sizes[axis]);
-    result.strides.push_back(axis < 0 ? 0 : view.strides[axis]);
-  }
-  return result;
-}
-
 View in_groups(const View& image, i64 groups) { return split_axis(image, 1, {groups, image.sizes[1] / groups}); }
 
 ImageStrides strides_of(const View& view) {
@@ -51,18 +36,6 @@ ImageStrides strides_of(const View& view) {
           .group = step_of(view, 1),
           .channel = step_of(view, channel_axis),
           .spatial = {step_of(view, 3), step_of(view, 4)}};
-}
-
-// How many pairs of an output and a tap meet the input.
-double meetings_of(const Axis& axis) {
-  constexpr i64 most_samples = 64;
-  const i64 step = ceil_div(axis.taps, most_samples);
-  double count = 0;
-  for (i64 tap = 0; tap < axis.taps; tap += step) {
-    const Range outputs = outputs_inside(axis, tap);
-    count += static_cast<double>(outputs.end - outputs.begin) * static_cast<double>(std::min(step, axis.taps - tap));
-  }
-  return count;
 }
 
 }  // namespace

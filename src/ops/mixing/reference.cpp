@@ -1,7 +1,7 @@
 // All passes from one list of the definition's terms, in float64.
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "core/window.h"
 #include "ops/mixing/algorithms.h"
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "device/arithmetic.h"
 #include "runtime/cpu/threads.h"
 #include "simd/rows.h"

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 
+#include "chanwise/error.h"
 #include "device/arithmetic.h"
 #include "runtime/cpu/threads.h"
 

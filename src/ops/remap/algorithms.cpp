@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "ops/copy.h"
+
 namespace chanwise {
 namespace {
 
@@ -22,14 +24,24 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
     {"vector_avx2", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::avx2>>},
 #endif
     {"vector_baseline", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_on<simd::baseline>>},
-    {"reference",
-     Device::Kind::cpu,
-     {.batch_invariant = true, .precision = Precision::float64},
-     restated<plan_reference>},
+    {"reference", Device::Kind::cpu, {.batch_invariant = true}, restated<plan_reference>},
     {"gather", Device::Kind::cuda, {.batch_invariant = true}, restated<plan_gather>},
 });
 
 }  // namespace
+
+Schedule plan_copy(const Located& from, const Located& to, const Request& request) {
+  Pad pad{.input = from.view, .output = to.view};
+  for (std::size_t axis = 0; axis < to.view.sizes.size(); ++axis) {
+    pad.after.push_back(to.view.sizes[axis] - from.view.sizes[axis]);
+  }
+  Remap copy = remap_of(pad);
+  copy.input = from.slot;
+  copy.output = to.slot;
+  const Verdict verdict =
+      request.gpu != nullptr ? plan_gather(copy, {.gpu = request.gpu}) : plan_vector(simd::baseline, copy);
+  return std::get<std::vector<Schedule>>(verdict).front();
+}
 
 std::span<const Algorithm<Pad>> algorithms_for(const Pad& /*problem*/) { return list<Pad>; }
 std::span<const Algorithm<SlidingWindow>> algorithms_for(const SlidingWindow& /*problem*/) {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/checked.h"
-#include "core/float16.h"
+#include "core/element.h"
 #include "core/window.h"
 
 namespace chanwise {
@@ -90,8 +90,7 @@ Dims pad_output_sizes(const Dims& input, const Dims& before, const Dims& after) 
 }
 
 Dims sliding_window_output_sizes(const Dims& input, const Dims& size, const Window& window) {
-  if (input.size() != 4) throw InvalidArgument("input (" + join(input) + ") must be batch x channels x height x width");
-  element_count(input, "input");
+  check_image(input);
   const Dims taps = per_axis(size, 2, 1, "window");
   const Window full = expanded(window, 2);
   return {input[0], input[1], axis_of(full, 0, input[2], taps[0]).output, axis_of(full, 1, input[3], taps[1]).output,

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "ops/remap/algorithms.h"
 
 namespace chanwise::remap {

@@ -37,7 +37,7 @@ class OpenMp final : public ThreadPool {
 };
 
 std::atomic<ThreadPool*>& default_pool() {
-  static std::atomic<ThreadPool*> pool = new OpenMp;  // never destroyed: threads may still use it at exit
+  static std::atomic<ThreadPool*> pool = new OpenMp;
   return pool;
 }
 

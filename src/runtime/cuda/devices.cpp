@@ -48,7 +48,7 @@ Gpu imitating(const Gpu& real, Gpu other) {
 }  // namespace
 
 const Gpu& Platform::describe(int device) {
-  static OnceMap<int, Gpu> gpus;
+  static auto& gpus = *new OnceMap<int, Gpu>;
   return gpus.get(device, [&] {
     const Gpu real = query(device_handle(device));
     return imitated_card() != nullptr ? imitating(real, *imitated_card()) : real;

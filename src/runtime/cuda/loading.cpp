@@ -12,7 +12,7 @@ namespace {
 
 /// One handle serves all cards of an architecture. It is never unloaded, as a CUDA graph may outlive every plan.
 CUkernel load_for_architecture(const Kernel& kernel, const Gpu& gpu) {
-  static OnceMap<std::pair<int, std::string>, CUkernel> kernels;
+  static auto& kernels = *new OnceMap<std::pair<int, std::string>, CUkernel>;
   return kernels.get({gpu.architecture, identity(kernel)}, [&] {
     const std::string cubin = gpu::cached_code(kernel, gpu);
     CUlibrary library = nullptr;
@@ -25,7 +25,7 @@ CUkernel load_for_architecture(const Kernel& kernel, const Gpu& gpu) {
 
 /// The card's context must be current.
 CUkernel load_for_device(const Kernel& kernel, int device) {
-  static OnceMap<std::pair<int, std::string>, CUkernel> kernels;
+  static auto& kernels = *new OnceMap<std::pair<int, std::string>, CUkernel>;
   return kernels.get({device, identity(kernel)}, [&] {
     const Gpu& gpu = Platform::describe(device);
     CUkernel handle = load_for_architecture(kernel, gpu);

@@ -57,7 +57,7 @@ int Platform::card(int device) {
 }
 
 const Gpu& Platform::describe(int device) {
-  static OnceMap<int, Gpu> gpus;
+  static auto& gpus = *new OnceMap<int, Gpu>;
   return gpus.get(device, [&] { return query(card(device)); });
 }
 

@@ -86,10 +86,10 @@ Task task_of(const Correlation& problem, bool tensor_cores) {
 }
 
 std::string label_of(const Shape& shape) {
-  const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
-  return "tile=" + join({shape.rows, shape.columns}) + word("phases", shape.phases) +
-         word("section", shape.section_rows) + word("team", shape.team_rows) + word("channels", shape.channels) +
-         word("depth", shape.thread_rows) + word("copies", shape.copies_tiles + 2 * shape.copies_volume);
+  return "tile=" + join({shape.rows, shape.columns}) + number_word("phases", shape.phases) +
+         number_word("section", shape.section_rows) + number_word("team", shape.team_rows) +
+         number_word("channels", shape.channels) + number_word("depth", shape.thread_rows) +
+         number_word("copies", shape.copies_tiles + 2 * shape.copies_volume);
 }
 
 Schedule schedule_of(const Correlation& problem, const Task& task, const Tiling& tiling) {

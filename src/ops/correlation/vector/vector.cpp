@@ -7,7 +7,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "core/window.h"
 #include "ops/correlation/algorithms.h"
 #include "ops/correlation/definition.h"

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "ops/algorithm.h"
+#include "ops/depthwise/banded/tile_layout.h"
 #include "ops/depthwise/banded/tiling_parameters.h"
 #include "ops/depthwise/problem.h"
-#include "ops/tile_layout.h"
 
 namespace chanwise::depthwise {
 

@@ -13,18 +13,11 @@
 namespace chanwise::depthwise::causal {
 namespace {
 
-// Every kernel here loops, so a grid need be no larger than this.
-
-View with_unit_axis(const View& weight) {
-  return {
-      weight.dtype, {weight.sizes[0], 1, weight.sizes[1]}, {weight.strides[0], 0, weight.strides[1]}, weight.alignment};
-}
-
 // The convolution without its sequences and states.
 Depthwise plain_form_of(const Causal& problem) {
   return {.pass = problem.gradients ? Pass::grad_weight : Pass::forward,
           .input = problem.input,
-          .weight = with_unit_axis(problem.weight),
+          .weight = rearranged(problem.weight, {0, -1, 1}),
           .output = problem.output,
           .bias = problem.bias,
           .window = {.pad_before = {problem.weight.sizes[1] - 1}},

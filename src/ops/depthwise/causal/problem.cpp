@@ -1,9 +1,8 @@
 #include "ops/depthwise/causal/problem.h"
 
-#include <array>
 #include <cstdlib>
 
-#include "ops/depthwise/vector/vector.h"
+#include "core/window.h"
 
 namespace chanwise {
 namespace {
@@ -23,6 +22,7 @@ void validate_filtering(const auto& problem, const std::vector<Operand>& operand
     throw InvalidArgument("weight (" + join(weight.sizes) + ") must be " + std::to_string(input.sizes[1]) +
                           " channels x (at least 1 tap)");
   }
+  span_of(weight.sizes[1], 1);
   if (!is_floating(input.dtype) || !is_floating(weight.dtype) ||
       (input.dtype == DType::float64) != (weight.dtype == DType::float64)) {
     throw InvalidArgument("input has dtype " + name_of(input.dtype, dtype_names) + " and weight " +
@@ -65,16 +65,12 @@ Work work_of_passes(const auto& problem, int signals, int products) {
           .multiply_adds = products * elements * static_cast<double>(problem.weight.sizes[1])};
 }
 
-i64 stride_of(const View& view, std::size_t axis) {
-  return view.sizes[axis] > 1 && element_count(view.sizes) > 0 ? view.strides[axis] : 0;
-}
-
 Optional signal_of(const View* view) {
   if (view == &absent_view()) return {};
   const std::size_t rank = view->sizes.size();
-  return {{.image = rank > 1 ? stride_of(*view, 0) : 0,
-           .channel = rank > 2 ? stride_of(*view, 1) : 0,
-           .step = stride_of(*view, rank - 1)},
+  return {{.image = rank > 1 ? step_of(*view, 0) : 0,
+           .channel = rank > 2 ? step_of(*view, 1) : 0,
+           .step = step_of(*view, rank - 1)},
           true};
 }
 
@@ -169,43 +165,12 @@ Work work_of(const Causal& problem) {
 }
 Work work_of(const CausalUpdate& problem) { return work_of_passes(problem, 2, 1); }
 
-std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
-  using namespace depthwise;
-  using enum Device::Kind;
-  static constexpr auto list = std::to_array<Algorithm<Causal>>({
-#ifdef __x86_64__
-      {"vector_avx512", cpu, {.batch_invariant = true}, plan_vector<vector::avx512, Causal>},
-      {"vector_avx2", cpu, {.batch_invariant = true}, plan_vector<vector::avx2, Causal>},
-#endif
-      {"vector_baseline", cpu, {.batch_invariant = true}, plan_vector<vector::baseline, Causal>},
-      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
-      {"general", cuda, {.batch_invariant = true}, plan_general},
-      {"streaming", cuda, {}, plan_streaming},
-  });
-  return list;
-}
-
-std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& /*problem*/) {
-  using namespace depthwise;
-  using enum Device::Kind;
-  static constexpr auto list = std::to_array<Algorithm<CausalUpdate>>({
-#ifdef __x86_64__
-      {"vector_avx512", cpu, {.batch_invariant = true}, plan_vector<vector::avx512, CausalUpdate>},
-      {"vector_avx2", cpu, {.batch_invariant = true}, plan_vector<vector::avx2, CausalUpdate>},
-#endif
-      {"vector_baseline", cpu, {.batch_invariant = true}, plan_vector<vector::baseline, CausalUpdate>},
-      {"reference", cpu, {.batch_invariant = true, .precision = Precision::float64}, plan_reference},
-      {"update", cuda, {.batch_invariant = true}, plan_update},
-  });
-  return list;
-}
-
 namespace depthwise::causal {
 
 Filters filters_of(const View& weight, const std::optional<View>& bias) {
-  return {.channel = stride_of(weight, 0),
-          .tap = stride_of(weight, 1),
-          .bias = bias ? stride_of(*bias, 0) : 0,
+  return {.channel = step_of(weight, 0),
+          .tap = step_of(weight, 1),
+          .bias = bias ? step_of(*bias, 0) : 0,
           .has_bias = bias.has_value()};
 }
 

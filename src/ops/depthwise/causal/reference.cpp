@@ -4,8 +4,9 @@
 #include <cmath>
 #include <vector>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "ops/depthwise/causal/problem.h"
+#include "ops/depthwise/epilogue.h"
 
 namespace chanwise::depthwise::causal {
 namespace {
@@ -69,16 +70,6 @@ struct Filter {
   }
 };
 
-double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
-double activated(Activation activation, double value) {
-  if (activation == Activation::relu) return value < 0 ? 0 : value;
-  return activation == Activation::silu ? value * sigmoid(value) : value;
-}
-double slope(Activation activation, double value) {
-  if (activation == Activation::relu) return value > 0 ? 1 : 0;
-  return activation == Activation::silu ? sigmoid(value) * (1 + value * sigmoid(-value)) : 1;
-}
-
 class Reference {
  public:
   Reference(const Causal& problem, const Operands& operands)
@@ -129,9 +120,9 @@ class Reference {
       const bool padding = ids.index(step) < 0;
       const double sum = filter_.at(signal, step, counts);
       if (!problem_.gradients) {
-        output.set(step, padding ? 0 : activated(problem_.activation, sum));
+        output.set(step, padding ? 0 : activate(problem_.activation, sum));
       } else if (!padding) {
-        const double gradient = output.get(step) * slope(problem_.activation, sum);
+        const double gradient = output.get(step) * derivative_of(problem_.activation, sum);
         gradient_.bias += gradient;
         for (i64 tap = 0; tap < shape_.taps; ++tap) {
           if (counts(tap)) gradient_.taps[tap] += gradient * signal[step + tap];
@@ -179,7 +170,7 @@ void update(const CausalUpdate& problem, const Operands& operands) {
 
       for (i64 step = 0; step < shape.steps; ++step) {
         const double sum = filter.at(signal, shape.slots + step - (shape.taps - 1), [](i64 /*tap*/) { return true; });
-        output.set(step, activated(problem.activation, sum));
+        output.set(step, activate(problem.activation, sum));
       }
       const i64 new_oldest = problem.cache_seqlens ? oldest + shape.steps : 0;
       for (i64 age = 0; age < shape.slots; ++age) {

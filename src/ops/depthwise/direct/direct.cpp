@@ -1,9 +1,11 @@
 // Which problems the direct kernels take, and the launches that a tiling stands for.
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <numeric>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "ops/depthwise/algorithms.h"
@@ -23,10 +25,16 @@ constexpr i64 most_taps = 1 << 15;
 constexpr i64 largest_extent = 1 << 26;
 constexpr double largest_count = 1 << 30;
 
+// Of one image, as pieces cover them.
+double positions_of(const Geometry& geometry) {
+  double positions = 1;
+  for (const Axis& axis : geometry.axes) positions *= static_cast<double>(round_up(axis.output, axis.dilation));
+  return positions;
+}
+
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry) {
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   auto taps = static_cast<double>(geometry.summands);
-  auto positions = 2 * static_cast<double>(geometry.images);
   for (int index = 0; index < 3; ++index) {
     const Axis& axis = geometry.axes[index];
     if (std::max(axis.stride, axis.spread) > largest_stride || axis.taps * axis.dilation > largest_span) {
@@ -43,12 +51,12 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
       }
     }
     taps *= static_cast<double>(axis.taps);
-    positions *= static_cast<double>(round_up(axis.output, axis.dilation));
   }
   if (taps > most_taps) return Refusal{Reason::window, "needs at most 2^15 taps an output"};
   if (is_quantized(problem) && taps > most_float_taps)
     return Refusal{Reason::window, "needs at most 1024 taps in int8"};
-  if (positions > largest_count) return Refusal{Reason::size, "needs at most 2^29 outputs a channel"};
+  if (2 * static_cast<double>(geometry.images) * positions_of(geometry) > largest_count)
+    return Refusal{Reason::size, "needs at most 2^29 outputs a channel"};
   return std::nullopt;
 }
 
@@ -126,6 +134,23 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
           .grains = grains_of(problem, geometry, channels)};
 }
 
+// One tile and one height of band put each result through the same instructions. Those that suit a usual batch serve
+// every other.
+void keep_batch_invariant(Task task, const std::vector<Tile>& tiles, const Gpu& gpu, std::vector<Tiling>& tilings) {
+  constexpr double usual_images = 16;
+  const double images = std::min(usual_images, std::floor(largest_count / 2 / positions_of(task.geometry)));
+  task.bytes = task.bytes / static_cast<double>(task.geometry.images) * images;
+  task.geometry.images = static_cast<i64>(images);
+  std::vector<Tiling> usual;
+  for (const Tile& tile : tiles) add_tilings(task, tile, gpu, usual);
+  const auto best = std::ranges::min_element(usual, {}, &Tiling::estimate_us);
+  const auto shape_of = [](const Tiling& tiling) {
+    return std::tuple(tiling.tile.method, tiling.tile.channels, tiling.tile.columns, tiling.division.rows.length);
+  };
+  std::erase_if(tilings,
+                [&](const Tiling& tiling) { return best == usual.end() || shape_of(tiling) != shape_of(*best); });
+}
+
 int pitch_of(const Strides& strides) { return static_cast<int>(strides.spatial[2]); }
 
 std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, const Tile& tile) {
@@ -160,10 +185,10 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
 
 std::string label_of(const Tiling& tiling) {
   const Division& division = tiling.division;
-  const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
-  return (tiling.tile.method == Method::patch ? "patch" : "march") + word("channels", tiling.tile.channels) +
-         word("columns", tiling.tile.columns) + word("ahead", tiling.tile.ahead) + word("rows", division.rows.length) +
-         word("lanes", division.lanes.value) + word("workers", division.workers) + word("parts", tiling.parts);
+  return (tiling.tile.method == Method::patch ? "patch" : "march") + number_word("channels", tiling.tile.channels) +
+         number_word("columns", tiling.tile.columns) + number_word("ahead", tiling.tile.ahead) +
+         number_word("rows", division.rows.length) + number_word("lanes", division.lanes.value) +
+         number_word("workers", division.workers) + number_word("parts", tiling.parts);
 }
 
 Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& tiling) {
@@ -250,7 +275,7 @@ Verdict plan_direct(const Depthwise& problem, const Request& request) {
   const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
   if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
 
-  if (problem.pass == Pass::backward && !can_join_gradients(problem))
+  if (problem.pass == Pass::backward && (request.batch_invariant || !can_join_gradients(problem)))
     return Refusal{Reason::form, "takes the gradients singly"};
 
   const Task task = task_of(problem, geometry, request);
@@ -258,6 +283,7 @@ Verdict plan_direct(const Depthwise& problem, const Request& request) {
   if (tiles.empty()) return Refusal{Reason::window, "needs a row of the filter to fit in registers"};
   std::vector<Tiling> tilings;
   for (const Tile& tile : tiles) add_tilings(task, tile, *request.gpu, tilings);
+  if (request.batch_invariant && task.writes_images) keep_batch_invariant(task, tiles, *request.gpu, tilings);
   if (tilings.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
 
   const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));

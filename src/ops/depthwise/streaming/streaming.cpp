@@ -34,9 +34,11 @@ std::optional<Refusal> refusal_of(const Depthwise& problem) {
 }
 
 Track track_of(const View& view) {
-  const auto stride = [&](std::size_t axis) { return view.sizes[axis] > 1 ? view.strides[axis] : 0; };
   const Extent extent = extent_of(view);
-  return {{stride(0), stride(1), stride(2)}, static_cast<int>(view.sizes[2]), extent.lowest, extent.highest};
+  return {{step_of(view, 0), step_of(view, 1), step_of(view, 2)},
+          static_cast<int>(view.sizes[2]),
+          extent.lowest,
+          extent.highest};
 }
 
 class Planner {
@@ -153,11 +155,11 @@ class Planner {
 };
 
 std::string label_of(const Tiling& tiling) {
-  const auto word = [](const char* key, i64 value) { return std::string(" ") + key + "=" + std::to_string(value); };
   return (tiling.rows ? "rows"
-                      : "columns" + word("channels", tiling.channels) + word("lanes", 1 << tiling.lane_bits) +
-                            word("steps", tiling.segment_steps)) +
-         word("depth", tiling.depth) + word("threads", tiling.threads) + word("parts", tiling.parts);
+                      : "columns" + number_word("channels", tiling.channels) +
+                            number_word("lanes", 1 << tiling.lane_bits) + number_word("steps", tiling.segment_steps)) +
+         number_word("depth", tiling.depth) + number_word("threads", tiling.threads) +
+         number_word("parts", tiling.parts);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/window.h"
 #include "device/arithmetic.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/quantization.h"
@@ -96,10 +97,9 @@ Job job_of(const Depthwise& problem, const Kernels& kernels) {
   for (int index = 0; index < 3; ++index) {
     job.axes[index] = weight_gradient ? exchanged(geometry.axes[index]) : geometry.axes[index];
     if (const Axis& forward = stated.axes[index]; input_gradient && forward.outside != Outside::zeros) {
-      const i64 reach = (forward.output - 1) * forward.stride + (forward.taps - 1) * forward.dilation + 1;
       job.folded = forward.outside;
       job.before[index] = forward.pad;
-      job.after[index] = std::max<i64>(reach - forward.pad - forward.input, 0);
+      job.after[index] = overhang_of(forward);
     }
   }
   // The sliding kernels add a volume's layers in memory, so there the gaps do not make up for a deeper filter.

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/float16.h"
+#include "core/element.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::depthwise::vector {

@@ -14,6 +14,8 @@ constexpr double planned_threads = 16;
 constexpr double least_task_cycles = 10'000;
 constexpr i64 cache_line = 64;
 constexpr i64 filter_bytes = 16 << 10;  // half a first-level cache
+// Each tile that meets padding has a shape of its own, so this bounds the search where the padding is vast.
+constexpr std::size_t most_shapes = 4096;
 
 // The correlation for the `size` elements from `begin` of what tiles are cut from.
 Term term_of(const Job& job, int index, i64 begin, i64 size) {
@@ -48,7 +50,7 @@ void add_folded_terms(const Job& job, int index, Stretch& piece) {
   }
 }
 
-// `size` must be a multiple of the spread, or the whole axis.
+// `size` must be a multiple of the spread, or the whole axis. It gives up beyond `most_shapes`.
 std::vector<Stretch> cut(const Job& job, int index, i64 size) {
   const Axis& axis = job.axes[index];
   const i64 extent = job.extent(index);
@@ -62,7 +64,7 @@ std::vector<Stretch> cut(const Job& job, int index, i64 size) {
       std::min(floor_div((axis.input - 1) * axis.spread + axis.pad - reach, pitch) + 1, extent - margin);
 
   std::vector<Stretch> stretches;
-  for (i64 begin = 0; begin < extent; begin += stretches.back().count * size) {
+  for (i64 begin = 0; begin < extent && stretches.size() <= most_shapes; begin += stretches.back().count * size) {
     Stretch& stretch =
         stretches.emplace_back(Stretch{.begin = begin, .size = std::min(size, extent - begin), .count = 1});
     if (begin >= plain_begin) stretch.count = std::max<i64>((plain_end - begin) / size, 1);
@@ -164,6 +166,7 @@ Candidate candidate_of(const Job& job, int inner, int width, const Point& sizes)
   const i64 images = tiling.copies == 1 ? 1 : job.images;
   tiling.rounds = tiling.copies == 1 ? job.images : 1;
   for (int index = 0; index < 3; ++index) tiling.stretches[index] = cut(job, index, sizes[index]);
+  if (tiling.stretches[0].size() * tiling.stretches[1].size() * tiling.stretches[2].size() > most_shapes) return {};
 
   const auto add_shape = [&](Shape shape) {
     const Axis* axes[3];
@@ -242,9 +245,13 @@ Tiling tiling_of(const Job& job) {
 
   Tiling& tiling = best.tiling;
   std::rotate(tiling.order + inner, tiling.order + inner + 1, tiling.order + 3);
+  return std::move(tiling);
+}
+
+void add_sweeps(const Job& job, Tiling& tiling) {
   for (int index = 0; index < 3; ++index) {
     const auto sweep_of = [&](const Axis& axis) {
-      return index == inner ? SweepPlan::blocks(axis, job.kernels->largest_block) : SweepPlan::meetings(axis);
+      return index == tiling.order[2] ? SweepPlan::blocks(axis, job.kernels->largest_block) : SweepPlan::meetings(axis);
     };
     const auto sliding_sweep_of = [&](const Axis& axis) {
       const Axis forward = job.weight_gradient ? exchanged(axis) : axis;
@@ -259,7 +266,6 @@ Tiling tiling_of(const Job& job) {
       if (job.weight_gradient && job.bias) stretch.sum = sweep_of({.input = stretch.size, .taps = stretch.size});
     }
   }
-  return std::move(tiling);
 }
 
 }  // namespace chanwise::depthwise::vector

@@ -64,4 +64,7 @@ struct Tiling {
 /// The job must have units, and results unless it is a weight gradient.
 Tiling tiling_of(const Job& job);
 
+/// Completes it for running. That takes time in proportion to a tile's extents.
+void add_sweeps(const Job& job, Tiling& tiling);
+
 }  // namespace chanwise::depthwise::vector

@@ -1,5 +1,6 @@
 #include "ops/depthwise/vector/vector.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -26,7 +27,7 @@ const Kernels* kernels_of(const Target& target, DType dtype) {
 }
 
 Verdict verdict_of(const Kernels& kernels, const Work& work, std::function<void(const Operands&)> run) {
-  // In proportion to the work, so that the widest vectors win whatever the batch, which keeps the choice invariant too.
+  // In proportion to the work, so that the widest vectors win whatever the batch.
   const double multiply_adds_per_us = 4000.0 * kernels.lanes;
   return std::vector{
       Schedule{.on_host = std::move(run), .estimate_us = work.multiply_adds / multiply_adds_per_us, .fast = true}};
@@ -35,6 +36,9 @@ Verdict verdict_of(const Kernels& kernels, const Work& work, std::function<void(
 Verdict plan(const Target& target, const Depthwise& problem) {
   const Kernels* kernels = kernels_of(target, summed_as(problem));
   if (kernels == nullptr) return lacks_instructions;
+  for (const Dims& pads : {problem.window.pad_before, problem.window.pad_after}) {
+    if (!pads.empty() && std::ranges::max(pads) > largest_step) return Refusal{Reason::window, "needs padding <= 2^20"};
+  }
   const Job job = job_of(problem, *kernels);
   for (const Axis& axis : job.axes) {
     if (axis.stride * axis.spread > largest_step || axis.dilation > largest_step) {
@@ -44,8 +48,9 @@ Verdict plan(const Target& target, const Depthwise& problem) {
   if (job.units == 0 || job.extent(0) * job.extent(1) * job.extent(2) == 0) {
     return verdict_of(*kernels, {}, [](const Operands& /*operands*/) {});
   }
-  const auto tiling = std::make_shared<const Tiling>(tiling_of(job));
+  const auto tiling = std::make_shared<Tiling>(tiling_of(job));
   if (scratch_bytes(job, *tiling) > most_scratch_bytes) return needs_much_scratch;
+  add_sweeps(job, *tiling);
   return verdict_of(*kernels, work_of(problem), [problem, job, tiling](const Operands& operands) {
     check_weight_scales(problem, operands);
     run(job, *tiling, operands);

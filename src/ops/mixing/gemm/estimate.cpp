@@ -21,7 +21,6 @@ struct Step {
   double shared;   // memory
   double copies;   // from the second-level cache
   double issuing;  // all but the products
-  double rewriting;
 };
 
 Step step_of(const Task& task, const Shape& shape) {
@@ -37,8 +36,7 @@ Step step_of(const Task& task, const Shape& shape) {
   return {.products = pairs * terms * pair_cycles,
           .shared = 64 * (copied + 2 * rewritten + read),
           .copies = 200.0 * copied,
-          .issuing = 30.0 * copied + 50.0 * rewritten + 60.0 * shape.teams,
-          .rewriting = 1.0 * rewritten};
+          .issuing = 30.0 * copied + 50.0 * rewritten + 60.0 * shape.teams};
 }
 
 }  // namespace

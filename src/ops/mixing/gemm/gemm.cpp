@@ -66,7 +66,6 @@ Task task_of(const Mixing& problem, Engine engine, int pieces, const Request& re
 
 Schedule schedule_of(const Task& task, const Tiling& tiling) {
   const Shape& shape = tiling.shape;
-  const auto word = [](const char* key, int value) { return std::string(" ") + key + "=" + std::to_string(value); };
   const Packing& packing = task.packing;
   const std::vector<Launch> launches = launches_of(task, tiling);
   Schedule each{.launches = launches, .estimate_us = tiling.estimate_us};
@@ -89,9 +88,10 @@ Schedule schedule_of(const Task& task, const Tiling& tiling) {
     if (tiling.rounds > 1) moved.launches.back().shift(workspace_slot_at(packing.bytes), piece * round_bytes);
     run_before(moved, schedule);
   }
-  schedule.label = "tile=" + join({shape.rows(), shape.columns()}) + word("teams", shape.teams) +
-                   word("ahead", shape.ahead) + word("lag", shape.lag) + word("parts", tiling.parts);
-  if (packing.pieces > 1) schedule.label += word("pieces", packing.pieces);
+  schedule.label = "tile=" + join({shape.rows(), shape.columns()}) + number_word("teams", shape.teams) +
+                   number_word("ahead", shape.ahead) + number_word("lag", shape.lag) +
+                   number_word("parts", tiling.parts);
+  if (packing.pieces > 1) schedule.label += number_word("pieces", packing.pieces);
   schedule.workspace_bytes = task.packing.bytes + tiling.partial_bytes();
   schedule.fast = true;
   return schedule;

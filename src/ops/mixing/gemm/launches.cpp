@@ -110,9 +110,7 @@ Correlating correlating_of(const Task& task, const Division& division) {
   return p;
 }
 
-bool meets_padding(const Axis& axis) {
-  return axis.pad > 0 || (axis.output - 1) * axis.stride + span_of(axis.taps, axis.dilation) > axis.input;
-}
+bool meets_padding(const Axis& axis) { return axis.pad > 0 || overhang_of(axis) > 0; }
 
 bool is_gapless(const Sweep& sweep) { return sweep.carry.input == 0 && sweep.carry.output == 0; }
 

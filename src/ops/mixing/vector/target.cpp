@@ -1,6 +1,8 @@
 // The table of one instruction set, under the rules in simd/simd.h.
 //
 // Registers: six rows by a few vectors of columns.
+#include <cmath>
+
 #include "ops/mixing/vector/kernels.h"
 #include "simd/simd.h"
 
@@ -53,12 +55,22 @@ void multiply_all(const Product& product) {
   multiply<T>(product, 0);
 }
 
+// a * b + c. Where the two nearly cancel, a rounded product would be a large error.
+template <class V>
+V rounded_once(const V& a, const V& b, const V& c) {
+#ifdef __FP_FAST_FMA
+  return a * b + c;
+#else
+  return V([&](auto lane) { return std::fma(a[lane], b[lane], c[lane]); });
+#endif
+}
+
 template <class Stored>
 void rectify(std::byte* pixels, i64 count, i64 channels, const std::byte* scales, const std::byte* biases) {
   using T = Sum<Stored>;
   for (; count > 0; --count) {
     for (std::size_t at = 0; at < channels * sizeof(T); at += vector_bytes, pixels += vector_bytes) {
-      Vector<T> values = simd::load<T>(pixels) * simd::load<T>(scales + at) + simd::load<T>(biases + at);
+      Vector<T> values = rounded_once(simd::load<T>(pixels), simd::load<T>(scales + at), simd::load<T>(biases + at));
       where(values < 0, values) = 0;
       simd::store<Stored>(values, pixels);
       asm("" ::: "memory");  // The next two accesses see the same bytes as other types.

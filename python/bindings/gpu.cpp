@@ -24,7 +24,7 @@ void synchronize(int gpu) {
 
 }  // namespace
 
-void bind_cuda(nb::module_& module) {
+void bind_gpu(nb::module_& module) {
   nb::class_<Gpu>(module, "Gpu")
       .def_ro("name", &Gpu::name)
       .def_ro("architecture", &Gpu::architecture)

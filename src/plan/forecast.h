@@ -14,7 +14,4 @@ struct Forecast {
 /// Cached; compiles nothing.
 Forecast forecast(const Problem& problem, Device device, const Options& options = {});
 
-/// Counts a call that was handed back to PyTorch, under the name "torch".
-void count_hand_back();
-
 }  // namespace chanwise

@@ -1,4 +1,4 @@
-#include "ops/tile_layout.h"
+#include "ops/depthwise/banded/tile_layout.h"
 
 #include <algorithm>
 #include <cmath>

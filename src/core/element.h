@@ -1,4 +1,4 @@
-// The host's conversions between the 16-bit floating types and double.
+// The host's conversions between an element of any type and double.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "core/float16.h"
+#include "core/element.h"
 
 #include <type_traits>
 

@@ -1,0 +1,96 @@
+// Options::batch_invariant on a GPU. tests/python/test_invariance.py covers every operator on a real device.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <set>
+#include <string>
+
+#include "harness.h"
+#include "plan/problem.h"
+#include "runtime/sources.h"
+
+namespace chanwise::testing {
+namespace {
+
+// Each without its batch size.
+constexpr std::array layers{
+    "x24x20x28 filter=3x3 padding=1 bias=yes activation=silu alpha=0.3 residual=yes layout=last",
+    "x3x24x24 filter=13x13 padding=6 dtype=float16",
+    "x2x5x9x8 filter=3x5x5 stride=2 padding=1x2x2 pass=grad_input",
+    "x8x70 filter=4 padding=3:0 padding_mode=reflect pass=grad_input",
+    "x4x12x16 filter=3x3 padding=1 pass=backward",
+    "x2x400 filter=3 stride=9",
+};
+
+Depthwise in_batch_of(int images, const std::string& layer) {
+  return parse_depthwise("input=" + std::to_string(images) + layer);
+}
+
+Choice invariant_choice(const Problem& problem, const Gpu& gpu) {
+  return choose(problem, &gpu, {.batch_invariant = true, .allow_split = true});
+}
+
+TEST(BatchInvariance, OneKernelServesEveryBatch) {
+  std::vector<std::string> all(layers.begin(), layers.end());
+  all.insert(all.end(), {"x96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last",
+                         "x128x56x56 filter=31x31 padding=15 dtype=bfloat16", "x512x1000 filter=31 padding=15"});
+  int varied = 0;
+  for (const std::string& layer : all) {
+    std::set<std::string> invariant;
+    std::set<std::string> usual;
+    const auto first_kernel = [](const Choice& choice) { return identity(choice.schedule.launches.front().kernel); };
+    for (const int images : {1, 2, 3, 16, 17, 64, 1000, 70000}) {
+      invariant.insert(first_kernel(invariant_choice(in_batch_of(images, layer), h100)));
+      usual.insert(first_kernel(choose(in_batch_of(images, layer), &h100, {})));
+    }
+    EXPECT_EQ(invariant.size(), 1) << layer;
+    varied += usual.size() > 1 ? 1 : 0;
+  }
+  EXPECT_GT(varied, 3);
+}
+
+TEST(BatchInvariance, LeavesAWeightGradientItsFastestAlgorithm) {
+  const std::string layer = "x128x56x56 filter=31x31 padding=15 dtype=bfloat16";
+  EXPECT_EQ(invariant_choice(in_batch_of(64, layer), h100).algorithm, "direct");
+  EXPECT_EQ(invariant_choice(in_batch_of(64, layer + " pass=grad_weight"), h100).algorithm, "banded");
+}
+
+class Invariant : public ::testing::TestWithParam<std::tuple<Executor, const char*>> {};
+
+TEST_P(Invariant, TheLastImageHasTheBitsThatItHasAlone) {
+  constexpr int images = 37;
+  const auto [executor, layer] = GetParam();
+  const Problem batch = in_batch_of(images, layer);
+  const Problem alone = in_batch_of(1, layer);
+  const std::vector<Operand> roles = operands_in(batch);
+  const auto last_image = [&](std::vector<Values> all) {
+    for (std::size_t slot = 0; slot < all.size(); ++slot) {
+      if (roles[slot].view->sizes[0] == images)
+        all[slot].erase(all[slot].begin(), all[slot].end() - std::ssize(all[slot]) / images);
+    }
+    return all;
+  };
+  std::mt19937 random(1);
+  std::vector<Values> given;
+  for (const Operand& role : roles) given.push_back(make_values(*role.view, Data::random, false, random));
+
+  const Gpu& gpu = *card_of(executor);
+  const auto among_others = last_image(results_of(batch, invariant_choice(batch, gpu).schedule, executor, given));
+  const auto by_itself = results_of(alone, invariant_choice(alone, gpu).schedule, executor, last_image(given));
+  for (std::size_t slot = 0; slot < roles.size(); ++slot) {
+    if (roles[slot].written && roles[slot].view->sizes[0] == images) {
+      EXPECT_NE(by_itself[slot], last_image(given)[slot]);
+      EXPECT_EQ(among_others[slot], by_itself[slot]);
+    }
+  }
+}
+
+auto all_on(Executor executor) {
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(layers));
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, Invariant, all_on(Executor::emulator));
+INSTANTIATE_TEST_SUITE_P(OnGpu, Invariant, all_on(Executor::gpu));
+
+}  // namespace
+}  // namespace chanwise::testing
