@@ -6,10 +6,11 @@
 #   make format   rewrites the sources as lint wants them
 #   make clean    removes .venv and build/
 #
-# Four checks are not part of `make test`:
+# Five checks are not part of `make test`:
 #
 #   make test-hip          kernels compiled for AMD cards by hipRTC, which micromamba installs unless ROCM_PATH is set
 #   make test-sanitizers   the host code's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-fuzz         libFuzzer on problem lines, the planners and tuning files, for FUZZ_SECONDS each
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
 #   make test-packages     the wheel, the sdist and a git URL, each installed into an empty environment and run
 
@@ -27,7 +28,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
-.PHONY: test-install test-hip test-sanitizers test-aarch64 test-packages
+.PHONY: test-install test-hip test-sanitizers test-fuzz test-aarch64 test-packages
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
@@ -80,6 +81,19 @@ test-sanitizers: $(VENV)/has-build
 	scripts/system-packages.sh --tests
 	$(call build_tests,$(BUILD)/sanitizers,-DCMAKE_CXX_FLAGS='$(SANITIZE)')
 	$(call run_shards,$(BUILD)/sanitizers/tests/chanwise_tests --gtest_filter='-$(UNSANITIZED)')
+
+# Each corpus starts from valid texts, and stays in the build folder for the next run.
+FUZZ := $(BUILD)/fuzz
+FUZZ_SECONDS ?= 300
+export FUZZ_CXX ?= clang++-19
+test-fuzz: package
+	scripts/system-packages.sh --fuzz
+	$(BIN)/cmake -S . -B $(FUZZ) -G Ninja --log-level=ERROR -DCHANWISE_FUZZ=ON -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -gline-tables-only -w' -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(BIN)/cmake --build $(FUZZ) --parallel $(JOBS)
+	$(BIN)/python tests/fuzz/seed.py $(FUZZ)
+	cd $(FUZZ) && for name in problems tuning; do \
+	  ./fuzz_$$name -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=600 $$name || exit; done
 
 AARCH64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 AARCH64_GTEST := $(abspath $(BUILD))/aarch64-googletest

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that the build lacks, or names them if this user may not. With --tests, also GoogleTest.
-# With --aarch64, also a cross-compiler, an emulator and the sources of GoogleTest.
+# With --aarch64, also a cross-compiler, an emulator and the sources of GoogleTest. With --fuzz, also libFuzzer.
 # It probes for the tools themselves, so a compiler or a Python from another source will do.
 set -euo pipefail
 
@@ -22,6 +22,9 @@ need python3-dev "$python" -c 'import sysconfig; open(sysconfig.get_path("includ
 if [[ ${1:-} == --tests ]]; then
   need libgtest-dev has_header gtest/gtest.h
   need libgmock-dev has_header gmock/gmock.h
+elif [[ ${1:-} == --fuzz ]]; then
+  need clang-19 "$FUZZ_CXX" --version
+  need libclang-rt-19-dev "$FUZZ_CXX" -fsanitize=fuzzer,address -o /dev/null -x c++ - <<<'extern "C" void LLVMFuzzerTestOneInput() {}'
 elif [[ ${1:-} == --aarch64 ]]; then
   need g++-aarch64-linux-gnu aarch64-linux-gnu-g++ --version
   need qemu-user qemu-aarch64 --version
