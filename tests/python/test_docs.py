@@ -77,13 +77,7 @@ def a_gpu_to_tune(stack):
     stack.enter_context(mock.patch("chanwise._tune.count_gpus", return_value=0))
     stack.enter_context(mock.patch("chanwise._tune.tune_one"))
     Path("layers.txt").write_text("depthwise input=1x8x16x16 filter=3x3")
-    return {"chanwise": chanwise, "Path": Path, "train_step": lambda batch: None, "batch": None}
-
-
-def int8_operands(_):
-    x, w = torch.ones(2, 8, 12, 12, dtype=torch.int8), torch.ones(8, 1, 7, 7, dtype=torch.int8)
-    scales = dict.fromkeys(("x_scale", "w_scale", "y_scale"), 0.1)
-    return {"cw": cw, "x": x, "w": w, "bias": torch.ones(8, dtype=torch.int32), **scales}
+    return {"train_step": lambda batch: None, "batch": None}
 
 
 def tensorflow(stack):
@@ -95,7 +89,6 @@ def tensorflow(stack):
 
 
 STAND_INS = {
-    "depthwise.md": int8_operands,
     "distributed.md": a_training_loop_on_one_cpu,
     "fuse.md": a_model,
     "python.md": tensorflow,
@@ -113,6 +106,7 @@ def undo(tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         yield stack
     cw.disable()
+    chanwise.set_batch_invariant(False)
     for name, module in list(sys.modules.items()):
         if module is not None and module is sys.modules.get(f"chanwise.compat.{name}"):
             del sys.modules[name]
