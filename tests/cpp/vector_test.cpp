@@ -69,6 +69,8 @@ constexpr auto lines = std::to_array({
     "input=2x19x9x16 filter=3x5 padding=1 stride=2x1 bias=yes layout=last pass=backward",
     // Regions.
     "input=2x19x13x17 filter=3x3 padding=1 labels=int32 bias=yes layout=last",
+    "input=2x9x3x41 filter=1x13 padding=0x6 labels=uint8 bias=yes",
+    "input=2x9x7x9 filter=5x3 padding=14x1 dilation=3x1 labels=int32",
     "input=5x3x40x50 filter=9x6 padding=4x9:0 dilation=1x2 multiplier=2 labels=uint8 dtype=float16 mode=convolution",
     "input=1x8x70x80 filter=5x5 labels=int32 dtype=float64 residual=yes activation=relu input_labels.strides=0,-1,70",
     // Views.
@@ -227,7 +229,8 @@ TEST(Cpu, TheWidestVectorsAreChosenUnlessTheyRefuse) {
   widest_first.emplace_back("reference");
   EXPECT_TRUE(std::equal(accepting.rbegin(), accepting.rend(), widest_first.rbegin()));
   EXPECT_GE(accepting.size(), 2);
-  for (const char* line : {"input=2x2x9 filter=2 stride=3000000000", "input=1x16x9000x9000 filter=3x3 dilation=4000", "input=17x40x16x3x4 filter=3x3x3 padding=4294967295:0x0:3x1:2"}) {
+  for (const char* line : {"input=2x2x9 filter=2 stride=3000000000", "input=1x16x9000x9000 filter=3x3 dilation=4000",
+                           "input=17x40x16x3x4 filter=3x3x3 padding=4294967295:0x0:3x1:2"}) {
     EXPECT_EQ(Plan(parse_depthwise(line), Device::cpu()).algorithm(), "reference") << line;
   }
 }

@@ -110,7 +110,9 @@ double kernel_cycles(const Job& job, const Axis* const (&axes)[3], int inner) {
 
 // It does not depend on the batch, because it sets the order of the sums.
 int inner_axis_of(const Job& job) {
-  if (job.small || job.labels) return 2;
+  if (job.small) return 2;
+  // With regions, a block of results lies across the inner axis.
+  if (job.labels) return job.axes[1].output < std::min<i64>(job.axes[2].output, 4) ? 1 : 2;
   const Axis* const axes[3] = {&job.axes[0], &job.axes[1], &job.axes[2]};
   int inner = 2;
   double least = 0.85 * kernel_cycles(job, axes, inner);  // The last axis is the one that is contiguous.
