@@ -52,6 +52,28 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
   }
 }
 
+// The time of a compile follows the size of its code. A typical layer's kernel has about 50 KiB.
+TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
+  for (const char* line : {
+           "depthwise input=2x32x300x300 filter=181x181 padding=same pass=backward",
+           "depthwise input=2x32x300x300 filter=1024x1 padding=same multiplier=8 dtype=float16 layout=last",
+           "depthwise input=2x32x300x300 filter=1000x1000 padding=same dtype=float64 pass=grad_weight",
+           "depthwise input=2x32x5000 filter=1024 padding=same stride=8 layout=last pass=grad_weight",
+           "depthwise input=1x2x5000 filter=16777216 padding=same",
+           "depthwise input=2x32x40x40x40 filter=32x32x32 padding=same dtype=float64",
+           "depthwise input=2x32x200x200 filter=127x127 padding=same labels=int32",
+           "causal input=2x64x3000 filter=1000 activation=silu pass=backward",
+           "correlation input=1x32x128x128 patch=255 pass=backward",
+           "correlation input=1x32x128x128 patch=9 window=31 measure=difference",
+           "sliding_window input=1x4x256x256 window=255 pass=backward",
+           "local_share input=2x32x128x128 outputs=32 filter=63 padding=31 tiles=2",
+       }) {
+    for (const Launch& launch : choose(parse_problem(line), &h100, {.allow_split = true}).schedule.launches) {
+      EXPECT_LT(gpu::compile(launch.kernel, h100).code.size(), 160 << 10) << line;
+    }
+  }
+}
+
 class EachCard : public ::testing::TestWithParam<const char*> {
  protected:
   const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);
