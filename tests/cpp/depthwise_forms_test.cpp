@@ -74,9 +74,9 @@ TEST(DepthwiseForms, AKernelWithZeroPaddingServesEveryMode) {
 }
 
 TEST(DepthwiseForms, WhatCannotBeRestatedIsRefused) {
-  for (const char* words : {"activation=relu", "bias=full", "transposed=yes multiplier=2",
-                            "padding=1 padding_mode=reflect pass=grad_weight"}) {
-    EXPECT_TRUE(std::holds_alternative<Refusal>(plan_plain(std::string("input=1x2x4 filter=3 ") + words))) << words;
+  for (const char* words :
+       {"labels=int32", "transposed=yes multiplier=2", "padding=1 padding_mode=reflect pass=grad_weight"}) {
+    EXPECT_TRUE(std::holds_alternative<Refusal>(plan_plain(std::string("input=1x2x4x4 filter=3x3 ") + words))) << words;
   }
 }
 

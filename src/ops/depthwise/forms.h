@@ -1,7 +1,7 @@
 // Transposed convolution, padding modes and the joint backward pass, restated as problems that a planner already takes.
 //
 // A planner that is listed through `plan_forms` never sees `transposed`. Instead, its input gradient may come with a
-// bias, and with an epilogue if it takes those. On a GPU it never sees a padding mode in the input gradient either.
+// bias and an epilogue. On a GPU it never sees a padding mode in the input gradient either.
 #pragma once
 
 #include "ops/depthwise/problem.h"
