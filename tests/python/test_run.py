@@ -57,3 +57,14 @@ def test_a_module_under_torchrun(script, monkeypatch):
 def test_a_missing_script_is_a_usage_error(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [("sys.modules['torch'] = None", "import of torch"), ("torch.__version__ = Version('2.9.1')", "is PyTorch 2.9.1")],
+)
+def test_an_absent_or_old_pytorch_is_named_without_a_traceback(script, change, cause):
+    start = f"import sys, torch; Version = type(torch.__version__); {change}; import chanwise.__main__"
+    result = run_python("-c", start, "run", script)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert cause in result.stderr and 'pip install "torch>=2.11"' in result.stderr

@@ -1,7 +1,7 @@
 """`chanwise run`"""
 
 import argparse
-import importlib.util
+import importlib
 import multiprocessing.spawn
 import os
 import runpy
@@ -35,8 +35,10 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     program = options.program[0]
     if not options.module and not os.path.isfile(program):
         parser.error(f"there is no file {program}")
-    if importlib.util.find_spec("torch") is None:
-        parser.exit(1, 'chanwise: this command needs PyTorch: pip install "torch>=2.11"\n')
+    try:
+        importlib.import_module("chanwise.torch")
+    except ImportError as error:
+        parser.exit(1, f'chanwise: {error}; this command needs: pip install "torch>=2.11"\n')
 
     # The program sees the arguments and the path that `python` would have given it.
     sys.argv = options.program
