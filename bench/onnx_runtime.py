@@ -1,0 +1,61 @@
+"""Times the forward pass of the CPU's benchmark layers beside ONNX Runtime. Needs `pip install onnx onnxruntime`."""
+
+import math
+import os
+import statistics
+from collections.abc import Callable
+
+import chanwise
+import numpy as np
+import onnxruntime
+from chanwise._bench.cases import Case, suite
+from chanwise._bench.machines import wall_us
+from chanwise._bench.operands import Values
+from chanwise._words import words_of
+from onnx import TensorProto, helper, numpy_helper
+
+CHAIN = 5
+
+
+def onnx_call(x: Values, w: Values, layers: int) -> Callable[[], list[Values]]:
+    """Filters `x` so many times in a row."""
+    pads = [taps // 2 for taps in w.shape[2:]] * 2
+    nodes = [helper.make_node("Conv", [f"x{i}", "w"], [f"x{i + 1}"], group=len(w), pads=pads) for i in range(layers)]
+    first, last = (helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, x.shape) for i in (0, layers))
+    graph = helper.make_graph(nodes, "chain", [first], [last], [numpy_helper.from_array(w, "w")])
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x0": x})
+
+
+def times_us(case: Case) -> tuple[float, float, float]:
+    """Ours; the peer's for one layer; and the peer's for each further layer, which needs no change of layout."""
+    words, random = words_of(case.problems[0]), np.random.default_rng(0)
+    shape, taps = ([int(size) for size in words[key].split("x")] for key in ("input", "filter"))
+    x = random.standard_normal(shape, np.float32)
+    w = random.standard_normal((shape[1], 1, *taps), np.float32) / math.prod(taps) ** 0.5
+    laid = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if words.get("layout") == "last" else x
+    y = chanwise.depthwise_conv(laid, w, padding="same")
+    np.testing.assert_allclose(onnx_call(x, w, 1)()[0], y, atol=1e-4)
+    ours = wall_us(lambda: chanwise.depthwise_conv(laid, w, padding="same", out=y))
+    alone, chain = (wall_us(onnx_call(x, w, layers)) for layers in (1, CHAIN))
+    return ours, alone, (chain - alone) / (CHAIN - 1)
+
+
+def main() -> None:
+    print(f"{f'ONNX Runtime {onnxruntime.__version__}, microseconds':80}{'chanwise':>10}{'alone':>10}{'chained':>10}")
+    ratios = []
+    for case in suite("layers", on_gpu=False):
+        if case.name:
+            ours, *theirs = times_us(case)
+            ratios.append([time / ours for time in theirs])
+            print(f"{case.label:80}", *(f"{time:9.0f}" for time in (ours, *theirs)), flush=True)
+    means = (statistics.geometric_mean(column) for column in zip(*ratios, strict=True))
+    print(f"{'geometric mean, theirs over ours':90}", *(f"{mean:9.2f}" for mean in means))
+    print("ran:", chanwise.counters())
+
+
+if __name__ == "__main__":
+    main()
