@@ -12,18 +12,18 @@
 namespace chanwise::testing {
 namespace {
 
-// Each without its batch size.
+// N stands for the batch size.
 constexpr std::array layers{
-    "x24x20x28 filter=3x3 padding=1 bias=yes activation=silu alpha=0.3 residual=yes layout=last",
-    "x3x24x24 filter=13x13 padding=6 dtype=float16",
-    "x2x5x9x8 filter=3x5x5 stride=2 padding=1x2x2 pass=grad_input",
-    "x8x70 filter=4 padding=3:0 padding_mode=reflect pass=grad_input",
-    "x4x12x16 filter=3x3 padding=1 pass=backward",
-    "x2x400 filter=3 stride=9",
+    "depthwise input=Nx24x20x28 filter=3x3 padding=1 bias=yes activation=silu alpha=0.3 residual=yes layout=last",
+    "depthwise input=Nx3x24x24 filter=13x13 padding=6 dtype=float16",
+    "depthwise input=Nx2x5x9x8 filter=3x5x5 stride=2 padding=1x2x2 pass=grad_input",
+    "depthwise input=Nx8x70 filter=4 padding=3:0 padding_mode=reflect pass=grad_input",
+    "depthwise input=Nx4x12x16 filter=3x3 padding=1 pass=backward",
+    "depthwise input=Nx2x400 filter=3 stride=9",
 };
 
-Depthwise in_batch_of(int images, const std::string& layer) {
-  return parse_depthwise("input=" + std::to_string(images) + layer);
+Problem in_batch_of(int images, std::string layer) {
+  return parse_problem(layer.replace(layer.find('N'), 1, std::to_string(images)));
 }
 
 Choice invariant_choice(const Problem& problem, const Gpu& gpu) {
@@ -32,8 +32,11 @@ Choice invariant_choice(const Problem& problem, const Gpu& gpu) {
 
 TEST(BatchInvariance, OneKernelServesEveryBatch) {
   std::vector<std::string> all(layers.begin(), layers.end());
-  all.insert(all.end(), {"x96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last",
-                         "x128x56x56 filter=31x31 padding=15 dtype=bfloat16", "x512x1000 filter=31 padding=15"});
+  all.insert(all.end(),
+             {"depthwise input=Nx96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last",
+              "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16",
+              "depthwise input=Nx512x1000 filter=31 padding=15",
+              "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16 layout=last pass=backward"});
   int varied = 0;
   for (const std::string& layer : all) {
     std::set<std::string> invariant;
@@ -50,7 +53,7 @@ TEST(BatchInvariance, OneKernelServesEveryBatch) {
 }
 
 TEST(BatchInvariance, LeavesAWeightGradientItsFastestAlgorithm) {
-  const std::string layer = "x128x56x56 filter=31x31 padding=15 dtype=bfloat16";
+  const std::string layer = "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16";
   EXPECT_EQ(invariant_choice(in_batch_of(64, layer), h100).algorithm, "direct");
   EXPECT_EQ(invariant_choice(in_batch_of(64, layer + " pass=grad_weight"), h100).algorithm, "banded");
 }
@@ -86,7 +89,10 @@ TEST_P(Invariant, TheLastImageHasTheBitsThatItHasAlone) {
 }
 
 auto all_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(layers));
+  std::vector<const char*> all(layers.begin(), layers.end());
+  all.insert(all.end(), {"sliding_window input=Nx3x7x5 window=3 padding=1 innermost=positions pass=backward",
+                         "pad input=Nx3x5x4 padding=0x0x2x2 mode=reflect layout=last pass=backward"});
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(all));
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, Invariant, all_on(Executor::emulator));

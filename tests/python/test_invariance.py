@@ -27,7 +27,13 @@ def stock_layer(x, w):
 
 
 def with_gradient(function):
-    return lambda x, w: (y := function(x, w), *torch.autograd.grad(y, x, y))
+    def results_of(x, w):
+        y = function(x, w)
+        # The copies of an element differ in their gradients, or else the order of their sum would not matter.
+        scales = torch.randn(y.shape[1:], generator=torch.Generator().manual_seed(0)).to(y)
+        return y, *torch.autograd.grad(y, x, y * scales)
+
+    return results_of
 
 
 def depthwise(**options):
@@ -46,7 +52,9 @@ def depthwise(**options):
     causal=((24, 133), (24, 4), with_gradient(lambda x, w: cw.causal_conv(x, w, activation="silu"))),
     correlation=((19, 12, 17), (19, 1, 1), with_gradient(lambda x, w: cw.correlation(x, x * w, max_displacement=3))),
     local_share=((24, 6, 12), (2, 3, 24, 3, 3, 10), with_gradient(lambda x, w: cw.local_share(x, w, padding=1))),
-    unfold=((5, 9, 12), (1,), with_gradient(lambda x, w: cw.unfold(x, 3, padding=1))),
+    unfold=((3, 7, 5), (1,), with_gradient(lambda x, w: cw.unfold(x, 3, padding=1))),
+    fold=((3, 9, 35), (1,), with_gradient(lambda x, w: cw.fold(x.flatten(1, 2), (7, 5), 3, padding=1))),
+    pad=((3, 5, 4), (1,), with_gradient(lambda x, w: cw.pad(x, (1, 1, 1, 1), mode="reflect"))),
 )
 @pytest.mark.parametrize("layout", [dense, channels_last])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

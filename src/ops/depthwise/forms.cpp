@@ -92,8 +92,13 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
     if (Verdict joint = plan(problem, request); !std::holds_alternative<Refusal>(joint)) return joint;
   }
   const auto alone = [&](Pass pass) { return plan_restated(plan, forms, in_pass(problem, pass), request); };
+  Verdict weight_gradient = alone(Pass::grad_weight);
+  // A batch that is too large for the weight gradient must not cost the input gradient its kernel.
+  if (request.batch_invariant && request.gpu != nullptr && std::holds_alternative<Refusal>(weight_gradient)) {
+    weight_gradient = plan_restated(plan_general, all_forms, in_pass(problem, Pass::grad_weight), request);
+  }
   Verdict both = in_turn(rewired(alone(Pass::grad_input), {input_gradient_slot, weight_slot, output_slot}),
-                         rewired(alone(Pass::grad_weight), {input_slot, weight_gradient_slot, output_slot}));
+                         rewired(std::move(weight_gradient), {input_slot, weight_gradient_slot, output_slot}));
   // A framework does better to choose for each pass by itself.
   return amended(std::move(both), [](Schedule& schedule) { schedule.fast = false; });
 }

@@ -10,8 +10,8 @@ namespace {
 using namespace remap;
 
 template <const simd::Rows& Target>
-Verdict plan_on(const Remap& remap, const Request& /*request*/) {
-  return plan_vector(Target, remap);
+Verdict plan_on(const Remap& remap, const Request& request) {
+  return plan_vector(Target, remap, request);
 }
 
 template <Verdict (*Plan)(const Remap&, const Request&)>
@@ -39,7 +39,7 @@ Schedule plan_copy(const Located& from, const Located& to, const Request& reques
   copy.input = from.slot;
   copy.output = to.slot;
   const Verdict verdict =
-      request.gpu != nullptr ? plan_gather(copy, {.gpu = request.gpu}) : plan_vector(simd::baseline, copy);
+      request.gpu != nullptr ? plan_gather(copy, {.gpu = request.gpu}) : plan_vector(simd::baseline, copy, {});
   return std::get<std::vector<Schedule>>(verdict).front();
 }
 

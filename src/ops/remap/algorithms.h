@@ -8,6 +8,6 @@ namespace chanwise::remap {
 
 Verdict plan_reference(const Remap& remap, const Request& request);
 Verdict plan_gather(const Remap& remap, const Request& request);
-Verdict plan_vector(const simd::Rows& rows, const Remap& remap);
+Verdict plan_vector(const simd::Rows& rows, const Remap& remap, const Request& request);
 
 }  // namespace chanwise::remap

@@ -252,9 +252,12 @@ void run(const Job& job, double cycles, const Operands& operands) {
   });
 }
 
-// The innermost dimension, unless it is too short to be worth a row's overhead.
-Dimension take_row(std::vector<Dimension>& dimensions) {
-  const auto length = [](const Dimension& dimension) { return std::min(dimension.axis.output, shortest_row); };
+// The innermost dimension, unless it is too short to be worth a row's overhead. The row sets the order of the sums, so
+// where that must not follow the batch, the plain dimensions, which hold the batch, come last.
+Dimension take_row(std::vector<Dimension>& dimensions, bool fixed_order) {
+  const auto length = [&](const Dimension& dimension) {
+    return fixed_order && dimension.is_plain() ? 0 : std::min(dimension.axis.output, shortest_row);
+  };
   const auto longest = std::ranges::max_element(dimensions.rbegin(), dimensions.rend(), {}, length);
   const Dimension row = *longest;
   dimensions.erase(std::next(longest).base());
@@ -290,7 +293,7 @@ void join_pixels(Job& job) {
 
 }  // namespace
 
-Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
+Verdict plan_vector(const simd::Rows& rows, const Remap& remap, const Request& request) {
   if (!is_supported(rows.set)) return lacks_instructions;
   constexpr double bytes_per_us = 10'000;
   constexpr double cycles_per_byte = 0.25;
@@ -301,7 +304,7 @@ Verdict plan_vector(const simd::Rows& rows, const Remap& remap) {
 
   Job job{.remap = simplified(remap), .kernels = rows.of(remap.dtype), .rows = 1};
   const bool backward = job.remap.backward;
-  job.row = take_row(job.remap.dimensions);
+  job.row = take_row(job.remap.dimensions, backward && request.batch_invariant);
   job.stretches = stretches_of(job.row);
   join_pixels(job);
   // The longest brings the lines into the cache in their order.
