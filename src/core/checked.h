@@ -18,7 +18,7 @@ inline std::int64_t checked_multiply_add(std::int64_t a, std::int64_t b, std::in
   std::int64_t result = 0;
   if (__builtin_mul_overflow(a, b, &result) || __builtin_add_overflow(result, c, &result) || result > size_limit ||
       result < -size_limit) {
-    throw InvalidArgument(std::string(what) + " is too large");
+    throw InvalidArgument(std::string(what) + " is too large: the limit is 2^60");
   }
   return result;
 }

@@ -50,7 +50,8 @@ Dims Word::integers(std::string_view text, char separator) const {
     if (error != std::errc{} || end != part.data() + part.size()) {
       fail("'" + std::string(part) + "' is not a whole number");
     }
-    if (values.size() == Dims::capacity) fail("too many numbers");
+    if (values.size() == Dims::capacity)
+      fail("too many numbers, as there may be " + std::to_string(Dims::capacity) + " axes");
     values.push_back(number);
   }
   return values;

@@ -20,7 +20,7 @@ Dims per_axis(const Dims& given, std::size_t rank, std::int64_t least, const cha
   for (std::size_t axis = 0; axis < rank; ++axis) {
     values.push_back(given.empty() ? least : given[std::min(axis, given.size() - 1)]);
     if (values[axis] < least) fail("must be at least " + std::to_string(least));
-    if (values[axis] > size_limit) fail("is too large");
+    if (values[axis] > size_limit) fail("is too large: the limit is 2^60");
   }
   return values;
 }
@@ -73,8 +73,8 @@ void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const 
 std::int64_t span_of(std::int64_t taps, std::int64_t dilation) {
   if (taps < 1) throw InvalidArgument("weight must have at least one tap on every spatial axis");
   if (taps > taps_limit) {
-    throw InvalidArgument("a filter may have " + std::to_string(taps_limit) + " taps on an axis, but has " +
-                          std::to_string(taps));
+    throw InvalidArgument("a filter, window or patch may have " + std::to_string(taps_limit) +
+                          " taps on an axis, but has " + std::to_string(taps));
   }
   return checked_multiply_add(taps - 1, dilation, 1, "the dilated filter");
 }

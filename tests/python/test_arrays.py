@@ -180,7 +180,7 @@ def with_tangent(function, x):
     jit=pytest.param(lambda function, x: torch.jit.trace(function, x), marks=needs_jit_trace),
 )
 def test_a_tensor_that_pytorch_is_watching_is_refused(row):
-    with pytest.raises(ValueError, match="^x is traced, wrapped or has a tangent"):
+    with pytest.raises(ValueError, match=r"^x is traced, wrapped or has a tangent"):
         row(lambda x: chanwise.depthwise_conv(x, torch.ones(2, 1, 3)), torch.ones(2, 2, 5))
 
 

@@ -144,13 +144,21 @@ def test_check_passes_on_random_problems_that_the_seed_decides(capsys):
     assert len(many) > 180 and problems(2, 5) == many[:2] != problems(2, 6)
 
 
+@pytest.mark.parametrize("option", ["--seed=5", "--random=0"])
+def test_check_refuses_to_check_no_random_problem(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", option])
+    assert "a count of at least 1" in capsys.readouterr().err
+
+
 @table(
     line=(f"{LINE} stride={'0' * 5000}1", "a problem line may have 4096 bytes"),
-    rank=("pad input=1x1x1x1x1x1x1x1x1", "too many numbers"),
+    rank=("pad input=1x1x1x1x1x1x1x1x1", "there may be 8 axes"),
     filter=(f"depthwise input=1x1x{2**25} filter={2**24 + 1}", "may have 16777216 taps"),
     causal_filter=(f"causal input=1x1x9 filter={2**24 + 1}", "may have 16777216 taps"),
     patch=(f"correlation input=1x1x9x9 patch={2**24 + 1}", "may have 16777216 taps"),
-    elements=(f"pad input={2**30}x{2**30}x2", "too large"),
+    elements=(f"pad input={2**30}x{2**30}x2", "the limit is 2^60"),
+    stride=(f"{LINE} stride={2**60 + 1}", "the limit is 2^60"),
     endless_file=("--file=/dev/zero", "not UTF-8"),
 )
 def test_input_past_a_limit_is_refused(row, capsys):

@@ -53,7 +53,7 @@ def add_to(commands: Any) -> None:
     parser = common.add_report(commands, "check", _SUMMARY, _EXAMPLES, _run)
     common.add_problems(parser)
     parser.add_argument("--random", type=_count, metavar="COUNT", help="also check so many random problems")
-    parser.add_argument("--seed", type=_count, default=0, help="which random problems (default: 0)")
+    parser.add_argument("--seed", type=_count, help="which random problems (default: 0)")
     common.add_device(parser)
 
 
@@ -65,9 +65,12 @@ def _count(text: str) -> int:
 
 def _problems(options: argparse.Namespace) -> Iterable["_core.Problem"]:
     given = common.problems_of(options, required=False)
-    if options.random is None:
+    if options.random is None and options.seed is None:
         return given or _core.parse_problems(_PROBLEMS)
-    return chain(given, (_core.random_problem(options.seed << 32 | index) for index in range(options.random)))
+    if not options.random:
+        raise common.UsageError("random problems need --random with a count of at least 1")
+    first = (options.seed or 0) << 32
+    return chain(given, map(_core.random_problem, range(first, first + options.random)))
 
 
 def _errors(problem: "_core.Problem", machine: Machine) -> dict[str, float]:
