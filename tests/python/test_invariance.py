@@ -52,7 +52,8 @@ def depthwise(**options):
     causal=((24, 133), (24, 4), with_gradient(lambda x, w: cw.causal_conv(x, w, activation="silu"))),
     correlation=((19, 12, 17), (19, 1, 1), with_gradient(lambda x, w: cw.correlation(x, x * w, max_displacement=3))),
     local_share=((24, 6, 12), (2, 3, 24, 3, 3, 10), with_gradient(lambda x, w: cw.local_share(x, w, padding=1))),
-    unfold=((3, 7, 5), (1,), with_gradient(lambda x, w: cw.unfold(x, 3, padding=1))),
+    unfold=((5, 9, 12), (1,), with_gradient(lambda x, w: cw.unfold(x, 3, padding=1))),
+    unfold_small=((3, 7, 5), (1,), with_gradient(lambda x, w: cw.unfold(x, 3, padding=1))),
     fold=((3, 9, 35), (1,), with_gradient(lambda x, w: cw.fold(x.flatten(1, 2), (7, 5), 3, padding=1))),
     pad=((3, 5, 4), (1,), with_gradient(lambda x, w: cw.pad(x, (1, 1, 1, 1), mode="reflect"))),
 )

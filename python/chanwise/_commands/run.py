@@ -1,7 +1,6 @@
 """`chanwise run`"""
 
 import argparse
-import importlib
 import multiprocessing.spawn
 import os
 import runpy
@@ -35,16 +34,15 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     program = options.program[0]
     if not options.module and not os.path.isfile(program):
         parser.error(f"there is no file {program}")
-    try:
-        importlib.import_module("chanwise.torch")
-    except ImportError as error:
-        parser.exit(1, f'chanwise: {error}; this command needs: pip install "torch>=2.11"\n')
 
     # The program sees the arguments and the path that `python` would have given it.
     sys.argv = options.program
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.realpath(program))
-    _activate()
+    try:
+        _activate()
+    except ImportError as error:
+        parser.exit(1, f'chanwise: {error}; this command needs: pip install "torch>=2.11"\n')
     # Unlike with runpy's public functions, it stays __main__ at its end, when a thread may still pickle its classes.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if options.module:
