@@ -8,10 +8,11 @@ from collections.abc import Callable
 import chanwise
 import numpy as np
 import onnxruntime
-from chanwise._bench.cases import Case, suite
+from chanwise import _core
+from chanwise._bench.cases import suite
 from chanwise._bench.machines import wall_us
 from chanwise._bench.operands import Values
-from chanwise._words import words_of
+from chanwise._call import is_channels_last
 from onnx import TensorProto, helper, numpy_helper
 
 CHAIN = 5
@@ -30,13 +31,12 @@ def onnx_call(x: Values, w: Values, layers: int) -> Callable[[], list[Values]]:
     return lambda: session.run(None, {"x0": x})
 
 
-def times_us(case: Case) -> tuple[float, float, float]:
+def times_us(problem: _core.Depthwise) -> tuple[float, float, float]:
     """Ours; the peer's for one layer; and the peer's for each further layer, which needs no change of layout."""
-    words, random = words_of(case.problems[0]), np.random.default_rng(0)
-    shape, taps = ([int(size) for size in words[key].split("x")] for key in ("input", "filter"))
-    x = random.standard_normal(shape, np.float32)
-    w = random.standard_normal((shape[1], 1, *taps), np.float32) / math.prod(taps) ** 0.5
-    laid = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if words.get("layout") == "last" else x
+    input, weight, random = problem.input, problem.weight, np.random.default_rng(0)
+    x = random.standard_normal(input.shape, np.float32)
+    w = random.standard_normal(weight.shape, np.float32) / math.prod(weight.shape[2:]) ** 0.5
+    laid = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if is_channels_last(input.shape, input.strides) else x
     y = chanwise.depthwise_conv(laid, w, padding="same")
     np.testing.assert_allclose(onnx_call(x, w, 1)()[0], y, atol=1e-4)
     ours = wall_us(lambda: chanwise.depthwise_conv(laid, w, padding="same", out=y))
@@ -49,7 +49,7 @@ def main() -> None:
     ratios = []
     for case in suite("layers", on_gpu=False):
         if case.name:
-            ours, *theirs = times_us(case)
+            ours, *theirs = times_us(case.problems[0])
             ratios.append([time / ours for time in theirs])
             print(f"{case.label:80}", *(f"{time:9.0f}" for time in (ours, *theirs)), flush=True)
     means = (statistics.geometric_mean(column) for column in zip(*ratios, strict=True))

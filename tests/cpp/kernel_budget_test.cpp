@@ -52,7 +52,7 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
   }
 }
 
-// The time of a compile follows the size of its code. A typical layer's kernel has about 50 KiB.
+// A kernel that unrolled such a filter would have huge code, and take as long to compile.
 TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
   for (const char* line : {
            "depthwise input=2x32x300x300 filter=181x181 padding=same pass=backward",
