@@ -69,10 +69,11 @@ struct FilterParameters {
   bool has_bias = false;
 };
 
-/// A block sums one section of the filters: some of the rows, at one depth or at all.
+/// A block sums one section of the filters: some of the rows and columns, at one depth or at all.
 struct GradientParameters {
   PartialSums sums;
   Division division;
+  Divisor column_sections;
   Divisor row_sections;
   Divisor depth_sections;
 };

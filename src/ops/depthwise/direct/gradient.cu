@@ -1,9 +1,9 @@
 // dw[c,q,r,s] = sum over n,z,i,j of dy[n,c,z,i,j] * x[n, c / M, z + q, i + r, j + s], each axis with its stride,
 // dilation and padding, and dbias[c] = the sum of dy[n,c,z,i,j].
-// Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS whole rows.
+// Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS by COLUMN_TAPS.
 //         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
-// Limits: one row of taps and the columns under it must fit in registers.
+// Limits: one row of a section and the columns under it must fit in registers.
 #include "ops/depthwise/direct/totals.cuh"
 #include "ops/depthwise/regions.cuh"
 
@@ -81,12 +81,14 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                     const Label* output_labels) {
   const Division& division = p.division;
   int part = static_cast<int>(block_index());
-  const Section section{.first_row = p.row_sections.take_from(part) * ROW_TAPS,
+  const Section section{.first_column = p.column_sections.take_from(part) * COLUMN_TAPS,
+                        .first_row = p.row_sections.take_from(part) * ROW_TAPS,
                         .first_depth = p.depth_sections.take_from(part) * DEPTH_TAPS};
   const Seat seat(division, part);
   Totals totals = {};
   if (seat.is_taken(division)) {
     for_each_piece(p, seat, part, [&](Piece piece) {
+      piece.columns.first_input += section.first_column * COLUMN_DILATION * piece.columns.step;
       piece.rows.first_input += section.first_row * piece.rows.step;
       add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, seat.channel(),
                 section.first_depth);

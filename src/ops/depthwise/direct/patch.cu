@@ -21,6 +21,21 @@ __device__ __forceinline__ void add_filtered(Values<COLUMNS>& sums, const Window
   }
 }
 
+/// Calls `use(row, tap)` for each output row that an input row meets. A comparison of labels takes 13 cycles to reach
+/// its product, so regions need all seven predicates in flight. The assembler would spend them on testing every row
+/// ahead of time, were each test not to depend on the row before.
+template <class Use>
+__device__ __forceinline__ void for_rows_that_meet(int input_row, const Use& use) {
+  u32 left = 0;
+  unrolled<ROWS>([&](auto row) { left |= u32{row_pace.tap_between(row, input_row) >= 0} << row; });
+  unrolled<ROWS>([&](auto row) {
+    const int tap = row_pace.tap_between(row, input_row);
+    if (MASKED ? (left >> row & 1) == 0 : tap < 0) return;
+    use(row, tap);
+    left &= left - 1;
+  });
+}
+
 extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
                  Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
@@ -37,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   Values<COLUMNS> sums[ROWS];
   unrolled<ROWS>([&](auto row) {
     sums[row] = sink.fresh();
-    labels.load(sums[row], row);
+    labels.load(sums[row], opaque(row));  // or the stores would share its test, and keep the predicate till then
   });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
@@ -50,9 +65,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
 #pragma unroll 1
     for (int input_row = source.first_row; input_row < source.end_row; ++input_row) {
       source.fetch(fetched, origin, input_row + 1);
-      unrolled<ROWS>([&](auto row) {
-        const int tap = row_pace.tap_between(row, input_row);
-        if (tap < 0) return;
+      for_rows_that_meet(input_row, [&](auto row, int tap) {
         add_filtered(sums[row], window, Taps<COLUMN_TAPS>(seat, layer * FILTER_LAYER + tap * FILTER_ROW));
       });
       fetched.widen_into(window);

@@ -52,7 +52,7 @@ struct Tile {
   int rows = 0;  // of a patch
   int input_grain = 1;
   int output_grain = 1;
-  int depth_taps = 1;  // these and the row pace's taps are a section's, in a weight gradient
+  int depth_taps = 1;  // these and the paces' taps are a section's, in a weight gradient
   Pace row_pace;
   Pace column_pace;
   int ahead = 1;      // steps between a load and its use
@@ -79,12 +79,13 @@ struct Tiling {
   Division division;
   int threads = 0;
   int shared_bytes = 0;
+  int column_sections = 1;
   int row_sections = 1;
   int depth_sections = 1;
   int parts = 1;  // blocks that share the pieces of one section of one set of lanes
   double estimate_us = 0;
 
-  [[nodiscard]] i64 blocks() const { return i64{parts} * division.lane_sets.value * row_sections * depth_sections; }
+  [[nodiscard]] i64 blocks() const { return i64{parts} * division.lane_sets.value * column_sections * row_sections * depth_sections; }
 };
 
 /// The tiles worth trying. They are few and depend on extents only through the grains, so that images of many sizes

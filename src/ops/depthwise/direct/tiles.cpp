@@ -151,14 +151,24 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
 }
 
 // The sums of a large filter's gradient are split into as few equal sections as fit.
-void offer_sections(const Task& task, int columns, std::vector<Tile>& tiles) {
+void offer_row_sections(const Task& task, Tile tile, std::vector<Tile>& tiles) {
   const Axis& down = task.geometry.axes[1];
-  Tile tile = tile_of(task, Method::gradient, 1, columns);
-  tile.depth_taps = 1;
   for (int sections = 1; sections <= down.taps; ++sections) {
     tile.row_pace = row_pace_of(down, static_cast<int>(ceil_div(down.taps, sections)));
     if (offer(task, tile, tiles)) return;
   }
+}
+
+// Narrower sections leave registers for more rows, over which each load then spreads.
+void offer_sections(const Task& task, int columns, std::vector<Tile>& tiles) {
+  constexpr int narrow_taps = 16;
+  Tile tile = tile_of(task, Method::gradient, 1, columns);
+  tile.depth_taps = 1;
+  offer_row_sections(task, tile, tiles);
+  int& taps = tile.column_pace.taps;
+  if (taps <= narrow_taps) return;
+  taps = round_up(ceil_div(taps, ceil_div(taps, narrow_taps)), tile.input_grain);
+  offer_row_sections(task, tile, tiles);
 }
 
 void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {

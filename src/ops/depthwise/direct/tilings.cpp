@@ -83,6 +83,7 @@ int parts_of(const Task& task, Tiling tiling, const Gpu& gpu) {
 void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector<Tiling>& tilings) {
   const auto& [depth, height, width] = task.geometry.axes;
   Tiling tiling{.tile = tile,
+                .column_sections = ceil_div(static_cast<int>(width.taps), tile.column_pace.taps),
                 .row_sections = ceil_div(static_cast<int>(height.taps), tile.row_pace.taps),
                 .depth_sections = static_cast<int>(depth.taps) / tile.depth_taps};
   Division& division = tiling.division;

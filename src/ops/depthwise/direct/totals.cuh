@@ -12,6 +12,7 @@ constexpr int section_taps = DEPTH_TAPS * ROW_TAPS * COLUMN_TAPS;
 using Totals = Sum[CHANNELS][section_taps + 1];
 
 struct Section {
+  int first_column;
   int first_row;
   int first_depth;
 };
@@ -44,6 +45,7 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
   const PartialSums& sums = p.sums;
   const int lanes = p.division.lanes.value;
   const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
+  const auto filter_columns = static_cast<int>(sums.geometry.axes[2].taps);
 #pragma unroll 1
   for (int job = thread_index(); job < lesser(lanes, p.division.groups - seat.first_group) * count;
        job += thread_count()) {
@@ -55,13 +57,13 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
     }
     const int filter = seat.first_group * CHANNELS + job / (section_taps + 1);
     const int tap = job % (section_taps + 1);
+    const int column = section.first_column + tap % COLUMN_TAPS;
     const int row = section.first_row + tap / COLUMN_TAPS % ROW_TAPS;
     const int depth = section.first_depth + tap / COLUMN_TAPS / ROW_TAPS;
     const bool is_bias = tap == section_taps;
-    const int result =
-        is_bias ? static_cast<int>(sums.taps) : (depth * filter_rows + row) * COLUMN_TAPS + tap % COLUMN_TAPS;
-    const bool wanted =
-        is_bias ? result < sums.results && section.first_row + section.first_depth == 0 : row < filter_rows;
+    const int result = is_bias ? static_cast<int>(sums.taps) : (depth * filter_rows + row) * filter_columns + column;
+    const bool is_first = section.first_column + section.first_row + section.first_depth == 0;
+    const bool wanted = is_bias ? result < sums.results && is_first : row < filter_rows && column < filter_columns;
     if (wanted) store_part(sums, to, part, filter, result, total);
   }
 }
