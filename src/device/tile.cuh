@@ -7,10 +7,10 @@
 
 namespace chanwise {
 
-__device__ inline void store_zeros(int bytes) {
+__device__ inline void store_zeros(int bytes, int offset = 0) {
 #pragma unroll 1
   for (int at = thread_index() * block_bytes; at < bytes; at += thread_count() * block_bytes) {
-    store_shared(at, Packet<block_columns>{});
+    store_shared(offset + at, Packet<block_columns>{});
   }
 }
 
@@ -55,6 +55,7 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     if (place == 0) walk.turn = at, at *= Grain;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
     walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
+    if (axis == column_axis) walk.offset += static_cast<u32>(at) / block_columns * layout.block_gap;
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
   }
@@ -120,16 +121,18 @@ __device__ inline Packet<Grain, Unit> get_packet(const TileLayout& layout, bool 
 }
 
 /// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
+/// The tile lies `shift` bytes from its layout's place.
 template <int Innermost, int Grain, bool Exact = false, class T>
-__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, int shift = 0) {
   constexpr int parts = Split<T>::parts;
   constexpr bool asynchronous = is_asynchronous(Innermost, Grain * sizeof(T), parts);
   constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T), Innermost == column_axis ? 1 : Grain);
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
+    auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    walk.offset += shift;
 #pragma unroll 1
-    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tile > 0;
-         walk.advance(layout, batch)) {
+    for (; walk.in_tile > 0; walk.advance(layout, batch)) {
       if constexpr (asynchronous) {
         copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.in_tensor > 0);
       } else {

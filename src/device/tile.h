@@ -52,6 +52,7 @@ constexpr int outer_axis(int innermost) { return innermost == row_axis ? column_
 struct TileLayout {
   i64 stride[tile_axes] = {};  // in global memory, in elements
   int pitch[tile_axes] = {};   // in shared memory, in bytes
+  int block_gap = 0;  // between the blocks of a row, in which only copies then find their way
   int part_pitch = 0;          // from an element's first part to its second, within a channel
   int offset = 0;              // of the tile in shared memory
   Divisor starts[tile_axes];

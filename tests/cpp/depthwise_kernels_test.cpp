@@ -61,6 +61,7 @@ constexpr auto cases = std::to_array<Row>({
     {"direct", "one_pixel", "input=3x5x1x1 filter=3x3 padding=1 bias=yes"},
     {"direct", "stride_beyond_filter", "input=2x2x21x22 filter=1x2 stride=3x4 dilation=1x2"},
     {"direct", "large_filter", "input=3x2x22x36 filter=19x17 padding=9x8 bias=yes residual=yes activation=relu"},
+    {"direct", "wide_filter", "input=2x2x9x44 filter=3x37 padding=1x18 dilation=1x2 bias=yes dtype=float16"},
     {"direct", "large_volume", "input=1x2x6x15x13 filter=3x12x13 padding=1x5x6 stride=1x2x2"},
     {"direct", "fused", "input=2x8x9x11 filter=3x3 padding=1 layout=last bias=full residual=yes activation=hswish alpha=0.5 dtype=float16"},
     {"direct", "reflect", "input=2x2x12x16 filter=5x5 padding=2 stride=2x1 padding_mode=reflect"},
@@ -137,22 +138,44 @@ constexpr auto backward_cases = std::to_array<Row>({
     {"direct", "regions", "input=2x2x9x12 filter=3x3 padding=1 labels=int32 bias=yes"},
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
 });
+
+// For the kernel of Hopper's own, whichever the estimates favour.
+constexpr auto patch_cases = std::to_array<Row>({
+    {"banded", "whole_ring", "input=16x1x32x32 filter=31x31 padding=15 dtype=float16"},
+    {"banded", "wrapping_ring", "input=11x2x75x20 filter=13x11 padding=6x5 dtype=bfloat16 bias=yes activation=relu"},
+    {"banded", "wide_plane", "input=9x1x13x150 filter=4x21 padding=3:0x10 dtype=float16"},
+    {"banded", "odd_plane", "input=37x1x11x13 filter=9x7 padding=3x6 dilation=1x2 dtype=bfloat16 input.alignment=2"},
+    {"banded", "no_padding", "input=10x1x41x72 filter=11x9 dtype=float16 mode=convolution"},
+    {"banded", "padding_beyond_filter", "input=9x1x5x24 filter=3x5 padding=21:18x2 dtype=float16 bias=yes"},
+    {"banded_split", "plane", "input=9x2x21x28 filter=9x13 padding=4x6 bias=yes"},
+});
 // clang-format on
 
 using Parameters = std::tuple<Executor, Row, const char*>;
 
 class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
 
-TEST_P(DepthwiseKernels, MatchTheReference) {
-  const auto& [executor, row, pass] = GetParam();
+Depthwise problem_of(const Row& row, const char* pass) {
   Depthwise problem = depthwise::in_pass(parse_depthwise(row.line),
                                          parse_depthwise(std::string("input=1x1x1 filter=1 pass=") + pass).pass);
   if (problem.pass == Pass::grad_input && row.strides_overlap)
     problem.input = View::dense(problem.input.dtype, problem.input.sizes);
+  return problem;
+}
 
+TEST_P(DepthwiseKernels, MatchTheReference) {
+  const auto& [executor, row, pass] = GetParam();
   const auto is_joint = [](const Launch& launch) { return launch.kernel.entry == "direct_backward"; };
-  EXPECT_EQ(std::ranges::any_of(check_schedules(problem, row.algorithm, executor).launches, is_joint),
+  EXPECT_EQ(std::ranges::any_of(check_schedules(problem_of(row, pass), row.algorithm, executor).launches, is_joint),
             std::string_view(row.name).starts_with("joint"));
+}
+
+class PatchKernel : public DepthwiseKernels {};
+
+TEST_P(PatchKernel, MatchesTheReference) {
+  const auto& [executor, row, pass] = GetParam();
+  if (card_of(executor)->architecture != 90) GTEST_SKIP() << "needs sm_90";
+  check_schedules(problem_of(row, pass), row.algorithm, executor, 3, Options{}.workspace_limit, "banded_patches");
 }
 
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
@@ -172,6 +195,14 @@ auto backward_on(Executor executor) {
                             Values("backward"));
 }
 
+auto patches_on(Executor executor) {
+  using ::testing::Values;
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(patch_cases),
+                            Values("forward", "grad_input"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, PatchKernel, patches_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpu, PatchKernel, patches_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpuBackward, DepthwiseKernels, backward_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);

@@ -131,7 +131,9 @@ Verdict plan(const Depthwise& problem, const Request& request) {
   const Axis& width = geometry.axes[2];
   if (height.taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
   if (height.taps < block_columns * width.taps || shortlist.empty()) {
-    offer(oriented(problem, request, Orientation::upright), shortlist);
+    const Oriented upright = oriented(problem, request, Orientation::upright);
+    offer(upright, shortlist);
+    if (problem.pass != Pass::grad_weight) offer_patch_schedules(upright, shortlist);
   }
   if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) {
     offer(oriented(problem, request, Orientation::folded), shortlist);

@@ -70,7 +70,7 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads, int slice_step) {
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
@@ -86,7 +86,7 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   starts[innermost] /= copy.grain;
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
   const int outer = outer_axis(innermost);
-  layout.walks_slices = starts[slice_axis] >= std::min(starts[outer], 8);
+  layout.walks_slices = slice_step > 0 || starts[slice_axis] >= std::min(starts[outer], 8);
   const int walked = layout.walks_slices ? slice_axis : outer;
   const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
   // Few walks, but not so few that the last round of them leaves most threads idle.
@@ -95,7 +95,7 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   };
   const int fewest = std::clamp(threads / across, 1, starts[walked]);
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
-  int step = time_at(more) < time_at(fewest) ? more : fewest;
+  int step = slice_step > 0 ? slice_step : time_at(more) < time_at(fewest) ? more : fewest;
   // A step that 32 bits cannot hold is never taken: each walk is then one packet.
   if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (copy.element_bytes * step))
     step = starts[walked];

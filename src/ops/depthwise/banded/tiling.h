@@ -104,6 +104,7 @@ class Shortlist {
 };
 
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist);
+void offer_patch_schedules(const Oriented& problem, Shortlist& shortlist);
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist);
 
 }  // namespace chanwise::depthwise
