@@ -1,5 +1,9 @@
-"""Checks causal convolution on a GPU, then times it beside the time that its bytes take, and times a decoding step."""
+"""Checks causal convolution on a GPU, then times it beside the time that its bytes take, and times a decoding step.
 
+If fla-core is installed, flash-linear-attention is timed too. FLA_GLUON=1 selects its Gluon kernels.
+"""
+
+import importlib.util
 import statistics
 import sys
 import time
@@ -73,6 +77,16 @@ def convolution(layout: str, x: Tensor, dy: Tensor, w: Tensor, bias: Tensor) -> 
         print(f"channels {layout:5} {name:8} {gpu_us(call):6.1f} us, floor {tensors * tensor_us:6.1f}")
 
 
+def flash_linear_attention(x: Tensor, dy: Tensor, w: Tensor, bias: Tensor) -> None:
+    """It takes the channels last only."""
+    from fla.modules.causal_conv1d import causal_conv1d_bwd, causal_conv1d_fwd
+
+    options = {"weight": w, "bias": bias, "residual": None, "activation": "silu"}
+    forward = gpu_us(lambda: causal_conv1d_fwd(x=x, **options))
+    backward = gpu_us(lambda: causal_conv1d_bwd(x=x, dy=dy, dht=None, **options))
+    print(f"flash-linear-attention  {forward:6.1f} us forward, {backward:.1f} backward")
+
+
 def decoding(batch: int, w: Tensor, bias: Tensor) -> None:
     x, state = randn(batch, CHANNELS), randn(batch, CHANNELS, TAPS)
 
@@ -94,6 +108,8 @@ def main() -> None:
     w, bias = randn(CHANNELS, TAPS), randn(CHANNELS)
     convolution("first", randn(BATCH, CHANNELS, STEPS), randn(BATCH, CHANNELS, STEPS), w, bias)
     convolution("last", randn(BATCH, STEPS, CHANNELS).mT, randn(BATCH, STEPS, CHANNELS).mT, w, bias)
+    if importlib.util.find_spec("fla"):
+        flash_linear_attention(randn(BATCH, STEPS, CHANNELS), randn(BATCH, STEPS, CHANNELS), w, bias)
     for batch in (1, 8, 64):
         decoding(batch, w, bias)
     print(chanwise.counters())

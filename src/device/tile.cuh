@@ -20,58 +20,66 @@ using UnitOf = typename Split<T>::Unit;
 template <class T>
 inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
 
-/// One thread's run of packets.
+__device__ inline int gaps_before(const TileLayout& layout, int axis, int index) { return (index >> 3) * layout.gap[axis]; }
+
+/// One thread's run of steps. A step is a packet or, unless the columns are innermost, one for each of 8 columns.
 template <class T>
 struct Walk {
   T* address;
   int offset;
-  int in_tensor;  // how many of them lie in the tensor
-  int in_tile;    // and in the tile, where they may be its padding
-  int turn;       // which packet it is along the innermost axis
+  int steps;         // that lie in the tile, where they may be its padding
+  int columns;       // of the tensor, from the walk's first on
+  int last_columns;  // at its last step
+  int turn;          // which packet it is along the innermost axis
 
-  [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int packet) const {
-    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{packet} * layout.step_bytes);
+  [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) + column * layout.stride[column_axis];
   }
-  [[nodiscard]] __device__ int offset_of(const TileLayout& layout, int packet) const {
-    return offset + packet * layout.step_pitch;
+  [[nodiscard]] __device__ int offset_of(const TileLayout& layout, int step) const {
+    return offset + step * layout.step_pitch;
+  }
+  [[nodiscard]] __device__ int columns_at(int step) const {
+    return step + 1 < steps ? columns : step < steps ? last_columns : 0;
   }
 
-  __device__ void advance(const TileLayout& layout, int packets) {
-    *this = {address_of(layout, packets), offset_of(layout, packets), in_tensor - packets, in_tile - packets, turn};
+  __device__ void advance(const TileLayout& layout, int count) {
+    *this = {address_of(layout, count), offset_of(layout, count), steps - count, columns, last_columns, turn};
   }
 };
 
 template <int Innermost, int Grain, class T>
 __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* tensor, int index) {
-  constexpr int outer = outer_axis(Innermost);
   const int padding = -box.size[column_axis] & (block_bytes / unit_bytes<T> - 1);
-  Walk<T> walk{tensor, layout.offset, 0, 0, 0};
+  Walk<T> walk{tensor, layout.offset};
   int left[tile_axes];
   bool in_box = true;
 #pragma unroll
   for (int place = 0; place < tile_axes; ++place) {
     const int axis = axis_in_place(Innermost, place);
     int at = axis == slice_axis ? index : layout.starts[axis].take_from(index);
-    if (place == 0) walk.turn = at, at *= Grain;
+    if (place == 0) walk.turn = at;
+    at *= place == 0 ? Grain : axis == column_axis ? block_columns : 1;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
     walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
-    if (axis == column_axis) walk.offset += static_cast<u32>(at) / block_columns * layout.block_gap;
+    if (axis == column_axis || axis == channel_axis) walk.offset += gaps_before(layout, axis, at);
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
   }
-  const auto packets_within = [&](int distance) { return layout.step.quotient(distance + layout.step.value - 1); };
-  walk.in_tile = packets_within(!in_box ? 0 : layout.walks_slices ? left[slice_axis] : left[outer]);
-  walk.in_tensor = left[column_axis] > padding ? walk.in_tile : 0;
-  if (outer == column_axis && !layout.walks_slices && walk.in_tensor > 0)
-    walk.in_tensor = packets_within(left[column_axis] - padding);
-  if (box.missing > 0 && left[column_axis] - padding <= box.missing && walk.in_tensor > 0) {
-    if (!layout.walks_slices || left[row_axis] == 1) walk.in_tensor = packets_within(left[row_axis] - 1);
+  const int distance = !in_box ? 0 : layout.walks_slices ? left[slice_axis] : left[row_axis];
+  walk.steps = layout.step.quotient(distance + layout.step.value - 1);
+  walk.columns = walk.last_columns = left[column_axis] - padding;
+  if (box.missing > 0) {
+    if (left[row_axis] == 1 + (layout.walks_slices ? 0 : (walk.steps - 1) * layout.step.value)) walk.last_columns -= box.missing;
+    if (layout.walks_slices) walk.columns = walk.last_columns;
   }
   return walk;
 }
 
-// A packet that lies across rows or channels is scattered over them, 8 pitches from the next packet and so in the
-// same banks. Neighbouring packets therefore start at different words.
+// Packets that lie across the rows are turned into blocks of those, 8 pitches from the next packets' and so in the same
+// banks. Neighbouring packets therefore start at different words. Channels have a gap instead.
+template <int Innermost>
+constexpr int rotation_of(u32 turn) { return Innermost == row_axis ? static_cast<int>(turn % 2 * 2 + turn / 2 % 2) : 0; }
+
 template <int Grain, class Unit>
 __device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int words) {
   if constexpr (sizeof packet == 16) {
@@ -85,38 +93,55 @@ __device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int wo
   }
   return packet;
 }
-template <int Grain, class Unit>
-__device__ inline int rotated_index(int index, int words) {
+
+// Of the block that a rotated packet's element `index` goes to.
+template <int Innermost, int Grain, class Unit>
+__device__ inline int place_of(const TileLayout& layout, int index, u32 turn) {
   constexpr int per_word = 4 / sizeof(Unit);
-  return Grain == 4 * per_word ? (index / per_word + words) % 4 * per_word + index % per_word : index;
+  if (Grain == 4 * per_word) index = ((index / per_word + rotation_of<Innermost>(turn)) & 3) * per_word + index % per_word;
+  return index * layout.pitch[Innermost] + (Innermost == channel_axis ? gaps_before(layout, channel_axis, index) : 0);
 }
 
-template <int Innermost, int Grain, class Unit>
-__device__ inline void put_packet(const TileLayout& layout, bool wanted, int offset, int turn,
-                                  Packet<Grain, Unit> packet) {
+template <int Rows, int Columns, class Unit>
+__device__ inline Packet<Rows, Unit> column_of(const Packet<Columns, Unit> (&rows)[Rows], int column) {
+  Packet<Rows, Unit> packet{};
+#pragma unroll
+  for (int row = 0; row < Rows; ++row) {
+    if constexpr (sizeof(Unit) == 1 || Rows == 1) {
+      packet.put(row, rows[row].get(column));
+    } else if (row % 2 == 0) {
+      packet.put_pair(row, join_halves(rows[row].words[column / 2], rows[row + 1].words[column / 2], column % 2));
+    }
+  }
+  return packet;
+}
+
+template <int Innermost, int Grain, class Unit, int Count>
+__device__ inline void put_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
+                                Packet<Grain, Unit> (&packets)[Count]) {
   if constexpr (Innermost == column_axis) {
-    store_shared_if(wanted, offset, packet);
+    store_shared_if(wanted, offset, packets[0]);
   } else {
-    packet = rotated(packet, turn);
+#pragma unroll
+    for (auto& packet : packets) packet = rotated(packet, rotation_of<Innermost>(turn));
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      store_shared_if(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost],
-                      Packet<1, Unit>{packet.get(i)});
+      store_shared_if(wanted, offset + place_of<Innermost, Grain, Unit>(layout, i, turn), column_of(packets, i));
   }
 }
 
-template <int Innermost, int Grain, class Unit>
-__device__ inline Packet<Grain, Unit> get_packet(const TileLayout& layout, bool wanted, int offset, int turn) {
+template <int Innermost, int Grain, class Unit, int Count>
+__device__ inline void get_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
+                                Packet<Grain, Unit> (&packets)[Count]) {
   if constexpr (Innermost == column_axis) {
-    return load_shared_if<Grain, Unit>(wanted, offset);
+    packets[0] = load_shared_if<Grain, Unit>(wanted, offset);
   } else {
-    Packet<Grain, Unit> packet{};
+    Packet<Count, Unit> blocks[Grain];
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      packet.put(i,
-                 load_shared_if<1, Unit>(wanted, offset + rotated_index<Grain, Unit>(i, turn) * layout.pitch[Innermost])
-                     .words[0]);
-    return rotated(packet, -turn);
+      blocks[i] = load_shared_if<Count, Unit>(wanted, offset + place_of<Innermost, Grain, Unit>(layout, i, turn));
+#pragma unroll
+    for (int i = 0; i < Count; ++i) packets[i] = rotated(column_of(blocks, i), -rotation_of<Innermost>(turn));
   }
 }
 
@@ -125,31 +150,36 @@ __device__ inline Packet<Grain, Unit> get_packet(const TileLayout& layout, bool 
 template <int Innermost, int Grain, bool Exact = false, class T>
 __device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, int shift = 0) {
   constexpr int parts = Split<T>::parts;
+  constexpr int count = packets_in_step(Innermost);
   constexpr bool asynchronous = is_asynchronous(Innermost, Grain * sizeof(T), parts);
-  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T), Innermost == column_axis ? 1 : Grain);
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T)) / count;
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
     auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
     walk.offset += shift;
 #pragma unroll 1
-    for (; walk.in_tile > 0; walk.advance(layout, batch)) {
+    for (; walk.steps > 0; walk.advance(layout, batch)) {
       if constexpr (asynchronous) {
-        copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.in_tensor > 0);
+        copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.columns_at(0) > 0);
       } else {
-        Packet<Grain * parts, UnitOf<T>> packets[batch];
+        Packet<Grain * parts, UnitOf<T>> packets[batch * count];
 #pragma unroll
-        for (int packet = 0; packet < batch; ++packet) {
-          packets[packet] =
-              load_global_if<Grain * parts, UnitOf<T>>(packet < walk.in_tensor, walk.address_of(layout, packet));
+        for (int i = 0; i < batch * count; ++i) {
+          packets[i] = load_global_if<Grain * parts, UnitOf<T>>(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count));
         }
 #pragma unroll
-        for (int packet = 0; packet < batch; ++packet) {
-          Packet<Grain, UnitOf<T>> split[parts];
-          Split<T>::template split<Exact>(packets[packet], split);
+        for (int step = 0; step < batch; ++step) {
+          Packet<Grain, UnitOf<T>> by_part[parts][count];
+#pragma unroll
+          for (int i = 0; i < count; ++i) {
+            Packet<Grain, UnitOf<T>> split[parts];
+            Split<T>::template split<Exact>(packets[step * count + i], split);
+#pragma unroll
+            for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
+          }
 #pragma unroll
           for (int part = 0; part < parts; ++part) {
-            put_packet<Innermost>(layout, packet < walk.in_tile,
-                                  walk.offset_of(layout, packet) + part * layout.part_pitch, walk.turn, split[part]);
+            put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch, walk.turn, by_part[part]);
           }
         }
       }
@@ -167,26 +197,26 @@ __device__ inline void wait_for_tiles() {
 template <int Innermost, int Grain, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
   constexpr int parts = Split<T>::parts;
+  constexpr int count = packets_in_step(Innermost);
   // Shared memory is read for a few packets at a time, so that its latencies overlap.
-  constexpr int batch = (Innermost == column_axis ? 8 : 4) / (Grain > 8 && Innermost != column_axis ? 4
-                                                              : Grain > 2                           ? 2
-                                                                                                    : 1);
+  constexpr int batch = count > 1 ? 1 : Grain > 2 ? 4 : 8;
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
 #pragma unroll 1
-    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.in_tensor > 0;
+    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.columns_at(0) > 0;
          walk.advance(layout, batch)) {
-      Packet<Grain, UnitOf<T>> fields[batch][parts];
+      Packet<Grain, UnitOf<T>> by_part[batch][parts][count];
 #pragma unroll
       for (int i = 0; i < batch * parts; ++i) {
         const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
-        fields[i / parts][i % parts] =
-            get_packet<Innermost, Grain, UnitOf<T>>(layout, i / parts < walk.in_tensor, offset, walk.turn);
+        get_step<Innermost>(layout, walk.columns_at(i / parts) > 0, offset, walk.turn, by_part[i / parts][i % parts]);
       }
 #pragma unroll
-      for (int packet = 0; packet < batch; ++packet) {
-        store_global_if(packet < walk.in_tensor, walk.address_of(layout, packet),
-                        Split<T>::from_fields(fields[packet]));
+      for (int i = 0; i < batch * count; ++i) {
+        Packet<Grain, UnitOf<T>> fields[parts];
+#pragma unroll
+        for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
+        store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count), Split<T>::from_fields(fields));
       }
     }
   }
@@ -195,7 +225,7 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
 /// The offset in shared memory of the element at these coordinates of the tile.
 template <class T = Float16>
 __device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
-  return layout.offset + channel * layout.pitch[channel_axis] + slice * layout.pitch[slice_axis] +
+  return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel_axis, channel) + slice * layout.pitch[slice_axis] +
          row * layout.pitch[row_axis] + column * unit_bytes<T>;
 }
 

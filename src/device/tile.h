@@ -24,11 +24,11 @@ constexpr bool is_asynchronous(int innermost, int packet_bytes, int parts) {
   return innermost == column_axis && packet_bytes >= 4 && parts == 1;
 }
 
-/// How many packets a thread loads before it waits for the first: 32 registers' worth, if that is no more than
-/// 64 stores.
-constexpr int packets_in_flight(int packet_bytes, int stores) {
-  return lesser(128 / greater(packet_bytes, 4), 64 / stores);
-}
+/// How many packets a thread loads before it waits for the first: 32 registers' worth.
+constexpr int packets_in_flight(int packet_bytes) { return 128 / greater(packet_bytes, 4); }
+
+/// Packets that lie across the columns move 8 at a time, so that registers can turn them into blocks.
+constexpr int packets_in_step(int innermost) { return innermost == column_axis ? 1 : block_columns; }
 
 struct Box {
   int first[tile_axes];
@@ -42,17 +42,14 @@ constexpr int axis_in_place(int innermost, int place) {
   return place <= innermost ? place - 1 : place;
 }
 
-/// The outer of a slice's two axes.
-constexpr int outer_axis(int innermost) { return innermost == row_axis ? column_axis : row_axis; }
-
 /// Where a tile's elements lie on both sides, and how threads share the copy.
 ///
 /// A packet is a few neighbours along the innermost axis. A thread works out the place of one packet and walks from
-/// it, at a fixed step, along the slices or along their outer axis. `starts` counts the packets that begin a walk.
+/// it, at a fixed step, along the slices or the rows. `starts` counts the packets that begin a walk.
 struct TileLayout {
   i64 stride[tile_axes] = {};  // in global memory, in elements
   int pitch[tile_axes] = {};   // in shared memory, in bytes
-  int block_gap = 0;  // between the blocks of a row, in which only copies then find their way
+  int gap[tile_axes] = {};  // more bytes after every 8 channels, or columns; only copies heed the latter
   int part_pitch = 0;          // from an element's first part to its second, within a channel
   int offset = 0;              // of the tile in shared memory
   Divisor starts[tile_axes];

@@ -115,7 +115,7 @@ class FilterPlanner {
       // The inner loop fetches its taps a step ahead, so one step of spare rows follows the last filter.
       const i64 filter_rows = i64{channels} * planes_ * problem_.input.parts * tap_rows + problem_.rows.tap_step();
       const i64 first_tile = round_up(zero_bytes + filter_rows * 4 * row_words, bank_bytes);
-      const i64 tile_bytes = i64{channels} * tile.output_pitches.channel;
+      const i64 tile_bytes = tile.output_pitches.bytes(channels);
       const i64 shared_bytes = first_tile + tile_bytes * (1 + int{full_bias_.has_value()} + int{residual_.has_value()});
       if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
       const double filter_loads = channels * planes_ * ceil_div(tap_rows, filter_walk) * row_words / 32.0;
@@ -157,7 +157,7 @@ class FilterPlanner {
       return result;
     };
     const auto addend = [&](const TiledTensor& tensor) {
-      offset += tile.output[channel_axis] * tile.output_pitches.channel;
+      offset += static_cast<int>(tile.output_pitches.bytes(tile.output[channel_axis]));
       return copy(tensor, tile.output, tile.output_pitches, Direction::load);
     };
     Copies copies{.input = copy(problem_.input, tile.input, tile.input_pitches, Direction::load),

@@ -107,8 +107,8 @@ class GradientPlanner {
           if (warps < 3 && warps < jobs) continue;
           const int totals = zero_bytes + warps * scratch_bytes(shape_.diagonals, stride_);
           const i64 input_offset = round_up(totals + i64{4} * channels * splits * slots, bank_bytes);
-          const i64 gradient_offset = input_offset + i64{channels} * tile.input_pitches.channel;
-          const i64 shared_bytes = gradient_offset + i64{channels} * tile.output_pitches.channel;
+          const i64 gradient_offset = input_offset + tile.input_pitches.bytes(channels);
+          const i64 shared_bytes = gradient_offset + tile.output_pitches.bytes(channels);
           if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
           TileCopy input = tile_copy(problem_.input, tile.input, tile.input_pitches, 32 * warps);
           TileCopy gradient = tile_copy(problem_.output, tile.output, tile.output_pitches, 32 * warps);

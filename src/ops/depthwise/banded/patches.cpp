@@ -102,7 +102,7 @@ class PatchPlanner {
     const int row = blocks * shape_.groups * group | gap;
     const TileSizes size{tile.input[column_axis], patch_rows, 1, tile.input[slice_axis]};
     TileCopy copy = tile_copy(problem_.input, size, {.row = row, .slice = group, .part = ring_rows(tile) * row}, threads, shape_.groups);
-    copy.layout.block_gap = shape_.groups * group - block_bytes;
+    copy.layout.gap[column_axis] = shape_.groups * group - block_bytes;
     copy.layout.step_pitch = block_bytes;
     return copy;
   }

@@ -77,21 +77,20 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
                 .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
-                           .part_pitch = pitches.part}};
+                           .gap = {0, 0, pitches.channel_gap, 0}, .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
   TileSizes starts = size;
-  starts[column_axis] = round_up(size[column_axis], tensor.block_width());
+  starts[column_axis] = round_up(size[column_axis], tensor.block_width()) / packets_in_step(innermost);
   starts[innermost] /= copy.grain;
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
-  const int outer = outer_axis(innermost);
-  layout.walks_slices = slice_step > 0 || starts[slice_axis] >= std::min(starts[outer], 8);
-  const int walked = layout.walks_slices ? slice_axis : outer;
+  layout.walks_slices = slice_step > 0 || innermost == row_axis || starts[slice_axis] >= std::min(starts[row_axis], 8);
+  const int walked = layout.walks_slices ? slice_axis : row_axis;
   const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
   // Few walks, but not so few that the last round of them leaves most threads idle.
   const auto time_at = [&](int step) {
-    return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) + 6);
+    return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) * packets_in_step(innermost) + 6);
   };
   const int fewest = std::clamp(threads / across, 1, starts[walked]);
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
@@ -114,20 +113,20 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const bool asynchronous =
       direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
   const double halves = copy.element_bytes / 2.0 * size[0] * size[1] * size[2] * size[3];
-  const int length = ceil_div(size[layout.walks_slices ? slice_axis : outer_axis(copy.innermost)], layout.step.value);
+  const int length = ceil_div(size[layout.walks_slices ? slice_axis : row_axis], layout.step.value) * packets_in_step(copy.innermost);
   const int batch = direction == Direction::store ? 4
                     : asynchronous ? 1
-                                   : packets_in_flight(copy.element_bytes * copy.grain, scatters ? copy.grain : 1);
+                                   : packets_in_flight(copy.element_bytes * copy.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
-  const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain : 1);
-  const double conflicts = scatters ? std::ceil(std::min(layout.starts[copy.innermost].value, 8) / 4.0) : 1;
+  const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain / 8.0 : 1);
+  const double conflicts = !scatters ? 1 : copy.innermost == row_axis && layout.starts[row_axis].value > 4 ? 8 : 4;
   const double run_bytes = copy.element_bytes * run_length(copy, size);
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
           .instructions =
-              50 * walks + 7 * walks * round_up(length, batch) + 5 * shared_accesses + (copy.parts - 1) * halves / 32,
+              50 * walks + 7 * walks * round_up(length, batch) + (copy.innermost == row_axis ? 15 : 7) * shared_accesses + (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
           .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};

@@ -38,6 +38,9 @@ struct Pitches {
   int part;
   int channel;
   int conflicts;  // passes through shared memory for one 8x8 matrix
+  int channel_gap = 0;  // after every 8 channels
+
+  [[nodiscard]] i64 bytes(int channels) const { return i64{channels} * channel + (channels - 1) / 8 * channel_gap; }
 };
 
 /// The most compact pitches of those with the fewest bank conflicts.

@@ -102,6 +102,10 @@ void TilePair::set_channels(int channels) {
   input[channel_axis] = input[channel_axis] / output[channel_axis] * channels;
   tiling.size[channel_axis] = output[channel_axis] = channels;
   tiling.count[channel_axis] = Divisor::of(ceil_div(tiling.extent[channel_axis], channels));
+  // Lanes that copy neighbouring packets of channels then share the banks evenly. With several summands, gaps would
+  // shift the results off the inputs that they overwrite.
+  const auto packets = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(channels, 8))));
+  input_pitches.channel_gap = output_pitches.channel_gap = input[channel_axis] == channels ? bank_bytes / packets : 0;
 }
 
 std::vector<int> even_cuts(int total, int most) {
