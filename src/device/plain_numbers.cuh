@@ -24,7 +24,9 @@ __device__ inline float widen_field(u32 word, int index) {
   }
 }
 
-__device__ inline u32 join_halves(u32 low, u32 high, int half) { return (low >> 16 * half & 0xffff) | high >> 16 * half << 16; }
+__device__ inline u32 join_halves(u32 low, u32 high, int half) {
+  return (low >> 16 * half & 0xffff) | high >> 16 * half << 16;
+}
 
 /// It only steers NVIDIA's optimiser.
 template <class T>

@@ -63,7 +63,9 @@ __device__ inline float widen_field<i8>(u32 word, int index) {
 }
 
 /// The same half of two words, as one word.
-__device__ inline u32 join_halves(u32 low, u32 high, int half) { return __byte_perm(low, high, half == 0 ? 0x5410 : 0x7632); }
+__device__ inline u32 join_halves(u32 low, u32 high, int half) {
+  return __byte_perm(low, high, half == 0 ? 0x5410 : 0x7632);
+}
 
 /// The same value, of which the optimiser then knows nothing. It can neither work the value out again at each use, nor
 /// take apart what depends on it. An address must be in global memory.

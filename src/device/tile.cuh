@@ -20,7 +20,9 @@ using UnitOf = typename Split<T>::Unit;
 template <class T>
 inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
 
-__device__ inline int gaps_before(const TileLayout& layout, int axis, int index) { return (index >> 3) * layout.gap[axis]; }
+__device__ inline int gaps_before(const TileLayout& layout, int axis, int index) {
+  return (index >> 3) * layout.gap[axis];
+}
 
 /// One thread's run of steps. A step is a packet or, unless the columns are innermost, one for each of 8 columns.
 template <class T>
@@ -33,7 +35,8 @@ struct Walk {
   int turn;          // which packet it is along the innermost axis
 
   [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
-    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) + column * layout.stride[column_axis];
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) +
+           column * layout.stride[column_axis];
   }
   [[nodiscard]] __device__ int offset_of(const TileLayout& layout, int step) const {
     return offset + step * layout.step_pitch;
@@ -69,7 +72,8 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
   walk.steps = layout.step.quotient(distance + layout.step.value - 1);
   walk.columns = walk.last_columns = left[column_axis] - padding;
   if (box.missing > 0) {
-    if (left[row_axis] == 1 + (layout.walks_slices ? 0 : (walk.steps - 1) * layout.step.value)) walk.last_columns -= box.missing;
+    if (left[row_axis] == 1 + (layout.walks_slices ? 0 : (walk.steps - 1) * layout.step.value))
+      walk.last_columns -= box.missing;
     if (layout.walks_slices) walk.columns = walk.last_columns;
   }
   return walk;
@@ -78,7 +82,9 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
 // Packets that lie across the rows are turned into blocks of those, 8 pitches from the next packets' and so in the same
 // banks. Neighbouring packets therefore start at different words. Channels have a gap instead.
 template <int Innermost>
-constexpr int rotation_of(u32 turn) { return Innermost == row_axis ? static_cast<int>(turn % 2 * 2 + turn / 2 % 2) : 0; }
+constexpr int rotation_of(u32 turn) {
+  return Innermost == row_axis ? static_cast<int>(turn % 2 * 2 + turn / 2 % 2) : 0;
+}
 
 template <int Grain, class Unit>
 __device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int words) {
@@ -98,7 +104,8 @@ __device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int wo
 template <int Innermost, int Grain, class Unit>
 __device__ inline int place_of(const TileLayout& layout, int index, u32 turn) {
   constexpr int per_word = 4 / sizeof(Unit);
-  if (Grain == 4 * per_word) index = ((index / per_word + rotation_of<Innermost>(turn)) & 3) * per_word + index % per_word;
+  if (Grain == 4 * per_word)
+    index = ((index / per_word + rotation_of<Innermost>(turn)) & 3) * per_word + index % per_word;
   return index * layout.pitch[Innermost] + (Innermost == channel_axis ? gaps_before(layout, channel_axis, index) : 0);
 }
 
@@ -165,7 +172,8 @@ __device__ inline void load_tile(const TileLayout& layout, const Box& box, const
         Packet<Grain * parts, UnitOf<T>> packets[batch * count];
 #pragma unroll
         for (int i = 0; i < batch * count; ++i) {
-          packets[i] = load_global_if<Grain * parts, UnitOf<T>>(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count));
+          packets[i] = load_global_if<Grain * parts, UnitOf<T>>(i % count < walk.columns_at(i / count),
+                                                                walk.address_of(layout, i / count, i % count));
         }
 #pragma unroll
         for (int step = 0; step < batch; ++step) {
@@ -179,7 +187,8 @@ __device__ inline void load_tile(const TileLayout& layout, const Box& box, const
           }
 #pragma unroll
           for (int part = 0; part < parts; ++part) {
-            put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch, walk.turn, by_part[part]);
+            put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch,
+                                walk.turn, by_part[part]);
           }
         }
       }
@@ -216,7 +225,8 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
         Packet<Grain, UnitOf<T>> fields[parts];
 #pragma unroll
         for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
-        store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count), Split<T>::from_fields(fields));
+        store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count),
+                        Split<T>::from_fields(fields));
       }
     }
   }
@@ -225,8 +235,8 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
 /// The offset in shared memory of the element at these coordinates of the tile.
 template <class T = Float16>
 __device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
-  return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel_axis, channel) + slice * layout.pitch[slice_axis] +
-         row * layout.pitch[row_axis] + column * unit_bytes<T>;
+  return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel_axis, channel) +
+         slice * layout.pitch[slice_axis] + row * layout.pitch[row_axis] + column * unit_bytes<T>;
 }
 
 /// Takes one lane down a column of blocks, `RowStep` rows at a time. Above and below the box it points at zeros.

@@ -104,11 +104,11 @@ __device__ __forceinline__ void claim_sums(float (&sums)[Count][4]) {
                "}, " REST ";"                                                                                      \
                : __VA_ARGS__                                                                                       \
                : CHANWISE_FACTORS)
-#define CHANWISE_PRODUCT(COLUMNS, ...)                            \
+#define CHANWISE_PRODUCT(COLUMNS, ...)                           \
   if constexpr (8 * Count == (COLUMNS) && is_same<T, Float16>) { \
-    CHANWISE_PRODUCT_OF("f16", COLUMNS, __VA_ARGS__);             \
+    CHANWISE_PRODUCT_OF("f16", COLUMNS, __VA_ARGS__);            \
   } else if constexpr (8 * Count == (COLUMNS)) {                 \
-    CHANWISE_PRODUCT_OF("bf16", COLUMNS, __VA_ARGS__);            \
+    CHANWISE_PRODUCT_OF("bf16", COLUMNS, __VA_ARGS__);           \
   }
 
 /// Starts sums (64 x 8 Count) += a (64x16) * b. Warp w of the four has rows 16w on, laid out as in `multiply_16`.
@@ -132,7 +132,8 @@ __device__ __forceinline__ void multiply_async(float (&own)[Count][4], const u32
 #pragma unroll
   for (int i = 0; i < 4 * Count; ++i) sums[i / 4][i % 4] = own[i / 4][i % 4];
 #define CHANWISE_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor())
-#define CHANWISE_WIDTH(N) CHANWISE_PRODUCT(N, "{%64,%65,%66,%67}, %68, 1, 1, 1, 0", CHANWISE_PANEL(0), CHANWISE_PANEL(8))
+#define CHANWISE_WIDTH(N) \
+  CHANWISE_PRODUCT(N, "{%64,%65,%66,%67}, %68, 1, 1, 1, 0", CHANWISE_PANEL(0), CHANWISE_PANEL(8))
 #define CHANWISE_WIDTHS(A, B, C, D) CHANWISE_WIDTH(A) CHANWISE_WIDTH(B) CHANWISE_WIDTH(C) CHANWISE_WIDTH(D)
   CHANWISE_WIDTHS(8, 16, 24, 32)
   CHANWISE_WIDTHS(40, 48, 56, 64)

@@ -87,7 +87,8 @@ Schedule check_schedules(const Operator& problem, const std::string& algorithm, 
       offers_for(problem, gpu, {.algorithm = algorithm, .workspace_limit = workspace_limit}, SIZE_MAX).front();
   auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   if (schedules != nullptr && !entry.empty())
-    std::erase_if(*schedules, [&](const Schedule& schedule) { return schedule.launches.front().kernel.entry != entry; });
+    std::erase_if(*schedules,
+                  [&](const Schedule& schedule) { return schedule.launches.front().kernel.entry != entry; });
   if (schedules == nullptr || schedules->empty()) {
     ADD_FAILURE() << algorithm << " refuses " << to_string(problem);
     return {};

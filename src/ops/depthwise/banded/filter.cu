@@ -174,7 +174,8 @@ class Job {
     if constexpr (FULL_BIAS) read_pair(p_.full_bias, wanted, offset, biases);
     if constexpr (RESIDUAL) read_pair(p_.residual, wanted, offset, residuals);
     Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
-    Split<Result>::to_fields(finished(p_, finisher, pair[0], biases[0], residuals[0]), finished(p_, finisher, pair[1], biases[1], residuals[1]), fields);
+    Split<Result>::to_fields(finished(p_, finisher, pair[0], biases[0], residuals[0]),
+                             finished(p_, finisher, pair[1], biases[1], residuals[1]), fields);
 #pragma unroll
     for (int part = 0; part < Split<Result>::parts; ++part)
       store_shared_if(wanted, offset + part * p_.output.part_pitch, fields[part]);
@@ -230,7 +231,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     sync_block();  // the team is done with its channel's input
     if (exists) finite &= job.keep(sums, channel, finisher);
   }
-  if (sync_block_any(!finite) && !quantized) repair(p, input, weight, p.has_bias ? bias : nullptr, residual, {0, tile.output.size[row_axis]});
+  if (sync_block_any(!finite) && !quantized)
+    repair(p, input, weight, p.has_bias ? bias : nullptr, residual, {0, tile.output.size[row_axis]});
   store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * geometry.output.image);
 }
 

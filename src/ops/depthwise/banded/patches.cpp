@@ -22,7 +22,10 @@ struct JobShape {
   int batch = 4;
 };
 
-constexpr std::array job_shapes{JobShape{1, 8, 512}, JobShape{2, 2, 512}, JobShape{2, 4, 512}, JobShape{2, 4, 512, 8}, JobShape{2, 8, 384}, JobShape{4, 2, 512}, JobShape{4, 2, 384, 8}, JobShape{4, 4, 384}, JobShape{8, 1, 512}, JobShape{8, 2, 384}, JobShape{8, 2, 256, 8}};
+constexpr std::array job_shapes{JobShape{1, 8, 512},    JobShape{2, 2, 512},   JobShape{2, 4, 512},
+                                JobShape{2, 4, 512, 8}, JobShape{2, 8, 384},   JobShape{4, 2, 512},
+                                JobShape{4, 2, 384, 8}, JobShape{4, 4, 384},   JobShape{8, 1, 512},
+                                JobShape{8, 2, 384},    JobShape{8, 2, 256, 8}};
 
 int blocks_in(const TiledTensor& tensor) { return ceil_div(tensor.extent[column_axis], block_columns); }
 
@@ -53,7 +56,8 @@ class PatchPlanner {
 
   void offer_tiles() {
     const int patches = ceil_div(problem_.output.extent[row_axis], patch_rows);
-    for (const int jobs : even_cuts(ceil_div(blocks_in(problem_.output), shape_.blocks), std::min(shape_.resident_threads / warpgroup_threads, 2))) {
+    for (const int jobs : even_cuts(ceil_div(blocks_in(problem_.output), shape_.blocks),
+                                    std::min(shape_.resident_threads / warpgroup_threads, 2))) {
       for (const int down : even_cuts(patches, 16)) {
         if (down < std::min(patches, 2)) continue;
         const TileSizes size{jobs * shape_.blocks * block_columns, down * patch_rows, 1, shape_.groups * group_slices};
@@ -101,7 +105,8 @@ class PatchPlanner {
     const int group = group_slices * block_bytes + gap;
     const int row = blocks * shape_.groups * group | gap;
     const TileSizes size{tile.input[column_axis], patch_rows, 1, tile.input[slice_axis]};
-    TileCopy copy = tile_copy(problem_.input, size, {.row = row, .slice = group, .part = ring_rows(tile) * row}, threads, shape_.groups);
+    TileCopy copy = tile_copy(problem_.input, size, {.row = row, .slice = group, .part = ring_rows(tile) * row},
+                              threads, shape_.groups);
     copy.layout.gap[column_axis] = shape_.groups * group - block_bytes;
     copy.layout.step_pitch = block_bytes;
     return copy;
@@ -126,7 +131,8 @@ class PatchPlanner {
 
     const double patches = 1.0 * ceil_div(tile.tiling.extent[row_axis], patch_rows) / tile.tiling.count[row_axis].value;
     const double filter_loads = ceil_div(tap_rows, filter_walk) * row_words / 32.0;
-    Demand loading = demand_of(input, {tile.input[column_axis], patch_rows, 1, tile.input[slice_axis]}, threads, Direction::load);
+    Demand loading =
+        demand_of(input, {tile.input[column_axis], patch_rows, 1, tile.input[slice_axis]}, threads, Direction::load);
     loading.round_trips = 0;
     Grid grid{.blocks = 1.0 * tile.tiling.count[channel_axis].value * tile.tiling.tiles,
               .threads = threads,

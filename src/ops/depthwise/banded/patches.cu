@@ -62,7 +62,8 @@ class Ring {
   [[nodiscard]] __device__ int place_of(int row) const { return row % p_.ring_rows * pitch(); }
   [[nodiscard]] __device__ Cursor cursor(int part, int place, int block) const {
     const int group_pitch = layout().pitch[slice_axis];
-    const Blocks first(layout().offset + part * layout().part_pitch + block * JOB_GROUPS * group_pitch, group_pitch, pitch());
+    const Blocks first(layout().offset + part * layout().part_pitch + block * JOB_GROUPS * group_pitch, group_pitch,
+                       pitch());
     return {first + place, first, first + p_.ring_rows * pitch(), 2 * pitch()};
   }
 
@@ -84,8 +85,8 @@ class Ring {
   int place_ = 0;  // of the next row to load
 };
 
-// The inner loop: `Steps` pairs of input rows. A warp has two rows of the patch, and so each product takes three rows of
-// the filter. `filter` is the offset of this lane's word in the middle one. Registers that a product reads may not
+// The inner loop: `Steps` pairs of input rows. A warp has two rows of the patch, and so each product takes three rows
+// of the filter. `filter` is the offset of this lane's word in the middle one. Registers that a product reads may not
 // change before the wait, so other warpgroups must keep the tensor cores busy while this one loads.
 template <int Steps, int Count>
 __device__ inline void add_steps(float (&sums)[Count][4], Ring::Cursor& inputs, int& filter) {
@@ -127,8 +128,8 @@ __device__ inline void add_diagonal(Sums& sums, int count, bool last, Ring::Curs
 }
 
 // Adds the ring's rows from `top` to `end`, as far as they exist, to the patches whose window starts at `top`.
-__device__ inline void multiply(Sums& sums, const Geometry& geometry, const Tile& tile, const Ring& ring, Seat seat, int top,
-                                int end_row) {
+__device__ inline void multiply(Sums& sums, const Geometry& geometry, const Tile& tile, const Ring& ring, Seat seat,
+                                int top, int end_row) {
   const int first_row = greater(top, 0);
   const int steps = (lesser(end_row, ring.end()) - first_row + 1) / 2;
   if (steps <= 0) return;
@@ -144,13 +145,15 @@ __device__ inline void multiply(Sums& sums, const Geometry& geometry, const Tile
       if (first >= end) continue;
       const int filter = filter_offset(geometry, right_part<Element>(term), 0, first_row - top - seat.row,
                                        word_of(band, diagonal, lane_index() % 4 * 2, lane_index() / 4));
-      add_diagonal(sums, (first > 0 ? JOB_BLOCKS : end) - first, first > 0, ring.cursor(left_part<Element>(term), place, origin + first), filter, steps);
+      add_diagonal(sums, (first > 0 ? JOB_BLOCKS : end) - first, first > 0,
+                   ring.cursor(left_part<Element>(term), place, origin + first), filter, steps);
     }
   }
 }
 
 // Puts the results in the output's tile. Returns whether those in the box are finite.
-__device__ inline bool keep(const Sums& sums, const BandedFilter& p, const Box& box, Seat seat, const Finisher& finisher) {
+__device__ inline bool keep(const Sums& sums, const BandedFilter& p, const Box& box, Seat seat,
+                            const Finisher& finisher) {
   const int row = seat.row + lane_index() / 8 % 2;
   const int offset = tile_offset(p.output, 0, lane_index() % 8 * JOB_GROUPS, row, seat.column);
   float probe = 0;
@@ -162,7 +165,8 @@ __device__ inline bool keep(const Sums& sums, const BandedFilter& p, const Box& 
     for (int half = 0; half < 2; ++half) {
       // An input that is not finite spoils all of a patch, so one row in two is enough.
       const int slice = (lane_index() % 4 * 2 + half) * JOB_GROUPS + group;
-      if (seat.column + block * block_columns < box.size[column_axis] && slice < box.size[slice_axis]) probe += sums[i][half];
+      if (seat.column + block * block_columns < box.size[column_axis] && slice < box.size[slice_axis])
+        probe += sums[i][half];
       Packet<2> fields[parts];
       Split<Element>::to_fields(finished(p, finisher, sums[i][2 * half]), finished(p, finisher, sums[i][2 * half + 1]),
                                 fields);

@@ -70,14 +70,16 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads, int slice_step) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
+                   int slice_step) {
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
                 .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
-                           .gap = {0, 0, pitches.channel_gap, 0}, .part_pitch = pitches.part}};
+                           .gap = {0, 0, pitches.channel_gap, 0},
+                           .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
 
@@ -113,10 +115,11 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const bool asynchronous =
       direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
   const double halves = copy.element_bytes / 2.0 * size[0] * size[1] * size[2] * size[3];
-  const int length = ceil_div(size[layout.walks_slices ? slice_axis : row_axis], layout.step.value) * packets_in_step(copy.innermost);
+  const int length =
+      ceil_div(size[layout.walks_slices ? slice_axis : row_axis], layout.step.value) * packets_in_step(copy.innermost);
   const int batch = direction == Direction::store ? 4
-                    : asynchronous ? 1
-                                   : packets_in_flight(copy.element_bytes * copy.grain);
+                    : asynchronous                ? 1
+                                                  : packets_in_flight(copy.element_bytes * copy.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
   const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain / 8.0 : 1);
@@ -125,8 +128,8 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
-          .instructions =
-              50 * walks + 7 * walks * round_up(length, batch) + (copy.innermost == row_axis ? 15 : 7) * shared_accesses + (copy.parts - 1) * halves / 32,
+          .instructions = 50 * walks + 7 * walks * round_up(length, batch) +
+                          (copy.innermost == row_axis ? 15 : 7) * shared_accesses + (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
           .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};

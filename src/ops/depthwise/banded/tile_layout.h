@@ -37,7 +37,7 @@ struct Pitches {
   int slice;
   int part;
   int channel;
-  int conflicts;  // passes through shared memory for one 8x8 matrix
+  int conflicts;        // passes through shared memory for one 8x8 matrix
   int channel_gap = 0;  // after every 8 channels
 
   [[nodiscard]] i64 bytes(int channels) const { return i64{channels} * channel + (channels - 1) / 8 * channel_gap; }
@@ -56,7 +56,8 @@ struct TileCopy {
 
 /// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel
 /// count. A `slice_step` makes threads walk the slices at that step.
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads, int slice_step = 0);
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
+                   int slice_step = 0);
 
 enum class Direction : bool { load, store };
 

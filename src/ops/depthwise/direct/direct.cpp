@@ -189,7 +189,7 @@ std::string label_of(const Tiling& tiling) {
          number_word("columns", tiling.tile.columns) + number_word("ahead", tiling.tile.ahead) +
          number_word("rows", division.rows.length) + number_word("lanes", division.lanes.value) +
          number_word("workers", division.workers) + number_word("parts", tiling.parts) +
- (tiling.column_sections > 1 ? number_word("taps", tiling.tile.column_pace.taps) : "");
+         (tiling.column_sections > 1 ? number_word("taps", tiling.tile.column_pace.taps) : "");
 }
 
 Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& tiling) {
@@ -236,7 +236,7 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     launch.parameters = bytes_of(GradientParameters{.sums = sums,
                                                     .division = tiling.division,
                                                     .column_sections = Divisor::of(tiling.column_sections),
-.row_sections = Divisor::of(tiling.row_sections),
+                                                    .row_sections = Divisor::of(tiling.row_sections),
                                                     .depth_sections = Divisor::of(tiling.depth_sections)});
     add_up_parts(sums, problem.input.dtype, schedule, task.writes_images ? weight_gradient_slot : weight_slot);
     return schedule;

@@ -85,7 +85,9 @@ struct Tiling {
   int parts = 1;  // blocks that share the pieces of one section of one set of lanes
   double estimate_us = 0;
 
-  [[nodiscard]] i64 blocks() const { return i64{parts} * division.lane_sets.value * column_sections * row_sections * depth_sections; }
+  [[nodiscard]] i64 blocks() const {
+    return i64{parts} * division.lane_sets.value * column_sections * row_sections * depth_sections;
+  }
 };
 
 /// The tiles worth trying. They are few and depend on extents only through the grains, so that images of many sizes
