@@ -124,6 +124,11 @@ constexpr auto cases = std::to_array<Row>({
     {"banded", "misaligned", "input=2x3x16x16 filter=7x7 padding=3 input.alignment=2 output.alignment=4 weight.alignment=2 dtype=float16"},
     {"banded", "sliced", "input=2x3x9x12 filter=5x5 padding=2 input.strides=2000,600,-60,2 weight.strides=1,0,-3,15 output.strides=900,250,24,1 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"banded", "zero_strides", "input=4x3x10x16 filter=5x5 padding=2 input.strides=0,16,0,1 dtype=float16", true},
+
+    {"banded_last", "small_images", "input=19x40x7x7 filter=7x7 padding=3 layout=last dtype=bfloat16 bias=yes"},
+    {"banded_last", "wide_image", "input=1x8x21x150 filter=5x8 padding=same layout=last dtype=float16 mode=convolution"},
+    {"banded_last", "uneven_padding", "input=5x16x9x19 filter=3x4 padding=5:0x0:6 layout=last dtype=float16 bias=yes activation=relu alpha=0.5"},
+    {"banded_last", "sliced", "input=3x8x6x12 filter=1x2 input.strides=-2000,1,304,24 layout=last dtype=bfloat16"},
 });
 
 // For the joint backward pass. Those named "joint" must get the one kernel, and the others two passes.
@@ -139,15 +144,15 @@ constexpr auto backward_cases = std::to_array<Row>({
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
 });
 
-// For the kernel of Hopper's own, whichever the estimates favour.
-constexpr auto patch_cases = std::to_array<Row>({
-    {"banded", "whole_ring", "input=16x1x32x32 filter=31x31 padding=15 dtype=float16"},
-    {"banded", "wrapping_ring", "input=11x2x75x20 filter=13x11 padding=6x5 dtype=bfloat16 bias=yes activation=relu"},
-    {"banded", "wide_plane", "input=9x1x13x150 filter=4x21 padding=3:0x10 dtype=float16"},
-    {"banded", "odd_plane", "input=37x1x11x13 filter=9x7 padding=3x6 dilation=1x2 dtype=bfloat16 input.alignment=2"},
-    {"banded", "no_padding", "input=10x1x41x72 filter=11x9 dtype=float16 mode=convolution"},
-    {"banded", "padding_beyond_filter", "input=9x1x5x24 filter=3x5 padding=21:18x2 dtype=float16 bias=yes"},
-    {"banded_split", "plane", "input=9x2x21x28 filter=9x13 padding=4x6 bias=yes"},
+// These have no weight gradient.
+constexpr auto filter_cases = std::to_array<Row>({
+    {"banded_sm90", "whole_ring", "input=16x1x32x32 filter=31x31 padding=15 dtype=float16"},
+    {"banded_sm90", "wrapping_ring", "input=11x2x75x20 filter=13x11 padding=6x5 dtype=bfloat16 bias=yes activation=relu"},
+    {"banded_sm90", "wide_plane", "input=9x1x13x150 filter=4x21 padding=3:0x10 dtype=float16"},
+    {"banded_sm90", "odd_plane", "input=37x1x11x13 filter=9x7 padding=3x6 dilation=1x2 dtype=bfloat16 input.alignment=2"},
+    {"banded_sm90", "no_padding", "input=10x1x41x72 filter=11x9 dtype=float16 mode=convolution"},
+    {"banded_sm90", "padding_beyond_filter", "input=9x1x5x24 filter=3x5 padding=21:18x2 dtype=float16 bias=yes"},
+    {"banded_sm90_split", "plane", "input=9x2x21x28 filter=9x13 padding=4x6 bias=yes"},
 });
 // clang-format on
 
@@ -170,14 +175,6 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
             std::string_view(row.name).starts_with("joint"));
 }
 
-class PatchKernel : public DepthwiseKernels {};
-
-TEST_P(PatchKernel, MatchesTheReference) {
-  const auto& [executor, row, pass] = GetParam();
-  if (card_of(executor)->architecture != 90) GTEST_SKIP() << "needs sm_90";
-  check_schedules(problem_of(row, pass), row.algorithm, executor, 3, Options{}.workspace_limit, "banded_patches");
-}
-
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
   const auto& [executor, row, pass] = info.param;
   return std::string(row.algorithm) + "_" + row.name + "_" + pass;
@@ -195,14 +192,14 @@ auto backward_on(Executor executor) {
                             Values("backward"));
 }
 
-auto patches_on(Executor executor) {
+auto filters_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(patch_cases),
+  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(filter_cases),
                             Values("forward", "grad_input"));
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, PatchKernel, patches_on(Executor::emulator), name_of);
-INSTANTIATE_TEST_SUITE_P(OnGpu, PatchKernel, patches_on(Executor::gpu), name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedFilter, DepthwiseKernels, filters_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(OnGpuFilter, DepthwiseKernels, filters_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpuBackward, DepthwiseKernels, backward_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);

@@ -78,18 +78,14 @@ inline Precision precision_of(std::string_view algorithm) {
 
 /// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet
 /// exact data, so that tilings which win only on larger problems are covered too. Returns the best.
-/// An `entry` leaves out the schedules that begin with another kernel.
 template <class Operator>
 Schedule check_schedules(const Operator& problem, const std::string& algorithm, Executor executor, int others = 3,
-                         std::size_t workspace_limit = Options{}.workspace_limit, std::string_view entry = {}) {
+                         std::size_t workspace_limit = Options{}.workspace_limit) {
   const Gpu* gpu = card_of(executor);
-  Offer offer =
+  const Offer offer =
       offers_for(problem, gpu, {.algorithm = algorithm, .workspace_limit = workspace_limit}, SIZE_MAX).front();
-  auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
-  if (schedules != nullptr && !entry.empty())
-    std::erase_if(*schedules,
-                  [&](const Schedule& schedule) { return schedule.launches.front().kernel.entry != entry; });
-  if (schedules == nullptr || schedules->empty()) {
+  const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+  if (schedules == nullptr) {
     ADD_FAILURE() << algorithm << " refuses " << to_string(problem);
     return {};
   }

@@ -29,17 +29,6 @@ constexpr std::array job_shapes{JobShape{1, 8, 512},    JobShape{2, 2, 512},   J
 
 int blocks_in(const TiledTensor& tensor) { return ceil_div(tensor.extent[column_axis], block_columns); }
 
-bool takes(const Oriented& problem) {
-  const Depthwise& given = problem.problem;
-  const bool plain = problem.rows.period() == 1 && problem.band.pace.stride == 1 && problem.band.pace.spread == 1 &&
-                     problem.summands() == 1 && !is_quantized(given) && !given.residual && !has_full_bias(given);
-  constexpr i64 farthest_slices = std::numeric_limits<int>::max() / 32;  // for the step of a walk
-  return problem.request.gpu->architecture == 90 && given.input.sizes.size() == 4 && plain &&
-         problem.input.innermost() == column_axis && problem.output.innermost() == column_axis &&
-         blocks_in(problem.output) <= blocks_in(problem.input) + 1 &&
-         std::abs(problem.input.stride[slice_axis]) <= farthest_slices;
-}
-
 // The pairs of input rows that a row of patches meets, on average.
 double mean_steps(const Axis& axis) {
   return edge_mean(ceil_div(static_cast<int>(axis.output), patch_rows), [&](int index) {
@@ -190,12 +179,26 @@ class PatchPlanner {
 
 }  // namespace
 
+std::optional<Refusal> refusal_of_patches(const Oriented& problem) {
+  const Depthwise& given = problem.problem;
+  if (problem.request.gpu->architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
+  if (is_quantized(given)) return Refusal{Reason::dtype, "takes no int8"};
+  if (given.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
+  if (given.pass == Pass::grad_weight || given.residual || has_full_bias(given) || problem.summands() > 1)
+    return Refusal{Reason::form, "takes no weight gradient, residual, full bias or sum over channels"};
+  if (problem.rows.period() * problem.band.pace.stride * problem.band.pace.spread != 1 || blocks_in(problem.output) > blocks_in(problem.input) + 1)
+    return Refusal{Reason::window, "needs stride 1, no dilation down the rows, and an output about as wide as the input"};
+  constexpr i64 farthest_slices = std::numeric_limits<int>::max() / 32;  // for the step of a walk
+  if (problem.input.innermost() != column_axis || problem.output.innermost() != column_axis || std::abs(problem.input.stride[slice_axis]) > farthest_slices)
+    return Refusal{Reason::form, "needs the columns innermost, and images at most 2^26 elements apart"};
+  return std::nullopt;
+}
+
 void offer_patch_schedules(const Oriented& problem, Shortlist& shortlist) {
-  if (!takes(problem)) return;
   for (const JobShape shape : job_shapes) {
     const bool too_wide = shape.blocks >= 2 * blocks_in(problem.output);
     const bool too_narrow = 2 * shape.blocks < std::min(blocks_in(problem.output), 8);
-    const bool too_deep = shape.groups * group_slices >= 2 * problem.output.extent[slice_axis];
+    const bool too_deep = shape.groups * group_slices >= 2 * std::max(problem.output.extent[slice_axis], 2 * group_slices);
     if (!too_wide && !too_narrow && !too_deep) PatchPlanner(problem, shortlist, shape).offer_tiles();
   }
 }

@@ -1,0 +1,142 @@
+// Which problems the kernels of this folder take, and how they lay out and cut the sheet.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <set>
+
+#include "ops/cost.h"
+#include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/banded_last/march_parameters.h"
+#include "ops/depthwise/epilogue.h"
+#include "ops/depthwise/partial_sums.h"
+
+namespace chanwise::depthwise {
+namespace last {
+namespace {
+
+constexpr int most_row_taps = 7;  // for the registers
+// Tensor cores truncate as they add, so a weight gradient's sums stay this short.
+constexpr int longest_band = 512;
+constexpr double largest_count = 1 << 28;
+
+bool moves_in_packets(const View& view, const Strides& strides) {
+  const i64 offsets = strides.image | strides.spatial[1] | strides.spatial[2] | view.sizes[1] | view.alignment / 2;
+  return strides.channel == 1 && offsets % packet_channels == 0;
+}
+
+// Each image's windows then meet only its own rows and zeros.
+i64 image_rows_of(const Axis& height) {
+  return std::max({height.output, height.output + height.taps - 1 - std::max<i64>(height.pad, 0), height.pad + height.input});
+}
+
+std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
+  const Geometry geometry = geometry_of(problem);
+  const auto& [depth, height, width] = geometry.axes;
+  if (size_of(problem.input.dtype) != 2) return Refusal{Reason::dtype, "needs float16 or bfloat16"};
+  if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs sm_80"};
+  if (problem.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
+  if (geometry.multiplier * geometry.summands != 1) return Refusal{Reason::multiplier, "needs multiplier 1"};
+  if (height.taps > most_row_taps || width.taps > piece_columns || height.stride * height.dilation * width.stride * width.dilation != 1)
+    return Refusal{Reason::window, "needs at most 7x8 taps, and no stride or dilation"};
+  if (problem.residual || has_full_bias(problem) || problem.epilogue.derivative)
+    return Refusal{Reason::form, "takes no residual, full bias or derivative"};
+  if (element_count(problem.input.sizes) == 0 || !moves_in_packets(problem.input, geometry.input) || !moves_in_packets(problem.output, geometry.output))
+    return Refusal{Reason::form, "needs the channels innermost, in aligned groups of 8"};
+  const auto reach = [](const Axis& axis) { return static_cast<double>(axis.input + axis.output + std::abs(axis.pad) + 16); };
+  if (static_cast<double>(geometry.images) * static_cast<double>(ceil_div(geometry.channels, block_channels)) * reach(height) * reach(width) > 64 * largest_count ||
+      static_cast<double>(geometry.images) * std::max(reach(height), reach(width)) > largest_count)
+    return Refusal{Reason::size, "needs a smaller batch"};
+  return std::nullopt;
+}
+
+// A row of the sheet, with so many images.
+March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
+  const Axis& height = geometry.axes[1];
+  const auto image_rows = static_cast<int>(image_rows_of(height));
+  const int image_pieces = ceil_div(static_cast<int>(geometry.axes[2].output), piece_columns);
+  return {.sums = partial_sums_of(problem, geometry),
+          .across = across,
+          .image_rows = Divisor::of(image_rows),
+          .output_pieces = Divisor::of(image_pieces),
+          .input_pieces = Divisor::of(image_pieces + 1),
+          .channel_groups = Divisor::of(ceil_div(static_cast<int>(geometry.channels), block_channels)),
+          .piece_groups = Divisor::of(ceil_div(across * image_pieces, pieces)),
+          .rows = (ceil_div(static_cast<int>(geometry.images), across) - 1) * image_rows + static_cast<int>(height.output),
+          .input_row_pieces = pieces + 1 + ceil_div(pieces - 1, image_pieces),
+          .has_bias = problem.bias.has_value()};
+}
+
+// A block has a multiprocessor to itself, and takes its steps one after another.
+double estimate_of(const Depthwise& problem, const March& march, double blocks, const Gpu& gpu) {
+  const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
+  const double step = 300 + 60 * taps;
+  const double waves = std::ceil(blocks / gpu.multiprocessors);
+  const double marching = waves * (4000 + (march.band + taps - 1) * step) / gpu.cycles_per_us;
+  const double reread = (taps - 1) / march.band / 2;
+  const double memory = work_of(problem).bytes * (1 + reread) / gpu.bytes_per_us;
+  return launch_us + std::hypot(0.6 * marching, memory);
+}
+
+std::optional<Schedule> schedule_of(const Depthwise& problem, March march, int stages, const Request& request) {
+  const bool sums_weights = problem.pass == Pass::grad_weight;
+  const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
+  const int input_row_bytes = march.input_row_pieces * piece_bytes;
+  const int shared_bytes = sums_weights ? std::max(stages * (input_row_bytes + output_row_bytes), block_channels * taps * products_bytes) : 2 * output_row_bytes + stages * input_row_bytes;
+  const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, march.band);
+  if (shared_bytes > request.gpu->shared_bytes_per_block || (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request))) return std::nullopt;
+  march.sums.parts = static_cast<int>(parts);
+
+  Launch launch{.kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
+                           .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
+                           .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}, {"STAGES", stages}}},
+                .blocks = static_cast<u32>(parts * march.channel_groups.value),
+                .threads = 32 * warps,
+                .shared_bytes = shared_bytes,
+                .parameters = bytes_of(march)};
+  Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band) + number_word("stages", stages),
+                    .estimate_us = estimate_of(problem, march, launch.blocks, *request.gpu),
+                    .fast = true};
+  if (sums_weights) {
+    launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
+    schedule.launches = {launch};
+    schedule.estimate_us += adding_us(parts, march.sums.filters * march.sums.results, *request.gpu);
+    add_up_parts(march.sums, problem.input.dtype, schedule);
+  } else {
+    launch.pointers = filtering_of(problem).pointers;
+    add_epilogue(problem, launch);
+    launch.kernel.add({{"Result", problem.input.dtype}});
+    schedule.launches = {launch};
+  }
+  return schedule;
+}
+
+}  // namespace
+}  // namespace last
+
+Verdict plan_banded_last(const Depthwise& problem, const Request& request) {
+  using namespace last;
+  if (const auto refusal = refusal_of(problem, *request.gpu)) return *refusal;
+  const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+
+  std::vector<Schedule> schedules;
+  for (int across = 1; across <= std::min<i64>(geometry.images, 4 * pieces); across += across < pieces ? 1 : pieces) {
+    March march = sheet_of(problem, geometry, across);
+    // Bands that fill the card once, twice and so on, or as few as can be.
+    const i64 columns = i64{march.channel_groups.value} * march.piece_groups.value;
+    std::set<int> bands;
+    for (const int waves : {0, 1, 2, 3, 4}) {
+      const auto count = static_cast<int>(std::max<i64>(waves * request.gpu->multiprocessors / columns, 1));
+      bands.insert(even_part(march.rows, std::min(ceil_div(march.rows, count), longest_band)));
+    }
+    for (const int band : bands) {
+      march.band = band;
+      for (const int stages : {6, 4, 9}) {
+        if (auto schedule = schedule_of(problem, march, stages, request)) schedules.push_back(std::move(*schedule));
+      }
+    }
+  }
+  if (schedules.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
+  return best_of(std::move(schedules), request);
+}
+
+}  // namespace chanwise::depthwise

@@ -1,0 +1,168 @@
+// What the two kernels share: a block's place in the sheet, the copies of its rows, and their way into matrices.
+#pragma once
+
+#include "ops/depthwise/banded_last/march_parameters.h"
+#include "ops/depthwise/definition.cuh"
+
+namespace chanwise::depthwise::last {
+
+using Pixel = Packet<warp_channels>;
+
+__device__ inline int lane_index() { return thread_index() & 31; }
+__device__ inline int warp_index() { return thread_index() >> 5; }
+
+/// A block's share of the sheet.
+struct Share {
+  int part;
+  int first_channel;
+  int first_piece;
+  int first_row;
+  int rows;
+
+  __device__ explicit Share(const March& p) : part(static_cast<int>(block_index())) {
+    first_channel = p.channel_groups.take_from(part) * block_channels;
+    int band = part;
+    first_piece = p.piece_groups.take_from(band) * pieces;
+    first_row = band * p.band;
+    rows = lesser(p.band, p.rows - first_row);
+  }
+
+  /// Where the inputs of one of its pieces start, counted in the sheet's.
+  [[nodiscard]] __device__ int input_piece(const March& p, int piece) const {
+    return first_piece + piece + p.output_pieces.quotient(first_piece + piece);
+  }
+  /// And in a row in shared memory.
+  [[nodiscard]] __device__ int input_offset(const March& p, int piece) const {
+    return (input_piece(p, piece) - input_piece(p, 0)) * piece_bytes;
+  }
+
+  /// Calls `use(at)` for each of its outputs in a channel, while that returns true. `team` threads share them, of which this is `member`.
+  template <class Use>
+  __device__ void for_outputs(const March& p, int channel, int member, int team, const Use& use) const {
+    const Geometry& geometry = p.sums.geometry;
+#pragma unroll 1
+    for (int index = member; index < rows * pieces * piece_columns; index += team) {
+      int beside = first_piece + index / piece_columns % pieces;
+      const int column = p.output_pieces.take_from(beside) * piece_columns + index % piece_columns;
+      int above = first_row + index / (pieces * piece_columns);
+      const int row = p.image_rows.take_from(above);
+      const int image = above * p.across + beside;
+      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output && column < geometry.axes[2].output;
+      if (exists && !use(Position<int>{image, channel, {0, row, column}})) return;
+    }
+  }
+};
+
+/// One thread's packets of a tensor's rows, from the block's first row down. A warp takes every eighth piece.
+template <bool Input, class T>
+class Rows {
+ public:
+  __device__ Rows(const March& p, const Share& share, T* tensor) : p_(p), above_(share.first_row) {
+    row_ = p.image_rows.take_from(above_);
+    const Axis& width = geometry().axes[2];
+    const int channel = share.first_channel + lane_index() % 4 * packet_channels;
+#pragma unroll
+    for (int slot = 0; slot < slots; ++slot) {
+      int beside = (Input ? share.input_piece(p, 0) : share.first_piece) + warp_index() + slot * warps;
+      const int column = (Input ? p.input_pieces : p.output_pieces).take_from(beside) * piece_columns + lane_index() / 4 - (Input ? static_cast<int>(width.pad) : 0);
+      const bool present = beside < p.across && channel < geometry().channels && static_cast<u32>(column) < static_cast<u32>(Input ? width.input : width.output);
+      images_[slot] = present ? static_cast<int>(geometry().images) - beside : 0;
+      origins_[slot] = opaque(tensor + offset_of(strides(), Position<int>{beside, channel, {0, 0, column}}));
+    }
+  }
+
+  /// Starts to copy the next row to `offset`. It is zeros where the tensor has none, and unless `wanted`.
+  __device__ void load(int offset, bool wanted) {
+    for_packets(offset, wanted, [](int place, T* address, bool present) { copy_async<16>(place, address, present); });
+  }
+
+  __device__ void store(int offset) {
+    for_packets(offset, true, [](int place, T* address, bool present) {
+      store_global_if(present, address, load_shared_if<packet_channels>(present, place));
+    });
+  }
+
+ private:
+  static constexpr int slots = (Input ? 2 : 1) * pieces / warps;
+
+  [[nodiscard]] __device__ const Geometry& geometry() const { return p_.sums.geometry; }
+  [[nodiscard]] __device__ const Strides& strides() const { return Input ? geometry().input : geometry().output; }
+
+  template <class Use>
+  __device__ __forceinline__ void for_packets(int offset, bool wanted, const Use& use) {
+    const Axis& height = geometry().axes[1];
+    const int row = row_ - (Input ? static_cast<int>(height.pad) : 0);
+    const bool exists = wanted && static_cast<u32>(row) < static_cast<u32>(Input ? height.input : height.output);
+    const int image = above_ * p_.across;
+    const i64 distance = image * strides().image + row * strides().spatial[1];
+    offset += warp_index() * piece_bytes + pixel_offset(lane_index() / 4) + lane_index() % 4 * 16;
+#pragma unroll
+    for (int slot = 0; slot < slots; ++slot) {
+      if (slot * warps >= pieces && warp_index() + slot * warps >= p_.input_row_pieces) break;
+      use(offset + slot * warps * piece_bytes, origins_[slot] + distance, exists && image < images_[slot]);
+    }
+    if (++row_ == p_.image_rows.value) row_ = 0, ++above_;
+  }
+
+  const March& p_;
+  int above_;
+  int row_;
+  T* origins_[slots];
+  int images_[slots];  // the packet exists in those rows of images that start before this one
+};
+
+/// The places of a ring of STAGES rows.
+class Stages {
+ public:
+  __device__ Stages(int offset, int bytes) : first_(offset), bytes_(bytes), offset_(offset) {}
+
+  __device__ int next() {
+    const int current = offset_;
+    offset_ = offset_ == first_ + (STAGES - 1) * bytes_ ? first_ : offset_ + bytes_;
+    return current;
+  }
+
+ private:
+  int first_;
+  int bytes_;
+  int offset_;
+};
+
+/// Turns this warp's channels of two pixels into a word of a matrix for each channel.
+template <int Words>
+__device__ inline void load_word(u32 (&matrices)[warp_channels][Words], int word, int first, int second) {
+  const int own = warp_index() * int{sizeof(Pixel)};
+  const auto low = load_shared<Pixel>(first + own), high = load_shared<Pixel>(second + own);
+#pragma unroll
+  for (int channel = 0; channel < warp_channels; ++channel)
+    matrices[channel][word] = join_halves(low.words[channel / 2], high.words[channel / 2], channel % 2);
+}
+
+/// Takes so many steps. `use(turn, step, offset)` finds its row at `offset`, which `load(step, offset)` started to
+/// copy earlier. `turn` is the step modulo ROW_TAPS, and a constant once unrolled.
+template <class Load, class Prepare, class Use>
+__device__ __forceinline__ void march(int steps, Stages stages, const Load& load, const Prepare& prepare, const Use& use) {
+  Stages ahead = stages;
+#pragma unroll 1
+  for (int step = 0; step < STAGES - 1; ++step) {
+    load(step, ahead.next());
+    commit_copies();
+  }
+  prepare();
+  int step = 0;
+#pragma unroll 1
+  while (step < steps) {
+#pragma unroll
+    for (int turn = 0; turn < ROW_TAPS; ++turn) {
+      wait_copies<STAGES - 2>();
+      sync_block();
+      load(step + STAGES - 1, ahead.next());
+      commit_copies();
+      use(turn, step, stages.next());
+      if (++step == steps) break;
+    }
+  }
+  wait_copies<0>();
+}
+
+}  // namespace chanwise::depthwise::last
