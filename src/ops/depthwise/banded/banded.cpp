@@ -138,8 +138,10 @@ void offer_on_warps(const Depthwise& problem, const Request& request, Shortlist&
 enum class Engine : bool { warp, warpgroup };
 
 Verdict plan(const Depthwise& problem, const Request& request, Engine engine, Precision precision) {
-  if (precision == Precision::split && problem.input.dtype != DType::float32) return Refusal{Reason::dtype, "needs float32"};
-  if (precision != Precision::split && size_of(problem.weight.dtype) > 2) return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
+  if (precision == Precision::split && problem.input.dtype != DType::float32)
+    return Refusal{Reason::dtype, "needs float32"};
+  if (precision != Precision::split && size_of(problem.weight.dtype) > 2)
+    return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
   if (const auto refusal = refusal_of(problem, geometry_of(problem), *request.gpu)) return *refusal;
 
   Shortlist shortlist(request);

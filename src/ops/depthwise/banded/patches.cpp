@@ -186,10 +186,13 @@ std::optional<Refusal> refusal_of_patches(const Oriented& problem) {
   if (given.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
   if (given.pass == Pass::grad_weight || given.residual || has_full_bias(given) || problem.summands() > 1)
     return Refusal{Reason::form, "takes no weight gradient, residual, full bias or sum over channels"};
-  if (problem.rows.period() * problem.band.pace.stride * problem.band.pace.spread != 1 || blocks_in(problem.output) > blocks_in(problem.input) + 1)
-    return Refusal{Reason::window, "needs stride 1, no dilation down the rows, and an output about as wide as the input"};
+  if (problem.rows.period() * problem.band.pace.stride * problem.band.pace.spread != 1 ||
+      blocks_in(problem.output) > blocks_in(problem.input) + 1)
+    return Refusal{Reason::window,
+                   "needs stride 1, no dilation down the rows, and an output about as wide as the input"};
   constexpr i64 farthest_slices = std::numeric_limits<int>::max() / 32;  // for the step of a walk
-  if (problem.input.innermost() != column_axis || problem.output.innermost() != column_axis || std::abs(problem.input.stride[slice_axis]) > farthest_slices)
+  if (problem.input.innermost() != column_axis || problem.output.innermost() != column_axis ||
+      std::abs(problem.input.stride[slice_axis]) > farthest_slices)
     return Refusal{Reason::form, "needs the columns innermost, and images at most 2^26 elements apart"};
   return std::nullopt;
 }
@@ -198,7 +201,8 @@ void offer_patch_schedules(const Oriented& problem, Shortlist& shortlist) {
   for (const JobShape shape : job_shapes) {
     const bool too_wide = shape.blocks >= 2 * blocks_in(problem.output);
     const bool too_narrow = 2 * shape.blocks < std::min(blocks_in(problem.output), 8);
-    const bool too_deep = shape.groups * group_slices >= 2 * std::max(problem.output.extent[slice_axis], 2 * group_slices);
+    const bool too_deep =
+        shape.groups * group_slices >= 2 * std::max(problem.output.extent[slice_axis], 2 * group_slices);
     if (!too_wide && !too_narrow && !too_deep) PatchPlanner(problem, shortlist, shape).offer_tiles();
   }
 }

@@ -26,7 +26,8 @@ bool moves_in_packets(const View& view, const Strides& strides) {
 
 // Each image's windows then meet only its own rows and zeros.
 i64 image_rows_of(const Axis& height) {
-  return std::max({height.output, height.output + height.taps - 1 - std::max<i64>(height.pad, 0), height.pad + height.input});
+  return std::max(
+      {height.output, height.output + height.taps - 1 - std::max<i64>(height.pad, 0), height.pad + height.input});
 }
 
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
@@ -36,14 +37,20 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
   if (gpu.architecture < 80) return Refusal{Reason::architecture, "needs sm_80"};
   if (problem.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
   if (geometry.multiplier * geometry.summands != 1) return Refusal{Reason::multiplier, "needs multiplier 1"};
-  if (height.taps > most_row_taps || width.taps > piece_columns || height.stride * height.dilation * width.stride * width.dilation != 1)
+  if (height.taps > most_row_taps || width.taps > piece_columns ||
+      height.stride * height.dilation * width.stride * width.dilation != 1)
     return Refusal{Reason::window, "needs at most 7x8 taps, and no stride or dilation"};
   if (problem.residual || has_full_bias(problem) || problem.epilogue.derivative)
     return Refusal{Reason::form, "takes no residual, full bias or derivative"};
-  if (element_count(problem.input.sizes) == 0 || !moves_in_packets(problem.input, geometry.input) || !moves_in_packets(problem.output, geometry.output))
+  if (element_count(problem.input.sizes) == 0 || !moves_in_packets(problem.input, geometry.input) ||
+      !moves_in_packets(problem.output, geometry.output))
     return Refusal{Reason::form, "needs the channels innermost, in aligned groups of 8"};
-  const auto reach = [](const Axis& axis) { return static_cast<double>(axis.input + axis.output + std::abs(axis.pad) + 16); };
-  if (static_cast<double>(geometry.images) * static_cast<double>(ceil_div(geometry.channels, block_channels)) * reach(height) * reach(width) > 64 * largest_count ||
+  const auto reach = [](const Axis& axis) {
+    return static_cast<double>(axis.input + axis.output + std::abs(axis.pad) + 16);
+  };
+  if (static_cast<double>(geometry.images) * static_cast<double>(ceil_div(geometry.channels, block_channels)) *
+              reach(height) * reach(width) >
+          64 * largest_count ||
       static_cast<double>(geometry.images) * std::max(reach(height), reach(width)) > largest_count)
     return Refusal{Reason::size, "needs a smaller batch"};
   return std::nullopt;
@@ -54,16 +61,17 @@ March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
   const Axis& height = geometry.axes[1];
   const auto image_rows = static_cast<int>(image_rows_of(height));
   const int image_pieces = ceil_div(static_cast<int>(geometry.axes[2].output), piece_columns);
-  return {.sums = partial_sums_of(problem, geometry),
-          .across = across,
-          .image_rows = Divisor::of(image_rows),
-          .output_pieces = Divisor::of(image_pieces),
-          .input_pieces = Divisor::of(image_pieces + 1),
-          .channel_groups = Divisor::of(ceil_div(static_cast<int>(geometry.channels), block_channels)),
-          .piece_groups = Divisor::of(ceil_div(across * image_pieces, pieces)),
-          .rows = (ceil_div(static_cast<int>(geometry.images), across) - 1) * image_rows + static_cast<int>(height.output),
-          .input_row_pieces = pieces + 1 + ceil_div(pieces - 1, image_pieces),
-          .has_bias = problem.bias.has_value()};
+  return {
+      .sums = partial_sums_of(problem, geometry),
+      .across = across,
+      .image_rows = Divisor::of(image_rows),
+      .output_pieces = Divisor::of(image_pieces),
+      .input_pieces = Divisor::of(image_pieces + 1),
+      .channel_groups = Divisor::of(ceil_div(static_cast<int>(geometry.channels), block_channels)),
+      .piece_groups = Divisor::of(ceil_div(across * image_pieces, pieces)),
+      .rows = (ceil_div(static_cast<int>(geometry.images), across) - 1) * image_rows + static_cast<int>(height.output),
+      .input_row_pieces = pieces + 1 + ceil_div(pieces - 1, image_pieces),
+      .has_bias = problem.bias.has_value()};
 }
 
 // A block has a multiprocessor to itself, and takes its steps one after another.
@@ -73,7 +81,7 @@ double estimate_of(const Depthwise& problem, const March& march, double blocks, 
   const double waves = std::ceil(blocks / gpu.multiprocessors);
   const double marching = waves * (4000 + (march.band + taps - 1) * step) / gpu.cycles_per_us;
   const double reread = (taps - 1) / march.band / 2;
-  const double memory = work_of(problem).bytes * (1 + reread) / gpu.bytes_per_us;
+  const double memory = work_of(problem).bytes * (1.25 + reread) / gpu.bytes_per_us;
   return launch_us + std::hypot(0.6 * marching, memory);
 }
 
@@ -81,19 +89,25 @@ std::optional<Schedule> schedule_of(const Depthwise& problem, March march, int s
   const bool sums_weights = problem.pass == Pass::grad_weight;
   const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
   const int input_row_bytes = march.input_row_pieces * piece_bytes;
-  const int shared_bytes = sums_weights ? std::max(stages * (input_row_bytes + output_row_bytes), block_channels * taps * products_bytes) : 2 * output_row_bytes + stages * input_row_bytes;
+  const int shared_bytes =
+      sums_weights ? std::max(stages * (input_row_bytes + output_row_bytes), block_channels * taps * products_bytes)
+                   : 2 * output_row_bytes + stages * input_row_bytes;
   const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, march.band);
-  if (shared_bytes > request.gpu->shared_bytes_per_block || (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request))) return std::nullopt;
+  if (shared_bytes > request.gpu->shared_bytes_per_block ||
+      (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)))
+    return std::nullopt;
   march.sums.parts = static_cast<int>(parts);
 
-  Launch launch{.kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
-                           .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
-                           .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}, {"STAGES", stages}}},
-                .blocks = static_cast<u32>(parts * march.channel_groups.value),
-                .threads = 32 * warps,
-                .shared_bytes = shared_bytes,
-                .parameters = bytes_of(march)};
-  Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band) + number_word("stages", stages),
+  Launch launch{
+      .kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
+                 .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
+                 .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}, {"STAGES", stages}}},
+      .blocks = static_cast<u32>(parts * march.channel_groups.value),
+      .threads = 32 * warps,
+      .shared_bytes = shared_bytes,
+      .parameters = bytes_of(march)};
+  Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band) +
+                             number_word("stages", stages),
                     .estimate_us = estimate_of(problem, march, launch.blocks, *request.gpu),
                     .fast = true};
   if (sums_weights) {

@@ -26,7 +26,8 @@ __device__ inline void load_taps(Taps& taps, const Geometry& geometry, const Ele
     for (int half = 0; half < 2; ++half) {
       const Position<int> tap{0, first_channel + channel, {0, row, columns[half]}};
       const bool present = first_channel < geometry.channels && columns[half] < geometry.axes[2].taps;
-      word |= u32{load_global_if<1>(present, weight + geometry.first_tap + offset_of(geometry.weight, tap)).words[0]} << 16 * half;
+      word |= u32{load_global_if<1>(present, weight + geometry.first_tap + offset_of(geometry.weight, tap)).words[0]}
+              << 16 * half;
     }
     taps[channel][row][0] = word & near;
     taps[channel][row][1] = word & ~near;
@@ -46,7 +47,8 @@ __device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&
       results[channel] = finishers[channel](scales, sums[channel][cell], 0, 0);
       sums[channel][cell] = 0;
     }
-    const int place = (lane_index() / 4 + cell / 2 * 8) * piece_bytes + pixel_offset(lane_index() % 4 * 2) + pixel_offset(cell % 2);
+    const int place =
+        (lane_index() / 4 + cell / 2 * 8) * piece_bytes + pixel_offset(lane_index() % 4 * 2) + pixel_offset(cell % 2);
     store_shared(offset + place + warp_index() * int{sizeof(Pixel)},
                  Pixel{{narrow_pair<Element>(results[0], results[1]), narrow_pair<Element>(results[2], results[3])}});
   }
@@ -54,7 +56,8 @@ __device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&
 }
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are NaN are made again.
-__device__ __noinline__ void repair(const March& p, const Element* input, const Element* weight, Element* output, const Bias* bias) {
+__device__ __noinline__ void repair(const March& p, const Element* input, const Element* weight, Element* output,
+                                    const Bias* bias) {
   const Geometry& geometry = p.sums.geometry;
   const Share share(p);
   const int channel = share.first_channel + lane_index();
@@ -62,7 +65,8 @@ __device__ __noinline__ void repair(const March& p, const Element* input, const 
   share.for_outputs(p, channel, warp_index(), warps, [&](const Position<int>& at) {
     Element* result = output + offset_of(geometry.output, at);
     if (is_nan(widen(load_global(result))))
-      store_global(result, narrow<Element>(finish_at(geometry, filter_at(geometry, input, weight, at), bias, nullptr, nullptr, at)));
+      store_global(result, narrow<Element>(finish_at(geometry, filter_at(geometry, input, weight, at), bias, nullptr,
+                                                     nullptr, at)));
     return true;
   });
 }
@@ -78,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
   Rows<true, const Element> inputs(p, share, input);
   Rows<false, Element> outputs(p, share, output);
   const int column = pixel_offset(lane_index() % 4 * 2);
-  const int own_pieces[2] = {share.input_offset(p, lane_index() / 4) + column, share.input_offset(p, lane_index() / 4 + 8) + column};
+  const int own_pieces[2] = {share.input_offset(p, lane_index() / 4) + column,
+                             share.input_offset(p, lane_index() / 4 + 8) + column};
   const auto results_of = [](int step) { return step % 2 * output_row_bytes; };
 
   Taps taps;
@@ -92,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
         load_taps(taps, geometry, weight, first_channel);
 #pragma unroll
         for (int channel = 0; channel < warp_channels; ++channel)
-          finishers[channel] = Finisher::of(geometry, first_channel < geometry.channels ? bias : nullptr, nullptr, first_channel + channel);
+          finishers[channel] = Finisher::of(geometry, first_channel < geometry.channels ? bias : nullptr, nullptr,
+                                            first_channel + channel);
       },
       [&](int turn, int step, int offset) {
         u32 matrices[warp_channels][4];
@@ -105,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
 #pragma unroll
         for (int i = warp_channels * ROW_TAPS - 1; i >= 0; --i) {
           const int row = i / warp_channels, channel = i % warp_channels;
-          multiply_16<Element>(sums[(turn + ROW_TAPS - row) % ROW_TAPS][channel], matrices[channel], taps[channel][row][0], taps[channel][row][1]);
+          multiply_16<Element>(sums[(turn + ROW_TAPS - row) % ROW_TAPS][channel], matrices[channel],
+                               taps[channel][row][0], taps[channel][row][1]);
         }
         probe += keep(sums[(turn + 1) % ROW_TAPS], geometry.scales, finishers, results_of(step));
       });

@@ -15,7 +15,8 @@ using Products = float[ROW_TAPS][4];
 inline constexpr int ones_column = 15;
 
 // The zeros around an image turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
-__device__ __noinline__ float repaired(const March& p, const Element* input, const Element* gradient, int channel, int result) {
+__device__ __noinline__ float repaired(const March& p, const Element* input, const Element* gradient, int channel,
+                                       int result) {
   int tap[3];
   tap_of(p.sums.geometry, result, tap);
   double total = 0;
@@ -42,12 +43,14 @@ __device__ inline float total_of(const PartialSums& sums, int offset, int result
   float total = 0;
 #pragma unroll
   for (int output = 0; output < piece_columns; ++output)
-    total += load_shared<float>(offset + row * products_bytes + 4 * ((input + (is_bias ? 0 : output)) * piece_columns + output));
+    total += load_shared<float>(offset + row * products_bytes +
+                                4 * ((input + (is_bias ? 0 : output)) * piece_columns + output));
   return total;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * warps, 1)
-    banded_last_gradient(const __grid_constant__ March p, const Element* input, const Element* gradient, Element* weight, Element* bias, float* partial) {
+    banded_last_gradient(const __grid_constant__ March p, const Element* input, const Element* gradient,
+                         Element* weight, Element* bias, float* partial) {
   const Share share(p);
   const int steps = share.rows + ROW_TAPS - 1;
   Rows<true, const Element> inputs(p, share, input);
@@ -56,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
   const int column = pixel_offset(lane_index() / 4);
   int own_pieces[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own_pieces[i] = output_row_bytes + share.input_offset(p, lane_index() % 4 + 4 * i) + column;
+  for (int i = 0; i < 4; ++i)
+    own_pieces[i] = output_row_bytes + share.input_offset(p, lane_index() % 4 + 4 * i) + column;
   const int own_gradient = lane_index() % 4 * piece_bytes + column;
 
   Products products[warp_channels] = {};
@@ -97,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
   const int first_channel = share.first_channel + warp_index() * warp_channels;
   if (first_channel >= p.sums.filters) return;
 #pragma unroll
-  for (int channel = 0; channel < warp_channels; ++channel) spread_out(products[channel], scratch + channel * ROW_TAPS * products_bytes);
+  for (int channel = 0; channel < warp_channels; ++channel)
+    spread_out(products[channel], scratch + channel * ROW_TAPS * products_bytes);
   sync_warp();
 #pragma unroll 1
   for (int index = lane_index(); index < warp_channels * p.sums.results; index += 32) {

@@ -36,7 +36,8 @@ struct Share {
     return (input_piece(p, piece) - input_piece(p, 0)) * piece_bytes;
   }
 
-  /// Calls `use(at)` for each of its outputs in a channel, while that returns true. `team` threads share them, of which this is `member`.
+  /// Calls `use(at)` for each of its outputs in a channel, while that returns true. `team` threads share them, of which
+  /// this is `member`.
   template <class Use>
   __device__ void for_outputs(const March& p, int channel, int member, int team, const Use& use) const {
     const Geometry& geometry = p.sums.geometry;
@@ -47,7 +48,8 @@ struct Share {
       int above = first_row + index / (pieces * piece_columns);
       const int row = p.image_rows.take_from(above);
       const int image = above * p.across + beside;
-      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output && column < geometry.axes[2].output;
+      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output &&
+                          column < geometry.axes[2].output;
       if (exists && !use(Position<int>{image, channel, {0, row, column}})) return;
     }
   }
@@ -64,8 +66,10 @@ class Rows {
 #pragma unroll
     for (int slot = 0; slot < slots; ++slot) {
       int beside = (Input ? share.input_piece(p, 0) : share.first_piece) + warp_index() + slot * warps;
-      const int column = (Input ? p.input_pieces : p.output_pieces).take_from(beside) * piece_columns + lane_index() / 4 - (Input ? static_cast<int>(width.pad) : 0);
-      const bool present = beside < p.across && channel < geometry().channels && static_cast<u32>(column) < static_cast<u32>(Input ? width.input : width.output);
+      const int column = (Input ? p.input_pieces : p.output_pieces).take_from(beside) * piece_columns +
+                         lane_index() / 4 - (Input ? static_cast<int>(width.pad) : 0);
+      const bool present = beside < p.across && channel < geometry().channels &&
+                           static_cast<u32>(column) < static_cast<u32>(Input ? width.input : width.output);
       images_[slot] = present ? static_cast<int>(geometry().images) - beside : 0;
       origins_[slot] = opaque(tensor + offset_of(strides(), Position<int>{beside, channel, {0, 0, column}}));
     }
@@ -141,7 +145,8 @@ __device__ inline void load_word(u32 (&matrices)[warp_channels][Words], int word
 /// Takes so many steps. `use(turn, step, offset)` finds its row at `offset`, which `load(step, offset)` started to
 /// copy earlier. `turn` is the step modulo ROW_TAPS, and a constant once unrolled.
 template <class Load, class Prepare, class Use>
-__device__ __forceinline__ void march(int steps, Stages stages, const Load& load, const Prepare& prepare, const Use& use) {
+__device__ __forceinline__ void march(int steps, Stages stages, const Load& load, const Prepare& prepare,
+                                      const Use& use) {
   Stages ahead = stages;
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) {
