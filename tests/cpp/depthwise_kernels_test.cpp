@@ -175,6 +175,16 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
             std::string_view(row.name).starts_with("joint"));
 }
 
+TEST(EmulatedBanded, TilesThatEachReadAllRowsStillStartAnywhere) {
+  const Depthwise problem = parse_depthwise("input=16x1x24x8 filter=21x7 padding=10x3 dtype=float16");
+  const Offer offer = offers_for(problem, &h100, {.algorithm = "banded"}, SIZE_MAX).front();
+  const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
+  const auto schedule =
+      std::ranges::find(schedules, "band=height tile=16x1x7x24 strips=1 warps=2 job=7x2", &Schedule::label);
+  ASSERT_NE(schedule, schedules.end());
+  EXPECT_TRUE(matches_reference(problem, *schedule, Data::integers, Executor::emulator));
+}
+
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
   const auto& [executor, row, pass] = info.param;
   return std::string(row.algorithm) + "_" + row.name + "_" + pass;

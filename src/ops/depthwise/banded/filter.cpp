@@ -160,7 +160,7 @@ class FilterPlanner {
       offset += static_cast<int>(tile.output_pitches.bytes(tile.output[channel_axis]));
       return copy(tensor, tile.output, tile.output_pitches, Direction::load);
     };
-    Copies copies{.input = copy(problem_.input, tile.input, tile.input_pitches, Direction::load),
+    Copies copies{.input = copy(tile.source, tile.input, tile.input_pitches, Direction::load),
                   .output = copy(problem_.output, tile.output, tile.output_pitches, Direction::store)};
     if (full_bias_) copies.full_bias = addend(*full_bias_);
     if (residual_) copies.residual = addend(*residual_);

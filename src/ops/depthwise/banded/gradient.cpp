@@ -110,7 +110,7 @@ class GradientPlanner {
           const i64 gradient_offset = input_offset + tile.input_pitches.bytes(channels);
           const i64 shared_bytes = gradient_offset + tile.output_pitches.bytes(channels);
           if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
-          TileCopy input = tile_copy(problem_.input, tile.input, tile.input_pitches, 32 * warps);
+          TileCopy input = tile_copy(tile.source, tile.input, tile.input_pitches, 32 * warps);
           TileCopy gradient = tile_copy(problem_.output, tile.output, tile.output_pitches, 32 * warps);
           input.layout.offset = static_cast<int>(input_offset);
           gradient.layout.offset = static_cast<int>(gradient_offset);

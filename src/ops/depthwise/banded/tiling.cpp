@@ -83,13 +83,15 @@ std::string Oriented::label(const Tiling& tiling, int warps) const {
 TilePair::TilePair(const Oriented& problem, const TileSizes& size, int slice_bits, int strip_rows, int row_groups)
     : tiling{.tiles = static_cast<int>(problem.geometry.images),
              .slice_bits = slice_bits,
-             .row_groups = Divisor::of(row_groups)} {
+             .row_groups = Divisor::of(row_groups)},
+      source(problem.input) {
   for (int axis = 0; axis < tile_axes; ++axis) {
     tiling.extent[axis] = problem.output.extent[axis];
     tiling.size[axis] = output[axis] = std::min(size[axis], tiling.extent[axis]);
     tiling.count[axis] = Divisor::of(ceil_div(tiling.extent[axis], output[axis]));
     if (axis != channel_axis) tiling.tiles *= tiling.count[axis].value;
   }
+  if (source.innermost() == row_axis && tiling.count[row_axis].value > 1) source.grain = 1;
   input = {largest_read(problem.width(), problem.band.pace, output[column_axis], problem.band.width),
            largest_read(problem.height(), problem.rows, output[row_axis], 1), problem.summands(),
            largest_read(problem.geometry.axes[0], problem.slices, output[slice_axis], 1)};

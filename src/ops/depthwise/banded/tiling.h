@@ -65,6 +65,7 @@ struct TilePair {
   void set_channels(int channels);
 
   Tiling tiling;
+  TiledTensor source;  // the input, with the grain that its tiles' starts leave it
   TileSizes input;
   TileSizes output;
   Pitches input_pitches;
