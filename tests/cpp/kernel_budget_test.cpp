@@ -78,8 +78,7 @@ TEST(KernelBudget, AsynchronousProductsNeitherSpillNorWaitForEachOther) {
   for (const char* line : {
            "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last",
            "fused_wgrad input=128x64x56x56 outputs=256 filter=1 layout=last",
-           "local_share input=64x256x48x48 outputs=256 filter=5 tiles=3 padding=2 dtype=bfloat16 layout=last "
-           "pass=grad_input",
+           "local_share input=64x256x48x48 outputs=256 filter=5 tiles=3 dtype=bfloat16 layout=last pass=grad_input",
            "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16",
            "depthwise input=64x384x32x32 filter=31x31 padding=15 bias=yes",
        }) {
