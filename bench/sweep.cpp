@@ -2,13 +2,12 @@
 //
 //   chanwise_sweep BEST OTHERS < problem-lines > table.tsv
 //
-// For each line and kernel it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring
+// For each line and algorithm it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring
 // low ones. A row of the table is: problem, algorithm, rank, estimated and measured microseconds, schedule.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <iostream>
-#include <map>
 #include <random>
 #include <set>
 #include <string>
@@ -22,7 +21,7 @@
 namespace chanwise {
 namespace {
 
-// A kernel whose estimate is this many times the lowest is left out.
+// An algorithm whose estimate is this many times the lowest is left out.
 constexpr double hopeless = 1.7;
 
 struct Subject {
@@ -31,34 +30,26 @@ struct Subject {
   std::vector<Schedule> schedules;                              // of those ranks
 };
 
-// Chooses trials among these places in an algorithm's list, and compiles their kernels.
-void choose_trials(Subject& subject, const Offer& offer, const std::vector<std::size_t>& places, std::size_t best,
-                   std::size_t others) {
-  const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
-  if (!subject.schedules.empty() && schedules[places[0]].estimate_us > hopeless * subject.schedules[0].estimate_us) return;
-  std::mt19937 random(places.size());
-  std::set<std::size_t> ranks;
-  while (ranks.size() < std::min(best + others, places.size())) {
-    const double draw = std::pow(std::uniform_real_distribution()(random), 3) * static_cast<double>(places.size());
-    ranks.insert(places[ranks.size() < best ? ranks.size() : static_cast<std::size_t>(draw)]);
-  }
-  for (const std::size_t rank : ranks) {
-    subject.ranks.emplace_back(offer.algorithm, rank);
-    const gpu::Program warmed(Device::cuda(), subject.schedules.emplace_back(schedules[rank]).launches);
-  }
-}
-
+// Chooses the trials and compiles their kernels.
 void prepare(Subject& subject, std::size_t best, std::size_t others) {
   constexpr std::size_t considered = 20000;
   for (const Offer& offer :
        offers_for(subject.problem, &gpu::describe(Device::cuda()), {.allow_split = true}, considered)) {
     const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
     if (schedules == nullptr) return;
-    std::map<std::string_view, std::vector<std::size_t>> by_kernel;
-    const auto kernel_of = [&](std::size_t rank) { return (*schedules)[rank].launches.front().kernel.entry; };
-    for (std::size_t rank = 0; rank < schedules->size(); ++rank) by_kernel[kernel_of(rank)].push_back(rank);
-    choose_trials(subject, offer, by_kernel.extract(kernel_of(0)).mapped(), best, others);
-    for (const auto& [kernel, places] : by_kernel) choose_trials(subject, offer, places, best, others);
+    if (!subject.schedules.empty() && schedules->front().estimate_us > hopeless * subject.schedules[0].estimate_us)
+      return;
+    std::mt19937 random(schedules->size());
+    std::set<std::size_t> ranks;
+    while (ranks.size() < std::min(best + others, schedules->size())) {
+      const double draw =
+          std::pow(std::uniform_real_distribution()(random), 3) * static_cast<double>(schedules->size());
+      ranks.insert(ranks.size() < best ? ranks.size() : static_cast<std::size_t>(draw));
+    }
+    for (const std::size_t rank : ranks) {
+      subject.ranks.emplace_back(offer.algorithm, rank);
+      const gpu::Program warmed(Device::cuda(), subject.schedules.emplace_back((*schedules)[rank]).launches);
+    }
   }
 }
 

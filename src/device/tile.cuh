@@ -7,10 +7,10 @@
 
 namespace chanwise {
 
-__device__ inline void store_zeros(int bytes, int offset = 0) {
+__device__ inline void store_zeros(int bytes) {
 #pragma unroll 1
   for (int at = thread_index() * block_bytes; at < bytes; at += thread_count() * block_bytes) {
-    store_shared(offset + at, Packet<block_columns>{});
+    store_shared(at, Packet<block_columns>{});
   }
 }
 
@@ -20,9 +20,7 @@ using UnitOf = typename Split<T>::Unit;
 template <class T>
 inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
 
-__device__ inline int gaps_before(const TileLayout& layout, int axis, int index) {
-  return (index >> 3) * layout.gap[axis];
-}
+__device__ inline int gaps_before(const TileLayout& layout, int channel) { return (channel >> 3) * layout.channel_gap; }
 
 /// One thread's run of steps. A step is a packet or, unless the columns are innermost, one for each of 8 columns.
 template <class T>
@@ -64,7 +62,7 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     at *= place == 0 ? Grain : axis == column_axis ? block_columns : 1;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
     walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
-    if (axis == column_axis || axis == channel_axis) walk.offset += gaps_before(layout, axis, at);
+    if (axis == channel_axis) walk.offset += gaps_before(layout, at);
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
   }
@@ -106,7 +104,7 @@ __device__ inline int place_of(const TileLayout& layout, int index, u32 turn) {
   constexpr int per_word = 4 / sizeof(Unit);
   if (Grain == 4 * per_word)
     index = ((index / per_word + rotation_of<Innermost>(turn)) & 3) * per_word + index % per_word;
-  return index * layout.pitch[Innermost] + (Innermost == channel_axis ? gaps_before(layout, channel_axis, index) : 0);
+  return index * layout.pitch[Innermost] + (Innermost == channel_axis ? gaps_before(layout, index) : 0);
 }
 
 template <int Rows, int Columns, class Unit>
@@ -153,19 +151,17 @@ __device__ inline void get_step(const TileLayout& layout, bool wanted, int offse
 }
 
 /// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
-/// The tile lies `shift` bytes from its layout's place.
 template <int Innermost, int Grain, bool Exact = false, class T>
-__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, int shift = 0) {
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
   constexpr int parts = Split<T>::parts;
   constexpr int count = packets_in_step(Innermost);
   constexpr bool asynchronous = is_asynchronous(Innermost, Grain * sizeof(T), parts);
   constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T)) / count;
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-    auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
-    walk.offset += shift;
 #pragma unroll 1
-    for (; walk.steps > 0; walk.advance(layout, batch)) {
+    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.steps > 0;
+         walk.advance(layout, batch)) {
       if constexpr (asynchronous) {
         copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.columns_at(0) > 0);
       } else {
@@ -235,7 +231,7 @@ __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* t
 /// The offset in shared memory of the element at these coordinates of the tile.
 template <class T = Float16>
 __device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
-  return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel_axis, channel) +
+  return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel) +
          slice * layout.pitch[slice_axis] + row * layout.pitch[row_axis] + column * unit_bytes<T>;
 }
 

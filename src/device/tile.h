@@ -49,7 +49,7 @@ constexpr int axis_in_place(int innermost, int place) {
 struct TileLayout {
   i64 stride[tile_axes] = {};  // in global memory, in elements
   int pitch[tile_axes] = {};   // in shared memory, in bytes
-  int gap[tile_axes] = {};     // more bytes after every 8 channels, or columns; only copies heed the latter
+  int channel_gap = 0;         // more bytes after every 8 channels
   int part_pitch = 0;          // from an element's first part to its second, within a channel
   int offset = 0;              // of the tile in shared memory
   Divisor starts[tile_axes];

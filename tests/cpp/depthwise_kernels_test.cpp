@@ -143,17 +143,6 @@ constexpr auto backward_cases = std::to_array<Row>({
     {"direct", "regions", "input=2x2x9x12 filter=3x3 padding=1 labels=int32 bias=yes"},
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
 });
-
-// These have no weight gradient.
-constexpr auto filter_cases = std::to_array<Row>({
-    {"banded_sm90", "whole_ring", "input=16x1x32x32 filter=31x31 padding=15 dtype=float16"},
-    {"banded_sm90", "wrapping_ring", "input=11x2x75x20 filter=13x11 padding=6x5 dtype=bfloat16 bias=yes activation=relu"},
-    {"banded_sm90", "wide_plane", "input=9x1x13x150 filter=4x21 padding=3:0x10 dtype=float16"},
-    {"banded_sm90", "odd_plane", "input=37x1x11x13 filter=9x7 padding=3x6 dilation=1x2 dtype=bfloat16 input.alignment=2"},
-    {"banded_sm90", "no_padding", "input=10x1x41x72 filter=11x9 dtype=float16 mode=convolution"},
-    {"banded_sm90", "padding_beyond_filter", "input=9x1x5x24 filter=3x5 padding=21:18x2 dtype=float16 bias=yes"},
-    {"banded_sm90_split", "plane", "input=9x2x21x28 filter=9x13 padding=4x6 bias=yes"},
-});
 // clang-format on
 
 using Parameters = std::tuple<Executor, Row, const char*>;
@@ -202,14 +191,6 @@ auto backward_on(Executor executor) {
                             Values("backward"));
 }
 
-auto filters_on(Executor executor) {
-  using ::testing::Values;
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(filter_cases),
-                            Values("forward", "grad_input"));
-}
-
-INSTANTIATE_TEST_SUITE_P(EmulatedFilter, DepthwiseKernels, filters_on(Executor::emulator), name_of);
-INSTANTIATE_TEST_SUITE_P(OnGpuFilter, DepthwiseKernels, filters_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpuBackward, DepthwiseKernels, backward_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);

@@ -79,8 +79,6 @@ TEST(KernelBudget, AsynchronousProductsNeitherSpillNorWaitForEachOther) {
            "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last",
            "fused_wgrad input=128x64x56x56 outputs=256 filter=1 layout=last",
            "local_share input=64x256x48x48 outputs=256 filter=5 tiles=3 dtype=bfloat16 layout=last pass=grad_input",
-           "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16",
-           "depthwise input=64x384x32x32 filter=31x31 padding=15 bias=yes",
        }) {
     const Choice choice = choose(parse_problem(line), &h100, {.allow_split = true}, std::nullopt);
     const auto compiled = gpu::compile(choice.schedule.launches.front().kernel, h100);
@@ -123,6 +121,8 @@ TEST_P(EachCard, CommonLayersGetAFastKernelThatDoesNotSpill) {
            {"depthwise input=64x256x28x28 filter=29x29 padding=14 pass=grad_weight", ""},
            {"depthwise input=64x256x28x28 filter=29x29 padding=14 dtype=int8", "banded"},
            {"depthwise input=128x96x56x56 filter=7x7 padding=3 layout=last", ""},
+           {"depthwise input=128x96x56x56 filter=7x7 padding=3 bias=yes dtype=bfloat16 layout=last pass=grad_weight",
+            ""},
            {"depthwise input=128x144x56x56 filter=3x3 padding=1 dtype=float16 layout=last pass=backward", "direct"},
            {"causal input=8x4096x4096 filter=4 bias=yes activation=silu dtype=float16", "streaming"},
            {"correlation input=8x32x96x128 patch=9 dtype=float16 pass=backward", "banded"},

@@ -59,19 +59,6 @@ struct MatrixLoad {
   }
 };
 
-struct MatrixStore {
-  const u32* matrices;
-  int count;
-  std::array<u16, 8> row;  // the one whose offset this lane gave
-
-  static void execute(Lanes<MatrixStore> lanes) {
-    for (int i = 0; i < 64 * lanes[0].count; ++i) {
-      const int matrix = i / 64, lane = i / 2 % warp_size;
-      lanes[8 * matrix + column_of(lane) + i % 2].row[row_of(lane)] = lanes[lane].matrices[matrix] >> i % 2 * 16;
-    }
-  }
-};
-
 template <class T, int Depth, class Sum>
 struct Product {
   Sum* sum;
@@ -130,24 +117,10 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
       const int at = first + side;
       const int offset =
           operand.offset + (operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2);
-      const int plain = operand.offset + at / 8 * operand.across + depth / 8 * operand.down + at % 8 * 16;
       std::array<u16, 8> piece{};
-      block.shared().read(warp, piece.data(),
-                          {operand.across > 0 ? plain : offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
+      block.shared().read(warp, piece.data(), {offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
       for (int i = 0; i < 8; ++i)
         (operand.transposed ? slab[side + i][depth] : slab[side][depth + i]) = values[piece[i]];
-    }
-  }
-  return slab;
-}
-
-Slab slab_in_registers(Lanes<AsyncProduct> lanes) {
-  const float* values = lanes[0].is_float16 ? value_table<Float16>() : value_table<BFloat16>();
-  Slab slab(16);
-  for (int lane = 0; lane < warp_size; ++lane) {
-    for (int i = 0; i < 8; ++i) {
-      slab[row_of(lane) + i / 2 % 2 * 8][column_of(lane) + i / 4 * 8 + i % 2] =
-          values[lanes[lane].registers[i / 2] >> i % 2 * 16 & 0xffff];
     }
   }
   return slab;
@@ -156,8 +129,7 @@ Slab slab_in_registers(Lanes<AsyncProduct> lanes) {
 template <bool Finish>
 void execute_async(Lanes<AsyncProduct> lanes) {
   const AsyncProduct& product = lanes[0];
-  const Slab a = product.a_in_registers ? slab_in_registers(lanes)
-                                        : read_slab(product, product.a, Block::current().thread().warp() % 4 * 16, 16);
+  const Slab a = read_slab(product, product.a, Block::current().thread().warp() % 4 * 16, 16);
   const Slab b = read_slab(product, product.b, 0, product.columns);
   for (int lane = 0; Finish && lane < warp_size; ++lane) {
     for (int i = 0; i < product.columns / 2; ++i) {
@@ -245,14 +217,6 @@ void load_matrices(u32* matrices, int count, int offset, bool transpose, Site si
     block.shared().read(warp, registers.row.data(), {offset, sizeof registers.row}, sizeof registers.row);
   }
   block.together("load_matrices", registers, transpose ? MatrixLoad::execute<true> : MatrixLoad::execute<false>);
-}
-
-void store_transposed(int offset, const u32* matrices, int count, Site site) {
-  MatrixStore registers{.matrices = matrices, .count = count};
-  Block& block = Block::at(site);
-  block.together("store_transposed", registers, MatrixStore::execute);
-  if (block.thread().lane() < 8 * count)
-    write_shared(offset, registers.row.data(), sizeof registers.row, sizeof registers.row, site);
 }
 
 template <class T, int Depth, class Sum>

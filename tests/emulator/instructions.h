@@ -42,8 +42,6 @@ void wait_copies(int pending_groups);
 
 void load_matrices(u32* matrices, int count, int offset, bool transpose, Site site);
 
-void store_transposed(int offset, const u32* matrices, int count, Site site);
-
 /// sum (16x8) += a (16 x Depth) * b (Depth x 8). A lane holds Depth / 4 words of `a` and Depth / 8 of `b`. In int8
 /// the same words make a product of twice the depth.
 template <class T, int Depth, class Sum>
@@ -54,8 +52,6 @@ struct AsyncProduct {
   struct Operand {
     int offset;
     bool transposed;
-    int across = 0;  // these two are those of `Blocks`, and 0 for a `Matrix`
-    int down = 0;
   };
 
   float* sums;
@@ -63,8 +59,6 @@ struct AsyncProduct {
   bool is_float16;
   Operand a;
   Operand b;
-  bool a_in_registers;
-  u32 registers[4];
   int group;
 };
 

@@ -100,9 +100,9 @@ __device__ void begin_products();
 __device__ void commit_products();
 template <int Pending>
 __device__ void wait_products();
-template <int Count>
-__device__ void claim_sums(float (&sums)[Count][4]);
-template <class T, bool TransposedA, bool TransposedB, int Count>
-__device__ void multiply_async(float (&sums)[Count][4], Matrix a, Matrix b);
+template <int Blocks>
+__device__ void claim_sums(float (&sums)[Blocks][4]);
+template <class T, bool TransposedA, bool TransposedB, int Blocks>
+__device__ void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b);
 
 }  // namespace chanwise

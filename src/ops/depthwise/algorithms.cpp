@@ -20,8 +20,6 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"streaming", cuda, {}, plan_forms<plan_streaming>},
       {"banded", cuda, {}, plan_forms<plan_banded>},
       {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split>},
-      {"banded_sm90", cuda, {}, plan_forms<plan_banded_sm90>},
-      {"banded_sm90_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_sm90_split>},
       {"banded_last", cuda, {}, plan_forms<plan_banded_last>},
       {"direct",
        cuda,

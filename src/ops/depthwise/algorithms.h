@@ -11,8 +11,6 @@ Verdict plan_direct(const Depthwise& problem, const Request& request);
 Verdict plan_streaming(const Depthwise& problem, const Request& request);
 Verdict plan_banded(const Depthwise& problem, const Request& request);
 Verdict plan_banded_split(const Depthwise& problem, const Request& request);
-Verdict plan_banded_sm90(const Depthwise& problem, const Request& request);
-Verdict plan_banded_sm90_split(const Depthwise& problem, const Request& request);
 Verdict plan_banded_last(const Depthwise& problem, const Request& request);
 
 /// One launch of the general kernel, for the results of a forward pass or an input gradient that its padding mode

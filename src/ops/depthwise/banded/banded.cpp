@@ -119,11 +119,14 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
   return seen;
 }
 
-void offer_on_warps(const Depthwise& problem, const Request& request, Shortlist& shortlist) {
+Verdict plan(const Depthwise& problem, const Request& request) {
+  const Geometry geometry = geometry_of(problem);
+  if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
+
+  Shortlist shortlist(request);
   const auto offer = problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
   // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side, and one that
   // is taller by a block's width nearly always is.
-  const Geometry geometry = geometry_of(problem);
   const Axis& height = geometry.axes[1];
   const Axis& width = geometry.axes[2];
   if (height.taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
@@ -133,25 +136,7 @@ void offer_on_warps(const Depthwise& problem, const Request& request, Shortlist&
   if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) {
     offer(oriented(problem, request, Orientation::folded), shortlist);
   }
-}
 
-enum class Engine : bool { warp, warpgroup };
-
-Verdict plan(const Depthwise& problem, const Request& request, Engine engine, Precision precision) {
-  if (precision == Precision::split && problem.input.dtype != DType::float32)
-    return Refusal{Reason::dtype, "needs float32"};
-  if (precision != Precision::split && size_of(problem.weight.dtype) > 2)
-    return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
-  if (const auto refusal = refusal_of(problem, geometry_of(problem), *request.gpu)) return *refusal;
-
-  Shortlist shortlist(request);
-  if (engine == Engine::warp) {
-    offer_on_warps(problem, request, shortlist);
-  } else {
-    const Oriented upright = oriented(problem, request, Orientation::upright);
-    if (const auto refusal = refusal_of_patches(upright)) return *refusal;
-    offer_patch_schedules(upright, shortlist);
-  }
   std::vector<Schedule> schedules = shortlist.take();
   if (schedules.empty()) return Refusal{Reason::size, "has no tile that fits this filter"};
   for (Schedule& schedule : schedules) schedule.fast = true;
@@ -161,19 +146,13 @@ Verdict plan(const Depthwise& problem, const Request& request, Engine engine, Pr
 }  // namespace
 
 Verdict plan_banded(const Depthwise& problem, const Request& request) {
-  return plan(problem, request, Engine::warp, Precision::standard);
+  if (size_of(problem.weight.dtype) > 2) return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
+  return plan(problem, request);
 }
 
 Verdict plan_banded_split(const Depthwise& problem, const Request& request) {
-  return plan(problem, request, Engine::warp, Precision::split);
-}
-
-Verdict plan_banded_sm90(const Depthwise& problem, const Request& request) {
-  return plan(problem, request, Engine::warpgroup, Precision::standard);
-}
-
-Verdict plan_banded_sm90_split(const Depthwise& problem, const Request& request) {
-  return plan(problem, request, Engine::warpgroup, Precision::split);
+  if (problem.input.dtype != DType::float32) return Refusal{Reason::dtype, "needs float32"};
+  return plan(problem, request);
 }
 
 }  // namespace chanwise::depthwise

@@ -199,7 +199,6 @@ class FilterPlanner {
                                        {"BIAS_GRAIN", copies.full_bias.grain},
                                        {"RESIDUAL_INNERMOST", copies.residual.innermost},
                                        {"RESIDUAL_GRAIN", copies.residual.grain},
-                                       {"FILTER_GAP", 0},
                                        {"JOB_ROWS", shape_.rows},
                                        {"JOB_BLOCKS", shape_.blocks},
                                        {"FIRST_DIAGONAL", problem_.band.first},

@@ -42,14 +42,4 @@ struct BandedFilter {
   bool has_bias = false;
 };
 
-/// A warpgroup makes patches of this many rows by a block of columns.
-inline constexpr int patch_rows = 8;
-/// The rows of zeros around its filter: as many as a patch and its last pair of inputs reach beyond it.
-inline constexpr int patch_filter_gap = patch_rows;
-
-struct PatchFilter {
-  BandedFilter filter;  // its input's layout is that of `patch_rows` rows of the ring
-  int ring_rows = 0;
-};
-
 }  // namespace chanwise::depthwise

@@ -101,13 +101,17 @@ __device__ inline int total_offset(const BandedGradient& p, int channel, int spl
 // One warp's share of one channel of a tile.
 class Job {
  public:
-  __device__ Job(const BandedGradient& p, const Tile& tile, int index)
-      : p_(p),
-        tile_(tile),
-        tap_group_(p.tap_groups.take_from(index)),
-        split_(p.splits.take_from(index)),
-        slice_tap_(index % SLICE_TAPS),
-        channel_(index / SLICE_TAPS) {}
+  // Rows near a filter's edge meet more padding. Each round of jobs therefore turns the tap groups by half, so that a
+  // warp takes long and short ones by turns.
+  __device__ Job(const BandedGradient& p, const Tile& tile, int index) : p_(p), tile_(tile) {
+    const int groups = p.tap_groups.value;
+    int turned = p.tap_groups.take_from(index);
+    turned += p.warps.quotient(index * groups) * (groups / 2);
+    tap_group_ = p.tap_groups.take_from(turned);
+    split_ = p.splits.take_from(index);
+    slice_tap_ = index % SLICE_TAPS;
+    channel_ = index / SLICE_TAPS;
+  }
 
   __device__ void add_taps(int scratch) const {
 #pragma unroll 1

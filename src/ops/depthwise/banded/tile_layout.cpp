@@ -70,15 +70,14 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
-                   int slice_step) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads) {
   const int innermost = tensor.innermost();
   TileCopy copy{.innermost = innermost,
                 .grain = grain_of(tensor, size, innermost),
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
                 .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
-                           .gap = {0, 0, pitches.channel_gap, 0},
+                           .channel_gap = pitches.channel_gap,
                            .part_pitch = pitches.part}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
@@ -87,7 +86,7 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   starts[column_axis] = round_up(size[column_axis], tensor.block_width()) / packets_in_step(innermost);
   starts[innermost] /= copy.grain;
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
-  layout.walks_slices = slice_step > 0 || innermost == row_axis || starts[slice_axis] >= std::min(starts[row_axis], 8);
+  layout.walks_slices = innermost == row_axis || starts[slice_axis] >= std::min(starts[row_axis], 8);
   const int walked = layout.walks_slices ? slice_axis : row_axis;
   const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
   // Few walks, but not so few that the last round of them leaves most threads idle.
@@ -96,7 +95,7 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   };
   const int fewest = std::clamp(threads / across, 1, starts[walked]);
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
-  int step = slice_step > 0 ? slice_step : time_at(more) < time_at(fewest) ? more : fewest;
+  int step = time_at(more) < time_at(fewest) ? more : fewest;
   // A step that 32 bits cannot hold is never taken: each walk is then one packet.
   if (std::abs(layout.stride[walked]) > std::numeric_limits<int>::max() / (copy.element_bytes * step))
     step = starts[walked];
@@ -128,8 +127,8 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
-          .instructions = 50 * walks + 7 * walks * round_up(length, batch) +
-                          (copy.innermost == row_axis ? 15 : 7) * shared_accesses + (copy.parts - 1) * halves / 32,
+          .instructions = 50 * walks + 7 * walks * round_up(length, batch) + (scatters ? 28 : 5) * shared_accesses +
+                          (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
           .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};

@@ -55,9 +55,8 @@ struct TileCopy {
 };
 
 /// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel
-/// count. A `slice_step` makes threads walk the slices at that step.
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
-                   int slice_step = 0);
+/// count.
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads);
 
 enum class Direction : bool { load, store };
 

@@ -102,13 +102,6 @@ struct Tile {
   }
 };
 
-/// The part of a box that lies in these of its rows.
-__device__ inline Box rows_of(Box box, Interval rows) {
-  box.first[row_axis] += rows.first;
-  box.size[row_axis] = lesser(box.size[row_axis] - rows.first, rows.size);
-  return box;
-}
-
 __device__ inline bool has_block(const Box& box, int block) {
   return static_cast<u32>(block * block_width) < static_cast<u32>(box.size[column_axis]);
 }

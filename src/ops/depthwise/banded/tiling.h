@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -107,9 +106,5 @@ class Shortlist {
 
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist);
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist);
-
-/// The second takes only what the first does not refuse.
-std::optional<Refusal> refusal_of_patches(const Oriented& problem);
-void offer_patch_schedules(const Oriented& problem, Shortlist& shortlist);
 
 }  // namespace chanwise::depthwise

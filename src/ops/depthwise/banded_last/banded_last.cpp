@@ -74,24 +74,24 @@ March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
       .has_bias = problem.bias.has_value()};
 }
 
-// A block has a multiprocessor to itself, and takes its steps one after another.
+// A block has a multiprocessor to itself, and takes its steps one after another. The cycles are fitted on an H100.
 double estimate_of(const Depthwise& problem, const March& march, double blocks, const Gpu& gpu) {
   const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
-  const double step = 300 + 60 * taps;
+  const double fixed = problem.pass == Pass::grad_weight ? 6100 : 4300;
+  const double step = 100 + 72 * taps + 22 * march.input_row_pieces;
   const double waves = std::ceil(blocks / gpu.multiprocessors);
-  const double marching = waves * (4000 + (march.band + taps - 1) * step) / gpu.cycles_per_us;
-  const double reread = (taps - 1) / march.band / 2;
-  const double memory = work_of(problem).bytes * (1.25 + reread) / gpu.bytes_per_us;
-  return launch_us + std::hypot(0.6 * marching, memory);
+  const double marching = waves * (fixed + (march.band + taps - 1) * step) / gpu.cycles_per_us;
+  const double memory = work_of(problem).bytes * (1.24 + 0.33 * (taps - 1) / march.band) / gpu.bytes_per_us;
+  return launch_us + std::max(marching, memory) + 0.29 * std::min(marching, memory);
 }
 
-std::optional<Schedule> schedule_of(const Depthwise& problem, March march, int stages, const Request& request) {
+std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const Request& request) {
   const bool sums_weights = problem.pass == Pass::grad_weight;
   const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
   const int input_row_bytes = march.input_row_pieces * piece_bytes;
-  const int shared_bytes =
-      sums_weights ? std::max(stages * (input_row_bytes + output_row_bytes), block_channels * taps * products_bytes)
-                   : 2 * output_row_bytes + stages * input_row_bytes;
+  const int shared_bytes = sums_weights ? std::max(stages_in_ring * (input_row_bytes + output_row_bytes),
+                                                   block_channels * taps * products_bytes)
+                                        : 2 * output_row_bytes + stages_in_ring * input_row_bytes;
   const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, march.band);
   if (shared_bytes > request.gpu->shared_bytes_per_block ||
       (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)))
@@ -101,13 +101,12 @@ std::optional<Schedule> schedule_of(const Depthwise& problem, March march, int s
   Launch launch{
       .kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
                  .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
-                 .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}, {"STAGES", stages}}},
+                 .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}}},
       .blocks = static_cast<u32>(parts * march.channel_groups.value),
       .threads = 32 * warps,
       .shared_bytes = shared_bytes,
       .parameters = bytes_of(march)};
-  Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band) +
-                             number_word("stages", stages),
+  Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band),
                     .estimate_us = estimate_of(problem, march, launch.blocks, *request.gpu),
                     .fast = true};
   if (sums_weights) {
@@ -144,9 +143,8 @@ Verdict plan_banded_last(const Depthwise& problem, const Request& request) {
     }
     for (const int band : bands) {
       march.band = band;
-      for (const int stages : {6, 4, 9}) {
-        if (auto schedule = schedule_of(problem, march, stages, request)) schedules.push_back(std::move(*schedule));
-      }
+
+      if (auto schedule = schedule_of(problem, march, request)) schedules.push_back(std::move(*schedule));
     }
   }
   if (schedules.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};

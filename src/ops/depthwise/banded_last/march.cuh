@@ -115,14 +115,14 @@ class Rows {
   int images_[slots];  // the packet exists in those rows of images that start before this one
 };
 
-/// The places of a ring of STAGES rows.
+/// The places of the rows in the ring.
 class Stages {
  public:
   __device__ Stages(int offset, int bytes) : first_(offset), bytes_(bytes), offset_(offset) {}
 
   __device__ int next() {
     const int current = offset_;
-    offset_ = offset_ == first_ + (STAGES - 1) * bytes_ ? first_ : offset_ + bytes_;
+    offset_ = offset_ == first_ + (stages_in_ring - 1) * bytes_ ? first_ : offset_ + bytes_;
     return current;
   }
 
@@ -149,7 +149,7 @@ __device__ __forceinline__ void march(int steps, Stages stages, const Load& load
                                       const Use& use) {
   Stages ahead = stages;
 #pragma unroll 1
-  for (int step = 0; step < STAGES - 1; ++step) {
+  for (int step = 0; step < stages_in_ring - 1; ++step) {
     load(step, ahead.next());
     commit_copies();
   }
@@ -159,9 +159,9 @@ __device__ __forceinline__ void march(int steps, Stages stages, const Load& load
   while (step < steps) {
 #pragma unroll
     for (int turn = 0; turn < ROW_TAPS; ++turn) {
-      wait_copies<STAGES - 2>();
+      wait_copies<stages_in_ring - 2>();
       sync_block();
-      load(step + STAGES - 1, ahead.next());
+      load(step + stages_in_ring - 1, ahead.next());
       commit_copies();
       use(turn, step, stages.next());
       if (++step == steps) break;

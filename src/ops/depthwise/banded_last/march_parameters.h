@@ -25,6 +25,9 @@ constexpr int pixel_offset(int column) { return column / 2 * 160 + column % 2 * 
 inline constexpr int piece_bytes = pixel_offset(piece_columns) + 16;
 inline constexpr int output_row_bytes = pieces * piece_bytes;
 
+/// A row is copied while the three before it are multiplied. More rows in flight make the kernels slower.
+inline constexpr int stages_in_ring = 4;
+
 /// A warp sums diagonals in so many bytes for each row of the filter.
 inline constexpr int products_bytes = 16 * piece_columns * 4;
 

@@ -129,6 +129,8 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
   grid.copying = task.sums_weights ? Demand{.instructions = 7.5 * shared_words, .round_trips = 0.02 * division.workers}
                                    : Demand{.instructions = 20 * shared_words, .round_trips = 0.3};
+  // Each tap's place is worked out once for all lanes, which counts only for a large filter.
+  if (tile.method == Method::patch) grid.copying.instructions += 130 * shared_words / division.lanes.value;
   return chanwise::estimate_us(grid, gpu) + (task.sums_weights ? adding_us(tiling.parts, task.results, gpu) : 0);
 }
 
