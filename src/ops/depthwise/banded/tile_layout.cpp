@@ -127,7 +127,7 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direc
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
-          .instructions = 50 * walks + 7 * walks * round_up(length, batch) + (scatters ? 28 : 5) * shared_accesses +
+          .instructions = 50 * walks + 7 * walks * round_up(length, batch) + (scatters ? 40 : 5) * shared_accesses +
                           (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
           .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
