@@ -14,11 +14,6 @@ double soft_max(Limits... limits) {
   return std::sqrt(((limits * limits) + ...));
 }
 
-// The cycles of one product. That of sm_90 is measured, and the others are the makers' nominal rates.
-double product_cycles(const Gpu& gpu) {
-  return gpu.architecture == 80 ? 2 : gpu.architecture / 10 == 9 || gpu.architecture / 10 == 10 ? 1.8 : 4;
-}
-
 // On a multiprocessor that has enough warps to keep it busy: its tensor cores, its caches or its four schedulers.
 double cycles(const Demand& demand, const Gpu& gpu) {
   return soft_max(product_cycles(gpu) * demand.matrix_products,
@@ -53,6 +48,11 @@ Demand& Demand::operator+=(const Demand& other) {
 Demand Demand::operator*(double times) const {
   return {matrix_products * times, shared_passes * times, instructions * times,
           lines * times,           sectors * times,       round_trips * times};
+}
+
+// That of sm_90 is measured, and the others are the makers' nominal rates.
+double product_cycles(const Gpu& gpu) {
+  return gpu.architecture == 80 ? 2 : gpu.architecture / 10 == 9 || gpu.architecture / 10 == 10 ? 1.8 : 4;
 }
 
 int resident_threads(int registers) {

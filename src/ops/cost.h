@@ -35,6 +35,9 @@ struct Grid {
   double busy_warps = 0;      // on average, while it computes
 };
 
+/// How long a multiprocessor takes for each of many matrix products.
+double product_cycles(const Gpu& gpu);
+
 /// How many threads a multiprocessor holds, if each takes so many registers.
 int resident_threads(int registers);
 

@@ -17,7 +17,7 @@ namespace {
 constexpr int most_row_taps = 7;  // for the registers
 // Tensor cores truncate as they add, so a weight gradient's sums stay this short.
 constexpr int longest_band = 512;
-constexpr double largest_count = 1 << 28;
+constexpr double largest_count = 1 << 28;  // of blocks, and of the sheet's rows or columns
 
 bool moves_in_packets(const View& view, const Strides& strides) {
   const i64 offsets = strides.image | strides.spatial[1] | strides.spatial[2] | view.sizes[1] | view.alignment / 2;
@@ -38,7 +38,7 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
   if (problem.input.sizes.size() != 4) return Refusal{Reason::rank, "needs two spatial axes"};
   if (geometry.multiplier * geometry.summands != 1) return Refusal{Reason::multiplier, "needs multiplier 1"};
   if (height.taps > most_row_taps || width.taps > piece_columns ||
-      height.stride * height.dilation * width.stride * width.dilation != 1)
+      std::max({height.stride, height.dilation, width.stride, width.dilation}) > 1)
     return Refusal{Reason::window, "needs at most 7x8 taps, and no stride or dilation"};
   if (problem.residual || has_full_bias(problem) || problem.epilogue.derivative)
     return Refusal{Reason::form, "takes no residual, full bias or derivative"};
@@ -48,15 +48,14 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
   const auto reach = [](const Axis& axis) {
     return static_cast<double>(axis.input + axis.output + std::abs(axis.pad) + 16);
   };
-  if (static_cast<double>(geometry.images) * static_cast<double>(ceil_div(geometry.channels, block_channels)) *
-              reach(height) * reach(width) >
-          64 * largest_count ||
-      static_cast<double>(geometry.images) * std::max(reach(height), reach(width)) > largest_count)
+  const auto images = static_cast<double>(geometry.images);
+  const auto groups = static_cast<double>(ceil_div(geometry.channels, block_channels));
+  if (images * std::max({reach(height), reach(width), groups * reach(height) * reach(width) / 64}) > largest_count)
     return Refusal{Reason::size, "needs a smaller batch"};
   return std::nullopt;
 }
 
-// A row of the sheet, with so many images.
+// With so many images side by side.
 March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
   const Axis& height = geometry.axes[1];
   const auto image_rows = static_cast<int>(image_rows_of(height));
@@ -78,7 +77,7 @@ March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
 double estimate_of(const Depthwise& problem, const March& march, double blocks, const Gpu& gpu) {
   const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
   const double fixed = problem.pass == Pass::grad_weight ? 6100 : 4300;
-  const double step = 100 + 72 * taps + 22 * march.input_row_pieces;
+  const double step = 100 + 40 * product_cycles(gpu) * taps + 22 * march.input_row_pieces;
   const double waves = std::ceil(blocks / gpu.multiprocessors);
   const double marching = waves * (fixed + (march.band + taps - 1) * step) / gpu.cycles_per_us;
   const double memory = work_of(problem).bytes * (1.24 + 0.33 * (taps - 1) / march.band) / gpu.bytes_per_us;
@@ -143,7 +142,6 @@ Verdict plan_banded_last(const Depthwise& problem, const Request& request) {
     }
     for (const int band : bands) {
       march.band = band;
-
       if (auto schedule = schedule_of(problem, march, request)) schedules.push_back(std::move(*schedule));
     }
   }
