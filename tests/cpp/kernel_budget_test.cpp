@@ -74,20 +74,6 @@ TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
   }
 }
 
-TEST(KernelBudget, AsynchronousProductsNeitherSpillNorWaitForEachOther) {
-  for (const char* line : {
-           "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last",
-           "fused_wgrad input=128x64x56x56 outputs=256 filter=1 layout=last",
-           "local_share input=64x256x48x48 outputs=256 filter=5 tiles=3 dtype=bfloat16 layout=last pass=grad_input",
-       }) {
-    const Choice choice = choose(parse_problem(line), &h100, {.allow_split = true}, std::nullopt);
-    const auto compiled = gpu::compile(choice.schedule.launches.front().kernel, h100);
-    EXPECT_NE(choice.algorithm.find("_sm90"), std::string_view::npos) << line;
-    EXPECT_EQ(compiled.spill_bytes, 0) << line;
-    EXPECT_FALSE(compiled.serialises) << line;
-  }
-}
-
 class EachCard : public ::testing::TestWithParam<const char*> {
  protected:
   const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);

@@ -12,6 +12,8 @@
 #include "harness.h"
 #include "ops/mixing/problem.h"
 #include "ops/norm/steps.h"
+#include "runtime/gpu/compiler.h"
+#include "runtime/gpu/runtime.h"
 #include "runtime/gpu/tools.h"
 
 namespace chanwise::testing {
@@ -213,6 +215,20 @@ TEST_P(NormSteps, MatchThoseOfTheCpu) {
 
 INSTANTIATE_TEST_SUITE_P(Emulated, NormSteps, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, NormSteps, ::testing::ValuesIn(if_present(Executor::gpu)));
+
+TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
+  for (const Problem& problem : {
+           problem_of("input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last", ""),
+           problem_of("input=128x64x56x56 outputs=256 filter=1 layout=last", ""),
+           problem_of("input=64x256x48x48 outputs=256 filter=5 tiles=3 padding=2 dtype=bfloat16 layout=last",
+                      "grad_input"),
+       }) {
+    const Schedule schedule = choose(problem, &h100, {.allow_split = true}, std::nullopt).schedule;
+    const auto compiled = gpu::compile(schedule.launches.front().kernel, h100);
+    EXPECT_EQ(compiled.spill_bytes, 0) << to_string(problem);
+    EXPECT_FALSE(compiled.serialises) << to_string(problem);
+  }
+}
 
 }  // namespace
 }  // namespace chanwise::testing

@@ -28,6 +28,7 @@ _PROBLEMS = """
 depthwise input=3x5x29x37 filter=13x13 padding=same bias=yes dtype=float16
 depthwise input=2x12x14x14 filter=27x27 padding=same dtype=bfloat16 layout=last
 depthwise input=2x24x19x23 filter=3x3 stride=2 padding=same bias=yes activation=hswish residual=yes layout=last
+depthwise input=3x24x11x19 filter=7x7 padding=same bias=yes dtype=bfloat16 layout=last
 depthwise input=2x3x9x10 filter=4x3 stride=2 transposed=yes multiplier=2 dtype=float64
 depthwise input=1x3x7x9x11 filter=3x5x3 padding=1 padding_mode=reflect dilation=1x1x2 dtype=float16
 depthwise input=2x6x301 filter=5 padding=2 dtype=bfloat16 input.alignment=2
