@@ -99,6 +99,8 @@ def test_the_problems_of_check_reach_every_algorithm_of_a_gpu(capsys):
     packed="causal input=1x3x50 filter=4 sequences=5 initial_states=yes dtype=float16 weight.dtype=float32",
     derivative="depthwise input=2x3x9 filter=3 activation=silu derivative=yes bias=full beta=-2",
     cancelling="fused_wgrad input=1x16x12x52 outputs=16 filter=1x1 dilation=2x9 layout=last",
+    cancelling_in_float64="fused_wgrad input=1x17x48x5 outputs=12 filter=1x1 dtype=float64",
+    near_a_tie="fused_wgrad input=3x32x3x1 outputs=17 filter=5x5 padding=2 alpha=0.5 beta=2 dtype=float16 layout=last",
     overflow="depthwise input=2x2x9x9 filter=3x3 alpha=30000 dtype=float16",
 )
 def test_check_takes_any_problem(row, capsys):

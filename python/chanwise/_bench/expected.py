@@ -27,17 +27,16 @@ class Expected:
         self._mixes_channels = "outputs" in words  # where split products may turn an infinite result into NaN
         self._is_quantized = words[""] == "depthwise" and words["dtype"] == "int8"
         if self._is_quantized:
-            self._values = {2: _quantized(words, parts, operands[2].view.dtype.name)}
+            self._answers = [{2: _quantized(words, parts, operands[2].view.dtype.name)}]
             return
         if "labels" in words:
             words["labels"] = "int32"
         if "outputs" in words:
             words |= {"outputs": str(parts[2].shape[1])} | ({"groups": str(len(parts[1]))} if "groups" in words else {})
-        if words[""] == "fused_wgrad":
-            _rectify(parts, operands[0].view.dtype.name)
+        readings = _rectified(parts, operands[0].view.dtype.name) if words[""] == "fused_wgrad" else [parts]
         words.pop("innermost", None)
         words |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
-        self._values = _reference(words, parts)
+        self._answers = [_reference(words, reading) for reading in readings]
 
         signed = ("alpha", "beta", "gamma", "value")
         linear = {
@@ -45,29 +44,32 @@ class Expected:
             for key, value in words.items()
             if key not in ("activation", "derivative")
         }
-        sizes = {slot: part if operands[slot].is_indices else np.abs(part) for slot, part in parts.items()}
+        sizes = {slot: part if operands[slot].is_indices else np.abs(part) for slot, part in readings[0].items()}
         if words.get("measure") == "difference":
             sizes[1] = -sizes[1]  # so that no difference is small, and all have one sign
         self._magnitudes = {slot: np.abs(part) for slot, part in _reference(linear, sizes).items()}
         if "activation" in words:  # it has rounding errors of its own
-            self._magnitudes = {slot: part + np.abs(self._values[slot]) for slot, part in self._magnitudes.items()}
+            self._magnitudes = {slot: part + np.abs(self._answers[0][slot]) for slot, part in self._magnitudes.items()}
 
     def error_of(self, results: Operands, algorithm: str) -> float:
         """The worst error, as a share of its bound: one rounding, plus the documented error of its sum."""
+        return min(self._error_from(answer, results, algorithm) for answer in self._answers)
+
+    def _error_from(self, answer: dict[int, Values], results: Operands, algorithm: str) -> float:
         shares = [0.0]
         for slot, result in results.items():
             dtype = result.view.dtype.name
             if self._is_quantized:  # within 0.001 of a tie, either neighbour will do
-                shares.append(np.max(np.abs(result.read(self._indices[slot]) - self._values[slot]), initial=0) / 0.501)
+                shares.append(np.max(np.abs(result.read(self._indices[slot]) - answer[slot]), initial=0) / 0.501)
                 continue
             if dtype not in _FORMATS:  # integers are exact, and their sums wrap around
                 same = np.array_equal(
-                    result.elements()[self._indices[slot]], self._values[slot].astype(np.int64).astype(dtype)
+                    result.elements()[self._indices[slot]], answer[slot].astype(np.int64).astype(dtype)
                 )
                 shares.append(0 if same else np.inf)
                 continue
             relative, absolute, largest = _FORMATS[dtype]
-            got, want = result.read(self._indices[slot]), self._values[slot]
+            got, want = result.read(self._indices[slot]), answer[slot]
             is_split = algorithm.endswith("_split")
             summing = 2.0 ** (-15 if is_split else -48 if dtype == "float64" else -19)
             # An activation can make a finite result of an infinite sum.
@@ -80,12 +82,18 @@ class Expected:
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
 
-def _rectify(parts: dict[int, Values], dtype: str) -> None:
-    """Applies a fused weight gradient's scale and bias, with the rounding that the float64 reference would not make."""
+def _rectified(parts: dict[int, Values], dtype: str) -> list[dict[int, Values]]:
+    """A fused weight gradient's operands with the scale and bias applied, in each way that a kernel may round them."""
     relative, absolute, _ = _FORMATS[dtype]
-    t = np.maximum(parts[0] * parts[3][:, None, None] + parts[4][:, None, None], 0)
-    spacing = np.maximum(np.ldexp(relative, np.frexp(t)[1] - 1), absolute)
-    parts |= {0: np.round(t / spacing) * spacing, 3: np.ones_like(parts[3]), 4: np.zeros_like(parts[4])}
+    # Where the bias cancels the product, float64 would keep fewer bits than a kernel's fused multiply-add.
+    exact = np.maximum(parts[0].astype(np.longdouble) * parts[3][:, None, None] + parts[4][:, None, None], 0)
+    readings = []
+    for arithmetic in (np.float64, np.float32) if dtype.endswith("16") else (np.float64,):
+        t = exact.astype(arithmetic).astype(np.float64)
+        spacing = np.maximum(np.ldexp(relative, np.frexp(t)[1] - 1), absolute)
+        rounded = np.round(t / spacing) * spacing
+        readings.append(parts | {0: rounded, 3: np.ones_like(parts[3]), 4: np.zeros_like(parts[4])})
+    return readings
 
 
 def _quantized(words: Words, parts: dict[int, Values], dtype: str) -> Values:

@@ -1,4 +1,5 @@
 // All passes from one list of the definition's terms, in float64.
+#include <cmath>
 #include <vector>
 
 #include "core/element.h"
@@ -30,7 +31,7 @@ class Values {
       const auto factor = [&](const View& view, Slot slot) {
         return read_element(view.dtype, operands[slot], channel * step_of(view, 0));
       };
-      const double value = factor(affine.scale, scale_slot) * values_[index] + factor(affine.bias, bias_slot);
+      const double value = std::fma(factor(affine.scale, scale_slot), values_[index], factor(affine.bias, bias_slot));
       double rounded = 0;
       write_element(view_.dtype, &rounded, 0, value < 0 ? 0 : value);
       values_[index] = read_element(view_.dtype, &rounded, 0);
