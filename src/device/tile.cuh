@@ -22,7 +22,7 @@ inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
 
 __device__ inline int gaps_before(const TileLayout& layout, int channel) { return (channel >> 3) * layout.channel_gap; }
 
-/// One thread's run of steps. A step is a packet or, unless the columns are innermost, one for each of 8 columns.
+/// One thread's run of steps. A step is one packet, or one for each of a few columns.
 template <class T>
 struct Walk {
   T* address;
@@ -31,6 +31,7 @@ struct Walk {
   int columns;       // of the tensor, from the walk's first on
   int last_columns;  // at its last step
   int turn;          // which packet it is along the innermost axis
+  int first_column;  // of the box's tensor
 
   [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
     return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) +
@@ -44,7 +45,9 @@ struct Walk {
   }
 
   __device__ void advance(const TileLayout& layout, int count) {
-    *this = {address_of(layout, count), offset_of(layout, count), steps - count, columns, last_columns, turn};
+    address = address_of(layout, count);
+    offset = offset_of(layout, count);
+    steps -= count;
   }
 };
 
@@ -59,8 +62,10 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     const int axis = axis_in_place(Innermost, place);
     int at = axis == slice_axis ? index : layout.starts[axis].take_from(index);
     if (place == 0) walk.turn = at;
-    at *= place == 0 ? Grain : axis == column_axis ? block_columns : 1;
-    walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain > 1 ? 1 : layout.stride[axis]);
+    if (place == 0 && Grain != loose_grain) at *= Grain == any_grain ? layout.grain : Grain;
+    if (axis == column_axis) at *= packets_in_step(Innermost, Grain);
+    if (axis == column_axis) walk.first_column = box.first[axis] + at;
+    walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain != 1 ? 1 : layout.stride[axis]);
     walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
     if (axis == channel_axis) walk.offset += gaps_before(layout, at);
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
@@ -124,7 +129,7 @@ __device__ inline Packet<Rows, Unit> column_of(const Packet<Columns, Unit> (&row
 template <int Innermost, int Grain, class Unit, int Count>
 __device__ inline void put_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
                                 Packet<Grain, Unit> (&packets)[Count]) {
-  if constexpr (Innermost == column_axis) {
+  if constexpr (Count == 1) {
     store_shared_if(wanted, offset, packets[0]);
   } else {
 #pragma unroll
@@ -150,46 +155,74 @@ __device__ inline void get_step(const TileLayout& layout, bool wanted, int offse
   }
 }
 
-/// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
-template <int Innermost, int Grain, bool Exact = false, class T>
-__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
-  constexpr int parts = Split<T>::parts;
-  constexpr int count = packets_in_step(Innermost);
-  constexpr bool asynchronous = is_asynchronous(Innermost, Grain * sizeof(T), parts);
-  constexpr int batch = asynchronous ? 1 : packets_in_flight(Grain * sizeof(T)) / count;
+/// Calls `use.operator()<Grain>(walk)` for each of this thread's walks, with the size of the packets as a constant.
+template <int Innermost, int Grain, class T, class Use>
+__device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Box& box, T* tensor, const Use& use) {
 #pragma unroll 1
   for (int index = thread_index(); index < layout.walks; index += thread_count()) {
+    const Walk<T> walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    if constexpr (Grain != any_grain) {
+      use.template operator()<Grain>(walk);
+    } else if (layout.grain * sizeof(T) == 16) {
+      use.template operator()<16 / sizeof(T)>(walk);
+    } else if (layout.grain * sizeof(T) == 8) {
+      use.template operator()<8 / sizeof(T)>(walk);
+    } else {
+      use.template operator()<4 / sizeof(T)>(walk);
+    }
+  }
+}
+
+template <int Innermost, int Grain, int Margin, bool Exact, class T>
+__device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T> walk) {
+  constexpr int parts = Split<T>::parts;
+  constexpr int count = packets_in_step(Innermost, Grain);
+  constexpr int size = Grain == loose_grain ? 1 : Grain;
+  constexpr bool asynchronous = is_asynchronous(Innermost, size * sizeof(T), parts);
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(size * sizeof(T)) / count;
+  const auto present = [&](int step, int column) {
+    return column < walk.columns_at(step) && (column >= Margin || walk.first_column >= Margin);
+  };
 #pragma unroll 1
-    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.steps > 0;
-         walk.advance(layout, batch)) {
-      if constexpr (asynchronous) {
-        copy_async<Grain * sizeof(T)>(walk.offset, walk.address, walk.columns_at(0) > 0);
-      } else {
-        Packet<Grain * parts, UnitOf<T>> packets[batch * count];
+  for (; walk.steps > 0; walk.advance(layout, batch)) {
+    if constexpr (asynchronous) {
+      copy_async<Grain * sizeof(T)>(walk.offset, walk.address, present(0, 0));
+    } else {
+      Packet<size * parts, UnitOf<T>> packets[batch * count];
 #pragma unroll
-        for (int i = 0; i < batch * count; ++i) {
-          packets[i] = load_global_if<Grain * parts, UnitOf<T>>(i % count < walk.columns_at(i / count),
-                                                                walk.address_of(layout, i / count, i % count));
+      for (int i = 0; i < batch * count; ++i) {
+        const int step = i / count, column = i % count;
+        const T* address =
+            Grain == loose_grain ? walk.address_of(layout, step) + column : walk.address_of(layout, step, column);
+        packets[i] = load_global_if<size * parts, UnitOf<T>>(present(step, column), address);
+      }
+#pragma unroll
+      for (int step = 0; step < batch; ++step) {
+        Packet<size, UnitOf<T>> by_part[parts][count];
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          Packet<size, UnitOf<T>> split[parts];
+          Split<T>::template split<Exact>(packets[step * count + i], split);
+#pragma unroll
+          for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
         }
 #pragma unroll
-        for (int step = 0; step < batch; ++step) {
-          Packet<Grain, UnitOf<T>> by_part[parts][count];
-#pragma unroll
-          for (int i = 0; i < count; ++i) {
-            Packet<Grain, UnitOf<T>> split[parts];
-            Split<T>::template split<Exact>(packets[step * count + i], split);
-#pragma unroll
-            for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
-          }
-#pragma unroll
-          for (int part = 0; part < parts; ++part) {
-            put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch,
-                                walk.turn, by_part[part]);
-          }
+        for (int part = 0; part < parts; ++part) {
+          put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch,
+                              walk.turn, by_part[part]);
         }
       }
     }
   }
+}
+
+/// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
+/// The box counts its columns from `Margin` zeros before the tensor's first.
+template <int Innermost, int Grain, int Margin, bool Exact = false, class T>
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
+  for_each_walk<Innermost, Grain>(
+      layout, box, tensor - Margin * layout.stride[column_axis],
+      [&]<int Size>(Walk<const T> walk) { load_walk<Innermost, Size, Margin, Exact>(layout, walk); });
 }
 
 __device__ inline void wait_for_tiles() {
@@ -198,34 +231,36 @@ __device__ inline void wait_for_tiles() {
   sync_block();
 }
 
-/// Writes out a tile of the results' fields.
 template <int Innermost, int Grain, class T>
-__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+__device__ __forceinline__ void store_walk(const TileLayout& layout, Walk<T> walk) {
   constexpr int parts = Split<T>::parts;
-  constexpr int count = packets_in_step(Innermost);
+  constexpr int count = packets_in_step(Innermost, Grain);
   // Shared memory is read for a few packets at a time, so that its latencies overlap.
   constexpr int batch = count > 1 ? 1 : Grain > 2 ? 4 : 8;
 #pragma unroll 1
-  for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-#pragma unroll 1
-    for (auto walk = walk_of<Innermost, Grain>(layout, box, tensor, index); walk.columns_at(0) > 0;
-         walk.advance(layout, batch)) {
-      Packet<Grain, UnitOf<T>> by_part[batch][parts][count];
+  for (; walk.columns_at(0) > 0; walk.advance(layout, batch)) {
+    Packet<Grain, UnitOf<T>> by_part[batch][parts][count];
 #pragma unroll
-      for (int i = 0; i < batch * parts; ++i) {
-        const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
-        get_step<Innermost>(layout, walk.columns_at(i / parts) > 0, offset, walk.turn, by_part[i / parts][i % parts]);
-      }
+    for (int i = 0; i < batch * parts; ++i) {
+      const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
+      get_step<Innermost>(layout, walk.columns_at(i / parts) > 0, offset, walk.turn, by_part[i / parts][i % parts]);
+    }
 #pragma unroll
-      for (int i = 0; i < batch * count; ++i) {
-        Packet<Grain, UnitOf<T>> fields[parts];
+    for (int i = 0; i < batch * count; ++i) {
+      Packet<Grain, UnitOf<T>> fields[parts];
 #pragma unroll
-        for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
-        store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count),
-                        Split<T>::from_fields(fields));
-      }
+      for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
+      store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count),
+                      Split<T>::from_fields(fields));
     }
   }
+}
+
+/// Writes out a tile of the results' fields.
+template <int Innermost, int Grain, class T>
+__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+  for_each_walk<Innermost, Grain>(layout, box, tensor,
+                                  [&]<int Size>(Walk<T> walk) { store_walk<Innermost, Size>(layout, walk); });
 }
 
 /// The offset in shared memory of the element at these coordinates of the tile.

@@ -24,11 +24,19 @@ constexpr bool is_asynchronous(int innermost, int packet_bytes, int parts) {
   return innermost == column_axis && packet_bytes >= 4 && parts == 1;
 }
 
+/// Stands for the size of such packets, which is then `TileLayout::grain`. So rows of any even length share a kernel.
+inline constexpr int any_grain = 0;
+
+/// Stands for rows that are too misaligned for those. Their elements are loaded singly, but four to an address.
+inline constexpr int loose_grain = -1;
+
 /// How many packets a thread loads before it waits for the first: 32 registers' worth.
 constexpr int packets_in_flight(int packet_bytes) { return 128 / greater(packet_bytes, 4); }
 
 /// Packets that lie across the columns move 8 at a time, so that registers can turn them into blocks.
-constexpr int packets_in_step(int innermost) { return innermost == column_axis ? 1 : block_columns; }
+constexpr int packets_in_step(int innermost, int grain) {
+  return innermost != column_axis ? block_columns : grain == loose_grain ? 4 : 1;
+}
 
 struct Box {
   int first[tile_axes];
@@ -52,6 +60,7 @@ struct TileLayout {
   int channel_gap = 0;         // more bytes after every 8 channels
   int part_pitch = 0;          // from an element's first part to its second, within a channel
   int offset = 0;              // of the tile in shared memory
+  int grain = 1;               // the elements in a packet
   Divisor starts[tile_axes];
   int walks = 0;  // the product of `starts`
   bool walks_slices = false;

@@ -13,9 +13,17 @@ extern "C" __global__ void add_partial_sums(const __grid_constant__ PartialSums 
   const int team = thread_index() / run;
   int index = static_cast<int>(block_index()) * run + thread_index() % run;
   Sum total = 0;
-  if (index < count) {
-#pragma unroll adding_batch
-    for (int part = team; part < sums.parts; part += teams) total += load_global(partial + part * count + index);
+  // Unrolled by the compiler, the last few parts would take a round trip for each bit of their count.
+#pragma unroll 1
+  for (int first = team; first < sums.parts && index < count; first += adding_batch * teams) {
+    Sum terms[adding_batch] = {};
+#pragma unroll
+    for (int i = 0; i < adding_batch; ++i) {
+      const int part = first + i * teams;
+      if (part < sums.parts) terms[i] = load_global(partial + part * count + index);
+    }
+#pragma unroll
+    for (const Sum term : terms) total += term;
   }
   store_shared(thread_index() * sizeof(Sum), total);
   sync_block();

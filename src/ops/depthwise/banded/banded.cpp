@@ -119,23 +119,45 @@ Oriented oriented(const Depthwise& problem, const Request& request, Orientation 
   return seen;
 }
 
+// Counting half a block of the padding as input can save the band a diagonal: 7 or 9 taps then span two blocks, not
+// three. It costs a tile one more block of shared memory, and its copy the widest packets.
+std::optional<Oriented> with_margin(Oriented seen) {
+  constexpr int most_diagonals = 5;  // of which one is worth that
+  const int diagonals = seen.band.last - seen.band.first + 1;
+  Axis& width = seen.geometry.axes[2];
+  if (seen.orientation == Orientation::folded || diagonals > most_diagonals || width.stride * width.spread > 1)
+    return std::nullopt;
+  seen.margin = block_columns / 2;
+  width.input += seen.margin;
+  width.pad -= seen.margin;
+  seen.input.extent[column_axis] += seen.margin;
+  seen.band = band_of(width, seen.band.width);
+  return seen.band.last - seen.band.first + 1 < diagonals ? std::optional(seen) : std::nullopt;
+}
+
+void offer_schedules(const Oriented& plain, Shortlist& shortlist) {
+  const auto offer = plain.problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
+  const std::optional<Oriented> moved = with_margin(plain);
+  if (moved) offer(*moved, shortlist);
+  // Each band has kernels of its own, so both are tried only where the plain one fits the rows exactly.
+  if (!moved || plain.width().input % block_columns == 0) offer(plain, shortlist);
+}
+
 Verdict plan(const Depthwise& problem, const Request& request) {
   const Geometry geometry = geometry_of(problem);
   if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
 
   Shortlist shortlist(request);
-  const auto offer = problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
+  const auto offer = [&](Orientation orientation) {
+    offer_schedules(oriented(problem, request, orientation), shortlist);
+  };
   // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side, and one that
   // is taller by a block's width nearly always is.
   const Axis& height = geometry.axes[1];
   const Axis& width = geometry.axes[2];
-  if (height.taps > width.taps) offer(oriented(problem, request, Orientation::transposed), shortlist);
-  if (height.taps < block_columns * width.taps || shortlist.empty()) {
-    offer(oriented(problem, request, Orientation::upright), shortlist);
-  }
-  if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) {
-    offer(oriented(problem, request, Orientation::folded), shortlist);
-  }
+  if (height.taps > width.taps) offer(Orientation::transposed);
+  if (height.taps < block_columns * width.taps || shortlist.empty()) offer(Orientation::upright);
+  if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) offer(Orientation::folded);
 
   std::vector<Schedule> schedules = shortlist.take();
   if (schedules.empty()) return Refusal{Reason::size, "has no tile that fits this filter"};

@@ -18,7 +18,21 @@ struct JobShape {
   int resident_threads;  // sets the registers per thread: the fewest at which the kernel does not spill
 };
 
-constexpr std::array job_shapes{JobShape{4, 4, 512}, JobShape{7, 2, 512}, JobShape{7, 1, 768}};
+// Many slices fill a job's pieces by themselves. With few, up to 16 strips of rows do, so the job's height must suit
+// the image's, and be odd to spread the strips over the banks. Each shape has a kernel for each class of alignment,
+// which leaves no room to try them all everywhere.
+std::vector<JobShape> job_shapes(const Oriented& problem) {
+  const bool few_slices =
+      (problem.volumes || problem.output.extent[slice_axis] < pieces / 2) && problem.band.pace.spread == 1;
+  const bool one_class =
+      problem.volumes || problem.input.innermost() == channel_axis ||
+      (problem.input.innermost() == column_axis && problem.margin == 0 && problem.width().input % block_columns == 0);
+  std::vector<JobShape> shapes;
+  if (!few_slices || one_class) shapes.push_back({4, 4, 512});
+  shapes.insert(shapes.end(), {{7, 2, 512}, {7, 1, 768}});
+  if (few_slices) shapes.insert(shapes.end(), {{5, 3, 512}, {3, 3, problem.terms() == 1 ? 640 : 512}});
+  return shapes;
+}
 
 // What one step down the filter costs a job, over the chunks that it does not skip.
 struct RowCost {
@@ -151,9 +165,9 @@ class FilterPlanner {
   Copies copies_of(const TilePair& tile, int offset, Grid& grid) const {
     const auto copy = [&](const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches,
                           Direction direction) {
-      TileCopy result = tile_copy(tensor, size, pitches, grid.threads);
+      TileCopy result = tile_copy(tensor, size, pitches, grid.threads, direction);
       result.layout.offset = offset;
-      grid.copying += demand_of(result, size, grid.threads, direction);
+      grid.copying += demand_of(result, size, grid.threads);
       return result;
     };
     const auto addend = [&](const TiledTensor& tensor) {
@@ -196,9 +210,9 @@ class FilterPlanner {
         .has_bias = problem_.problem.bias.has_value()};
     std::vector<Constant> constants = problem_.constants(copies.input, copies.output, shape_.resident_threads);
     constants.insert(constants.end(), {{"BIAS_INNERMOST", copies.full_bias.innermost},
-                                       {"BIAS_GRAIN", copies.full_bias.grain},
+                                       {"BIAS_GRAIN", copies.full_bias.compiled_grain()},
                                        {"RESIDUAL_INNERMOST", copies.residual.innermost},
-                                       {"RESIDUAL_GRAIN", copies.residual.grain},
+                                       {"RESIDUAL_GRAIN", copies.residual.compiled_grain()},
                                        {"JOB_ROWS", shape_.rows},
                                        {"JOB_BLOCKS", shape_.blocks},
                                        {"FIRST_DIAGONAL", problem_.band.first},
@@ -232,7 +246,7 @@ class FilterPlanner {
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist) {
   const int blocks = ceil_div(problem.output.extent[column_axis], block_columns);
   const int spread = problem.band.pace.spread;
-  for (JobShape shape : job_shapes) {
+  for (JobShape shape : job_shapes(problem)) {
     if (spread == 3 && shape.blocks == 4) shape.blocks = 3;
     const bool too_wide = shape.blocks >= 2 * blocks && shape.blocks > spread;
     const bool too_narrow = shape.blocks == 1 && blocks > 1;

@@ -295,13 +295,13 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                   const Bias* bias, const Element* residual, const float* weight_scales) {
   const Geometry& geometry = p.geometry;
   const Tile tile = tile_of_block(p);
-  load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
+  load_tile<INPUT_INNERMOST, INPUT_GRAIN, MARGIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
   if constexpr (FULL_BIAS)
-    load_tile<BIAS_INNERMOST, BIAS_GRAIN, true>(
+    load_tile<BIAS_INNERMOST, BIAS_GRAIN, 0, true>(
         p.full_bias, tile.output, reinterpret_cast<const Element*>(bias) + tile.volume * geometry.full_bias.image);
   if constexpr (RESIDUAL)
-    load_tile<RESIDUAL_INNERMOST, RESIDUAL_GRAIN, true>(p.residual, tile.output,
-                                                        residual + tile.volume * geometry.residual.image);
+    load_tile<RESIDUAL_INNERMOST, RESIDUAL_GRAIN, 0, true>(p.residual, tile.output,
+                                                           residual + tile.volume * geometry.residual.image);
   load_filters(p, tile, weight);
   store_zeros(zero_bytes);
   int team = warp_index();

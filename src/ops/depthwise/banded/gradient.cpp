@@ -110,8 +110,8 @@ class GradientPlanner {
           const i64 gradient_offset = input_offset + tile.input_pitches.bytes(channels);
           const i64 shared_bytes = gradient_offset + tile.output_pitches.bytes(channels);
           if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
-          TileCopy input = tile_copy(tile.source, tile.input, tile.input_pitches, 32 * warps);
-          TileCopy gradient = tile_copy(problem_.output, tile.output, tile.output_pitches, 32 * warps);
+          TileCopy input = tile_copy(tile.source, tile.input, tile.input_pitches, 32 * warps, Direction::load);
+          TileCopy gradient = tile_copy(problem_.output, tile.output, tile.output_pitches, 32 * warps, Direction::load);
           input.layout.offset = static_cast<int>(input_offset);
           gradient.layout.offset = static_cast<int>(gradient_offset);
           Grid one_tile{.threads = 32 * warps,
@@ -122,8 +122,8 @@ class GradientPlanner {
                         .copying = {.instructions = 130.0 * warps},
                         .computing = job_demand(tile, problem_.terms() * fill * groups / splits, steps) * jobs,
                         .busy_warps = fill * steps / strip_rows * jobs / ceil_div(jobs, warps)};
-          one_tile.copying += demand_of(input, tile.input, 32 * warps, Direction::load);
-          one_tile.copying += demand_of(gradient, tile.output, 32 * warps, Direction::load);
+          one_tile.copying += demand_of(input, tile.input, 32 * warps);
+          one_tile.copying += demand_of(gradient, tile.output, 32 * warps);
           offer_runs(tile.tiling, splits, one_tile, [&](int run, const Grid& grid) {
             return schedule_of({.sums = sums_,
                                 .geometry = problem_.geometry,

@@ -319,8 +319,9 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
   for (int index = share.first_tile; index < share.end_tile; ++index) {
     const Tile tile(p.geometry, p.sums.geometry, p.tiling, share.channel_group, index);
-    load_tile<INPUT_INNERMOST, INPUT_GRAIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
-    load_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.gradient, tile.output, gradient + tile.volume * geometry.output.image);
+    load_tile<INPUT_INNERMOST, INPUT_GRAIN, MARGIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
+    load_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN, 0>(p.gradient, tile.output,
+                                                 gradient + tile.volume * geometry.output.image);
     wait_for_tiles();
 #pragma unroll 1
     for (int number = warp; number < channels * SLICE_TAPS * p.splits.value * p.tap_groups.value;

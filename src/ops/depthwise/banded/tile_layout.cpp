@@ -70,28 +70,32 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
   return best;
 }
 
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads) {
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
+                   Direction direction) {
   const int innermost = tensor.innermost();
-  TileCopy copy{.innermost = innermost,
-                .grain = grain_of(tensor, size, innermost),
+  TileCopy copy{.direction = direction,
+                .innermost = innermost,
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
                 .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
                            .channel_gap = pitches.channel_gap,
-                           .part_pitch = pitches.part}};
+                           .part_pitch = pitches.part,
+                           .grain = grain_of(tensor, size, innermost)}};
   TileLayout& layout = copy.layout;
   std::ranges::copy(tensor.stride, layout.stride);
+  copy.loose = direction == Direction::load && innermost == column_axis && tensor.stride[innermost] == 1 &&
+               layout.grain == 1 && tensor.parts == 1;
 
   TileSizes starts = size;
-  starts[column_axis] = round_up(size[column_axis], tensor.block_width()) / packets_in_step(innermost);
-  starts[innermost] /= copy.grain;
+  starts[column_axis] = round_up(size[column_axis], tensor.block_width()) / copy.step_packets();
+  starts[innermost] /= layout.grain;
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
   layout.walks_slices = innermost == row_axis || starts[slice_axis] >= std::min(starts[row_axis], 8);
   const int walked = layout.walks_slices ? slice_axis : row_axis;
   const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
   // Few walks, but not so few that the last round of them leaves most threads idle.
   const auto time_at = [&](int step) {
-    return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) * packets_in_step(innermost) + 6);
+    return ceil_div(across * step, threads) * (ceil_div(starts[walked], step) * copy.step_packets() + 6);
   };
   const int fewest = std::clamp(threads / across, 1, starts[walked]);
   const int more = std::clamp(2 * threads / across, 1, starts[walked]);
@@ -108,20 +112,23 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   return copy;
 }
 
-Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction) {
+Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads) {
+  const Direction direction = copy.direction;
   const TileLayout& layout = copy.layout;
   const bool scatters = copy.innermost != column_axis;
-  const bool asynchronous =
-      direction == Direction::load && is_asynchronous(copy.innermost, copy.grain * copy.element_bytes, copy.parts);
+  const bool asynchronous = direction == Direction::load && copy.can_be_asynchronous();
   const double halves = copy.element_bytes / 2.0 * size[0] * size[1] * size[2] * size[3];
   const int length =
-      ceil_div(size[layout.walks_slices ? slice_axis : row_axis], layout.step.value) * packets_in_step(copy.innermost);
+      ceil_div(size[layout.walks_slices ? slice_axis : row_axis], layout.step.value) * copy.step_packets();
   const int batch = direction == Direction::store ? 4
                     : asynchronous                ? 1
-                                                  : packets_in_flight(copy.element_bytes * copy.grain);
+                                                  : packets_in_flight(copy.element_bytes * layout.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
-  const double shared_accesses = accesses * copy.parts * (scatters ? copy.grain / 8.0 : 1);
+  const double shared_accesses = accesses * copy.parts * layout.grain /
+                                 (scatters     ? 8.0
+                                  : copy.loose ? 4
+                                               : layout.grain);
   const double conflicts = !scatters ? 1 : copy.innermost == row_axis && layout.starts[row_axis].value > 4 ? 8 : 4;
   const double run_bytes = copy.element_bytes * run_length(copy, size);
   const double runs = 2 * halves / run_bytes;

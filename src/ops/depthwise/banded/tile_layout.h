@@ -46,20 +46,30 @@ struct Pitches {
 /// The most compact pitches of those with the fewest bank conflicts.
 Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows);
 
+enum class Direction : bool { load, store };
+
 struct TileCopy {
+  Direction direction = Direction::load;
   int innermost = column_axis;
-  int grain = 1;
   int parts = 1;
   int element_bytes = 2;
+  bool loose = false;
   TileLayout layout;
+
+  [[nodiscard]] bool can_be_asynchronous() const {
+    return is_asynchronous(innermost, layout.grain * element_bytes, parts);
+  }
+  [[nodiscard]] int compiled_grain() const {
+    return loose ? loose_grain : can_be_asynchronous() ? any_grain : layout.grain;
+  }
+  [[nodiscard]] int step_packets() const { return packets_in_step(innermost, compiled_grain()); }
 };
 
 /// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel
 /// count.
-TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads);
+TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
+                   Direction direction);
 
-enum class Direction : bool { load, store };
-
-Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, Direction direction);
+Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads);
 
 }  // namespace chanwise

@@ -65,17 +65,18 @@ std::vector<Constant> Oriented::constants(const TileCopy& input_copy, const Tile
           {"COLUMN_STRIDE", band.pace.stride},
           {"COLUMN_DILATION", band.pace.dilation},
           {"COLUMN_SPREAD", band.pace.spread},
+          {"MARGIN", margin},
           {"INPUT_INNERMOST", input_copy.innermost},
-          {"INPUT_GRAIN", input_copy.grain},
+          {"INPUT_GRAIN", input_copy.compiled_grain()},
           {"OUTPUT_INNERMOST", output_copy.innermost},
-          {"OUTPUT_GRAIN", output_copy.grain},
+          {"OUTPUT_GRAIN", output_copy.compiled_grain()},
           {"RESIDENT_THREADS", resident_threads}};
 }
 
 std::string Oriented::label(const Tiling& tiling, int warps) const {
   const int* size = tiling.size;
   constexpr std::array bands{"band=width", "band=height", "band=folded"};
-  return std::string(bands[static_cast<int>(orientation)]) +
+  return std::string(bands[static_cast<int>(orientation)]) + (margin > 0 ? number_word("margin", margin) : "") +
          " tile=" + join({size[slice_axis], size[channel_axis], size[row_axis], size[column_axis]}) +
          " strips=" + std::to_string(pieces >> tiling.slice_bits) + " warps=" + std::to_string(warps);
 }

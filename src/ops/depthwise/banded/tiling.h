@@ -37,6 +37,7 @@ struct Oriented {
   Band band;
   TiledTensor input;
   TiledTensor output;
+  int margin = 0;  // columns of padding that `geometry` and `input` count as the input's own
 
   /// The products of parts that make up one of elements.
   [[nodiscard]] int terms() const { return input.parts == 1 ? 1 : 3; }

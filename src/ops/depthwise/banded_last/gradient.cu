@@ -27,24 +27,28 @@ __device__ __noinline__ float repaired(const March& p, const Element* input, con
   return static_cast<float>(total);
 }
 
-// Puts one channel's products at `offset`, each as a matrix of inputs by outputs.
+// Puts one channel's products at `offset`. Of two inputs that lie 8 apart, only one can be in an output's window.
 __device__ inline void spread_out(const Products& products, int offset) {
 #pragma unroll
-  for (int i = 0; i < 4 * ROW_TAPS; ++i) {
-    const int input = lane_index() / 4 + i % 4 / 2 * 8, output = lane_index() % 4 * 2 + i % 2;
-    store_shared(offset + i / 4 * products_bytes + 4 * (input * piece_columns + output), products[i / 4][i % 4]);
+  for (int i = 0; i < 2 * ROW_TAPS; ++i) {
+    const int row = i / 2, neighbour = i % 2;
+    const int distance = lane_index() / 4 - (lane_index() % 4 * 2 + neighbour);
+    const int term = lane_index() % 4 + 4 * neighbour;
+    store_shared(offset + row * products_bytes + 4 * (term * piece_columns + (distance & 7)),
+                 distance >= 0 ? products[row][neighbour] : products[row][2 + neighbour]);
+    if (row == 0 && lane_index() / 4 + 8 == ones_column)
+      store_shared(offset + 4 * (bias_terms + term), products[row][2 + neighbour]);
   }
 }
 
 __device__ inline float total_of(const PartialSums& sums, int offset, int result) {
   const bool is_bias = result == sums.taps;
   int row = is_bias ? 0 : result;
-  const int input = is_bias ? ones_column : take_from(row, sums.geometry.axes[2].taps);
+  const int first = is_bias ? bias_terms : take_from(row, sums.geometry.axes[2].taps);
   float total = 0;
 #pragma unroll
-  for (int output = 0; output < piece_columns; ++output)
-    total += load_shared<float>(offset + row * products_bytes +
-                                4 * ((input + (is_bias ? 0 : output)) * piece_columns + output));
+  for (int term = 0; term < piece_columns; ++term)
+    total += load_shared<float>(offset + row * products_bytes + 4 * (first + term * (is_bias ? 1 : piece_columns)));
   return total;
 }
 

@@ -28,8 +28,9 @@ inline constexpr int output_row_bytes = pieces * piece_bytes;
 /// A row is copied while the three before it are multiplied. More rows in flight make the kernels slower.
 inline constexpr int stages_in_ring = 4;
 
-/// A warp sums diagonals in so many bytes for each row of the filter.
-inline constexpr int products_bytes = 16 * piece_columns * 4;
+/// In the end, a row of the filter has 8 terms of each of its taps in shared memory, and then room for the bias's.
+inline constexpr int bias_terms = piece_columns * piece_columns;
+inline constexpr int products_bytes = (bias_terms + piece_columns) * 4;
 
 struct March {
   PartialSums sums;  // only its geometry, unless it is a weight gradient

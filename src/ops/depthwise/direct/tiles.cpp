@@ -103,11 +103,14 @@ bool offer(const Task& task, Tile tile, std::vector<Tile>& tiles) {
   return true;
 }
 
+bool is_one_row(const Task& task) { return task.geometry.axes[1].input == 1 && task.geometry.axes[1].taps == 1; }
+
 // With channels innermost, 7 columns divide the planes of most networks, but a warp fills its sectors from pixels
-// smaller than one only by taking single columns.
+// smaller than one only by taking single columns. Under a filter of one column, neighbours share no inputs.
 std::vector<int> columns_across_channels(const Task& task) {
   if (task.channels * task.element_bytes < 32) return {4, 1};
   if (task.sums_weights && task.writes_images) return {4, 2};
+  if (task.geometry.axes[2].taps == 1) return {2, 1};
   return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
 }
 
@@ -115,6 +118,9 @@ std::vector<int> columns_across_channels(const Task& task) {
 // that. Each grain has kernels of its own, so there is mostly one choice: 4 columns follow 8 only for want of
 // registers.
 std::vector<int> columns_along_rows(const Task& task, i64 taps) {
+  // A signal has no rows to spread a thread's setup over. With many phases, the lanes take one each and stay together.
+  constexpr int many_phases = 8;
+  if (is_one_row(task) && task.geometry.axes[2].dilation >= many_phases && !keeps_column_dilation(task)) return {16, 8};
   const int grain = task.grains.output_columns;
   if (task.geometry.axes[2].stride == 1 && grain >= (taps > few_taps ? 4 : 8)) return {8, 4};
   if (grain == 1 && taps <= few_taps) return {4, 2};
@@ -122,11 +128,15 @@ std::vector<int> columns_along_rows(const Task& task, i64 taps) {
 }
 
 // Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
-// loads in flight than from resident warps.
+// loads in flight than from resident warps, and under a filter of one column a step has very few.
 Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
   const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
   tile.ahead = taps > few_taps ? 2 : 3;
-  while (tile.ahead > 1 && registers_of(task, tile) > registers) --tile.ahead;
+  if (task.channels_inner && tile.column_pace.taps == 1 && taps > 4) tile.ahead = task.sums_weights ? 4 : 8;
+  if (is_one_row(task)) tile.ahead = 1;
+  while (tile.ahead > 1 &&
+         (registers_of(task, tile) > registers || (tile.ahead > 3 && products_of(task, tile) > most_products)))
+    --tile.ahead;
   return tile;
 }
 

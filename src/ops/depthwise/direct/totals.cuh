@@ -30,7 +30,7 @@ __device__ __forceinline__ void for_each_piece(const GradientParameters& p, cons
   }
 }
 
-/// Adds up the totals of the block's workers in their order, through shared memory.
+/// Adds up the totals of the block's workers in a fixed order, through shared memory.
 __device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p, const Seat& seat,
                                              const Section& section, int part, const Gradients& to) {
   constexpr int count = CHANNELS * (section_taps + 1);
@@ -46,15 +46,23 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
   const int lanes = p.division.lanes.value;
   const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
   const auto filter_columns = static_cast<int>(sums.geometry.axes[2].taps);
+  const int jobs = lesser(lanes, p.division.groups - seat.first_group) * count;
+  int team_bits = 0;  // Threads that would be idle share a job.
+  while (team_bits < 5 && jobs << (team_bits + 1) <= thread_count()) ++team_bits;
+  const int team = 1 << team_bits;
+  const int member = thread_index() & (team - 1);
 #pragma unroll 1
-  for (int job = thread_index(); job < lesser(lanes, p.division.groups - seat.first_group) * count;
-       job += thread_count()) {
-    Sum total = 0;
+  for (int first_job = 0; first_job < jobs; first_job += thread_count()) {
+    const int job = first_job + (thread_index() >> team_bits);
+    const int workers = job < jobs ? p.division.workers : 0;
     const int first = job / count * thread_bytes + job % count * sizeof(Sum);
+    Sum total = 0;
 #pragma unroll 4
-    for (int worker = 0; worker < p.division.workers; ++worker) {
+    for (int worker = member; worker < workers; worker += team)
       total += load_shared<Sum>(first + worker * lanes * thread_bytes);
-    }
+#pragma unroll 1
+    for (int distance = team / 2; distance > 0; distance /= 2) total += exchange_lanes(total, distance);
+    if (job >= jobs || member > 0) continue;
     const int filter = seat.first_group * CHANNELS + job / (section_taps + 1);
     const int tap = job % (section_taps + 1);
     const int column = section.first_column + tap % COLUMN_TAPS;
