@@ -1,7 +1,7 @@
 // What the banded kernels share: the place of a tile in the tensors, and of a piece in a tile.
 #pragma once
 
-#include "device/tile.cuh"
+#include "device/tile_copy.cuh"
 #include "ops/depthwise/banded/tiling_parameters.h"
 #include "ops/depthwise/definition.cuh"
 

@@ -1,0 +1,250 @@
+// Copies between a tensor and its tile. Layouts differ only here.
+// `Innermost` is the axis along which `Grain` elements move as one packet; the planner guarantees their alignment.
+#pragma once
+
+#include "device/tile.cuh"
+
+namespace chanwise {
+
+/// One thread's run of steps. A step is one packet, or one for each of a few columns.
+template <class T>
+struct Walk {
+  T* address;
+  int offset;
+  int steps;         // that lie in the tile, where they may be its padding
+  int columns;       // of the tensor, from the walk's first on
+  int last_columns;  // at its last step
+  int turn;          // which packet it is along the innermost axis
+  int first_column;  // counted as the box's are
+
+  [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) +
+           column * layout.stride[column_axis];
+  }
+  [[nodiscard]] __device__ int offset_of(const TileLayout& layout, int step) const {
+    return offset + step * layout.step_pitch;
+  }
+  [[nodiscard]] __device__ int columns_at(int step) const {
+    return step + 1 < steps ? columns : step < steps ? last_columns : 0;
+  }
+
+  __device__ void advance(const TileLayout& layout, int count) {
+    address = address_of(layout, count);
+    offset = offset_of(layout, count);
+    steps -= count;
+  }
+};
+
+template <int Innermost, int Grain, class T>
+__device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* tensor, int index) {
+  const int padding = -box.size[column_axis] & (block_bytes / unit_bytes<T> - 1);
+  Walk<T> walk{tensor, layout.offset};
+  int left[tile_axes];
+  bool in_box = true;
+#pragma unroll
+  for (int place = 0; place < tile_axes; ++place) {
+    const int axis = axis_in_place(Innermost, place);
+    int at = axis == slice_axis ? index : layout.starts[axis].take_from(index);
+    if (place == 0) walk.turn = at;
+    if (place == 0 && Grain != loose_grain) at *= Grain == any_grain ? layout.grain : Grain;
+    if (axis == column_axis) at *= packets_in_step(Innermost, Grain);
+    if (axis == column_axis) walk.first_column = box.first[axis] + at;
+    walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain != 1 ? 1 : layout.stride[axis]);
+    walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
+    if (axis == channel_axis) walk.offset += gaps_before(layout, at);
+    left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
+    in_box = in_box && left[axis] > 0;
+  }
+  const int distance = !in_box ? 0 : layout.walks_slices ? left[slice_axis] : left[row_axis];
+  walk.steps = layout.step.quotient(distance + layout.step.value - 1);
+  walk.columns = walk.last_columns = left[column_axis] - padding;
+  if (box.missing > 0) {
+    if (left[row_axis] == 1 + (layout.walks_slices ? 0 : (walk.steps - 1) * layout.step.value))
+      walk.last_columns -= box.missing;
+    if (layout.walks_slices) walk.columns = walk.last_columns;
+  }
+  return walk;
+}
+
+// Packets that lie across the rows are turned into blocks of those, 8 pitches from the next packets' and so in the same
+// banks. Neighbouring packets therefore start at different words. Channels have a gap instead.
+template <int Innermost>
+constexpr int rotation_of(u32 turn) {
+  return Innermost == row_axis ? static_cast<int>(turn % 2 * 2 + turn / 2 % 2) : 0;
+}
+
+template <int Grain, class Unit>
+__device__ inline Packet<Grain, Unit> rotated(Packet<Grain, Unit> packet, int words) {
+  if constexpr (sizeof packet == 16) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; ++bit) {
+      const auto before = packet;
+#pragma unroll
+      for (int word = 0; word < 4; ++word)
+        packet.words[word] = (words & bit) != 0 ? before.words[(word + bit) % 4] : before.words[word];
+    }
+  }
+  return packet;
+}
+
+// Of the block that a rotated packet's element `index` goes to.
+template <int Innermost, int Grain, class Unit>
+__device__ inline int place_of(const TileLayout& layout, int index, u32 turn) {
+  constexpr int per_word = 4 / sizeof(Unit);
+  if (Grain == 4 * per_word)
+    index = ((index / per_word + rotation_of<Innermost>(turn)) & 3) * per_word + index % per_word;
+  return index * layout.pitch[Innermost] + (Innermost == channel_axis ? gaps_before(layout, index) : 0);
+}
+
+template <int Rows, int Columns, class Unit>
+__device__ inline Packet<Rows, Unit> column_of(const Packet<Columns, Unit> (&rows)[Rows], int column) {
+  Packet<Rows, Unit> packet{};
+#pragma unroll
+  for (int row = 0; row < Rows; ++row) {
+    if constexpr (sizeof(Unit) == 1 || Rows == 1) {
+      packet.put(row, rows[row].get(column));
+    } else if (row % 2 == 0) {
+      packet.put_pair(row, join_halves(rows[row].words[column / 2], rows[row + 1].words[column / 2], column % 2));
+    }
+  }
+  return packet;
+}
+
+template <int Innermost, int Grain, class Unit, int Count>
+__device__ inline void put_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
+                                Packet<Grain, Unit> (&packets)[Count]) {
+  if constexpr (Count == 1) {
+    store_shared_if(wanted, offset, packets[0]);
+  } else {
+#pragma unroll
+    for (auto& packet : packets) packet = rotated(packet, rotation_of<Innermost>(turn));
+#pragma unroll
+    for (int i = 0; i < Grain; ++i)
+      store_shared_if(wanted, offset + place_of<Innermost, Grain, Unit>(layout, i, turn), column_of(packets, i));
+  }
+}
+
+template <int Innermost, int Grain, class Unit, int Count>
+__device__ inline void get_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
+                                Packet<Grain, Unit> (&packets)[Count]) {
+  if constexpr (Innermost == column_axis) {
+    packets[0] = load_shared_if<Grain, Unit>(wanted, offset);
+  } else {
+    Packet<Count, Unit> blocks[Grain];
+#pragma unroll
+    for (int i = 0; i < Grain; ++i)
+      blocks[i] = load_shared_if<Count, Unit>(wanted, offset + place_of<Innermost, Grain, Unit>(layout, i, turn));
+#pragma unroll
+    for (int i = 0; i < Count; ++i) packets[i] = rotated(column_of(blocks, i), -rotation_of<Innermost>(turn));
+  }
+}
+
+/// Calls `use.operator()<Grain>(walk)` for each of this thread's walks, with the size of the packets as a constant.
+template <int Innermost, int Grain, class T, class Use>
+__device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Box& box, T* tensor, const Use& use) {
+#pragma unroll 1
+  for (int index = thread_index(); index < layout.walks; index += thread_count()) {
+    const Walk<T> walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    if constexpr (Grain != any_grain) {
+      use.template operator()<Grain>(walk);
+    } else if (layout.grain * sizeof(T) == 16) {
+      use.template operator()<16 / sizeof(T)>(walk);
+    } else if (layout.grain * sizeof(T) == 8) {
+      use.template operator()<8 / sizeof(T)>(walk);
+    } else {
+      use.template operator()<4 / sizeof(T)>(walk);
+    }
+  }
+}
+
+template <int Innermost, int Grain, int Margin, bool Exact, class T>
+__device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T> walk) {
+  constexpr int parts = Split<T>::parts;
+  constexpr int count = packets_in_step(Innermost, Grain);
+  constexpr int size = Grain == loose_grain ? 1 : Grain;
+  constexpr bool asynchronous = is_asynchronous(Innermost, size * sizeof(T), parts);
+  constexpr int batch = asynchronous ? 1 : packets_in_flight(size * sizeof(T)) / count;
+  const auto present = [&](int step, int column) {
+    return column < walk.columns_at(step) && (column >= Margin || walk.first_column >= Margin);
+  };
+#pragma unroll 1
+  for (; walk.steps > 0; walk.advance(layout, batch)) {
+    if constexpr (asynchronous) {
+      copy_async<Grain * sizeof(T)>(walk.offset, walk.address, present(0, 0));
+    } else {
+      Packet<size * parts, UnitOf<T>> packets[batch * count];
+#pragma unroll
+      for (int i = 0; i < batch * count; ++i) {
+        const int step = i / count, column = i % count;
+        const T* address =
+            Grain == loose_grain ? walk.address_of(layout, step) + column : walk.address_of(layout, step, column);
+        packets[i] = load_global_if<size * parts, UnitOf<T>>(present(step, column), address);
+      }
+#pragma unroll
+      for (int step = 0; step < batch; ++step) {
+        Packet<size, UnitOf<T>> by_part[parts][count];
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          Packet<size, UnitOf<T>> split[parts];
+          Split<T>::template split<Exact>(packets[step * count + i], split);
+#pragma unroll
+          for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
+        }
+#pragma unroll
+        for (int part = 0; part < parts; ++part) {
+          put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch,
+                              walk.turn, by_part[part]);
+        }
+      }
+    }
+  }
+}
+
+/// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
+/// The box counts its columns from `Margin` zeros before the tensor's first.
+template <int Innermost, int Grain, int Margin, bool Exact = false, class T>
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
+  for_each_walk<Innermost, Grain>(
+      layout, box, tensor - Margin * layout.stride[column_axis],
+      [&]<int Size>(Walk<const T> walk) { load_walk<Innermost, Size, Margin, Exact>(layout, walk); });
+}
+
+__device__ inline void wait_for_tiles() {
+  commit_copies();
+  wait_copies<0>();
+  sync_block();
+}
+
+template <int Innermost, int Grain, class T>
+__device__ __forceinline__ void store_walk(const TileLayout& layout, Walk<T> walk) {
+  constexpr int parts = Split<T>::parts;
+  constexpr int count = packets_in_step(Innermost, Grain);
+  // Shared memory is read for a few packets at a time, so that its latencies overlap.
+  constexpr int batch = count > 1 ? 1 : Grain > 2 ? 4 : 8;
+#pragma unroll 1
+  for (; walk.columns_at(0) > 0; walk.advance(layout, batch)) {
+    Packet<Grain, UnitOf<T>> by_part[batch][parts][count];
+#pragma unroll
+    for (int i = 0; i < batch * parts; ++i) {
+      const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
+      get_step<Innermost>(layout, walk.columns_at(i / parts) > 0, offset, walk.turn, by_part[i / parts][i % parts]);
+    }
+#pragma unroll
+    for (int i = 0; i < batch * count; ++i) {
+      Packet<Grain, UnitOf<T>> fields[parts];
+#pragma unroll
+      for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
+      store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count),
+                      Split<T>::from_fields(fields));
+    }
+  }
+}
+
+/// Writes out a tile of the results' fields.
+template <int Innermost, int Grain, class T>
+__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
+  for_each_walk<Innermost, Grain>(layout, box, tensor,
+                                  [&]<int Size>(Walk<T> walk) { store_walk<Innermost, Size>(layout, walk); });
+}
+
+}  // namespace chanwise
