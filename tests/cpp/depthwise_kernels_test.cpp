@@ -55,6 +55,8 @@ constexpr auto cases = std::to_array<Row>({
     {"direct", "last_dilated", "input=2x12x17x19 filter=3x3 padding=6 dilation=6 stride=1x2 layout=last dtype=float16"},
     {"direct", "last_volume", "input=2x12x5x6x7 filter=3x3x3 padding=1 stride=2x1x1 layout=last dtype=bfloat16 bias=yes"},
     {"direct", "last_signal", "input=2x8x45 filter=5 padding=2 layout=last dtype=float64 bias=yes"},
+    {"direct", "last_one_column", "input=1x8x30x5 filter=11x1 padding=5x0 layout=last dtype=float16 bias=yes"},
+    {"direct", "dilated_signal", "input=2x2x333 filter=3 padding=16 dilation=16 bias=yes"},
     {"direct", "first_3x3", "input=5x2x37x40 filter=3x3 padding=1 dtype=float16 bias=yes"},
     {"direct", "first_multiplier", "input=2x2x20x24 filter=5x5 padding=2 stride=2 multiplier=2 dtype=bfloat16 bias=yes"},
     {"direct", "first_dilated", "input=2x2x20x28 filter=4x5 padding=3x6 dilation=3"},
@@ -128,6 +130,7 @@ constexpr auto cases = std::to_array<Row>({
     {"banded_last", "small_images", "input=19x40x7x7 filter=7x7 padding=3 layout=last dtype=bfloat16 bias=yes"},
     {"banded_last", "wide_image", "input=1x8x21x150 filter=5x8 padding=same layout=last dtype=float16 mode=convolution"},
     {"banded_last", "uneven_padding", "input=5x16x9x19 filter=3x4 padding=5:0x0:6 layout=last dtype=float16 bias=yes activation=relu alpha=0.5"},
+    {"banded_last", "residual", "input=5x40x9x19 filter=7x7 padding=3x2 layout=last dtype=bfloat16 bias=yes residual=yes residual.strides=8000,1,-800,48 activation=hswish gamma=-2"},
     {"banded_last", "sliced", "input=3x8x6x12 filter=1x2 input.strides=-2000,1,304,24 layout=last dtype=bfloat16"},
 });
 

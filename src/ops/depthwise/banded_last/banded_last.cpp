@@ -40,10 +40,11 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
   if (height.taps > most_row_taps || width.taps > piece_columns ||
       std::max({height.stride, height.dilation, width.stride, width.dilation}) > 1)
     return Refusal{Reason::window, "needs at most 7x8 taps, and no stride or dilation"};
-  if (problem.residual || has_full_bias(problem) || problem.epilogue.derivative)
-    return Refusal{Reason::form, "takes no residual, full bias or derivative"};
+  if (has_full_bias(problem) || problem.epilogue.derivative)
+    return Refusal{Reason::form, "takes no full bias or derivative"};
   if (element_count(problem.input.sizes) == 0 || !moves_in_packets(problem.input, geometry.input) ||
-      !moves_in_packets(problem.output, geometry.output))
+      !moves_in_packets(problem.output, geometry.output) ||
+      (problem.residual && !moves_in_packets(*problem.residual, geometry.residual)))
     return Refusal{Reason::form, "needs the channels innermost, in aligned groups of 8"};
   const auto reach = [](const Axis& axis) {
     return static_cast<double>(axis.input + axis.output + std::abs(axis.pad) + 16);
@@ -73,11 +74,17 @@ March sheet_of(const Depthwise& problem, const Geometry& geometry, int across) {
       .has_bias = problem.bias.has_value()};
 }
 
+// Beside a row of the input, a step needs one of the output's gradient, or of the residual.
+int staged_pieces(const Depthwise& problem, const March& march) {
+  return march.input_row_pieces + (problem.pass == Pass::grad_weight || problem.residual ? pieces : 0);
+}
+
 // A block has a multiprocessor to itself, and takes its steps one after another. The cycles are fitted on an H100.
 double estimate_of(const Depthwise& problem, const March& march, double blocks, const Gpu& gpu) {
   const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
   const double fixed = problem.pass == Pass::grad_weight ? 6100 : 4300;
-  const double step = 100 + 40 * product_cycles(gpu) * taps + 22 * march.input_row_pieces;
+  const double step =
+      100 + 40 * product_cycles(gpu) * taps + 22 * (march.input_row_pieces + (problem.residual ? pieces / 2 : 0));
   const double waves = std::ceil(blocks / gpu.multiprocessors);
   const double marching = waves * (fixed + (march.band + taps - 1) * step) / gpu.cycles_per_us;
   const double memory = work_of(problem).bytes * (1.24 + 0.33 * (taps - 1) / march.band) / gpu.bytes_per_us;
@@ -87,10 +94,9 @@ double estimate_of(const Depthwise& problem, const March& march, double blocks, 
 std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const Request& request) {
   const bool sums_weights = problem.pass == Pass::grad_weight;
   const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
-  const int input_row_bytes = march.input_row_pieces * piece_bytes;
-  const int shared_bytes = sums_weights ? std::max(stages_in_ring * (input_row_bytes + output_row_bytes),
-                                                   block_channels * taps * products_bytes)
-                                        : 2 * output_row_bytes + stages_in_ring * input_row_bytes;
+  const int ring_bytes = stages_in_ring * piece_bytes * staged_pieces(problem, march);
+  const int shared_bytes =
+      sums_weights ? std::max(ring_bytes, block_channels * taps * products_bytes) : 2 * output_row_bytes + ring_bytes;
   const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, march.band);
   if (shared_bytes > request.gpu->shared_bytes_per_block ||
       (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)))

@@ -4,7 +4,7 @@
 //
 // Tiles:  block = 32 channels of 16 pieces, marching down a band of the sheet.
 //         warp  = 4 channels, with their filters and the open rows in registers.
-// Limits: 16-bit elements, up to 7 by 8 taps, and no stride, dilation, multiplier or addend of the output's shape.
+// Limits: 16-bit elements, up to 7 by 8 taps, and no stride, dilation, multiplier or bias of the output's shape.
 #include "ops/depthwise/banded_last/march.cuh"
 #include "ops/depthwise/epilogue.cuh"
 
@@ -35,21 +35,24 @@ __device__ inline void load_taps(Taps& taps, const Geometry& geometry, const Ele
 }
 
 // Puts a finished row at `offset`, and clears its sums. Returns a number that is finite if they all were.
-__device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&finishers)[warp_channels], int offset) {
+__device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&finishers)[warp_channels], int offset,
+                             int residual_offset) {
   float probe = 0;
 #pragma unroll
   for (int cell = 0; cell < 4; ++cell) {
+    const int place = (lane_index() / 4 + cell / 2 * 8) * piece_bytes + pixel_offset(lane_index() % 4 * 2) +
+                      pixel_offset(cell % 2) + warp_index() * int{sizeof(Pixel)};
+    const Pixel residual = RESIDUAL ? load_shared<Pixel>(residual_offset + place) : Pixel{};
     float results[warp_channels];
 #pragma unroll
     for (int channel = 0; channel < warp_channels; ++channel) {
       // An input that is not finite spoils all of a piece's row, so one sum in two is enough.
       if (cell % 2 == 0) probe += sums[channel][cell];
-      results[channel] = finishers[channel](scales, sums[channel][cell], 0, 0);
+      results[channel] = finishers[channel](scales, sums[channel][cell], 0,
+                                            widen_field<Element>(residual.words[channel / 2], channel % 2));
       sums[channel][cell] = 0;
     }
-    const int place =
-        (lane_index() / 4 + cell / 2 * 8) * piece_bytes + pixel_offset(lane_index() % 4 * 2) + pixel_offset(cell % 2);
-    store_shared(offset + place + warp_index() * int{sizeof(Pixel)},
+    store_shared(offset + place,
                  Pixel{{narrow_pair<Element>(results[0], results[1]), narrow_pair<Element>(results[2], results[3])}});
   }
   return probe;
@@ -57,7 +60,7 @@ __device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are NaN are made again.
 __device__ __noinline__ void repair(const March& p, const Element* input, const Element* weight, Element* output,
-                                    const Bias* bias) {
+                                    const Bias* bias, const Element* residual) {
   const Geometry& geometry = p.sums.geometry;
   const Share share(p);
   const int channel = share.first_channel + lane_index();
@@ -65,7 +68,7 @@ __device__ __noinline__ void repair(const March& p, const Element* input, const 
   share.for_outputs(p, channel, warp_index(), warps, [&](const Position<int>& at) {
     Element* result = output + offset_of(geometry.output, at);
     if (is_nan(widen(load_global(result))))
-      store_global(result, narrow<Element>(finish_at(geometry, filter_at(geometry, input, weight, at), bias, nullptr,
+      store_global(result, narrow<Element>(finish_at(geometry, filter_at(geometry, input, weight, at), bias, residual,
                                                      nullptr, at)));
     return true;
   });
@@ -73,17 +76,19 @@ __device__ __noinline__ void repair(const March& p, const Element* input, const 
 
 extern "C" __global__ void __launch_bounds__(32 * warps, 1)
     banded_last_filter(const __grid_constant__ March p, const Element* input, const Element* weight, Element* output,
-                       const Bias* bias, const Element* /*residual*/) {
+                       const Bias* bias, const Element* residual) {
   const Geometry& geometry = p.sums.geometry;
   const Share share(p);
   const int steps = share.rows + ROW_TAPS - 1;
   const int first_channel = share.first_channel + warp_index() * warp_channels;
   if (!p.has_bias) bias = nullptr;
-  Rows<true, const Element> inputs(p, share, input);
-  Rows<false, Element> outputs(p, share, output);
+  Rows<true, const Element> inputs(p, share, input, geometry.input);
+  Rows<false, const Element> residuals(p, share, residual, geometry.residual);
+  Rows<false, Element> outputs(p, share, output, geometry.output);
   const int column = pixel_offset(lane_index() % 4 * 2);
   const int own_pieces[2] = {share.input_offset(p, lane_index() / 4) + column,
                              share.input_offset(p, lane_index() / 4 + 8) + column};
+  const int input_row_bytes = p.input_row_pieces * piece_bytes;
   const auto results_of = [](int step) { return step % 2 * output_row_bytes; };
 
   Taps taps;
@@ -91,8 +96,11 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
   Sums sums[ROW_TAPS] = {};
   float probe = 0;
   march(
-      steps, Stages(2 * output_row_bytes, p.input_row_pieces * piece_bytes),
-      [&](int step, int offset) { inputs.load(offset, step < steps); },
+      steps, Stages(2 * output_row_bytes, input_row_bytes + (RESIDUAL ? output_row_bytes : 0)),
+      [&](int step, int offset) {
+        inputs.load(offset, step < steps);
+        if (RESIDUAL && step >= ROW_TAPS - 1) residuals.load(offset + input_row_bytes, step < steps);
+      },
       [&] {
         load_taps(taps, geometry, weight, first_channel);
 #pragma unroll
@@ -114,11 +122,12 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
           multiply_16<Element>(sums[(turn + ROW_TAPS - row) % ROW_TAPS][channel], matrices[channel],
                                taps[channel][row][0], taps[channel][row][1]);
         }
-        probe += keep(sums[(turn + 1) % ROW_TAPS], geometry.scales, finishers, results_of(step));
+        probe +=
+            keep(sums[(turn + 1) % ROW_TAPS], geometry.scales, finishers, results_of(step), offset + input_row_bytes);
       });
   sync_block();
   outputs.store(results_of(steps - 1));
-  if (sync_block_any(probe * 0 != 0)) repair(p, input, weight, output, bias);
+  if (sync_block_any(probe * 0 != 0)) repair(p, input, weight, output, bias, residual);
 }
 
 }  // namespace chanwise::depthwise::last

@@ -57,8 +57,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
                          Element* weight, Element* bias, float* partial) {
   const Share share(p);
   const int steps = share.rows + ROW_TAPS - 1;
-  Rows<true, const Element> inputs(p, share, input);
-  Rows<false, const Element> gradients(p, share, gradient);
+  Rows<true, const Element> inputs(p, share, input, p.sums.geometry.input);
+  Rows<false, const Element> gradients(p, share, gradient, p.sums.geometry.output);
   // A word's two pieces lie 4 apart, which leaves neighbouring lanes different banks.
   const int column = pixel_offset(lane_index() / 4);
   int own_pieces[4];

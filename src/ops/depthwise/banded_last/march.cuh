@@ -59,7 +59,8 @@ struct Share {
 template <bool Input, class T>
 class Rows {
  public:
-  __device__ Rows(const March& p, const Share& share, T* tensor) : p_(p), above_(share.first_row) {
+  __device__ Rows(const March& p, const Share& share, T* tensor, const Strides& strides)
+      : p_(p), strides_(strides), above_(share.first_row) {
     row_ = p.image_rows.take_from(above_);
     const Axis& width = geometry().axes[2];
     const int channel = share.first_channel + lane_index() % 4 * packet_channels;
@@ -71,7 +72,7 @@ class Rows {
       const bool present = beside < p.across && channel < geometry().channels &&
                            static_cast<u32>(column) < static_cast<u32>(Input ? width.input : width.output);
       images_[slot] = present ? static_cast<int>(geometry().images) - beside : 0;
-      origins_[slot] = opaque(tensor + offset_of(strides(), Position<int>{beside, channel, {0, 0, column}}));
+      origins_[slot] = opaque(tensor + offset_of(strides, Position<int>{beside, channel, {0, 0, column}}));
     }
   }
 
@@ -90,7 +91,6 @@ class Rows {
   static constexpr int slots = (Input ? 2 : 1) * pieces / warps;
 
   [[nodiscard]] __device__ const Geometry& geometry() const { return p_.sums.geometry; }
-  [[nodiscard]] __device__ const Strides& strides() const { return Input ? geometry().input : geometry().output; }
 
   template <class Use>
   __device__ __forceinline__ void for_packets(int offset, bool wanted, const Use& use) {
@@ -98,7 +98,7 @@ class Rows {
     const int row = row_ - (Input ? static_cast<int>(height.pad) : 0);
     const bool exists = wanted && static_cast<u32>(row) < static_cast<u32>(Input ? height.input : height.output);
     const int image = above_ * p_.across;
-    const i64 distance = image * strides().image + row * strides().spatial[1];
+    const i64 distance = image * strides_.image + row * strides_.spatial[1];
     offset += warp_index() * piece_bytes + pixel_offset(lane_index() / 4) + lane_index() % 4 * 16;
 #pragma unroll
     for (int slot = 0; slot < slots; ++slot) {
@@ -109,6 +109,7 @@ class Rows {
   }
 
   const March& p_;
+  const Strides& strides_;
   int above_;
   int row_;
   T* origins_[slots];
