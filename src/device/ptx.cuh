@@ -234,10 +234,18 @@ __device__ inline u32 shared_address(int offset) {
                  "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]));                                                   \
   }
 
+// A tile may take a few bytes of a line, and its neighbours the rest. So its loads, and the asynchronous copies below,
+// fetch the whole line into the L2 cache.
+#if __CUDA_ARCH__ >= 750
+#define CHANWISE_WHOLE_LINE ".L2::128B"
+#else
+#define CHANWISE_WHOLE_LINE ""
+#endif
+
 // The compiler keeps these in order with each other and with barriers, but not with the plain accesses above.
 template <int Count, class Unit = u16>
 __device__ inline Packet<Count, Unit> load_global_if(bool wanted, const void* address) {
-  CHANWISE_LOAD_IF("global", "l"(address));
+  CHANWISE_LOAD_IF("global" CHANWISE_WHOLE_LINE, "l"(address));
 }
 template <int Count, class Unit = u16>
 __device__ inline Packet<Count, Unit> load_shared_if(bool wanted, int offset) {
@@ -251,6 +259,7 @@ template <int Count, class Unit>
 __device__ inline void store_shared_if(bool wanted, int offset, Packet<Count, Unit> v) {
   CHANWISE_STORE_IF("shared", "r"(shared_address(offset)))
 }
+#undef CHANWISE_WHOLE_LINE
 #undef CHANWISE_STORE_IF
 #undef CHANWISE_LOAD_IF
 #undef CHANWISE_IF
@@ -278,12 +287,12 @@ __device__ inline u32 load_shared_here(int offset) {
 template <int Bytes>
 __device__ inline void copy_async(int offset, const void* source, bool present) {
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(source),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(source),
                  "r"(present ? 16 : 0)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(offset)), "l"(source), "n"(Bytes),
-                 "r"(present ? Bytes : 0)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(offset)), "l"(source),
+                 "n"(Bytes), "r"(present ? Bytes : 0)
                  : "memory");
   }
 }

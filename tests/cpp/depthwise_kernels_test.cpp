@@ -167,14 +167,22 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
             std::string_view(row.name).starts_with("joint"));
 }
 
-TEST(EmulatedBanded, TilesThatEachReadAllRowsStillStartAnywhere) {
-  const Depthwise problem = parse_depthwise("input=16x1x24x8 filter=21x7 padding=10x3 dtype=float16");
-  const Offer offer = offers_for(problem, &h100, {.algorithm = "banded"}, SIZE_MAX).front();
-  const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
-  const auto schedule =
-      std::ranges::find(schedules, "band=height tile=16x1x7x24 strips=1 warps=2 job=7x2", &Schedule::label);
-  ASSERT_NE(schedule, schedules.end());
-  EXPECT_TRUE(matches_reference(problem, *schedule, Data::integers, Executor::emulator));
+TEST(EmulatedBanded, SchedulesThatWinOnlyOnLargerProblems) {
+  for (const auto& [line, words] : {
+           // Each tile reads all rows, and may still start anywhere.
+           std::pair{"input=16x1x24x8 filter=21x7 padding=10x3", "band=height tile=16x1x7x24 strips=1 warps=2 job=7x2"},
+           {"input=2x3x90x43 filter=7x7 padding=3", "job=5x3"},
+           {"input=2x8x1203 filter=31 padding=40:3 layout=last", "band=folded"},
+       }) {
+    const Depthwise problem = parse_depthwise(std::string(line) + " dtype=float16");
+    const Offer offer = offers_for(problem, &h100, {.algorithm = "banded"}, SIZE_MAX).front();
+    const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
+    const auto schedule = std::ranges::find_if(
+        schedules, [&](const Schedule& offered) { return offered.label.find(words) != std::string::npos; });
+    ASSERT_NE(schedule, schedules.end()) << line;
+    for (const Data data : {Data::integers, Data::non_finite})
+      EXPECT_TRUE(matches_reference(problem, *schedule, data, Executor::emulator));
+  }
 }
 
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {

@@ -38,16 +38,18 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
            "filter=128 padding=127 dtype=bfloat16",
        }) {
     const bool is_image = layer.find('x') != std::string::npos;
-    for (const char* pass : {"forward", "grad_input", "grad_weight"}) {
+    // Small batches have job shapes of their own.
+    for (const auto& [images, pass] :
+         {std::pair{"8", "forward"}, {"3", "forward"}, {"8", "grad_input"}, {"8", "grad_weight"}}) {
       std::mt19937 random(1);
       const auto size = [&] { return "x" + std::to_string(is_image ? 20 + random() % 300 : 50 + random() % 5000); };
       std::set<std::string> kernels;
       for (int count = 0; count < 200; ++count) {
-        std::string line = "input=8x96" + size();
+        std::string line = std::string("input=") + images + "x96" + size();
         line.append(is_image ? size() : "").append(" pass=").append(pass).append(" ").append(layer);
         for (const Launch& launch : schedule_for(line).launches) kernels.insert(translation_unit(launch.kernel));
       }
-      EXPECT_LE(kernels.size(), 12) << layer << " pass=" << pass;
+      EXPECT_LE(kernels.size(), 12) << layer << " pass=" << pass << " at batch " << images;
     }
   }
 }

@@ -152,11 +152,12 @@ Verdict plan(const Depthwise& problem, const Request& request) {
     offer_schedules(oriented(problem, request, orientation), shortlist);
   };
   // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side, and one that
-  // is taller by a block's width nearly always is.
+  // is taller by a block's width nearly always is. Not so in a weight gradient, which then turns two tiles.
   const Axis& height = geometry.axes[1];
   const Axis& width = geometry.axes[2];
   if (height.taps > width.taps) offer(Orientation::transposed);
-  if (height.taps < block_columns * width.taps || shortlist.empty()) offer(Orientation::upright);
+  const int tallest = (problem.pass == Pass::grad_weight ? 2 : 1) * block_columns;
+  if (height.taps < tallest * width.taps || shortlist.empty()) offer(Orientation::upright);
   if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) offer(Orientation::folded);
 
   std::vector<Schedule> schedules = shortlist.take();

@@ -23,13 +23,15 @@ struct JobShape {
 // which leaves no room to try them all everywhere.
 std::vector<JobShape> job_shapes(const Oriented& problem) {
   const bool few_slices =
-      (problem.volumes || problem.output.extent[slice_axis] < pieces / 2) && problem.band.pace.spread == 1;
+      (problem.volumes || problem.output.extent[slice_axis] < pieces / 2) && problem.band.block_step() == 1;
   const bool one_class =
       problem.volumes || problem.input.innermost() == channel_axis ||
       (problem.input.innermost() == column_axis && problem.margin == 0 && problem.width().input % block_columns == 0);
   std::vector<JobShape> shapes;
   if (!few_slices || one_class) shapes.push_back({4, 4, 512});
-  shapes.insert(shapes.end(), {{7, 2, 512}, {7, 1, 768}});
+  if (!few_slices || one_class || std::max(problem.height().taps, problem.width().taps) > 7)
+    shapes.push_back({7, 2, 512});
+  shapes.push_back({7, 1, 768});
   if (few_slices) shapes.insert(shapes.end(), {{5, 3, 512}, {3, 3, problem.terms() == 1 ? 640 : 512}});
   return shapes;
 }
@@ -193,6 +195,13 @@ class FilterPlanner {
             .instructions = 125 + 60 * sweeps + 9 * stores + 30 * passes + 12 * row_loads + tap_loads};
   }
 
+  // Blocks that share cache lines run together: those of one tile's channels, or else those of one image.
+  [[nodiscard]] int neighbours_in(const Tiling& tiling) const {
+    if (problem_.has_channels_innermost()) return 1;
+    return tiling.count[column_axis].value * tiling.count[row_axis].value *
+           (problem_.volumes ? tiling.count[slice_axis].value : 1);
+  }
+
   [[nodiscard]] Schedule schedule_of(const Tiling& tiling, const Copies& copies, int column_jobs, int jobs,
                                      const Grid& grid) const {
     const BandedFilter parameters{
@@ -203,6 +212,7 @@ class FilterPlanner {
         .output = copies.output.layout,
         .full_bias = copies.full_bias.layout,
         .residual = copies.residual.layout,
+        .neighbours = Divisor::of(neighbours_in(tiling)),
         .column_jobs = Divisor::of(column_jobs),
         .jobs = Divisor::of(jobs),
         .teams = grid.threads / 32 / jobs,

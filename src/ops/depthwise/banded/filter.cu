@@ -263,8 +263,9 @@ class Job {
 
 __device__ inline Tile tile_of_block(const BandedFilter& p) {
   int index = static_cast<int>(block_index());
+  const int neighbour = p.neighbours.take_from(index);
   const int channel_group = p.tiling.count[channel_axis].take_from(index);
-  return {p.geometry, p.unfolded, p.tiling, channel_group, index};
+  return {p.geometry, p.unfolded, p.tiling, channel_group, index * p.neighbours.value + neighbour};
 }
 
 // The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.

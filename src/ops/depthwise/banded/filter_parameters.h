@@ -35,6 +35,7 @@ struct BandedFilter {
   TileLayout output;     // a channel's results overwrite its input
   TileLayout full_bias;  // these two have the output's pitches
   TileLayout residual;
+  Divisor neighbours;    // tiles that follow each other in the grid before the next channels' do
   Divisor column_jobs;   // across a tile
   Divisor jobs;          // per channel of a tile; each has its warp
   int teams = 1;         // channels that are worked on at once

@@ -125,10 +125,7 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads) {
                                                   : packets_in_flight(copy.element_bytes * layout.grain);
   const double walks = std::ceil(layout.walks / 32.0);
   const double accesses = walks * length;
-  const double shared_accesses = accesses * copy.parts * layout.grain /
-                                 (scatters     ? 8.0
-                                  : copy.loose ? 4
-                                               : layout.grain);
+  const double shared_accesses = accesses * copy.parts * (scatters ? layout.grain : 1) / copy.step_packets();
   const double conflicts = !scatters ? 1 : copy.innermost == row_axis && layout.starts[row_axis].value > 4 ? 8 : 4;
   const double run_bytes = copy.element_bytes * run_length(copy, size);
   const double runs = 2 * halves / run_bytes;

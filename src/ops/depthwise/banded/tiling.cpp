@@ -36,8 +36,7 @@ TiledTensor Oriented::tensor(i64 Axis::* size, const Strides& strides, const Vie
 
 std::vector<int> Oriented::channel_counts() const {
   if (geometry.multiplier > 1) return {1};
-  const bool innermost = input.innermost() == channel_axis || output.innermost() == channel_axis;
-  std::vector<int> counts = innermost ? std::vector{4, 8, 16, 32} : std::vector{1, 2, 4, 8};
+  std::vector<int> counts = has_channels_innermost() ? std::vector{4, 8, 16, 32} : std::vector{1, 2, 4, 8};
   if (input.unit_bytes == 1) counts.push_back(2 * counts.back());
   for (int& count : counts) count = std::min(count, output.extent[channel_axis]);
   counts.erase(std::unique(counts.begin(), counts.end()), counts.end());

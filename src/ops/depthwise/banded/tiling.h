@@ -46,6 +46,10 @@ struct Oriented {
   [[nodiscard]] int slice_taps() const { return static_cast<int>(geometry.axes[0].taps); }
   [[nodiscard]] int summands() const { return static_cast<int>(geometry.summands); }
 
+  [[nodiscard]] bool has_channels_innermost() const {
+    return input.innermost() == channel_axis || output.innermost() == channel_axis;
+  }
+
   /// An operand with these sizes along the three axes.
   [[nodiscard]] TiledTensor tensor(i64 Axis::* size, const Strides& strides, const View& view) const;
   /// The channel counts worth trying for a tile.

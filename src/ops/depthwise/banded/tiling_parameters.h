@@ -69,8 +69,7 @@ constexpr Interval inputs_read(const Axis& axis, Pace pace, Interval outputs, in
   return {first, greater(end - first, 0)};
 }
 
-/// Tiles are numbered by columns first, then rows, slices and volumes. The blocks of a grid go through the channels
-/// first, so that those which share cache lines run together.
+/// Tiles are numbered by columns first, then rows, slices and volumes.
 struct Tiling {
   int extent[tile_axes] = {};  // of the output
   int size[tile_axes] = {};    // of its tiles
