@@ -86,6 +86,11 @@ TEST(Choice, FollowsTheKindOfProblem) {
   EXPECT_EQ(chosen("input=1x4x90000 filter=3 dilation=20000 stride=100"), "general");
 }
 
+TEST(Choice, ABandDoesWithoutItsMarginWhereThatLeavesNoTile) {
+  const Depthwise problem = parse_depthwise("input=2x32x14x14x14 filter=7x7x7 padding=3 multiplier=5 pass=grad_input");
+  EXPECT_EQ(choose(problem, &h100, {.allow_split = true}).algorithm, "banded_split");
+}
+
 TEST(Choice, OnlyAJointBackwardPassCountsAsFast) {
   const auto backward = [](const std::string& window) {
     return choose(parse_depthwise("input=32x64x56x56 dtype=float16 layout=last pass=backward " + window), &h100, {})

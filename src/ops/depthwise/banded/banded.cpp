@@ -140,7 +140,7 @@ void offer_schedules(const Oriented& plain, Shortlist& shortlist) {
   const std::optional<Oriented> moved = with_margin(plain);
   if (moved) offer(*moved, shortlist);
   // Each band has kernels of its own, so both are tried only where the plain one fits the rows exactly.
-  if (!moved || plain.width().input % block_columns == 0) offer(plain, shortlist);
+  if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer(plain, shortlist);
 }
 
 Verdict plan(const Depthwise& problem, const Request& request) {
