@@ -24,7 +24,7 @@ constexpr bool is_asynchronous(int innermost, int packet_bytes, int parts) {
   return innermost == column_axis && packet_bytes >= 4 && parts == 1;
 }
 
-/// Stands for the size of such packets, which is then `TileLayout::grain`. So rows of any even length share a kernel.
+/// Stands for the size of such packets, which is then `TileLayout::grain`. So all rows of whole words share a kernel.
 inline constexpr int any_grain = 0;
 
 /// Stands for rows that are too misaligned for those. Their elements are loaded singly, but four to an address.
