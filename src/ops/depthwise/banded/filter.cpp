@@ -81,6 +81,9 @@ double mean_steps(const Oriented& problem, int band_rows) {
   });
 }
 
+// A fit to timings: with the same demands, a block whose teams take twice as many channels in turn is 7% slower.
+double round_penalty(int rounds) { return std::pow(rounds / 2.0, 0.1); }
+
 class FilterPlanner {
  public:
   FilterPlanner(const Oriented& problem, Shortlist& shortlist, JobShape shape)
@@ -139,6 +142,7 @@ class FilterPlanner {
       for (const int teams : even_cuts(channels, most_warps / jobs)) {
         const int threads = 32 * teams * jobs;
         if (threads < 64 && teams < channels) continue;
+        const int rounds = ceil_div(channels, teams);
         Grid grid{.blocks = blocks,
                   .threads = threads,
                   .shared_bytes = static_cast<int>(shared_bytes),
@@ -149,9 +153,10 @@ class FilterPlanner {
                               .instructions = 145.0 * threads / 32 + 265 * filter_loads,
                               .round_trips = 0.5 * std::ceil(32 * filter_loads / threads)},
                   .computing = job_demand(tile, steps) * (all_jobs_ / blocks),
-                  .busy_warps = all_jobs_ / blocks / ceil_div(channels, teams)};
+                  .busy_warps = all_jobs_ / blocks / rounds};
         const Copies copies = copies_of(tile, static_cast<int>(first_tile), grid);
-        shortlist_.offer(grid, 0, [&] { return schedule_of(tile.tiling, copies, column_jobs, jobs, grid); });
+        shortlist_.offer(estimate_us(grid, *problem_.request.gpu) * round_penalty(rounds),
+                         [&] { return schedule_of(tile.tiling, copies, column_jobs, jobs, grid); });
       }
     }
   }

@@ -178,7 +178,8 @@ class GradientPlanner {
       grid.copying = one_tile.copying * run;
       grid.copying += {.shared_passes = results * splits / 16, .instructions = results * 3, .lines = results / 32};
       grid.computing = one_tile.computing * run;
-      shortlist_.offer(grid, adding_us(parts, sums_.filters * sums_.results, gpu), [&] { return build(run, grid); });
+      shortlist_.offer(estimate_us(grid, gpu) + adding_us(parts, sums_.filters * sums_.results, gpu),
+                       [&] { return build(run, grid); });
     }
   }
 

@@ -88,9 +88,7 @@ class Shortlist {
   explicit Shortlist(const Request& request) : request_(request) {}
 
   template <class Build>
-  void offer(const Grid& grid, double extra_us, Build build) {
-    if (grid.shared_bytes > request_.gpu->shared_bytes_per_block) return;
-    const double estimate = estimate_us(grid, *request_.gpu) + extra_us;
+  void offer(double estimate, Build build) {
     if (best_.size() == request_.schedules && estimate >= best_.front().estimate_us) return;
     Schedule schedule = build();
     schedule.estimate_us = estimate;
