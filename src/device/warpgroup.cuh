@@ -40,7 +40,7 @@ __device__ inline void wait_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from reading sums ahead of the wait for them.
+/// Keeps the compiler from moving a read or a write of the sums past a fence or a wait.
 template <int Blocks>
 __device__ __forceinline__ void claim_sums(float (&sums)[Blocks][4]) {
 #pragma unroll

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plan/operators.h"
+#include "runtime/environment.h"
 
 namespace chanwise {
 namespace {
@@ -17,8 +18,12 @@ Verdict ask(const Algorithm<Operator>& algorithm, const Operator& problem, const
   if (!options.algorithm.empty() && options.algorithm != algorithm.name) {
     return Refusal{.reason = Reason::not_named, .message = "is not the one asked for"};
   }
-  if (algorithm.attributes.precision == Precision::split && !options.allow_split && options.algorithm.empty()) {
-    return Refusal{.reason = Reason::attribute, .message = "is not exact, and split is not allowed"};
+  if (algorithm.attributes.precision == Precision::split && options.algorithm.empty()) {
+    if (!options.allow_split) return Refusal{Reason::attribute, "is not exact, and split is not allowed"};
+    // NVIDIA's libraries let this overrule whatever a program allows.
+    if (environment("NVIDIA_TF32_OVERRIDE") == "0") {
+      return Refusal{Reason::attribute, "is not exact, and NVIDIA_TF32_OVERRIDE is 0"};
+    }
   }
   if (request.batch_invariant && !algorithm.attributes.batch_invariant) {
     return Refusal{.reason = Reason::attribute, .message = "is not batch-invariant"};

@@ -1,6 +1,8 @@
 // What a binding needs to stand in for a framework's own operator.
 #pragma once
 
+#include <optional>
+
 #include "chanwise/plan.h"
 
 namespace chanwise {
@@ -11,7 +13,11 @@ struct Forecast {
   double estimate_us = 0;
 };
 
-/// Cached; compiles nothing.
+/// Cached; compiles nothing. Nothing is fast on a card that can run none of our kernels.
 Forecast forecast(const Problem& problem, Device device, const Options& options = {});
+
+/// The plan, unless the driver, the card or the compiler stands in the way. The first such obstacle is a warning.
+/// It is remembered, so asking again costs nothing. A lack of memory may pass, and is thrown.
+std::optional<Plan> plan_if_possible(const Problem& problem, Device device, const Options& options);
 
 }  // namespace chanwise

@@ -15,8 +15,11 @@
 #include "plan/problem.h"
 #include "plan/tuner.h"
 #include "runtime/cpu/threads.h"
+#include "runtime/driver_call.h"
+#include "runtime/gpu/compiler.h"
 #include "runtime/gpu/runtime.h"
 #include "runtime/log.h"
+#include "runtime/once_map.h"
 
 namespace chanwise {
 namespace {
@@ -72,6 +75,27 @@ void check_address(std::string_view name, const void* address, int alignment) {
     throw InvalidArgument(std::string(name) + " is not aligned to the " + std::to_string(alignment) +
                           " bytes that the plan relies on");
   }
+}
+
+void warn_of(const DeviceError& obstacle) {
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return;
+  warn_once(std::string("convolutions that chanwise cannot run stay with the framework: ") + obstacle.what());
+}
+
+// Without a compiler, only kernels that are stored already can run. Finding that out for each new shape would be slow.
+bool can_run_kernels(Device device) {
+  static auto& verdicts = *new OnceMap<int, bool>;
+  return verdicts.get(device.index, [&] {
+    try {
+      const Gpu& gpu = gpu::describe(device);
+      if (user_kernel_cache().is_empty()) gpu::compiler_for(gpu);
+      return true;
+    } catch (const DeviceError& obstacle) {
+      warn_of(obstacle);
+      return false;
+    }
+  });
 }
 
 }  // namespace
@@ -149,8 +173,22 @@ std::vector<Problem> used_problems(Device device) {
 
 Forecast forecast(const Problem& problem, Device device, const Options& options) {
   return cache_of<Forecast>().get({problem, device, options}, [&] {
+    if (device.is_gpu() && !can_run_kernels(device)) return Forecast{};
     const Schedule schedule = tuned_choice(problem, gpu_of(device), options).schedule;
     return Forecast{.fast = schedule.fast, .estimate_us = schedule.estimate_us};
+  });
+}
+
+std::optional<Plan> plan_if_possible(const Problem& problem, Device device, const Options& options) {
+  return cache_of<std::optional<Plan>>().get({problem, device, options}, [&]() -> std::optional<Plan> {
+    try {
+      return Plan(problem, device, options);
+    } catch (const OutOfDeviceMemory&) {
+      throw;
+    } catch (const DeviceError& obstacle) {
+      warn_of(obstacle);
+      return std::nullopt;
+    }
   });
 }
 

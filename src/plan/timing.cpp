@@ -40,7 +40,8 @@ class Sample {
       const std::size_t bytes = origin + (extent.highest + 1) * size_of(view.dtype);
       auto* data = static_cast<std::byte*>(memories_.emplace_back(device, bytes).data());
       for (std::size_t done = 0; done < bytes; done += pattern_bytes) {
-        gpu::copy_async(device.kind, data + done, fill.data(), std::min(pattern_bytes, bytes - done), nullptr);
+        gpu::copy_async(device.kind, data + done, fill.data(), std::min(pattern_bytes, bytes - done),
+                        gpu::own_stream());
       }
       operands_[slot] = data + origin;
     }

@@ -1,9 +1,15 @@
 // A function of a driver that was loaded at run time, whose failure is an exception.
 #pragma once
 
+#include "chanwise/error.h"
 #include "runtime/shared_library.h"
 
 namespace chanwise {
+
+class OutOfDeviceMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 /// `Fail(name, result)` throws. A result of zero is success.
 template <class Signature, auto Fail>
@@ -19,8 +25,8 @@ class CheckedCall<Result(Arguments...), Fail> {
     if (const Result result = function_(arguments...); result != 0) Fail(name_, result);
   }
 
-  /// For cleaning up, where a failure has been reported already, or the driver has shut down before us.
-  void ignoring_failure(Arguments... arguments) const { function_(arguments...); }
+  /// For cleaning up, where a failure has been reported already or the driver has shut down, and for mere questions.
+  Result ignoring_failure(Arguments... arguments) const { return function_(arguments...); }
 
  private:
   const char* name_;

@@ -53,6 +53,11 @@ fs::path cache_folder() {
 KernelCache::KernelCache(const fs::path& folder, std::uintmax_t limit_bytes)
     : folder_(folder.empty() ? folder : folder / "kernels"), limit_bytes_(limit_bytes) {}
 
+bool KernelCache::is_empty() const {
+  std::error_code failure;
+  return std::filesystem::is_empty(folder_, failure) || failure;
+}
+
 std::optional<std::string> KernelCache::find(std::string_view key) const {
   if (folder_.empty()) return std::nullopt;
   const std::string name = file_name(key);

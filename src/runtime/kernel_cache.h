@@ -24,6 +24,8 @@ class KernelCache {
   /// Keeps its entries in kernels/ below `folder`, which the first `store` creates. With an empty path it keeps none.
   explicit KernelCache(const std::filesystem::path& folder, std::uintmax_t limit_bytes = default_limit_bytes);
 
+  [[nodiscard]] bool is_empty() const;
+
   /// A damaged entry counts as absent.
   [[nodiscard]] std::optional<std::string> find(std::string_view key) const;
 

@@ -31,8 +31,8 @@ int attribute(int which) {
   constexpr struct {
     int which;
     int value;
-  } known[] = {{13, 1'755'000}, {16, 114}, {36, 1'593'000}, {37, 5120},
-               {39, 2048},      {75, 9},   {81, 228 << 10}, {97, 227 << 10}};
+  } known[] = {{13, 1'755'000}, {16, 114},       {36, 1'593'000}, {37, 5120}, {39, 2048},
+               {75, 9},         {81, 228 << 10}, {97, 227 << 10}, {115, 1}};
   for (const auto& entry : known) {
     if (entry.which == which) return entry.value;
   }
@@ -58,13 +58,13 @@ int cuLibraryLoadData(void** /*library*/, const char* code) {
   ++pretend_state.libraries;
   return std::string_view(code).starts_with("\177ELF") ? success : invalid_image;
 }
-int cuMemAlloc_v2(std::uint64_t* address, std::size_t /*bytes*/) {
+int cuMemAllocAsync(std::uint64_t* address, std::size_t /*bytes*/) {
   static std::atomic<std::uint64_t> last = 0;
   if (pretend_state.allocations >= pretend_state.most_allocations) return out_of_memory;
   ++pretend_state.allocations;
   return give(address, ++last << 36);
 }
-int cuMemFree_v2(std::uint64_t /*address*/) {
+int cuMemFreeAsync(std::uint64_t /*address*/) {
   --pretend_state.allocations;
   return success;
 }
@@ -78,15 +78,16 @@ int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 1.0F); }
 // clang-format off
 RETURNS(success, cuInit) RETURNS(success, cuDeviceGet) RETURNS(success, cuDevicePrimaryCtxRetain)
 RETURNS(success, cuCtxGetCurrent) RETURNS(success, cuCtxPushCurrent_v2) RETURNS(success, cuCtxPopCurrent_v2)
-RETURNS(success, cuCtxSynchronize) RETURNS(success, cuLibraryGetKernel) RETURNS(success, cuKernelGetFunction)
+RETURNS(success, cuCtxGetDevice) RETURNS(success, cuLibraryGetKernel) RETURNS(success, cuKernelGetFunction)
 RETURNS(success, cuKernelGetAttribute) RETURNS(success, cuKernelSetAttribute)
-RETURNS(success, cuThreadExchangeStreamCaptureMode) RETURNS(success, cuMemcpyHtoD_v2)
+RETURNS(success, cuThreadExchangeStreamCaptureMode) RETURNS(success, cuMemcpyHtoDAsync_v2)
 RETURNS(success, cuMemcpyDtoDAsync_v2) RETURNS(success, cuPointerGetAttribute) RETURNS(success, cuStreamCreate)
 RETURNS(success, cuStreamDestroy_v2) RETURNS(success, cuStreamSynchronize) RETURNS(success, cuEventCreate)
 RETURNS(success, cuEventDestroy_v2) RETURNS(success, cuEventRecord) RETURNS(success, cuStreamBeginCapture_v2)
 RETURNS(success, cuStreamEndCapture) RETURNS(success, cuGraphDestroy) RETURNS(success, cuGraphInstantiateWithFlags)
-RETURNS(success, cuGraphExecDestroy) RETURNS(success, cuGraphLaunch)
+RETURNS(success, cuGraphExecDestroy) RETURNS(success, cuGraphLaunch) RETURNS(success, cuDevicePrimaryCtxRelease_v2)
 
-RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString) RETURNS(not_supported, cuMemcpyDtoH_v2)
+RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString)
+RETURNS(not_supported, cuMemcpyDtoHAsync_v2) RETURNS(not_supported, cuMemAlloc_v2) RETURNS(not_supported, cuMemFree_v2)
 // clang-format on
 }

@@ -118,7 +118,6 @@ const char* hipGetErrorName(hipError_t error) { return error == hipErrorOutOfMem
 hipError_t hipGetDeviceCount(int* count) { return give(count, architectures.size()); }
 hipError_t hipGetDevice(int* device) { return give(device, current); }
 hipError_t hipSetDevice(int device) { return give(&current, device); }
-hipError_t hipDeviceSynchronize() { return open_captures > 0 ? hipErrorStreamCaptureUnsupported : hipSuccess; }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
   *properties = {.name = "Pretend AMD"};
@@ -131,7 +130,8 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t which, int /*d
   const std::map<hipDeviceAttribute_t, int> known{
       {hipDeviceAttributeClockRate, 1'700'000},           {hipDeviceAttributeMemoryClockRate, 1'600'000},
       {hipDeviceAttributeMemoryBusWidth, 4096},           {hipDeviceAttributeMultiprocessorCount, 104},
-      {hipDeviceAttributeMaxSharedMemoryPerBlock, 65536}, {hipDeviceAttributeMaxThreadsPerMultiProcessor, 2048}};
+      {hipDeviceAttributeMaxSharedMemoryPerBlock, 65536}, {hipDeviceAttributeMaxThreadsPerMultiProcessor, 2048},
+      {hipDeviceAttributeMemoryPoolsSupported, 1}};
   return known.contains(which) ? give(value, known.at(which)) : hipErrorInvalidValue;
 }
 
@@ -176,8 +176,16 @@ hipError_t hipPointerGetAttribute(void* value, hipPointer_attribute which, hipDe
   if (which != HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return hipErrorInvalidValue;
   return give(static_cast<int*>(value), owners.upper_bound(address)->second);
 }
-hipError_t hipMemcpyHtoD(hipDeviceptr_t to, const void* from, std::size_t bytes) { return copy(to, from, bytes); }
-hipError_t hipMemcpyDtoH(void* to, hipDeviceptr_t from, std::size_t bytes) { return copy(to, from, bytes); }
+hipError_t hipMallocAsync(void** address, std::size_t bytes, hipStream_t stream) {
+  return stream == hipStreamPerThread ? hipMalloc(address, bytes) : hipErrorInvalidHandle;
+}
+hipError_t hipFreeAsync(void* address, hipStream_t /*stream*/) { return hipFree(address); }
+hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, std::size_t bytes, hipStream_t /*stream*/) {
+  return copy(to, from, bytes);
+}
+hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, std::size_t bytes, hipStream_t /*stream*/) {
+  return copy(to, from, bytes);
+}
 hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t to, hipDeviceptr_t from, std::size_t bytes, hipStream_t stream) {
   if (owners.upper_bound(to)->second != current) return hipErrorInvalidDevice;
   enqueue(stream);

@@ -109,7 +109,7 @@ _core.copy_async(second.address, first.address, given.nbytes, 0)
 second.download(back.ctypes.data)
 with pytest.raises(ZeroDivisionError):
     _core.time_us(1, 1, lambda call, stream: 1 / 0)
-with pytest.raises(RuntimeError, match="hipMalloc failed.*hipErrorOutOfMemory. Free some"):
+with pytest.raises(RuntimeError, match="hipMallocAsync failed.*hipErrorOutOfMemory. Free some"):
     _core.GpuMemory(1, 1 << 40)
 us = _core.time_us(1, 4, lambda call, stream: _core.copy_async(second.address, first.address, 8, stream))
 print(back.sum(), us, current_card())

@@ -1,11 +1,12 @@
 // XLA's custom call for any problem. python/chanwise/jax/_operation.py makes the calls, with these attributes:
 //
 //   problem      the problem line
-//   slots        the operand that each buffer is: the arguments', then the results'
+//   slots        the operand that each buffer is: the arguments', then the results'. A last one of -1 is the workspace
 //   allow_split  as in Options
 #include <xla/ffi/api/ffi.h>
 
 #include <new>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,9 @@
 #include "options.h"
 #include "plan/lru_cache.h"
 #include "plan/problem.h"
+#include "runtime/driver_call.h"
+#include "runtime/gpu/tools.h"
+#include "runtime/launch.h"
 
 namespace chanwise::jax {
 namespace {
@@ -56,10 +60,17 @@ struct Call {
   Slots slots;
   bool allow_split;
 
+  [[nodiscard]] std::span<std::byte> workspace() const {
+    if (results.empty() || slots.size() == 0 || slots.back() != workspace_slot) return {};
+    const ffi::AnyBuffer buffer = *results.get<ffi::AnyBuffer>(results.size() - 1).value();
+    return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
+  }
+
   [[nodiscard]] Operands operands(const Parsed& wanted) const {
     if (slots.size() != arguments.size() + results.size()) throw InvalidArgument("each buffer needs one slot");
     Operands addresses{};
     for (std::size_t index = 0; index < slots.size(); ++index) {
+      if (slots[index] == workspace_slot) continue;
       const ffi::AnyBuffer buffer = index < arguments.size()
                                         ? arguments.get<ffi::AnyBuffer>(index).value()
                                         : *results.get<ffi::AnyBuffer>(index - arguments.size()).value();
@@ -85,6 +96,8 @@ struct Call {
       return failure(ffi::ErrorCode::kInvalidArgument, error.what());
     } catch (const std::bad_alloc&) {
       return failure(ffi::ErrorCode::kResourceExhausted, "no memory is left for the workspace");
+    } catch (const OutOfDeviceMemory& error) {
+      return failure(ffi::ErrorCode::kResourceExhausted, error.what());
     } catch (const std::exception& error) {
       return failure(ffi::ErrorCode::kInternal, error.what());
     }
@@ -121,17 +134,16 @@ ffi::Error load_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results,
   return call.with_plan({Kind, gpu}, [](const Plan& /*plan*/, const Operands& /*operands*/) {});
 }
 
-// XLA takes the workspace back on return, and reuses it in the order of the stream. A replayed graph would write to it
-// later still, so this handler must not be declared compatible with command buffers.
+// The workspace is a result, which XLA keeps apart from the work of its other streams. It was sized when the program
+// was lowered, so a plan may need more: on another card, or after tuning. That comes from the driver.
 template <Device::Kind Kind>
 ffi::Error run_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
-                      bool allow_split, std::int32_t gpu, void* stream, ffi::ScratchAllocator scratch) {
+                      bool allow_split, std::int32_t gpu, void* stream) {
   const Call call{arguments, results, line, slots, allow_split};
   return call.with_plan({Kind, gpu}, [&](const Plan& plan, const Operands& operands) {
-    std::optional<void*> workspace = nullptr;
-    if (plan.workspace_bytes() > 0) workspace = scratch.Allocate(plan.workspace_bytes(), max_alignment);
-    if (!workspace) throw std::bad_alloc();
-    plan.run(operands, *workspace, stream);
+    if (plan.workspace_bytes() <= call.workspace().size()) return plan.run(operands, call.workspace().data(), stream);
+    const gpu::Memory workspace({Kind, gpu}, plan.workspace_bytes(), stream);
+    plan.run(operands, workspace.data(), stream);
   });
 }
 
@@ -143,9 +155,8 @@ template <Device::Kind Kind>
 nanobind::dict gpu_stages() {
   XLA_FFI_DEFINE_HANDLER(initialize, load_on_gpu<Kind>,
                          call_binding<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>());
-  XLA_FFI_DEFINE_HANDLER(
-      execute, run_on_gpu<Kind>,
-      call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+  XLA_FFI_DEFINE_HANDLER(execute, run_on_gpu<Kind>,
+                         call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>());
   nanobind::dict stages;
   stages["initialize"] = capsule(initialize);
   stages["execute"] = capsule(execute);

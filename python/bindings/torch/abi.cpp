@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -32,7 +31,9 @@ Abi load() {
     find(cpu, name, get);
     return get();
   };
-  Abi abi{.cpu_type = constant("aoti_torch_device_type_cpu"), .cuda_type = constant("aoti_torch_device_type_cuda")};
+  Abi abi{.cpu_library = cpu,
+          .cpu_type = constant("aoti_torch_device_type_cpu"),
+          .cuda_type = constant("aoti_torch_device_type_cuda")};
   for (std::size_t index = 0; index < dtype_names.size(); ++index) {
     abi.dtypes[index] = constant(("aoti_torch_dtype_" + std::string(dtype_names[index])).c_str());
   }
@@ -51,6 +52,7 @@ Abi load() {
   find(cpu, "torch_get_mutable_data_ptr", abi.get_mutable_data_ptr);
   find(cpu, "aoti_torch_empty_strided", abi.empty_strided);
   find(cpu, "aoti_torch_new_uninitialized_tensor", abi.new_undefined_tensor);
+  find(cpu, "aoti_torch__reinterpret_tensor", abi.reinterpret_tensor);
   find(cpu, "aoti_torch_new_tensor_handle", abi.share_tensor);
   find(cpu, "aoti_torch_delete_tensor_object", abi.delete_tensor);
 
@@ -62,20 +64,15 @@ Abi load() {
 
   find(cpu, "aoti_torch_library_init_impl", abi.new_library);
   find(cpu, "torch_library_impl", abi.library_impl);
-  find(cpu, "aoti_torch_delete_library_object", abi.delete_library);
   find(cpu, "torch_call_dispatcher", abi.call_dispatcher);
 
   find(cpu, "torch_get_num_threads", abi.get_num_threads);
   find(cpu, "torch_parallel_for", abi.parallel_for);
 
-  find(cpu, "aoti_torch_cpu_convolution", abi.cpu.convolution);
-  find(cpu, "aoti_torch_cpu_convolution_backward", abi.cpu.convolution_backward);
-
   abi.is_rocm = loaded_library("libtorch_hip.so") != nullptr;
-  if (void* const cuda = loaded_library(abi.is_rocm ? "libtorch_hip.so" : "libtorch_cuda.so")) {
-    find(cuda, "aoti_torch_cuda_convolution", abi.cuda.convolution);
-    find(cuda, "aoti_torch_cuda_convolution_backward", abi.cuda.convolution_backward);
-    find(cuda, "aoti_torch_get_current_cuda_stream", abi.get_current_cuda_stream);
+  abi.gpu_library = loaded_library(abi.is_rocm ? "libtorch_hip.so" : "libtorch_cuda.so");
+  if (abi.gpu_library != nullptr) {
+    find(abi.gpu_library, "aoti_torch_get_current_cuda_stream", abi.get_current_cuda_stream);
   }
   return abi;
 }
@@ -89,30 +86,6 @@ const Abi& abi() {
 
 void check(Status status) {
   if (status != 0) throw std::runtime_error("a call from chanwise into PyTorch failed; PyTorch has logged the cause");
-}
-
-// The stable interface tells of neither switch, so these read them from at::globalContext(). Should a release drop one
-// of the names, cuDNN counts as on, which is the default, and TF32 as off, which is exact.
-namespace {
-
-void* global_context() {
-  static const auto get = reinterpret_cast<void* (*)()>(dlsym(cpu_library(), "_ZN2at13globalContextEv"));
-  return get != nullptr ? get() : nullptr;
-}
-
-}  // namespace
-
-bool cudnn_enabled() {
-  static const auto enabled =
-      reinterpret_cast<bool (*)(void*)>(dlsym(cpu_library(), "_ZNK2at7Context16userEnabledCuDNNEv"));
-  return global_context() == nullptr || enabled == nullptr || enabled(global_context());
-}
-
-bool tf32_convolutions() {
-  constexpr int convolution = 1;  // at::Float32Op::CONV
-  static const auto allowed = reinterpret_cast<bool (*)(void*, std::optional<int>)>(
-      dlsym(cpu_library(), "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE"));
-  return global_context() != nullptr && allowed != nullptr && allowed(global_context(), convolution);
 }
 
 }  // namespace chanwise::torch

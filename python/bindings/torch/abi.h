@@ -24,19 +24,11 @@ using LibraryHandle = struct OpaqueLibrary*;
 using Boxed = std::uint64_t;
 using BoxedKernel = void (*)(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
 
-/// PyTorch's own kernels for one kind of device. They bypass the dispatcher, and so our override.
-struct StockKernels {
-  Status (*convolution)(TensorHandle input, TensorHandle weight, TensorHandle* bias, const Int* stride, Int,
-                        const Int* padding, Int, const Int* dilation, Int, std::int32_t transposed,
-                        const Int* output_padding, Int, Int groups, TensorHandle* output);
-  Status (*convolution_backward)(TensorHandle grad_output, TensorHandle input, TensorHandle weight,
-                                 const Int** bias_sizes, Int, const Int* stride, Int, const Int* padding, Int,
-                                 const Int* dilation, Int, std::int32_t transposed, const Int* output_padding, Int,
-                                 Int groups, const std::int32_t* output_mask, Int, TensorHandle* grad_input,
-                                 TensorHandle* grad_weight, TensorHandle* grad_bias);
-};
-
 struct Abi {
+  void* cpu_library;
+  void* gpu_library;  // null in a PyTorch that was built for the CPU alone
+  bool is_rocm;       // such a build gives AMD cards the names of CUDA
+
   std::int32_t cpu_type;
   std::int32_t cuda_type;
   std::array<std::int32_t, dtype_names.size()> dtypes;  // in the order of DType
@@ -56,6 +48,7 @@ struct Abi {
   Status (*empty_strided)(Int rank, const Int* sizes, const Int* strides, std::int32_t dtype, std::int32_t device_type,
                           std::int32_t device_index, TensorHandle*);
   Status (*new_undefined_tensor)(TensorHandle*);
+  Status (*reinterpret_tensor)(TensorHandle, Int rank, const Int* sizes, const Int* strides, Int shift, TensorHandle*);
   Status (*share_tensor)(TensorHandle, TensorHandle*);
   Status (*delete_tensor)(TensorHandle);
 
@@ -67,19 +60,12 @@ struct Abi {
 
   Status (*new_library)(const char* space, const char* key, const char* file, std::uint32_t line, LibraryHandle*);
   Status (*library_impl)(LibraryHandle, const char* name, BoxedKernel, std::uint64_t version);
-  Status (*delete_library)(LibraryHandle);
   Status (*call_dispatcher)(const char* name, const char* overload, Boxed* stack, std::uint64_t version);
 
   Status (*get_num_threads)(std::uint32_t*);
   Status (*parallel_for)(Int begin, Int end, Int grain, void (*body)(Int begin, Int end, void* context), void* context);
 
-  StockKernels cpu;
-
-  bool is_rocm;  // such a build gives AMD cards the names of CUDA
-
-  // These are null in a PyTorch that was built without CUDA.
-  StockKernels cuda;
-  Status (*get_current_cuda_stream)(std::int32_t device_index, void** stream);
+  Status (*get_current_cuda_stream)(std::int32_t device_index, void** stream);  // null without `gpu_library`
 };
 
 /// Throws if PyTorch is not loaded, or lacks a function.
@@ -87,11 +73,5 @@ const Abi& abi();
 
 /// Throws unless a call succeeded.
 void check(Status status);
-
-/// torch.backends.cudnn.enabled
-bool cudnn_enabled();
-
-/// torch.backends.cudnn.conv.fp32_precision == "tf32"
-bool tf32_convolutions();
 
 }  // namespace chanwise::torch

@@ -77,13 +77,6 @@ std::vector<TensorHandle> Arguments::tensors(std::size_t index) const {
   return handles;
 }
 
-std::string Arguments::give_to(const char* operator_name) {
-  types_ = {};
-  check(abi().call_dispatcher(operator_name, "", values_.data(), abi_version));
-  static constexpr std::array result{Type::string};
-  return Arguments(values_.data(), result).string(0);
-}
-
 Boxed box(OwnedTensor tensor) {
   TensorHandle handle = tensor.release();
   if (handle == nullptr) check(abi().new_undefined_tensor(&handle));

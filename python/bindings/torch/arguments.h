@@ -33,9 +33,6 @@ class Arguments {
   /// Whether an optional argument is given.
   [[nodiscard]] bool has(std::size_t index) const { return values_[index] != 0; }
 
-  /// Gives the arguments away to an operator that takes the same ones and returns a string.
-  std::string give_to(const char* operator_name);
-
  private:
   /// The handle of a tensor or a list, or 0 for an absent one.
   [[nodiscard]] Boxed handle(std::size_t index) const;

@@ -14,6 +14,9 @@ void convolution_backward(Boxed* stack, std::uint64_t arguments, std::uint64_t r
 /// Counts a call that went back to PyTorch, under the name "torch".
 void count_hand_back();
 
+/// While it is off, they hand every call to PyTorch.
+inline std::atomic<bool> override_is_on = false;
+
 /// Makes them take every depthwise problem, so that tests reach the same code without a GPU.
 inline std::atomic<bool> take_slow_problems = false;
 

@@ -31,10 +31,10 @@ Layout layout_like(const View& image) {
   return last ? Layout::channels_last : Layout::channels_first;
 }
 
-void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels) {
+void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels, const char* space) {
   for (const char* key : {"CPU", "CUDA"}) {
     LibraryHandle library = nullptr;  // never deleted, which keeps its registrations
-    check(abi().new_library("chanwise", key, "chanwise", 0, &library));
+    check(abi().new_library(space, key, "chanwise", 0, &library));
     for (const auto& [name, kernel] : kernels) check(abi().library_impl(library, name, kernel, abi_version));
   }
 }

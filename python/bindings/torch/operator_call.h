@@ -60,6 +60,7 @@ void noted(Boxed* stack, std::uint64_t arguments, std::uint64_t results) try {
 }
 
 /// Registers kernels by their operators' names, on the CPU and for CUDA, for the rest of the process.
-void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels);
+void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels,
+                     const char* space = "chanwise");
 
 }  // namespace chanwise::torch

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
-#include <string>
 
 #include "core/view.h"
 #include "options.h"
+#include "torch/native.h"
 
 namespace chanwise::torch {
 
@@ -37,16 +36,13 @@ View view_of(TensorHandle tensor, Device device) {
           .alignment = alignment_of(data_of(tensor))};
 }
 
+// Where a release lacks the C++ function, the stable one serves, whose failures lose their type.
 OwnedTensor allocate(const View& view, Device device) {
-  const bool on_gpu = device.is_gpu();
+  if (OwnedTensor tensor = native::empty_strided(view, device)) return tensor;
   TensorHandle tensor = nullptr;
-  if (abi().empty_strided(std::ssize(view.sizes), view.sizes.begin(), view.strides.begin(),
-                          abi().dtypes[static_cast<int>(view.dtype)], on_gpu ? abi().cuda_type : abi().cpu_type,
-                          device.index, &tensor) != 0) {
-    // Tools that search for a batch size know this failure by its first words.
-    throw std::runtime_error(std::string(on_gpu ? "CUDA" : "CPU") + " out of memory. Tried to allocate " +
-                             std::to_string(element_count(view.sizes) * size_of(view.dtype)) + " bytes.");
-  }
+  check(abi().empty_strided(std::ssize(view.sizes), view.sizes.begin(), view.strides.begin(),
+                            abi().dtypes[static_cast<int>(view.dtype)],
+                            device.is_gpu() ? abi().cuda_type : abi().cpu_type, device.index, &tensor));
   return OwnedTensor(tensor);
 }
 
@@ -55,12 +51,13 @@ OwnedTensor allocate_workspace(std::size_t bytes, Device device) {
 }
 
 OwnedTensor allocate_like(TensorHandle tensor) {
+  if (OwnedTensor like = native::empty_like(tensor)) return like;
   std::array<Boxed, 6> stack{reinterpret_cast<Boxed>(ask(abi().share_tensor, tensor))};  // and no option
   check(abi().call_dispatcher("aten::empty_like", "", stack.data(), abi_version));
   return OwnedTensor(reinterpret_cast<TensorHandle>(stack[0]));
 }
 
-Options current_options() { return python::options_with(tf32_convolutions()); }
+Options current_options() { return python::options_with(native::tf32_convolutions()); }
 
 void* current_stream(Device device) {
   void* stream = nullptr;
@@ -69,7 +66,10 @@ void* current_stream(Device device) {
 }
 
 void run(const Problem& problem, Device device, const Operands& operands) {
-  const Plan plan(problem, device, current_options());
+  run(Plan(problem, device, current_options()), device, operands);
+}
+
+void run(const Plan& plan, Device device, const Operands& operands) {
   const OwnedTensor workspace =
       plan.workspace_bytes() > 0 ? allocate_workspace(plan.workspace_bytes(), device) : nullptr;
   plan.run(operands, workspace ? data_of(workspace.get()) : nullptr, current_stream(device));

@@ -47,5 +47,6 @@ void* current_stream(Device device);
 
 /// Runs a problem on the device's current stream, with a workspace from PyTorch's allocator.
 void run(const Problem& problem, Device device, const Operands& operands);
+void run(const Plan& plan, Device device, const Operands& operands);
 
 }  // namespace chanwise::torch

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ Arrays: TypeAlias = dict[str, jax.Array]
 Types: TypeAlias = Mapping[str, Any]  # the values have a shape and a dtype
 
 _TARGET = "chanwise"
+_WORKSPACE_SLOT = -1
 # The settings under which XLA's own convolutions may use TF32.
 _INEXACT = (None, "default", "bfloat16", "high", "tensorfloat32")
 
@@ -38,6 +40,16 @@ KINDS = ("batch", "channel")
 
 def split_is_allowed() -> bool:
     return jax.config.jax_default_matmul_precision in _INEXACT  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4096)
+def _workspace_bytes(line: str, allow_split: bool) -> int:
+    """What the problem needs on this process's first GPU, if it has one."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return 0
+    card = _core.describe_gpu(device.local_hardware_id)
+    return _core.explain(_core.parse_problem(line), card, allow_split)[0].workspace_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +78,14 @@ class Operation(abc.ABC):
         """Computes the results on one device."""
         reads, writes = ([self.role(name).slot for name in names] for names in (operands, results))
         in_place = {reads.index(slot): index for index, slot in enumerate(writes) if slot in reads}
-        arrays = jax.ffi.ffi_call(_TARGET, list(results.values()), input_output_aliases=in_place)(
-            *operands.values(),
-            problem=self.line(operands, results),
-            slots=np.array(reads + writes, np.int32),
-            allow_split=self.allow_split,
+        line, types = self.line(operands, results), list(results.values())
+        if size := _workspace_bytes(line, self.allow_split):
+            types.append(jax.ShapeDtypeStruct((size,), np.uint8))
+            writes.append(_WORKSPACE_SLOT)
+        arrays = jax.ffi.ffi_call(_TARGET, types, input_output_aliases=in_place)(
+            *operands.values(), problem=line, slots=np.array(reads + writes, np.int32), allow_split=self.allow_split
         )
-        return dict(zip(results, arrays, strict=True))
+        return dict(zip(results, arrays[: len(results)], strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""Switches the kernels of python/bindings/torch in and out of PyTorch's dispatcher."""
+"""Switches the convolution kernels of python/bindings/torch on and off."""
 
 import contextlib
+import dataclasses
 import functools
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,46 +14,59 @@ from chanwise import _core
 from chanwise.torch._jit_trace import trace_convolution
 
 
-def enable() -> None:
-    """From now on, runs every convolution of this process on chanwise if it has a fast kernel for it.
+@dataclasses.dataclass(eq=False)
+class _Block:
+    was_on: bool
 
-    PyTorch's dispatcher must not change while it is in use, so call this and `disable` while no other thread runs a
-    convolution.
-    """
-    _prepare()
-    _core.install_torch_override()
+
+_lock = threading.Lock()
+_blocks: list[_Block] = []  # those that are open in any thread, the oldest first
+
+
+def enable() -> None:
+    """From now on, runs every convolution of this process on chanwise if it has a fast kernel for it."""
+    with _lock:
+        _switch(True)
 
 
 def disable() -> None:
-    """Gives PyTorch its own kernels back."""
-    _core.remove_torch_override()
+    """From now on, leaves every convolution to PyTorch."""
+    with _lock:
+        _switch(False)
+
+
+def enabled() -> contextlib._GeneratorContextManager[None]:
+    """Enables chanwise within a `with` block, which should include the backward pass, and then restores the state.
+
+    Where the blocks of several threads overlap, it stays enabled until the last of them ends.
+    """
+    return switched(True)
 
 
 @contextlib.contextmanager
-def enabled() -> Iterator[None]:
-    """Enables chanwise within a `with` block, which should include the backward pass, and then restores the state."""
-    restore = enable if _core.has_torch_override() else disable
-    enable()
+def switched(on: bool) -> Iterator[None]:
+    with _lock:
+        block = _Block(_core.has_torch_override())
+        _switch(on)
+        _blocks.append(block)
     try:
         yield
     finally:
-        restore()
+        with _lock:
+            if later := _blocks[_blocks.index(block) + 1 :]:
+                later[0].was_on = block.was_on
+            else:
+                _switch(block.was_on)
+            _blocks.remove(block)
+
+
+def _switch(on: bool) -> None:
+    _core.switch_torch_override(on and _install() is not None)
 
 
 @functools.cache
-def _prepare() -> Any:
-    """Defines the operators that tell the override why a call failed in PyTorch's own kernel, and readies tracing.
-
-    The cache keeps the libraries, and so the registrations, alive.
-    """
-    library: Any = torch.library.Library("chanwise", "FRAGMENT")
-    for name in ("convolution", "convolution_backward"):
-        operator = getattr(torch.ops.aten, name).default
-        arguments = str(operator._schema).removeprefix(f"aten::{name}").split(" -> ")[0]
-        repeater = library.define(f"_error_of_{name}{arguments} -> str")
-        kernel = functools.partial(_error_of, torch.library.get_kernel(operator, "CPU"))
-        library.impl(repeater, kernel, "CompositeExplicitAutograd", with_keyset=True)
-
+def _install() -> Any:
+    """Returns the library, which the cache keeps alive with its registrations, or None if this PyTorch will not do."""
     # PyTorch warns of the first kernel in a process that replaces another, and from C++ it would print that. So let the
     # first be one that we register from Python, where the warning can be caught.
     aten: Any = torch.library.Library("aten", "IMPL")
@@ -60,12 +75,7 @@ def _prepare() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         aten.impl("convolution", kernel, "Tracer", with_keyset=True)
-    return library, aten
-
-
-def _error_of(stock_kernel: Any, keys: Any, *arguments: Any) -> str:
-    try:
-        stock_kernel.call_boxed(keys, *arguments)
-    except Exception as error:
-        return str(error)
-    return "PyTorch's convolution failed, but not when it was repeated. PyTorch has logged the cause."
+    if _core.install_torch_override():
+        return aten
+    warnings.warn(f"enable() does nothing in PyTorch {torch.__version__}, which needs a newer chanwise", stacklevel=4)
+    return None

@@ -19,14 +19,28 @@ CUdevice device_handle(int device) {
   return handle;
 }
 
-CUcontext primary_context(int device) {
-  // Never destroyed: device memory may be freed by destructors that run after ours would.
-  static auto& contexts = *new OnceMap<int, CUcontext>;
-  return contexts.get(device, [&] {
-    CUcontext context = nullptr;
-    driver().retain_primary_context(&context, device_handle(device));
+ContextScope::ContextScope(CUdevice card) : card_(card) {
+  CUcontext context = nullptr;
+  driver_.get_current_context(&context);
+  CUdevice current = 0;
+  if (context != nullptr && driver_.get_context_device.ignoring_failure(&current) == 0 && current == card) return;
+
+  // One reference is kept until the process ends. Another is taken each time, which revives the context after a reset.
+  static auto& kept = *new OnceMap<CUdevice, CUcontext>;
+  const auto retain = [&] {
+    driver_.retain_primary_context(&context, card);
     return context;
-  });
+  };
+  kept.get(card, retain);
+  driver_.push_context(retain());
+  switched_ = true;
+}
+
+ContextScope::~ContextScope() {
+  if (!switched_) return;
+  CUcontext popped = nullptr;
+  driver_.pop_context.ignoring_failure(&popped);
+  driver_.release_primary_context.ignoring_failure(card_);
 }
 
 }  // namespace chanwise::cuda

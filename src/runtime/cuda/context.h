@@ -8,29 +8,19 @@ namespace chanwise::cuda {
 /// An index that names no card is a DeviceError.
 CUdevice device_handle(int device);
 
-/// The context that the CUDA runtime, and so every framework, uses for this card. It is kept until the process ends.
-CUcontext primary_context(int device);
-
-/// Makes a context current for a scope. The thread may have had another, or none, as PyTorch's autograd threads may.
+/// Makes a card current for a scope. A context of that card which the thread has stays, be it a green one or the user's
+/// own, since it says which stream a null one is. Else it is the primary context, which the CUDA runtime uses.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context) {
-    CUcontext current = nullptr;
-    driver_.get_current_context(&current);
-    switched_ = current != context;
-    if (switched_) driver_.push_context(context);
-  }
-
-  ~ContextScope() {
-    CUcontext popped = nullptr;
-    if (switched_) driver_.pop_context.ignoring_failure(&popped);
-  }
+  explicit ContextScope(CUdevice card);
+  ~ContextScope();
 
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
 
  private:
   const Driver& driver_ = driver();
+  CUdevice card_;
   bool switched_ = false;
 };
 

@@ -47,6 +47,12 @@ Gpu imitating(const Gpu& real, Gpu other) {
 
 }  // namespace
 
+bool Platform::has_memory_pools(int device) {
+  int has = 0;
+  driver().get_device_attribute(&has, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, device_handle(device));
+  return has != 0;
+}
+
 const Gpu& Platform::describe(int device) {
   static auto& gpus = *new OnceMap<int, Gpu>;
   return gpus.get(device, [&] {

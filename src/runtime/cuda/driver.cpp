@@ -55,7 +55,9 @@ void fail(const char* call, CUresult result) {
   driver_library().function<decltype(cuGetErrorString)>("cuGetErrorString")(result, &description);
   std::string message = std::string(call) + " failed with error " + std::to_string(result);
   if (name != nullptr && description != nullptr) message += std::string(", ") + name + ": " + description;
-  throw DeviceError(message.append(".").append(remedy(result)));
+  message.append(".").append(remedy(result));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfDeviceMemory(message);
+  throw DeviceError(message);
 }
 
 const Driver& driver() {

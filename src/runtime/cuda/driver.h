@@ -28,10 +28,11 @@ struct Driver {
   DriverCall<decltype(cuDeviceGetAttribute)> get_device_attribute{library, "cuDeviceGetAttribute"};
 
   DriverCall<decltype(cuDevicePrimaryCtxRetain)> retain_primary_context{library, "cuDevicePrimaryCtxRetain"};
+  DriverCall<decltype(cuDevicePrimaryCtxRelease_v2)> release_primary_context{library, "cuDevicePrimaryCtxRelease_v2"};
+  DriverCall<decltype(cuCtxGetDevice)> get_context_device{library, "cuCtxGetDevice"};
   DriverCall<decltype(cuCtxGetCurrent)> get_current_context{library, "cuCtxGetCurrent"};
   DriverCall<decltype(cuCtxPushCurrent_v2)> push_context{library, "cuCtxPushCurrent_v2"};
   DriverCall<decltype(cuCtxPopCurrent_v2)> pop_context{library, "cuCtxPopCurrent_v2"};
-  DriverCall<decltype(cuCtxSynchronize)> wait_for_card{library, "cuCtxSynchronize"};
 
   DriverCall<decltype(cuLibraryLoadData)> load_library{library, "cuLibraryLoadData"};
   DriverCall<decltype(cuLibraryGetKernel)> get_kernel{library, "cuLibraryGetKernel"};
@@ -42,8 +43,10 @@ struct Driver {
 
   DriverCall<decltype(cuMemAlloc_v2)> allocate{library, "cuMemAlloc_v2"};
   DriverCall<decltype(cuMemFree_v2)> free{library, "cuMemFree_v2"};
-  DriverCall<decltype(cuMemcpyHtoD_v2)> upload{library, "cuMemcpyHtoD_v2"};
-  DriverCall<decltype(cuMemcpyDtoH_v2)> download{library, "cuMemcpyDtoH_v2"};
+  DriverCall<decltype(cuMemAllocAsync)> allocate_async{library, "cuMemAllocAsync"};
+  DriverCall<decltype(cuMemFreeAsync)> free_async{library, "cuMemFreeAsync"};
+  DriverCall<decltype(cuMemcpyHtoDAsync_v2)> upload_async{library, "cuMemcpyHtoDAsync_v2"};
+  DriverCall<decltype(cuMemcpyDtoHAsync_v2)> download_async{library, "cuMemcpyDtoHAsync_v2"};
   DriverCall<decltype(cuMemcpyDtoDAsync_v2)> copy_async{library, "cuMemcpyDtoDAsync_v2"};
   DriverCall<decltype(cuPointerGetAttribute)> get_pointer_attribute{library, "cuPointerGetAttribute"};
 

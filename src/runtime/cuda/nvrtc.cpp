@@ -26,18 +26,21 @@ Nvrtc::Nvrtc(SharedLibrary library, int architecture)
   // NVRTC opens this by its bare name, and some wheels' copies do not look in their own folder. Loading it first makes
   // the name known. If it is not there, NVRTC may yet find it elsewhere, and says so if it does not.
   builtins_ = SharedLibrary::load(path().replace_filename("libnvrtc-builtins.so." + version()));
-}
 
-bool Nvrtc::knows_architecture() const {
   int count = 0;
   call("GetNumSupportedArchs", &count);
   std::vector<int> architectures(count);
   call("GetSupportedArchs", architectures.data());
-  return std::ranges::find(architectures, architecture_) != architectures.end();
+  for (const int known : architectures) {
+    if (known <= architecture) known_ = std::max(known_, known);
+  }
 }
 
+// Machine code runs on the later cards of its major version. For any other, the driver compiles PTX.
+bool Nvrtc::gives_ptx() const { return imitated_card() != nullptr || known_ / 10 != architecture_ / 10; }
+
 Compiled Nvrtc::compile(const std::string& source, std::string_view entry) const {
-  if (imitated_card() != nullptr) return {.code = run(source, "PTX").code};
+  if (gives_ptx()) return {.code = run(source, "PTX").code};
   auto [cubin, report] = run(source, "CUBIN");
   return {
       .code = std::move(cubin),
@@ -49,11 +52,10 @@ Compiled Nvrtc::compile(const std::string& source, std::string_view entry) const
 }
 
 std::vector<std::string> Nvrtc::options() const {
-  const std::string number = std::to_string(architecture_);
+  const std::string number = std::to_string(known_);
   std::vector<std::string> options{
       // The suffix allows Hopper's own instructions.
-      "--gpu-architecture=" +
-          (imitated_card() != nullptr ? "compute_" + number : "sm_" + number + (architecture_ == 90 ? "a" : "")),
+      "--gpu-architecture=" + (gives_ptx() ? "compute_" + number : "sm_" + number + (architecture_ == 90 ? "a" : "")),
       "--std=c++20",
       "--device-as-default-execution-space",  // Headers that planners share with kernels need no annotations.
       "--no-source-include",                  // A file in the working directory must not stand in for an embedded one.

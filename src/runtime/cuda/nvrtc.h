@@ -14,13 +14,16 @@ class Nvrtc final : public Rtc {
   /// `architecture` is 90 for sm_90.
   Nvrtc(SharedLibrary library, int architecture);
 
-  [[nodiscard]] bool knows_architecture() const;
+  /// The card's architecture or, if that is too new for this copy, the newest before it. 0 if this copy has none.
+  [[nodiscard]] int compiles_for() const { return known_; }
   [[nodiscard]] Compiled compile(const std::string& source, std::string_view entry) const override;
 
  private:
   [[nodiscard]] std::vector<std::string> options() const override;
+  [[nodiscard]] bool gives_ptx() const;
 
   int architecture_;
+  int known_ = 0;
   SharedLibrary builtins_;
 };
 
@@ -30,7 +33,7 @@ inline constexpr int oldest_nvrtc_major = 12;
 int newest_usable_major();
 
 /// The first copy, in the order that docs/runtime.md gives, that knows the architecture and whose output the driver,
-/// if there is one, can load. If there is none, a CannotCompile says what to install.
+/// if there is one, can load. Failing that, the one that comes closest. Else a CannotCompile says what to install.
 const Nvrtc& nvrtc_for(int architecture);
 
 }  // namespace chanwise::cuda

@@ -20,7 +20,7 @@ std::string remedy(int architecture, int usable_major) {
   const std::string install_12 = "Install NVRTC 12: pip install \"chanwise[cuda12]\".";
   if (architecture < 75) return "NVRTC 13 has dropped this card. " + install_12;
   if (usable_major < 13) return "The driver is too old for NVRTC 13. " + install_12;
-  return "Install it with pip install \"chanwise[cuda]\", or set CUDA_HOME to a CUDA toolkit that knows this card.";
+  return "Install it with pip install \"chanwise[cuda]\", or set CUDA_HOME to a CUDA toolkit.";
 }
 
 Nvrtc search(int architecture) {
@@ -30,15 +30,18 @@ Nvrtc search(int architecture) {
   }
   const int usable_major = newest_usable_major();
   std::string passed_over;
+  std::optional<Nvrtc> closest;
   for (const Place& place : library_places({environment("CUDA_HOME"), environment("CUDA_PATH"), "/usr/local/cuda"})) {
     for (int major = usable_major; major >= oldest_nvrtc_major; --major) {
       SharedLibrary library = place.open(place.folder / ("libnvrtc.so." + std::to_string(major)));
       if (!library) continue;
       Nvrtc nvrtc(std::move(library), architecture);
-      if (nvrtc.knows_architecture()) return nvrtc;
+      if (nvrtc.compiles_for() == architecture) return nvrtc;
       passed_over = " (version " + nvrtc.version() + " at " + nvrtc.path().string() + " does not know it)";
+      if (nvrtc.compiles_for() > (closest ? closest->compiles_for() : 0)) closest.emplace(std::move(nvrtc));
     }
   }
+  if (closest) return std::move(*closest);
   throw CannotCompile("no NVRTC, NVIDIA's run-time compiler, was found for sm_" + std::to_string(architecture) +
                       passed_over + ". " + remedy(architecture, usable_major));
 }

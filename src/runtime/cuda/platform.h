@@ -24,11 +24,13 @@ struct Platform {
   static const Driver& driver() { return cuda::driver(); }
 
   /// A `Scope` makes a `Card` the thread's current one. An index that names no card is a DeviceError.
-  using Card = CUcontext;
+  using Card = CUdevice;
   using Scope = ContextScope;
-  static Card card(int device) { return primary_context(device); }
+  static Card card(int device) { return device_handle(device); }
 
   static const Gpu& describe(int device);
+  /// Whether it allocates in the order of a stream, which some virtual cards do not.
+  static bool has_memory_pools(int device);
 
   /// The launch's kernel, compiled and loaded once. The card must be current.
   static Function load(const Launch& launch, int device);

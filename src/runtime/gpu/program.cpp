@@ -3,7 +3,6 @@
 #include <memory>
 #include <stdexcept>
 #include <tuple>
-#include <type_traits>
 #include <utility>
 
 #include "runtime/gpu/platforms.h"
@@ -15,28 +14,10 @@ namespace {
 /// Every operand and the workspace, even if some are passed twice.
 constexpr std::size_t max_pointers = 2 * std::tuple_size_v<Operands>;
 
-/// While any thread captures a graph, the driver refuses calls that a replay might miss, such as allocations, and
-/// spoils the capture. Loading a kernel needs no replay, so this lifts the ban for one thread and one scope.
-template <class Platform>
-class OutsideCapture {
- public:
-  OutsideCapture() { driver_.swap_capture_mode(&mode_); }
-  ~OutsideCapture() { driver_.swap_capture_mode.ignoring_failure(&mode_); }
-
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-
- private:
-  decltype(Platform::driver()) driver_ = Platform::driver();
-  std::remove_const_t<decltype(Platform::relaxed_capture)> mode_ = Platform::relaxed_capture;
-};
-
 template <class Platform>
 class Loaded {
  public:
   Loaded(int device, std::vector<Launch> launches) : card_(Platform::card(device)) {
-    const typename Platform::Scope scope(card_);
-    const OutsideCapture<Platform> outside_capture;
     for (Launch& launch : launches) {
       if (launch.blocks == 0) continue;  // The driver rejects an empty grid.
       if (launch.pointers.size() > max_pointers) throw std::logic_error("a launch has too many pointer arguments");
@@ -74,7 +55,7 @@ class Loaded {
 }  // namespace
 
 Program::Program(Device device, std::vector<Launch> launches) {
-  on_platform(device.kind, [&]<class Platform>(Platform) {
+  on_card(device, [&]<class Platform>(Platform) {
     run_ = std::bind_front(&Loaded<Platform>::run,
                            std::make_shared<const Loaded<Platform>>(device.index, std::move(launches)));
   });

@@ -47,12 +47,9 @@ auto capture(typename Platform::Stream stream, int calls, const std::function<vo
 }
 
 template <class Platform>
-double replay_us(int device, int calls, const std::function<void(int, void*)>& enqueue) {
+double replay_us(int calls, const std::function<void(int, void*)>& enqueue) {
   using Event = typename Platform::Event;
   const auto& driver = Platform::driver();
-  const typename Platform::Scope scope(Platform::card(device));
-  driver.wait_for_card();  // Other streams may still be writing the inputs.
-
   const auto stream =
       make<typename Platform::Stream>(driver.destroy_stream, driver.create_stream, Platform::non_blocking_stream);
   const auto graph = capture<Platform>(stream.get(), calls, enqueue);
@@ -78,8 +75,8 @@ double replay_us(int device, int calls, const std::function<void(int, void*)>& e
 
 double time_us(Device device, int calls, const std::function<void(int call, void* stream)>& enqueue) {
   if (calls < 1) throw InvalidArgument("calls must be at least 1");
-  return on_platform(device.kind,
-                     [&]<class Platform>(Platform) { return replay_us<Platform>(device.index, calls, enqueue); });
+  wait_for_own_stream(device);  // which may still be writing the inputs
+  return on_card(device, [&]<class Platform>(Platform) { return replay_us<Platform>(calls, enqueue); });
 }
 
 }  // namespace chanwise::gpu

@@ -1,4 +1,5 @@
-// Device memory and timing, for tests, benchmarks and arrays that no framework owns.
+// Device memory and timing, for tests, benchmarks, and callers that lend no stream or no allocator.
+// Nothing here waits for the whole card, which would spoil a graph that another thread is capturing.
 #pragma once
 
 #include <cstddef>
@@ -9,10 +10,16 @@
 
 namespace chanwise::gpu {
 
-/// Uninitialised bytes on one card. Transfers first wait for all work on the card, and are complete on return.
+/// A stream for each thread and context, which both drivers keep under this handle. Its work waits for what the default
+/// stream was given before, and for no other stream.
+inline void* own_stream() { return reinterpret_cast<void*>(2); }
+void wait_for_own_stream(Device device);
+
+/// Uninitialised bytes on one card, allocated and freed in the order of a stream. If that is being captured, the graph
+/// owns them. Those of our own stream are there at once, for any stream. Transfers are complete on return.
 class Memory {
  public:
-  Memory(Device device, std::size_t bytes);
+  Memory(Device device, std::size_t bytes, void* stream = own_stream());
 
   /// Null if there are no bytes.
   [[nodiscard]] void* data() const { return data_.get(); }
@@ -22,6 +29,7 @@ class Memory {
  private:
   struct Free {
     Device device;
+    void* stream;
     void operator()(void* data) const;
   };
 
@@ -32,6 +40,9 @@ class Memory {
 /// The median time per call over a few replays of a graph, so that the host's launch costs do not count.
 /// `enqueue` is called `calls` times, and puts one call's work on the stream that is being captured.
 double time_us(Device device, int calls, const std::function<void(int call, void* stream)>& enqueue);
+
+/// The card for which this memory was allocated, also if it is managed.
+Device device_holding(Device::Kind kind, const void* data);
 
 /// Copies between device addresses. A null stream is the default one of the card that holds `to`.
 void copy_async(Device::Kind kind, void* to, const void* from, std::size_t bytes, void* stream);

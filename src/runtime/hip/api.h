@@ -35,6 +35,7 @@ struct alignas(8) Properties {
   X(memory_clock_khz, hipDeviceAttributeMemoryClockRate, 60)                       \
   X(multiprocessors, hipDeviceAttributeMultiprocessorCount, 63)                    \
   X(shared_bytes_per_block, hipDeviceAttributeMaxSharedMemoryPerBlock, 74)         \
+  X(memory_pools, hipDeviceAttributeMemoryPoolsSupported, 88)                      \
   X(thread_local_capture, hipStreamCaptureModeThreadLocal, 1)                      \
   X(relaxed_capture, hipStreamCaptureModeRelaxed, 2)                               \
   X(non_blocking_stream, hipStreamNonBlocking, 1)                                  \
@@ -48,15 +49,16 @@ struct alignas(8) Properties {
   X(get_device_attribute, hipDeviceGetAttribute, int*, int, int)                                                \
   X(get_current_device, hipGetDevice, int*)                                                                     \
   X(set_current_device, hipSetDevice, int)                                                                      \
-  X(wait_for_card, hipDeviceSynchronize, void)                                                                  \
   X(load_module, hipModuleLoadData, Module*, const void*)                                                       \
   X(get_function, hipModuleGetFunction, Function*, Module, const char*)                                         \
   X(launch_kernel, hipModuleLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned, Stream, void**, void**)                                                                           \
   X(allocate, hipMalloc, void**, std::size_t)                                                                   \
   X(free, hipFree, void*)                                                                                       \
-  X(upload, hipMemcpyHtoD, void*, const void*, std::size_t)                                                     \
-  X(download, hipMemcpyDtoH, void*, void*, std::size_t)                                                         \
+  X(allocate_async, hipMallocAsync, void**, std::size_t, Stream)                                                \
+  X(free_async, hipFreeAsync, void*, Stream)                                                                    \
+  X(upload_async, hipMemcpyHtoDAsync, void*, const void*, std::size_t, Stream)                                  \
+  X(download_async, hipMemcpyDtoHAsync, void*, void*, std::size_t, Stream)                                      \
   X(copy_async, hipMemcpyDtoDAsync, void*, void*, std::size_t, Stream)                                          \
   X(get_pointer_attribute, hipPointerGetAttribute, void*, int, void*)                                           \
   X(create_stream, hipStreamCreateWithFlags, Stream*, unsigned)                                                 \

@@ -53,8 +53,10 @@ Driver start_driver() {
 
 void fail(const char* call, Result result) {
   const char* name = driver_library().function<GetErrorName>("hipGetErrorName")(result);
-  throw DeviceError(std::string(call) + " failed with error " + std::to_string(result) + ", " + name + "." +
-                    std::string(remedy(result)));
+  const std::string message = std::string(call) + " failed with error " + std::to_string(result) + ", " + name + "." +
+                              std::string(remedy(result));
+  if (result == out_of_memory) throw OutOfDeviceMemory(message);
+  throw DeviceError(message);
 }
 
 Found find_library(const std::string& stem) {

@@ -56,6 +56,12 @@ int Platform::card(int device) {
   return device;
 }
 
+bool Platform::has_memory_pools(int device) {
+  int has = 0;
+  driver().get_device_attribute(&has, memory_pools, device);
+  return has != 0;
+}
+
 const Gpu& Platform::describe(int device) {
   static auto& gpus = *new OnceMap<int, Gpu>;
   return gpus.get(device, [&] { return query(card(device)); });

@@ -50,6 +50,7 @@ struct Platform {
   static Card card(int device);
 
   static const Gpu& describe(int device);
+  static bool has_memory_pools(int device);
   static Function load(const Launch& launch, int device);
 };
 

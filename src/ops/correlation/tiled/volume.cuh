@@ -35,7 +35,10 @@ __device__ __forceinline__ bool starts_window(const Axis& axis, int place, u32& 
 
 template <class T>
 __device__ __forceinline__ T load_if(bool wanted, const T* address) {
-  return __builtin_bit_cast(T, load_global_if<sizeof(T) / 2>(wanted, address));
+  const auto bits = load_global_if<sizeof(T) / 2>(wanted, address);
+  T value;
+  __builtin_memcpy(&value, &bits, sizeof value);  // NVRTC has __builtin_bit_cast only from 12.2 on
+  return value;
 }
 
 /// From an own pixel to the start of its windows under an entry.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/view.h"
 #include "ops/depthwise/quantization.h"
 #include "ops/depthwise/vector/run.h"
 
@@ -18,6 +19,29 @@ DType summed_as(const Depthwise& problem) {
   if (!is_quantized(problem)) return problem.input.dtype;
   const bool is_short = element_count(problem.weight.sizes) <= most_float_taps * problem.weight.sizes[0];
   return is_short && result_type(problem) == DType::int8 ? DType::float32 : DType::float64;
+}
+
+// Where oneDNN or a matrix product is as fast or faster, going by timings beside PyTorch 2.11 on an AVX-512 core.
+bool has_a_better_rival(const Depthwise& problem) {
+  // Below this, we are done in about the 50 microseconds that they take to start.
+  constexpr double least_elements = 1 << 17;
+  const Dims& filter = problem.weight.sizes;
+  const i64 moved = element_count(problem.input.sizes) + element_count(problem.output.sizes);
+  if (static_cast<double>(moved) + work_of(problem).multiply_adds / 16 < least_elements) return false;
+
+  const i64 channels = std::min(problem.input.sizes[1], problem.output.sizes[1]);
+  const i64 multiplier = filter[0] / channels;
+  const i64 side = *std::max_element(filter.begin() + 2, filter.end());
+  const bool is_last = problem.output.strides[1] == 1 && problem.input.strides[1] == 1;
+  // A bank of filters is a matrix product, and so is one tap.
+  if (multiplier >= (is_last ? 4 : 8) || (side == 1 && channels <= 16)) return true;
+
+  // oneDNN has float32 kernels for small filters with the channels last, which neither copy nor waste lanes.
+  if (!is_last || problem.input.dtype != DType::float32 || multiplier > 1 || channels < 4 || side > 8) return false;
+  const bool wastes_lanes = channels < 16;
+  if (problem.pass == Pass::grad_weight) return wastes_lanes && side <= 3;
+  const bool is_strided = std::ranges::any_of(problem.window.stride, [](i64 stride) { return stride > 1; });
+  return wastes_lanes || (problem.pass == Pass::forward ? side > 3 && (is_strided || side < 7) : is_strided);
 }
 
 }  // namespace
@@ -51,10 +75,12 @@ Verdict plan(const Target& target, const Depthwise& problem) {
   const auto tiling = std::make_shared<Tiling>(tiling_of(job));
   if (scratch_bytes(job, *tiling) > most_scratch_bytes) return needs_much_scratch;
   add_sweeps(job, *tiling);
-  return verdict_of(*kernels, work_of(problem), [problem, job, tiling](const Operands& operands) {
+  Verdict verdict = verdict_of(*kernels, work_of(problem), [problem, job, tiling](const Operands& operands) {
     check_weight_scales(problem, operands);
     run(job, *tiling, operands);
   });
+  std::get<std::vector<Schedule>>(verdict).front().fast = !has_a_better_rival(problem);
+  return verdict;
 }
 
 }  // namespace chanwise::depthwise::vector

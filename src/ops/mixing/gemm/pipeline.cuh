@@ -65,6 +65,7 @@ __device__ __forceinline__ void run(const Division& division, const Tile& tile, 
     commit_copies();
   };
   const auto sum_up_to = [&](int end, Sums& sums) {
+    pin(sums);
 #pragma unroll 1
     for (; step < end; ++step, stage = next_stage(stage), vacant = next_stage(vacant)) {
       wait_copies<AHEAD - 1>();

@@ -138,13 +138,19 @@ __device__ __forceinline__ void multiply(Sums& sums, const Seat& seat, int stage
   }
 }
 
-/// Waits until the sums can be read.
-__device__ __forceinline__ void settle(Sums& sums) {
+/// The compiler moves no access to the sums past this. So their zeroing stays ahead of the fence that begins the
+/// first products, and their reading behind the wait for the last.
+__device__ __forceinline__ void pin(Sums& sums) {
   if constexpr (engine == Engine::warpgroup) {
-    wait_products<0>();
 #pragma unroll
     for (auto& panel : sums) claim_sums(panel);
   }
+}
+
+/// Waits until the sums can be read.
+__device__ __forceinline__ void settle(Sums& sums) {
+  if constexpr (engine == Engine::warpgroup) wait_products<0>();
+  pin(sums);
 }
 
 }  // namespace chanwise::mixing::gemm
