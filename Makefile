@@ -53,8 +53,13 @@ $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCHANWISE_TESTS=ON -DCMA
 $(BIN)/cmake --build $(1) --parallel $(JOBS) --target chanwise_tests
 endef
 
-test-cpp: test-build
-	$(call run_shards,$(BUILD)/tests/chanwise_tests)
+OLDEST_NVRTC := $(abspath $(BUILD))/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+test-cpp: test-build $(OLDEST_NVRTC)
+	$(call run_shards,CHANWISE_TEST_OLDEST_NVRTC=$(OLDEST_NVRTC) $(BUILD)/tests/chanwise_tests)
+
+# That release has no wheel for AArch64, where its test is skipped.
+$(OLDEST_NVRTC): | $(VENV)/created
+	$(PIP_INSTALL) --target $(BUILD)/oldest-nvrtc "nvidia-cuda-nvrtc-cu12==12.0.76; platform_machine == 'x86_64'"
 
 test-install: package
 	scripts/test-install.sh $(BUILD)

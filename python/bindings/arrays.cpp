@@ -10,6 +10,7 @@
 #include "core/overlap.h"
 #include "core/view.h"
 #include "module.h"
+#include "runtime/gpu/tools.h"
 
 namespace chanwise::python {
 namespace {
@@ -54,9 +55,11 @@ GpuIndex gpu_of(const std::string& name, const Borrowed& memory) {
     case nb::device::rocm_host::value:
       return std::nullopt;
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value:
       claim_platform(Device::Kind::cuda);
       return memory.device_id();
+    case nb::device::cuda_managed::value:  // whose index DLPack sets to 0
+      claim_platform(Device::Kind::cuda);
+      return memory.size() > 0 ? gpu::device_holding(Device::Kind::cuda, memory.data()).index : memory.device_id();
     case nb::device::rocm::value:
       claim_platform(Device::Kind::hip);
       return memory.device_id();

@@ -16,7 +16,7 @@ class Library:
     """Any library that speaks DLPack. The subclasses know more about theirs."""
 
     def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
-        """On a GPU, DLPack has the library order its pending work before the default stream."""
+        """On a GPU, DLPack has the library order its pending work before the default stream, which ours follows."""
         if written and type(array).__module__.startswith("jax"):  # older releases do not mark their arrays as such
             raise ValueError(f"{name} is read-only")
         return _core.borrow(name, array, written)
@@ -56,8 +56,8 @@ class Library:
     def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
         """The library cannot be told to wait for a stream, so we wait for the result ourselves."""
         workspace = _core.GpuMemory(gpu, plan.workspace_bytes)
-        plan.run(addresses, workspace.address, 0)
-        _core.synchronize(gpu)
+        plan.run(addresses, workspace.address, _core.OWN_STREAM)
+        _core.wait_for_own_stream(gpu)
 
 
 class _Known(Library):
@@ -92,8 +92,13 @@ class CuPy(_Known):
     def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
         cuda = sys.modules["cupy"].cuda
         with cuda.Device(gpu):
-            workspace = cuda.alloc(plan.workspace_bytes)
-            plan.run(addresses, workspace.ptr, cuda.get_current_stream().ptr)
+            stream, size = cuda.get_current_stream(), plan.workspace_bytes
+            if size and stream.is_capturing():  # CuPy would lend its memory out again, though the graph refers to it
+                of_graph = _core.GpuMemory(gpu, size, stream.ptr)
+                plan.run(addresses, of_graph.address, stream.ptr)
+            else:
+                workspace = cuda.alloc(size)
+                plan.run(addresses, workspace.ptr, stream.ptr)
 
 
 class PyTorch(_Known):

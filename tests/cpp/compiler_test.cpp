@@ -65,9 +65,16 @@ TEST(Compiler, PassesOnTheCompilersMessages) {
               ThrowsMessage<DeviceError>(AllOf(HasSubstr("\"misspelled\" is undefined"), HasSubstr("sm_90"))));
 }
 
-TEST(Compiler, SaysWhatToDoIfNoNvrtcKnowsTheCard) {
-  EXPECT_THAT([] { compile(empty_kernel(), sm(990)); },
-              ThrowsMessage<DeviceError>(AllOf(HasSubstr("sm_990"), HasSubstr("pip install \"chanwise[cuda"))));
+TEST(Compiler, ACardThatNoNvrtcKnowsGetsOlderMachineCodeOrPtx) {
+  EXPECT_EQ(nvrtc_for(90).compiles_for(), 90);
+  EXPECT_EQ(nvrtc_for(99).compiles_for(), 90);
+  EXPECT_THAT(compile_source(two_kernels, "light", sm(99)).code, StartsWith("\177ELF"));
+  EXPECT_THAT(compile_source(two_kernels, "light", sm(990)).code,
+              AllOf(HasSubstr(".target sm_" + std::to_string(nvrtc_for(990).compiles_for()) + "\n"),
+                    HasSubstr(".entry light")));
+}
+
+TEST(Compiler, SaysThatACardIsTooOld) {
   EXPECT_THAT([] { compile(empty_kernel(), sm(61)); }, ThrowsMessage<DeviceError>(HasSubstr("too old")));
 }
 

@@ -1,14 +1,19 @@
 // What the planners promise of the kernels that they choose, checked without a GPU.
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <iterator>
 #include <random>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "emulator/samples.h"
 #include "harness.h"
 #include "plan/choice.h"
 #include "runtime/cards.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/environment.h"
 #include "runtime/gpu/compiler.h"
 #include "runtime/sources.h"
 
@@ -124,6 +129,27 @@ TEST_P(EachCard, CommonLayersGetAFastKernelThatDoesNotSpill) {
     if (choice.algorithm == "direct" && std::string_view(line).starts_with("fused_wgrad")) continue;
     EXPECT_EQ(gpu::compile(choice.schedule.launches.front().kernel, gpu_).spill_bytes, 0)
         << line << " " << choice.schedule.label;
+  }
+}
+
+// `make test` installs it, and names its file in this variable.
+TEST(KernelBudget, TheOldestNvrtcCompilesASampleOfEveryKernel) {
+  const auto file = environment("CHANWISE_TEST_OLDEST_NVRTC");
+  if (!file || !std::filesystem::exists(*file)) GTEST_SKIP() << "needs NVRTC 12.0";
+  const cuda::Nvrtc nvrtc(SharedLibrary::load(*file), h100.architecture);
+  ASSERT_EQ(nvrtc.version(), "12.0");
+  std::vector<Launch> launches = sample_steps();
+  for (const char* line : sample_problems) {
+    for (const Offer& offer : offers_for(parse_problem(line), &h100, {.allow_split = true})) {
+      const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+      if (schedules != nullptr) std::ranges::copy(schedules->front().launches, std::back_inserter(launches));
+    }
+  }
+  std::set<std::string> compiled;
+  for (const Launch& launch : launches) {
+    const std::string source = translation_unit(launch.kernel);
+    if (!compiled.insert(source).second) continue;
+    EXPECT_NO_THROW(std::ignore = nvrtc.compile(source, launch.kernel.entry));
   }
 }
 

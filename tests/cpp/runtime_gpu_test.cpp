@@ -157,13 +157,43 @@ TEST_F(GpuRuntime, ServesThreadsWithoutAContextAndLeavesThemSo) {
 }
 
 TEST_F(GpuRuntime, RunsOnEveryCardWhileTheFirstIsCurrent) {
-  const ContextScope first(primary_context(0));
+  const ContextScope first(device_handle(0));
+  CUcontext context = current_context();
   for (int device = 0; device < device_count(Device::Kind::cuda); ++device) {
     const BoxFilter filter(device, 39);
     filter.plan_and_run(nullptr);
     EXPECT_THAT(filter.result(), Each(39));
-    EXPECT_EQ(current_context(), primary_context(0));
+    EXPECT_EQ(current_context(), context);
   }
+}
+
+TEST_F(GpuRuntime, StaysInAContextOfTheCallersOwn) {
+  CUcontext own = nullptr;
+  ASSERT_EQ(driver().library.function<int(CUcontext*, unsigned, CUdevice)>("cuCtxCreate_v2")(&own, 0, 0), 0);
+  {
+    const BoxFilter filter(0, 40);
+    const ContextScope scope(device_handle(0));
+    EXPECT_EQ(current_context(), own);
+    filter.plan_and_run(nullptr);
+    EXPECT_THAT(filter.result(), Each(40));
+  }
+  EXPECT_EQ(driver().library.function<int(CUcontext)>("cuCtxDestroy_v2")(own), 0);
+}
+
+// Later filters find their kernel loaded, and its shared memory allowed, from before the reset.
+TEST_F(GpuRuntime, OutlivesAResetOfThePrimaryContext) {
+  const auto run_and_reset = [] {
+    {
+      const BoxFilter filter(0, 41);
+      filter.plan_and_run(nullptr);
+      EXPECT_THAT(filter.result(), Each(41));
+    }
+    EXPECT_EQ(driver().library.function<int(CUdevice)>("cuDevicePrimaryCtxReset_v2")(device_handle(0)), 0);
+  };
+  run_and_reset();
+  const ContextScope stays_current(device_handle(0));  // as it does for a thread that calls cudaDeviceReset
+  run_and_reset();
+  run_and_reset();
 }
 
 }  // namespace

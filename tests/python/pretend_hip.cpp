@@ -37,7 +37,11 @@ struct Passed<Returned(Parameters...)> {
 template <class Ours, class Theirs>
 constexpr bool agree = std::is_same_v<typename Passed<Ours>::Type, typename Passed<Theirs>::Type>;
 
-#define CHECK_CALL(NAME, SYMBOL, ...) static_assert(agree<Result(__VA_ARGS__), decltype(SYMBOL)>);
+// The header overloads this one for C++.
+constexpr hipError_t (&hipMallocAsync)(void**, std::size_t, hipStream_t) = ::hipMallocAsync;
+
+#define CHECK_CALL(NAME, SYMBOL, ...) \
+  static_assert(agree<Result(__VA_ARGS__), std::remove_reference_t<decltype(SYMBOL)>>);
 #define CHECK_CONSTANT(NAME, THEIRS, VALUE) static_assert((NAME) == (THEIRS));
 CHANWISE_HIP_CALLS(CHECK_CALL)
 CHANWISE_HIP_CONSTANTS(CHECK_CONSTANT)

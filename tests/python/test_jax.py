@@ -338,3 +338,33 @@ def test_the_other_operators_on_a_sharded_batch(row):
     sharded = jax.device_put(images, NamedSharding(mesh, P("batch")))
     assert "all-gather" not in step.lower(*sharded).compile().as_text()
     assert_close(step(*sharded), step(*images))
+
+
+@pytest.mark.parametrize("size", [0, 16, 1 << 22], ids=["absent", "too_small", "ample"])
+def test_the_workspace_is_a_result_and_may_have_been_sized_for_another_card(size, monkeypatch):
+    """A program that version 0.1 exported has none."""
+    monkeypatch.setattr("chanwise.jax._operation._workspace_bytes", lambda line, allow_split: size)
+    jax.clear_caches()
+    x, w = jnp.ones((64, 56, 56, 2), "float32"), jnp.ones((9, 9, 2, 1), "float32")
+    gradient = jax.jit(jax.grad(lambda w: cj.depthwise_conv(x, w, padding="SAME").sum())).lower(w).compile()
+    assert (f"u8[{size}]" in gradient.as_text()) == (size > 0)
+    with running() as wait:
+        assert wait(gradient(w))[4, 4, 0, 0] == 64 * 56 * 56
+    jax.clear_caches()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+def test_calls_on_several_compute_streams_have_their_own_workspaces():
+    from jax.experimental.compute_on import compute_on
+
+    w = jnp.ones((9, 9, 2, 1), "float32")
+    gradient = jax.grad(lambda w, x: cj.depthwise_conv(x, w, padding="SAME").sum())
+
+    @partial(jax.jit, compiler_options={"xla_gpu_experimental_stream_annotation": True})
+    def side_by_side(images):
+        return [compute_on(f"gpu_stream:{1 + index}")(jax.jit(gradient))(w, x) for index, x in enumerate(images)]
+
+    images = [jnp.full((64, 56, 56, 2), value, "float32") for value in (1, 2, 3)]
+    assert "u8[" in side_by_side.lower(images).compile().as_text()
+    for _ in range(50):
+        assert [dw[4, 4, 0, 0] for dw in side_by_side(images)] == [value * 64 * 56 * 56 for value in (1, 2, 3)]

@@ -40,7 +40,9 @@ class Spec:
 
 
 def placement(rng):
-    return rng.choice(["first", "last"] * 4 + ["shuffled", "first gaps", "last gaps", "first broadcast", "last broadcast"])
+    return rng.choice(
+        ["first", "last"] * 4 + ["shuffled", "first gaps", "last gaps", "first broadcast", "last broadcast"]
+    )
 
 
 @dataclasses.dataclass
@@ -63,7 +65,8 @@ def draw(rng):
     groups, per_group = rng.choice([1, 2, 3, 8, 16]), rng.choice([1, 1, 1, 1, 2, 3])
     multiplier, transposed, dtype = rng.choice([1, 1, 1, 2]), rng.random() < 0.2, rng.choice(DTYPES)
     taps = [rng.choice([1, 2, 3, 3, 5][: 7 - rank]) for _ in range(rank)]
-    stride, dilation = [rng.choice([1, 1, 2])] * rank, [rng.choice([1, 1, 1, 2])] * rank
+    # oneDNN's weight gradient overruns a buffer where a single tap has a stride.
+    stride, dilation = [rng.choice([1, 1, min(max(taps), 2)])] * rank, [rng.choice([1, 1, 1, 2])] * rank
     sizes = [rng.choice([1, 1, 2, 5, 8, 9][: 7 - rank]) for _ in range(rank)]
     # oneDNN can crash where a window lies wholly in the padding.
     padding = [rng.choice([0, (tap - 1) // 2, tap - 1, tap - 1]) for tap in taps]

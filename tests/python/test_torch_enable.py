@@ -1,6 +1,7 @@
 """enable(), disable() and enabled()."""
 
 import contextlib
+import threading
 import weakref
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from chanwise import _core
 from support import (
     STOCK,
+    VECTOR,
     assert_rounded_once,
     channels_last,
     counting,
@@ -44,8 +46,7 @@ def is_enabled():
 
 
 def strides_of(tensors):
-    """The stride of an axis of size 1 means nothing."""
-    return [[stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1] for t in tensors]
+    return [tensor.stride() for tensor in tensors]
 
 
 def test_switching():
@@ -63,6 +64,32 @@ def test_switching():
         assert is_enabled()
         raise KeyError
     assert not is_enabled()
+
+
+def test_blocks_that_overlap_stay_enabled_until_the_last_ends():
+    first, second = cw.enabled(), cw.enabled()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert is_enabled()
+    second.__exit__(None, None, None)
+    assert not is_enabled()
+
+
+def test_threads_may_switch_while_others_run_convolutions():
+    x, w = torch.ones(2, 8, 16, 16), torch.ones(8, 1, 3, 3)
+    sums = []
+
+    def work():
+        for _ in range(300):
+            with cw.enabled():
+                sums.append(F.conv2d(x, w, groups=8).amin() + F.conv2d(x, w.expand(8, 8, 3, 3)).amin())
+            sums.append(9 * F.conv2d(x, w, groups=8).amin())
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    with counting() as calls:
+        [one.start() for one in threads], [one.join() for one in threads]
+    assert sums == [81] * 2400 and not is_enabled()
+    assert sum(calls.values()) - calls["torch"] >= 1200
 
 
 def test_enabling_prints_nothing_and_the_process_may_end_enabled():
@@ -157,15 +184,55 @@ def test_a_call_that_conv2d_hands_back_counts_once():
     wrong_groups=lambda x, w: F.conv2d(x, w, groups=2),
     short_bias=lambda x, w: F.conv2d(x, w, w.new_zeros(2), groups=3),
     mixed_dtypes=lambda x, w: F.conv2d(x, w.double(), groups=3),
+    no_such_kernel=lambda x, w: F.conv2d(x.bool(), w.bool(), groups=3),
     backward=lambda x, w: torch.nn.grad.conv2d_input(x.shape, w, x, padding=-1, groups=3),
 )
-def test_an_invalid_call_raises_the_error_of_pytorch(row, device):
+def test_an_invalid_call_raises_the_error_of_pytorch(row, device, capfd):
     x, w = torch.ones(1, 3, 5, 5, device=device), torch.ones(3, 1, 3, 3, device=device)
     with pytest.raises(RuntimeError) as stock:
         row(x, w)
     with taking_everything(), pytest.raises(RuntimeError) as ours:
         row(x, w)
-    assert str(ours.value) == str(stock.value)
+    assert (ours.type, str(ours.value), capfd.readouterr().err) == (stock.type, str(stock.value), "")
+
+
+@table(
+    dense=lambda x, w: F.conv2d(x, w.expand(8, 8, 3, 3), padding=2**20),
+    depthwise=lambda x, w: F.conv2d(x, w, padding=2**20, groups=8),
+    our_function=lambda x, w: cw.conv2d(x, w, padding=2**20, groups=8),
+)
+def test_running_out_of_memory_raises_the_error_of_pytorch(row, device):
+    with pytest.raises(RuntimeError) as stock:
+        torch.empty(2**48, device=device)
+    with cw.enabled(), pytest.raises(RuntimeError, match=r"(?i)tried to allocate") as ours:
+        row(torch.ones(1, 8, 4, 4, device=device), torch.ones(8, 1, 3, 3, device=device))
+    assert ours.type is stock.type
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_an_empty_batch_has_gradients(kind, groups, device):
+    layer = kind(4, 4, 3, groups=groups).to(device)
+    with cw.enabled():
+        layer(torch.ones(0, 4, 7, 7, device=device)).sum().backward()
+    assert layer.bias.grad.tolist() == [0] * 4 and not layer.weight.grad.any()
+
+
+@table(
+    stft=((2, 1, 48000), (1026, 1, 1024), 256, dense, False),
+    resampling=((2, 1, 44100), (160, 1, 475), 441, dense, False),
+    grey_patches=((8, 1, 224, 224), (96, 1, 4, 4), 4, dense, False),
+    bank_for_each_colour=((2, 3, 64, 64), (96, 1, 7, 7), 1, dense, False),
+    half_a_vector=((8, 8, 112, 112), (8, 1, 3, 3), 1, channels_last, False),
+    blur=((1, 1, 512, 512), (1, 1, 9, 9), 1, dense, True),
+    wavelets=((2, 3, 128, 128), (12, 1, 2, 2), 2, dense, True),
+    mobile=((8, 96, 56, 56), (96, 1, 3, 3), 1, channels_last, True),
+)
+def test_the_cpu_leaves_to_pytorch_what_that_does_faster(row):
+    shape, filters, stride, place, is_ours = row
+    with cw.enabled(), counting() as calls:
+        STOCK[len(shape) - 2](place(torch.ones(shape)), torch.ones(filters), stride=stride, groups=shape[1])
+    assert calls == {VECTOR if is_ours else "torch": 1}
 
 
 @pytest.mark.parametrize("groups", [1, 3, 2], ids=["handed_back", "taken", "invalid"])
@@ -235,3 +302,53 @@ def test_float32_is_split_only_while_pytorch_allows_tf32(route, monkeypatch):
             y = route(x, w, **options)
         assert calls == {algorithm: 1}
         assert ((y - want).abs() <= share * magnitude).all()
+
+
+@needs_tensor_cores
+def test_nvidias_variable_turns_the_split_off():
+    script = """
+import torch, chanwise, chanwise.torch as cw
+cw.conv2d(torch.ones(32, 64, 28, 28).cuda(), torch.ones(64, 1, 21, 21).cuda(), padding=10, groups=64)
+print(*chanwise.counters())
+"""
+    assert [run_python("-c", script, NVIDIA_TF32_OVERRIDE=value).stdout for value in "01"] == [
+        "direct\n",
+        "banded_split\n",
+    ]
+
+
+@needs_cuda
+@table(no_compiler={"CHANWISE_NO_COMPILE": "1"}, no_such_card={"CHANWISE_IMITATE": "b200"})
+def test_without_kernels_it_warns_once_and_hands_back(row, tmp_path):
+    script = """
+import torch, chanwise, chanwise.torch as cw
+cw.enable()
+for size in 8, 8, 9:
+    layer = torch.nn.Conv2d(8, 8, 3, groups=8).cuda()
+    layer(torch.ones(2, 8, size, size, device="cuda", requires_grad=True)).sum().backward()
+    assert (layer.weight.grad == 2 * (size - 2) ** 2).all()
+print(chanwise.counters())
+"""
+    result = run_python("-c", script, CHANWISE_CACHE_DIR=str(tmp_path), **row)
+    assert (result.stdout, result.stderr.count("chanwise: warning")) == ("{'torch': 6}\n", 1), result.stderr
+
+
+def test_mask_rcnn_trains_on_an_image_with_no_objects(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch, torchvision
+from torchvision.models.detection import MaskRCNN, rpn
+from torchvision.ops import MultiScaleRoIAlign
+import chanwise
+
+backbone = torchvision.models.mobilenet_v2().features[:5]
+backbone.out_channels = 32
+pool = lambda size: MultiScaleRoIAlign(["0"], size, 2)
+model = MaskRCNN(backbone, 2, 64, 64, rpn_anchor_generator=rpn.AnchorGenerator(((16,),), ((1.0,),)),
+                 box_roi_pool=pool(2), mask_roi_pool=pool(4)).train()
+nothing = dict(boxes=torch.zeros(0, 4), labels=torch.zeros(0).long(), masks=torch.zeros(0, 64, 64).byte())
+sum(model([torch.rand(3, 64, 64)], [nothing]).values()).backward()
+assert all(one.grad.isfinite().all() for one in model.parameters())
+print(*sorted(chanwise.counters()))
+""")
+    result = run_python("-m", "chanwise", "run", tmp_path / "train.py")
+    assert result.stdout.split() == ["torch", VECTOR], result.stderr

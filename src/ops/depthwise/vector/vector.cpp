@@ -23,22 +23,22 @@ DType summed_as(const Depthwise& problem) {
 
 // Where oneDNN or a matrix product is as fast or faster, going by timings beside PyTorch 2.11 on an AVX-512 core.
 bool has_a_better_rival(const Depthwise& problem) {
-  // Below this, we are done in about the 50 microseconds that they take to start.
-  constexpr double least_elements = 1 << 17;
   const Dims& filter = problem.weight.sizes;
-  const i64 moved = element_count(problem.input.sizes) + element_count(problem.output.sizes);
-  if (static_cast<double>(moved) + work_of(problem).multiply_adds / 16 < least_elements) return false;
-
   const i64 channels = std::min(problem.input.sizes[1], problem.output.sizes[1]);
   const i64 multiplier = filter[0] / channels;
   const i64 side = *std::max_element(filter.begin() + 2, filter.end());
-  const bool is_last = problem.output.strides[1] == 1 && problem.input.strides[1] == 1;
-  // A bank of filters is a matrix product, and so is one tap.
-  if (multiplier >= (is_last ? 4 : 8) || (side == 1 && channels <= 16)) return true;
+  const bool is_last = problem.output.strides[1] == 1 || problem.input.strides[1] == 1;
+  // Below these sizes, we are done in about the 50 microseconds that they take to start.
+  const i64 moved = element_count(problem.input.sizes) + element_count(problem.output.sizes);
+  const double size = static_cast<double>(moved) + work_of(problem).multiply_adds / 16;
+  if (multiplier >= (is_last ? 4 : 8)) return size > 1 << 14;  // a bank of filters is a matrix product
+  if (size < 1 << 17) return false;
+  if (side == 1) return channels <= 16;
 
   // oneDNN has float32 kernels for small filters with the channels last, which neither copy nor waste lanes.
-  if (!is_last || problem.input.dtype != DType::float32 || multiplier > 1 || channels < 4 || side > 8) return false;
+  if (!is_last || problem.input.dtype != DType::float32 || channels < 4 || side > 8) return false;
   const bool wastes_lanes = channels < 16;
+  if (multiplier > 1) return wastes_lanes;
   if (problem.pass == Pass::grad_weight) return wastes_lanes && side <= 3;
   const bool is_strided = std::ranges::any_of(problem.window.stride, [](i64 stride) { return stride > 1; });
   return wastes_lanes || (problem.pass == Pass::forward ? side > 3 && (is_strided || side < 7) : is_strided);
