@@ -3,8 +3,9 @@
 //   output[b, c, t] = activation(bias[c] + sum over k of weight[c, k] * X[b, c, t - (K - 1) + k])
 //
 // X is the input preceded by its K - 1 initial states, oldest first, or by zeros. docs/causal.md has the details.
-// Signals and states have one type. The weight, the bias and their gradients have one type too, which may be another,
-// except that float64 mixes with nothing. Indices are int32, and none leads to an access out of bounds.
+// The signals have one type, the states one, and the weight and the bias one, each with its gradients. The three may
+// differ, except that float64 mixes with nothing. Indices are int32 or int64, and none leads to an access out of
+// bounds.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +35,8 @@ struct Causal {
   std::optional<View> bias;            ///< (C)
   std::optional<View> initial_states;  ///< (sequences, C, K - 1)
   std::optional<View> final_states;    ///< (sequences, C, K - 1): the last entries of X
-  /// (B, L). A tap counts only if its step has the id of the output's. A negative id gives zero. Excludes states.
+  /// (B, L). A tap counts only if its step has the id of the output's. A negative id gives zero. The initial states
+  /// have the id of step 0. Excludes final states and `cu_seqlens`.
   std::optional<View> seq_idx;
   /// (sequences + 1), ascending, for B = 1. Sequence s is the steps from entry s up to entry s + 1, and behaves as if
   /// it were alone. Steps in no sequence give zero. Without this, there are B sequences.

@@ -16,14 +16,16 @@ Values make_indices(const Operand& role, std::int64_t steps, std::mt19937& rando
   const auto draw = [&](std::int64_t least, std::int64_t most) {
     return static_cast<double>(std::uniform_int_distribution(least, most)(random));
   };
+  const double unit = role.view->dtype == DType::int64 ? 0x1p32 : 1;  // so that the upper half matters
   if (role.name == "seq_idx") {
     double id = 0;
-    for (double& value : values) value = id = draw(0, 3) == 0 ? draw(-1, 2) : id;
+    for (double& value : values) value = id = draw(0, 3) == 0 ? draw(-1, 2) * unit : id;
   } else if (role.name == "cu_seqlens") {
     for (double& value : values) value = draw(-2, steps + 2);
     std::ranges::sort(values);
   } else if (role.name == "cache_seqlens") {
-    for (double& value : values) value = draw(std::numeric_limits<int>::min(), std::numeric_limits<int>::max());
+    for (double& value : values)
+      value = draw(std::numeric_limits<int>::min(), std::numeric_limits<int>::max()) * std::sqrt(unit);
   } else {
     for (std::size_t i = 0; i < values.size(); ++i) values[i] = 2 * static_cast<double>(i) - 3;
     std::ranges::shuffle(values, random);
@@ -41,7 +43,7 @@ Activation& activation_of(Problem& problem) {
 std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
   const std::vector<Operand> roles = operands_in(problem);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
-    if (roles[slot].view->dtype == DType::int32) continue;
+    if (!is_floating(roles[slot].view->dtype)) continue;
     for (double& value : values[slot]) value = std::abs(value);
   }
   const bool activated = std::exchange(activation_of(problem), Activation::identity) != Activation::identity;
@@ -61,7 +63,7 @@ std::vector<Values> causal_operands(const Problem& problem, Data data) {
   const std::vector<Operand> roles = operands_in(problem);
   std::vector<Values> operands;
   for (const Operand& role : roles) {
-    if (role.view->dtype == DType::int32) {
+    if (!is_floating(role.view->dtype)) {
       operands.push_back(make_indices(role, roles[0].view->sizes[2], random));
     } else if (role.written && role.name != "state") {
       operands.emplace_back(element_count(role.view->sizes), std::numeric_limits<double>::quiet_NaN());
@@ -73,14 +75,14 @@ std::vector<Values> causal_operands(const Problem& problem, Data data) {
 }
 
 std::vector<Values> causal_reference(Problem problem, std::vector<Values> values) {
-  std::vector<std::vector<int>> indices(values.size());
+  std::vector<std::vector<std::int64_t>> indices(values.size());
   Operands operands{};
   const std::vector<Operand> roles = operands_in(problem);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     if (roles[slot].view == &absent_view()) continue;
     View& view = const_cast<View&>(*roles[slot].view);  // a part of our own copy of the problem
-    const bool is_index = view.dtype == DType::int32;
-    view = View::dense(is_index ? DType::int32 : DType::float64, view.sizes);
+    const bool is_index = !is_floating(view.dtype);
+    view = View::dense(is_index ? DType::int64 : DType::float64, view.sizes);
     if (is_index) indices[slot].assign(values[slot].begin(), values[slot].end());
     operands[slot] = is_index ? static_cast<void*>(indices[slot].data()) : values[slot].data();
   }

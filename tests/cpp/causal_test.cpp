@@ -27,6 +27,8 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "states", "causal input=2x3x9 filter=20 bias=yes activation=silu initial_states=yes final_states=yes dtype=float64"},
     {"general", "seq_idx", "causal input=2x2x700 filter=3 bias=yes seq_idx=yes seq_idx.strides=1,2 input.strides=1,-2,5"},
     {"general", "packed", "causal input=1x3x40 filter=3 sequences=9 initial_states=yes final_states=yes layout=last"},
+    {"general", "seq_idx_states", "causal input=19x2x7 filter=6 activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes"},
+    {"general", "narrow_states", "causal input=1x3x20 filter=3 sequences=4 cu_seqlens.dtype=int64 final_states=yes state.dtype=bfloat16"},
     {"general", "no_sequences", "causal input=1x3x5 filter=3 sequences=0 bias=yes"},
     {"general", "no_steps", "causal input=2x3x0 filter=3 initial_states=yes final_states=yes"},
     {"general", "no_channels", "causal input=2x0x5 filter=3"},
@@ -37,10 +39,12 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "rows_relu", "causal input=3x4x49 filter=1 bias=yes activation=relu dtype=float16 weight.dtype=float32"},
     {"streaming", "columns_relu", "causal input=3x24x49 filter=1 bias=yes activation=relu dtype=float16 weight.dtype=float32 layout=last"},
     {"streaming", "rows_seq_idx", "causal input=2x2x139 filter=3 bias=yes activation=silu seq_idx=yes"},
+    {"streaming", "rows_seq_idx_states", "causal input=9x2x35 filter=4 bias=yes seq_idx=yes initial_states=yes dtype=bfloat16 state.dtype=float32"},
     {"streaming", "rows_packed", "causal input=1x2x96 filter=6 sequences=12 initial_states=yes final_states=yes dtype=bfloat16"},
     {"streaming", "columns", "causal input=2x24x150 filter=4 bias=yes activation=silu dtype=bfloat16 layout=last input.strides=9600,1,64"},
     {"streaming", "columns_states", "causal input=2x6x40 filter=16 initial_states=yes final_states=yes layout=last weight.dtype=float16"},
     {"streaming", "columns_packed", "causal input=1x8x130 filter=4 bias=yes activation=silu sequences=9 initial_states=yes dtype=float16 layout=last"},
+    {"streaming", "columns_seq_idx_states", "causal input=9x8x21 filter=5 bias=yes activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes layout=last"},
     {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
     {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
 
@@ -49,6 +53,8 @@ constexpr auto cases = std::to_array<Case>({
     {"update", "ring", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 bias=yes"},
     {"update", "ring_one_step", "causal_update input=9x3x1 filter=3 slots=2 cache_seqlens=yes dtype=float16"},
     {"update", "ring_overrun", "causal_update input=9x3x8 filter=4 slots=3 cache_seqlens=yes"},
+    {"update", "wide_state", "causal_update input=3x50x1 filter=4 slots=4 bias=yes dtype=bfloat16 state.dtype=float32"},
+    {"update", "wide_indices", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 cache_seqlens.dtype=int64 state_indices.dtype=int64 state.dtype=float16"},
     {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
     {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
 });
@@ -60,6 +66,8 @@ constexpr auto cpu_lines = std::to_array({
     "causal input=2x18x200 filter=9 bias=yes seq_idx=yes layout=last dtype=bfloat16 weight.dtype=float32",
     "causal input=1x17x600 filter=70 sequences=2 final_states=yes layout=last",
     "causal input=1x16x3000 filter=2 sequences=90 initial_states=yes final_states=yes",
+    "causal input=3x18x600 filter=9 activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes",
+    "causal input=2x3x0 filter=3 seq_idx=yes initial_states=yes",
     "causal input=0x3x5 filter=3 bias=yes",
     "causal_update input=70x33x1 filter=4 slots=4 layout=last state.strides=132,1,33",
     "causal_update input=5x20x40 filter=4 slots=37 cache_seqlens=yes rows=6 bias=yes activation=silu",
@@ -71,7 +79,7 @@ std::vector<Problem> problems_of(const Case& row) {
   const Problem forward = parse_problem(row.line);
   const auto* causal = std::get_if<Causal>(&forward);
   if (causal == nullptr) return {forward};
-  const std::string states = causal->final_states ? " grad_initial_states=yes" : "";
+  const std::string states = causal->final_states || causal->seq_idx ? " grad_initial_states=yes" : "";
   return {forward, parse_problem(row.line + states + " pass=backward")};
 }
 
@@ -189,6 +197,8 @@ TEST(Causal, ErrorsNameTheirCause) {
       {"causal input=2x3x9 filter=4 dtype=int32", "floating-point"},
       {"causal input=2x3x9 filter=4 weight.dtype=float64", "float64 mixes with no other"},
       {"causal input=2x3x9 filter=4 seq_idx=yes final_states=yes", "seq_idx goes with neither"},
+      {"causal input=2x3x9 filter=4 seq_idx=yes seq_idx.dtype=int16", "must have int32 or int64"},
+      {"causal_update input=2x3x1 filter=4 slots=3 state.dtype=float64", "and the state float64"},
       {"causal input=2x3x9 filter=4 sequences=2", "batch of 1"},
       {"causal input=2x3x9 filter=4 pass=backward grad_input.strides=0,9,1", "grad_input is written"},
       {"causal_update input=2x3x1 filter=4 slots=2", "at least 3 slots"},

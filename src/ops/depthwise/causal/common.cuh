@@ -12,6 +12,11 @@ __device__ inline Sum value_at(const T* tensor, i64 offset) {
   return widen(load_global(tensor + offset));
 }
 
+__device__ inline i64 load_index(const void* indices, bool is_int64, i64 offset) {
+  if (is_int64) return load_global(static_cast<const i64*>(indices) + offset);
+  return load_global(static_cast<const int*>(indices) + offset);
+}
+
 __device__ inline Sum bias_of(const Filters& filters, const Weight* bias, i64 channel) {
   return filters.has_bias ? value_at(bias, channel * filters.bias) : 0;
 }

@@ -13,8 +13,8 @@ struct Channel : Sequences {
   const Weight* weight;
   const Element* output;
   const Weight* bias;
-  const Element* initial_states;
-  const Element* final_states;
+  const State* initial_states;
+  const State* final_states;
   i64 channel;
 
   [[nodiscard]] __device__ i64 history() const { return shape.taps - 1; }
@@ -51,7 +51,7 @@ struct Channel : Sequences {
 #pragma unroll 1
     for (i64 index = 0; index < shape.taps; ++index) {
       const Place reader = place.at(place.step + history() - index);
-      if (has_output(reader) && (place.step < 0 || sees(reader, place.step))) sum += tap(index) * g(reader);
+      if (has_output(reader) && shares_id(reader, place.step)) sum += tap(index) * g(reader);
     }
     return sum;
   }
@@ -78,8 +78,8 @@ struct Channel : Sequences {
 // Writes the output and the final states or, with BACKWARD, the gradients of the input and the initial states.
 extern "C" __global__ void causal_steps(const __grid_constant__ Convolution shape, const Element* input,
                                         const Weight* weight, Element* output, const Weight* bias,
-                                        const Element* initial_states, Element* final_states, const int* seq_idx,
-                                        const int* cu_seqlens, Element* grad_input, Element* grad_initial_states) {
+                                        const State* initial_states, State* final_states, const void* seq_idx,
+                                        const void* cu_seqlens, Element* grad_input, State* grad_initial_states) {
   const i64 positions = shape.positions() + shape.state_positions();
   for (i64 next = first_thread(); next < positions * shape.channels; next += grid_threads()) {
     i64 index = next;
@@ -102,15 +102,15 @@ extern "C" __global__ void causal_steps(const __grid_constant__ Convolution shap
       const i64 step = slot - operands.history();
       store_global(BACKWARD ? grad_initial_states + shape.grad_initial_states.offset(sequence, channel, slot)
                             : final_states + shape.final_states.offset(sequence, channel, slot),
-                   narrow<Element>(BACKWARD ? operands.dx(start.at(step)) : operands.x(start.at(start.length + step))));
+                   narrow<State>(BACKWARD ? operands.dx(start.at(step)) : operands.x(start.at(start.length + step))));
     }
   }
 }
 
 extern "C" __global__ void causal_weight_gradient(const __grid_constant__ WeightGradient p, const Element* input,
                                                   const Weight* weight, const Element* grad_output, const Weight* bias,
-                                                  const Element* initial_states, const int* seq_idx,
-                                                  const int* cu_seqlens, Weight* grad_weight, Weight* grad_bias,
+                                                  const State* initial_states, const void* seq_idx,
+                                                  const void* cu_seqlens, Weight* grad_weight, Weight* grad_bias,
                                                   Sum* partial) {
   const Convolution& shape = p.convolution;
   const PartialSums& sums = p.sums;

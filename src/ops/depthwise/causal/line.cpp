@@ -17,9 +17,14 @@ std::string words_of(const auto& problem, const std::string& own_words) {
     words += " activation=" + name_of(problem.activation, activation_names);
   words += own_words + " dtype=" + name_of(dtype, dtype_names);
   if (problem.weight.dtype != dtype) words += " weight.dtype=" + name_of(problem.weight.dtype, dtype_names);
+  if (const DType state = depthwise::causal::state_dtype_of(problem); state != dtype) {
+    words += " state.dtype=" + name_of(state, dtype_names);
+  }
   if (layout == Layout::channels_last) words += " layout=last";
   for (const auto& [name, view, written] : operands_of(problem)) {
-    if (view != &absent_view()) words += view_words(name, *view, View::dense(view->dtype, view->sizes, layout));
+    if (view == &absent_view()) continue;
+    if (view->dtype == DType::int64) words += " " + std::string(name) + ".dtype=int64";
+    words += view_words(name, *view, View::dense(view->dtype, view->sizes, layout));
   }
   return words;
 }
@@ -31,6 +36,10 @@ class Reader {
 
   View view(std::string_view name, DType dtype, const Dims& sizes) {
     return line_.take_view(name, View::dense(dtype, sizes, layout_));
+  }
+
+  View indices(std::string_view name, const Dims& sizes) {
+    return view(name, line_.take_choice(std::string(name) + ".dtype", dtype_names, DType::int32), sizes);
   }
 
   /// The view, if the line says NAME=yes.
@@ -90,18 +99,19 @@ Causal depthwise::causal::parse_convolution(Line& line) {
   auto problem = reader.filtering<Causal>();
   const View& input = problem.input;
   const View& weight = problem.weight;
+  const DType state_dtype = line.take_choice("state.dtype", dtype_names, input.dtype);
   Dims states{input.sizes[0], input.sizes[1], weight.sizes[1] - 1};
   if (const auto sequences = line.take("sequences")) {
     states[0] = Reader::count(*sequences, 0);
-    problem.cu_seqlens = reader.view("cu_seqlens", DType::int32, {states[0] + 1});
+    problem.cu_seqlens = reader.indices("cu_seqlens", {states[0] + 1});
   }
-  problem.seq_idx = reader.flagged("seq_idx", DType::int32, {input.sizes[0], input.sizes[2]});
-  problem.initial_states = reader.flagged("initial_states", input.dtype, states);
-  problem.final_states = reader.flagged("final_states", input.dtype, states);
+  if (line.take_flag("seq_idx")) problem.seq_idx = reader.indices("seq_idx", {input.sizes[0], input.sizes[2]});
+  problem.initial_states = reader.flagged("initial_states", state_dtype, states);
+  problem.final_states = reader.flagged("final_states", state_dtype, states);
   if (line.take_choice("pass", direction_names, false)) {
     CausalGradients gradients{.input = reader.view("grad_input", input.dtype, input.sizes),
                               .weight = reader.view("grad_weight", weight.dtype, weight.sizes),
-                              .initial_states = reader.flagged("grad_initial_states", input.dtype, states)};
+                              .initial_states = reader.flagged("grad_initial_states", state_dtype, states)};
     if (problem.bias) gradients.bias = reader.view("grad_bias", weight.dtype, problem.bias->sizes);
     problem.gradients = gradients;
   }
@@ -116,10 +126,10 @@ CausalUpdate depthwise::causal::parse_update(Line& line) {
   Dims state{input[0], input[1], Reader::count(line.take_required("slots"), 0)};
   if (const auto rows = line.take("rows")) {
     state[0] = Reader::count(*rows, 0);
-    problem.state_indices = reader.view("state_indices", DType::int32, {input[0]});
+    problem.state_indices = reader.indices("state_indices", {input[0]});
   }
-  problem.state = reader.view("state", problem.input.dtype, state);
-  problem.cache_seqlens = reader.flagged("cache_seqlens", DType::int32, {input[0]});
+  problem.state = reader.view("state", line.take_choice("state.dtype", dtype_names, problem.input.dtype), state);
+  if (line.take_flag("cache_seqlens")) problem.cache_seqlens = reader.indices("cache_seqlens", {input[0]});
   return problem;
 }
 

@@ -49,6 +49,7 @@ Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const aut
                 .parameters = bytes_of(parameters)};
   launch.kernel.constants.push_back({"Element", problem.input.dtype});
   launch.kernel.constants.push_back({"Weight", problem.weight.dtype});
+  launch.kernel.constants.push_back({"State", state_dtype_of(problem)});
   add_epilogue({.epilogue = {.activation = problem.activation}}, launch);
   launch.pointers = std::move(pointers);
   return launch;

@@ -9,6 +9,23 @@ namespace {
 
 using namespace depthwise::causal;
 
+void validate_mixing(DType input, const std::string& name, DType other) {
+  if (!is_floating(input) || !is_floating(other) || (input == DType::float64) != (other == DType::float64)) {
+    throw InvalidArgument("input has dtype " + name_of(input, dtype_names) + " and " + name + " " +
+                          name_of(other, dtype_names) +
+                          ", but they must be floating-point types, of which float64 mixes with no other");
+  }
+}
+
+void expect_indices(const Operand& operand, const Dims& sizes) {
+  const DType dtype = operand.view->dtype;
+  if (operand.view != &absent_view() && dtype != DType::int32 && dtype != DType::int64) {
+    throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(dtype, dtype_names) +
+                          ", but must have int32 or int64");
+  }
+  expect(operand, dtype, sizes);
+}
+
 void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
   const View& input = problem.input;
   const View& weight = problem.weight;
@@ -23,12 +40,8 @@ void validate_filtering(const auto& problem, const std::vector<Operand>& operand
                           " channels x (at least 1 tap)");
   }
   span_of(weight.sizes[1], 1);
-  if (!is_floating(input.dtype) || !is_floating(weight.dtype) ||
-      (input.dtype == DType::float64) != (weight.dtype == DType::float64)) {
-    throw InvalidArgument("input has dtype " + name_of(input.dtype, dtype_names) + " and weight " +
-                          name_of(weight.dtype, dtype_names) +
-                          ", but they must be floating-point types, of which float64 mixes with no other");
-  }
+  validate_mixing(input.dtype, "weight", weight.dtype);
+  validate_mixing(input.dtype, "the state", state_dtype_of(problem));
   validate(operands[depthwise::input_slot]);
   validate(operands[depthwise::weight_slot]);
   expect(operands[depthwise::output_slot], input.dtype, input.sizes);
@@ -40,9 +53,9 @@ i64 sequences_of(const Causal& problem) {
 }
 
 void validate_sequences(const Causal& problem) {
-  const bool grad_states = problem.gradients && problem.gradients->initial_states;
-  if (problem.seq_idx && (problem.cu_seqlens || problem.initial_states || problem.final_states || grad_states)) {
-    throw InvalidArgument("seq_idx goes with neither states nor cu_seqlens; for a state per sequence, use cu_seqlens");
+  if (problem.seq_idx && (problem.cu_seqlens || problem.final_states)) {
+    throw InvalidArgument(
+        "seq_idx goes with neither final states nor cu_seqlens; for a state per sequence, use cu_seqlens");
   }
   if (!problem.cu_seqlens) return;
   if (const Dims& sizes = problem.cu_seqlens->sizes; sizes.size() != 1 || sizes[0] < 1) {
@@ -71,7 +84,8 @@ Optional signal_of(const View* view) {
   return {{.image = rank > 1 ? step_of(*view, 0) : 0,
            .channel = rank > 2 ? step_of(*view, 1) : 0,
            .step = step_of(*view, rank - 1)},
-          true};
+          true,
+          view->dtype == DType::int64};
 }
 
 Shape filtering_shape_of(const auto& problem) {
@@ -128,10 +142,11 @@ void validate(const Causal& problem) {
   const View& input = problem.input;
   const View& weight = problem.weight;
   const Dims states{sequences_of(problem), input.sizes[1], weight.sizes[1] - 1};
-  expect(operands[initial_states_slot], input.dtype, states);
-  expect(operands[final_states_slot], input.dtype, states);
-  expect(operands[seq_idx_slot], DType::int32, {input.sizes[0], input.sizes[2]});
-  expect(operands[cu_seqlens_slot], DType::int32, {states[0] + 1});
+  const DType state_dtype = state_dtype_of(problem);
+  expect(operands[initial_states_slot], state_dtype, states);
+  expect(operands[final_states_slot], state_dtype, states);
+  expect_indices(operands[seq_idx_slot], {input.sizes[0], input.sizes[2]});
+  expect_indices(operands[cu_seqlens_slot], {states[0] + 1});
   if (!problem.gradients) return;
   if (problem.gradients->bias.has_value() != problem.bias.has_value()) {
     throw InvalidArgument("grad_bias must be given exactly if bias is");
@@ -139,7 +154,7 @@ void validate(const Causal& problem) {
   expect(operands[grad_input_slot], input.dtype, input.sizes);
   expect(operands[grad_weight_slot], weight.dtype, weight.sizes);
   expect(operands[grad_bias_slot], weight.dtype, {weight.sizes[0]});
-  expect(operands[grad_initial_states_slot], input.dtype, states);
+  expect(operands[grad_initial_states_slot], state_dtype, states);
 }
 
 void validate(const CausalUpdate& problem) {
@@ -152,9 +167,9 @@ void validate(const CausalUpdate& problem) {
     throw InvalidArgument("state (" + join(state) + ") must be rows x channels x (at least " + std::to_string(history) +
                           " slots)");
   }
-  expect(operands[state_slot], problem.input.dtype, {problem.state_indices ? state[0] : input[0], input[1], state[2]});
-  expect(operands[cache_seqlens_slot], DType::int32, {input[0]});
-  expect(operands[state_indices_slot], DType::int32, {input[0]});
+  expect(operands[state_slot], problem.state.dtype, {problem.state_indices ? state[0] : input[0], input[1], state[2]});
+  expect_indices(operands[cache_seqlens_slot], {input[0]});
+  expect_indices(operands[state_indices_slot], {input[0]});
 }
 
 std::size_t hash_of(const Causal& problem) { return hash_of_filtering(problem, problem.gradients.has_value()); }
@@ -173,6 +188,15 @@ Filters filters_of(const View& weight, const std::optional<View>& bias) {
           .bias = bias ? step_of(*bias, 0) : 0,
           .has_bias = bias.has_value()};
 }
+
+DType state_dtype_of(const Causal& problem) {
+  if (problem.initial_states) return problem.initial_states->dtype;
+  if (problem.final_states) return problem.final_states->dtype;
+  if (problem.gradients && problem.gradients->initial_states) return problem.gradients->initial_states->dtype;
+  return problem.input.dtype;
+}
+
+DType state_dtype_of(const CausalUpdate& problem) { return problem.state.dtype; }
 
 Convolution shape_of(const Causal& problem) {
   Convolution shape{filtering_shape_of(problem)};

@@ -48,6 +48,15 @@ inline constexpr Slot state_indices_slot = 6;
 Causal parse_convolution(Line& line);
 CausalUpdate parse_update(Line& line);
 
+/// The input's type, if there are no states.
+DType state_dtype_of(const Causal& problem);
+DType state_dtype_of(const CausalUpdate& problem);
+
+/// An entry of an array of indices in the host's memory.
+inline i64 index_at(const void* indices, bool is_int64, i64 offset) {
+  return is_int64 ? static_cast<const std::int64_t*>(indices)[offset] : static_cast<const int*>(indices)[offset];
+}
+
 Convolution shape_of(const Causal& problem);
 Update shape_of(const CausalUpdate& problem);
 Filters filters_of(const View& weight, const std::optional<View>& bias);

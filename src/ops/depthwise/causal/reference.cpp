@@ -23,7 +23,9 @@ struct Row {
   [[nodiscard]] double get(i64 step) const {
     return data != nullptr ? read_element(dtype, data, first + step * stride) : 0;
   }
-  [[nodiscard]] i64 index(i64 step) const { return static_cast<i64>(get(step)); }
+  [[nodiscard]] i64 index(i64 step) const {
+    return data != nullptr ? index_at(data, dtype == DType::int64, first + step * stride) : 0;
+  }
   void set(i64 step, double value) const {
     if (data != nullptr) write_element(dtype, data, first + step * stride, value);
   }
@@ -113,10 +115,10 @@ class Reference {
 
     Values grad_signal(signal.size());
     for (i64 step = 0; step < length; ++step) {
-      const auto counts = [&](i64 tap) {
-        const i64 source = step - history_ + tap;
-        return source < 0 ? problem_.initial_states.has_value() : ids.index(source) == ids.index(step);
+      const auto same_id = [&](i64 tap) {
+        return ids.index(std::max<i64>(step - history_ + tap, 0)) == ids.index(step);
       };
+      const auto counts = [&](i64 tap) { return same_id(tap) && (step + tap >= history_ || problem_.initial_states); };
       const bool padding = ids.index(step) < 0;
       const double sum = filter_.at(signal, step, counts);
       if (!problem_.gradients) {
@@ -126,7 +128,7 @@ class Reference {
         gradient_.bias += gradient;
         for (i64 tap = 0; tap < shape_.taps; ++tap) {
           if (counts(tap)) gradient_.taps[tap] += gradient * signal[step + tap];
-          if (counts(tap) || step + tap < history_) grad_signal[step + tap] += gradient * filter_.taps[tap];
+          if (same_id(tap)) grad_signal[step + tap] += gradient * filter_.taps[tap];
         }
       }
     }
@@ -163,7 +165,8 @@ void update(const CausalUpdate& problem, const Operands& operands) {
         continue;
       }
       const Row state = memory.row(state_slot, shape.state, row, channel);
-      const i64 oldest = memory.row(cache_seqlens_slot, shape.cache_seqlens).index(image);
+      const i64 position = memory.row(cache_seqlens_slot, shape.cache_seqlens).index(image);
+      const i64 oldest = shape.slots > 0 ? slot_of(position, shape.slots) : 0;
       Values signal;
       for (i64 age = 0; age < shape.slots; ++age) signal.push_back(state.get(slot_of(oldest + age, shape.slots)));
       memory.row(input_slot, shape.input, image, channel).append_to(signal, shape.steps);

@@ -1,8 +1,7 @@
 // Where the sequences of a causal convolution lie, and which taps stay within one.
 #pragma once
 
-#include "device/ptx.cuh"
-#include "ops/depthwise/causal/shape_parameters.h"
+#include "ops/depthwise/causal/common.cuh"
 
 namespace chanwise::depthwise::causal {
 
@@ -23,8 +22,8 @@ struct Place {
 
 struct Sequences {
   const Convolution& shape;
-  const int* seq_idx;
-  const int* cu_seqlens;
+  const void* seq_idx;
+  const void* cu_seqlens;
 
   /// Whatever cu_seqlens holds, the sequence lies within the input.
   [[nodiscard]] __device__ Place start_of(i64 sequence) const {
@@ -49,17 +48,23 @@ struct Sequences {
   /// Whether there is an output here, rather than padding.
   [[nodiscard]] __device__ bool has_output(const Place& place) const { return place.is_inside() && id_of(place) >= 0; }
 
-  /// Whether an output may see this earlier step.
+  /// Whether an output has the id of this earlier step. The initial states have that of step 0.
+  [[nodiscard]] __device__ bool shares_id(const Place& output, i64 step) const {
+    return id_of(output.at(greater<i64>(step, 0))) == id_of(output);
+  }
+
+  /// Whether that step adds a term to the output.
   [[nodiscard]] __device__ bool sees(const Place& output, i64 step) const {
-    return step < 0 ? shape.initial_states.present : id_of(output.at(step)) == id_of(output);
+    return (step >= 0 || shape.initial_states.present) && shares_id(output, step);
   }
 
  private:
   [[nodiscard]] __device__ i64 bound(i64 index) const {
-    return lesser(greater<i64>(load_global(cu_seqlens + index * shape.cu_seqlens.step), 0), shape.steps);
+    return lesser(greater<i64>(load_index(cu_seqlens, shape.cu_seqlens.is_int64, index * shape.cu_seqlens.step), 0),
+                  shape.steps);
   }
-  [[nodiscard]] __device__ int id_of(const Place& place) const {
-    return shape.seq_idx.present ? load_global(seq_idx + place.offset_in(shape.seq_idx, 0)) : 0;
+  [[nodiscard]] __device__ i64 id_of(const Place& place) const {
+    return shape.seq_idx.present ? load_index(seq_idx, shape.seq_idx.is_int64, place.offset_in(shape.seq_idx, 0)) : 0;
   }
 };
 

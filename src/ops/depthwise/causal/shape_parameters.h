@@ -24,6 +24,7 @@ struct Shape {
 /// An operand that may be absent. An array of indices has one channel, and if it has one axis that is `step`.
 struct Optional : Signal {
   bool present = false;
+  bool is_int64 = false;  // for indices, which are int32 otherwise
 };
 
 struct Convolution : Shape {
@@ -72,6 +73,9 @@ struct Update : Shape {
 };
 
 /// The slot of a ring that a position falls on.
-constexpr i64 slot_of(i64 position, i64 slots) { return position - floor_div(position, slots) * slots; }
+constexpr i64 slot_of(i64 position, i64 slots) {
+  const i64 remainder = position % slots;
+  return remainder < 0 ? remainder + slots : remainder;
+}
 
 }  // namespace chanwise::depthwise::causal

@@ -8,8 +8,8 @@
 
 namespace chanwise::depthwise::causal {
 
-extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, const int* seq_idx,
-                                            const int* cu_seqlens, char* workspace) {
+extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, const void* seq_idx,
+                                            const void* cu_seqlens, char* workspace) {
   const Convolution& shape = p.convolution;
   const Sequences sequences{shape, seq_idx, cu_seqlens};
   auto* masks = reinterpret_cast<streaming::TapMask*>(workspace + p.workspace_offset);

@@ -26,6 +26,7 @@ struct Division {
   const Kernels* kernels;
   DType dtype;
   DType weight_dtype;
+  DType state_dtype;
   Activation activation;
   i64 groups;
   i64 groups_per_range;
@@ -39,6 +40,7 @@ struct Division {
     return {.kernels = &kernels,
             .dtype = problem.input.dtype,
             .weight_dtype = problem.weight.dtype,
+            .state_dtype = state_dtype_of(problem),
             .activation = problem.activation,
             .groups = groups,
             .groups_per_range = std::clamp<i64>(groups, 1, shape.taps <= 64 ? together : 1),
@@ -122,11 +124,15 @@ class Worker {
   i64 group_ = 0;
 
  private:
-  [[nodiscard]] Lanes lanes_of(const Row& row) const {
+  [[nodiscard]] DType dtype_of(Slot slot) const {
+    if (slot == input_slot || slot == output_slot || slot == grad_input_slot) return division_.dtype;
     const bool of_filter =
-        row.slot == weight_slot || row.slot == bias_slot || row.slot == grad_weight_slot || row.slot == grad_bias_slot;
-    Lanes lanes(kernels_, operands_[row.slot], of_filter ? division_.weight_dtype : division_.dtype,
-                {0, 0, row.strides.step});
+        slot == weight_slot || slot == bias_slot || slot == grad_weight_slot || slot == grad_bias_slot;
+    return of_filter ? division_.weight_dtype : division_.state_dtype;
+  }
+
+  [[nodiscard]] Lanes lanes_of(const Row& row) const {
+    Lanes lanes(kernels_, operands_[row.slot], dtype_of(row.slot), {0, 0, row.strides.step});
     const i64 first = group_ * kernels_.lanes;
     const auto count = static_cast<int>(std::min<i64>(kernels_.lanes, shape_.channels - first));
     if (row.strides.channel == 1 && count == kernels_.lanes) {
@@ -140,10 +146,6 @@ class Worker {
   std::byte* filters_;
   i64 first_group_ = -1;
 };
-
-i64 index_at(const Operands& operands, Slot slot, i64 offset) {
-  return static_cast<const int*>(operands[slot])[offset];
-}
 
 struct Piece {
   i64 sequence;  // negative for steps that are in none
@@ -168,7 +170,9 @@ std::vector<Piece> pieces_of(const Convolution& shape, i64 piece_steps, const Op
   }
   i64 begin = 0;
   for (i64 entry = 0; entry <= shape.sequences; ++entry) {
-    const i64 end = std::clamp(index_at(operands, cu_seqlens_slot, entry * shape.cu_seqlens.step), begin, shape.steps);
+    const i64 end =
+        std::clamp(index_at(operands[cu_seqlens_slot], shape.cu_seqlens.is_int64, entry * shape.cu_seqlens.step), begin,
+                   shape.steps);
     cut(entry - 1, 0, begin, end - begin);
     begin = end;
   }
@@ -239,14 +243,27 @@ class Convolver : public Worker {
     const i64 first = piece.origin + piece.begin - history_;
     const i64 end = history_ + piece.count + ahead;
     pack({input_slot, all_.input, piece.image}, first + before, end - before, after(signal_, before));
-    if (!all_.seq_idx.present) return steps;
-    ids_.assign(piece.count + 2 * history_, -1);
-    for (i64 step = before; step < end; ++step) {
-      ids_[step] =
-          static_cast<int>(index_at(operands_, seq_idx_slot, all_.seq_idx.offset(piece.image, 0, first + step)));
-    }
-    steps.ids = ids_.data();
+    if (all_.seq_idx.present && piece.count > 0) steps.ids = pack_ids(piece, end);
     return steps;
+  }
+
+  // The kernels compare ids only within a window, and in 32 bits. So a step takes the number of the nearest one in its
+  // window that has its id, or else a new number. The initial states have the id of step 0.
+  const int* pack_ids(const Piece& piece, i64 count) {
+    const auto id_of = [&](i64 step) {
+      const i64 offset = all_.seq_idx.offset(piece.image, 0, std::max<i64>(piece.begin - history_ + step, 0));
+      return index_at(operands_[seq_idx_slot], all_.seq_idx.is_int64, offset);
+    };
+    ids_.assign(piece.count + 2 * history_, -1);
+    for (i64 step = 0; step < count; ++step) {
+      const i64 id = id_of(step);
+      if (id < 0) continue;
+      const i64 oldest = std::max<i64>(step - history_, 0);
+      i64 earlier = step - 1;
+      while (earlier >= oldest && id_of(earlier) != id) --earlier;
+      ids_[step] = earlier >= oldest ? ids_[earlier] : static_cast<int>(step);
+    }
+    return ids_.data();
   }
 
   const Convolution& all_;
@@ -262,14 +279,16 @@ class Updater : public Worker {
     const Row output{output_slot, all_.output, image};
     const Optional& rows = all_.state_indices;
     const Row state{state_slot, all_.state,
-                    rows.present ? index_at(operands_, state_indices_slot, image * rows.step) : image};
+                    rows.present ? index_at(operands_[state_indices_slot], rows.is_int64, image * rows.step) : image};
     if (state.image < 0 || state.image >= all_.rows) {
       clear(outputs_, all_.steps);
       return unpack(output, 0, all_.steps, outputs_);
     }
     // A ring gives only the history and takes only the new steps. Any other state moves as a whole.
-    const bool ring = all_.cache_seqlens.present;
-    const i64 position = ring ? index_at(operands_, cache_seqlens_slot, image * all_.cache_seqlens.step) : 0;
+    const Optional& positions = all_.cache_seqlens;
+    const bool ring = positions.present && all_.slots > 0;
+    const i64 position =
+        ring ? index_at(operands_[cache_seqlens_slot], positions.is_int64, image * positions.step) % all_.slots : 0;
     const i64 read = ring ? history_ : all_.slots;
     const i64 written = ring ? std::min(all_.steps, all_.slots) : all_.slots;
     move_slots(&Updater::pack, state, position - read, read, signal_);
