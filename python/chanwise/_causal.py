@@ -34,9 +34,11 @@ def causal_conv(
         bias: (channels,).
         activation: "identity", "relu" or "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
+            They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.
-        seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
-        cu_seqlens: (sequences + 1,), int32: where each packed sequence starts, then where the last ends.
+        seq_idx: (batch, steps), integers. A tap counts only where the id is the output's. A negative id gives zero.
+            The initial states have the first step's id.
+        cu_seqlens: (sequences + 1,), integers: where each packed sequence starts, then where the last ends.
         out: What to write the result to: an array or, with `return_final_states`, a pair. It must share no memory
             with the other arrays.
         algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
@@ -103,12 +105,13 @@ def causal_conv_update(
 
     Args:
         x: (batch, channels), or (batch, channels, steps). The result has its shape.
-        state: (batch, channels, slots) with at least taps - 1 slots, oldest first. It is changed in place.
+        state: (batch, channels, slots) with at least taps - 1 slots, oldest first. It is changed in place, and may have
+            another dtype than `x`.
         w: (channels, taps).
         bias: (channels,).
         activation: "identity", "relu" or "silu".
-        cache_seqlens: (batch,), int32. Makes the state a ring, whose next slot is this value modulo its length.
-        state_indices: (batch,), int32, distinct. Each row's place in a larger state. One outside it gives zero.
+        cache_seqlens: (batch,), integers. Makes the state a ring, whose next slot is this value modulo its length.
+        state_indices: (batch,), distinct integers. Each row's place in a larger state. One outside it gives zero.
         out: An array to write the result to.
         algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
     """
@@ -142,7 +145,9 @@ class _Inputs:
         sequences = shape[0] if bounds is None else max(math.prod(bounds.view.shape) - 1, 0)
         packed = self._batch_axis is not None
         self.like_x = Result(shape, image=True, packed=packed)
-        self.like_states = Result((sequences, shape[-2], filters[1] - 1), image=True, packed=packed)
+        self.like_states = Result(
+            (sequences, shape[-2], filters[1] - 1), image=True, dtype_of=initial_states, packed=packed
+        )
 
     def run(
         self,

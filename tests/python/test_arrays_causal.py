@@ -68,6 +68,15 @@ def test_an_update_changes_the_state_in_place(shape):
     np.testing.assert_array_equal(state, tensors[1])
 
 
+def test_int64_ids_and_states_of_another_dtype():
+    x, w, state = np.array([[[1, 2, 3, 4]]], np.float16), np.ones((1, 3), np.float16), np.array([[[8, 16]]], np.float32)
+    y = chanwise.causal_conv(x, w, initial_states=state, seq_idx=np.array([[0, 2**32, 2**32, 0]]))
+    assert y.dtype == x.dtype and y.tolist() == [[[25, 2, 5, 4]]]
+    y, final_states = chanwise.causal_conv(x, w, initial_states=state, return_final_states=True)
+    assert np.array_equal(chanwise.causal_conv_update(x, state, w, state_indices=np.array([0])), y)
+    assert final_states.dtype == np.float32 and final_states.tolist() == state.tolist() == [[[3, 4]]]
+
+
 def test_out_takes_some_or_all_of_the_gradients():
     x, w, dy = random(2, 3, 9), random(3, 4), random(2, 3, 9)
     dw = np.empty((4, 3), np.float32).T
@@ -79,7 +88,7 @@ def test_out_takes_some_or_all_of_the_gradients():
 @table(
     rank=(lambda x, w: chanwise.causal_conv(x[0], w), "must be .batch, channels, steps"),
     channels=(lambda x, w: chanwise.causal_conv(x, w[:2]), "3 channels"),
-    wide_indices=(lambda x, w: chanwise.causal_conv(x, w, seq_idx=np.zeros((2, 9), np.int64)), "seq_idx.*int32"),
+    real_ids=(lambda x, w: chanwise.causal_conv(x, w, seq_idx=x[:, 0]), "seq_idx.*int32 or int64"),
     gradient_shape=(lambda x, w: chanwise.causal_conv_grad(x[:1], x, w), "dy must have the shape"),
     absent_result=(lambda x, w: chanwise.causal_conv_grad(x, x, w, out=[None, None, w[:, 0], None]), r"out\[2\]"),
     read_only_state=(lambda x, w: chanwise.causal_conv_update(x, np.broadcast_to(x, x.shape), w), "state is read-only"),

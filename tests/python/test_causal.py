@@ -6,9 +6,15 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise.compat import causal_conv1d_cuda
 from chanwise.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update, cpp_functions
+from chanwise.compat.causal_conv1d.causal_conv1d_interface import (
+    CausalConv1dFn,
+    causal_conv1d_ref,
+    causal_conv1d_update_ref,
+)
 from chanwise.compat.causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
-from chanwise.torch import causal_conv
+from chanwise.torch import causal_conv, causal_conv_update
 from support import (
     VECTOR,
     channels_last,
@@ -17,6 +23,7 @@ from support import (
     every_third,
     middle_channels,
     needs_cuda,
+    needs_jit_trace,
     one_element_in,
     table,
 )
@@ -202,9 +209,11 @@ def test_compiled_graphs(device):
     rank=(lambda x, w: causal_conv1d_fn(x[0], w), "batch x channels x steps"),
     channels=(lambda x, w: causal_conv1d_fn(x, w[1:]), "weight .* must be 8 channels"),
     bias_dtype=(lambda x, w: causal_conv1d_fn(x, w, w[:, 0].half()), "bias has dtype float16"),
-    long_indices=(
-        lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0].long()),
-        "seq_idx has dtype int64, but must have int32",
+    real_ids=(lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0]), "seq_idx has dtype float32, but must have int32"),
+    few_ids=(lambda x, w: causal_conv1d_fn(x, w, seq_idx=x[:, 0, 1:].int()), r"seq_idx \(2x8\) must be 2x9"),
+    ids_and_final_states=(
+        lambda x, w: causal_conv1d_fn(x, w, None, x[:, 0].int(), None, True),
+        "seq_idx goes with neither",
     ),
     states=(lambda x, w: causal_conv1d_fn(x, w, initial_states=x), r"initial_states \(2x8x9\) must be 2x8x3"),
     states_out=(lambda x, w: causal_conv1d_fn(x, w, None, None, None, True, x), "final_states_out must be"),
@@ -240,9 +249,244 @@ def test_training_may_keep_its_states_in_one_buffer(device):
     assert torch.equal(states, x[..., -3:])
 
 
-def test_other_activations_are_not_implemented():
-    with pytest.raises(NotImplementedError, match="relu"):
-        causal_conv1d_fn(torch.ones(1, 1, 1), torch.ones(1, 2), activation="relu")
+def test_a_buffer_of_states_does_not_keep_a_training_steps_graph(device):
+    x, w, buffer = randn(device, torch.float32, (2, 8, 9), (8, 4), (2, 8, 3))
+    for _ in range(2):
+        y, final_states = causal_conv1d_fn(x.requires_grad_(), w, None, None, buffer, True, buffer)
+        (y.sum() + final_states.sum()).backward()
+    assert final_states.data_ptr() == buffer.data_ptr() and final_states.requires_grad and not buffer.requires_grad
+
+
+@pytest.mark.parametrize("function", [causal_conv, causal_conv1d_fn, causal_conv1d_ref])
+@pytest.mark.parametrize("unit", [torch.tensor(1, dtype=torch.int32), torch.tensor(2**32)], ids=["int32", "int64"])
+def test_initial_states_belong_to_the_first_sequence(device, function, unit):
+    lengths = [2, 1, 30, 7]
+    seq_idx = (torch.tensor([[5, 0, 1, -1]], dtype=unit.dtype) * unit).repeat_interleave(torch.tensor(lengths), 1)
+
+    def one_by_one(x, w, bias, states):
+        first, *others, _ = x.split(lengths, 2)
+        parts = [plain(first, w, bias, states, True), *(plain(part, w, bias, None, True) for part in others)]
+        return [F.pad(torch.cat([y for y, _ in parts], 2), (0, lengths[-1]))]
+
+    def packed(x, w, bias, states):
+        return [function(x, w, bias, initial_states=states, seq_idx=seq_idx.to(device), activation="silu")]
+
+    assert_same_function(packed, one_by_one, randn(device, torch.float32, (1, 8, 40), (8, 5), 8, (1, 8, 4)))
+
+
+def test_states_keep_a_dtype_of_their_own(device):
+    x, w = randn(device, torch.bfloat16, (2, 8, 2), (8, 4))
+    state = torch.randn(2, 8, 3, device=device)
+    assert_same_function(
+        lambda x, w, states: causal_conv(x, w, initial_states=states, return_final_states=True),
+        lambda x, w, states: plain(x, w, None, states),
+        [x, w, state],
+    )
+    want, want_state = plain(x.double(), w.double(), None, state.double())
+    with counting() as calls:
+        y = causal_conv_update(x, state, w)
+    assert calls == {"update" if x.is_cuda else VECTOR: 1} and y.dtype == x.dtype
+    assert_close(y, want)
+    assert torch.equal(state.double(), want_state)
+
+
+def decode(update, chunks):
+    """A function of x, w, the bias and the state that takes x in such chunks, and gives y and the last state."""
+
+    def function(x, w, bias, state):
+        state = state.clone()
+        return torch.cat([update(chunk, state, w, bias, activation="silu") for chunk in x.split(chunks, 2)], 2), state
+
+    return function
+
+
+def whole(x, w, bias, state):
+    history = state[..., state.shape[2] - (w.shape[1] - 1) :]
+    return plain(x, w, bias, history, silu=True)[0], torch.cat([state, x], 2)[..., x.shape[2] :]
+
+
+@pytest.mark.parametrize("update", [causal_conv_update, causal_conv1d_update, causal_conv1d_update_ref])
+@pytest.mark.parametrize(("taps", "slots"), [(4, 4), (3, 2), (1, 0)])
+def test_gradients_reach_earlier_steps_through_the_state(device, update, taps, slots):
+    tensors = randn(device, torch.float32, (2, 8, 9), (8, taps), 8, (2, 8, slots))
+    assert_same_function(decode(update, [1, 1, 6, 1]), whole, tensors)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 2), (4, 3, 7)])
+@pytest.mark.parametrize("rows", [None, [4, -1, 0, 2**32]], ids=["all_rows", "some_rows"])
+@pytest.mark.parametrize("positions", [None, [0, -3, 2**63 - 1, 7]], ids=["shift", "ring"])
+def test_a_step_with_gradients_is_the_kernels_step(device, shape, rows, positions):
+    x, w, bias, state = randn(device, torch.float64, shape, (3, 4), 3, (5 if rows else 4, 3, 5))
+    x = channels_last(x)
+    positions, rows = (values and torch.tensor(values, device=device) for values in (positions, rows))
+
+    def step(x, w, bias, state):
+        state = state.clone()
+        return causal_conv_update(
+            x, state, w, bias, activation="silu", cache_seqlens=positions, state_indices=rows
+        ), state
+
+    want = step(x, w, bias, state)
+    leaves = [tensor.requires_grad_() for tensor in (x, w, bias, state)]
+    torch.testing.assert_close(step(*leaves), want, check_stride=True)
+    assert torch.autograd.gradcheck(step, leaves, check_forward_ad=True, fast_mode=True)
+
+
+class Decoder(torch.nn.Module):
+    def forward(self, x, w, bias, state):
+        return decode(causal_conv1d_update, [1, 2])(x, w, bias, state)
+
+
+@table(
+    compiled=lambda tensors: torch.compile(Decoder(), fullgraph=True, backend="aot_eager"),
+    exported=lambda tensors: torch.export.export(Decoder(), tuple(tensors)).module(),
+    mapped=lambda _: lambda *tensors: [y[0] for y in torch.vmap(Decoder())(*(tensor[None] for tensor in tensors))],
+)
+def test_decoding_has_gradients_in_other_forms_of_a_program(device, row):
+    tensors = randn(device, torch.float32, (2, 8, 3), (8, 4), 8, (2, 8, 4))
+    program = row(tensors)
+    assert_same_function(program, whole, tensors)
+    with counting() as calls, torch.no_grad():
+        assert_close(program(*tensors)[0], whole(*(tensor.double() for tensor in tensors))[0])
+    assert sum(calls.values()) == 2
+
+
+@needs_jit_trace
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_a_trace_of_the_drop_in_runs_without_chanwise():
+    def layer(x, w, bias, state):
+        return causal_conv1d_fn(x, w, bias), decode(causal_conv1d_update, [1, 2])(x, w, bias, state)
+
+    traced = torch.jit.trace(layer, randn("cpu", torch.float32, (2, 8, 3), (8, 4), 8, (2, 8, 4)))
+    tensors = randn("cpu", torch.float32, (5, 8, 3), (8, 4), 8, (5, 8, 4))
+    assert "chanwise::" not in str(traced.graph)
+    torch.testing.assert_close(traced(*tensors), layer(*tensors))
+
+
+@table(
+    short=(lambda x, state: (x, state[..., :2], {}), "at least 3 slots"),
+    rows=(lambda x, state: (x[:1], state, {}), "state .* must"),
+    integers=(lambda x, state: (x, state.int(), {}), "floating-point"),
+    indices=(lambda x, state: (x, state, {"state_indices": x[:1, 0].long()}), "state_indices .*must"),
+)
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_bad_step_leaves_the_state_alone(device, row, with_gradients):
+    x, w, state = randn(device, torch.float32, (2, 8), (8, 4), (2, 8, 4))
+    before, (x, given, options) = state.clone(), row[0](x, state)
+    with pytest.raises(ValueError, match=row[1]):
+        causal_conv_update(x, given, w.requires_grad_(with_gradients), **options)
+    assert torch.equal(state, before)
+
+
+def test_states_that_were_cut_from_one_tensor_take_a_filter_with_gradients(device):
+    x, w, states = randn(device, torch.float32, (2, 8), (8, 4), (3, 2, 8, 4))
+    for state in states.unbind():
+        assert causal_conv1d_update(x, state, w.requires_grad_()).requires_grad
+    assert torch.equal(states[..., -1], x.expand(3, 2, 8))
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize("negated", range(4), ids=["x", "state", "w", "bias"])
+def test_lazily_negated_tensors(device, negated, with_gradients):
+    tensors = randn(device, torch.float32, (2, 8, 3), (2, 8, 3), (8, 4), 8)
+    tensors[negated] = torch._neg_view(tensors[negated])
+    x, state, w, bias = tensors
+    want = plain(x.double(), w.double(), bias.double(), state.double())
+    w = w.detach().requires_grad_(with_gradients)
+    assert_close(causal_conv(x, w, bias, initial_states=state), want[0])
+    assert_close(causal_conv_update(x, state, w, bias), want[0])
+    assert_close(state, want[1])
+
+
+def test_a_lazily_negated_place_for_the_gradient(device):
+    x, dy, dx, w = randn(device, torch.float32, *[(2, 8, 9)] * 3, (8, 4))
+    want = cpp_functions.causal_conv1d_bwd_function(x, w, None, dy, None, None, None, None, False, False)[0]
+    cpp_functions.causal_conv1d_bwd_function(x, w, None, dy, None, None, None, torch._neg_view(dx), False, False)
+    assert torch.equal(dx, -want)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "relu2"])
+@table(
+    same=(torch.float32, torch.float32),
+    wide_filter=(torch.float32, torch.float64),
+    wide_input=(torch.float64, torch.float32),
+)
+def test_the_activations_and_dtypes_that_transformers_takes(device, row, activation):
+    function = pytest.importorskip("transformers.activations").ACT2FN[activation]
+    x, w, state = randn(device, torch.float32, (2, 8, 5), (8, 4), (2, 8, 4))
+    tensors = [x.to(row[0]), w.to(row[1]), state.to(row[0])]
+
+    def ours(x, w, state):
+        return causal_conv1d_fn(x, w, activation=activation), causal_conv1d_update(
+            x, state.clone(), w, None, activation
+        )
+
+    assert [y.dtype for y in ours(*tensors)] == [row[0]] * 2
+    assert_same_function(
+        ours,
+        lambda x, w, state: (function(plain(x, w)[0]), function(plain(x, w, None, state[..., 1:])[0])),
+        tensors,
+    )
+
+
+def test_an_activation_of_transformers_is_compiled(device):
+    pytest.importorskip("transformers.activations")
+    x, w = randn(device, torch.float32, (2, 8, 5), (8, 4))
+    compiled = torch.compile(lambda: causal_conv1d_fn(x, w, activation="gelu"), fullgraph=True, backend="eager")
+    assert_close(compiled(), F.gelu(plain(x.double(), w.double())[0]))
+
+
+def test_an_unknown_activation_is_not_implemented():
+    state = torch.zeros(1, 1, 1)
+    with pytest.raises(NotImplementedError, match="sillu"):
+        causal_conv1d_update(torch.ones(1, 1), state, torch.ones(1, 2), activation="sillu")
+    assert not state.any()
+
+
+@table(padded_prompt=(4, [0, 0, 0, 1]), after_a_cache=(6, [0, 0, 0, 0, 0, 1]))
+def test_ids_need_not_cover_the_steps_of_transformers_cache(device, row):
+    x, w = randn(device, torch.float32, (2, 8, row[0]), (8, 4))
+    want = causal_conv(x, w, seq_idx=torch.tensor([row[1]] * 2, device=device))
+    assert torch.equal(causal_conv1d_fn(x, w, seq_idx=torch.tensor([[0, 1]], dtype=torch.int16)), want)
+
+
+def test_the_positions_that_the_activation_has_had(device):
+    x, w, bias = randn(device, torch.float32, (2, 8, 9), (8, 4), 8)
+    want = plain(x.double(), w.double(), bias.double(), silu=True)[0]
+    for others in [], [None], [None, None, False, None]:
+        assert_close(CausalConv1dFn.apply(x, w, bias, *others, "silu"), want)
+
+
+def test_the_compiled_module_of_each_release(device):
+    x, dy, w, bias, states = randn(device, torch.bfloat16, (2, 8, 9), (2, 8, 9), (8, 4), 8, (2, 8, 3))
+    forward, backward = causal_conv1d_cuda.causal_conv1d_fwd, causal_conv1d_cuda.causal_conv1d_bwd
+    leaves = [tensor.double().requires_grad_() for tensor in (x, w, bias, states)]
+    want = plain(*leaves[:3], silu=True)[0]
+    gradients = torch.autograd.grad(want, leaves[:3], dy.double())
+    for before, after in ([], []), ([None], []), ([None] * 3, [False]):
+        assert_close(forward(x, w, bias, *before, True), want)
+        dx = torch.empty_like(x)
+        results = backward(x, w, bias, dy, *before, dx, *after, True)
+        assert results[0] is dx and results[3:] == [None] * len(after)
+        for got, exact in zip(results[:3], gradients, strict=True):
+            assert_close(got, exact)
+
+    # The newest fills the caller's tensors, and adds to the filter's gradients in float32.
+    want = plain(*leaves, silu=True)
+    y, dx, final_states, dstates = map(torch.empty_like, (x, x, states, states))
+    dw, dbias = (torch.ones_like(tensor, dtype=torch.float32) for tensor in (w, bias))
+    assert forward(x, w, bias, None, states, y, final_states, True) is None
+    assert backward(x, w, bias, dy, None, states, states, dx, dw, dbias, dstates, True) is None
+    gradients = torch.autograd.grad(want, leaves, [dy.double(), states.double()])
+    for got, exact in zip((y, final_states, dx, dw - 1, dbias - 1, dstates), (*want, *gradients), strict=True):
+        assert_close(got, exact)
+
+    for others in [True], [True, None], [True, None, None], [y.zero_(), True, None, None]:
+        result = causal_conv1d_cuda.causal_conv1d_update(x, state := states.clone(), w.requires_grad_(), bias, *others)
+        assert_close(y if len(others) == 4 else result, want[0])
+        assert torch.equal(state, final_states) and not state.requires_grad
+    with pytest.raises(TypeError, match="4, 5, 7 or 8 arguments"):
+        forward(x, w, bias, None, None, True)
 
 
 @needs_cuda

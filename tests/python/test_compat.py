@@ -1,12 +1,16 @@
 """chanwise.compat.install(), and the drop-in for depthwise_conv2d_implicit_gemm."""
 
 import importlib
+import importlib.metadata
 import inspect
+import pickle
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 
 import chanwise.compat
 import pytest
 import torch
+from chanwise.compat import causal_conv1d
 from chanwise.compat.depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from support import on_chanwise, run_python, table
 from torch import nn
@@ -16,41 +20,113 @@ MODULES = [
     "causal_conv1d.causal_conv1d_interface",
     "causal_conv1d.causal_conv1d_varlen",
     "causal_conv1d",
+    "causal_conv1d_cuda",
     "depthwise_conv2d_implicit_gemm",
+    "spatial_correlation_sampler.spatial_correlation_sampler",
 ]
+FUNCTIONS = "def causal_conv1d_fn(): ...\ndef causal_conv1d_update(): ...\n"
 
 
 @pytest.fixture
-def local_copies(tmp_path, monkeypatch):
-    """Puts other modules of the same names first on the path, and undoes `install()` afterwards."""
-    (tmp_path / "causal_conv1d").mkdir()
-    for name in ("causal_conv1d/__init__", "causal_conv1d/extra", "depthwise_conv2d_implicit_gemm"):
-        (tmp_path / f"{name}.py").write_text("local = True")
+def local(tmp_path, monkeypatch):
+    """Gives a function that puts modules first on the path, and undoes `install()` afterwards."""
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        importlib.invalidate_caches()
+
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    yield
-    for name in MODULES:
-        sys.modules.pop(name, None)
+    monkeypatch.setattr(causal_conv1d, "__path__", list(causal_conv1d.__path__))
+    yield write
+    for name, module in list(sys.modules.items()):
+        if name.startswith("chanwise.compat"):
+            vars(module).pop("__getattr__", None)
+        elif name.startswith((*MODULES, "spatial_correlation_sampler", "correlation_package")):
+            del sys.modules[name]
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_original_names_lead_to_our_modules(local_copies):
+def test_the_original_names_lead_to_our_modules(local):
+    local(
+        {
+            "causal_conv1d/__init__.py": "from unbuilt import causal_conv1d_fn, causal_conv1d_update",
+            f"causal_conv1d_cuda{EXTENSION_SUFFIXES[0]}": b"\0causal_conv1d_fwd\0causal_conv1d_bwd\0",
+            "depthwise_conv2d_implicit_gemm.py": "\ufeffimport unbuilt\r\nclass DepthWiseConv2dImplicitGEMM: ...\r\n",
+        }
+    )
     finders = len(sys.meta_path)
     for name in MODULES:
         chanwise.compat.install()
         module = importlib.import_module(name)
         assert module is importlib.import_module(f"chanwise.compat.{name}")
-        assert module.__spec__.name == f"chanwise.compat.{name}"
+        assert module.__spec__.name == f"chanwise.compat.{name}" and not hasattr(module, "absent")
     assert len(sys.meta_path) == finders + 1
-    with pytest.raises(ModuleNotFoundError, match=r"causal_conv1d\.extra"):
-        importlib.import_module("causal_conv1d.extra")
+    with pytest.raises(ModuleNotFoundError, match=r"causal_conv1d\.absent"):
+        importlib.import_module("causal_conv1d.absent")
 
 
-def test_coming_after_an_original_warns_and_serves_later_imports(local_copies):
-    assert importlib.import_module("causal_conv1d.extra").local
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("imported_first", [False, True])
+@table(
+    layer=("causal_conv1d", "class CausalConv1d: ..."),
+    one_name=("causal_conv1d", "def causal_conv1d_fn(): ..."),
+    no_definitions=(
+        "causal_conv1d",
+        "# causal_conv1d_fn\nclass Layer:\n    causal_conv1d_fn = causal_conv1d_update = 1",
+    ),
+    submodule=("causal_conv1d.cpp_functions", ""),
+    kernels=("causal_conv1d_cuda", "def forward(): ..."),
+    sampler=("spatial_correlation_sampler", ""),
+    other_flownet=("correlation_package.correlation", "class ModuleCorrelation: ..."),
+    other_layout=("correlation_package.modules.corr", "class Correlation: ..."),
+)
+def test_a_module_without_the_main_names_stays(local, row, imported_first):
+    name, text = row
+    local({f"{name.replace('.', '/')}.py": f"{text}\nown = True"})
+    before = importlib.import_module(name) if imported_first else None
+    chanwise.compat.install()
+    assert importlib.import_module(name).own and before in (None, sys.modules[name])
+
+
+def test_an_error_in_a_module_of_the_program_is_its_own(local):
+    local({"causal_conv1d.py": "def causal_conv1d_fn(:"})
+    chanwise.compat.install()
+    with pytest.raises(SyntaxError, match=r"causal_conv1d\.py"):
+        importlib.import_module("causal_conv1d")
+
+
+def test_what_a_copy_adds_to_the_original_is_still_there(local):
+    local(
+        {
+            "causal_conv1d/__init__.py": FUNCTIONS + "from . import layers\nWIDTH = layers.WIDTH",
+            "causal_conv1d/layers.py": "from . import causal_conv1d_fn\nWIDTH = 4",
+            "causal_conv1d/tools.py": "own = True",
+        }
+    )
+    chanwise.compat.install()
+    from causal_conv1d import WIDTH, causal_conv1d_fn, layers
+
+    assert WIDTH == 4 and causal_conv1d_fn is layers.causal_conv1d_fn is causal_conv1d.causal_conv1d_fn
+    assert importlib.import_module("causal_conv1d.tools").own
+
+
+def test_coming_after_an_original_warns_and_serves_later_imports(local):
+    local({"causal_conv1d/__init__.py": FUNCTIONS, "causal_conv1d/cpp_functions.py": "own = True"})
+    assert importlib.import_module("causal_conv1d.cpp_functions").own
     with pytest.warns(UserWarning, match="after the import of causal_conv1d,"):
         chanwise.compat.install()
-    assert importlib.import_module("causal_conv1d").__name__ == "chanwise.compat.causal_conv1d"
+    assert importlib.import_module("causal_conv1d.cpp_functions") is causal_conv1d.cpp_functions
+
+
+def test_libraries_that_ask_for_the_release_find_it(local):
+    installed = [distribution.name for distribution in importlib.metadata.distributions()]
+    chanwise.compat.install()
+    assert importlib.metadata.version("causal-conv1d") == importlib.import_module("causal_conv1d").__version__
+    assert importlib.metadata.version("causal_conv1d") == "1.7.0"
+    assert [distribution.name for distribution in importlib.metadata.distributions()] == installed
 
 
 def test_installing_and_finding_import_no_framework():
@@ -90,6 +166,12 @@ def test_under_autocast_it_computes_in_the_type_of_its_input(dtype, device):
         y = layer(x)
     assert torch.autograd.grad(y.sum(), layer.weight)[0].dtype == torch.float32
     assert y.dtype == dtype and torch.equal(y, layer.to(dtype)(x))
+
+
+def test_a_layer_that_the_original_pickled_keeps_the_images_size():
+    layer = DepthWiseConv2dImplicitGEMM(4, (5, 3))
+    layer.padding = (0, 0)
+    assert pickle.loads(pickle.dumps(layer))(torch.ones(1, 4, 6, 6)).shape == (1, 4, 6, 6)
 
 
 def test_its_signatures():

@@ -12,6 +12,7 @@ import torch
 from chanwise.compat.correlation_package.correlation import Correlation, CorrelationFunction
 from chanwise.compat.mmcv import ops as mmcv_ops
 from chanwise.compat.spatial_correlation_sampler import SpatialCorrelationSampler, spatial_correlation_sample
+from chanwise.compat.spatial_correlation_sampler.spatial_correlation_sampler import SpatialCorrelationSamplerFunction
 from definitions import flownet_correlation, sampled_correlation
 from support import (
     VECTOR,
@@ -180,6 +181,10 @@ def test_the_drop_ins(device):
     torch.testing.assert_close(spatial_correlation_sample(a, b, 3, 5, 2, 1, 1, 2), sampled)
     torch.testing.assert_close(SpatialCorrelationSampler(3, 5, 2, 1, 1, 2)(input1=a, input2=b), sampled)
     torch.testing.assert_close(mmcv_ops.Correlation(3, 2, 2, 1, 1, 2)(a, b), sampled)
+    torch.testing.assert_close(SpatialCorrelationSamplerFunction.apply(a, b, 3, 5, 2, 1, 1, 2), sampled)
+    torch.testing.assert_close(
+        mmcv_ops.correlation.CorrelationFunction.apply(a, b), sampled_correlation(a, b, 1, 3, 1, 1)
+    )
     flownet = flownet_correlation(a, b, 1, 20, 1, 2, 20)
     torch.testing.assert_close(Correlation(20, 1, 20, 1, 2, 0)(a, b), flownet)
     torch.testing.assert_close(CorrelationFunction.apply(a, b, 20, 1), flownet)
@@ -191,8 +196,13 @@ def test_the_drop_ins(device):
         Correlation()
 
 
+@table(sampler=SpatialCorrelationSampler(1, 3), mmcv=mmcv_ops.Correlation(), flownet=Correlation(2, 1, 2))
+def test_a_drop_ins_volume_is_contiguous_as_the_originals_is(row, device):
+    assert row(*map(channels_last, images(device))).is_contiguous()
+
+
 def test_install_replaces_a_programs_own_copy_and_one_module_of_mmcv(tmp_path):
-    broken = "raise ImportError('an extension that did not build')"
+    broken = "import an_extension_that_did_not_build\nclass Correlation: ..."
     for name, text in {
         "networks/FlowNetC.py": "from .correlation_package.correlation import Correlation",
         "networks/correlation_package/correlation.py": broken,

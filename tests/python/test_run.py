@@ -26,7 +26,7 @@ REPORT = f"chanwise {{'{VECTOR}': 1}}"
 @pytest.fixture
 def script(tmp_path):
     (tmp_path / "neighbour.py").touch()
-    (tmp_path / "causal_conv1d.py").write_text("raise ImportError('an extension that did not build')")
+    (tmp_path / "causal_conv1d.py").write_text("from unbuilt import causal_conv1d_fn, causal_conv1d_update")
     (tmp_path / "train.py").write_text(SCRIPT)
     return tmp_path / "train.py"
 
@@ -44,6 +44,13 @@ def test_a_script_has_an_absolute_path_and_stays_the_main_module(tmp_path, monke
     (tmp_path / "train.py").write_text(script, encoding="utf-8-sig", newline="\r\n")
     result = run_python("-m", "chanwise", "run", "train.py")
     assert (result.stdout, result.stderr) == (f"{tmp_path / 'train.py'}\n", "")
+
+
+def test_a_module_of_the_program_stays_its_own(tmp_path):
+    (tmp_path / "causal_conv1d.py").write_text("class CausalConv1d: ...")
+    (tmp_path / "train.py").write_text("import causal_conv1d; print(causal_conv1d.CausalConv1d.__module__)")
+    result = run_python("-m", "chanwise", "run", tmp_path / "train.py")
+    assert (result.stdout, result.stderr) == ("causal_conv1d\n", "")
 
 
 def test_a_module_under_torchrun(script, monkeypatch):

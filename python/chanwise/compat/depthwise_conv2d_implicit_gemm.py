@@ -1,5 +1,7 @@
 """Stands in for the large-filter layer of RepLKNet and SLaK, in any floating-point type and on the CPU too."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,11 @@ class DepthWiseConv2dImplicitGEMM(torch.nn.Conv2d):
         super().__init__(channels, channels, kernel, groups=channels, bias=bias)
         if len(self.kernel_size) != 2 or any(taps % 2 == 0 for taps in self.kernel_size):
             raise ValueError(f"kernel must be an odd number or a pair of them, but is {kernel!r}")
+        self.padding = tuple(taps // 2 for taps in self.kernel_size)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that the original pickled says that it has no padding."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.padding = tuple(taps // 2 for taps in self.kernel_size)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -82,22 +82,25 @@ def causal_conv(
         bias: (channels,).
         activation: "identity", "relu" or "silu".
         initial_states: (batch, taps - 1, channels), the steps before `x`, oldest first. None means zeros.
+            They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps too.
-        seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
+        seq_idx: (batch, steps), integers. A tap counts only where the id is the output's. A negative id gives zero.
+            The initial states have the first step's id.
 
     Returns:
         The output, shaped as `x`; with `return_final_states`, a pair of it and the final states.
     """
-    if seq_idx is not None and (initial_states is not None or return_final_states):
-        raise ValueError("seq_idx goes with neither initial_states nor return_final_states")
+    if seq_idx is not None and return_final_states:
+        raise ValueError("seq_idx does not go with return_final_states")
     x, w, bias = _filtering(x, w, bias, activation)
-    states = jax.ShapeDtypeStruct((x.shape[0], w.shape[0] - 1, x.shape[2]), x.dtype)
+    state_dtype = x.dtype if initial_states is None else floating("initial_states", initial_states).dtype
+    states = jax.ShapeDtypeStruct((x.shape[0], w.shape[0] - 1, x.shape[2]), state_dtype)
     operands = {
         "input": x,
         "weight": w,
         "bias": bias,
-        "initial_states": matching("initial_states", initial_states, x.dtype, states.shape),
-        "seq_idx": matching("seq_idx", seq_idx, jnp.int32, x.shape[:2]),
+        "initial_states": matching("initial_states", initial_states, state_dtype, states.shape),
+        "seq_idx": _indices("seq_idx", seq_idx, x.shape[:2]),
     }
     types = {"output": x, "final_states": states} if return_final_states else {"output": x}
     results = apply(_Forward(activation), operands, types)
@@ -118,17 +121,18 @@ def causal_conv_update(
 
     Args:
         x: (batch, channels), or (batch, steps, channels).
-        state: (batch, slots, channels), with at least taps - 1 slots: the last steps, oldest first.
+        state: (batch, slots, channels), with at least taps - 1 slots: the last steps, oldest first. It may have
+            another dtype than `x`.
         w: (taps, channels).
         bias: (channels,).
         activation: "identity", "relu" or "silu".
-        cache_seqlens: (batch,), int32. Makes the state a ring, with step t in slot (cache_seqlens + t) mod slots.
-        state_indices: (batch,), int32, distinct: the rows to use of a larger state. One outside it gives zero.
+        cache_seqlens: (batch,), integers. Makes the state a ring, with step t in slot (cache_seqlens + t) mod slots.
+        state_indices: (batch,), distinct integers: the rows to use of a larger state. One outside it gives zero.
 
     Returns:
         The output, shaped as `x`, and the new state. That takes the memory of the old one if nothing else needs it.
     """
-    x, state = floating("x", x), array_of("state", state)
+    x, state = floating("x", x), floating("state", state)
     steps, w, bias = _filtering(x[:, None] if x.ndim == 2 else x, w, bias, activation)
     if state.ndim != 3 or state.shape[1] < len(w) - 1:
         raise ValueError(f"state must be (rows, at least {len(w) - 1} slots, channels), but has shape {state.shape}")
@@ -137,9 +141,9 @@ def causal_conv_update(
         "input": steps,
         "weight": w,
         "bias": bias,
-        "state": matching("state", state, x.dtype, (rows, state.shape[1], x.shape[-1])),
-        "cache_seqlens": matching("cache_seqlens", cache_seqlens, jnp.int32, x.shape[:1]),
-        "state_indices": matching("state_indices", state_indices, jnp.int32, x.shape[:1]),
+        "state": matching("state", state, state.dtype, (rows, state.shape[1], x.shape[-1])),
+        "cache_seqlens": _indices("cache_seqlens", cache_seqlens, x.shape[:1]),
+        "state_indices": _indices("state_indices", state_indices, x.shape[:1]),
     }
     results = apply(_Update(activation, state_indices is not None), operands, {"output": steps, "state": state})
     return results["output"].reshape(x.shape), results["state"]
@@ -156,8 +160,14 @@ def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, j
     return x, w, matching("bias", bias, w.dtype, w.shape[1:])
 
 
+def _indices(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    is_int64 = value is not None and array_of(name, value).dtype == jnp.int64
+    return matching(name, value, jnp.int64 if is_int64 else jnp.int32, shape)
+
+
 def _filtering_words(operator: str, operands: Types, activation: str) -> dict[str, object]:
     x, w = operands["input"], operands["weight"]
+    indices = [name for name in ("seq_idx", "cache_seqlens", "state_indices") if name in operands]
     return {
         "": operator,
         "input": channels_first(x.shape),
@@ -166,6 +176,8 @@ def _filtering_words(operator: str, operands: Types, activation: str) -> dict[st
         "activation": activation,
         "dtype": x.dtype,
         "weight.dtype": w.dtype,
+        "state.dtype": operands.get("state", operands.get("initial_states", x)).dtype,
+        **{f"{name}.dtype": operands[name].dtype for name in indices},
         "layout": "last",
         "weight.strides": (1, w.shape[1]),
     }
@@ -174,13 +186,12 @@ def _filtering_words(operator: str, operands: Types, activation: str) -> dict[st
 def _formula(activation: str, operands: Arrays) -> Arrays:
     x, w = operands["input"], operands["weight"]
     steps, history = x.shape[1], len(w) - 1
-    signal = jnp.pad(x, ((0, 0), (history, 0), (0, 0)))
-    if "initial_states" in operands:
-        signal = jnp.concatenate([operands["initial_states"], x], axis=1)
+    states = operands.get("initial_states", jnp.zeros((len(x), history, x.shape[2]), x.dtype))
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    windows = [signal[:, tap : tap + steps].astype(wide) for tap in range(len(w))]
+    signal = jnp.concatenate([states.astype(wide), x.astype(wide)], axis=1)
+    windows = [signal[:, tap : tap + steps] for tap in range(len(w))]
     if (ids := operands.get("seq_idx")) is not None:
-        earlier = jnp.pad(ids, ((0, 0), (history, 0)))
+        earlier = jnp.concatenate([ids[:, :1]] * history + [ids], axis=1)
         counts = [(earlier[:, tap : tap + steps] == ids)[..., None] for tap in range(len(w))]
         windows = [jnp.where(mask, window, 0) for mask, window in zip(counts, windows, strict=True)]
     v = functools.reduce(jnp.add, [window * w[tap, None, None].astype(wide) for tap, window in enumerate(windows)])
@@ -189,7 +200,7 @@ def _formula(activation: str, operands: Arrays) -> Arrays:
     y = v if activation == "identity" else getattr(jax.nn, activation)(v)
     if ids is not None:
         y = jnp.where(ids[..., None] < 0, 0, y)
-    return {"output": y.astype(x.dtype), "final_states": signal[:, steps:]}
+    return {"output": y.astype(x.dtype), "final_states": signal[:, steps:].astype(states.dtype)}
 
 
 def _jvp_of(function: Any, operands: Arrays, tangents: Arrays) -> Arrays:

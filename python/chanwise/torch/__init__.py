@@ -8,6 +8,7 @@ if torch.__version__ < "2.11.0.dev0":
 from chanwise._pack import pack_offsets
 from chanwise.torch import nn, quantization
 from chanwise.torch._causal import causal_conv
+from chanwise.torch._causal_update import causal_conv_update
 from chanwise.torch._correlation import correlation, correlation_sample
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
 from chanwise.torch._filter import merge_branches
@@ -34,6 +35,7 @@ __all__ = [
     "all_reduce_gradients",
     "broadcast_parameters",
     "causal_conv",
+    "causal_conv_update",
     "conv1d",
     "conv2d",
     "conv3d",

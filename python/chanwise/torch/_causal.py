@@ -13,13 +13,29 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._causal import ACTIVATIONS
 from chanwise._choices import check_choice
+from chanwise.torch._jit_trace import is_tracing, shape_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import Rules, is_transformed, register
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 
-def _define_writer(schema: str, fake: Callable[..., Any]) -> Any:
+
+def define_writer(
+    schema: str, fake: Callable[..., Any], autograd_kernel: Any = torch.library.fallthrough_kernel
+) -> Any:
     operator = define(schema, fake)
-    library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+
+    def with_negations_resolved(*arguments: Any) -> Any:
+        """PyTorch's own way takes an operator's result for the tensor that it wrote, and copies that back."""
+        resolved = [argument.resolve_neg() if isinstance(argument, Tensor) else argument for argument in arguments]
+        result = operator(*resolved)
+        for parameter, given, copy in zip(operator._schema.arguments, arguments, resolved, strict=True):
+            if parameter.is_write and given is not None and given.is_neg():
+                given.copy_(copy)
+        return result
+
+    library.impl(operator, autograd_kernel, "Autograd")
+    library.impl(operator, with_negations_resolved, "Negative")
     return operator
 
 
@@ -30,65 +46,46 @@ def _define_pure(schema: str, kernel: Callable[..., Any]) -> Any:
     return operator
 
 
-def _fake_update(x: Tensor, *_: Any) -> Tensor:
-    channels_last = x.ndim == 3 and x.stride(1) < x.stride(2)
-    return x.new_empty(x.mT.shape).mT if channels_last else x.new_empty(x.shape)
-
-
-_forward = _define_writer(
+_forward = define_writer(
     "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
     "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, str activation) -> ()",
     lambda *_: None,
 )
-_backward = _define_writer(
+_backward = define_writer(
     "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
     "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
     "Tensor(d!)? dinitial_states, str activation) -> ()",
     lambda *_: None,
 )
-_update = _define_writer(
-    "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
-    "Tensor? state_indices, str activation) -> Tensor",
-    _fake_update,
-)
 _core.install_torch_causal_kernels()
 
 
-def _overwritten(tensor: Tensor) -> Tensor:
+def overwritten(tensor: Tensor) -> Tensor:
     """Tells autograd of the change, so that it refuses a backward pass that needs the old values."""
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(tensor)
     return tensor
 
 
-def update(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    state: Tensor,
-    cache_seqlens: Tensor | None,
-    state_indices: Tensor | None,
-    activation: str,
-) -> Tensor:
-    y: Tensor = dispatch(_update, x, w, bias, state, cache_seqlens, state_indices, activation)
-    _overwritten(state)
-    return y
+def sizes_of(tensor: Tensor) -> tuple[int, ...]:
+    """Plain numbers under torch.jit.trace, so that a check leaves nothing in the trace."""
+    return tuple(map(int, shape_of(tensor)) if is_tracing() else tensor.shape)
 
 
-def _empty_states(x: Tensor, w: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """With channels last."""
+def _empty_states(x: Tensor, w: Tensor, cu_seqlens: Tensor | None, like: Tensor | None) -> Tensor:
+    """With channels last, and the dtype of other states if there are any."""
     if x.ndim != 3 or w.ndim != 2 or w.shape[1] < 1:
         raise ValueError(
             f"x {tuple(x.shape)} must be (batch, channels, steps), and w {tuple(w.shape)} (channels, taps)"
         )
     sequences = x.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
-    return x.new_empty((sequences, w.shape[1] - 1, x.shape[1])).mT
+    return x.new_empty((sequences, w.shape[1] - 1, x.shape[1]), dtype=(x if like is None else like).dtype).mT
 
 
 def store_states(states: Tensor, out: Tensor) -> Tensor:
     """A copy after the convolution, so that `out` may be the very tensor that held the initial states."""
-    if (out.shape, out.dtype, out.device) != (states.shape, states.dtype, states.device):
-        raise ValueError(f"final_states_out must be {tuple(states.shape)}, {states.dtype} and on {states.device}")
+    if (sizes_of(out), out.device) != (sizes_of(states), states.device) or not out.is_floating_point():
+        raise ValueError(f"final_states_out must be {tuple(states.shape)}, of a floating type and on {states.device}")
     return out.copy_(states)
 
 
@@ -104,7 +101,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The output and the final states, unknown to autograd."""
     y = torch.empty_like(x)
-    final_states = _empty_states(x, w, cu_seqlens) if with_final_states else None
+    final_states = _empty_states(x, w, cu_seqlens, initial_states) if with_final_states else None
     dispatch(_forward, x, w, y, bias, initial_states, final_states, seq_idx, cu_seqlens, activation)
     return y, final_states
 
@@ -123,10 +120,11 @@ def backward(
     dx: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of x, w, the bias and the initial states, unknown to autograd."""
-    dinitial_states = _empty_states(x, w, cu_seqlens) if with_dinitial_states else None
+    states = dfinal_states if initial_states is None else initial_states
+    dinitial_states = _empty_states(x, w, cu_seqlens, states) if with_dinitial_states else None
     if dy.ndim == 3 and dy.shape == x.shape and not any(dy.stride(axis) == x.stride(axis) == 1 for axis in (1, 2)):
         dy = torch.empty_like(x, dtype=dy.dtype).copy_(dy)  # far cheaper than reading two layouts at once
-    dx = torch.empty_like(x) if dx is None else _overwritten(dx)
+    dx = torch.empty_like(x) if dx is None else overwritten(dx)
     dw, dbias = torch.empty_like(w), None if bias is None else torch.empty_like(bias)
     gradients = dx, dw, dbias, dinitial_states
     dispatch(_backward, x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, *gradients, activation)
@@ -249,9 +247,11 @@ def causal_conv(
         bias: (channels,).
         activation: "identity", "relu" or "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
+            They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.
-        seq_idx: (batch, steps), int32. A tap counts only where the id is the output's. A negative id gives zero.
-        cu_seqlens: (sequences + 1,), int32: where each packed sequence starts, then where the last ends.
+        seq_idx: (batch, steps), integers. A tap counts only where the id is the output's. A negative id gives zero.
+            The initial states have the first step's id.
+        cu_seqlens: (sequences + 1,), integers: where each packed sequence starts, then where the last ends.
 
     Returns:
         The output, shaped as `x`; with `return_final_states`, a pair of it and the final states.

@@ -16,3 +16,6 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     if x.shape[0] == 0:
         return x.new_zeros((*tokens.shape, x.shape[1])).mT
     return torch.where((tokens >= bounds[:-1])[..., None], x[tokens.clamp(min=0)], 0).mT
+
+
+causal_conv1d_varlen_states_ref = causal_conv1d_varlen_states  # which is in PyTorch's own operations already

@@ -1,8 +1,9 @@
 """The passes without autograd, which Mamba calls from inside its own fused functions."""
 
+import torch
 from torch import Tensor
 
-from chanwise.torch import _causal
+from chanwise.torch import _causal, _causal_update
 
 
 def causal_conv1d_fwd_function(
@@ -50,6 +51,7 @@ def causal_conv1d_bwd_function(
     )
 
 
+@torch.no_grad()
 def causal_conv1d_update_function(
     x: Tensor,
     conv_state: Tensor,
@@ -60,7 +62,9 @@ def causal_conv1d_update_function(
     conv_state_indices: Tensor | None,
 ) -> Tensor:
     """`causal_conv1d_update`, with a flag for the activation."""
-    return _causal.update(x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _name_of(silu_activation))
+    indices = cache_seqlens, conv_state_indices
+    y: Tensor = _causal_update.update(x, weight, bias, conv_state, *indices, _name_of(silu_activation))
+    return y
 
 
 def _name_of(silu: bool) -> str:

@@ -21,7 +21,7 @@ class CorrelationFunction:
         stride2: int = 2,
         corr_multiply: int = 1,
     ) -> Tensor:
-        return correlation(input1, input2, kernel_size, max_displacement, stride1, stride2, pad_size)
+        return correlation(input1, input2, kernel_size, max_displacement, stride1, stride2, pad_size).contiguous()
 
 
 class Correlation(torch.nn.Module):
@@ -46,6 +46,6 @@ class Correlation(torch.nn.Module):
         self.corr_multiply = corr_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return correlation(
-            input1, input2, self.kernel_size, self.max_displacement, self.stride1, self.stride2, self.pad_size
+        return CorrelationFunction.apply(
+            input1, input2, self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2
         )

@@ -6,7 +6,26 @@ from torch import Tensor
 from chanwise._geometry import PerAxis
 from chanwise.torch import correlation_sample
 
-__all__ = ["Correlation"]
+__all__ = ["Correlation", "CorrelationFunction"]
+
+_OPTIONS = ("kernel_size", "max_displacement", "stride", "padding", "dilation", "dilation_patch")
+
+
+class CorrelationFunction:
+    @staticmethod
+    def apply(
+        input1: Tensor,
+        input2: Tensor,
+        kernel_size: PerAxis = 1,
+        max_displacement: int = 1,
+        stride: PerAxis = 1,
+        padding: PerAxis = 1,
+        dilation: PerAxis = 1,
+        dilation_patch: PerAxis = 1,
+    ) -> Tensor:
+        """As in the original, `padding` defaults to 1 here, and to 0 in the layer."""
+        options = kernel_size, 2 * max_displacement + 1, stride, padding, dilation, dilation_patch
+        return correlation_sample(input1, input2, *options).contiguous()
 
 
 class Correlation(torch.nn.Module):
@@ -32,7 +51,7 @@ class Correlation(torch.nn.Module):
         self.dilation_patch = dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        patch_size = 2 * self.max_displacement + 1
-        return correlation_sample(
-            input1, input2, self.kernel_size, patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
-        )
+        return CorrelationFunction.apply(input1, input2, *(getattr(self, name) for name in _OPTIONS))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in _OPTIONS)

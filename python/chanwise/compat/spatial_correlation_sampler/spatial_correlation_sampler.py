@@ -1,4 +1,4 @@
-"""Stands in for spatial_correlation_sampler, in any floating-point type and for any strides."""
+"""The layer and its function."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from chanwise._geometry import PerAxis
 from chanwise.torch import correlation_sample
 
-__all__ = ["SpatialCorrelationSampler", "spatial_correlation_sample"]
+__all__ = ["SpatialCorrelationSampler", "SpatialCorrelationSamplerFunction", "spatial_correlation_sample"]
 
 
 def spatial_correlation_sample(
@@ -19,8 +19,13 @@ def spatial_correlation_sample(
     dilation: PerAxis = 1,
     dilation_patch: PerAxis = 1,
 ) -> Tensor:
-    """`chanwise.torch.correlation_sample`, under the original's names."""
-    return correlation_sample(input1, input2, kernel_size, patch_size, stride, padding, dilation, dilation_patch)
+    """`chanwise.torch.correlation_sample`, under the original's names and with its contiguous result."""
+    options = kernel_size, patch_size, stride, padding, dilation, dilation_patch
+    return correlation_sample(input1, input2, *options).contiguous()
+
+
+class SpatialCorrelationSamplerFunction:
+    apply = staticmethod(spatial_correlation_sample)
 
 
 class SpatialCorrelationSampler(torch.nn.Module):
@@ -42,7 +47,7 @@ class SpatialCorrelationSampler(torch.nn.Module):
         self.dilation_patch = dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return correlation_sample(
+        return spatial_correlation_sample(
             input1,
             input2,
             self.kernel_size,
