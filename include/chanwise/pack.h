@@ -36,7 +36,7 @@ class Pack {
   void concat(std::span<const void* const> tensors, void* buffer, Device device = Device::cpu(),
               void* workspace = nullptr, void* stream = nullptr) const;
 
-  /// The reverse. The tensors must not overlap each other.
+  /// The reverse. It throws if the tensors overlap each other.
   void split(const void* buffer, std::span<void* const> tensors, Device device = Device::cpu(),
              void* workspace = nullptr, void* stream = nullptr) const;
 

@@ -7,6 +7,7 @@
 
 #include "chanwise/error.h"
 #include "core/line.h"
+#include "core/overlap.h"
 #include "core/view.h"
 #include "module.h"
 
@@ -102,7 +103,9 @@ void bind_arrays(nb::module_& module) {
   nb::class_<Array>(module, "Array")
       .def_ro("view", &Array::view)
       .def_ro("gpu", &Array::gpu)
-      .def_prop_ro("address", [](const Array& array) { return address_of(array.memory.data()); });
+      .def_prop_ro("address", [](const Array& array) { return address_of(array.memory.data()); })
+      .def("overlaps",
+           [](const Array& a, const Array& b) { return overlap(a.view, a.memory.data(), b.view, b.memory.data()); });
 
   module.def("borrow", array_of, "name"_a, "source"_a, "written"_a, "bfloat16_bits"_a = false);
 }

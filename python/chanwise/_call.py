@@ -41,15 +41,21 @@ class Call:
         self._like = array
         self._library: Library = library_of(name, array)
         self.first = self._library.borrow(name, array, False)
+        self._given = {name: self.first}  # the caller's arrays
+        self._written: list[str] = []
 
     def read(self, name: str, array: Any) -> _core.Array:
-        return self._borrow(name, array, False)
+        self._given[name] = self._borrow(name, array, False)
+        return self._given[name]
 
     def read_optional(self, name: str, array: Any) -> _core.Array | None:
         return None if array is None else self.read(name, array)
 
     def write(self, name: str, array: Any) -> _core.Array:
-        return self._borrow(name, array, True)
+        self._given[name] = self._borrow(name, array, True)
+        self._written.append(name)
+        self._library.check_no_copy(name, array, self._given[name])
+        return self._given[name]
 
     def results(self, out: Any, results: Sequence[Result | None]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The caller's arrays, and the same borrowed. They are those in `out`, or new ones where that has None."""
@@ -70,7 +76,9 @@ class Call:
         if out is None:
             out = self._empty(result)
             # Nobody has seen it yet, so it may be filled even if the library's arrays are immutable.
-            return out, self.read(name, out)
+            array = self._borrow(name, out, False)
+            self._library.check_no_copy(f"a new {type(out).__name__}", out, array)
+            return out, array
         array = self.write(name, out)
         if array.view.shape != tuple(result.shape):
             raise ValueError(f"{name} must have shape {tuple(result.shape)}, but has {array.view.shape}")
@@ -87,8 +95,15 @@ class Call:
     def run(self, problem: "_core.Problem", operands: Sequence[_core.Array | None], algorithm: str | None) -> None:
         if not isinstance(algorithm, str | None):
             raise TypeError(f"algorithm must be a name or None, but is {algorithm!r}")
+        self._check_no_overlap()
         plan = _core.Plan(problem, self.first.gpu, algorithm or "", self._library.allows_split())
         self._library.run(plan, [0 if array is None else array.address for array in operands], self.first.gpu)
+
+    def _check_no_overlap(self) -> None:
+        for written in self._written:
+            for name, array in self._given.items():
+                if name != written and array.overlaps(self._given[written]):
+                    raise ValueError(f"{written} is written, so it cannot share memory with {name}")
 
     def _borrow(self, name: str, array: Any, written: bool) -> _core.Array:
         if library_of(name, array) is not self._library:

@@ -21,6 +21,18 @@ class Library:
             raise ValueError(f"{name} is read-only")
         return _core.borrow(name, array, written)
 
+    def check_no_copy(self, name: str, array: Any, borrowed: _core.Array) -> None:
+        """DLPack may hand out a copy, in which a result would be lost. A second copy cannot have the same address."""
+        refusal = f"{name} cannot be written, since DLPack gives only a copy of it"
+        try:
+            again = array.__dlpack__(max_version=(1, 0), copy=False)
+        except BufferError as error:
+            raise ValueError(refusal) from error
+        except (TypeError, ValueError, NotImplementedError):  # it predates these keywords
+            again = array
+        if 0 not in borrowed.view.shape and _core.borrow(name, again, False).address != borrowed.address:
+            raise ValueError(refusal)
+
     def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
         """An array with the device of `like`, and its dtype unless another is named."""
         if not hasattr(like, "__array_namespace__"):
@@ -48,8 +60,15 @@ class Library:
         _core.synchronize(gpu)
 
 
-class NumPy(Library):
+class _Known(Library):
+    def check_no_copy(self, name: str, array: Any, borrowed: _core.Array) -> None:
+        """These libraries always export an array's own memory."""
+
+
+class NumPy(_Known):
     def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
+        if type(array) is not np.ndarray and np.ma.is_masked(array):
+            raise ValueError(f"{name} has masked elements, and chanwise knows no masks: call its filled() first")
         if not written and not array.flags.aligned:
             array = array.copy(order="K")
         # NumPy cannot export the bfloat16 that ml_dtypes adds to it.
@@ -61,7 +80,7 @@ class NumPy(Library):
         return _empty(np, shape, channels_last, dtype=dtype or like.dtype)
 
 
-class CuPy(Library):
+class CuPy(_Known):
     def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
         # -1 asks for no synchronisation, since we run on CuPy's own stream.
         return _core.borrow(name, array.__dlpack__(stream=-1), written)
@@ -77,13 +96,15 @@ class CuPy(Library):
             plan.run(addresses, workspace.ptr, cuda.get_current_stream().ptr)
 
 
-class PyTorch(Library):
+class PyTorch(_Known):
     def borrow(self, name: str, array: Any, written: bool) -> _core.Array:
         torch = sys.modules["torch"]
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient: detach it, or use chanwise.torch, which has autograd")
         if self._is_watched(array):
             raise ValueError(f"{name} is traced, wrapped or has a tangent, which only chanwise.torch can follow")
+        if array.is_quantized:
+            raise ValueError(f"{name} is quantized, which DLPack cannot express: call its dequantize() or int_repr()")
         if array.is_neg():
             raise ValueError(f"{name} is negated lazily, which DLPack cannot express: call its resolve_neg()")
         # Unlike __dlpack__, this neither synchronises nor cares which device is current.

@@ -1,5 +1,6 @@
 #include "chanwise/pack.h"
 
+#include <algorithm>
 #include <bit>
 #include <string>
 #include <utility>
@@ -21,6 +22,23 @@ void check_sizes(int element_bytes, std::span<const std::int64_t> counts) {
   }
   for (std::size_t index = 0; index < counts.size(); ++index) {
     if (counts[index] < 0) throw InvalidArgument(name_of(index) + " has a negative size");
+  }
+}
+
+void check_no_overlap(std::span<const std::int64_t> offsets, int element_bytes, std::span<void* const> tensors) {
+  std::vector<std::pair<std::uintptr_t, std::size_t>> starts;  // with the tensor's index
+  const auto bytes_of = [&](std::size_t index) {
+    return static_cast<std::uintptr_t>(offsets[2 * index + 1] - offsets[2 * index]) * element_bytes;
+  };
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    if (bytes_of(index) > 0) starts.emplace_back(reinterpret_cast<std::uintptr_t>(tensors[index]), index);
+  }
+  std::ranges::sort(starts);
+  const auto found = std::ranges::adjacent_find(
+      starts, [&](const auto& one, const auto& next) { return next.first - one.first < bytes_of(one.second); });
+  if (found != starts.end()) {
+    throw InvalidArgument(name_of(found[1].second) + " is written, so it cannot share memory with " +
+                          name_of(found[0].second));
   }
 }
 
@@ -87,8 +105,9 @@ void Pack::concat(std::span<const void* const> tensors, void* buffer, Device dev
 
 void Pack::split(const void* buffer, std::span<void* const> tensors, Device device, void* workspace,
                  void* stream) const {
-  move(pack::table_of(offsets_, element_bytes_, tensors, buffer), true, const_cast<void*>(buffer), device, workspace,
-       stream);
+  const std::vector<Piece> table = pack::table_of(offsets_, element_bytes_, tensors, buffer);
+  check_no_overlap(offsets_, element_bytes_, tensors);
+  move(table, true, const_cast<void*>(buffer), device, workspace, stream);
 }
 
 }  // namespace chanwise
