@@ -8,12 +8,14 @@
 #include <nanobind/stl/variant.h>
 
 #include "module.h"
+#include "plan/problem_list.h"
 
 namespace chanwise::python {
 
 void bind_tune(nb::module_& module) {
   module.attr("text_limit") = text_limit;
   module.def("parse_problems", parse_problems);
+  module.def("problem_lines", problem_lines, WithoutGil());
   module.def("used_problems", [](GpuIndex gpu) { return used_problems(device_of(gpu)); }, "gpu"_a.none());
   module.def("tuning_file", [](int gpu) { return tuning_file(device_of(gpu)); });
   module.def(

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from chanwise import _core
+from chanwise._problem_list import ProblemList, read_list
 
 
 class Tuned(NamedTuple):
@@ -28,28 +29,19 @@ def tune(problems: str | Iterable[str] | os.PathLike[str] | None = None, *, gpu:
     if isinstance(problems, os.PathLike):
         text = read_list(problems)
         try:
-            parsed = _core.parse_problems(text)
+            lines = _core.problem_lines(text)
         except ValueError as error:
             raise ValueError(f"{problems}: {error}") from None
     else:
-        parsed = _core.parse_problems(problems if isinstance(problems, str) else "\n".join(problems))
+        lines = _core.problem_lines(problems if isinstance(problems, str) else "\n".join(problems))
     count_gpus()
-    return [tune_one(problem, gpu or 0) for problem in parsed]
+    return [tune_one(problem, gpu or 0) for problem in ProblemList(lines)]
 
 
 def count_gpus() -> int:
     if (count := _core.gpu_count()) == 0:
         raise RuntimeError("tuning needs a GPU, and none was found")
     return count
-
-
-def read_list(path: str | os.PathLike[str]) -> str:
-    # A comment or another program's part of a log may be in any encoding.
-    with open(path, encoding="utf-8", errors="replace") as file:
-        text = file.read(_core.text_limit + 1)  # enough for the parser to refuse it
-    if "\0" in text:
-        raise ValueError(f"{path}: it is not UTF-8 text")
-    return text
 
 
 def tune_one(problem: "_core.Problem", gpu: int) -> Tuned:

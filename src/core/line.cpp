@@ -25,15 +25,41 @@ std::string lowered(std::string_view text) {
   return lower;
 }
 
+std::string plain_text(std::string_view text) {
+  static constexpr std::pair<std::string_view, std::string_view> spellings[] = {
+      {"\r\n", "\n"},  {"\r", "\n"},    {"\t", " "},     {"\u00a0", " "}, {"\u2007", " "},
+      {"\u2009", " "}, {"\u202f", " "}, {"\u3000", " "}, {"\u200b", ""},  {"\ufeff", ""},
+      {"\u00d7", "x"}, {"\u2212", "-"}, {"\u2013", "-"}, {"\u2192", "->"}};
+  std::string plain;
+  plain.reserve(text.size());
+  while (!text.empty()) {
+    if (text.starts_with("\x1b[")) {
+      text.remove_prefix(std::min(text.find_first_not_of("0123456789;", 2), text.size()));
+      if (text.starts_with('m') || text.starts_with('K')) text.remove_prefix(1);
+      continue;
+    }
+    const bool is_plain = text[0] >= ' ' && text[0] <= '~';
+    const auto* const found =
+        is_plain ? std::end(spellings)
+                 : std::ranges::find_if(spellings, [&](const auto& one) { return text.starts_with(one.first); });
+    const auto [given, meant] = found == std::end(spellings) ? std::pair(text.substr(0, 1), text.substr(0, 1)) : *found;
+    plain += meant;
+    text.remove_prefix(given.size());
+  }
+  return lowered(plain);
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r";
+  text = text.substr(0, text.find_last_not_of(blanks) + 1);
+  return text.substr(std::min(text.find_first_not_of(blanks), text.size()));
+}
+
 std::vector<std::string_view> lines_of(std::string_view text) {
   constexpr std::string_view mark = "\xEF\xBB\xBF";
-  constexpr std::string_view blanks = " \t\r";
   if (text.starts_with(mark)) text.remove_prefix(mark.size());
   std::vector<std::string_view> lines = split(text, '\n');
-  for (std::string_view& line : lines) {
-    line = line.substr(0, line.find_last_not_of(blanks) + 1);
-    line.remove_prefix(std::min(line.find_first_not_of(blanks), line.size()));
-  }
+  std::ranges::transform(lines, lines.begin(), trimmed);
   return lines;
 }
 
@@ -87,7 +113,7 @@ Line::Line(std::string_view text) {
     throw InvalidArgument("a problem line may have " + std::to_string(line_limit) + " bytes, but this one has " +
                           std::to_string(text.size()));
   }
-  std::istringstream stream(lowered(text));
+  std::istringstream stream(plain_text(text));
   if (!(stream >> operator_name_)) throw InvalidArgument("the problem line is empty");
   for (std::string item; stream >> item;) {
     const std::size_t equals = item.find('=');

@@ -121,6 +121,13 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 /// With ASCII's capitals in lower case, whatever the locale.
 std::string lowered(std::string_view text);
 
+/// In lower case, without a terminal's colours, and with ASCII in place of the spaces, dashes, arrows and
+/// multiplication signs of word processors. Each line ends with \n alone.
+std::string plain_text(std::string_view text);
+
+/// Without white space at its ends.
+std::string_view trimmed(std::string_view text);
+
 /// Without a byte-order mark and without white space at their ends. There is always at least one.
 std::vector<std::string_view> lines_of(std::string_view text);
 

@@ -1,7 +1,6 @@
-// Lists of problems, as people write them and as CHANWISE_LOG prints them.
+#include "plan/problem_list.h"
+
 #include <algorithm>
-#include <optional>
-#include <string>
 #include <unordered_set>
 
 #include "chanwise/tune.h"
@@ -11,15 +10,14 @@
 namespace chanwise {
 namespace {
 
-constexpr std::string_view log_prefix = "chanwise: ";
-constexpr std::string_view log_arrow = " -> ";
+constexpr std::string_view log_prefix = "chanwise:";
+constexpr std::string_view log_arrow = "->";
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
-bool starts_with_operator(std::string_view line) {
-  const std::string name = lowered(line.substr(0, line.find_first_of(" \t")));
-  return std::ranges::count(operator_names, name) > 0 && contains(line, "=");
-}
+std::string_view first_word(std::string_view text) { return text.substr(0, text.find(' ')); }
+
+bool starts_with_operator(std::string_view text) { return std::ranges::count(operator_names, first_word(text)) > 0; }
 
 bool is_broadcast(const View& view) { return element_count(view.sizes) > 0 && !has_distinct_elements(view); }
 
@@ -59,45 +57,75 @@ std::vector<Problem> all_passes(std::string_view line) {
   return problems;
 }
 
-// The problem in a line of the log, before whose prefix a launcher may put something of its own, such as a rank.
-std::optional<std::string_view> logged_problem(std::string_view line) {
-  const std::size_t start = line.find(log_prefix);
-  if (start == std::string_view::npos || line.starts_with('#')) return std::nullopt;
-  line.remove_prefix(start + log_prefix.size());
-  if (line.starts_with("warning: ") || !contains(line, log_arrow)) return std::nullopt;
-  return line.substr(0, line.find(log_arrow));
+// Whether what follows the log's prefix is a problem and its algorithm, or the beginning of one.
+bool is_entry(std::string_view message) {
+  const std::string_view second_word = first_word(trimmed(message.substr(first_word(message).size())));
+  if (starts_with_operator(message) && contains(second_word, "=")) return true;
+  return !message.starts_with("warning:") && contains(message, "input=") && contains(message, log_arrow);
+}
+
+// The entries of the log in a line, after whatever a launcher or the program put before them. Ranks that write to one
+// file may leave several in a line.
+std::vector<std::string_view> entries_in(std::string_view line) {
+  std::vector<std::string_view> entries;
+  for (std::size_t start = line.find(log_prefix); start != std::string_view::npos; start = line.find(log_prefix)) {
+    line.remove_prefix(start + log_prefix.size());
+    const std::string_view message = trimmed(line.substr(0, line.find(log_prefix)));
+    if (is_entry(message)) entries.push_back(message);
+  }
+  return entries;
+}
+
+// A log holds whatever else the program wrote, too, and that may begin with a word such as "pad".
+bool is_problem_among_output(std::string_view line) {
+  return starts_with_operator(line) && (contains(line, " input=") || contains(line, " filter="));
 }
 
 std::vector<Problem> problems_in(std::string_view line, bool in_log) {
-  if (const auto logged = logged_problem(line)) return {parse_problem(*logged)};
-  line = line.substr(0, line.find('#'));
-  // A log holds whatever else the program wrote, too.
-  if (line.empty() || (in_log && !starts_with_operator(line))) return {};
-  return Line(line).take("pass") ? std::vector{parse_problem(line)} : all_passes(line);
+  const std::vector<std::string_view> entries = entries_in(line);
+  const std::string_view own =
+      trimmed(line.substr(0, std::min(line.find('#'), in_log ? line.find(log_prefix) : line.size())));
+  std::vector<Problem> problems;
+  if (in_log ? is_problem_among_output(own) : !own.empty()) {
+    problems = Line(own).take("pass") ? std::vector{parse_problem(own)} : all_passes(own);
+  }
+  for (const std::string_view entry : entries) {
+    if (!contains(entry, log_arrow)) throw InvalidArgument("an entry of the log is cut off before its '->'");
+    problems.push_back(parse_problem(entry.substr(0, entry.find(log_arrow))));
+  }
+  return problems;
 }
 
 }  // namespace
 
-std::vector<Problem> parse_problems(std::string_view text) {
+std::vector<std::string> problem_lines(std::string_view text) {
   if (text.size() > text_limit) {
     throw InvalidArgument("a list of problems may have " + std::to_string(text_limit >> 20) +
                           " MiB. From a longer log, take the lines with \"chanwise: \"");
   }
-  const std::vector<std::string_view> lines = lines_of(text);
-  const bool is_log =
-      std::ranges::any_of(lines, [](std::string_view line) { return logged_problem(line).has_value(); });
-  std::vector<Problem> problems;
+  const std::string plain = plain_text(text);
+  const std::vector<std::string_view> lines = lines_of(plain);
+  const bool is_log = std::ranges::any_of(lines, [](std::string_view line) { return !entries_in(line).empty(); });
+  std::vector<std::string> found;
   std::unordered_set<std::string> seen;
   for (std::size_t index = 0; index < lines.size(); ++index) {
     try {
       for (const Problem& problem : problems_in(lines[index], is_log)) {
-        if (seen.insert(to_string(problem)).second) problems.push_back(problem);
+        if (const auto [line, is_new] = seen.insert(to_string(problem)); is_new) found.push_back(*line);
       }
     } catch (const InvalidArgument& error) {
       if (lines.size() == 1) throw;
       throw InvalidArgument("line " + std::to_string(index + 1) + ": " + error.what());
     }
   }
+  return found;
+}
+
+std::vector<Problem> parse_problems(std::string_view text) {
+  const std::vector<std::string> lines = problem_lines(text);
+  std::vector<Problem> problems;
+  problems.reserve(lines.size());
+  for (const std::string& line : lines) problems.push_back(parse_problem(line));
   return problems;
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chanwise import _core
+from chanwise._problem_list import ProblemList
 from chanwise._words import line_of, pass_of, words_of
 
 SUITES = (
@@ -29,7 +30,7 @@ _OTHER_SUITES = SUITES[SUITES.index("uneven") :]
 
 @dataclass(frozen=True)
 class Case:
-    problems: list["_core.Problem"]  # its passes
+    problems: ProblemList  # its passes
     name: str = ""
     count: int | None = None  # how often a model has it
 
@@ -46,9 +47,9 @@ def cases_of(problems: Iterable["_core.Problem"]) -> list[Case]:
     for problem in problems:
         passes = list(map(pass_of, cases[-1].problems)) if cases else []
         if not cases or pass_of(problem) in (*passes, "forward") or _layer(problem) != _layer(cases[-1].problems[0]):
-            cases.append(Case([problem]))
+            cases.append(Case(ProblemList([_core.problem_line(problem)])))
         elif pass_of(problem) != "backward" or not {"grad_input", "grad_weight"} <= set(passes):
-            cases[-1].problems.append(problem)
+            cases[-1].problems.lines.append(_core.problem_line(problem))
     return cases
 
 
@@ -69,7 +70,7 @@ def _layer(problem: "_core.Problem") -> dict[str, str]:
     return {key: value for key, value in words_of(problem).items() if key.partition(".")[0] not in own}
 
 
-def passes_of(line: str) -> list["_core.Problem"]:
+def passes_of(line: str) -> ProblemList:
     return cases_of(_core.parse_problems(line))[0].problems
 
 

@@ -104,7 +104,8 @@ def _quantized(words: Words, parts: dict[int, Values], dtype: str) -> Values:
     real = {key: value for key, value in words.items() if "_scale" not in key}
     real |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
     real |= {"alpha": repr(x * w), "beta": repr(x * w), "gamma": repr(z)}
-    return np.clip(_reference(real, weighted)[2] / y, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    saturated: Values = np.clip(_reference(real, weighted)[2] / y, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return saturated
 
 
 def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:

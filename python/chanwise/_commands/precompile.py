@@ -3,6 +3,7 @@
 import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ _EXAMPLES = """
   CHANWISE_CACHE_DIR=kernels CHANWISE_NO_COMPILE=1 ./server
 
 A program that uses the folder needs no compiler for these problems."""
+
+_BATCH = 1024  # a pool holds all the problems that it is given
 
 
 def add_to(commands: Any) -> None:
@@ -44,8 +47,9 @@ def _run(options: argparse.Namespace) -> int:
 
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        counts = pool.map(lambda problem: _core.precompile(problem, card, folder), problems)
-        for line, count in zip(map(_core.problem_line, problems), counts, strict=True):
+        batches = (problems[start : start + _BATCH] for start in range(0, len(problems), _BATCH))
+        counts = (pool.map(lambda problem: _core.precompile(problem, card, folder), batch) for batch in batches)
+        for line, count in zip(problems.lines, chain.from_iterable(counts), strict=True):
             if options.json:
                 common.print_json(problem=line, **made, new_kernels=count)
             else:

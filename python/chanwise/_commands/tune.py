@@ -25,7 +25,7 @@ def add_to(commands: Any) -> None:
 def _run(options: argparse.Namespace) -> int:
     problems = common.problems_of(options)
     if options.dry_run:
-        for line in map(_core.problem_line, problems):
+        for line in problems.lines:
             common.print_json(problem=line) if options.json else print(line)
         return 0
     count_gpus()
