@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {
   bind_pack(module);
   bind_plan(module);
   bind_tune(module);
+  bind_interrupt(module);
   bind_gpu(module);
   bind_torch(module);
 #ifdef CHANWISE_JAX

@@ -28,6 +28,7 @@ void bind_mixing(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_tune(nb::module_& module);
+void bind_interrupt(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_jax(nb::module_& module);

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.progress import track
 
 from chanwise import _core
-from chanwise._tune import read_list
+from chanwise._commands import interrupt
+from chanwise._problem_list import ProblemList, read_list
 
 _Item = TypeVar("_Item")
 
@@ -43,14 +44,15 @@ def add_report(
 
     def run_or_explain(options: argparse.Namespace) -> int:
         try:
-            return run(options)
+            with interrupt.interruptible():
+                return run(options)
         except UsageError as error:
             parser.exit(2, f"{parser.prog}: error: {error}\n")
         except (RuntimeError, MemoryError, OSError) as error:
             print(f"chanwise: {error}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
-            print("chanwise: interrupted", file=sys.stderr)
+            sys.stderr.write(interrupt.MESSAGE)
             return 128 + signal.SIGINT
 
     parser.set_defaults(run=run_or_explain)
@@ -64,22 +66,22 @@ def add_problems(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", action="append", default=[], help="a file of problem lines, or a CHANWISE_LOG log")
 
 
-def problems_of(options: argparse.Namespace, required: bool = True) -> list["_core.Problem"]:
+def problems_of(options: argparse.Namespace, required: bool = True) -> ProblemList:
     """Each one once. It is empty only if neither a line nor a file is given."""
     try:
         texts = [*(("", line) for line in options.lines), *((f"{path}: ", read_list(path)) for path in options.file)]
     except (ValueError, OSError) as error:
         raise UsageError(error) from None
-    problems = {_core.problem_line(problem): problem for source, text in texts for problem in _parse(source, text)}
+    problems = ProblemList(dict.fromkeys(line for source, text in texts for line in _parse(source, text)))
     if not problems and (required or texts):
         raise UsageError("no problem was given: give a LINE, or a --file that holds one")
-    return list(problems.values())
+    return problems
 
 
-def _parse(source: str, text: str) -> list["_core.Problem"]:
+def _parse(source: str, text: str) -> list[str]:
     text = text.encode(errors="replace").decode()  # an argument may hold any bytes
     try:
-        return _core.parse_problems(text)
+        return _core.problem_lines(text)
     except ValueError as error:
         raise UsageError(f"{source}{error}{_pointer(text, str(error))}") from None
 
@@ -87,7 +89,7 @@ def _parse(source: str, text: str) -> list["_core.Problem"]:
 def _pointer(text: str, message: str) -> str:
     """The line that the parser's message is about, with the word that it quotes, or else the key it names, marked."""
     number, cause = re.findall(r"^(?:line (\d+): )?(.*)", message, re.DOTALL)[0]
-    line = " ".join(text.split("\n")[int(number or 1) - 1].removeprefix("\ufeff").split())
+    line = " ".join(re.split(r"\r\n?|\n", text)[int(number or 1) - 1].removeprefix("\ufeff").split())
     if len(line) > _LONGEST_QUOTED:
         return ""
     quoted = re.match(r"'(\S+)':", cause)

@@ -32,7 +32,7 @@ def _run(options: argparse.Namespace) -> int:
         print(f"{line}  # {device}")
         for rank, candidate in enumerate(candidates):
             estimate = f"{candidate.estimate_us:12,.1f} us, workspace {candidate.workspace_bytes:,} bytes"
-            print(f"  {' ' if rank else '*'} {candidate.algorithm:16}{candidate.refusal or estimate}")
+            print(f"  {' ' if rank else '*'} {candidate.algorithm:16}{candidate.refusal or estimate}", flush=True)
     return 0
 
 
