@@ -152,6 +152,10 @@ def lazy_views(device):
     expanded.grad = torch.ones(1, device=device).expand(3)
     cw.all_reduce_gradients([first, second, expanded], "sum", bucket_bytes=4)
     assert_equal([first.grad, second.grad, expanded.grad], [values * ranks, values * ranks, expanded.data * ranks])
+    memory = torch.ones(4, device=device)
+    first.grad, second.grad = memory[:3], memory[1:]
+    cw.all_reduce_gradients([first, second], "sum", bucket_bytes=4)
+    assert_equal([first.grad, second.grad], [first.data * ranks] * 2)
     module = nn.Module()
     module.register_buffer("rows", (values + rank).expand(2, 3))
     module.register_buffer("conjugate", (values * 1j + rank).conj())
@@ -189,7 +193,84 @@ def subgroup(device):
     assert model.bias.grad.item() == 1
 
 
-SCENARIOS = [our_collectives, broadcast, missing_gradients, lazy_views, buckets, subgroup, ddp, fsdp, flat_fsdp]
+class Stateful(nn.Module):
+    """Has each kind of state that is no plain buffer, and a number that it derives from one when it loads."""
+
+    def __init__(self, rank, device):
+        super().__init__()
+        self.extra = {"name": f"rank {rank}", "table": torch.full((rank + 1,), rank, device=device)}
+        self.register_buffer("scales", torch.full((4,), rank + 1.0, device=device))
+        self.register_buffer("some_scales", self.scales[1:3], persistent=False)
+        self.register_buffer("seen", torch.ones(2 - rank, device=device))
+        self.largest = rank + 1.0
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        self.seen.resize_(state[f"{prefix}seen"].shape)
+        super()._load_from_state_dict(state, prefix, *others)
+        self.largest = self.scales.max().item()
+
+
+def whole_state(device):
+    def int8_of(rank):
+        torch.manual_seed(rank)
+        prepared = cw.prepare_qat(nn.Sequential(nn.Conv2d(4, 4, 3, groups=4)).to(device))
+        with cw.quantization.calibrating(prepared):
+            prepared(torch.randn(4, 4, 8, 8).to(device) * (1 + rank))
+        return cw.convert(prepared)
+
+    rank, x = dist.get_rank(), torch.ones(1, 4, 3, 3, device=device)
+    cw.broadcast_parameters(model := int8_of(rank))
+    assert_equal(model(x), int8_of(0)(x))
+
+    model, want = nn.Sequential(Stateful(rank, device)), Stateful(0, device)
+    cw.broadcast_parameters(model, buffers=False)
+    assert model[0].extra["name"] == f"rank {rank}"
+    cw.broadcast_parameters(model)
+    assert (model[0].extra["name"], model[0].largest) == ("rank 0", 1)
+    assert_equal([model[0].extra["table"], *model.buffers()], [want.extra["table"], *want.buffers()])
+
+
+def extreme_means(device):
+    weights = []
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        least = 2**-24 if dtype == torch.float16 else 1e-30
+        weights.append(nn.Parameter(torch.tensor([torch.finfo(dtype).max, least], dtype=dtype, device=device)))
+        weights[-1].grad = weights[-1].data.clone()
+    cw.all_reduce_gradients(weights)
+    assert_equal([weight.grad for weight in weights], weights)
+
+
+def ranks_that_differ(device):
+    if dist.get_world_size() == 1:
+        return
+    rank = dist.get_rank()
+    pair = [nn.Parameter(torch.zeros(2), requires_grad=index == rank) for index in range(2)]
+    pair[rank].grad = torch.ones(2)
+    with pytest.raises(
+        ValueError, match=r"parameter 0 is \(2,\) in torch.float32 on cpu on rank 0, but frozen on rank 1"
+    ):
+        cw.all_reduce_gradients(pair)
+    with pytest.raises(ValueError, match=r"parameter 1 is absent on rank 0"):
+        cw.all_reduce_gradients([pair[rank], nn.Parameter(torch.zeros(3))][: rank + 1])
+    with pytest.raises(ValueError, match=r"reduction=mean on rank 0, but reduction=sum"):
+        cw.all_reduce_gradients([pair[rank]], ("mean", "sum")[rank])
+    assert pair[rank].grad.tolist() == [1, 1]
+    with pytest.raises(ValueError, match=r"weight is \(3, 2\) .* but \(2, 3\)"):
+        cw.broadcast_parameters(nn.Linear(2 + rank, 3 - rank, bias=False))
+    with pytest.raises(
+        ValueError, match=r"(?s)rank 1 cannot load the state of rank 0: .*size mismatch for running_mean"
+    ):
+        cw.broadcast_parameters(nn.BatchNorm1d(2 + rank, affine=False))
+
+
+SCENARIOS = [our_collectives, broadcast, whole_state, missing_gradients, extreme_means, ranks_that_differ]
+SCENARIOS += [lazy_views, buckets, subgroup, ddp, fsdp, flat_fsdp]
 
 
 def run_rank(device, rank, ranks, folder):
