@@ -1,7 +1,7 @@
 """The stride, padding and dilation arguments, in all the forms that callers may write them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from chanwise import _core
@@ -9,13 +9,17 @@ from chanwise import _core
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["same", "valid"]
 
+# How values of these types become numbers, in place of `operator.index` and `float`. A tracer follows its own by these.
+TO_INTEGER: dict[type, Callable[[Any], int]] = {}
+TO_REAL: dict[type, Callable[[Any], float]] = {}
+
 
 def integers(name: str, value: Any) -> list[int]:
     """An integer, or a sequence of them, as a list."""
     if type(value) is int and abs(value) < 2**63:  # most options of most calls, so it is worth a short cut
         return [value]
     try:
-        values = [operator.index(item) for item in _items(value)]
+        values = [TO_INTEGER.get(type(item), operator.index)(item) for item in _items(value)]
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, but is {value!r}") from None
     if any(abs(item) >= 2**63 for item in values):

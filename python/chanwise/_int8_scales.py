@@ -5,6 +5,7 @@ import numbers
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from chanwise._choices import check_choice
+from chanwise._geometry import TO_REAL
 
 Activation: TypeAlias = Literal["identity", "relu", "hswish"]
 
@@ -47,6 +48,6 @@ def check_int8(name: str, dtype: Any) -> None:
 def _scale_of(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
         raise TypeError(f"{name} must be a number, but is {value!r}")
-    if not 0 < (scale := float(value)) < math.inf:
+    if not 0 < (scale := TO_REAL.get(type(value), float)(value)) < math.inf:
         raise ValueError(f"{name} must be finite and positive, but is {scale}")
     return scale

@@ -1,6 +1,7 @@
 """The parameter pack, on tensors and on arrays. tests/cpp/pack_test.cpp has every misalignment."""
 
 import weakref
+from functools import partial
 
 import chanwise
 import chanwise.torch as cw
@@ -247,3 +248,17 @@ def test_an_export_that_would_lose_the_gradient_is_refused():
         torch.export.export(Packer(), (x,))
     with torch.no_grad():
         assert torch.export.export(Packer(), (x,)).module()(x).tolist() == [2, 2, 2, 1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized")
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.quint4x2], ids=str)
+def test_quantized_tensors_are_refused(dtype):
+    quantized, plain = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, dtype), torch.ones(4)
+    for api in (cw, chanwise):
+        for call in (
+            partial(api.pack, [plain, quantized]),
+            partial(api.unpack, quantized, [(4,)]),
+            partial(api.unpack_into, plain, [quantized]),
+        ):
+            with pytest.raises(ValueError, match="is quantized"):
+                call()

@@ -1,5 +1,7 @@
 """Sliding windows and padding, in PyTorch and on arrays."""
 
+from functools import partial
+
 import chanwise
 import chanwise.torch as cw
 import numpy as np
@@ -194,3 +196,34 @@ def test_bad_arguments(row):
     call, message = row
     with pytest.raises(ValueError, match=message):
         call(torch.ones(1, 2, 4, 5))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized")
+@table(
+    four_bits=lambda: torch.quantize_per_tensor(torch.ones(1, 4, 4, 4), 0.5, 0, torch.quint4x2),
+    two_bits=lambda: torch.quantize_per_tensor(torch.ones(1, 4, 4, 4), 0.5, 0, torch.quint2x4),
+    float4=lambda: torch.ones(1, 4, 4, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+)
+def test_values_that_share_a_byte_are_refused(row):
+    for function in (
+        cw.pad,
+        cw.unfold,
+        cw.sliding_window,
+        cw.sliding_window_transpose,
+        partial(cw.fold, kernel_size=1),
+    ):
+        with pytest.raises(ValueError, match="packs several values into a byte"):
+            function(row(), (1, 1))
+
+
+@table(reflect=((0, 0, 3, 0), "reflect", 0), circular=((10, 0, 0, 0), "circular", 1), crop=((0, 0, -2, -2), "edge", 0))
+def test_an_error_of_pad_names_the_callers_axis(row):
+    with pytest.raises(ValueError, match=f"axis {row[2]}"):
+        cw.pad(torch.ones(3, 9), *row[:2])
+
+
+@pytest.mark.parametrize("amounts", [(1, 2, 2, 0), (1, 2, 0, 0)])
+def test_vmap_of_a_pad_of_every_axis(amounts):
+    x, pad = torch.randn(3, 5, 4), partial(cw.pad, pad=amounts, mode="reflect")
+    for function in (pad, torch.func.grad(lambda x: pad(x).square().sum())):
+        torch.testing.assert_close(torch.vmap(function, 1)(x), torch.stack(list(map(function, x.unbind(1)))))

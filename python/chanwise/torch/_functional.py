@@ -10,7 +10,7 @@ from chanwise._form import Activation, Mode, PaddingMode, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis, per_axis
 from chanwise.torch import _depthwise
 from chanwise.torch._depthwise import TRANSPOSED, Window
-from chanwise.torch._jit_trace import shape_of
+from chanwise.torch._jit_trace import shape_of, size_of
 from chanwise.torch._operators import autocast, check_tensors, has_kernels
 from chanwise.torch._options import check_choices, geometry_of, window_of
 
@@ -159,7 +159,7 @@ def _conv_transpose(
     groups: int,
     dilation: Any,
 ) -> Tensor:
-    if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != groups:
+    if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != size_of(groups):
         _count_hand_back()
         return _STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
     window = window_of(rank, stride, per_axis("padding", padding, rank), dilation, output_padding)
@@ -193,5 +193,5 @@ def _is_depthwise(rank: int, x: Tensor, w: Tensor, groups: int) -> bool:
         and w.layout == torch.strided
         and w.ndim == rank + 2
         and x.ndim in (rank + 1, rank + 2)
-        and shape_of(x)[-rank - 1] == groups > 0
+        and shape_of(x)[-rank - 1] == size_of(groups) > 0
     )

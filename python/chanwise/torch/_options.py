@@ -8,6 +8,7 @@ from chanwise._choices import check_choice
 from chanwise._form import ACTIVATIONS, MODES, PADDING_MODES, output_padding_of
 from chanwise._geometry import is_plain, padding_ends, per_axis
 from chanwise.torch._depthwise import SAME, TRANSPOSED, Window
+from chanwise.torch._jit_trace import TracedSize, require
 
 
 def check_choices(padding_mode: str, activation: str, mode: str = "correlation") -> None:
@@ -53,11 +54,13 @@ def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_paddin
 
 def _ends_of(padding: Any, rank: int) -> tuple[list[int], list[int]]:
     if is_plain(padding, rank):
-        befores = afters = per_axis("padding", padding, rank)
-    elif (ends := padding_ends(padding)) is not None:
-        befores, afters = per_axis("padding", ends[0], rank), per_axis("padding", ends[1], rank)
-    else:
+        return padding, padding
+    if (ends := padding_ends(padding)) is None:
         return [SAME] * rank, [SAME] * rank
+    befores, afters = per_axis("padding", ends[0], rank), per_axis("padding", ends[1], rank)
     if min(befores + afters) < 0:
         raise ValueError(f"padding must not be negative, but is {padding!r}")
+    for amount in befores + afters:
+        if isinstance(amount, TracedSize):  # a later input must not turn it into SAME
+            require(amount.tensor >= 0, "a padding that is not negative")
     return befores, afters

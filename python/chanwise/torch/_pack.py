@@ -3,16 +3,19 @@
 The kernels are in python/bindings/torch/pack.cpp, and check each tensor: a loop here would cost more than the copy.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._geometry import integers
 from chanwise._pack import check_list, check_shapes
-from chanwise.torch._jit_trace import is_exporting
-from chanwise.torch._operators import check_tensors, define, dispatch
+from chanwise.torch._jit_trace import is_exporting, is_tracing, require, shape_of, size_of, traced, untraced
+from chanwise.torch._operators import check_tensors, define, dispatch, refuse_quantized
 from chanwise.torch._transforms import is_transformed
 
 Offsets = Sequence[int] | None
@@ -21,6 +24,8 @@ Offsets = Sequence[int] | None
 def pack(tensors: Sequence[Tensor], offsets: Offsets = None) -> Tensor:
     """One flat buffer with the tensors at `offsets` and zeros between them, or else back to back."""
     check_list("tensors", tensors)
+    if is_tracing():
+        return _traced_pack(tensors, offsets)
     _refuse_export(tensors)
     buffer: Tensor = _Pack.apply(offsets, *tensors) if _is_recorded(tensors) else _run(_concat, tensors, offsets)  # type: ignore[no-untyped-call]
     return buffer
@@ -29,6 +34,9 @@ def pack(tensors: Sequence[Tensor], offsets: Offsets = None) -> Tensor:
 def unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets = None) -> list[Tensor]:
     """The reverse of `pack`: a copy of each range, in its own shape."""
     check_tensors({"buffer": buffer})
+    refuse_quantized("buffer", buffer)
+    if is_tracing():
+        return _traced_unpack(buffer, shapes, offsets)
     check_shapes(shapes)
     _refuse_export([buffer])
     return list(_Unpack.apply(buffer, shapes, offsets))  # type: ignore[no-untyped-call]
@@ -37,12 +45,62 @@ def unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets = N
 def unpack_into(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets = None) -> None:
     """Overwrites each tensor with its range of the buffer. It has no gradient."""
     check_tensors({"buffer": buffer})
+    refuse_quantized("buffer", buffer)
     check_list("tensors", tensors)
     if _is_recorded((buffer, *tensors)):
         raise ValueError("unpack_into has no gradient: call it under torch.no_grad(), or use unpack")
-    _run(_split, buffer, tensors, offsets)
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensors)
+    if is_tracing():
+        _traced_unpack_into(buffer, tensors, offsets)
+    else:
+        _run(_split, buffer, tensors, offsets)
+
+
+# A trace would keep the shapes that a Function is given as constants, and could not be saved. So it gets PyTorch's own
+# operations, once the ordinary call has checked the arguments.
+
+
+def _traced_pack(tensors: Sequence[Tensor], offsets: Offsets) -> Tensor:
+    offsets = None if offsets is None else integers("offsets", offsets)
+    with untraced():
+        pack(tensors, offsets)
+    pieces, covered = [], 0
+    for tensor, (begin, end) in zip(tensors, _ranges(list(map(shape_of, tensors)), offsets), strict=True):
+        pieces += [tensor.new_zeros([traced(begin - covered)]), tensor.reshape(-1)]
+        covered = end
+    return torch.cat(pieces)
+
+
+def _traced_unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets) -> list[Tensor]:
+    check_list("shapes", shapes)
+    shapes = [list(map(size_of, shape)) if isinstance(shape, list | tuple) else shape for shape in shapes]
+    offsets = None if offsets is None else integers("offsets", offsets)
+    with untraced():
+        unpack(buffer, shapes, offsets)
+    ranges = _ranges(shapes, offsets)
+    require(traced(shape_of(buffer)[0]) == traced(ranges[-1][1]), "a buffer that ends with its last range")
+    return [
+        buffer[traced(begin) : traced(end)].reshape(list(map(traced, shape))).clone()
+        for shape, (begin, end) in zip(shapes, ranges, strict=True)
+    ]
+
+
+def _traced_unpack_into(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets) -> None:
+    with untraced():
+        _run(_split, buffer, tensors, offsets)
+    for tensor, part in zip(tensors, _traced_unpack(buffer, list(map(shape_of, tensors)), offsets), strict=True):
+        tensor.copy_(part)
+
+
+def _ranges(shapes: Sequence[Sequence[int]], offsets: Offsets) -> list[tuple[int, int]]:
+    counts = list(map(math.prod, shapes))
+    if offsets is None:
+        return list(pairwise(accumulate(counts, initial=0)))
+    ranges = list(zip(offsets[::2], offsets[1::2], strict=True))
+    for index, (count, (begin, end)) in enumerate(zip(counts, ranges, strict=True)):
+        fits = traced(end - begin) == traced(count)
+        if isinstance(fits, Tensor):
+            require(fits, f"tensor {index} to fill the range that the offsets give it")
+    return ranges
 
 
 def _is_recorded(tensors: Sequence[Tensor]) -> bool:
@@ -61,7 +119,9 @@ def _run(operator: Any, *arguments: Any) -> Any:
     try:
         return dispatch(operator, *arguments)
     except RuntimeError:
-        check_tensors({f"tensor {index}": tensor for index, tensor in enumerate(arguments[-2])})
+        for index, tensor in enumerate(arguments[-2]):
+            check_tensors({f"tensor {index}": tensor})
+            refuse_quantized(f"tensor {index}", tensor)
         raise
 
 

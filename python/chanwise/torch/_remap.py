@@ -16,7 +16,6 @@ from chanwise.torch._transforms import Rules, register
 
 # `by_position` lays the windows out as `unfold` does. In the transpose it says so of the derivative.
 _STEPS = "SymInt[] stride, SymInt[] dilation, SymInt[] padding, bool by_position"
-# The first axis is never padded, so that vmap can use it.
 _PADDING = "SymInt[] before, SymInt[] after, str mode, float value"
 
 
@@ -74,7 +73,16 @@ class _WindowsTranspose(_Linear):
         return windows_transpose(tangents[0], *ctx.options)
 
 
-class _Pad(_Linear):
+class _Padding(_Linear):
+    @classmethod
+    def vmap(cls, info: Any, mapped_axes: Sequence[Any], *arguments: Any) -> Any:
+        x, before, after, *options = arguments
+        if before[0] == after[0] == 0:
+            return super().vmap(info, mapped_axes, *arguments)
+        return cls.operator(x.movedim(mapped_axes[0], 0), [0, *before], [0, *after], *options), 0
+
+
+class _Pad(_Padding):
     operator = define(f"_pad(Tensor x, {_PADDING}) -> Tensor", _fake_padded(1))
 
     @staticmethod
@@ -86,7 +94,7 @@ class _Pad(_Linear):
         return pad(tangents[0], *ctx.options[:3], 0.0)
 
 
-class _PadGrad(_Linear):
+class _PadGrad(_Padding):
     operator = define(f"_pad_grad(Tensor dy, {_PADDING}) -> Tensor", _fake_padded(-1))
 
     @staticmethod

@@ -4,7 +4,6 @@ They go on the operator itself, so that they also hold in compiled, exported and
 `torch.library.register_autograd` would not do: it has no forward mode, and fails under torch.func.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -36,6 +35,11 @@ class Rules:
         ctx.options = arguments[len(cls.input_axes) :]
         return arguments[: len(cls.input_axes)]
 
+    @classmethod
+    def vmap(cls, info: Any, mapped_axes: Sequence[Any], *arguments: Any) -> Any:
+        """The results, and the mapped axis of each."""
+        return _vmap(cls, info, mapped_axes, *arguments)
+
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Sequence[Tensor | None]:
         """From the gradients of the results, those of the first arguments."""
@@ -63,11 +67,13 @@ def register(rules: type[Rules]) -> Callable[..., Any]:
             return apply(*arguments, (torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()))
 
     library.impl(operator, autograd_kernel, "Autograd")
-    torch.library.register_vmap(operator, functools.partial(_vmap, rules), lib=library)
+    torch.library.register_vmap(operator, rules.vmap, lib=library)
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or is_tracing() or is_transformed():
+        if torch.compiler.is_compiling() or is_transformed():
             return operator(*arguments)
+        if is_tracing():
+            return dispatch(operator, *arguments)
         # Plain eager calls skip the way out of the dispatcher to the kernel above, and back in.
         if torch.is_grad_enabled():
             tensors = [tensor for tensor in arguments[:count] if tensor is not None]
