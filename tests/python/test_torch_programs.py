@@ -10,6 +10,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise.compat.causal_conv1d import causal_conv1d_update
 from definitions import flownet_correlation, region_conv
 from support import (
     channels_last,
@@ -493,3 +494,32 @@ def test_cuda_graphs_from_a_cold_start(tmp_path):
 
 if __name__ == "__main__":
     capture_from_a_cold_start()
+
+
+class InPlace(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, state):
+        self.function(state)
+        return state + 1
+
+
+@pytest.mark.parametrize("form", ["eager", "exported", "compiled"])
+@table(
+    update=lambda state: causal_conv1d_update(2 * state[..., 0], state, state[0] + 1),
+    unpack_into=lambda state: cw.unpack_into(2 * state.flatten(), [state]),
+)
+def test_autograd_notices_an_in_place_operator(row, form, device):
+    program, state = InPlace(row), torch.ones(2, 4, 3, device=device)
+    if form == "exported":
+        program = reloaded(torch.export, torch.export.export(program, (state.clone(),))).module()
+    elif form == "compiled":
+        torch.compiler.reset()
+        program = torch.compile(program, fullgraph=True, backend="aot_eager")
+    loss = (torch.ones_like(state, requires_grad=True) * state).sum()
+    program(state)
+    assert (state[..., -1] == 2).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -12,6 +12,8 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise._libraries import PYTORCH
+from chanwise.torch._flops import register_flops
+from chanwise.torch._jit_trace import trace_operator
 
 _Key: Any = torch._C.DispatchKey
 AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
@@ -31,6 +33,11 @@ def check_tensors(required: dict[str, Any], **optional: Any) -> None:
             raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
 
 
+def refuse_quantized(name: str, tensor: Tensor) -> None:
+    if tensor.is_quantized:
+        raise ValueError(f"{name} is quantized, and its scale would be lost: call its dequantize() or int_repr()")
+
+
 def has_kernels(tensor: Tensor) -> bool:
     """Whether chanwise runs on its device, and can read its memory."""
     return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
@@ -48,13 +55,36 @@ def define(schema: str, fake: Callable[..., Any]) -> Any:
 
     name = library.define(schema)
     torch.library.register_fake(f"chanwise::{name}", checked, lib=library)
-    return getattr(torch.ops.chanwise, name).default
+    register_flops(name)
+    operator = getattr(torch.ops.chanwise, name).default
+    operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
+    if operator.written:
+        library.impl(operator, lambda *arguments: _overwrite(operator, arguments), "ADInplaceOrView")
+    return operator
+
+
+def _overwrite(operator: Any, arguments: Sequence[Any]) -> Any:
+    """Runs an in-place operator, and tells autograd, so that it refuses a backward pass that needs the old values."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        results = operator._op(*arguments)
+    for index in operator.written:
+        if (written := arguments[index]) is not None:
+            torch._C._increment_version((written,) if isinstance(written, Tensor) else written)
+    return results
 
 
 def dispatch(operator: Any, *arguments: Any) -> Any:
-    """Calls one of our operators. What its kernel refuses is a ValueError, which newer releases of PyTorch forget."""
+    """Calls one of our operators. What its kernel refuses is a ValueError, which newer releases of PyTorch forget.
+
+    An eager call of an in-place operator skips autograd, but for the version of what it writes.
+    """
     try:
-        return operator(*arguments)
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        if torch._C._is_tracing():
+            return trace_operator(operator, arguments)
+        # That skips the way out of the dispatcher to the same function, and back in.
+        return _overwrite(operator, arguments) if operator.written else operator._op(*arguments)
     except RuntimeError as error:
         if str(error) == _core.last_torch_refusal():
             raise ValueError(str(error)) from None
