@@ -13,8 +13,8 @@ struct Split {
   static constexpr int parts = 1;
   static constexpr int terms = 1;
 
-  /// Gives the parts, or if `Exact` the fields.
-  template <bool Exact = false, int Count>
+  /// Gives the parts, or if `Exact` the fields. An infinite float gives NaN products, unless `KeepsInf`.
+  template <bool Exact = false, int Count, bool KeepsInf = false>
   static __device__ void split(Packet<Count, Unit> elements, Packet<Count, Unit> (&to)[parts]) {
     to[0] = elements;
   }
@@ -38,7 +38,13 @@ struct Split<float> {
   static constexpr int parts = 2;  // the leading one, then the remainder
   static constexpr int terms = 3;
 
-  template <bool Exact = false, int Count>
+  /// An infinity leads with a one of its sign. So it is all in the remainder, which meets no other remainder.
+  static __device__ float finite_lead(float value) {
+    const u32 bits = bits_of_float(value);
+    return bits << 1 == 0xff000000 ? float_of_bits(bits & 0xbf800000) : value;
+  }
+
+  template <bool Exact = false, int Count, bool KeepsInf = false>
   static __device__ void split(Packet<2 * Count> elements, Packet<Count> (&to)[parts]) {
 #pragma unroll
     for (int i = 0; i < Count; i += 2) {
@@ -48,7 +54,8 @@ struct Split<float> {
       if constexpr (Exact) {
         to_fields(low, high, pair);
       } else {
-        const u32 leading = narrow_pair<Part>(low, high);
+        const u32 leading =
+            KeepsInf ? narrow_pair<Part>(finite_lead(low), finite_lead(high)) : narrow_pair<Part>(low, high);
         pair[0] = {leading};
         pair[1] = {narrow_pair<Part>(low - float_of_bits(leading << 16), high - float_of_bits(leading & 0xffff0000))};
       }

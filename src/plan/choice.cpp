@@ -106,9 +106,11 @@ Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, co
   std::vector<Offer> offers = ranked_offers(problem, gpu, options, winner);
   for (Offer& offer : offers) {
     if (auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict)) {
-      // What beats a fast schedule is fast too, as the general kernel can be on a small problem.
-      schedules->front().fast = std::ranges::any_of(offers, is_fast);
-      return {.algorithm = offer.algorithm, .schedule = std::move(schedules->front())};
+      // Even the general kernel is fast if it beats a fast one on a problem so small that the launch takes the time.
+      constexpr double brief_us = 10;
+      Schedule& best = schedules->front();
+      best.fast = best.fast || (best.estimate_us < brief_us && std::ranges::any_of(offers, is_fast));
+      return {.algorithm = offer.algorithm, .schedule = std::move(best)};
     }
     reasons.append("; '").append(offer.algorithm).append("' ").append(std::get<Refusal>(offer.verdict).message);
   }

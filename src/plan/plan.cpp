@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/overlap.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/forecast.h"
@@ -54,7 +55,7 @@ const Gpu* gpu_of(Device device) { return device.is_gpu() ? &gpu::describe(devic
 struct Expectation {
   std::size_t slot;
   std::string_view name;
-  int alignment;
+  View view;
   bool written;
 };
 
@@ -64,7 +65,7 @@ std::vector<Expectation> expectations_of(const Problem& problem) {
   for (std::size_t slot = 0; slot < operands.size(); ++slot) {
     const auto& [name, view, written] = operands[slot];
     if (element_count(view->sizes) == 0) continue;
-    expectations.push_back({.slot = slot, .name = name, .alignment = view->alignment, .written = written});
+    expectations.push_back({.slot = slot, .name = name, .view = *view, .written = written});
   }
   return expectations;
 }
@@ -135,9 +136,10 @@ std::size_t Plan::workspace_bytes() const { return prepared_->workspace_bytes; }
 
 void Plan::run(const Operands& operands, void* workspace, void* stream) const {
   for (const Expectation& operand : prepared_->expectations) {
-    check_address(operand.name, operands[operand.slot], operand.alignment);
+    check_address(operand.name, operands[operand.slot], operand.view.alignment);
     for (const Expectation& other : prepared_->expectations) {
-      if (operand.written && other.slot != operand.slot && operands[other.slot] == operands[operand.slot]) {
+      if (operand.written && other.slot != operand.slot &&
+          overlap(operand.view, operands[operand.slot], other.view, operands[other.slot])) {
         throw InvalidArgument(std::string(operand.name) + " is written, so it cannot share memory with " +
                               std::string(other.name));
       }

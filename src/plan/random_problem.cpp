@@ -180,9 +180,13 @@ class Writer {
     if (packed) text_ << " sequences=" << size_.between(1, 12);
     causal_filter();
     const bool backward = maybe(2, "pass=backward");
-    if (!packed && maybe(4, "seq_idx=yes")) return;
-    if (maybe(2, "initial_states=yes") && backward) maybe(2, "grad_initial_states=yes");
-    maybe(2, "final_states=yes");
+    const bool has_ids = !packed && maybe(4, "seq_idx=yes");
+    if (has_ids || packed) maybe(3, has_ids ? "seq_idx.dtype=int64" : "cu_seqlens.dtype=int64");
+    if (maybe(2, "initial_states=yes")) {
+      if (backward) maybe(2, "grad_initial_states=yes");
+      maybe(4, "state.dtype=float32");
+    }
+    if (!has_ids) maybe(2, "final_states=yes");
   }
 
   void causal_update() {
@@ -190,8 +194,12 @@ class Writer {
     text_ << "causal_update input=" << batch << 'x' << channels() << 'x' << size_.among({1, 1, 2, 7});
     const std::int64_t taps = causal_filter();
     text_ << " slots=" << taps + form_.between(-1, 3);
-    maybe(2, "cache_seqlens=yes");
-    if (form_.one_in(2)) text_ << " rows=" << batch + size_.between(0, 9);
+    maybe(4, "state.dtype=float32");
+    if (maybe(2, "cache_seqlens=yes")) maybe(3, "cache_seqlens.dtype=int64");
+    if (form_.one_in(2)) {
+      text_ << " rows=" << batch + size_.between(0, 9);
+      maybe(3, "state_indices.dtype=int64");
+    }
   }
 
   void correlation() {

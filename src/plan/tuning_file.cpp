@@ -60,6 +60,7 @@ std::optional<Winner> TuningFile::find(const Problem& problem) const {
 void TuningFile::store(const Problem& problem, const Winner& winner) {
   if (path_.empty()) throw std::runtime_error("cannot save a tuning file: set HOME or CHANWISE_CACHE_DIR");
   const std::scoped_lock lock(mutex_);
+  const FileLock among_processes(path_.parent_path().concat(".lock"));
   TuningText contents = read(path_, card_);
   if (contents.foreign) {
     throw std::runtime_error("the tuning file " + path_.string() + " " + contents.fault +

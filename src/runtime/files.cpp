@@ -1,5 +1,7 @@
 #include "runtime/files.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -46,5 +48,15 @@ std::error_code publish(const fs::path& path, std::string_view bytes) {
   if (error) unlink(temporary.c_str());
   return error;
 }
+
+FileLock::FileLock(const fs::path& path) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  descriptor_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) {
+  }
+}
+
+FileLock::~FileLock() { close(descriptor_); }
 
 }  // namespace chanwise

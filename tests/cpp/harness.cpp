@@ -458,11 +458,7 @@ std::vector<Values> results_of(const Problem& problem, const Schedule& schedule,
                      (data != Data::random && (correlation == nullptr || !correlation->comparison.mean));
   const std::vector<Values> magnitudes = exact ? given : plain_magnitudes(problem, values);
   const auto leeway = [&](std::size_t slot, std::size_t i) {
-    // The channel-mixing operators say that split products may turn an infinite result into NaN.
-    const bool spoilt =
-        (fused != nullptr || shared != nullptr) && precision == Precision::split && std::isinf(wanted[slot][i]);
-    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i],
-                  .may_be_nan = spoilt || (!may_be_nan.empty() && may_be_nan[i])};
+    return Leeway{.magnitude = exact ? 0 : magnitudes[slot][i], .may_be_nan = !may_be_nan.empty() && may_be_nan[i]};
   };
   return turns_into(problem, schedule, executor, given, wanted, leeway, precision);
 }

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "core/line.h"
@@ -90,6 +91,21 @@ TEST_F(Tuner, AWriterKeepsWhatOthersHaveSavedSinceItStarted) {
   EXPECT_EQ(chosen(problem).schedule.label, tuned.schedule);
   EXPECT_EQ(chosen(other).algorithm, "general");
   EXPECT_THAT(text(), HasSubstr("unknown size=1 -> future [] 1.0 us\n"));
+}
+
+// Each has an object of its own, as processes do.
+TEST_F(Tuner, WritersThatSaveAtOnceLoseNothing) {
+  const auto problem_of = [](int index) { return parse_problem("pad padding=1 input=" + std::to_string(1 + index)); };
+  std::vector<std::jthread> writers;
+  for (int writer = 0; writer < 4; ++writer) {
+    writers.emplace_back([&, writer] {
+      TuningFile file(folder.path(), h100);
+      for (int index = writer; index < 40; index += 4) file.store(problem_of(index), {.algorithm = "gather"});
+    });
+  }
+  writers.clear();
+  const TuningFile file(folder.path(), h100);
+  for (int index = 0; index < 40; ++index) EXPECT_TRUE(file.find(problem_of(index))) << index;
 }
 
 TEST_F(Tuner, AScheduleThatIsGoneSilentlyYieldsToTheEstimate) {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from chanwise import _core
+from chanwise.compat.causal_conv1d import causal_conv1d_update
 from numpy.lib.stride_tricks import as_strided
 from support import table
 
@@ -108,6 +109,13 @@ def test_masked_elements_are_refused_in_any_argument(row):
         call_with(*row, [np.ma.masked_array(result, True) for result in results])
     unmasked = {name: np.ma.masked_array(array, False) for name, array in arrays.items()}
     np.testing.assert_equal(results_of(function, unmasked, options), results)
+
+
+def test_a_tensor_that_is_written_does_not_overlap_another(device):
+    memory, w = torch.ones(2, 2, 6, device=device), torch.ones(2, 3, device=device)
+    with pytest.raises(ValueError, match=r"^state is written, so it cannot share memory with input"):
+        causal_conv1d_update(memory[..., 2:], memory[..., :3], w)
+    assert (causal_conv1d_update(memory[..., 3:], memory[..., :3], w) == 3).all()
 
 
 def test_a_state_does_not_overlap_the_steps():

@@ -355,14 +355,18 @@ def test_the_workspace_is_a_result_and_may_have_been_sized_for_another_card(size
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 def test_calls_on_several_compute_streams_have_their_own_workspaces():
-    from jax.experimental.compute_on import compute_on
+    from jax.experimental import compute_on
+
+    def on_stream(index, function):
+        place = {"compute_type": f"gpu_stream:{index}", "out_memory_spaces": jax.memory.Space.Device}
+        return getattr(compute_on, "compute_on2", compute_on.compute_on)(function, **place)  # its earlier name
 
     w = jnp.ones((9, 9, 2, 1), "float32")
     gradient = jax.grad(lambda w, x: cj.depthwise_conv(x, w, padding="SAME").sum())
 
     @partial(jax.jit, compiler_options={"xla_gpu_experimental_stream_annotation": True})
     def side_by_side(images):
-        return [compute_on(f"gpu_stream:{1 + index}")(jax.jit(gradient))(w, x) for index, x in enumerate(images)]
+        return [on_stream(1 + index, gradient)(w, x) for index, x in enumerate(images)]
 
     images = [jnp.full((64, 56, 56, 2), value, "float32") for value in (1, 2, 3)]
     assert "u8[" in side_by_side.lower(images).compile().as_text()

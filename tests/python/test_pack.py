@@ -262,3 +262,9 @@ def test_quantized_tensors_are_refused(dtype):
         ):
             with pytest.raises(ValueError, match="is quantized"):
                 call()
+
+
+def test_tensors_that_are_negated_lazily(device):
+    buffer, plain, stored = torch.arange(5.0, device=device), *torch.zeros(5, device=device).split([2, 3])
+    cw.unpack_into(torch._neg_view(buffer), [plain, torch._neg_view(stored)])
+    assert (plain.tolist(), stored.tolist()) == ([0, -1], [2, 3, 4])

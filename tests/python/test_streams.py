@@ -25,7 +25,13 @@ class Foreign:
     """An array of a library that lends no stream."""
 
     def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
 
 
 def foreign_gradient(x, dw):

@@ -48,10 +48,12 @@ OwnedTensor stand_in(TensorHandle tensor, const View& view) {
 }
 
 // cuDNN and MIOpen look at the operands again after each copy, and go channels-last if one of a pass's two looks so.
+// The output's gradient is first given the looks of the input.
 Layouts of_cudnn(const View& input, const View& weight, const View& output, bool wants_grad_weight) {
   const bool x = looks_last(contiguous(input, channels_last));
   const bool w = looks_last(weight);
-  const bool dy = looks_last(contiguous(output, last_if(wants_grad_weight ? x : looks_last(input))));
+  const bool dy = (wants_grad_weight ? x : looks_last(input)) &&
+                  (looks_last(output) || looks_last(View::dense(output.dtype, output.sizes, channels_last)));
   return {.output = last_if(x || w), .grad_input = last_if(dy || w), .grad_weight = last_if(dy || x)};
 }
 
@@ -73,10 +75,7 @@ Layouts predicted_layouts(const Convolution& call, View input, View weight, View
     output = as_image(output);
   }
   constexpr Layouts all_first{channels_first, channels_first, channels_first};
-  if (!looks_last(input) && !looks_last(weight)) {
-    // The gradient of a single pixel or channel can still turn cuDNN.
-    return call.device.is_gpu() && looks_last(contiguous(output, channels_first)) ? Layouts{} : all_first;
-  }
+  if (!looks_last(input) && !looks_last(weight)) return all_first;
 
   const Backend backend =
       is_signal ? native::backend_of(call, stand_in(call.input, input).get(), stand_in(call.weight, weight).get())

@@ -24,7 +24,6 @@ class Expected:
         words = {key: value for key, value in words_of(problem).items() if "." not in key}
         self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
-        self._mixes_channels = "outputs" in words  # where split products may turn an infinite result into NaN
         self._is_quantized = words[""] == "depthwise" and words["dtype"] == "int8"
         if self._is_quantized:
             self._answers = [{2: _quantized(words, parts, operands[2].view.dtype.name)}]
@@ -77,7 +76,7 @@ class Expected:
             with np.errstate(over="ignore", invalid="ignore"):
                 # What is beyond the type's range rightly overflows.
                 share = np.abs(np.clip(got, -largest, largest) - np.clip(want, -largest, largest)) / bound
-            alike = (got == want) | (np.isnan(got) & (np.isnan(want) | (is_split and self._mixes_channels)))
+            alike = (got == want) | (np.isnan(got) & np.isnan(want))
             shares.append(np.max(np.where(np.isfinite(want), share, np.where(alike, 0, np.inf)), initial=0))
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 

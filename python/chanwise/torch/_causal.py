@@ -20,22 +20,9 @@ from chanwise.torch._transforms import Rules, is_transformed, register
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def define_writer(
-    schema: str, fake: Callable[..., Any], autograd_kernel: Any = torch.library.fallthrough_kernel
-) -> Any:
+def _define_writer(schema: str, fake: Callable[..., Any]) -> Any:
     operator = define(schema, fake)
-
-    def with_negations_resolved(*arguments: Any) -> Any:
-        """PyTorch's own way takes an operator's result for the tensor that it wrote, and copies that back."""
-        resolved = [argument.resolve_neg() if isinstance(argument, Tensor) else argument for argument in arguments]
-        result = operator(*resolved)
-        for parameter, given, copy in zip(operator._schema.arguments, arguments, resolved, strict=True):
-            if parameter.is_write and given is not None and given.is_neg():
-                given.copy_(copy)
-        return result
-
-    library.impl(operator, autograd_kernel, "Autograd")
-    library.impl(operator, with_negations_resolved, "Negative")
+    library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
     return operator
 
 
@@ -46,25 +33,18 @@ def _define_pure(schema: str, kernel: Callable[..., Any]) -> Any:
     return operator
 
 
-_forward = define_writer(
+_forward = _define_writer(
     "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
     "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, str activation) -> ()",
     lambda *_: None,
 )
-_backward = define_writer(
+_backward = _define_writer(
     "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
     "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
     "Tensor(d!)? dinitial_states, str activation) -> ()",
     lambda *_: None,
 )
 _core.install_torch_causal_kernels()
-
-
-def overwritten(tensor: Tensor) -> Tensor:
-    """Tells autograd of the change, so that it refuses a backward pass that needs the old values."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensor)
-    return tensor
 
 
 def sizes_of(tensor: Tensor) -> tuple[int, ...]:
@@ -124,7 +104,7 @@ def backward(
     dinitial_states = _empty_states(x, w, cu_seqlens, states) if with_dinitial_states else None
     if dy.ndim == 3 and dy.shape == x.shape and not any(dy.stride(axis) == x.stride(axis) == 1 for axis in (1, 2)):
         dy = torch.empty_like(x, dtype=dy.dtype).copy_(dy)  # far cheaper than reading two layouts at once
-    dx = torch.empty_like(x) if dx is None else overwritten(dx)
+    dx = torch.empty_like(x) if dx is None else dx
     dw, dbias = torch.empty_like(w), None if bias is None else torch.empty_like(bias)
     gradients = dx, dw, dbias, dinitial_states
     dispatch(_backward, x, w, dy, bias, initial_states, dfinal_states, seq_idx, cu_seqlens, *gradients, activation)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from chanwise._causal import ACTIVATIONS
 from chanwise._choices import check_choice
-from chanwise.torch._causal import INDEX_DTYPES, causal_conv, define_writer, overwritten, sizes_of
-from chanwise.torch._operators import check_tensors, dispatch
+from chanwise.torch._causal import INDEX_DTYPES, causal_conv, sizes_of
+from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import is_transformed
 
 
@@ -48,15 +48,9 @@ def causal_conv_update(
 
 def update(*arguments: Any) -> Any:
     """Takes the operator's arguments, and does what it does with less work on the host."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        y = dispatch(_operator, *arguments)
-    elif _wants_derivatives(arguments):
+    if not (torch.compiler.is_compiling() or torch._C._is_tracing()) and _wants_derivatives(arguments):
         return update_through(causal_conv, *arguments)
-    else:
-        with torch._C._AutoDispatchBelowAutograd():
-            y = dispatch(_operator, *arguments)
-    overwritten(arguments[3])
-    return y
+    return dispatch(_operator, *arguments)
 
 
 def update_through(
@@ -136,9 +130,9 @@ def _fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.mT.shape).mT if _has_channels_last(x) else x.new_empty(x.shape)
 
 
-_operator = define_writer(
+_operator = define(
     "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
     "Tensor? state_indices, str activation) -> Tensor",
     _fake,
-    _autograd_kernel,
 )
+library.impl(_operator, _autograd_kernel, "Autograd")

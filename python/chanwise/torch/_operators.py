@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from chanwise import _core
 from chanwise._call import is_channels_last
@@ -60,7 +61,19 @@ def define(schema: str, fake: Callable[..., Any]) -> Any:
     operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
     if operator.written:
         library.impl(operator, lambda *arguments: _overwrite(operator, arguments), "ADInplaceOrView")
+        library.impl(operator, lambda *arguments: _with_negations_resolved(operator, arguments), "Negative")
     return operator
+
+
+def _with_negations_resolved(operator: Any, arguments: Sequence[Any]) -> Any:
+    """PyTorch's own way takes an operator's result for the tensor that it wrote, and copies that back."""
+    resolved = tree_map_only(Tensor, Tensor.resolve_neg, arguments)
+    results = operator(*resolved)
+    for index in operator.written:
+        for given, copy in zip(tree_leaves(arguments[index]), tree_leaves(resolved[index]), strict=True):
+            if given is not copy:
+                given.copy_(copy)
+    return results
 
 
 def _overwrite(operator: Any, arguments: Sequence[Any]) -> Any:

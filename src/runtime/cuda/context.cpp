@@ -22,8 +22,12 @@ CUdevice device_handle(int device) {
 ContextScope::ContextScope(CUdevice card) : card_(card) {
   CUcontext context = nullptr;
   driver_.get_current_context(&context);
-  CUdevice current = 0;
-  if (context != nullptr && driver_.get_context_device.ignoring_failure(&current) == 0 && current == card) return;
+  // A context that a reset has ended is still current, but has no id.
+  if (unsigned long long id = 0; context != nullptr && driver_.get_context_id.ignoring_failure(context, &id) == 0) {
+    CUdevice current = 0;
+    driver_.get_context_device(&current);
+    if (current == card) return;
+  }
 
   // One reference is kept until the process ends. Another is taken each time, which revives the context after a reset.
   static auto& kept = *new OnceMap<CUdevice, CUcontext>;

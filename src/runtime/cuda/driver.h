@@ -30,6 +30,7 @@ struct Driver {
   DriverCall<decltype(cuDevicePrimaryCtxRetain)> retain_primary_context{library, "cuDevicePrimaryCtxRetain"};
   DriverCall<decltype(cuDevicePrimaryCtxRelease_v2)> release_primary_context{library, "cuDevicePrimaryCtxRelease_v2"};
   DriverCall<decltype(cuCtxGetDevice)> get_context_device{library, "cuCtxGetDevice"};
+  DriverCall<decltype(cuCtxGetId)> get_context_id{library, "cuCtxGetId"};
   DriverCall<decltype(cuCtxGetCurrent)> get_current_context{library, "cuCtxGetCurrent"};
   DriverCall<decltype(cuCtxPushCurrent_v2)> push_context{library, "cuCtxPushCurrent_v2"};
   DriverCall<decltype(cuCtxPopCurrent_v2)> pop_context{library, "cuCtxPopCurrent_v2"};

@@ -194,7 +194,9 @@ std::string label_of(const Tiling& tiling) {
 
 Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
-  Schedule schedule{.label = label_of(tiling), .estimate_us = tiling.estimate_us, .fast = true};
+  // To cuDNN a bank of filters is a matrix product. On an H100 that wins from about these multipliers on.
+  const bool is_bank = task.geometry.summands >= 16 || task.geometry.multiplier >= 64;
+  Schedule schedule{.label = label_of(tiling), .estimate_us = tiling.estimate_us, .fast = !is_bank};
   Launch& launch = schedule.launches.emplace_back(Launch{.kernel = {.constants = constants_of(problem, task, tile)},
                                                          .blocks = static_cast<u32>(tiling.blocks()),
                                                          .threads = tiling.threads,

@@ -73,7 +73,7 @@ struct Copier {
 #pragma unroll
       for (int word = 0; word < 4; ++word) bits.words[word] = bits_of_float(values.widened(word));
       Packet<4> parts[Split<T>::parts];
-      Split<T>::template split<false, 4>(bits, parts);
+      Split<T>::template split<false, 4, true>(bits, parts);
       const int place = piece_offset(first_line, piece / 2) + piece % 2 * sizeof parts[0];
 #pragma unroll
       for (int part = 0; part < Split<T>::parts; ++part) {
