@@ -46,10 +46,19 @@ target_include_directories(chanwise SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDA_INCL
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu.cmake)
+
+# The C interface, as a shared library that exports nothing else.
+add_library(chanwise_c SHARED adapters/c/chanwise.cpp)
+add_library(chanwise::c ALIAS chanwise_c)
+set_target_properties(chanwise_c PROPERTIES OUTPUT_NAME chanwise EXPORT_NAME c)
+target_include_directories(chanwise_c PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(chanwise_c PRIVATE chanwise)
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: chanwise_*; local: *; };")
+target_link_options(chanwise_c PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
 include(cmake/install.cmake)
 
 if(CHANWISE_PYTHON)
-  add_subdirectory(python/bindings)
+  add_subdirectory(adapters)
 endif()
 file(GLOB fuzzers tests/fuzz/*.cpp)
 if(CHANWISE_FUZZ)

@@ -25,7 +25,7 @@ BIN := $(VENV)/bin
 TIDY := $(BIN)/clang-tidy --quiet
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 
-CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
+CPP_FILES = $(shell find $(wildcard include src adapters tests bench examples) -regex '.*\.\(h\|c\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
 .PHONY: test-install test-hip test-sanitizers test-fuzz test-aarch64 test-packages
@@ -62,6 +62,7 @@ $(OLDEST_NVRTC): | $(VENV)/created
 	$(PIP_INSTALL) --target $(BUILD)/oldest-nvrtc "nvidia-cuda-nvrtc-cu12==12.0.76; platform_machine == 'x86_64'"
 
 test-install: package
+	scripts/system-packages.sh --tests
 	scripts/test-install.sh $(BUILD)
 
 ROCM := $(or $(ROCM_PATH),$(abspath $(BUILD))/rocm)

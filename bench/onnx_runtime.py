@@ -12,7 +12,7 @@ from chanwise import _core
 from chanwise._bench.cases import suite
 from chanwise._bench.machines import wall_us
 from chanwise._bench.operands import Values
-from chanwise._call import is_channels_last
+from chanwise._words import views_of
 from onnx import TensorProto, helper, numpy_helper
 
 CHAIN = 5
@@ -31,12 +31,12 @@ def onnx_call(x: Values, w: Values, layers: int) -> Callable[[], list[Values]]:
     return lambda: session.run(None, {"x0": x})
 
 
-def times_us(problem: _core.Depthwise) -> tuple[float, float, float]:
+def times_us(problem: _core.Problem) -> tuple[float, float, float]:
     """Ours; the peer's for one layer; and the peer's for each further layer, which needs no change of layout."""
-    input, weight, random = problem.input, problem.weight, np.random.default_rng(0)
+    input, weight, random = views_of(problem)["input"], views_of(problem)["weight"], np.random.default_rng(0)
     x = random.standard_normal(input.shape, np.float32)
     w = random.standard_normal(weight.shape, np.float32) / math.prod(weight.shape[2:]) ** 0.5
-    laid = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if is_channels_last(input.shape, input.strides) else x
+    laid = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if input.has_channels_last else x
     y = chanwise.depthwise_conv(laid, w, padding="same")
     np.testing.assert_allclose(onnx_call(x, w, 1)()[0], y, atol=1e-4)
     ours = wall_us(lambda: chanwise.depthwise_conv(laid, w, padding="same", out=y))

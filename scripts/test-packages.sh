@@ -22,6 +22,8 @@ for package in dist/*.whl dist/*.tar.gz "git+file://$root"; do
   new_environment
   environment/bin/pip install --quiet "$package"
   test -f environment/lib/*/site-packages/chanwise/_core.pyi -a -f environment/lib/*/site-packages/chanwise/py.typed
+  test -f environment/lib/*/site-packages/chanwise/include/chanwise/chanwise.h
+  test -f environment/lib/*/site-packages/chanwise/lib/libchanwise.so
   if nvidia-smi &> /dev/null; then environment/bin/pip install --quiet "chanwise[cuda]"; fi
   environment/bin/chanwise bench --quick
 done

@@ -15,5 +15,6 @@ set_property(
 
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
 add_executable(chanwise_tests ${test_sources})
-target_link_libraries(chanwise_tests PRIVATE chanwise_emulator GTest::gtest_main GTest::gmock)
+target_link_libraries(chanwise_tests PRIVATE chanwise_emulator chanwise::c GTest::gtest_main GTest::gmock)
+set_property(SOURCE cpp/c_test.cpp PROPERTY COMPILE_DEFINITIONS PROJECT_VERSION="${PROJECT_VERSION}")
 add_test(NAME chanwise_tests COMMAND chanwise_tests)

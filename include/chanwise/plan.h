@@ -6,6 +6,8 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -18,20 +20,37 @@
 #include "chanwise/error.h"
 #include "chanwise/fused_wgrad.h"
 #include "chanwise/local_share.h"
+#include "chanwise/norm.h"
 #include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
 #include "chanwise/threads.h"
 
 namespace chanwise {
 
-/// One pass of one operator. Later releases add alternatives.
-using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad>;
+/// One pass of one operator. This list is the registry of operators, and later releases add to it.
+using Problem =
+    std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad, Norm>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);
 
 /// The inverse of `to_string`.
 Problem parse_problem(std::string_view line);
+
+/// The entrance of every front end. `call` is a problem line that need not say what the views do, such as "depthwise
+/// padding=same". Operands that have no view there, as a rule the results, are dense, in the input's layout.
+Problem make_problem(std::string_view call, std::span<const NamedView> views);
+
+struct OperandInfo {
+  std::string_view name;
+  std::optional<View> view;  ///< Empty if the problem lacks it.
+  bool written = false;
+  Axes axes;
+};
+
+/// All that the operator can have, in the order of `Plan::run`. Given just its name, only names and axes count.
+std::vector<OperandInfo> describe_operands(const Problem& problem);
+std::vector<OperandInfo> describe_operands(std::string_view operator_name);
 
 /// What a caller asks of the algorithm. Every algorithm gives the same bits on every run.
 struct Options {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
+#include <string_view>
 
 namespace chanwise {
 
@@ -72,6 +73,18 @@ struct View {
   static View dense(DType dtype, const Dims& sizes, Layout layout = Layout::channels_first);
 
   bool operator==(const View&) const = default;
+};
+
+/// A view with the name of the operand that it is.
+struct NamedView {
+  std::string_view name;
+  View view;
+};
+
+/// Whether an operand has an axis of images, and one of channels, along which the work falls into independent parts.
+struct Axes {
+  bool batch = false;
+  bool channel = false;
 };
 
 /// The value of `View::alignment` for a tensor whose first element is at `data`.

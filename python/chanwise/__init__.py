@@ -1,5 +1,7 @@
 """Depthwise convolution and other window operators on NumPy and DLPack arrays. For autograd, see `chanwise.torch`."""
 
+from pathlib import Path as _Path
+
 from chanwise import _core, _wheels
 from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
@@ -25,6 +27,8 @@ __all__ = [
     "depthwise_conv_grad_weight",
     "fold",
     "fused_wgrad",
+    "get_include",
+    "get_library_dir",
     "local_share",
     "local_share_grad_input",
     "local_share_grad_weight",
@@ -48,6 +52,16 @@ _wheels.add_wheel_folders()
 def counters() -> dict[str, int]:
     """How often each algorithm has run in this process. Calls handed back to PyTorch count under "torch"."""
     return _core.counters()
+
+
+def get_include() -> str:
+    """The folder that holds chanwise/chanwise.h, the C interface."""
+    return str(_Path(_core.__file__).parent / "include")
+
+
+def get_library_dir() -> str:
+    """The folder that holds libchanwise.so, and below it the files for pkg-config and CMake."""
+    return str(_Path(_core.__file__).parent / "lib")
 
 
 def set_batch_invariant(on: bool) -> None:

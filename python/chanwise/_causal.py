@@ -1,12 +1,11 @@
 """Causal convolution, its gradients and its decoding step, on the arrays of any library."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from chanwise import _core
-from chanwise._call import Array, Call, Result
+from chanwise._call import Array, Call, Groups, Regrouped, Result
 from chanwise._choices import check_choice
+from chanwise._words import Words
 
 Activation: TypeAlias = Literal["identity", "relu", "silu"]
 
@@ -47,10 +46,12 @@ def causal_conv(
         The output, shaped and laid out as `x`; with `return_final_states`, a pair of it and the final states.
     """
     call = Call("x", x)
-    inputs = _Inputs(call, w, bias, initial_states, seq_idx, cu_seqlens, activation)
-    layouts = [inputs.like_x, *([inputs.like_states] if return_final_states else [])]
-    (y, *final), (output, *final_states) = call.results(out, layouts)
-    inputs.run(output, final_states[0] if final else None, None, algorithm)
+    words, operands, groups = _convolution(call, w, bias, initial_states, seq_idx, cu_seqlens, activation)
+    results = [Result("output", call.channels_last, groups=groups)]
+    if return_final_states:
+        words["final_states"] = True
+        results.append(Result("final_states", call.channels_last))
+    y, *final = call.run(words, operands, results, out, algorithm)
     return (y, *final) if final else y
 
 
@@ -74,18 +75,20 @@ def causal_conv_grad(
         The gradients of `x`, `w`, `bias` and `initial_states`, with None for an absent one. So has `out`.
     """
     call = Call("x", x)
-    inputs = _Inputs(call, w, bias, initial_states, seq_idx, cu_seqlens, activation)
-    output, final_states = call.read("dy", dy), call.read_optional("dfinal_states", dfinal_states)
+    words, operands, groups = _convolution(call, w, bias, initial_states, seq_idx, cu_seqlens, activation)
+    output = call.read("dy", dy)
     if output.view.shape != call.first.view.shape:
         raise ValueError(f"dy must have the shape of x, {call.first.view.shape}, but has {output.view.shape}")
-    layouts = [
-        inputs.like_x,
-        Result(inputs.weight.view.shape, dtype_of=w),
-        None if bias is None else Result(inputs.weight.view.shape[:1], dtype_of=w),
-        None if initial_states is None else inputs.like_states,
+    operands["output"] = Regrouped.of(output, groups, operands["input"].view.shape)
+    operands["final_states"] = call.read_optional("dfinal_states", dfinal_states)
+    words |= {"pass": "backward", "grad_initial_states": initial_states is not None}
+    results = [
+        Result("grad_input", call.channels_last, groups=groups),
+        Result("grad_weight"),
+        None if bias is None else Result("grad_bias"),
+        None if initial_states is None else Result("grad_initial_states", call.channels_last),
     ]
-    (dx, dw, dbias, dinitial_states), gradients = call.results(out, layouts)
-    inputs.run(output, final_states, gradients, algorithm)
+    dx, dw, dbias, dinitial_states = call.run(words, operands, results, out, algorithm)
     return dx, dw, dbias, dinitial_states
 
 
@@ -116,55 +119,29 @@ def causal_conv_update(
         algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
     """
     call = Call("x", x)
-    weight, offset = call.read("w", w), call.read_optional("bias", bias)
-    indices = call.read_optional("cache_seqlens", cache_seqlens), call.read_optional("state_indices", state_indices)
-    (y,), (output,) = call.results(out, [Result(call.first.view.shape, image=True)])
-    operands = call.first, weight, output, offset, call.write("state", state), *indices
-    views = _views(operands, 2 if len(call.first.view.shape) == 2 else None, (0, 2))
-    problem = _core.CausalUpdate(*views, _core.Activation[check_choice("activation", activation, ACTIVATIONS)])
-    call.run(problem, operands, algorithm)
+    groups = ((0,), (1,)) if len(call.first.view.shape) == 2 else None  # a single step
+    operands: dict[str, Any] = {
+        "input": Regrouped.of(call.first, groups, (*call.first.view.shape, 1)),
+        "weight": call.read("w", w),
+        "bias": call.read_optional("bias", bias),
+        "cache_seqlens": call.read_optional("cache_seqlens", cache_seqlens),
+        "state_indices": call.read_optional("state_indices", state_indices),
+        "state": call.write("state", state),
+    }
+    words = {"": "causal_update", "activation": check_choice("activation", activation, ACTIVATIONS)}
+    (y,) = call.run(words, operands, [Result("output", call.channels_last, groups=groups)], out, algorithm)
     return y  # type: ignore[no-any-return]
 
 
-class _Inputs:
-    """What the forward and the backward pass both read."""
-
-    def __init__(
-        self, call: Call, w: Any, bias: Any, initial_states: Any, seq_idx: Any, cu_seqlens: Any, activation: str
-    ) -> None:
-        self._call = call
-        self.weight = call.read("w", w)
-        self._before = call.read_optional("bias", bias), call.read_optional("initial_states", initial_states)
-        self._indices = call.read_optional("seq_idx", seq_idx), call.read_optional("cu_seqlens", cu_seqlens)
-        self._activation = _core.Activation[check_choice("activation", activation, ACTIVATIONS)]
-
-        shape, filters, bounds = call.first.view.shape, self.weight.view.shape, self._indices[1]
-        self._batch_axis = 0 if bounds is not None and len(shape) == 2 else None
-        if (len(shape) != 3 and self._batch_axis is None) or len(filters) != 2 or filters[1] < 1:
-            raise ValueError(f"x {shape} must be (batch, channels, steps), and w {filters} (channels, taps)")
-        sequences = shape[0] if bounds is None else max(math.prod(bounds.view.shape) - 1, 0)
-        packed = self._batch_axis is not None
-        self.like_x = Result(shape, image=True, packed=packed)
-        self.like_states = Result(
-            (sequences, shape[-2], filters[1] - 1), image=True, dtype_of=initial_states, packed=packed
-        )
-
-    def run(
-        self,
-        output: _core.Array,
-        final_states: _core.Array | None,
-        gradients: Sequence[_core.Array | None] | None,
-        algorithm: str | None,
-    ) -> None:
-        operands = self._call.first, self.weight, output, *self._before, final_states, *self._indices
-        written = None if gradients is None else _core.CausalGradients(*_views(gradients, self._batch_axis, (0,)))
-        problem = _core.Causal(*_views(operands, self._batch_axis, (0, 2)), written, self._activation)
-        self._call.run(problem, (*operands, *(gradients or ())), algorithm)
-
-
-def _views(arrays: Sequence[_core.Array | None], missing_axis: int | None, signals: Sequence[int]) -> list[Any]:
-    """The arrays at the positions `signals` get the axis that the caller has left out."""
-    views: list[Any] = [None if array is None else array.view for array in arrays]
-    for position in signals if missing_axis is not None else ():
-        views[position] = views[position].with_axis(missing_axis)
-    return views
+def _convolution(
+    call: Call, w: Any, bias: Any, initial_states: Any, seq_idx: Any, cu_seqlens: Any, activation: str
+) -> tuple[Words, dict[str, Any], Groups | None]:
+    """What both passes read, and the axes of the signals: packed sequences may come without a batch axis."""
+    groups = ((1,), (2,)) if cu_seqlens is not None and len(call.first.view.shape) == 2 else None
+    input = Regrouped.of(call.first, groups, (1, *call.first.view.shape))
+    call.channels_last = input.view.has_channels_last
+    optional = {"bias": bias, "initial_states": initial_states, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
+    operands = {"input": input, "weight": call.read("w", w)} | {
+        name: call.read_optional(name, array) for name, array in optional.items()
+    }
+    return {"": "causal", "activation": check_choice("activation", activation, ACTIVATIONS)}, operands, groups

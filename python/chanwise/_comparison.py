@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from chanwise._geometry import PerAxis, integers, pair_of, positions
+from chanwise._words import Words
 
 KEYS = ("patch", "patch_dilation", "window", "stride", "dilation", "padding")
 
@@ -12,6 +13,15 @@ class Comparison(NamedTuple):
     pairs: Sequence[int]  # for each of the KEYS, the height's value and the width's
     difference: bool
     mean: bool
+
+    def words(self) -> Words:
+        lists = {key: tuple(self.pairs[2 * index : 2 * index + 2]) for index, key in enumerate(KEYS)}
+        return {
+            "": "correlation",
+            **lists,
+            "measure": "difference" if self.difference else "product",
+            "mean": self.mean,
+        }
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """(N, PH, PW, OH, OW) for images of shape (N, C, H, W)."""

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from chanwise import _core
-from chanwise._call import Array, Call, Result, check_gradient
+from chanwise._call import Array, Call, Regrouped, Result, check_gradient
 from chanwise._comparison import Comparison, flownet, sampler
 from chanwise._geometry import PerAxis
+
+_FLAT = ((0,), (1, 2), (3,), (4,))  # FlowNet's volume has one axis for all displacements
 
 
 def correlation(
@@ -104,12 +105,10 @@ def correlation_sample_grad(
 
 def _forward(a: Any, b: Any, comparison: Comparison, flat: bool, out: Any, algorithm: str | None) -> Any:
     call = Call("a", a)
-    first, second = call.first, call.read("b", b)
-    (y,), (output,) = call.results(out, [Result(_shape_of(comparison, first, second, flat), image=flat)])
-    volume = output.view.split_axis(1, comparison.pairs[:2]) if flat else output.view
-    call.run(
-        _core.Correlation(first.view, second.view, volume, None, None, *comparison), (first, second, output), algorithm
-    )
+    operands = {"first": call.first, "second": call.read("b", b)}
+    comparison.checked_output_shape(*(image.view.shape for image in operands.values()))
+    result = Result("output", call.channels_last, groups=_FLAT) if flat else Result("output")
+    (y,) = call.run(comparison.words(), operands, [result], out, algorithm)
     return y
 
 
@@ -118,14 +117,9 @@ def _backward(
 ) -> tuple[Any, Any]:
     call = Call("a", a)
     first, second, output = call.first, call.read("b", b), call.read("dy", dy)
-    check_gradient(output, _shape_of(comparison, first, second, flat))
-    (da, db), (of_first, of_second) = call.results(out, [Result(first.view.shape, image=True)] * 2)
-    volume = output.view.split_axis(1, comparison.pairs[:2]) if flat else output.view
-    problem = _core.Correlation(first.view, second.view, volume, of_first.view, of_second.view, *comparison)
-    call.run(problem, (first, second, output, of_first, of_second), algorithm)
+    shape = comparison.checked_output_shape(first.view.shape, second.view.shape)
+    check_gradient(output, (shape[0], shape[1] * shape[2], *shape[3:]) if flat else shape)
+    operands: Any = {"first": first, "second": second, "output": Regrouped.of(output, _FLAT if flat else None, shape)}
+    results = [Result(name, call.channels_last) for name in ("grad_first", "grad_second")]
+    da, db = call.run(comparison.words() | {"pass": "backward"}, operands, results, out, algorithm)
     return da, db
-
-
-def _shape_of(comparison: Comparison, a: _core.Array, b: _core.Array, flat: bool) -> tuple[int, ...]:
-    shape = comparison.checked_output_shape(a.view.shape, b.view.shape)
-    return (shape[0], shape[1] * shape[2], *shape[3:]) if flat else shape

@@ -6,8 +6,9 @@ from typing import Any, Literal, overload
 from chanwise import _core
 from chanwise._call import Array, Call, Result, check_gradient
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, scales_of
+from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, refuse_int8, scales_of
 from chanwise._geometry import Padding, PerAxis, integers
+from chanwise._words import output_shape
 
 
 def depthwise_conv(
@@ -63,17 +64,17 @@ def depthwise_conv(
         `out`, or a new array of shape (N, C*M, *output size) with the library, dtype, device and layout of `x`.
     """
     call = Call("x", x)
-    input, weight = call.first, call.read("w", w)
-    offset, added = call.read_optional("bias", bias), call.read_optional("residual", residual)
-    shapes = input.view.shape, weight.view.shape
-    form = form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    scales = scales_of(alpha, beta, gamma)
-    epilogue = _core.Epilogue(
-        _core.Activation[check_choice("activation", activation, ACTIVATIONS)], *scales, bool(derivative)
-    )
-    (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True)])
-    operands = input, weight, output, offset, added, None, None, *_labels(call, regions)
-    call.run(form.problem(_core.Pass.forward, operands, epilogue), operands, algorithm)
+    refuse_int8(call.first.view)
+    operands = {
+        "input": call.first,
+        "weight": call.read("w", w),
+        "bias": call.read_optional("bias", bias),
+        "residual": call.read_optional("residual", residual),
+    }
+    words = form_of(stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    words["alpha"], words["beta"], words["gamma"] = scales_of(alpha, beta, gamma)
+    words |= {"activation": check_choice("activation", activation, ACTIVATIONS), "derivative": bool(derivative)}
+    (y,) = call.run(words, operands | _labels(call, regions), [Result("output", call.channels_last)], out, algorithm)
     return y  # type: ignore[no-any-return]
 
 
@@ -98,13 +99,16 @@ def depthwise_conv_grad_input(
     The options are those of the forward call, up to `regions`. A new result takes the layout of `dy`.
     """
     call = Call("dy", dy)
-    output, weight = call.first, call.read("w", w)
-    shape = integers("input_shape", input_shape)
-    form = form_of(shape, weight.view.shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    check_gradient(output, form.output_shape(shape, weight.view.shape))
-    (dx,), (input,) = call.results(out, [Result(shape, image=True)])
-    operands = input, weight, output, None, None, None, None, *_labels(call, regions)
-    call.run(form.problem(_core.Pass.grad_input, operands), operands, algorithm)
+    refuse_int8(call.first.view)
+    weight, shape = call.read("w", w), integers("input_shape", input_shape)
+    words = form_of(stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    check_gradient(
+        call.first, output_shape(words, input=_core.View.dense(weight.view.dtype, shape), weight=weight.view)
+    )
+    operands = {"weight": weight, "output": call.first, **_labels(call, regions)}
+    (dx,) = call.run(
+        words | {"pass": "grad_input"}, operands, [Result("input", call.channels_last, shape)], out, algorithm
+    )
     return dx  # type: ignore[no-any-return]
 
 
@@ -171,19 +175,17 @@ def depthwise_conv_grad_weight(
     result is then the pair (dw, dbias), and so is `out`.
     """
     call = Call("x", x)
-    input, output = call.first, call.read("dy", dy)
-    shape = integers("weight_shape", weight_shape)
-    form = form_of(input.view.shape, shape, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    check_gradient(output, form.output_shape(input.view.shape, shape))
-    if with_bias:
-        (dw, dbias), (weight, bias) = call.results(out, [Result(shape), Result(shape[:1])])
-    else:
-        (dw,), (weight,) = call.results(out, [Result(shape)])
-        dbias, bias = None, None
-    operands = input, weight, output, bias, None, None, None, *_labels(call, regions)
-    call.run(form.problem(_core.Pass.grad_weight, operands), operands, algorithm)
-    return (dw, dbias) if with_bias else dw
+    refuse_int8(input := call.first.view)
+    output, shape = call.read("dy", dy), integers("weight_shape", weight_shape)
+    words = form_of(stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    check_gradient(output, output_shape(words, input=input, weight=_core.View.dense(input.dtype, shape)))
+    words |= {"pass": "grad_weight", "bias": bool(with_bias)}
+    results = [Result("weight", shape=shape), *([Result("bias")] if with_bias else [])]
+    dw, *dbias = call.run(
+        words, {"input": call.first, "output": output, **_labels(call, regions)}, results, out, algorithm
+    )
+    return (dw, *dbias) if with_bias else dw
 
 
-def _labels(call: Call, regions: Any) -> list[_core.Array | None]:
-    return [call.read_optional(name, labels) for name, labels in labels_of(regions).items()]
+def _labels(call: Call, regions: Any) -> dict[str, _core.Array | None]:
+    return {name: call.read_optional(name, labels) for name, labels in labels_of(regions).items()}

@@ -1,12 +1,12 @@
 """What a depthwise convolution is apart from its arrays, and the checks of the options that say so."""
 
 import numbers
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from chanwise import _core
 from chanwise._choices import check_choice
-from chanwise._geometry import Padding, PerAxis, integers, window_of
+from chanwise._geometry import Padding, PerAxis, integers, padding_ends
+from chanwise._words import Words, padding_word
 
 Mode: TypeAlias = Literal["correlation", "convolution"]
 PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
@@ -15,50 +15,7 @@ Activation: TypeAlias = Literal["identity", "relu", "sigmoid", "hswish", "silu"]
 MODES, PADDING_MODES, ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
 
 
-class Form(NamedTuple):
-    """The options that all three passes share."""
-
-    window: _core.Window
-    mode: _core.Mode
-    padding_mode: _core.PaddingMode
-    output_padding: Sequence[int] | None  # None unless it is transposed
-
-    def output_shape(self, input_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:
-        if self.output_padding is None:
-            return _core.depthwise_output_shape(input_shape, weight_shape, self.window)
-        return _core.depthwise_transposed_output_shape(input_shape, weight_shape, self.window, self.output_padding)
-
-    def problem(
-        self,
-        which: _core.Pass,
-        operands: Sequence[Any],
-        epilogue: _core.Epilogue | None = None,
-        quantization: _core.Quantization | None = None,
-    ) -> _core.Depthwise:
-        """`operands` are those of the plan, in its order. All but the first three may be None."""
-        x, w, y, bias, residual, _, _, input_labels, output_labels = operands
-        if quantization is None and x.view.dtype is _core.DType.int8:
-            raise ValueError("input must have a floating-point dtype; for int8 there is quantized_depthwise")
-        return _core.Depthwise(
-            which,
-            x.view,
-            w.view,
-            y.view,
-            None if bias is None else bias.view,
-            self.window,
-            self.mode,
-            self.padding_mode,
-            self.output_padding is not None,
-            None if residual is None else residual.view,
-            epilogue or _core.Epilogue(),
-            None if input_labels is None else _core.Regions(input_labels.view, output_labels.view),
-            quantization or _core.Quantization(),
-        )
-
-
 def form_of(
-    input_shape: Sequence[int],
-    weight_shape: Sequence[int],
     stride: PerAxis,
     padding: Padding,
     dilation: PerAxis,
@@ -66,13 +23,24 @@ def form_of(
     padding_mode: PaddingMode,
     transposed: bool,
     output_padding: PerAxis,
-) -> Form:
-    return Form(
-        window_of(input_shape, weight_shape, stride, padding, dilation),
-        _core.Mode[check_choice("mode", mode, MODES)],
-        _core.PaddingMode[check_choice("padding_mode", padding_mode, PADDING_MODES)],
-        output_padding_of(transposed, output_padding, padding),
-    )
+) -> Words:
+    """The words that all three passes share."""
+    ends, extras = padding_ends(padding), output_padding_of(transposed, output_padding, padding)
+    return {
+        "": "depthwise",
+        "stride": tuple(integers("stride", stride)),
+        "dilation": tuple(integers("dilation", dilation)),
+        "padding": "same" if ends is None else padding_word(*ends),
+        "mode": check_choice("mode", mode, MODES),
+        "padding_mode": check_choice("padding_mode", padding_mode, PADDING_MODES),
+        "transposed": extras is not None,
+        "output_padding": tuple(extras or ()),
+    }
+
+
+def refuse_int8(x: _core.View) -> None:
+    if x.dtype is _core.DType.int8:
+        raise ValueError("input must have a floating-point dtype; for int8 there is quantized_depthwise")
 
 
 def labels_of(regions: Any) -> dict[str, Any]:

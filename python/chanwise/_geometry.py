@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from chanwise import _core
-
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["same", "valid"]
 
@@ -71,15 +69,6 @@ def padding_ends(padding: Padding, name: str = "padding") -> tuple[list[int], li
     if any(len(pair) not in (1, 2) for pair in ends):
         raise ValueError(f"{name} must give an integer or a (before, after) pair for each axis, but is {padding!r}")
     return [pair[0] for pair in ends], [pair[-1] for pair in ends]
-
-
-def window_of(
-    input_shape: Sequence[int], weight_shape: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
-) -> _core.Window:
-    steps = integers("stride", stride), integers("dilation", dilation)
-    if (ends := padding_ends(padding)) is None:
-        return _core.with_same_padding(input_shape, weight_shape, _core.Window(*steps, (), ()))
-    return _core.Window(*steps, *ends)
 
 
 def _items(value: Any) -> Any:

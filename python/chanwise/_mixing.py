@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from chanwise import _core
-from chanwise._call import Array, Call, Result, check_gradient
+from chanwise._call import Array, Call, Regrouped, Result, check_gradient
 from chanwise._choices import check_choice
 from chanwise._form import MODES, Mode
 from chanwise._geometry import Padding, PerAxis, integers
 from chanwise._mixing_options import blend_of, fused_weight_shape, mixing_steps
+from chanwise._words import Words, output_shape
+
+_CHANNELS_LAST = ((0,), (2,), (3,), (1,))
 
 
 def local_share(
@@ -35,11 +38,9 @@ def local_share(
     Returns:
         `out`, or a new array of shape (N, O, OH, OW) in the layout of `x`.
     """
-    call, window = Call("x", x), mixing_steps(stride, padding).window()
-    source, weight = call.first, call.read("w", w)
-    shape = _core.local_share_output_shape(source.view.shape, weight.view.shape, window)
-    (y,), (output,) = call.results(out, [Result(shape, image=True)])
-    _run(call, _core.Pass.forward, (source, weight, output), window, mode, algorithm)
+    call, words = Call("x", x), share_words(stride, padding, mode)
+    operands = {"input": call.first, "weight": call.read("w", w)}
+    (y,) = call.run(words, operands, [Result("output", call.channels_last)], out, algorithm)
     return y  # type: ignore[no-any-return]
 
 
@@ -55,11 +56,13 @@ def local_share_grad_input(
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `local_share` for an `x` of shape `input_shape`, given the gradient `dy` of its result."""
-    call, window, shape = Call("dy", dy), mixing_steps(stride, padding).window(), integers("input_shape", input_shape)
-    output, weight = call.first, call.read("w", w)
-    check_gradient(output, _core.local_share_output_shape(shape, weight.view.shape, window))
-    (dx,), (source,) = call.results(out, [Result(shape, image=True)])
-    _run(call, _core.Pass.grad_input, (source, weight, output), window, mode, algorithm)
+    call, words, shape = Call("dy", dy), share_words(stride, padding, mode), integers("input_shape", input_shape)
+    weight = call.read("w", w)
+    check_gradient(
+        call.first, output_shape(words, input=_core.View.dense(weight.view.dtype, shape), weight=weight.view)
+    )
+    operands, result = {"weight": weight, "output": call.first}, Result("input", call.channels_last, shape)
+    (dx,) = call.run(words | {"pass": "grad_input"}, operands, [result], out, algorithm)
     return dx  # type: ignore[no-any-return]
 
 
@@ -75,21 +78,16 @@ def local_share_grad_weight(
     algorithm: str | None = None,
 ) -> Array:
     """The gradient of `local_share` for a `w` of shape `weight_shape`, given the gradient `dy` of its result."""
-    call, window, shape = Call("x", x), mixing_steps(stride, padding).window(), integers("weight_shape", weight_shape)
-    source, output = call.first, call.read("dy", dy)
-    check_gradient(output, _core.local_share_output_shape(source.view.shape, shape, window))
-    (dw,), (weight,) = call.results(out, [Result(shape)])
-    _run(call, _core.Pass.grad_weight, (source, weight, output), window, mode, algorithm)
+    call, words, shape = Call("x", x), share_words(stride, padding, mode), integers("weight_shape", weight_shape)
+    input, output = call.first.view, call.read("dy", dy)
+    check_gradient(output, output_shape(words, input=input, weight=_core.View.dense(input.dtype, shape)))
+    operands, result = {"input": call.first, "output": output}, Result("weight", shape=shape)
+    (dw,) = call.run(words | {"pass": "grad_weight"}, operands, [result], out, algorithm)
     return dw  # type: ignore[no-any-return]
 
 
-def _run(
-    call: Call, which: _core.Pass, operands: Sequence[Any], window: _core.Window, mode: str, algorithm: str | None
-) -> None:
-    x, w, y = (operand.view for operand in operands)
-    call.run(
-        _core.LocalShare(which, x, w, y, window, _core.Mode[check_choice("mode", mode, MODES)]), operands, algorithm
-    )
+def share_words(stride: PerAxis, padding: Padding, mode: str) -> Words:
+    return {"": "local_share", **mixing_steps(stride, padding).words(), "mode": check_choice("mode", mode, MODES)}
 
 
 def fused_wgrad(
@@ -128,13 +126,15 @@ def fused_wgrad(
     """
     call, steps, blend = Call("x", x), mixing_steps(stride, padding, dilation), blend_of(alpha, beta, dw0)
     source, output = call.first, call.read("dy", dy)
-    scales, biases = call.read("scale", scale), call.read("bias", bias)
+    operands: dict[str, Any] = {"scale": call.read("scale", scale), "bias": call.read("bias", bias)}
     shape = fused_weight_shape(source.view.shape, output.view.shape, kernel, steps)
     previous = None if dw0 is out else call.read_optional("dw0", dw0)
     if previous is not None and previous.view.shape != shape:
         raise ValueError(f"dw0 must have the result's shape, {shape}, but has {previous.view.shape}")
-    (dw,), (weight,) = call.results(out, [Result(shape, dtype_of=dw0)])
-    views: list[Any] = [array and array.view.transposed((0, 3, 1, 2)) for array in (source, weight, output, previous)]
-    problem = _core.FusedWgrad(views[0], views[1], views[2], scales.view, biases.view, views[3], steps.window(), *blend)
-    call.run(problem, (source, weight, output, scales, biases, previous), algorithm)
+    for name, array in (("input", source), ("output", output), ("previous", previous)):
+        operands[name] = array and Regrouped.of(array, _CHANNELS_LAST, shape)
+    words = {"": "fused_wgrad", "filter": shape[1:3], **steps.words(), "alpha": blend[0], "beta": blend[1]}
+    if previous is not None:
+        words["weight.dtype"] = previous.view.dtype.name
+    (dw,) = call.run(words, operands, [Result("weight", groups=_CHANNELS_LAST)], out, algorithm)
     return dw  # type: ignore[no-any-return]

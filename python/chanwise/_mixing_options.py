@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from chanwise import _core
 from chanwise._form import scales_of
 from chanwise._geometry import Padding, PerAxis, padding_ends, pair_of
+from chanwise._words import Words, padding_word
 
 
 class Steps(NamedTuple):
@@ -27,12 +27,9 @@ class Steps(NamedTuple):
     def flat(self) -> list[int]:
         return [*self.stride, *self.dilation, *self.before, *self.after]
 
-    def window(self) -> _core.Window:
-        return _core.Window(*self)
-
-    def words(self) -> dict[str, Any]:
-        """For a problem line."""
-        return {"stride": self.stride, "padding": [f"{a}:{b}" for a, b in zip(self.before, self.after, strict=True)]}
+    def words(self) -> Words:
+        dilation = None if tuple(self.dilation) == (1, 1) else self.dilation  # which local-share convolution lacks
+        return {"stride": self.stride, "dilation": dilation, "padding": padding_word(self.before, self.after)}
 
     def output_size(self, size: Sequence[int], taps: Sequence[int]) -> list[int]:
         outputs = []

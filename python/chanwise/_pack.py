@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from chanwise import _core
-from chanwise._call import Array, Call, Result
+from chanwise._call import Array, Call
 from chanwise._geometry import integers
 from chanwise._libraries import library_of
 
@@ -29,7 +29,7 @@ def pack(tensors: Sequence[Array], offsets: Sequence[int] | None = None, *, out:
     parts = [call.read(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     plan = _plan(parts, offsets, splits=False)
     buffer: Array
-    (buffer,), (packed,) = call.results(out, [Result((plan.size,))])
+    buffer, packed = call.result("out", out, (plan.size,), call.first.view.dtype)
     _check_like("out", packed, parts[0])
     _run(plan, buffer, packed, parts)
     return buffer
@@ -39,7 +39,7 @@ def unpack(buffer: Array, shapes: Sequence[Sequence[int]], offsets: Sequence[int
     """The reverse of `pack`: a copy of each range, in its own shape."""
     check_shapes(shapes)
     call = Call("buffer", buffer)
-    tensors, parts = call.results(None, [Result(shape) for shape in shapes])
+    tensors, parts = zip(*(call.result("out", None, shape, call.first.view.dtype) for shape in shapes), strict=True)
     _split(buffer, call.first, parts, offsets)
     return list(tensors)
 
@@ -68,7 +68,7 @@ def check_shapes(shapes: Sequence[Sequence[int]]) -> None:
 def _check_like(name: str, array: _core.Array, first: _core.Array) -> None:
     if array.view.dtype != first.view.dtype:
         raise ValueError(f"{name} must have the dtype of tensor 0")
-    if not _core.is_contiguous(array.view):
+    if not array.view.lies_like(_core.View.dense(array.view.dtype, array.view.shape)):
         raise ValueError(f"{name} must be contiguous")
 
 

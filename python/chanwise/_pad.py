@@ -4,10 +4,10 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from chanwise import _core
 from chanwise._call import Array, Call, Result
 from chanwise._choices import check_choice
 from chanwise._geometry import padding_ends
+from chanwise._words import Words, padding_word
 
 PadWidth: TypeAlias = int | Sequence[int | Sequence[int]]
 PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "edge", "circular"]
@@ -37,10 +37,8 @@ def pad(
     """
     call = Call("x", x)
     view = call.first.view
-    before, after = ends_of(pad_width, len(view.shape))
-    options = before, after, _core_mode(mode), value_of(value, view.dtype.name)
-    (y,), (output,) = call.results(out, [Result(_core.pad_output_shape(view.shape, before, after), image=True)])
-    call.run(_core.Pad(False, view, output.view, *options), (call.first, output), algorithm)
+    words = pad_words(*ends_of(pad_width, len(view.shape)), mode) | {"value": value_of(value, view.dtype.name)}
+    (y,) = call.run(words, {"input": call.first}, [Result("output", call.channels_last)], out, algorithm)
     return y  # type: ignore[no-any-return]
 
 
@@ -54,12 +52,13 @@ def pad_grad(
 ) -> Array:
     """The gradient of `pad`, given the gradient `dy` of its result."""
     call = Call("dy", dy)
-    view = call.first.view
-    before, after = ends_of(pad_width, len(view.shape))
-    shape = _core.pad_output_shape(view.shape, [-amount for amount in before], [-amount for amount in after])
-    (dx,), (input,) = call.results(out, [Result(shape, image=True)])
-    call.run(_core.Pad(True, input.view, view, before, after, _core_mode(mode), 0), (input, call.first), algorithm)
+    words = pad_words(*ends_of(pad_width, len(call.first.view.shape)), mode) | {"pass": "backward"}
+    (dx,) = call.run(words, {"output": call.first}, [Result("input", call.channels_last)], out, algorithm)
     return dx  # type: ignore[no-any-return]
+
+
+def pad_words(before: Sequence[int], after: Sequence[int], mode: str) -> Words:
+    return {"": "pad", "padding": padding_word(before, after), "mode": mode_of(mode)}
 
 
 def ends_of(pad_width: PadWidth, rank: int) -> tuple[list[int], list[int]]:
@@ -87,7 +86,3 @@ def value_of(value: Any, dtype: str) -> float:
         if whole > largest or whole < -(2**63) or (float(whole) != whole and whole != largest):
             raise ValueError(f"value must fit in {dtype} and be exact as a float64, but is {value!r}")
     return float(value)
-
-
-def _core_mode(mode: str) -> _core.PaddingMode:
-    return _core.PaddingMode["zeros" if mode == "constant" else mode_of(mode)]

@@ -7,7 +7,7 @@ from typing import Any
 from chanwise import _core
 
 
-class ProblemList(Sequence["_core.Problem"]):
+class ProblemList(Sequence[_core.Problem]):
     """Keeps only the lines, and parses one when it is asked for, since a problem takes kilobytes."""
 
     def __init__(self, lines: Iterable[str]) -> None:

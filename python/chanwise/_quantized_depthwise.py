@@ -2,7 +2,6 @@
 
 from typing import SupportsFloat
 
-from chanwise import _core
 from chanwise._call import Array, Call, Result
 from chanwise._form import Mode, PaddingMode, form_of
 from chanwise._geometry import Padding, PerAxis
@@ -41,17 +40,18 @@ def quantized_depthwise(
     """
     scales, per_filter = scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     call = Call("x", x)
-    input, weight, own_scales = call.first, call.read("w", w), call.read_optional("w_scale", per_filter)
-    check_int8("x", input.view.dtype.name)
-    offset, added = call.read_optional("bias", bias), call.read_optional("residual", residual)
-    shapes = input.view.shape, weight.view.shape
-    form = form_of(*shapes, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    check_int8("x", call.first.view.dtype.name)
+    operands = {
+        "input": call.first,
+        "weight": call.read("w", w),
+        "weight_scales": call.read_optional("w_scale", per_filter),
+        "bias": call.read_optional("bias", bias),
+        "residual": call.read_optional("residual", residual),
+    }
     dtype = "int32" if y_scale is None else "int8"
-    (y,), (output,) = call.results(out, [Result(form.output_shape(*shapes), image=True, dtype=dtype)])
-    if output.view.dtype.name != dtype:
-        raise ValueError(f"out must have dtype {dtype}, but has {output.view.dtype.name}")
-    operands = input, weight, output, offset, added, None, None, None, None
-    epilogue = _core.Epilogue(_core.Activation[activation], 1, 1, 1, False)
-    quantization = _core.Quantization(*scales, None if own_scales is None else own_scales.view)
-    call.run(form.problem(_core.Pass.forward, operands, epilogue, quantization), (*operands, own_scales), algorithm)
+    if out is not None and (given := call.write("out", out).view.dtype.name) != dtype:
+        raise ValueError(f"out must have dtype {dtype}, but has {given}")
+    words = form_of(stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    words |= {"activation": activation, "output.dtype": dtype, **scales._asdict()}
+    (y,) = call.run(words, operands, [Result("output", call.channels_last)], out, algorithm)
     return y  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from chanwise._geometry import PerAxis, pair_of, positions
+from chanwise._words import Words
 
 # The axes of (N, C, OH, OW, WH, WW) as `unfold` lists them, and the other way round.
 UNFOLDED = (0, 1, 4, 5, 2, 3)
@@ -15,6 +16,12 @@ class Steps(NamedTuple):
     stride: Sequence[int]
     dilation: Sequence[int]
     padding: Sequence[int]
+
+    def words(self, window: Sequence[int] = ()) -> Words:
+        return {
+            "": "sliding_window",
+            **{key: tuple(pair) for key, pair in (self._asdict() | {"window": window}).items()},
+        }
 
     def grid(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, int]:
         """How many windows there are down and across. The image's sizes may be symbols."""

@@ -44,5 +44,5 @@ def count_gpus() -> int:
     return count
 
 
-def tune_one(problem: "_core.Problem", gpu: int) -> Tuned:
+def tune_one(problem: _core.Problem, gpu: int) -> Tuned:
     return Tuned(_core.problem_line(problem), *_core.tune(problem, gpu))

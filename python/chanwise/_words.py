@@ -1,7 +1,8 @@
-"""A problem as the words of its line, which is how code for every operator reads, varies and writes one."""
+"""A problem as the words of its line, which is how code for every operator makes, reads and varies one."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from chanwise import _core
 
@@ -9,17 +10,31 @@ from chanwise import _core
 Words: TypeAlias = dict[str, Any]
 
 
-def words_of(problem: "_core.Problem") -> dict[str, str]:
+class Role(NamedTuple):
+    """An operand's place among those of a plan, and whether it has a batch axis and a channel axis."""
+
+    slot: int
+    has_batch: bool
+    has_channels: bool
+
+
+@functools.cache
+def roles_of(operator: str) -> dict[str, Role]:
+    """By name, in the order of their slots."""
+    return {name: Role(*role) for name, role in sorted(_core.roles(operator).items(), key=lambda entry: entry[1])}
+
+
+def words_of(problem: _core.Problem) -> dict[str, str]:
     return {key: value for key, _, value in (word.rpartition("=") for word in _core.problem_line(problem).split())}
 
 
 def line_of(words: Mapping[str, object]) -> str:
-    """A tuple or list gives one value per axis, and True yes. Words that are None or False are left out.
+    """A tuple or list gives one value per axis, and True yes. Words that are None, False or () are left out.
 
     Only numbers, and names that have been checked, may go into a line.
     """
-    present = ((key, value) for key, value in words.items() if value is not None and value is not False)
-    return " ".join(f"{key}={_text(key, value)}" if key else str(value) for key, value in present)
+    present = [(key, value) for key, value in words.items() if value is not None and value is not False and value != ()]
+    return " ".join([f"{key}={_text(key, value)}" if key else str(value) for key, value in present])
 
 
 def _text(key: str, value: object) -> str:
@@ -28,5 +43,31 @@ def _text(key: str, value: object) -> str:
     return "yes" if value is True else str(value)
 
 
-def pass_of(problem: "_core.Problem") -> str:
+def pass_of(problem: _core.Problem) -> str:
     return words_of(problem).get("pass", "forward")
+
+
+def views_of(problem: _core.Problem) -> dict[str, _core.View]:
+    return {name: view for name, view, _ in _core.operands(problem).values()}
+
+
+def output_shape(words: Words, **views: _core.View | None) -> tuple[int, ...]:
+    """Raises if the call is invalid."""
+    return views_of(_core.make_problem(line_of(words), views))["output"].shape
+
+
+def padding_word(before: Sequence[int], after: Sequence[int]) -> tuple[str, ...]:
+    return tuple(f"{front}:{back}" for front, back in zip(before, after, strict=True))
+
+
+def axis_values(words: Words, key: str, rank: int) -> list[int]:
+    """The value of a word such as stride for each axis."""
+    values = [int(value) for value in words.get(key, "0" if key.endswith("padding") else "1").split("x")]
+    return values * rank if len(values) == 1 else values
+
+
+def padding_pairs(words: Words, rank: int) -> list[tuple[int, int]]:
+    ends = [
+        (int(pair[0]), int(pair[-1])) for pair in (item.split(":") for item in words.get("padding", "0").split("x"))
+    ]
+    return ends * rank if len(ends) == 1 else ends

@@ -1,11 +1,9 @@
 #include "core/line.h"
 
 #include <charconv>
-#include <sstream>
 #include <utility>
 
 #include "chanwise/error.h"
-#include "core/view.h"
 
 namespace chanwise {
 
@@ -106,96 +104,6 @@ std::size_t Word::index_in(Names names) const {
   std::string expected = "expected one of:";
   for (const std::string_view name : names) expected.append(" ").append(name);
   fail(expected);
-}
-
-Line::Line(std::string_view text) {
-  if (text.size() > line_limit) {
-    throw InvalidArgument("a problem line may have " + std::to_string(line_limit) + " bytes, but this one has " +
-                          std::to_string(text.size()));
-  }
-  std::istringstream stream(plain_text(text));
-  if (!(stream >> operator_name_)) throw InvalidArgument("the problem line is empty");
-  for (std::string item; stream >> item;) {
-    const std::size_t equals = item.find('=');
-    if (equals == std::string::npos) throw InvalidArgument("'" + item + "': expected key=value, with no spaces");
-    Word word{.key = item.substr(0, equals), .value = item.substr(equals + 1)};
-    if (std::ranges::count(words_, word.key, &Word::key) > 0) word.fail("the key is given twice");
-    words_.push_back(std::move(word));
-  }
-}
-
-void Line::expect_keys(std::string_view keys) const {
-  const std::vector<std::string_view> known = split(keys, ' ');
-  for (const Word& word : words_) {
-    if (word.key.find('.') == std::string::npos && std::ranges::count(known, word.key) == 0) {
-      word.fail("unknown key; expected one of: " + std::string(keys));
-    }
-  }
-}
-
-std::optional<Word> Line::take(std::string_view key) {
-  const auto found = std::ranges::find(words_, key, &Word::key);
-  if (found == words_.end()) return std::nullopt;
-  Word word = std::move(*found);
-  words_.erase(found);
-  return word;
-}
-
-Word Line::take_required(std::string_view key) {
-  if (auto word = take(key)) return *word;
-  throw InvalidArgument("the problem line has no " + std::string(key) + "=");
-}
-
-Dims Line::take_integers(std::string_view key) {
-  const auto word = take(key);
-  return word ? word->integers() : Dims{};
-}
-
-bool Line::take_if(std::string_view key, std::string_view value) {
-  return std::erase_if(words_, [&](const Word& word) { return word.key == key && word.value == value; }) > 0;
-}
-
-View Line::take_view(std::string_view name, View usual) {
-  if (const auto word = take(std::string(name) + ".strides")) usual.strides = word->integers(',');
-  if (const auto word = take(std::string(name) + ".alignment")) {
-    if (word->integer() < 1 || word->integer() > max_alignment) word->fail("expected 1 to 16 bytes");
-    usual.alignment = static_cast<int>(word->integer());
-  }
-  return usual;
-}
-
-void Line::finish() const {
-  if (!words_.empty()) words_.front().fail("unknown key");
-}
-
-std::string number_word(std::string_view key, std::int64_t number) {
-  return " " + std::string(key) + "=" + std::to_string(number);
-}
-
-std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
-  const bool equal = std::ranges::count(items, items[0]) == std::ssize(items);
-  if (equal && items[0] == usual) return "";
-  std::string word = " " + std::string(key) + "=" + items[0];
-  for (std::size_t axis = 1; axis < items.size() && !equal; ++axis) word += "x" + items[axis];
-  return word;
-}
-
-std::string per_axis_word(std::string_view key, const Dims& values, std::string_view usual) {
-  std::vector<std::string> items;
-  for (const std::int64_t value : values) items.push_back(std::to_string(value));
-  return per_axis_word(key, items, usual);
-}
-
-std::string type_words(DType dtype, Layout layout) {
-  return " dtype=" + name_of(dtype, dtype_names) + (layout == Layout::channels_last ? " layout=last" : "");
-}
-
-std::string view_words(std::string_view name, const View& view, const View& usual) {
-  const std::string prefix = " " + std::string(name);
-  std::string words;
-  if (view.strides != usual.strides) words += prefix + ".strides=" + join(view.strides, ',');
-  if (view.alignment != usual.alignment) words += prefix + ".alignment=" + std::to_string(view.alignment);
-  return words;
 }
 
 }  // namespace chanwise

@@ -1,8 +1,7 @@
-// A problem's text form: an operator's name, then key=value words.
+// The names, words and text that problem lines and tuning files are made of.
 #pragma once
 
 #include <array>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,8 +13,6 @@ namespace chanwise {
 
 using Names = std::span<const std::string_view>;
 
-inline constexpr std::array<std::string_view, 8> operator_names{
-    "depthwise", "causal", "causal_update", "correlation", "sliding_window", "pad", "local_share", "fused_wgrad"};
 inline constexpr std::array<std::string_view, 12> dtype_names{"float16", "bfloat16", "float32", "float64",
                                                               "int32",   "int8",     "uint8",   "int16",
                                                               "uint16",  "uint32",   "int64",   "uint64"};
@@ -61,57 +58,6 @@ struct Word {
  private:
   [[nodiscard]] std::size_t index_in(Names names) const;
 };
-
-/// The words of a line, in any order and letter case, which a parser takes out one by one.
-class Line {
- public:
-  explicit Line(std::string_view text);
-
-  [[nodiscard]] const std::string& operator_name() const { return operator_name_; }
-
-  /// Throws at the first key that is not among `keys`, which are separated by spaces, before a mistyped word can cause
-  /// another error by its absence. Keys with a dot are left to `finish`.
-  void expect_keys(std::string_view keys) const;
-
-  std::optional<Word> take(std::string_view key);
-  Word take_required(std::string_view key);
-  /// Takes the word only if it has this value.
-  bool take_if(std::string_view key, std::string_view value);
-  /// Empty if the word is absent.
-  Dims take_integers(std::string_view key);
-
-  template <class Enum>
-  Enum take_choice(std::string_view key, Names names, Enum usual) {
-    const auto word = take(key);
-    return word ? word->one_of<Enum>(names) : usual;
-  }
-  bool take_flag(std::string_view key) { return take_choice(key, flag_names, false); }
-  DType take_dtype() { return take_choice("dtype", dtype_names, DType::float32); }
-  Layout take_layout() { return take_choice("layout", layout_names, Layout::channels_first); }
-
-  /// `usual` with the changes that the words NAME.strides and NAME.alignment make.
-  View take_view(std::string_view name, View usual);
-
-  /// Throws if a word was never taken.
-  void finish() const;
-
- private:
-  std::string operator_name_;
-  std::vector<Word> words_;
-};
-
-/// " KEY=NUMBER".
-std::string number_word(std::string_view key, std::int64_t number);
-
-/// " KEY=" and one item per axis, joined by 'x'. Equal items are written once, and not at all if they are `usual`.
-std::string per_axis_word(std::string_view key, const std::vector<std::string>& items, std::string_view usual);
-std::string per_axis_word(std::string_view key, const Dims& values, std::string_view usual);
-
-/// The words dtype= and, unless it is the default, layout=, each after a space.
-std::string type_words(DType dtype, Layout layout);
-
-/// The words that `Line::take_view` needs to turn `usual` into `view`, each after a space.
-std::string view_words(std::string_view name, const View& view, const View& usual);
 
 /// The shortest text from which `Word::real` gets the same number back.
 std::string real_text(double number);

@@ -76,6 +76,10 @@ const View& absent_view() {
   return view;
 }
 
+Dims sizes_from(const Dims& sizes, std::size_t axis) {
+  return Dims(std::span(sizes).subspan(std::min(axis, sizes.size())));
+}
+
 std::int64_t element_count(const Dims& sizes, std::string_view name) {
   std::int64_t count = 1;
   for (const std::int64_t size : sizes) {
@@ -149,6 +153,16 @@ Layout layout_of(const View& view) {
   };
   return is_dense(Layout::channels_last) && !is_dense(Layout::channels_first) ? Layout::channels_last
                                                                               : Layout::channels_first;
+}
+
+Layout layout_like(const View& image) {
+  bool last = false;
+  for (std::size_t axis = 2; axis < image.sizes.size(); ++axis) {
+    if (image.sizes[axis] <= 1) continue;
+    last = image.sizes[1] != 1 && image.strides[1] != 0 && std::abs(image.strides[1]) < std::abs(image.strides[axis]);
+    if (!last) break;
+  }
+  return last ? Layout::channels_last : Layout::channels_first;
 }
 
 View dense_in_order(DType dtype, const Dims& sizes, const Dims& order) {

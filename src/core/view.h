@@ -21,6 +21,20 @@ struct Operand {
 const View& absent_view();
 inline const View* view_in(const std::optional<View>& view) { return view ? &*view : &absent_view(); }
 
+/// The value, which is added if it is absent.
+template <class Value>
+Value& made(std::optional<Value>& value) {
+  return value ? *value : value.emplace();
+}
+
+/// The size of an axis, which is 0 if the view lacks that one, and empty if the view has none yet.
+inline std::optional<std::int64_t> size_on(const View& view, std::size_t axis) {
+  return view.sizes.empty() ? std::nullopt : std::optional(view.sizes[axis]);
+}
+
+/// The sizes from this axis on, if there are any.
+Dims sizes_from(const Dims& sizes, std::size_t axis);
+
 /// Throws unless the sizes are non-negative and their product is within `size_limit`.
 std::int64_t element_count(const Dims& sizes, std::string_view name = "a tensor");
 
@@ -50,6 +64,10 @@ int grain_of(const View& view, std::size_t axis);
 
 /// Channels last only if the view is dense in that layout and not in the other.
 Layout layout_of(const View& view);
+
+/// The layout of results: channels last if they lie closer together than the pixels, and the shape does not leave that
+/// open. PyTorch's compiled code relies on this being the rule of `is_channels_last`, in python/chanwise/_call.py.
+Layout layout_like(const View& image);
 
 /// A dense view whose axes lie in memory in this order, the outermost first.
 View dense_in_order(DType dtype, const Dims& sizes, const Dims& order);

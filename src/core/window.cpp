@@ -36,32 +36,6 @@ Window expanded(const Window& window, std::size_t rank) {
           .pad_after = per_axis(window.pad_after, rank, 0, "padding")};
 }
 
-std::string padding_word(const Dims& before, const Dims& after) {
-  std::vector<std::string> pads;
-  for (std::size_t axis = 0; axis < before.size(); ++axis) {
-    pads.push_back(before[axis] == after[axis] ? std::to_string(before[axis]) : join({before[axis], after[axis]}, ':'));
-  }
-  return per_axis_word("padding", pads, "0");
-}
-
-std::string window_words(const Window& window) {
-  return per_axis_word("stride", window.stride, "1") + per_axis_word("dilation", window.dilation, "1") +
-         padding_word(window.pad_before, window.pad_after);
-}
-
-Window take_window(Line& line) {
-  Window window{.stride = line.take_integers("stride"), .dilation = line.take_integers("dilation")};
-  if (const auto word = line.take("padding"); word && word->value != "valid") {
-    for (const std::string_view item : split(word->value, 'x')) {
-      const Dims ends = word->integers(item, ':');
-      if (ends.size() > 2) word->fail("expected before:after on each axis");
-      window.pad_before.push_back(ends[0]);
-      window.pad_after.push_back(ends[ends.size() - 1]);
-    }
-  }
-  return window;
-}
-
 void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const std::string& axis) {
   const std::int64_t needed = mode == PaddingMode::reflect ? pad + 1 : mode == PaddingMode::circular ? pad : 1;
   if (mode == PaddingMode::zeros || size >= needed) return;

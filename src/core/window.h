@@ -19,13 +19,6 @@ Dims signed_padding(const Dims& given, std::size_t rank);
 /// `window` with one value per axis in every field. Throws if a field has the wrong length or a value is out of range.
 Window expanded(const Window& window, std::size_t rank);
 
-/// The words stride=, dilation= and padding= of an expanded window, each after a space, but for their defaults.
-std::string window_words(const Window& window);
-std::string padding_word(const Dims& before, const Dims& after);
-
-/// Takes those words. The padding may be "valid", or give each axis a number or before:after.
-Window take_window(Line& line);
-
 /// Throws unless an axis of `size` elements can serve so much padding at either end in this mode.
 void check_padding(PaddingMode mode, std::int64_t pad, std::int64_t size, const std::string& axis);
 

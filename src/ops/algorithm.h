@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "chanwise/plan.h"
+#include "chanwise/device.h"
+#include "chanwise/error.h"
 #include "runtime/gpu.h"
 #include "runtime/launch.h"
 
@@ -73,7 +75,7 @@ inline void run_before(const Schedule& first, Schedule& schedule) {
 /// What a planner is given beside the problem.
 struct Request {
   const Gpu* gpu = nullptr;  // null for the CPU
-  std::size_t workspace_limit = Options{}.workspace_limit;
+  std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
   std::size_t schedules = 1;  // how many to return at most
   bool batch_invariant = false;
 };

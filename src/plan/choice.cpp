@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <limits>
 #include <string>
-#include <type_traits>
 #include <utility>
 
-#include "plan/operators.h"
+#include "plan/problem.h"
 #include "runtime/environment.h"
 
 namespace chanwise {
@@ -33,12 +32,11 @@ Verdict ask(const Algorithm<Operator>& algorithm, const Operator& problem, const
 
 // Such a pass has no result that belongs to one image.
 bool only_sums_over_batch(const Problem& problem) {
-  return std::visit(
-      []<class Operator>(const Operator& operation) {
-        if constexpr (requires { operation.pass; }) return operation.pass == Pass::grad_weight;
-        return std::is_same_v<Operator, FusedWgrad>;
-      },
-      problem);
+  return with_description(problem, [](const auto& description, const auto& own) {
+    return std::ranges::none_of(description.roles, [&](const auto& role) {
+      return role.axes.batch && role.is_written != nullptr && role.is_written(own);
+    });
+  });
 }
 
 bool accepts(const Offer& offer) { return !std::holds_alternative<Refusal>(offer.verdict); }
@@ -70,15 +68,12 @@ std::vector<Offer> offers_for(const Problem& problem, const Gpu* gpu, const Opti
                         .batch_invariant = keeps_invariance(problem, options)};
   const Device::Kind device = gpu != nullptr ? Device::Kind::cuda : Device::Kind::cpu;
   std::vector<Offer> offers;
-  std::visit(
-      [&](const auto& operation) {
-        validate(operation);
-        for (const auto& algorithm : algorithms_for(operation)) {
-          if (algorithm.device == device)
-            offers.push_back({algorithm.name, ask(algorithm, operation, options, request)});
-        }
-      },
-      problem);
+  validate(problem);
+  with_description(problem, [&](const auto& description, const auto& own) {
+    for (const auto& algorithm : description.algorithms(own)) {
+      if (algorithm.device == device) offers.push_back({algorithm.name, ask(algorithm, own, options, request)});
+    }
+  });
   if (request.batch_invariant) {
     std::ranges::stable_partition(offers, accepts);  // as the estimates depend on the batch
   } else {

@@ -12,7 +12,6 @@
 #include "plan/forecast.h"
 #include "plan/loading.h"
 #include "plan/lru_cache.h"
-#include "plan/operators.h"
 #include "plan/problem.h"
 #include "plan/tuner.h"
 #include "runtime/cpu/threads.h"
@@ -38,9 +37,7 @@ struct Key {
 };
 
 struct KeyHash {
-  std::size_t operator()(const Key& key) const {
-    return std::visit([](const auto& operation) { return hash_of(operation); }, key.problem) + key.device.index;
-  }
+  std::size_t operator()(const Key& key) const { return hash_of(key.problem) + key.device.index; }
 };
 
 template <class Value>

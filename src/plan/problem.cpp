@@ -1,40 +1,171 @@
 #include "plan/problem.h"
 
-#include "plan/operators.h"
+#include <algorithm>
+#include <array>
+
+#include "core/words.h"
 
 namespace chanwise {
+namespace {
 
-std::string to_string(const Problem& problem) {
-  return std::visit([](const auto& operation) { return validate(operation), line_of(operation); }, problem);
+Problem blank_problem(std::string_view name) {
+  std::string names;
+  for (const Problem& problem : blank_problems()) {
+    if (operator_of(problem) == name) return problem;
+    names.append(names.empty() ? "" : ", ").append(operator_of(problem));
+  }
+  throw InvalidArgument("'" + std::string(name) + "': a problem line starts with its operator: " + names);
 }
 
-Problem parse_problem(std::string_view line) {
-  Line words(line);
-  const Problem problem = [&, &name = words.operator_name()]() -> Problem {
-    const auto& [convolution, causal, update, volume, windows, pad, local_share, fused_wgrad] = operator_names;
-    if (name == convolution) return depthwise::parse(words);
-    if (name == causal) return depthwise::causal::parse_convolution(words);
-    if (name == update) return depthwise::causal::parse_update(words);
-    if (name == volume) return correlation::parse(words);
-    if (name == windows) return remap::parse_sliding_window(words);
-    if (name == pad) return remap::parse_pad(words);
-    if (name == local_share) return mixing::parse_local_share(words);
-    if (name == fused_wgrad) return mixing::parse_fused_wgrad(words);
-    std::string message = "'" + name + "': a problem line starts with its operator:";
-    for (const std::string_view known : operator_names) message.append(known == convolution ? " " : ", ").append(known);
-    throw InvalidArgument(message);
-  }();
-  words.finish();
-  std::visit([](const auto& operation) { validate(operation); }, problem);
-  return problem;
+std::string_view keys_of(const Problem& problem) {
+  return with_description(problem, [](const auto& description, const auto&) { return description.keys; });
+}
+
+std::size_t slot_named(const std::vector<Operand>& operands, std::string_view name) {
+  const auto found = std::ranges::find(operands, name, &Operand::name);
+  if (found != operands.end()) return found - operands.begin();
+  std::string message = "'" + std::string(name) + "': unknown operand; expected one of:";
+  for (const Operand& operand : operands) message.append(" ").append(operand.name);
+  throw InvalidArgument(message);
+}
+
+// Reads or writes all the words. `format` is what holds if the line does not say.
+void list_words(Words& words, Problem& problem, Format format) {
+  words.choice("dtype", format.dtype, dtype_names, std::nullopt);
+  words.choice("layout", format.layout, layout_names);
+  with_description(problem, [&](const auto& description, auto& own) {
+    description.options(words, own);
+    description.shapes(words, own, format);
+  });
+}
+
+// That of the first operand or, where that is a gradient yet to be made, of the output.
+Format format_of(std::span<const NamedView> views, std::string_view first) {
+  for (const std::string_view name : {first, std::string_view("output")}) {
+    const auto found = std::ranges::find(views, name, &NamedView::name);
+    if (found != views.end()) return {found->view.dtype, layout_like(found->view)};
+  }
+  return {DType::float32, Layout::channels_first};
+}
+
+}  // namespace
+
+std::span<const Problem> blank_problems() {
+  static const auto problems = []<std::size_t... Index>(std::index_sequence<Index...>) {
+    return std::array{Problem(std::in_place_index<Index>)...};
+  }(std::make_index_sequence<std::variant_size_v<Problem>>());
+  return problems;
+}
+
+std::string_view operator_of(const Problem& problem) {
+  return with_description(problem, [](const auto& description, const auto&) { return description.name; });
+}
+
+void validate(const Problem& problem) {
+  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
+}
+
+std::size_t hash_of(const Problem& problem) {
+  Words words(Words::Mode::hashing);  // which changes nothing
+  with_description(const_cast<Problem&>(problem),
+                   [&](const auto& description, auto& own) { description.options(words, own); });
+  std::size_t hash = words.hash();
+  for (const Operand& operand : operands_in(problem)) {
+    hash = operand.view == &absent_view() ? hash + 1 : hash_of(*operand.view, hash);
+  }
+  return hash;
 }
 
 std::vector<Operand> operands_in(const Problem& problem) {
-  return std::visit([](const auto& operation) { return operands_of(operation); }, problem);
+  return std::visit([](const auto& own) { return operands_of(own); }, problem);
 }
 
 Work least_work(const Problem& problem) {
-  return std::visit([](const auto& operation) { return validate(operation), work_of(operation); }, problem);
+  validate(problem);
+  return with_description(problem, [](const auto& description, const auto& own) { return description.work(own); });
+}
+
+std::string to_string(const Problem& problem) {
+  validate(problem);
+  const std::vector<Operand> operands = operands_in(problem);
+  Words words(Words::Mode::writing);
+  Problem copy = problem;
+  list_words(words, copy, {operands[0].view->dtype, layout_of(*operands[0].view)});
+
+  const std::vector<std::string_view> keys = split(keys_of(problem), ' ');
+  std::vector<Word> sorted = words.all();
+  std::ranges::stable_sort(sorted, {}, [&](const Word& word) {
+    const std::size_t place = std::ranges::find(keys, word.key) - keys.begin();
+    return place < keys.size() ? place : place + slot_named(operands, split(word.key, '.')[0]);
+  });
+  std::string line(operator_of(problem));
+  for (const Word& word : sorted) line += " " + word.key + "=" + word.value;
+  return line;
+}
+
+Problem make_problem(std::string_view call, std::span<const NamedView> views) {
+  Words words(call, views);
+  Problem problem = blank_problem(words.operator_name());
+  words.expect_keys(keys_of(problem));
+  std::vector<Operand> operands = operands_in(problem);
+  for (const auto& [name, view] : views) {
+    if (view.sizes.empty()) throw InvalidArgument(std::string(name) + " must have at least one axis");
+    if (std::ranges::count(views, name, &NamedView::name) > 1)
+      throw InvalidArgument(std::string(name) + " is given twice");
+    validate(Operand{.name = name, .view = &view});
+    const auto place = [slot = slot_named(operands, name)](const auto& description, auto& own) {
+      return description.roles[slot].field(own, true);
+    };
+    if (View* const field = with_description(problem, place)) *field = view;
+  }
+  list_words(words, problem, format_of(views, operands[0].name));
+  words.finish();
+  validate(problem);
+  operands = operands_in(problem);
+  for (const auto& [name, view] : views) {
+    const View& taken = *operands[slot_named(operands, name)].view;
+    if (&taken == &absent_view()) throw InvalidArgument("this pass takes no " + std::string(name));
+    if (taken != view)
+      throw InvalidArgument(std::string(name) + " must have the view of the operand that it belongs to");
+  }
+  return problem;
+}
+
+Problem parse_problem(std::string_view line) { return make_problem(line, {}); }
+
+std::vector<OperandInfo> describe_operands(const Problem& problem) {
+  std::vector<OperandInfo> infos;
+  for (const auto& [name, view, written] : operands_in(problem)) {
+    const auto axes = [slot = infos.size()](const auto& description, const auto&) {
+      return description.roles[slot].axes;
+    };
+    infos.push_back({.name = name, .written = written, .axes = with_description(problem, axes)});
+    if (view != &absent_view()) infos.back().view = *view;
+  }
+  return infos;
+}
+
+std::vector<OperandInfo> describe_operands(std::string_view operator_name) {
+  return describe_operands(blank_problem(operator_name));
+}
+
+std::vector<Problem> all_passes(const Problem& forward) {
+  std::vector<Problem> problems{forward};
+  with_description(forward, [&](const auto& description, const auto& own) {
+    for (const std::string_view pass : description.gradients) {
+      try {
+        if (description.in_pass == nullptr) {
+          problems.push_back(parse_problem(to_string(forward) + " pass=" + std::string(pass)));
+        } else if (const auto gradient = description.in_pass(own, pass)) {
+          description.validate(*gradient);
+          problems.emplace_back(*gradient);
+        }
+      } catch (const InvalidArgument&) {
+        continue;  // It would write a broadcast operand, or integers.
+      }
+    }
+  });
+  return problems;
 }
 
 }  // namespace chanwise

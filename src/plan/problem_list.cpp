@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "chanwise/tune.h"
-#include "ops/depthwise/problem.h"
+#include "core/words.h"
 #include "plan/problem.h"
 
 namespace chanwise {
@@ -17,44 +17,8 @@ bool contains(std::string_view text, std::string_view part) { return text.find(p
 
 std::string_view first_word(std::string_view text) { return text.substr(0, text.find(' ')); }
 
-bool starts_with_operator(std::string_view text) { return std::ranges::count(operator_names, first_word(text)) > 0; }
-
-bool is_broadcast(const View& view) { return element_count(view.sizes) > 0 && !has_distinct_elements(view); }
-
-// What a line stands for if it names no pass.
-std::vector<Problem> all_passes(std::string_view line) {
-  const Problem problem = parse_problem(line);
-  std::vector<Problem> problems{problem};
-  if (const auto* shared = std::get_if<LocalShare>(&problem)) {
-    LocalShare gradient = *shared;
-    for (const auto& [pass, result] :
-         {std::pair(Pass::grad_input, &shared->input), {Pass::grad_weight, &shared->weight}}) {
-      gradient.pass = pass;
-      if (!is_broadcast(*result)) problems.emplace_back(gradient);
-    }
-    return problems;
-  }
-  if (std::holds_alternative<FusedWgrad>(problem)) return problems;
-  const auto* forward = std::get_if<Depthwise>(&problem);
-  if (forward == nullptr) {
-    const auto* pad = std::get_if<Pad>(&problem);
-    if (std::holds_alternative<CausalUpdate>(problem) || (pad != nullptr && !is_floating(pad->input.dtype)))
-      return problems;
-    // The backward pass of these two writes the input.
-    const bool remaps = pad != nullptr || std::holds_alternative<SlidingWindow>(problem);
-    if (remaps && is_broadcast(*operands_in(problem).front().view)) return problems;
-    return {problem, parse_problem(std::string(line) + " pass=backward")};
-  }
-  if (!is_floating(forward->input.dtype)) return problems;
-  for (const Pass pass : {Pass::grad_input, Pass::grad_weight, Pass::backward}) {
-    if (pass == Pass::backward && !depthwise::can_join_gradients(*forward)) continue;
-    const Depthwise gradient = depthwise::in_pass(*forward, pass);
-    const auto is_broadcast_result = [](const Operand& operand) {
-      return operand.written && is_broadcast(*operand.view);
-    };
-    if (std::ranges::none_of(operands_of(gradient), is_broadcast_result)) problems.emplace_back(gradient);
-  }
-  return problems;
+bool starts_with_operator(std::string_view text) {
+  return std::ranges::count(blank_problems(), first_word(text), operator_of) > 0;
 }
 
 // Whether what follows the log's prefix is a problem and its algorithm, or the beginning of one.
@@ -87,7 +51,8 @@ std::vector<Problem> problems_in(std::string_view line, bool in_log) {
       trimmed(line.substr(0, std::min(line.find('#'), in_log ? line.find(log_prefix) : line.size())));
   std::vector<Problem> problems;
   if (in_log ? is_problem_among_output(own) : !own.empty()) {
-    problems = Line(own).take("pass") ? std::vector{parse_problem(own)} : all_passes(own);
+    const Problem problem = parse_problem(own);
+    problems = Words(own).find("pass") != nullptr ? std::vector{problem} : all_passes(problem);
   }
   for (const std::string_view entry : entries) {
     if (!contains(entry, log_arrow)) throw InvalidArgument("an entry of the log is cut off before its '->'");

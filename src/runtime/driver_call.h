@@ -6,11 +6,6 @@
 
 namespace chanwise {
 
-class OutOfDeviceMemory : public DeviceError {
- public:
-  using DeviceError::DeviceError;
-};
-
 /// `Fail(name, result)` throws. A result of zero is success.
 template <class Signature, auto Fail>
 class CheckedCall;

@@ -43,7 +43,7 @@ TEST(RandomProblems, ReachEveryAlgorithmOfEveryOperator) {
     }
   }
   EXPECT_EQ(accepting, offered);
-  EXPECT_EQ(accepting.rbegin()->first + 1, std::variant_size_v<Problem>);
+  EXPECT_EQ(accepting.rbegin()->first, Problem(FusedWgrad{}).index());  // a norm has no draws
 }
 
 TEST(Cpu, RandomProblemsMatchTheReference) {

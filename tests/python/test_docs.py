@@ -246,6 +246,15 @@ def test_the_index_has_exactly_the_public_names(name):
     assert [one for one in listed if not hasattr(module, one)] == []
 
 
+def test_the_c_page_has_every_operator_with_its_operands():
+    rows = re.findall(r"^\| \[`(\w+)`\]\S* \| (.*) \|$", (ROOT / "docs/c.md").read_text(), re.MULTILINE)
+    with pytest.raises(ValueError, match="starts with its operator") as refusal:
+        _core.parse_problem("unknown")
+    assert {name for name, _ in rows} == set(str(refusal.value).rpartition(": ")[2].split(", "))
+    for name, operands in rows:
+        assert set(re.findall(r"`(\w+)`", operands)) == set(_core.roles(name))
+
+
 def test_the_index_has_exactly_the_headers_and_names_what_they_declare():
     rows = dict(re.findall(r"^\| \[`(\w+\.h)`\]\S* \| (.*) \|$", INDEX.read_text(), re.MULTILINE))
     headers = {path.name: path.read_text() for path in ROOT.glob("include/chanwise/*")}

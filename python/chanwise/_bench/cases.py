@@ -41,7 +41,7 @@ class Case:
         return (f"{name}: " if name else "") + words.removeprefix("depthwise ")
 
 
-def cases_of(problems: Iterable["_core.Problem"]) -> list[Case]:
+def cases_of(problems: Iterable[_core.Problem]) -> list[Case]:
     """Neighbours that are passes of one layer make one case. Beside the single gradients, the joint one is left out."""
     cases: list[Case] = []
     for problem in problems:
@@ -53,7 +53,7 @@ def cases_of(problems: Iterable["_core.Problem"]) -> list[Case]:
     return cases
 
 
-def _layer(problem: "_core.Problem") -> dict[str, str]:
+def _layer(problem: _core.Problem) -> dict[str, str]:
     """The words that all its passes have."""
     own = (
         "pass",

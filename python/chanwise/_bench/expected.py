@@ -20,7 +20,7 @@ _FORMATS = {
 class Expected:
     """If `sampled`, of only a few channels and images, as far as those are independent."""
 
-    def __init__(self, problem: "_core.Problem", operands: Operands, sampled: bool) -> None:
+    def __init__(self, problem: _core.Problem, operands: Operands, sampled: bool) -> None:
         words = {key: value for key, value in words_of(problem).items() if "." not in key}
         self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
@@ -115,6 +115,8 @@ def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:
 
 
 def _sample(words: Words, operands: Operands) -> dict[int, Any]:
+    if words[""] == "norm":
+        return dict.fromkeys(operands, ...)
     if words[""] in ("correlation", "sliding_window", "pad"):
         first_axis_is_padded = words[""] == "pad" and words.get("padding", "0").split("x")[0] != "0"
         return dict.fromkeys(operands, ... if first_axis_is_padded else slice(-1, None))

@@ -24,7 +24,7 @@ class Times:
 
 @dataclass(frozen=True)
 class Result:
-    problem: "_core.Problem"
+    problem: _core.Problem
     algorithm: str
     times: Times | None  # a wrong result is not timed
 
@@ -44,7 +44,7 @@ class Bench:
     def measure_all(self, case: Case) -> list[Result]:
         return [self._measure(problem) for problem in case.problems]
 
-    def _measure(self, problem: "_core.Problem") -> Result:
+    def _measure(self, problem: _core.Problem) -> Result:
         plan = _core.Plan(problem, self.machine.gpu, "", self._allow_split)
         size, multiply_adds = _core.least_work(problem)
         rotations = self.machine.rotations(size)
@@ -57,7 +57,7 @@ class Bench:
         peer_us = None if self.peer is None else self.peer.time_us(problem, rotations)
         return Result(problem, plan.algorithm, Times(ours_us, floor_us, peer_us))
 
-    def _check_and_time(self, problem: "_core.Problem", plan: _core.Plan, rotations: int) -> float | None:
+    def _check_and_time(self, problem: _core.Problem, plan: _core.Plan, rotations: int) -> float | None:
         operands = operands_for(problem)
         trial = Trial(self.machine, plan, operands, rotations)
         if Expected(problem, operands, sampled=True).error_of(trial.results(), plan.algorithm) > 1:

@@ -36,7 +36,7 @@ class Operand:
         fill: Values = np.full(drawn, np.nan) if written and not updated else random.standard_normal(drawn)
         if view.dtype is _core.DType.int8:
             fill = random.integers(-128, 128, drawn)
-        elif name == "weight_scales":
+        elif name in ("weight_scales", "variance"):
             fill = random.uniform(0.5, 2, drawn)
         elif "int" in view.dtype.name:
             fill = random.integers(0, 4, drawn)
@@ -75,10 +75,10 @@ class Operand:
 Operands: TypeAlias = dict[int, Operand]
 
 
-def operands_for(problem: "_core.Problem", non_finite: bool = False) -> Operands:
+def operands_for(problem: _core.Problem, non_finite: bool = False) -> Operands:
     random = np.random.default_rng(0)
     words = words_of(problem)
-    adds = words[""] == "fused_wgrad" and "beta" in words
+    adds = words[""] == "norm" or (words[""] == "fused_wgrad" and "beta" in words)
     roles = _core.operands(problem).items()
     operands = {slot: Operand(*role, random, adds or role[0] == "state") for slot, role in roles}
     for operand in operands.values():
@@ -87,7 +87,7 @@ def operands_for(problem: "_core.Problem", non_finite: bool = False) -> Operands
     if non_finite:
         # A weight gradient gets them in the image that is padded: their product with zero padding is not defined.
         is_adjoint = "transposed" in words and words.get("pass") in ("grad_weight", "backward")
-        output = next(operand for operand in operands.values() if operand.name == "output")
+        output = next((operand for operand in operands.values() if operand.name == "output"), operands[0])
         (output if is_adjoint or operands[0].written else operands[0]).spoil(random)
     return operands
 

@@ -11,8 +11,7 @@ import torch
 from chanwise import _core
 from chanwise._bench.machines import calls_per_graph, wall_us
 from chanwise._bench.plain import expression_of, regrouped_filters
-from chanwise._call import is_channels_last
-from chanwise._words import pass_of, words_of
+from chanwise._words import Words, axis_values, padding_pairs, pass_of, views_of, words_of
 
 # Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
 _LONG_US = 2000
@@ -24,6 +23,8 @@ _LEAVES = {
     **dict.fromkeys(("grad_input", "grad_first"), slice(1)),
     **dict.fromkeys(("grad_weight", "grad_second"), slice(1, 2)),
 }
+
+_FUSED = {"residual", "activation", "derivative", "alpha", "beta", "gamma"}
 
 Call = Callable[[int], object]
 
@@ -44,16 +45,17 @@ class Peer:
         with torch.cuda.device(self._device):
             return side**3 / gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
 
-    def time_us(self, problem: "_core.Problem", rotations: int) -> float | None:
+    def time_us(self, problem: _core.Problem, rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
-        if not isinstance(problem, _core.Depthwise) or problem.regions is not None:
+        words, views = words_of(problem), views_of(problem)
+        if words[""] != "depthwise" or "labels" in words:
             return self._plain_us(problem, rotations)
-        if problem.input.dtype is _core.DType.int8:
-            return self._quantized_us(problem)
-        lopsided = problem.transposed and problem.window.pad_before != problem.window.pad_after
-        if problem.is_fused or problem.padding_mode is not _core.PaddingMode.zeros or lopsided:
+        if words["dtype"] == "int8":
+            return self._quantized_us(words, views)
+        lopsided = "transposed" in words and ":" in words.get("padding", "")
+        if words.keys() & _FUSED or words.get("bias") == "full" or "padding_mode" in words or lopsided:
             return None
-        call = self._call_for(problem, rotations)
+        call = self._call_for(words, views, rotations)
         if self._device.type == "cpu":
             return wall_us(lambda: call(0))
         times = []
@@ -62,34 +64,27 @@ class Peer:
                 times.append(gpu_us(call, rotations))
         return min(times)
 
-    def _quantized_us(self, problem: _core.Depthwise) -> float | None:
+    def _quantized_us(self, words: Words, views: dict[str, _core.View]) -> float | None:
         """Of its default engine, which runs on the CPU and takes unsigned inputs."""
-        window, filters = problem.window, problem.weight.shape[0]
-        is_plain = (
-            problem.padding_mode is _core.PaddingMode.zeros
-            and not problem.transposed
-            and window.pad_before == window.pad_after
-        )
-        if self._device.type != "cpu" or len(window.stride) != 2 or not is_plain:
+        input, weight, filters = views["input"], views["weight"], views["weight"].shape[0]
+        is_plain = "padding_mode" not in words and "transposed" not in words and ":" not in words.get("padding", "")
+        if self._device.type != "cpu" or len(input.shape) != 4 or not is_plain:
             return None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that quantised tensors are deprecated
-            x = torch.quantize_per_tensor(
-                self._random(problem.input, problem.input.shape).float(), 1.0, 128, torch.quint8
-            )
+            x = torch.quantize_per_tensor(self._random(input, input.shape).float(), 1.0, 128, torch.quint8)
             w = torch.quantize_per_channel(
-                torch.randn(problem.weight.shape),
+                torch.randn(weight.shape),
                 torch.ones(filters),
                 torch.zeros(filters, dtype=torch.int64),
                 0,
                 torch.qint8,
             )
-        packed = torch.ops.quantized.conv2d_prepack(
-            w, None, window.stride, window.pad_before, window.dilation, x.shape[1]
-        )
+        window = (axis_values(words, key, 2) for key in ("stride", "padding", "dilation"))
+        packed = torch.ops.quantized.conv2d_prepack(w, None, *window, x.shape[1])
         return wall_us(lambda: torch.ops.quantized.conv2d(x, packed, 1.0, 128))
 
-    def _plain_us(self, problem: "_core.Problem", rotations: int) -> float | None:
+    def _plain_us(self, problem: _core.Problem, rotations: int) -> float | None:
         words = words_of(problem)
         roles = _core.operands(problem).values()
         reads_output = words[""] == "fused_wgrad"
@@ -123,37 +118,33 @@ class Peer:
             except torch.OutOfMemoryError:
                 return None
 
-    def _call_for(self, problem: _core.Depthwise, rotations: int) -> Call:
+    def _call_for(self, words: Words, views: dict[str, _core.View], rotations: int) -> Call:
+        input, weight, output, which = views["input"], views["weight"], views["output"], words.get("pass")
+        rank, transposed = len(input.shape) - 2, "transposed" in words
         # PyTorch pads both ends alike. It gets any excess for free, as part of the input.
-        window = problem.window
-        ends = list(zip(window.pad_before, window.pad_after, strict=True))
-        sizes = [
-            size + abs(after - before) for size, (before, after) in zip(problem.input.shape[2:], ends, strict=True)
-        ]
-        groups, padding = problem.input.shape[1], [min(pair) for pair in ends]
-        options = window.stride, padding, window.dilation, problem.transposed, problem.output_padding, groups
+        ends = padding_pairs(words, rank)
+        sizes = [size + abs(after - before) for size, (before, after) in zip(input.shape[2:], ends, strict=True)]
+        groups, padding = input.shape[1], [min(pair) for pair in ends]
+        stride, dilation, extra = (axis_values(words, key, rank) for key in ("stride", "dilation", "output_padding"))
+        options = stride, padding, dilation, transposed, extra, groups
 
-        xs = [self._random(problem.input, (*problem.input.shape[:2], *sizes)) for _ in range(rotations)]
-        w = self._random(problem.weight, problem.weight.shape)
+        xs = [self._random(input, (*input.shape[:2], *sizes)) for _ in range(rotations)]
+        w = self._random(weight, weight.shape)
         filters = w.shape[:1]
-        if problem.transposed:
+        if transposed:
             w = w.reshape(groups, -1, *w.shape[2:])
-        bias = None if problem.bias is None else self._random(problem.bias, problem.bias.shape)
-        if problem.which is _core.Pass.forward:
+        bias = self._random(views["bias"], filters) if "bias" in views else None
+        if which is None:
             return lambda turn: torch.ops.aten.convolution(xs[turn], w, bias, *options)
 
-        dys = [self._random(problem.output, problem.output.shape) for _ in range(rotations)]
-        mask = [
-            problem.which is not _core.Pass.grad_weight,
-            problem.which is not _core.Pass.grad_input,
-            bias is not None,
-        ]
+        dys = [self._random(output, output.shape) for _ in range(rotations)]
+        mask = [which != "grad_weight", which != "grad_input", bias is not None]
         return lambda turn: torch.ops.aten.convolution_backward(dys[turn], xs[turn], w, filters, *options, mask)
 
     def _random(self, view: _core.View, shape: Sequence[int]) -> torch.Tensor:
         dtype = getattr(torch, view.dtype.name)
         tensor = torch.randn(shape, device=self._device).to(dtype if dtype.is_floating_point else torch.int8).to(dtype)
-        if is_channels_last(view.shape, view.strides):
+        if view.has_channels_last:
             return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         return tensor
 

@@ -64,7 +64,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _problems(options: argparse.Namespace) -> Iterable["_core.Problem"]:
+def _problems(options: argparse.Namespace) -> Iterable[_core.Problem]:
     given = common.problems_of(options, required=False)
     if options.random is None and options.seed is None:
         return given or _core.parse_problems(_PROBLEMS)
@@ -74,7 +74,7 @@ def _problems(options: argparse.Namespace) -> Iterable["_core.Problem"]:
     return chain(given, map(_core.random_problem, range(first, first + options.random)))
 
 
-def _errors(problem: "_core.Problem", machine: Machine) -> dict[str, float]:
+def _errors(problem: _core.Problem, machine: Machine) -> dict[str, float]:
     """The worst of each algorithm that takes the problem."""
     candidates = _core.explain(problem, None if machine.gpu is None else _core.describe_gpu(machine.gpu), True)
     plans = [_core.Plan(problem, machine.gpu, one.algorithm) for one in candidates if not one.refusal]

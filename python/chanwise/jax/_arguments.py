@@ -1,4 +1,4 @@
-"""The checks of array arguments. A problem line has only some of the shapes, so the others must be made to fit it."""
+"""The checks of array arguments. They give shapes in JAX's order of axes, where the library would use its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from chanwise import _core
 
 
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
-    """The order in which a line gives the sizes of an array that has its channels last."""
+    """The order in which the library gives the sizes of an array that has its channels last."""
     return (shape[0], shape[-1], *shape[1:-1])
 
 

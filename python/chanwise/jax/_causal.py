@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax
@@ -10,31 +11,10 @@ from jax.typing import ArrayLike
 
 from chanwise._causal import ACTIVATIONS, Activation
 from chanwise._choices import check_choice
-from chanwise._words import line_of
-from chanwise.jax._arguments import array_of, channels_first, floating, matching
-from chanwise.jax._operation import Arrays, Operation, Role, Types
+from chanwise.jax._arguments import array_of, floating, matching
+from chanwise.jax._operation import Arrays, Operation, Types
 from chanwise.jax._primitive import apply
 
-_FILTERING = {
-    "input": Role(0, batch=0, channel=2),
-    "weight": Role(1, channel=1),
-    "output": Role(2, batch=0, channel=2),
-    "bias": Role(3, channel=0),
-}
-_CONVOLUTION = _FILTERING | {
-    "initial_states": Role(4, batch=0, channel=2),
-    "final_states": Role(5, batch=0, channel=2),
-    "seq_idx": Role(6, batch=0),
-    "grad_input": Role(8, batch=0, channel=2),
-    "grad_weight": Role(9, channel=1),
-    "grad_bias": Role(10, channel=0),
-    "grad_initial_states": Role(11, batch=0, channel=2),
-}
-_UPDATE = _FILTERING | {
-    "state": Role(4, batch=0, channel=2),
-    "cache_seqlens": Role(5, batch=0),
-    "state_indices": Role(6, batch=0),
-}
 _RESULTS = ("output", "final_states")
 
 
@@ -103,7 +83,7 @@ def causal_conv(
         "seq_idx": _indices("seq_idx", seq_idx, x.shape[:2]),
     }
     types = {"output": x, "final_states": states} if return_final_states else {"output": x}
-    results = apply(_Forward(activation), operands, types)
+    results = apply(_Forward((("", "causal"), ("activation", activation))), operands, types)
     return (results["output"], results["final_states"]) if return_final_states else results["output"]
 
 
@@ -145,7 +125,8 @@ def causal_conv_update(
         "cache_seqlens": _indices("cache_seqlens", cache_seqlens, x.shape[:1]),
         "state_indices": _indices("state_indices", state_indices, x.shape[:1]),
     }
-    results = apply(_Update(activation, state_indices is not None), operands, {"output": steps, "state": state})
+    operation = _Update((("", "causal_update"), ("activation", activation)), state_indices is not None)
+    results = apply(operation, operands, {"output": steps, "state": state})
     return results["output"].reshape(x.shape), results["state"]
 
 
@@ -163,24 +144,6 @@ def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, j
 def _indices(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
     is_int64 = value is not None and array_of(name, value).dtype == jnp.int64
     return matching(name, value, jnp.int64 if is_int64 else jnp.int32, shape)
-
-
-def _filtering_words(operator: str, operands: Types, activation: str) -> dict[str, object]:
-    x, w = operands["input"], operands["weight"]
-    indices = [name for name in ("seq_idx", "cache_seqlens", "state_indices") if name in operands]
-    return {
-        "": operator,
-        "input": channels_first(x.shape),
-        "filter": w.shape[0],
-        "bias": "bias" in operands,
-        "activation": activation,
-        "dtype": x.dtype,
-        "weight.dtype": w.dtype,
-        "state.dtype": operands.get("state", operands.get("initial_states", x)).dtype,
-        **{f"{name}.dtype": operands[name].dtype for name in indices},
-        "layout": "last",
-        "weight.strides": (1, w.shape[1]),
-    }
 
 
 def _formula(activation: str, operands: Arrays) -> Arrays:
@@ -210,24 +173,22 @@ def _jvp_of(function: Any, operands: Arrays, tangents: Arrays) -> Arrays:
     return changes
 
 
-@dataclasses.dataclass(frozen=True)
-class _Forward(Operation):
-    activation: str
+class _Filtering(Operation):
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        return (1, 0) if name.endswith("weight") else super().order(name, rank)
 
-    def role(self, name: str) -> Role:
-        return _CONVOLUTION[name.removeprefix("tangent_")]
 
-    def line(self, operands: Types, results: Types) -> str:
-        names = {*operands, *results}
-        words = _filtering_words("causal", operands, self.activation)
-        words |= {key: key in names for key in ("initial_states", "final_states", "seq_idx", "grad_initial_states")}
-        if "grad_weight" in results:
-            words |= {"pass": "backward", "grad_weight.strides": words["weight.strides"]}
-        return line_of(words)
+class _Forward(_Filtering):
+    @property
+    def activation(self) -> Any:
+        return dict(self.words)["activation"]
+
+    def operand(self, name: str) -> str:
+        return name.removeprefix("tangent_")
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         named = {f"tangent_{name}": tangent for name, tangent in tangents.items()}
-        return apply(_Tangent(self.activation), operands | named, results)
+        return apply(_Tangent(self.words), operands | named, results)
 
 
 class _Tangent(_Forward):
@@ -240,13 +201,13 @@ class _Tangent(_Forward):
         return _jvp_of(self._formula, operands, tangents)
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
-        primals = {name: array for name, array in known.items() if name in _CONVOLUTION}
+        primals = {name: array for name, array in known.items() if name == self.operand(name)}
         types = {f"grad_{name}": array for name, array in primals.items() if name != "seq_idx"}
-        gradients = apply(_Backward(self.activation), primals | cotangents, types)
+        gradients = apply(_Backward(self.words), primals | cotangents, types)
         return {name: gradients[name.replace("tangent_", "grad_")] for name in unknown}
 
     def _formula(self, operands: Arrays) -> Arrays:
-        tangents = {name.removeprefix("tangent_"): operands[name] for name in operands if name not in _CONVOLUTION}
+        tangents = {self.operand(name): operands[name] for name in operands if name != self.operand(name)}
         return _jvp_of(functools.partial(_formula, self.activation), operands, tangents)
 
 
@@ -268,17 +229,11 @@ class _Backward(_Forward):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Update(Operation):
-    activation: str
+class _Update(_Filtering):
     indexed: bool  # Any row may then use any of the state's, so the batch does not divide.
 
-    def role(self, name: str) -> Role:
-        return _UPDATE[name]._replace(batch=None) if self.indexed else _UPDATE[name]
-
-    def line(self, operands: Types, results: Types) -> str:
-        rows, slots, _ = operands["state"].shape
-        words = {"slots": slots, "cache_seqlens": "cache_seqlens" in operands, "rows": rows if self.indexed else None}
-        return line_of(_filtering_words("causal_update", operands, self.activation) | words)
+    def axis(self, name: str, kind: str) -> int | None:
+        return None if self.indexed and kind == "batch" else super().axis(name, kind)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         raise NotImplementedError("causal_conv_update has no derivative; causal_conv with initial_states has")

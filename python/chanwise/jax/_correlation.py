@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise._comparison import KEYS, Comparison, flownet, sampler
+from chanwise import _core
+from chanwise._comparison import Comparison, flownet, sampler
 from chanwise._geometry import PerAxis
-from chanwise._words import line_of
 from chanwise.jax._arguments import channels_first, floating, matching
-from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
+from chanwise.jax._operation import Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply, bilinear_jvp
 
 _IMAGES = ("first", "second")
 _CHANGES = ("grad_first", "grad_second")  # the images' gradients, or as operands their tangents
-_SLOTS = (*_IMAGES, "output", *_CHANGES)
 
 
 def correlation(
@@ -57,42 +56,26 @@ def _correlate(a: ArrayLike, b: ArrayLike, comparison: Comparison) -> jax.Array:
     if first.ndim != 4:
         raise ValueError(f"a must be (batch, height, width, channels), but has shape {first.shape}")
     operands = {"first": first, "second": matching("b", floating("b", b), first.dtype, first.shape)}
-    images, rows, columns, *size = comparison.checked_output_shape(*[channels_first(first.shape)] * 2)
-    kind = _Difference if comparison.difference else _Product
-    operation = kind(comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
-    return apply(operation, operands, {"output": jax.ShapeDtypeStruct((images, *size, rows, columns), first.dtype)})[
-        "output"
-    ]
+    comparison.checked_output_shape(*[channels_first(first.shape)] * 2)
+    kind, words = _Difference if comparison.difference else _Product, tuple(comparison.words().items())
+    operation = kind(words, comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
+    return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass(Operation):
     comparison: Comparison
 
-    def role(self, name: str) -> Role:
-        return Role(_SLOTS.index(name), batch=0)
-
-    def line(self, operands: Types, results: Types) -> str:
-        image = next(operands[name] for name in _IMAGES if name in operands)
-        pairs, difference, mean = self.comparison
-        words = {
-            "": "correlation",
-            "pass": "forward" if "output" in results else "backward" if len(results) == 2 else next(iter(results)),
-            "input": channels_first(image.shape),
-            **{key: pairs[2 * index : 2 * index + 2] for index, key in enumerate(KEYS)},
-            "measure": "difference" if difference else "product",
-            "mean": mean,
-            "dtype": image.dtype,
-            "layout": "last",
-        }
-        return line_of(words)
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        return (0, 3, 4, 1, 2) if name == "output" else super().order(name, rank)
 
 
 class _Product(_Pass):
+    def problem(self, operands: Types, results: Types) -> _core.Problem:
+        return super().problem(_with_both_images(operands), results)
+
     def run(self, operands: Arrays, results: Types) -> Arrays:
-        """A gradient's own image is not read, so the other one stands in for it."""
-        image = next(operands[name] for name in _IMAGES if name in operands)
-        return super().run(dict.fromkeys(_IMAGES, image) | operands, results)
+        return super().run(_with_both_images(operands), results)
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         return bilinear_jvp(self, operands, results, tangents)
@@ -135,6 +118,11 @@ class _Difference(_Pass):
         if unknown.keys() & set(_IMAGES):
             return super().transpose(known, unknown, cotangents)
         return apply(self, {name: known[name] for name in _IMAGES} | cotangents, unknown)
+
+
+def _with_both_images(operands: Types) -> Arrays:
+    """A product's gradient does not read its own image, so the other one stands in for it."""
+    return dict.fromkeys(_IMAGES, next(operands[name] for name in _IMAGES if name in operands)) | dict(operands)
 
 
 def _pad_pixels(image: jax.Array, before: Sequence[int], after: Sequence[int]) -> Any:

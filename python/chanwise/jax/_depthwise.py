@@ -5,33 +5,21 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise import _int8_scales
+from chanwise import _core, _int8_scales
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, Activation, Form, Mode, PaddingMode, form_of, labels_of, scales_of
+from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis
-from chanwise._words import line_of
-from chanwise.jax._arguments import array_of, channels_first, floating, matching
-from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
+from chanwise._words import Words
+from chanwise.jax._arguments import array_of, floating, matching
+from chanwise.jax._operation import PASSES, Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply
-
-_ROLES = {
-    "input": Role(0, batch=0, channel=-1),
-    "weight": Role(1, channel=-2),
-    "output": Role(2, batch=0, channel=-1),
-    "bias": Role(3, channel=0),
-    "full_bias": Role(3, batch=0, channel=-1),
-    "residual": Role(4, batch=0, channel=-1),
-    "input_labels": Role(7, batch=0),
-    "output_labels": Role(8, batch=0),
-    "weight_scales": Role(9, channel=0),
-}
-_PASSES = {"input": "grad_input", "weight": "grad_weight", "output": "forward"}  # by their result
 
 
 def depthwise_conv(
@@ -80,7 +68,7 @@ def depthwise_conv(
         }
     scales = scales_of(alpha, beta, gamma)
     epilogue = check_choice("activation", activation, ACTIVATIONS), *scales
-    operation = _Pass(_words_of(form), *epilogue, allow_split=split_is_allowed())
+    operation = _Pass(form, *epilogue, allow_split=split_is_allowed())
     return apply(operation, operands, {"output": y})["output"]
 
 
@@ -116,37 +104,20 @@ def quantized_depthwise(
         "weight_scales": matching("w_scale", per_filter, jnp.float32, shape[-1:]),
     }
     y = jax.ShapeDtypeStruct(shape, jnp.int32 if y_scale is None else jnp.int8)
-    operation = _Quantized((*_words_of(form), *scales._asdict().items(), ("output.dtype", y.dtype.name)), activation)
+    operation = _Quantized((*form, *scales._asdict().items(), ("output.dtype", y.dtype.name)), activation)
     return apply(operation, operands, {"output": y})["output"]
 
 
-def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[Form, tuple[int, ...]]:
-    """And the result's shape."""
+def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[Any, tuple[int, ...]]:
+    """The words that all passes share, and the result's shape."""
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
     if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
         wanted = f"({x.ndim - 2} filter sizes, {x.shape[-1]} channels, a multiplier of at least 1)"
         raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
-    shapes = channels_first(x.shape), (w.shape[-2] * w.shape[-1], 1, *w.shape[:-2])
     pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
-    form = form_of(*shapes, stride, pads, *options)
-    images, filters, *size = form.output_shape(*shapes)
-    return form, (images, *size, filters)
-
-
-def _words_of(form: Form) -> tuple[tuple[str, object], ...]:
-    """An option has one value for all axes or one for each, and so may its word."""
-    window = form.window
-    ends = zip(window.pad_before, window.pad_after, strict=True)
-    return (
-        ("stride", window.stride or None),
-        ("dilation", window.dilation or None),
-        ("padding", tuple(f"{before}:{after}" for before, after in ends) or None),
-        ("mode", form.mode.name),
-        ("padding_mode", form.padding_mode.name),
-        ("transposed", form.output_padding is not None),
-        ("output_padding", tuple(form.output_padding or ()) or None),
-    )
+    form = tuple(form_of(stride, pads, *options).items())
+    return form, _Pass(form).output({"input": x, "weight": jax.ShapeDtypeStruct(w.shape, x.dtype)}).shape
 
 
 def _labels_in(operands: Arrays) -> Arrays:
@@ -155,43 +126,40 @@ def _labels_in(operands: Arrays) -> Arrays:
 
 @dataclasses.dataclass(frozen=True)
 class _Pass(Operation):
-    form: tuple[tuple[str, object], ...]
     activation: str = "identity"
     alpha: float = 1.0
     beta: float = 1.0
     gamma: float = 1.0
     derivative: bool = False
 
-    def role(self, name: str) -> Role:
-        return _ROLES[name]
+    def operand(self, name: str) -> str:
+        return name.removeprefix("full_")
 
-    def line(self, operands: Types, results: Types) -> str:
-        x, w = ({**operands, **results}[name] for name in ("input", "weight"))
-        rank = w.ndim - 2
-        words = {
-            "": "depthwise",
-            "pass": _PASSES[next(iter(results))],
-            "input": channels_first(x.shape),
-            "filter": w.shape[:rank],
-            "multiplier": w.shape[-1],
-            **dict(self.form),
-            "bias": "full" if "full_bias" in operands else "bias" in operands,
-            "residual": "residual" in operands,
-            "weight_scales": "weight_scales" in operands,
-            **{key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")},
-            "labels": operands["input_labels"].dtype if "input_labels" in operands else None,
-            "dtype": x.dtype,
-            "layout": "last",
-            "weight.strides": (1, 1, *(math.prod(w.shape[axis + 1 :]) for axis in range(rank))),
-        }
-        return line_of(words)
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        return range(rank) if name.endswith("_labels") else super().order(name, rank)
+
+    def view(self, name: str, like: Any) -> _core.View:
+        if name != "weight":
+            return super().view(name, like)
+        *taps, channels, multiplier = like.shape
+        strides = [math.prod(like.shape[axis + 1 :]) for axis in range(len(taps))]
+        return _core.View(_core.DType[like.dtype.name], (channels * multiplier, 1, *taps), (1, 1, *strides))
+
+    def axis(self, name: str, kind: str) -> int | None:
+        if (name, kind) == ("weight", "channel"):
+            return -2
+        return super().axis("output" if name == "full_bias" else name, kind)
+
+    def pass_words(self, results: Collection[str]) -> Words:
+        epilogue = {key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")}
+        return {"pass": PASSES[next(iter(results))], **epilogue}
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         ((name, result),) = results.items()
         wide = jnp.promote_types(result.dtype, jnp.float32)
         # float16 may lack the range for what is not yet scaled.
         dtype = wide if result.dtype == jnp.float16 and self.alpha != 1 else result.dtype
-        factors = {key: operands[key].astype(dtype) for key in _PASSES if key != name}
+        factors = {key: operands[key].astype(dtype) for key in PASSES if key != name}
         terms = []
         for key, tangent in tangents.items():
             scale = self.alpha if key in factors else self.gamma if key == "residual" else self.beta
@@ -215,7 +183,7 @@ class _Pass(Operation):
         return {name: result if self.alpha == 1 else self.alpha * result for name, result in results.items()}
 
     def _without_epilogue(self) -> "_Pass":
-        return _Pass(self.form, allow_split=self.allow_split)
+        return _Pass(self.words, allow_split=self.allow_split)
 
     def _plain(self, factors: Arrays, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return apply(self._without_epilogue(), factors, {name: jax.ShapeDtypeStruct(shape, dtype)})[name]

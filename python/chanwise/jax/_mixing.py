@@ -3,25 +3,21 @@
 Each pass of the first makes one of its three arrays from the other two, and is linear in either.
 """
 
-import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from chanwise import _core
-from chanwise._choices import check_choice
-from chanwise._form import MODES, Mode
+from chanwise._form import Mode
 from chanwise._geometry import Padding, PerAxis
-from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
-from chanwise._words import line_of
-from chanwise.jax._arguments import channels_first, floating, matching
-from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
+from chanwise._mixing import share_words
+from chanwise._mixing_options import blend_of, fused_weight_shape, mixing_steps
+from chanwise._words import Words
+from chanwise.jax._arguments import floating, matching
+from chanwise.jax._operation import PASSES, Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply, bilinear_jvp
-
-_SLOTS = ("input", "weight", "output", "scale", "bias")
-_PASSES = {"output": "forward", "input": "grad_input", "weight": "grad_weight"}
 
 
 def local_share(
@@ -31,13 +27,12 @@ def local_share(
 
     `w` and the options are those of `chanwise.local_share`.
     """
-    x, w, steps = floating("x", x), floating("w", w), mixing_steps(stride, padding)
+    x, w, words = floating("x", x), floating("w", w), share_words(stride, padding, mode)
     if x.ndim != 4:
         raise ValueError(f"x must be (batch, height, width, channels), but has shape {x.shape}")
-    images, outputs, *size = _core.local_share_output_shape(channels_first(x.shape), w.shape, steps.window())
-    operation = _Share(steps, check_choice("mode", mode, MODES), allow_split=split_is_allowed())
+    operation = _Share(tuple(words.items()), allow_split=split_is_allowed())
     operands = {"input": x, "weight": matching("w", w, x.dtype, w.shape)}
-    return apply(operation, operands, {"output": jax.ShapeDtypeStruct((images, *size, outputs), x.dtype)})["output"]
+    return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
 def fused_wgrad(
@@ -74,33 +69,17 @@ def fused_wgrad(
     }
     # Each shard of a batch would add dw0, so that is done here.
     result = {"weight": jax.ShapeDtypeStruct(shape, dtype if beta == 0 else wide)}
-    dw = apply(_WeightGradient(steps, alpha, allow_split=split_is_allowed()), operands, result)["weight"]
+    words = ("", "fused_wgrad"), *steps.words().items(), ("alpha", alpha)
+    dw = apply(_WeightGradient(words, allow_split=split_is_allowed()), operands, result)["weight"]
     return dw if beta == 0 else (dw + beta * previous.astype(wide)).astype(dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pass(Operation):
-    steps: Steps
+class _Share(Operation):
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        return range(rank) if name == "weight" else super().order(name, rank)
 
-    def role(self, name: str) -> Role:
-        return Role(_SLOTS.index(name), batch=0 if name in ("input", "output") else None)
-
-    def words(self, types: Types) -> dict[str, Any]:
-        x = types["input"]
-        sizes = {"input": channels_first(x.shape), "outputs": types["output"].shape[3]}
-        return sizes | self.steps.words() | {"dtype": x.dtype, "layout": "last"}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Share(_Pass):
-    mode: str
-
-    def line(self, operands: Types, results: Types) -> str:
-        types = {**operands, **results}
-        shape = types["weight"].shape
-        filters = {"filter": shape[-3:-1], "tiles": shape[-6:-4], "groups": shape[0] if len(shape) == 7 else None}
-        which = _PASSES[next(iter(results))]
-        return line_of({"": "local_share", "pass": which, "mode": self.mode, **filters, **self.words(types)})
+    def pass_words(self, results: Collection[str]) -> Words:
+        return {"pass": PASSES[next(iter(results))]}
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         return bilinear_jvp(self, operands, results, tangents)
@@ -111,16 +90,6 @@ class _Share(_Pass):
         return apply(self, known | cotangents, unknown)
 
 
-@dataclasses.dataclass(frozen=True)
-class _WeightGradient(_Pass):
-    alpha: float
-
-    def line(self, operands: Types, results: Types) -> str:
-        weight = results["weight"]
-        words = {"": "fused_wgrad", "filter": weight.shape[1:3], "dilation": self.steps.dilation, "alpha": self.alpha}
-        return line_of(
-            words | self.words(operands) | {"weight.dtype": weight.dtype, "scale.dtype": operands["scale"].dtype}
-        )
-
+class _WeightGradient(Operation):
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         raise NotImplementedError("fused_wgrad has no derivative")

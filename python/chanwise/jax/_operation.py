@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from chanwise import _core
+from chanwise._words import Words, line_of, roles_of, views_of
 
 Arrays: TypeAlias = dict[str, jax.Array]
 Types: TypeAlias = Mapping[str, Any]  # the values have a shape and a dtype
@@ -23,19 +24,8 @@ for _platform, _handler in _core.xla_handlers().items():
     jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
 
 
-class Role(NamedTuple):
-    """An array's place among the operands of a plan, and its axes along which the work falls into independent parts.
-
-    An operand without such an axis serves all the parts, and a result without it is their sum. The axis may be longer
-    in some arrays than in others, by a whole factor.
-    """
-
-    slot: int
-    batch: int | None = None
-    channel: int | None = None
-
-
 KINDS = ("batch", "channel")
+PASSES = {"input": "grad_input", "weight": "grad_weight", "output": "forward"}  # of a convolution, by their result
 
 
 def split_is_allowed() -> bool:
@@ -56,15 +46,46 @@ def _workspace_bytes(line: str, allow_split: bool) -> int:
 class Operation(abc.ABC):
     """A pass with its options, for any batch size and channel count. Its operands and results go by name."""
 
+    words: tuple[tuple[str, Any], ...]  # the operator's name and options
     allow_split: bool = dataclasses.field(default=False, kw_only=True)
 
-    @abc.abstractmethod
-    def role(self, name: str) -> Role:
-        """A result with the slot of an operand is that operand, changed in place."""
+    def operand(self, name: str) -> str:
+        """The operator's name for an array. A result that shares it with an operand is that one, changed in place."""
+        return name
 
-    @abc.abstractmethod
-    def line(self, operands: Types, results: Types) -> str:
-        """The problem line."""
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        """An array's axes in the order of the operator's. As a rule, its channels are last."""
+        return (0, rank - 1, *range(1, rank - 1)) if rank > 2 else range(rank)
+
+    def view(self, name: str, like: Any) -> _core.View:
+        return _core.View.dense(_core.DType[like.dtype.name], like.shape).transposed(self.order(name, like.ndim))
+
+    def axis(self, name: str, kind: str) -> int | None:
+        """An array's axis of one of the KINDS, along which the work falls into independent parts.
+
+        An operand without it serves all the parts, and a result without it is their sum. The axis may be longer in some
+        arrays than in others, by a whole factor.
+        """
+        role = roles_of(dict(self.words)[""])[self.operand(name)]
+        return (0 if role.has_batch else None) if kind == "batch" else (-1 if role.has_channels else None)
+
+    def pass_words(self, results: Collection[str]) -> Words:
+        """What tells the pass that has these results, if their views do not."""
+        return {}
+
+    def problem(self, operands: Types, results: Types) -> _core.Problem:
+        """Raises if it is invalid."""
+        return self._problem({**operands, **results}, self.pass_words(results))
+
+    def output(self, operands: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+        """The type of the forward pass's result."""
+        view = views_of(self._problem(operands, {}))["output"]
+        places = np.argsort(self.order("output", len(view.shape)))
+        return jax.ShapeDtypeStruct([view.shape[place] for place in places], jax.numpy.dtype(view.dtype.name))
+
+    def _problem(self, arrays: Types, words: Words) -> _core.Problem:
+        views = {self.operand(name): self.view(name, like) for name, like in arrays.items() if like is not None}
+        return _core.make_problem(line_of(dict(self.words) | words), views)
 
     @abc.abstractmethod
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
@@ -76,9 +97,10 @@ class Operation(abc.ABC):
 
     def run(self, operands: Arrays, results: Types) -> Arrays:
         """Computes the results on one device."""
-        reads, writes = ([self.role(name).slot for name in names] for names in (operands, results))
+        roles = roles_of(dict(self.words)[""])
+        reads, writes = ([roles[self.operand(name)].slot for name in names] for names in (operands, results))
         in_place = {reads.index(slot): index for index, slot in enumerate(writes) if slot in reads}
-        line, types = self.line(operands, results), list(results.values())
+        line, types = _core.problem_line(self.problem(operands, results)), list(results.values())
         if size := _workspace_bytes(line, self.allow_split):
             types.append(jax.ShapeDtypeStruct((size,), np.uint8))
             writes.append(_WORKSPACE_SLOT)
@@ -104,5 +126,5 @@ class Call:
 
     def axis(self, name: str, kind: str, rank: int) -> int | None:
         """Where an array of that rank has its axis of one of the KINDS, counted from the front."""
-        axis = getattr(self.operation.role(name), kind)
+        axis = self.operation.axis(name, kind)
         return None if axis is None else axis % rank

@@ -10,7 +10,6 @@ from jax._src import dispatch
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from chanwise import _core
 from chanwise.jax import _sharding
 from chanwise.jax._operation import KINDS, Arrays, Call, Operation, Types
 
@@ -41,7 +40,7 @@ def _eager(*operands: jax.Array, call: Call) -> Any:
 
 
 def _abstract(*operands: Any, call: Call) -> list[Any]:
-    _core.parse_problem(call.operation.line(call.by_operand(operands), dict(call.results)))  # raises if it is invalid
+    call.operation.problem(call.by_operand(operands), dict(call.results))  # raises if it is invalid
     return _sharding.result_types(call, operands)
 
 
@@ -77,7 +76,7 @@ def _vmap(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Ca
 
 
 def _can_merge(call: Call, kind: str, mapped: Arrays) -> bool:
-    if any(getattr(call.operation.role(name), kind) is None for name in (*mapped, *dict(call.results))):
+    if any(call.operation.axis(name, kind) is None for name in (*mapped, *dict(call.results))):
         return False
     # No sharding describes the product with an axis that is sharded already.
     axes = ((array, call.axis(name, kind, array.ndim - 1)) for name, array in mapped.items())
@@ -96,7 +95,7 @@ def _merged(call: Call, kind: str, shared: Arrays, mapped: Arrays) -> Arrays:
         if (axis := call.axis(name, kind, stack.ndim - 1)) is not None:
             operands[name] = jnp.moveaxis(stack, 0, axis).reshape(longer(stack.shape[1:], axis))
     types = dict(call.results)
-    axes = {name: getattr(call.operation.role(name), kind) % like.ndim for name, like in types.items()}
+    axes: dict[str, Any] = {name: call.axis(name, kind, like.ndim) for name, like in types.items()}
     wanted = {name: like.update(shape=longer(like.shape, axes[name])) for name, like in types.items()}
     results = apply(call.operation, operands, wanted)
     for name, axis in axes.items():

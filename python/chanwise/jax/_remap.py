@@ -2,17 +2,17 @@
 derivative."""
 
 import dataclasses
+from collections.abc import Collection, Sequence
 
 import jax
 from jax.typing import ArrayLike
 
-from chanwise import _core
 from chanwise._geometry import PerAxis, pair_of
-from chanwise._pad import PadMode, PadWidth, ends_of, mode_of, value_of
-from chanwise._sliding_options import Steps, check_image, sliding_steps
-from chanwise._words import line_of
+from chanwise._pad import PadMode, PadWidth, ends_of, pad_words, value_of
+from chanwise._sliding_options import check_image, sliding_steps
+from chanwise._words import Words
 from chanwise.jax._arguments import channels_first, numeric
-from chanwise.jax._operation import Arrays, Operation, Role, Types
+from chanwise.jax._operation import Arrays, Operation, Types
 from chanwise.jax._primitive import apply
 
 
@@ -22,8 +22,8 @@ def sliding_window(
     """Every window of (N, H, W, C) images, as (N, OH, OW, WH, WW, C), with the options of `chanwise.sliding_window`."""
     x, steps, size = numeric("x", x), sliding_steps(stride, padding, dilation), pair_of("window", window, 1)
     check_image(x.shape)
-    y = jax.ShapeDtypeStruct((x.shape[0], *steps.checked_grid(x.shape[1:3], size), *size, x.shape[3]), x.dtype)
-    return apply(_windows(size, steps), {"input": x}, {"output": y})["output"]
+    operation = _Remap(tuple(steps.words(size).items()))
+    return apply(operation, {"input": x}, {"output": operation.output({"input": x})})["output"]
 
 
 def sliding_window_transpose(
@@ -33,7 +33,7 @@ def sliding_window_transpose(
     y, steps, size = numeric("y", y), sliding_steps(stride, padding, dilation), pair_of("output_size", output_size, 0)
     steps.check_windows(channels_first(y.shape) if y.ndim == 6 else y.shape, size)
     x = jax.ShapeDtypeStruct((y.shape[0], *size, y.shape[5]), y.dtype)
-    return apply(_windows(list(y.shape[3:5]), steps), {"output": y}, {"input": x})["input"]
+    return apply(_Remap(tuple(steps.words().items())), {"output": y}, {"input": x})["input"]
 
 
 def unfold(
@@ -66,39 +66,30 @@ def fold(
 def pad(x: ArrayLike, pad_width: PadWidth, mode: PadMode = "constant", value: float = 0) -> jax.Array:
     """Pads any axes of `x`, with the options of `chanwise.pad`."""
     x = numeric("x", x)
-    before, after = ends_of(pad_width, x.ndim)
-    y = jax.ShapeDtypeStruct(_core.pad_output_shape(x.shape, before, after), x.dtype)
-    ends = tuple(f"{front}:{back}" for front, back in zip(before, after, strict=True))
-    batch, channel = 0 if ends[0] == "0:0" else None, -1 if ends[-1] == "0:0" and x.ndim > 1 else None
-    operation = _Remap(
-        (("", "pad"), ("padding", ends), ("mode", mode_of(mode))), batch, channel, repr(value_of(value, x.dtype.name))
-    )
-    return apply(operation, {"input": x}, {"output": y})["output"]
-
-
-def _windows(size: list[int], steps: Steps) -> "_Remap":
-    words = ((key, tuple(values)) for key, values in {"window": size, **steps._asdict()}.items())
-    return _Remap((("", "sliding_window"), *words, ("layout", "last")), 0, -1)
+    words = pad_words(*ends_of(pad_width, x.ndim), mode)
+    operation = _Pad(tuple(words.items()), repr(value_of(value, x.dtype.name)))
+    return apply(operation, {"input": x}, {"output": operation.output({"input": x})})["output"]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Remap(Operation):
-    words: tuple[tuple[str, object], ...]
-    batch: int | None
-    channel: int | None
     value: str | None = None  # as text, in which NaN equals itself
 
-    def role(self, name: str) -> Role:
-        return Role(("input", "output").index(name), self.batch, self.channel)
-
-    def line(self, operands: Types, results: Types) -> str:
-        words, x = dict(self.words), {**operands, **results}["input"]
-        shape = channels_first(x.shape) if "layout" in words else x.shape
-        direction = "backward" if "input" in results else "forward"
-        return line_of({**words, "pass": direction, "input": shape, "value": self.value, "dtype": x.dtype})
+    def pass_words(self, results: Collection[str]) -> Words:
+        return {"pass": "backward" if "input" in results else "forward", "value": self.value}
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         return apply(dataclasses.replace(self, value=None), tangents, results)
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
         return apply(dataclasses.replace(self, value=None), cotangents, unknown)
+
+
+class _Pad(_Remap):
+    def order(self, name: str, rank: int) -> Sequence[int]:
+        return range(rank)
+
+    def axis(self, name: str, kind: str) -> int | None:
+        """The first and the last, where they are not padded."""
+        ends, axis = dict(self.words)["padding"], 0 if kind == "batch" else -1
+        return axis if ends[axis] == "0:0" and (axis == 0 or len(ends) > 1) else None

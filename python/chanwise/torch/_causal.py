@@ -1,4 +1,4 @@
-"""Causal convolution in PyTorch. The kernels are in python/bindings/torch/causal.cpp.
+"""Causal convolution in PyTorch.
 
 They write into tensors that the caller made. `_causal_conv` and `_causal_conv_grad` wrap them as pure operators, which
 have derivatives. In those, a result that was not asked for is empty.
@@ -10,18 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise import _core
 from chanwise._causal import ACTIVATIONS
 from chanwise._choices import check_choice
+from chanwise._words import roles_of
 from chanwise.torch._jit_trace import is_tracing, shape_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import Rules, is_transformed, register
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _define_writer(schema: str, fake: Callable[..., Any]) -> Any:
-    operator = define(schema, fake)
+def _translate(recipe: Recipe, *arguments: Any) -> list[Buffer]:
+    """The tensors of both passes come in the order of their slots."""
+    *tensors, activation = arguments
+    recipe.run({"": "causal", "activation": activation}, **dict(zip(roles_of("causal"), tensors, strict=False)))
+    return []
+
+
+def _define_writer(schema: str) -> Any:
+    operator = define(schema, lambda *_: None, _translate)
     library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
     return operator
 
@@ -36,15 +44,12 @@ def _define_pure(schema: str, kernel: Callable[..., Any]) -> Any:
 _forward = _define_writer(
     "_causal_conv_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
     "Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, str activation) -> ()",
-    lambda *_: None,
 )
 _backward = _define_writer(
     "_causal_conv_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
     "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, Tensor(c!)? dbias, "
     "Tensor(d!)? dinitial_states, str activation) -> ()",
-    lambda *_: None,
 )
-_core.install_torch_causal_kernels()
 
 
 def sizes_of(tensor: Tensor) -> tuple[int, ...]:

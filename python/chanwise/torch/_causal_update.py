@@ -1,4 +1,4 @@
-"""The decoding step in PyTorch. Its kernel is in python/bindings/torch/causal.cpp.
+"""The decoding step in PyTorch.
 
 Where a derivative is wanted, the step is a causal convolution and a copy into the state, which autograd follows.
 """
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chanwise import _core
 from chanwise._causal import ACTIVATIONS
 from chanwise._choices import check_choice
 from chanwise.torch._causal import INDEX_DTYPES, causal_conv, sizes_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import is_transformed
 
 
@@ -130,9 +132,23 @@ def _fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.mT.shape).mT if _has_channels_last(x) else x.new_empty(x.shape)
 
 
+def _translate(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, state: Buffer, *others: Any) -> list[Buffer]:
+    (cache_seqlens, state_indices, activation), shape, strides = others, x.view.shape, x.view.strides
+    y = recipe.new(_core.View.dense(x.view.dtype, shape, len(shape) == 3 and strides[1] < strides[2]))
+    # A tensor without a step axis holds one step.
+    input, output = (one._replace(view=one.view.with_axis(2)) if len(shape) == 2 else one for one in (x, y))
+    words, indices = (
+        {"": "causal_update", "activation": activation},
+        {"cache_seqlens": cache_seqlens, "state_indices": state_indices},
+    )
+    recipe.run(words, input=input, weight=w, output=output, bias=bias, state=state, **indices)
+    return [y]
+
+
 _operator = define(
     "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
     "Tensor? state_indices, str activation) -> Tensor",
     _fake,
+    _translate,
 )
 library.impl(_operator, _autograd_kernel, "Autograd")

@@ -1,4 +1,4 @@
-"""Correlation in PyTorch. The kernels are in python/bindings/torch/correlation.cpp.
+"""Correlation in PyTorch.
 
 The product is linear in either image, so its derivatives of any order run on the same two operators.
 """
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise._comparison import Comparison, flownet, sampler
 from chanwise._geometry import PerAxis
 from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors, define, empty_in_layout_of
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import Rules, register
 
 
@@ -75,6 +75,19 @@ def _fake_gradients(a: Tensor, b: Tensor, dy: Tensor, *options: Any) -> tuple[Te
     return tuple(empty_in_layout_of(image, image.shape) if asked else image.new_empty(0) for image, asked in wanted)
 
 
+def _translate_forward(recipe: Recipe, a: Buffer, b: Buffer, *comparison: Any) -> list[Buffer]:
+    return [recipe.run(Comparison(*comparison).words(), first=a, second=b)["output"]]
+
+
+def _translate_gradients(recipe: Recipe, a: Buffer, b: Buffer, dy: Buffer, *options: Any) -> list[Buffer]:
+    *comparison, of_a, of_b = options
+    da, db = recipe.new_like(a, None if of_a else (0,)), recipe.new_like(b, None if of_b else (0,))
+    if of_a or of_b:
+        gradients = {"grad_first": da if of_a else None, "grad_second": db if of_b else None}
+        recipe.run(Comparison(*comparison).words(), first=a, second=b, output=dy, **gradients)
+    return [da, db]
+
+
 def _change(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, comparison: Comparison) -> Any:
     """How the volume changes if the images change so."""
     if not comparison.difference:
@@ -87,7 +100,9 @@ def _change(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, comparison: Compar
 
 class _Forward(Rules):
     operator = define(
-        "_correlation(Tensor a, Tensor b, SymInt[] pairs, bool difference, bool mean) -> Tensor", _fake_forward
+        "_correlation(Tensor a, Tensor b, SymInt[] pairs, bool difference, bool mean) -> Tensor",
+        _fake_forward,
+        _translate_forward,
     )
     input_axes, output_axes = (0, 0), (0,)
 
@@ -108,6 +123,7 @@ class _Gradients(Rules):
         "_correlation_grad(Tensor a, Tensor b, Tensor dy, SymInt[] pairs, bool difference, bool mean, bool of_a, "
         "bool of_b) -> (Tensor, Tensor)",
         _fake_gradients,
+        _translate_gradients,
     )
     input_axes, output_axes = (0, 0, 0), (0, 0)
 
@@ -137,4 +153,3 @@ def _only(needs: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor | N
 
 _forward = register(_Forward)
 _gradients = register(_Gradients)
-_core.install_torch_correlation_kernels()

@@ -1,8 +1,7 @@
 """The operators of depthwise convolution: three passes and the int8 form.
 
 Each takes its tensors, the window and the form; a pass also the two label maps or None. The third tensor of a gradient
-is the one whose gradient it computes, and only its shape and layout are read. The kernels are in
-python/bindings/torch/depthwise.cpp.
+is the one whose gradient it computes, and only its shape and layout are read.
 
 Up to the activation, each pass is linear in either operand and has the other two as its derivatives, so gradients of
 any order run on the same kernels.
@@ -15,7 +14,11 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._form import refuse_int8
+from chanwise._int8_scales import Scales
+from chanwise._words import Words, padding_word
 from chanwise.torch._operators import AUTOCAST, autocast, define, empty_in_layout_of, library
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import Rules, register
 
 # Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
@@ -67,11 +70,53 @@ def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, *others: Any) -> tuple[T
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
+def _words(window: Window, form: str) -> Words:
+    stride, dilation, before, after, extra = (tuple(window[field::5]) for field in range(5))
+    padding = "same" if before[:1] == (SAME,) else padding_word(before, after)
+    words = {"": "depthwise", "stride": stride, "dilation": dilation, "padding": padding}
+    return words | ({"transposed": True, "output_padding": extra} if form == TRANSPOSED else {"padding_mode": form})
+
+
+def _translate_forward(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, z: Any, *others: Any) -> list[Buffer]:
+    refuse_int8(x.view)
+    input_labels, output_labels, window, form, *epilogue = others
+    words = _words(window, form) | dict(
+        zip(("activation", "alpha", "beta", "gamma", "derivative"), epilogue, strict=True)
+    )
+    labels = {"input_labels": input_labels, "output_labels": output_labels}
+    return [recipe.run(words, input=x, weight=w, bias=bias, residual=z, **labels)["output"]]
+
+
+def _translate_quantized(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, z: Any, *others: Any) -> list[Buffer]:
+    w_scales, window, form, activation, *scales, gives_sums = others
+    words = _words(window, form) | Scales(*scales)._asdict()
+    words |= {"activation": activation, "output.dtype": "int32" if gives_sums else "int8"}
+    return [recipe.run(words, input=x, weight=w, bias=bias, residual=z, weight_scales=w_scales)["output"]]
+
+
+def _gradient(recipe: Recipe, name: str, form: Sequence[Any], **operands: Buffer | None) -> dict[str, Buffer]:
+    return recipe.run(_words(*form[2:]) | {"pass": name}, input_labels=form[0], output_labels=form[1], **operands)
+
+
+def _translate_grad_input(recipe: Recipe, dy: Buffer, w: Buffer, x: Buffer, *form: Any) -> list[Buffer]:
+    return [_gradient(recipe, "grad_input", form, input=recipe.new_like(x), weight=w, output=dy)["input"]]
+
+
+def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
+    *form, with_bias = others
+    dtype, shape = w.view.dtype, w.view.shape
+    strides = torch.empty_like(torch.empty_strided(shape, w.view.strides, device="meta")).stride()
+    dw, dbias = recipe.new(_core.View(dtype, shape, strides)), recipe.new_like(w, shape[:1] if with_bias else (0,))
+    _gradient(recipe, "grad_weight", form, input=x, weight=dw, output=dy, bias=dbias if with_bias else None)
+    return [dw, dbias]
+
+
 class _Forward(Rules):
     operator = define(
         f"_depthwise_conv(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {_FORM}, "
         "str activation, float alpha, float beta, float gamma, bool derivative) -> Tensor",
         _fake_forward,
+        _translate_forward,
     )
     input_axes, output_axes = (1, 0, 1, 1, None, None), (1,)
 
@@ -141,7 +186,11 @@ def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
 
 
 class _GradInput(Rules):
-    operator = define(f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor", _fake_grad_input)
+    operator = define(
+        f"_depthwise_conv_grad_input(Tensor dy, Tensor w, Tensor x, {_FORM}) -> Tensor",
+        _fake_grad_input,
+        _translate_grad_input,
+    )
     input_axes, output_axes = (1, 0, 1, None, None), (1,)
 
     @staticmethod
@@ -162,6 +211,7 @@ class _GradWeight(Rules):
     operator = define(
         f"_depthwise_conv_grad_weight(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor)",
         _fake_grad_weight,
+        _translate_grad_weight,
     )
     input_axes, output_axes = (1, 1, 0, None, None), (0, 0)
 
@@ -187,13 +237,13 @@ quantized = define(
     "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
     "float y_scale, bool gives_sums) -> Tensor",
     _fake_quantized,
+    _translate_quantized,
 )
 forward = register(_Forward)
 grad_input = register(_GradInput)
 grad_weight = register(_GradWeight)
 library.impl(_Forward.operator, _forward_under_autocast, "AutocastCPU")
 library.impl(_Forward.operator, _forward_under_autocast, "AutocastCUDA")
-_core.install_torch_depthwise_kernels()
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, *form: Any) -> Any:

@@ -1,5 +1,4 @@
-"""Local-share convolution and the fused weight gradient in PyTorch. The kernels are in
-python/bindings/torch/mixing.cpp.
+"""Local-share convolution and the fused weight gradient in PyTorch.
 
 One operator makes any of a local-share convolution's three tensors from the other two. It is linear in either, so it
 is its own derivative.
@@ -18,6 +17,7 @@ from chanwise._geometry import Padding, PerAxis
 from chanwise._mixing_options import Steps, blend_of, fused_weight_shape, mixing_steps
 from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import autocast, check_tensors, define, empty_in_layout_of
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import Rules, register
 
 _INPUT, _WEIGHT, _OUTPUT = range(3)
@@ -97,13 +97,34 @@ def _fake_gradient(x: Tensor, dy: Tensor, *others: Any) -> Tensor:
     return x.new_empty((dy.shape[1], *kernel, x.shape[1]), dtype=torch.float32 if in_float32 else x.dtype).movedim(3, 1)
 
 
+def _translate_share(recipe: Recipe, x: Buffer, w: Buffer, y: Buffer | None, *options: Any) -> list[Buffer]:
+    """Of the operand that it writes, only the shape and the layout are read. The forward pass needs none."""
+    written, steps, mirrored = options
+    words = {"": "local_share", **Steps.of_flat(steps).words(), "mode": "convolution" if mirrored else None}
+    if written == _INPUT:
+        return [recipe.run(words | {"pass": "grad_input"}, input=recipe.new_like(x), weight=w, output=y)["input"]]
+    if written == _OUTPUT:
+        return [recipe.run(words, input=x, weight=w)["output"]]
+    dw = recipe.new(_core.View.dense(w.view.dtype, w.view.shape))
+    return [recipe.run(words | {"pass": "grad_weight"}, input=x, weight=dw, output=y)["weight"]]
+
+
+def _translate_gradient(recipe: Recipe, x: Buffer, dy: Buffer, scale: Buffer, bias: Buffer, *others: Any) -> Any:
+    dw0, kernel, steps, alpha, beta, in_float32 = others
+    words = {"": "fused_wgrad", "filter": kernel, **Steps.of_flat(steps).words(), "alpha": alpha, "beta": beta}
+    words |= {"weight.dtype": "float32" if in_float32 else None, "layout": "last"}
+    return [recipe.run(words, input=x, output=dy, scale=scale, bias=bias, previous=dw0)["weight"]]
+
+
 def _with(operands: Sequence[Any], index: int, tensor: Tensor) -> list[Any]:
     return [*operands[:index], tensor, *operands[index + 1 :]]
 
 
 class _Share(Rules):
     operator = define(
-        "_local_share(Tensor x, Tensor w, Tensor? y, int written, SymInt[] steps, bool mirrored) -> Tensor", _fake_share
+        "_local_share(Tensor x, Tensor w, Tensor? y, int written, SymInt[] steps, bool mirrored) -> Tensor",
+        _fake_share,
+        _translate_share,
     )
     input_axes, output_axes = (1, 0, 1), (1,)
 
@@ -135,6 +156,7 @@ class _WeightGradient(Rules):
         "_fused_wgrad(Tensor x, Tensor dy, Tensor scale, Tensor bias, Tensor? dw0, SymInt[] kernel, SymInt[] steps, "
         "float alpha, float beta, bool in_float32) -> Tensor",
         _fake_gradient,
+        _translate_gradient,
     )
     input_axes, output_axes = (None,) * 5, (0,)
 
@@ -149,4 +171,3 @@ class _WeightGradient(Rules):
 
 _share = register(_Share)
 weight_gradient = register(_WeightGradient)
-_core.install_torch_mixing_kernels()

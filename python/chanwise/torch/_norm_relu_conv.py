@@ -1,7 +1,8 @@
 """Batch norm, ReLU and a convolution, as one function that keeps only its input for the backward pass.
 
-The kernels for the norm and the ReLU are in python/bindings/torch/norm_relu.cpp. The statistics, the convolution and
-its input gradient are PyTorch's.
+With its statistics known, a batch norm is a scale and a bias for each channel. Those and a ReLU are a causal
+convolution of one tap, whose backward pass gives the two sums that the norm's gradient needs. The statistics, the
+convolution and its input gradient are PyTorch's.
 """
 
 from typing import Any
@@ -14,6 +15,9 @@ from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise.torch._mixing import weight_gradient
 from chanwise.torch._operators import AUTOCAST, autocast, define, dispatch, empty_in_layout_of
+from chanwise.torch._recipe import Buffer, Recipe
+
+_RECTIFIER = {"": "causal", "activation": "relu"}
 
 
 def _fake_forward(x: Tensor, mean: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -30,18 +34,51 @@ def _fake_backward(x: Tensor, dt: Tensor, moments: Tensor, *_: Any) -> tuple[Ten
     return empty_in_layout_of(x, x.shape), moments.new_empty(x.shape[1]), moments.new_empty(x.shape[1])
 
 
+def _signal(image: Buffer) -> Buffer:
+    """An image's pixels in a row or, with the channels last, those of the whole batch."""
+    view, (images, channels, height, width) = image.view, image.view.shape
+    last = view.has_channels_last
+    shape = (1, channels, images * height * width) if last else (images, channels, height * width)
+    strides = _core.View.dense(view.dtype, shape, last).strides
+    return image._replace(view=_core.View(view.dtype, shape, strides, view.alignment))
+
+
+def _tap(vector: Buffer) -> Buffer:
+    return vector._replace(view=_core.View(vector.view.dtype, (*vector.view.shape, 1), (1, 1), vector.view.alignment))
+
+
+def _translate_forward(recipe: Recipe, x: Buffer, mean: Buffer, variance: Buffer, *others: Any) -> list[Buffer]:
+    (gain, shift, eps), t = others, recipe.new_like(x)
+    norm = recipe.run({"": "norm", "epsilon": eps}, input=x, mean=mean, variance=variance, gain=gain, shift=shift)
+    recipe.run(_RECTIFIER, input=_signal(x), weight=_tap(norm["scale"]), output=_signal(t), bias=norm["bias"])
+    return [t, norm["moments"], norm["scale"], norm["bias"]]
+
+
+def _translate_backward(recipe: Recipe, x: Buffer, dt: Buffer, moments: Buffer, *others: Any) -> list[Buffer]:
+    scale, bias, of_batch = others
+    dx, dgain, dshift = recipe.new_like(x), recipe.new_like(scale), recipe.new_like(scale)
+    if not dt.view.lies_like(dx.view):
+        raise ValueError("the gradient must be dense, with the shape and layout of the input")
+    gradients = {"grad_input": _signal(dx), "grad_weight": _tap(dgain), "grad_bias": dshift}
+    recipe.run(_RECTIFIER, input=_signal(x), weight=_tap(scale), output=_signal(dt), bias=bias, **gradients)
+    gradients = {"grad_scale": dgain, "grad_bias": dshift} | ({"grad_input": dx} if of_batch else {})
+    recipe.run({"": "norm"}, input=x, moments=moments, scale=scale, **gradients)
+    return [dx, dgain, dshift]
+
+
 # The results after the first are the means and inverse deviations, the scales and the biases.
 _forward = define(
     "_norm_relu(Tensor x, Tensor mean, Tensor variance, Tensor gain, Tensor shift, float eps) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _fake_forward,
+    _translate_forward,
 )
 _backward = define(
     "_norm_relu_grad(Tensor x, Tensor dt, Tensor moments, Tensor scale, Tensor bias, bool of_batch) "
     "-> (Tensor, Tensor, Tensor)",
     _fake_backward,
+    _translate_backward,
 )
-_core.install_torch_norm_relu_kernels()
 
 
 def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:

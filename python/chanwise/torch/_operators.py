@@ -15,6 +15,7 @@ from chanwise._call import is_channels_last
 from chanwise._libraries import PYTORCH
 from chanwise.torch._flops import register_flops
 from chanwise.torch._jit_trace import trace_operator
+from chanwise.torch._recipe import install_kernel
 
 _Key: Any = torch._C.DispatchKey
 AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
@@ -44,8 +45,8 @@ def has_kernels(tensor: Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
 
 
-def define(schema: str, fake: Callable[..., Any]) -> Any:
-    """`fake` gives the results' shapes and layouts, for meta tensors too."""
+def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] | None = None) -> Any:
+    """`fake` gives the results' shapes and layouts, for meta tensors too. `translate` gives the kernel's recipe."""
 
     def checked(*arguments: Any) -> Any:
         # One meta tensor among real ones leads here, and the result would be memory that nothing has written.
@@ -58,6 +59,8 @@ def define(schema: str, fake: Callable[..., Any]) -> Any:
     torch.library.register_fake(f"chanwise::{name}", checked, lib=library)
     register_flops(name)
     operator = getattr(torch.ops.chanwise, name).default
+    if translate is not None:
+        install_kernel(operator, translate)
     operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
     if operator.written:
         library.impl(operator, lambda *arguments: _overwrite(operator, arguments), "ADInplaceOrView")

@@ -1,4 +1,4 @@
-"""Switches the convolution kernels of python/bindings/torch on and off."""
+"""Switches the convolution kernels of adapters/torch on and off."""
 
 import contextlib
 import dataclasses

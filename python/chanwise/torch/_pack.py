@@ -1,6 +1,6 @@
 """The parameter pack on tensors. Packing and unpacking are each other's gradient.
 
-The kernels are in python/bindings/torch/pack.cpp, and check each tensor: a loop here would cost more than the copy.
+The kernels are in adapters/torch/pack.cpp, and check each tensor: a loop here would cost more than the copy.
 """
 
 import math

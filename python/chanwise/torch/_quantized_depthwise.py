@@ -1,4 +1,4 @@
-"""Int8 depthwise convolution in PyTorch. The kernel is in python/bindings/torch/depthwise.cpp."""
+"""Int8 depthwise convolution in PyTorch."""
 
 from typing import SupportsFloat
 

@@ -1,4 +1,4 @@
-"""The operators of sliding windows and padding. The kernels are in python/bindings/torch/remap.cpp.
+"""The operators of sliding windows and padding.
 
 Each is linear, but for the constant of a padding, and has its transpose as its derivative.
 """
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise import _core
+from chanwise._pad import pad_words
 from chanwise._sliding_options import UNFOLDED, Steps
 from chanwise.torch._operators import define, empty_in_layout_of
+from chanwise.torch._recipe import Buffer, Recipe
 from chanwise.torch._transforms import Rules, register
 
 # `by_position` lays the windows out as `unfold` does. In the transpose it says so of the derivative.
@@ -40,6 +41,25 @@ def _fake_padded(sign: int) -> Any:
     return fake
 
 
+def _translate_windows(recipe: Recipe, x: Buffer, window: Sequence[int], *options: Any) -> list[Buffer]:
+    unfolded = {"innermost": "positions", "layout": "first"} if options[3] else {}
+    return [recipe.run(Steps(*options[:3]).words(window) | unfolded, input=x)["output"]]
+
+
+def _translate_images(recipe: Recipe, y: Buffer, size: Sequence[int], *options: Any) -> list[Buffer]:
+    words = Steps(*options[:3]).words() | {"pass": "backward", "input": (*y.view.shape[:2], *size)}
+    return [recipe.run(words, output=y)["input"]]
+
+
+def _translate_padded(direction: str, given: str, made: str) -> Any:
+    def translate(recipe: Recipe, x: Buffer, before: list[int], after: list[int], mode: str, value: float) -> Any:
+        # As in PyTorch, only images and volumes can have their channels last.
+        words = {"pass": direction, "value": value, "layout": None if len(x.view.shape) in (4, 5) else "first"}
+        return [recipe.run(pad_words(before, after, mode) | words, **{given: x})[made]]
+
+    return translate
+
+
 class _Linear(Rules):
     input_axes, output_axes = (0,), (0,)
 
@@ -50,7 +70,9 @@ class _Linear(Rules):
 
 
 class _Windows(_Linear):
-    operator = define(f"_sliding_window(Tensor x, SymInt[] window, {_STEPS}) -> Tensor", _fake_windows)
+    operator = define(
+        f"_sliding_window(Tensor x, SymInt[] window, {_STEPS}) -> Tensor", _fake_windows, _translate_windows
+    )
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
@@ -62,7 +84,9 @@ class _Windows(_Linear):
 
 
 class _WindowsTranspose(_Linear):
-    operator = define(f"_sliding_window_transpose(Tensor y, SymInt[] size, {_STEPS}) -> Tensor", _fake_images)
+    operator = define(
+        f"_sliding_window_transpose(Tensor y, SymInt[] size, {_STEPS}) -> Tensor", _fake_images, _translate_images
+    )
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
@@ -83,7 +107,9 @@ class _Padding(_Linear):
 
 
 class _Pad(_Padding):
-    operator = define(f"_pad(Tensor x, {_PADDING}) -> Tensor", _fake_padded(1))
+    operator = define(
+        f"_pad(Tensor x, {_PADDING}) -> Tensor", _fake_padded(1), _translate_padded("forward", "input", "output")
+    )
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
@@ -95,7 +121,11 @@ class _Pad(_Padding):
 
 
 class _PadGrad(_Padding):
-    operator = define(f"_pad_grad(Tensor dy, {_PADDING}) -> Tensor", _fake_padded(-1))
+    operator = define(
+        f"_pad_grad(Tensor dy, {_PADDING}) -> Tensor",
+        _fake_padded(-1),
+        _translate_padded("backward", "output", "input"),
+    )
 
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
@@ -110,4 +140,3 @@ windows = register(_Windows)
 windows_transpose = register(_WindowsTranspose)
 pad = register(_Pad)
 _pad_grad = register(_PadGrad)
-_core.install_torch_remap_kernels()

@@ -51,13 +51,6 @@ double share_inside(const Reach& reach) {
 
 }  // namespace
 
-Comparison correlation::comparison_of(std::span<const std::int64_t> pairs, bool difference, bool mean) {
-  Comparison all{.measure = difference ? Measure::difference : Measure::product, .mean = mean};
-  const std::array lists{&all.patch, &all.patch_dilation, &all.window, &all.stride, &all.dilation, &all.padding};
-  for (std::size_t at = 0; at < pairs.size(); ++at) lists.at(at / 2)->push_back(pairs[at]);
-  return all;
-}
-
 Comparison correlation::expanded(const Comparison& comparison) {
   if (comparison.measure > Measure::difference) throw InvalidArgument("measure is not a Measure");
   return {.patch = per_axis(comparison.patch, 2, 1, "patch"),
@@ -77,14 +70,6 @@ Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
           reach_of(full, input, 1).window.output};
 }
 
-std::vector<Operand> operands_of(const Correlation& problem) {
-  return {{.name = "first", .view = &problem.first, .written = false},
-          {.name = "second", .view = &problem.second, .written = false},
-          {.name = "output", .view = &problem.output, .written = !is_backward(problem)},
-          {.name = "grad_first", .view = view_in(problem.first_gradient), .written = true},
-          {.name = "grad_second", .view = view_in(problem.second_gradient), .written = true}};
-}
-
 void validate(const Correlation& problem) {
   const View& first = problem.first;
   if (!is_floating(first.dtype)) throw InvalidArgument("input must have a floating-point dtype");
@@ -92,12 +77,6 @@ void validate(const Correlation& problem) {
   for (const Operand& operand : operands_of(problem)) {
     expect(operand, first.dtype, operand.view == &problem.output ? output : first.sizes);
   }
-}
-
-std::size_t hash_of(const Correlation& problem) {
-  const Dims form{problem.first_gradient.has_value(), problem.second_gradient.has_value(),
-                  static_cast<int>(problem.comparison.measure)};
-  return hash_of(problem.first, hash_of(problem.output, hash_of(problem.comparison.patch_dilation, hash_of(form, 0))));
 }
 
 Work work_of(const Correlation& problem) {

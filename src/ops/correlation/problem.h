@@ -1,44 +1,40 @@
 // What the plan layer and the planners need to know about a correlation.
 #pragma once
 
+#include <array>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "chanwise/correlation.h"
 #include "core/line.h"
-#include "core/view.h"
-#include "ops/algorithm.h"
 #include "ops/correlation/geometry_parameters.h"
+#include "ops/operator.h"
 
 namespace chanwise {
 
 void validate(const Correlation& problem);
-std::size_t hash_of(const Correlation& problem);
 
 // These take a valid problem.
-std::vector<Operand> operands_of(const Correlation& problem);
-std::string line_of(const Correlation& problem);
 Work work_of(const Correlation& problem);
 std::span<const Algorithm<Correlation>> algorithms_for(const Correlation& problem);
 
 namespace correlation {
 
-inline constexpr Slot first_slot = 0;
-inline constexpr Slot second_slot = 1;
-inline constexpr Slot output_slot = 2;
-inline constexpr Slot first_gradient_slot = 3;
-inline constexpr Slot second_gradient_slot = 4;
-
-Correlation parse(Line& line);
-
-/// The displacements take the place of the channels.
-View dense_volume(DType dtype, const Dims& sizes, Layout layout);
-
 inline bool is_backward(const Correlation& problem) { return problem.first_gradient || problem.second_gradient; }
+inline bool is_forward(const Correlation& problem) { return !is_backward(problem); }
 
-/// `pairs` are the lists of a Comparison, in their order.
-Comparison comparison_of(std::span<const std::int64_t> pairs, bool difference, bool mean);
+inline constexpr auto roles = std::to_array<Role<Correlation>>({
+    {"first", field<&Correlation::first>, {.batch = true}},
+    {"second", field<&Correlation::second>, {.batch = true}},
+    {"output", field<&Correlation::output>, {.batch = true}, is_forward},
+    {"grad_first", field<&Correlation::first_gradient>, {.batch = true}, always},
+    {"grad_second", field<&Correlation::second_gradient>, {.batch = true}, always},
+});
+inline constexpr Slot first_slot = slot_of(roles, "first");
+inline constexpr Slot second_slot = slot_of(roles, "second");
+inline constexpr Slot output_slot = slot_of(roles, "output");
+inline constexpr Slot first_gradient_slot = slot_of(roles, "grad_first");
+inline constexpr Slot second_gradient_slot = slot_of(roles, "grad_second");
 
 /// With two values in every list. Throws if one has the wrong length or a value is out of range.
 Comparison expanded(const Comparison& comparison);

@@ -175,30 +175,6 @@ Window with_same_padding(const Dims& input, const Dims& weight, Window window) {
   return window;
 }
 
-std::vector<Operand> operands_of(const Depthwise& problem) {
-  std::vector<Operand> operands{
-      {.name = "input", .view = &problem.input, .written = problem.pass == Pass::grad_input},
-      {.name = "weight", .view = &problem.weight, .written = problem.pass == Pass::grad_weight},
-      {.name = "output", .view = &problem.output, .written = problem.pass == Pass::forward}};
-  const auto add = [&](Slot slot, std::string_view name, const View& view, bool written) {
-    operands.resize(slot, {.view = &absent_view()});
-    operands.push_back({.name = name, .view = &view, .written = written});
-  };
-  if (problem.bias) add(depthwise::bias_slot, "bias", *problem.bias, problem.pass != Pass::forward);
-  if (problem.residual) add(depthwise::residual_slot, "residual", *problem.residual, false);
-  if (problem.pass == Pass::backward) {
-    add(depthwise::input_gradient_slot, "the input's gradient", problem.input, true);
-    add(depthwise::weight_gradient_slot, "the weight's gradient", problem.weight, true);
-  }
-  if (problem.regions) {
-    add(depthwise::input_labels_slot, "input_labels", problem.regions->input, false);
-    add(depthwise::output_labels_slot, "output_labels", problem.regions->output, false);
-  }
-  if (const auto& scales = problem.quantization.weight_scales)
-    add(depthwise::weight_scales_slot, "weight_scales", *scales, false);
-  return operands;
-}
-
 void validate(const Depthwise& problem) {
   if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
@@ -223,17 +199,6 @@ void validate(const Depthwise& problem) {
     }
     validate(operand);
   }
-}
-
-std::size_t hash_of(const Depthwise& problem) {
-  std::size_t hash =
-      hash_of(Dims{static_cast<int>(problem.pass), static_cast<int>(problem.mode),
-                   static_cast<int>(problem.padding_mode), static_cast<int>(problem.epilogue.activation)},
-              std::hash<double>{}(problem.epilogue.alpha * problem.quantization.output_scale));
-  for (const View* view : {&problem.input, &problem.weight, &problem.output}) hash = hash_of(*view, hash);
-  const Window& window = problem.window;
-  for (const Dims* values : {&window.stride, &window.dilation, &window.pad_before}) hash = hash_of(*values, hash);
-  return problem.bias ? hash_of(*problem.bias, hash) : hash;
 }
 
 Work work_of(const Depthwise& problem) {

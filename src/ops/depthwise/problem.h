@@ -3,40 +3,51 @@
 
 #include <array>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "chanwise/depthwise.h"
 #include "core/line.h"
-#include "core/view.h"
-#include "ops/algorithm.h"
 #include "ops/depthwise/geometry_parameters.h"
+#include "ops/operator.h"
 
 namespace chanwise {
 
 void validate(const Depthwise& problem);
-std::size_t hash_of(const Depthwise& problem);
 
 // These take a valid problem.
-std::vector<Operand> operands_of(const Depthwise& problem);
-std::string line_of(const Depthwise& problem);
 Work work_of(const Depthwise& problem);
 std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& problem);
 
 namespace depthwise {
 
-inline constexpr Slot input_slot = 0;
-inline constexpr Slot weight_slot = 1;
-inline constexpr Slot output_slot = 2;
-inline constexpr Slot bias_slot = 3;
-inline constexpr Slot residual_slot = 4;
-inline constexpr Slot input_gradient_slot = 5;
-inline constexpr Slot weight_gradient_slot = 6;
-inline constexpr Slot input_labels_slot = 7;
-inline constexpr Slot output_labels_slot = 8;
-inline constexpr Slot weight_scales_slot = 9;
+/// The gradients of the joint backward pass have the views of the operands that they belong to.
+template <View Depthwise::* Member>
+View* like(Depthwise& problem, bool /*make*/) {
+  return problem.pass == Pass::backward ? &(problem.*Member) : nullptr;
+}
 
-Depthwise parse(Line& line);
+inline constexpr auto roles = std::to_array<Role<Depthwise>>({
+    {"input", field<&Depthwise::input>, {.batch = true, .channel = true}, in_passes<Pass::grad_input>},
+    {"weight", field<&Depthwise::weight>, {.channel = true}, in_passes<Pass::grad_weight>},
+    {"output", field<&Depthwise::output>, {.batch = true, .channel = true}, in_passes<Pass::forward>},
+    {"bias", field<&Depthwise::bias>, {.channel = true}, in_passes<Pass::grad_weight, Pass::backward>},
+    {"residual", field<&Depthwise::residual>, {.batch = true, .channel = true}},
+    {"grad_input", like<&Depthwise::input>, {.batch = true, .channel = true}, in_passes<Pass::backward>},
+    {"grad_weight", like<&Depthwise::weight>, {.channel = true}, in_passes<Pass::backward>},
+    {"input_labels", field<&Depthwise::regions, &Regions::input>, {.batch = true}},
+    {"output_labels", field<&Depthwise::regions, &Regions::output>, {.batch = true}},
+    {"weight_scales", field<&Depthwise::quantization, &Quantization::weight_scales>, {.channel = true}},
+});
+inline constexpr Slot input_slot = slot_of(roles, "input");
+inline constexpr Slot weight_slot = slot_of(roles, "weight");
+inline constexpr Slot output_slot = slot_of(roles, "output");
+inline constexpr Slot bias_slot = slot_of(roles, "bias");
+inline constexpr Slot residual_slot = slot_of(roles, "residual");
+inline constexpr Slot input_gradient_slot = slot_of(roles, "grad_input");
+inline constexpr Slot weight_gradient_slot = slot_of(roles, "grad_weight");
+inline constexpr Slot input_labels_slot = slot_of(roles, "input_labels");
+inline constexpr Slot output_labels_slot = slot_of(roles, "output_labels");
+inline constexpr Slot weight_scales_slot = slot_of(roles, "weight_scales");
 
 /// Whether the direct kernels give both gradients in one launch.
 bool can_join_gradients(const Depthwise& problem);

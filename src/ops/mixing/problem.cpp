@@ -70,21 +70,6 @@ Dims local_share_output_sizes(const Dims& input, const Dims& weight, const Windo
   return output;
 }
 
-std::vector<Operand> operands_of(const LocalShare& problem) {
-  return {{.name = "input", .view = &problem.input, .written = problem.pass == Pass::grad_input},
-          {.name = "weight", .view = &problem.weight, .written = problem.pass == Pass::grad_weight},
-          {.name = "output", .view = &problem.output, .written = problem.pass == Pass::forward}};
-}
-
-std::vector<Operand> operands_of(const FusedWgrad& problem) {
-  return {{.name = "input", .view = &problem.input, .written = false},
-          {.name = "weight", .view = &problem.weight, .written = true},
-          {.name = "output", .view = &problem.output, .written = false},
-          {.name = "scale", .view = &problem.scale, .written = false},
-          {.name = "bias", .view = &problem.bias, .written = false},
-          {.name = "previous", .view = view_in(problem.previous), .written = false}};
-}
-
 void validate(const LocalShare& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass must be forward, grad_input or grad_weight");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
@@ -114,15 +99,6 @@ void validate(const FusedWgrad& problem) {
   expect(operands[scale_slot], problem.scale.dtype, {input.sizes[1]});
   expect(operands[bias_slot], problem.scale.dtype, {input.sizes[1]});
   expect(operands[previous_slot], problem.weight.dtype, weight);
-}
-
-std::size_t hash_of(const LocalShare& problem) {
-  return hash_of(problem.input,
-                 hash_of(problem.weight, hash_of(problem.output, static_cast<std::size_t>(problem.pass))));
-}
-
-std::size_t hash_of(const FusedWgrad& problem) {
-  return hash_of(problem.input, hash_of(problem.weight, hash_of(problem.output, std::hash<double>{}(problem.alpha))));
 }
 
 Work work_of(const LocalShare& problem) { return mixing_of(problem).work(); }

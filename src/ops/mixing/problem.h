@@ -2,30 +2,23 @@
 // has tiles and groups, and the second a transformed input.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "chanwise/fused_wgrad.h"
 #include "chanwise/local_share.h"
 #include "core/line.h"
-#include "core/view.h"
-#include "ops/algorithm.h"
 #include "ops/mixing/geometry_parameters.h"
+#include "ops/operator.h"
 
 namespace chanwise {
 
 void validate(const LocalShare& problem);
 void validate(const FusedWgrad& problem);
-std::size_t hash_of(const LocalShare& problem);
-std::size_t hash_of(const FusedWgrad& problem);
 
 // These take a valid problem.
-std::vector<Operand> operands_of(const LocalShare& problem);
-std::vector<Operand> operands_of(const FusedWgrad& problem);
-std::string line_of(const LocalShare& problem);
-std::string line_of(const FusedWgrad& problem);
 Work work_of(const LocalShare& problem);
 Work work_of(const FusedWgrad& problem);
 std::span<const Algorithm<LocalShare>> algorithms_for(const LocalShare& problem);
@@ -33,15 +26,26 @@ std::span<const Algorithm<FusedWgrad>> algorithms_for(const FusedWgrad& problem)
 
 namespace mixing {
 
-inline constexpr Slot input_slot = 0;
-inline constexpr Slot weight_slot = 1;
-inline constexpr Slot output_slot = 2;
-inline constexpr Slot scale_slot = 3;
-inline constexpr Slot bias_slot = 4;
-inline constexpr Slot previous_slot = 5;
-
-LocalShare parse_local_share(Line& line);
-FusedWgrad parse_fused_wgrad(Line& line);
+// Both problems begin with the same three.
+inline constexpr auto local_share_roles = std::to_array<Role<LocalShare>>({
+    {"input", field<&LocalShare::input>, {.batch = true}, in_passes<Pass::grad_input>},
+    {"weight", field<&LocalShare::weight>, {}, in_passes<Pass::grad_weight>},
+    {"output", field<&LocalShare::output>, {.batch = true}, in_passes<Pass::forward>},
+});
+inline constexpr auto fused_wgrad_roles = std::to_array<Role<FusedWgrad>>({
+    {"input", field<&FusedWgrad::input>, {.batch = true}},
+    {"weight", field<&FusedWgrad::weight>, {}, always},
+    {"output", field<&FusedWgrad::output>, {.batch = true}},
+    {"scale", field<&FusedWgrad::scale>},
+    {"bias", field<&FusedWgrad::bias>},
+    {"previous", field<&FusedWgrad::previous>},
+});
+inline constexpr Slot input_slot = slot_of(fused_wgrad_roles, "input");
+inline constexpr Slot weight_slot = slot_of(fused_wgrad_roles, "weight");
+inline constexpr Slot output_slot = slot_of(fused_wgrad_roles, "output");
+inline constexpr Slot scale_slot = slot_of(fused_wgrad_roles, "scale");
+inline constexpr Slot bias_slot = slot_of(fused_wgrad_roles, "bias");
+inline constexpr Slot previous_slot = slot_of(fused_wgrad_roles, "previous");
 
 /// Of an ordinary convolution with a (K, C, KH, KW) weight.
 Dims convolution_output_sizes(const Dims& input, const Dims& weight, const Window& window);

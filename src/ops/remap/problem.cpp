@@ -16,13 +16,8 @@ namespace {
 using remap::Dimension;
 using remap::Remap;
 
-std::vector<Operand> input_and_output(const auto& problem) {
-  return {{.name = "input", .view = &problem.input, .written = problem.backward},
-          {.name = "output", .view = &problem.output, .written = !problem.backward}};
-}
-
 void validate_operands(const auto& problem, const Dims& output) {
-  const std::vector<Operand> operands = input_and_output(problem);
+  const std::vector<Operand> operands = operands_of(problem);
   validate(operands[remap::input_slot]);
   expect(operands[remap::output_slot], problem.input.dtype, output);
 }
@@ -125,27 +120,8 @@ void validate(const SlidingWindow& problem) {
   validate_operands(problem, sliding_window_output_sizes(problem.input.sizes, {output[4], output[5]}, problem.window));
 }
 
-std::size_t hash_of(const Pad& problem) {
-  const std::size_t seed = 2 * static_cast<std::size_t>(problem.mode) + std::size_t{problem.backward};
-  return hash_of(problem.input, hash_of(problem.output, hash_of(problem.before, seed)));
-}
-
-std::size_t hash_of(const SlidingWindow& problem) {
-  return hash_of(problem.input,
-                 hash_of(problem.output, hash_of(problem.window.dilation, std::size_t{problem.backward})));
-}
-
-std::vector<Operand> operands_of(const Pad& problem) { return input_and_output(problem); }
-std::vector<Operand> operands_of(const SlidingWindow& problem) { return input_and_output(problem); }
-
 Work work_of(const Pad& problem) { return {.bytes = remap::remap_of(problem).bytes()}; }
 Work work_of(const SlidingWindow& problem) { return {.bytes = remap::remap_of(problem).bytes()}; }
-
-View remap::dense_windows(DType dtype, const Dims& sizes, Layout layout, Innermost innermost) {
-  if (innermost == Innermost::window) return View::dense(dtype, sizes, layout);
-  return dense_in_order(dtype, sizes,
-                        layout == Layout::channels_last ? Dims{0, 4, 5, 2, 3, 1} : Dims{0, 1, 4, 5, 2, 3});
-}
 
 i64 Remap::inputs() const {
   i64 count = 1;

@@ -2,29 +2,22 @@
 // pass each input is the sum of its copies.
 #pragma once
 
+#include <array>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
 #include "core/line.h"
-#include "core/view.h"
-#include "ops/algorithm.h"
+#include "ops/operator.h"
 #include "ops/remap/dimension_parameters.h"
 
 namespace chanwise {
 
 void validate(const Pad& problem);
 void validate(const SlidingWindow& problem);
-std::size_t hash_of(const Pad& problem);
-std::size_t hash_of(const SlidingWindow& problem);
 
 // These take a valid problem.
-std::vector<Operand> operands_of(const Pad& problem);
-std::vector<Operand> operands_of(const SlidingWindow& problem);
-std::string line_of(const Pad& problem);
-std::string line_of(const SlidingWindow& problem);
 Work work_of(const Pad& problem);
 Work work_of(const SlidingWindow& problem);
 std::span<const Algorithm<Pad>> algorithms_for(const Pad& problem);
@@ -32,19 +25,19 @@ std::span<const Algorithm<SlidingWindow>> algorithms_for(const SlidingWindow& pr
 
 namespace remap {
 
-inline constexpr Slot input_slot = 0;
-inline constexpr Slot output_slot = 1;
-
-inline constexpr std::array<std::string_view, 4> mode_names{"constant", "reflect", "replicate", "circular"};
-
-/// Which axes of a sliding window's output vary faster.
-enum class Innermost : std::uint8_t { window, positions };
-
-/// With the channels last, they vary fastest of all.
-View dense_windows(DType dtype, const Dims& sizes, Layout layout, Innermost innermost);
-
-Pad parse_pad(Line& line);
-SlidingWindow parse_sliding_window(Line& line);
+template <class Kind>
+inline constexpr auto roles = std::to_array<Role<Kind>>({
+    {"input",
+     field<&Kind::input>,
+     {.batch = true, .channel = true},
+     [](const Kind& problem) { return problem.backward; }},
+    {"output",
+     field<&Kind::output>,
+     {.batch = true, .channel = true},
+     [](const Kind& problem) { return !problem.backward; }},
+});
+inline constexpr Slot input_slot = slot_of(roles<Pad>, "input");
+inline constexpr Slot output_slot = slot_of(roles<Pad>, "output");
 
 /// Either problem, in the form that planners work on.
 struct Remap {

@@ -66,12 +66,6 @@ void validate_sequences(const Causal& problem) {
   }
 }
 
-// The optional operands are left to the comparison.
-std::size_t hash_of_filtering(const auto& problem, bool backward) {
-  const std::size_t hash = hash_of(Dims{static_cast<int>(problem.activation), backward}, 0);
-  return hash_of(problem.output, hash_of(problem.weight, hash_of(problem.input, hash)));
-}
-
 Work work_of_passes(const auto& problem, int signals, int products) {
   const auto elements = static_cast<double>(element_count(problem.input.sizes));
   return {.bytes = signals * elements * size_of(problem.input.dtype),
@@ -101,39 +95,6 @@ Shape filtering_shape_of(const auto& problem) {
 }
 
 }  // namespace
-
-std::vector<Operand> operands_of(const Causal& problem) {
-  const bool forward = !problem.gradients;
-  std::vector<Operand> operands{
-      {"input", &problem.input, false},
-      {"weight", &problem.weight, false},
-      {"output", &problem.output, forward},
-      {"bias", view_in(problem.bias), false},
-      {"initial_states", view_in(problem.initial_states), false},
-      {"final_states", view_in(problem.final_states), forward},
-      {"seq_idx", view_in(problem.seq_idx), false},
-      {"cu_seqlens", view_in(problem.cu_seqlens), false},
-  };
-  if (const auto& gradients = problem.gradients) {
-    operands.insert(operands.end(), {{"grad_input", &gradients->input, true},
-                                     {"grad_weight", &gradients->weight, true},
-                                     {"grad_bias", view_in(gradients->bias), true},
-                                     {"grad_initial_states", view_in(gradients->initial_states), true}});
-  }
-  return operands;
-}
-
-std::vector<Operand> operands_of(const CausalUpdate& problem) {
-  return {
-      {"input", &problem.input, false},
-      {"weight", &problem.weight, false},
-      {"output", &problem.output, true},
-      {"bias", view_in(problem.bias), false},
-      {"state", &problem.state, true},
-      {"cache_seqlens", view_in(problem.cache_seqlens), false},
-      {"state_indices", view_in(problem.state_indices), false},
-  };
-}
 
 void validate(const Causal& problem) {
   const std::vector<Operand> operands = operands_of(problem);
@@ -171,9 +132,6 @@ void validate(const CausalUpdate& problem) {
   expect_indices(operands[cache_seqlens_slot], {input[0]});
   expect_indices(operands[state_indices_slot], {input[0]});
 }
-
-std::size_t hash_of(const Causal& problem) { return hash_of_filtering(problem, problem.gradients.has_value()); }
-std::size_t hash_of(const CausalUpdate& problem) { return hash_of(problem.state, hash_of_filtering(problem, false)); }
 
 Work work_of(const Causal& problem) {
   return problem.gradients ? work_of_passes(problem, 3, 2) : work_of_passes(problem, 2, 1);

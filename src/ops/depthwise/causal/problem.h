@@ -1,29 +1,22 @@
 // What the plan layer and the planners need to know about the causal problems.
 #pragma once
 
+#include <array>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "chanwise/causal.h"
 #include "core/line.h"
-#include "core/view.h"
-#include "ops/algorithm.h"
 #include "ops/depthwise/causal/shape_parameters.h"
 #include "ops/depthwise/problem.h"
+#include "ops/operator.h"
 
 namespace chanwise {
 
 void validate(const Causal& problem);
 void validate(const CausalUpdate& problem);
-std::size_t hash_of(const Causal& problem);
-std::size_t hash_of(const CausalUpdate& problem);
 
 // These take a valid problem.
-std::vector<Operand> operands_of(const Causal& problem);
-std::vector<Operand> operands_of(const CausalUpdate& problem);
-std::string line_of(const Causal& problem);
-std::string line_of(const CausalUpdate& problem);
 Work work_of(const Causal& problem);
 Work work_of(const CausalUpdate& problem);
 std::span<const Algorithm<Causal>> algorithms_for(const Causal& problem);
@@ -31,22 +24,47 @@ std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& prob
 
 namespace depthwise::causal {
 
+inline bool is_forward(const Causal& problem) { return !problem.gradients; }
+
 // Both problems begin with the input, weight, output and bias, in the slots of any depthwise problem.
-inline constexpr Slot initial_states_slot = 4;
-inline constexpr Slot final_states_slot = 5;
-inline constexpr Slot seq_idx_slot = 6;
-inline constexpr Slot cu_seqlens_slot = 7;
-inline constexpr Slot grad_input_slot = 8;
-inline constexpr Slot grad_weight_slot = 9;
-inline constexpr Slot grad_bias_slot = 10;
-inline constexpr Slot grad_initial_states_slot = 11;
+inline constexpr auto convolution_roles = std::to_array<Role<Causal>>({
+    {"input", field<&Causal::input>, {.batch = true, .channel = true}},
+    {"weight", field<&Causal::weight>, {.channel = true}},
+    {"output", field<&Causal::output>, {.batch = true, .channel = true}, is_forward},
+    {"bias", field<&Causal::bias>, {.channel = true}},
+    {"initial_states", field<&Causal::initial_states>, {.batch = true, .channel = true}},
+    {"final_states", field<&Causal::final_states>, {.batch = true, .channel = true}, is_forward},
+    {"seq_idx", field<&Causal::seq_idx>, {.batch = true}},
+    {"cu_seqlens", field<&Causal::cu_seqlens>},
+    {"grad_input", field<&Causal::gradients, &CausalGradients::input>, {.batch = true, .channel = true}, always},
+    {"grad_weight", field<&Causal::gradients, &CausalGradients::weight>, {.channel = true}, always},
+    {"grad_bias", field<&Causal::gradients, &CausalGradients::bias>, {.channel = true}, always},
+    {"grad_initial_states",
+     field<&Causal::gradients, &CausalGradients::initial_states>,
+     {.batch = true, .channel = true},
+     always},
+});
+inline constexpr Slot initial_states_slot = slot_of(convolution_roles, "initial_states");
+inline constexpr Slot final_states_slot = slot_of(convolution_roles, "final_states");
+inline constexpr Slot seq_idx_slot = slot_of(convolution_roles, "seq_idx");
+inline constexpr Slot cu_seqlens_slot = slot_of(convolution_roles, "cu_seqlens");
+inline constexpr Slot grad_input_slot = slot_of(convolution_roles, "grad_input");
+inline constexpr Slot grad_weight_slot = slot_of(convolution_roles, "grad_weight");
+inline constexpr Slot grad_bias_slot = slot_of(convolution_roles, "grad_bias");
+inline constexpr Slot grad_initial_states_slot = slot_of(convolution_roles, "grad_initial_states");
 
-inline constexpr Slot state_slot = 4;
-inline constexpr Slot cache_seqlens_slot = 5;
-inline constexpr Slot state_indices_slot = 6;
-
-Causal parse_convolution(Line& line);
-CausalUpdate parse_update(Line& line);
+inline constexpr auto update_roles = std::to_array<Role<CausalUpdate>>({
+    {"input", field<&CausalUpdate::input>, {.batch = true, .channel = true}},
+    {"weight", field<&CausalUpdate::weight>, {.channel = true}},
+    {"output", field<&CausalUpdate::output>, {.batch = true, .channel = true}, always},
+    {"bias", field<&CausalUpdate::bias>, {.channel = true}},
+    {"state", field<&CausalUpdate::state>, {.batch = true, .channel = true}, always},
+    {"cache_seqlens", field<&CausalUpdate::cache_seqlens>, {.batch = true}},
+    {"state_indices", field<&CausalUpdate::state_indices>, {.batch = true}},
+});
+inline constexpr Slot state_slot = slot_of(update_roles, "state");
+inline constexpr Slot cache_seqlens_slot = slot_of(update_roles, "cache_seqlens");
+inline constexpr Slot state_indices_slot = slot_of(update_roles, "state_indices");
 
 /// The input's type, if there are no states.
 DType state_dtype_of(const Causal& problem);

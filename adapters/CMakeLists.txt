@@ -1,0 +1,27 @@
+# The Python extension, with the adapters for PyTorch and XLA.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp torch/*.cpp)
+file(GLOB jax_sources CONFIGURE_DEPENDS xla/*.cpp)
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN chanwise ${binding_sources})
+target_include_directories(_core PRIVATE .)
+target_link_libraries(_core PRIVATE chanwise)
+
+# No JAX that chanwise.jax supports runs on Python 3.10.
+if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
+  find_header(XLA_FFI_INCLUDE_DIR xla/ffi/api/ffi.h jaxlib jaxlib/include)
+  target_sources(_core PRIVATE ${jax_sources})
+  target_include_directories(_core SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
+  target_compile_definitions(_core PRIVATE CHANWISE_JAX)
+endif()
+
+# The stub goes beside the sources, where type checkers look.
+set(stub ${PROJECT_SOURCE_DIR}/python/chanwise/_core.pyi)
+add_custom_command(TARGET _core POST_BUILD COMMAND ${Python_EXECUTABLE} ${nanobind_ROOT}/../stubgen.py --quiet -m _core
+                                                   -i $<TARGET_FILE_DIR:_core> -o ${stub})
+
+install(TARGETS _core LIBRARY DESTINATION chanwise)
+install(FILES ${stub} DESTINATION chanwise)

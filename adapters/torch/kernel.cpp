@@ -1,0 +1,128 @@
+#include "torch/kernel.h"
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "plan/lru_cache.h"
+
+namespace chanwise::torch {
+namespace {
+
+constexpr std::size_t cache_capacity = 4096;  // that of the plan cache
+constexpr std::size_t most_schemas = 64;
+constexpr std::size_t most_buffers = 32;
+
+std::array<const Schema*, most_schemas> schemas{};
+
+Value value_of(const Schema& schema, const Arguments& arguments, std::size_t index, Device device, void*& address) {
+  switch (schema.types[index]) {
+    case Type::boolean:
+      return arguments.number(index) != 0;
+    case Type::number:
+      return arguments.number(index);
+    case Type::real:
+      return arguments.real(index);
+    case Type::string:
+      return arguments.string(index);
+    case Type::list:
+    case Type::optional_list:
+      return arguments.list(index);
+    case Type::tensor:
+    case Type::optional_tensor:
+      if (const TensorHandle tensor = arguments.tensor(index)) {
+        address = schema.written[index] ? mutable_data_of(tensor) : data_of(tensor);
+        return view_of(tensor, device);
+      }
+      return {};
+    case Type::tensor_list:
+      break;
+  }
+  throw InvalidArgument("a list of tensors is no operand");
+}
+
+// Appends bytes that tell a value from every other.
+struct KeyWriter {
+  std::string& key;
+
+  void bytes(const void* data, std::size_t size) const { key.append(static_cast<const char*>(data), size); }
+  void range(const auto& values) const {
+    (*this)(values.size());
+    bytes(std::to_address(values.begin()), values.size() * sizeof(*values.begin()));
+  }
+
+  void operator()(std::monostate /*absent*/) const { (*this)(-1); }
+  void operator()(const View& view) const {
+    (*this)(view.alignment << 8 | static_cast<int>(view.dtype));
+    range(view.sizes);
+    range(view.strides);
+  }
+  void operator()(const std::string& text) const { range(text); }
+  void operator()(const std::vector<Int>& list) const { range(list); }
+  void operator()(const auto& number) const { bytes(&number, sizeof number); }
+};
+
+void run_operator(const Schema& schema, Boxed* stack) {
+  // Plans are not kept here but in the plan cache, which knows when tuning has retired one.
+  static auto& recipes = *new LruCache<std::string, std::shared_ptr<const Recipe>>(cache_capacity);
+  const Arguments arguments(stack, schema.types);
+  const Device device = device_of(arguments.tensor(0));
+  std::array<void*, most_buffers> addresses{};
+  std::vector<Value> values;
+  values.reserve(arguments.size());
+  std::string key;
+  key.reserve(1024);
+  key += schema.name + '(';
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    try {
+      std::visit(KeyWriter{key}, values.emplace_back(value_of(schema, arguments, index, device, addresses[index])));
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument(schema.arguments[index] + ": " + error.what());
+    }
+  }
+  const auto recipe = recipes.get(key, [&] { return std::make_shared<const Recipe>(schema.translate(values)); });
+
+  std::array<OwnedTensor, most_buffers> tensors;
+  for (std::size_t buffer = arguments.size(); const View& view : recipe->tensors) {
+    tensors.at(buffer) = allocate(view, device);
+    addresses[buffer] = data_of(tensors[buffer].get());
+    ++buffer;
+  }
+  for (const auto& [problem, buffers] : recipe->steps) {
+    Operands operands{};
+    for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
+      if (buffers[slot] >= 0) operands.at(slot) = addresses.at(buffers[slot]);
+    }
+    run(Plan(problem, device, current_options()), device, operands);
+  }
+  for (const int buffer : recipe->results) *stack++ = box(std::move(tensors.at(buffer)));
+}
+
+// PyTorch's stable interface gives a kernel no context, so each schema needs a function of its own.
+template <std::size_t Index>
+void kernel(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
+  run_operator(*schemas[Index], stack);
+}
+
+}  // namespace
+
+void install_kernel(Schema schema) {
+  static constexpr auto kernels = []<std::size_t... Index>(std::index_sequence<Index...>) {
+    return std::array<BoxedKernel, most_schemas>{noted<kernel<Index>>...};
+  }(std::make_index_sequence<most_schemas>());
+  static std::atomic<std::size_t> count = 0;
+  if (schema.types.size() > Arguments::capacity) throw InvalidArgument(schema.name + " has too many arguments");
+  const std::size_t index = count++;
+  schemas.at(index) = new Schema(std::move(schema));
+  install_kernels({{schemas[index]->name.c_str(), kernels[index]}});
+}
+
+void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels, const char* space) {
+  for (const char* key : {"CPU", "CUDA"}) {
+    LibraryHandle library = nullptr;  // never deleted, which keeps its registrations
+    check(abi().new_library(space, key, "chanwise", 0, &library));
+    for (const auto& [name, kernel] : kernels) check(abi().library_impl(library, name, kernel, abi_version));
+  }
+}
+
+}  // namespace chanwise::torch

@@ -1,0 +1,54 @@
+// The kernels of the operators that python/chanwise/torch/ declares.
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "torch/arguments.h"
+
+namespace chanwise::torch {
+
+/// What to do for a call. A buffer's number is the position of an argument or, counting on from there, of a new tensor.
+struct Recipe {
+  std::vector<View> tensors;                                // the new ones
+  std::vector<std::pair<Problem, std::vector<int>>> steps;  // each with its buffers by slot, and -1 for none
+  std::vector<int> results;                                 // among the new tensors
+};
+
+/// An argument, with a view in place of a tensor.
+using Value = std::variant<std::monostate, View, bool, Int, double, std::string, std::vector<Int>>;
+
+struct Schema {
+  std::string name;
+  std::vector<std::string> arguments;
+  std::vector<Type> types;
+  std::vector<bool> written;
+  /// Runs once for each distinct list of values. Later calls only look the recipe up, allocate and launch.
+  std::function<Recipe(const std::vector<Value>&)> translate;
+};
+
+/// Gives an operator its kernel, for the rest of the process. Its first argument is a tensor, which settles the device.
+void install_kernel(Schema schema);
+void install_pack_kernels();
+
+/// The message of the last InvalidArgument from a `noted` kernel on this thread. Newer releases of PyTorch turn any
+/// exception into a RuntimeError, and by this our Python tells which ones were ValueErrors.
+inline thread_local std::string last_refusal;
+
+template <BoxedKernel kernel>
+void noted(Boxed* stack, std::uint64_t arguments, std::uint64_t results) try {
+  kernel(stack, arguments, results);
+} catch (const InvalidArgument& error) {
+  last_refusal = error.what();
+  throw;
+}
+
+/// Registers kernels by their operators' names, on the CPU and for CUDA, for the rest of the process.
+void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels,
+                     const char* space = "chanwise");
+
+}  // namespace chanwise::torch

@@ -1,0 +1,188 @@
+#include "core/words.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "chanwise/error.h"
+#include "core/checked.h"
+#include "core/view.h"
+
+namespace chanwise {
+namespace {
+
+[[noreturn]] void lacks(std::string_view key) {
+  throw InvalidArgument("the problem line has no " + std::string(key) + "=");
+}
+
+std::int64_t on_axis(const Dims& values, std::size_t axis) {
+  return values.empty() ? 0 : values[std::min(axis, values.size() - 1)];
+}
+
+}  // namespace
+
+Words::Words(std::string_view line, std::span<const NamedView> views) : views_(views) {
+  if (line.size() > line_limit) {
+    throw InvalidArgument("a problem line may have " + std::to_string(line_limit) + " bytes, but this one has " +
+                          std::to_string(line.size()));
+  }
+  std::string plain = plain_text(line);
+  std::ranges::replace_if(plain, [](char letter) { return letter >= '\n' && letter <= '\r'; }, ' ');
+  for (const std::string_view item : split(plain, ' ')) {
+    if (item.empty()) continue;
+    if (operator_name_.empty()) {
+      operator_name_ = item;
+      continue;
+    }
+    const std::size_t equals = item.find('=');
+    if (equals == std::string::npos) {
+      throw InvalidArgument("'" + std::string(item) + "': expected key=value, with no spaces");
+    }
+    Word word{.key = std::string(item.substr(0, equals)), .value = std::string(item.substr(equals + 1))};
+    if (find(word.key) != nullptr) word.fail("the key is given twice");
+    words_.push_back(std::move(word));
+  }
+  if (operator_name_.empty()) throw InvalidArgument("the problem line is empty");
+  taken_.resize(words_.size());
+}
+
+const Word* Words::find(std::string_view key) const {
+  const auto found = std::ranges::find(words_, key, &Word::key);
+  return mode_ == Mode::reading && found != words_.end() ? &*found : nullptr;
+}
+
+bool Words::has_view(std::string_view name) const { return std::ranges::count(views_, name, &NamedView::name) > 0; }
+
+const Word* Words::take(std::string_view key) {
+  const Word* const word = find(key);
+  if (word != nullptr) taken_[word - words_.data()] = true;
+  return word;
+}
+
+void Words::write(std::string_view key, std::string value) {
+  words_.push_back({.key = std::string(key), .value = std::move(value)});
+}
+
+// Equal items are written once.
+void Words::write_per_axis(std::string_view key, const std::vector<std::string>& items, std::string_view usual) {
+  if (items.empty()) return;
+  const bool equal = std::ranges::count(items, items[0]) == std::ssize(items);
+  std::string text = items[0];
+  for (std::size_t axis = 1; axis < items.size() && !equal; ++axis) text += "x" + items[axis];
+  if (text != usual) write(key, std::move(text));
+}
+
+void Words::real(std::string_view key, double& value, double usual) {
+  if (const Word* word = take(key)) value = word->real();
+  if (is_writing() && value != usual) write(key, real_text(value));
+  mix(std::hash<double>{}(value));
+}
+
+void Words::per_axis(std::string_view key, Dims& values, std::int64_t usual) {
+  if (const Word* word = take(key)) values = word->integers();
+  mix(hash_of(values, 0));
+  if (!is_writing()) return;
+  std::vector<std::string> items;
+  for (const std::int64_t value : values) items.push_back(std::to_string(value));
+  write_per_axis(key, items, std::to_string(usual));
+}
+
+void Words::padding(Dims& before, Dims& after, bool allows_same) {
+  if (const Word* word = take("padding"); word != nullptr && word->value != "valid") {
+    if (allows_same && word->value == "same") return;
+    for (const std::string_view item : split(word->value, 'x')) {
+      const Dims ends = word->integers(item, ':');
+      if (ends.size() > 2) word->fail("expected before:after on each axis");
+      before.push_back(ends[0]);
+      after.push_back(ends[ends.size() - 1]);
+    }
+  }
+  mix(hash_of(before, 0));
+  if (!is_writing()) return;
+  std::vector<std::string> items;
+  for (std::size_t axis = 0; axis < std::max(before.size(), after.size()); ++axis) {
+    const Dims ends{on_axis(before, axis), on_axis(after, axis)};
+    items.push_back(ends[0] == ends[1] ? std::to_string(ends[0]) : join(ends, ':'));
+  }
+  write_per_axis("padding", items, "0");
+}
+
+void Words::window(Window& window, bool allows_same) {
+  per_axis("stride", window.stride, 1);
+  per_axis("dilation", window.dilation, 1);
+  padding(window.pad_before, window.pad_after, allows_same);
+}
+
+Dims Words::sizes(std::string_view key, const Dims& known) {
+  if (is_writing()) write(key, join(known));
+  const Word* const word = take(key);
+  if (word == nullptr && known.empty()) lacks(key);
+  if (word == nullptr) return known;
+  if (!known.empty() && word->integers() != known) word->fail("the operands say " + join(known));
+  return word->integers();
+}
+
+std::optional<std::int64_t> Words::count(std::string_view key, std::optional<std::int64_t> known, std::int64_t least) {
+  if (is_writing() && known) write(key, std::to_string(*known));
+  const Word* const word = take(key);
+  if (word == nullptr) return known;
+  const std::int64_t number = word->integer();
+  if (number < least) word->fail("must be at least " + std::to_string(least));
+  if (number > size_limit) word->fail("the number is too large");
+  if (known && number != *known) word->fail("the operands say " + std::to_string(*known));
+  return number;
+}
+
+std::int64_t Words::required_count(std::string_view key, std::optional<std::int64_t> known, std::int64_t least) {
+  if (const auto number = count(key, known, least)) return *number;
+  lacks(key);
+}
+
+DType Words::dtype(std::string_view key, const View& known, DType usual) {
+  DType dtype = known.sizes.empty() ? usual : known.dtype;
+  choice(key, dtype, dtype_names, usual);
+  if (!known.sizes.empty()) require(key, dtype == known.dtype, "the operands say " + name_of(known.dtype, dtype_names));
+  return dtype;
+}
+
+void Words::view(std::string_view name, View& view, const View& usual) {
+  if (has_view(name)) return;
+  const std::string strides = std::string(name) + ".strides", alignment = std::string(name) + ".alignment";
+  if (is_writing()) {
+    if (view.strides != usual.strides) write(strides, join(view.strides, ','));
+    if (view.alignment != usual.alignment) write(alignment, std::to_string(view.alignment));
+    return;
+  }
+  view = usual;
+  if (const Word* word = take(strides)) view.strides = word->integers(',');
+  if (const Word* word = take(alignment)) {
+    if (word->integer() < 1 || word->integer() > max_alignment) word->fail("expected 1 to 16 bytes");
+    view.alignment = static_cast<int>(word->integer());
+  }
+}
+
+void Words::view(std::string_view name, std::optional<View>& view, const View& usual) {
+  bool present = view.has_value();
+  flag(name, present);
+  if (present) this->view(name, made(view), usual);
+}
+
+void Words::require(std::string_view key, bool condition, std::string_view cause) const {
+  if (const Word* word = condition ? nullptr : find(key)) word->fail(cause);
+}
+
+void Words::expect_keys(std::string_view keys) const {
+  const std::vector<std::string_view> known = split(keys, ' ');
+  for (const Word& word : words_) {
+    if (word.key.find('.') == std::string::npos && std::ranges::count(known, word.key) == 0) {
+      word.fail("unknown key; expected one of: " + std::string(keys));
+    }
+  }
+}
+
+void Words::finish() const {
+  for (std::size_t index = 0; index < words_.size(); ++index) {
+    if (!taken_[index]) words_[index].fail("unknown key for this pass and these operands");
+  }
+}
+
+}  // namespace chanwise

@@ -1,0 +1,78 @@
+// The description of a correlation. docs/correlation.md explains its words.
+#include <array>
+
+#include "core/words.h"
+#include "ops/correlation/problem.h"
+#include "ops/draw.h"
+
+namespace chanwise {
+namespace {
+
+// By the gradients that it has, as two bits.
+constexpr std::array<std::string_view, 4> pass_names{"forward", "grad_first", "grad_second", "backward"};
+constexpr std::array<std::string_view, 2> measure_names{"product", "difference"};
+
+void options(Words& words, Correlation& problem) {
+  const int given = int{problem.first_gradient.has_value()} + 2 * int{problem.second_gradient.has_value()};
+  int pass = given;
+  words.choice("pass", pass, pass_names);
+  words.require("pass", (given & pass) == given, "does not write the gradient that is given");
+  if ((pass & 1) != 0) made(problem.first_gradient);
+  if ((pass & 2) != 0) made(problem.second_gradient);
+  Comparison& comparison = problem.comparison;
+  words.per_axis("patch", comparison.patch, 1);
+  words.per_axis("patch_dilation", comparison.patch_dilation, 1);
+  words.per_axis("window", comparison.window, 1);
+  words.per_axis("stride", comparison.stride, 1);
+  words.per_axis("dilation", comparison.dilation, 1);
+  words.per_axis("padding", comparison.padding, 0);
+  words.choice("measure", comparison.measure, measure_names);
+  words.flag("mean", comparison.mean);
+}
+
+void shapes(Words& words, Correlation& problem, Format format) {
+  const Dims input = words.sizes("input", problem.first.sizes);
+  const Dims output = correlation_output_sizes(input, problem.comparison);
+  problem.comparison = correlation::expanded(problem.comparison);
+  const View image = format.dense(input);
+  words.view("first", problem.first, image);
+  words.view("second", problem.second, image);
+  // The displacements take the place of the channels.
+  const Dims order = format.layout == Layout::channels_last ? Dims{0, 3, 4, 1, 2} : Dims{0, 1, 2, 3, 4};
+  words.view("output", problem.output, dense_in_order(format.dtype, output, order));
+  if (problem.first_gradient) words.view("grad_first", *problem.first_gradient, image);
+  if (problem.second_gradient) words.view("grad_second", *problem.second_gradient, image);
+}
+
+void draw_correlation(Draw& draw) {
+  draw.input(2);
+  draw.floating_type();
+  draw.pick("pass", {"forward", "forward", "grad_first", "grad_second", "backward"});
+  draw.per_axis("patch", 2, {1, 2, 3, 5, 7, 9, 9, 21});
+  for (const char* key : {"patch_dilation", "window", "stride", "dilation"}) {
+    if (draw.form.one_in(4)) draw.per_axis(key, 2, {1, 2, 2, 3});
+  }
+  if (draw.form.one_in(3)) draw.per_axis("padding", 2, {-2, -1, 1, 4});
+  draw.maybe(4, "measure=difference");
+  draw.maybe(2, "mean=yes");
+}
+
+}  // namespace
+
+template <>
+const Description<Correlation>& description_of() {
+  static const auto& description = *new Description<Correlation>{
+      .name = "correlation",
+      .roles = correlation::roles,
+      .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
+      .options = options,
+      .shapes = shapes,
+      .validate = validate,
+      .work = work_of,
+      .algorithms = algorithms_for,
+      .gradients = {"backward"},
+      .draws = {draw_correlation, draw_correlation}};
+  return description;
+}
+
+}  // namespace chanwise
