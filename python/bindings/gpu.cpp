@@ -27,10 +27,10 @@ void bind_gpu(nb::module_& module) {
   nb::class_<gpu::Memory>(module, "GpuMemory")
       .def(
           "__init__",
-          [](gpu::Memory* self, int gpu, std::size_t bytes, Address stream) {
-            new (self) gpu::Memory(device_of(gpu), bytes, pointer_at(stream));
+          [](gpu::Memory* self, int gpu, std::size_t bytes, std::optional<Address> stream) {
+            new (self) gpu::Memory(device_of(gpu), bytes, stream ? std::optional(pointer_at(*stream)) : std::nullopt);
           },
-          "gpu"_a, "size"_a, "stream"_a = address_of(gpu::own_stream()), WithoutGil())
+          "gpu"_a, "size"_a, "stream"_a = nb::none(), WithoutGil())
       .def_prop_ro("address", [](const gpu::Memory& memory) { return address_of(memory.data()); })
       .def(
           "upload", [](gpu::Memory& memory, Address host) { memory.upload(pointer_at(host)); }, WithoutGil())
@@ -50,7 +50,7 @@ void bind_gpu(nb::module_& module) {
   module.def("known_cards", [] { return std::vector(known_cards().begin(), known_cards().end()); });
   module.def("gpu_count", [] { return gpu::device_count(gpu_platform()); }, WithoutGil());
   module.def("describe_gpu", [](int gpu) { return gpu::describe(device_of(gpu)); });
-  module.attr("OWN_STREAM") = address_of(gpu::own_stream());
+  module.def("own_stream", [](int gpu) { return address_of(gpu::own_stream(device_of(gpu))); });
   module.def("wait_for_own_stream", [](int gpu) { gpu::wait_for_own_stream(device_of(gpu)); }, WithoutGil());
   module.def("copy_async", [](Address to, Address from, std::size_t bytes, Address stream) {
     gpu::copy_async(gpu_platform(), pointer_at(to), pointer_at(from), bytes, pointer_at(stream));

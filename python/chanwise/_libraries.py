@@ -56,7 +56,7 @@ class Library:
     def run_on_gpu(self, plan: _core.Plan, addresses: Sequence[int], gpu: int) -> None:
         """The library cannot be told to wait for a stream, so we wait for the result ourselves."""
         workspace = _core.GpuMemory(gpu, plan.workspace_bytes)
-        plan.run(addresses, workspace.address, _core.OWN_STREAM)
+        plan.run(addresses, workspace.address, _core.own_stream(gpu))
         _core.wait_for_own_stream(gpu)
 
 

@@ -41,7 +41,7 @@ class Sample {
       auto* data = static_cast<std::byte*>(memories_.emplace_back(device, bytes).data());
       for (std::size_t done = 0; done < bytes; done += pattern_bytes) {
         gpu::copy_async(device.kind, data + done, fill.data(), std::min(pattern_bytes, bytes - done),
-                        gpu::own_stream());
+                        gpu::own_stream(device));
       }
       operands_[slot] = data + origin;
     }

@@ -21,6 +21,8 @@ std::filesystem::path SharedLibrary::path() const {
   return map->l_name;
 }
 
+bool SharedLibrary::has(const char* name) const { return dlsym(handle_.get(), name) != nullptr; }
+
 void* SharedLibrary::address_of(const char* name) const {
   void* address = dlsym(handle_.get(), name);
   if (address == nullptr) throw DeviceError(path().string() + " has no " + name + ". Update or reinstall it.");

@@ -21,6 +21,8 @@ class SharedLibrary {
 
   [[nodiscard]] std::filesystem::path path() const;
 
+  [[nodiscard]] bool has(const char* name) const;
+
   /// A missing function is a DeviceError.
   template <class Signature>
   [[nodiscard]] Signature* function(const char* name) const {

@@ -110,7 +110,8 @@ def spoil(case, rng):
         case 5:
             name = rng.choice(["stride", "padding", "dilation"])
             values = getattr(case, name)
-            setattr(case, name, rng.choice([[-1], [0] * len(values), values[:1], [*values, 1, 1]]))
+            zeros = [0 if name != "dilation" else -1] * len(values)  # PyTorch's CUDA kernels fault on a dilation of 0
+            setattr(case, name, rng.choice([[-1], zeros, values[:1], [*values, 1, 1]]))
 
 
 def outcome(case, seed, device):

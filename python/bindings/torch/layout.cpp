@@ -48,12 +48,14 @@ OwnedTensor stand_in(TensorHandle tensor, const View& view) {
 }
 
 // cuDNN and MIOpen look at the operands again after each copy, and go channels-last if one of a pass's two looks so.
-// The output's gradient is first given the looks of the input.
-Layouts of_cudnn(const View& input, const View& weight, const View& output, bool wants_grad_weight) {
+// The output's gradient is first given the layout of the input: by `contiguous` if transposed, and otherwise by `to`.
+Layouts of_cudnn(const View& input, const View& weight, const View& output, bool transposed, bool wants_grad_weight) {
   const bool x = looks_last(contiguous(input, channels_last));
   const bool w = looks_last(weight);
-  const bool dy = (wants_grad_weight ? x : looks_last(input)) &&
-                  (looks_last(output) || looks_last(View::dense(output.dtype, output.sizes, channels_last)));
+  const Layout given = last_if(wants_grad_weight ? x : looks_last(input));
+  const bool dy = looks_last(transposed                             ? contiguous(output, given)
+                             : last_if(looks_last(output)) == given ? output
+                                                                    : View::dense(output.dtype, output.sizes, given));
   return {.output = last_if(x || w), .grad_input = last_if(dy || w), .grad_weight = last_if(dy || x)};
 }
 
@@ -75,14 +77,18 @@ Layouts predicted_layouts(const Convolution& call, View input, View weight, View
     output = as_image(output);
   }
   constexpr Layouts all_first{channels_first, channels_first, channels_first};
-  if (!looks_last(input) && !looks_last(weight)) return all_first;
+  if (!looks_last(input) && !looks_last(weight)) {
+    // The gradient of a single pixel or channel can still turn cuDNN.
+    const bool may_turn = call.device.is_gpu() && call.transposed && looks_last(contiguous(output, channels_first));
+    return may_turn ? Layouts{} : all_first;
+  }
 
   const Backend backend =
       is_signal ? native::backend_of(call, stand_in(call.input, input).get(), stand_in(call.weight, weight).get())
                 : native::backend_of(call, call.input, call.weight);
   if (backend.is_onednn) return {backend.layout, backend.layout, backend.layout};
   if (backend.layout == channels_last) {
-    return call.device.is_gpu() ? of_cudnn(input, weight, output, wants_grad_weight)
+    return call.device.is_gpu() ? of_cudnn(input, weight, output, call.transposed, wants_grad_weight)
                                 : of_channel_loop(input, weight, output);
   }
   // NNPACK knows no channels-last, but leaves its gradients to the loop over channels, which does.

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "chanwise/error.h"
+#include "runtime/cuda/platform.h"
 #include "runtime/once_map.h"
 
 namespace chanwise::cuda {
@@ -45,6 +46,15 @@ ContextScope::~ContextScope() {
   CUcontext popped = nullptr;
   driver_.pop_context.ignoring_failure(&popped);
   driver_.release_primary_context.ignoring_failure(card_);
+}
+
+// A green context has no stream for each thread. Its other streams do not block, so its default one disturbs none.
+CUstream Platform::own_stream() {
+  constexpr const char* name = "cuStreamGetGreenCtx";  // which came with green contexts, in CUDA 12.4
+  const SharedLibrary& library = driver().library;
+  void* green = nullptr;
+  if (library.has(name)) library.function<CUresult(CUstream, void**)>(name)(nullptr, &green);
+  return green != nullptr ? nullptr : CU_STREAM_PER_THREAD;
 }
 
 }  // namespace chanwise::cuda

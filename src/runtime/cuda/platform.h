@@ -28,6 +28,9 @@ struct Platform {
   using Scope = ContextScope;
   static Card card(int device) { return device_handle(device); }
 
+  /// What `gpu::own_stream` is in the current context.
+  static Stream own_stream();
+
   static const Gpu& describe(int device);
   /// Whether it allocates in the order of a stream, which some virtual cards do not.
   static bool has_memory_pools(int device);

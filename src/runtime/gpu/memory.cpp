@@ -12,17 +12,22 @@ auto address_of(Platform /*platform*/, const void* data) {
 }
 
 template <class Platform>
-auto stream_of(Platform /*platform*/, void* stream = own_stream()) {
-  return static_cast<typename Platform::Stream>(stream);
+auto stream_of(Platform /*platform*/, std::optional<void*> stream = std::nullopt) {
+  return stream ? static_cast<typename Platform::Stream>(*stream) : Platform::own_stream();
 }
 
 }  // namespace
+
+void* own_stream(Device device) {
+  return on_card(device, [](auto platform) -> void* { return stream_of(platform); });
+}
 
 void wait_for_own_stream(Device device) {
   on_card(device, [](auto platform) { platform.driver().wait_for_stream(stream_of(platform)); });
 }
 
-Memory::Memory(Device device, std::size_t bytes, void* stream) : bytes_(bytes), data_(nullptr, Free{device, stream}) {
+Memory::Memory(Device device, std::size_t bytes, std::optional<void*> stream)
+    : bytes_(bytes), data_(nullptr, Free{device, stream}) {
   on_card(device, [&](auto platform) {
     if (bytes == 0) return;  // The driver rejects an empty allocation.
     auto address = address_of(platform, nullptr);
@@ -32,7 +37,7 @@ Memory::Memory(Device device, std::size_t bytes, void* stream) : bytes_(bytes), 
       platform.driver().allocate(&address, bytes);
     }
     data_.reset(reinterpret_cast<void*>(address));
-    if (stream == own_stream()) platform.driver().wait_for_stream(stream_of(platform));
+    if (!stream) platform.driver().wait_for_stream(stream_of(platform));
   });
 }
 
@@ -58,7 +63,7 @@ void Memory::Free::operator()(void* data) const {
       const auto& driver = platform.driver();
       if (platform.has_memory_pools(device.index)) {
         driver.free_async(address_of(platform, data), stream_of(platform, stream));
-        if (stream == own_stream()) driver.wait_for_stream(stream_of(platform));  // at which the pool gives it back
+        if (!stream) driver.wait_for_stream(stream_of(platform));  // at which the pool gives it back
       } else {
         driver.wait_for_stream(stream_of(platform, stream));
         driver.free(address_of(platform, data));

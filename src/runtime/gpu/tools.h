@@ -5,21 +5,22 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "chanwise/device.h"
 
 namespace chanwise::gpu {
 
-/// A stream for each thread and context, which both drivers keep under this handle. Its work waits for what the default
-/// stream was given before, and for no other stream.
-inline void* own_stream() { return reinterpret_cast<void*>(2); }
+/// A stream that the driver keeps for this thread. Its work waits for what the default stream was given before, and for
+/// no other stream.
+void* own_stream(Device device);
 void wait_for_own_stream(Device device);
 
 /// Uninitialised bytes on one card, allocated and freed in the order of a stream. If that is being captured, the graph
-/// owns them. Those of our own stream are there at once, for any stream. Transfers are complete on return.
+/// owns them. Without a stream they are there at once, for any. Transfers are complete on return.
 class Memory {
  public:
-  Memory(Device device, std::size_t bytes, void* stream = own_stream());
+  Memory(Device device, std::size_t bytes, std::optional<void*> stream = std::nullopt);
 
   /// Null if there are no bytes.
   [[nodiscard]] void* data() const { return data_.get(); }
@@ -29,7 +30,7 @@ class Memory {
  private:
   struct Free {
     Device device;
-    void* stream;
+    std::optional<void*> stream;
     void operator()(void* data) const;
   };
 

@@ -49,6 +49,8 @@ struct Platform {
   using Scope = DeviceScope;
   static Card card(int device);
 
+  static Stream own_stream() { return reinterpret_cast<Stream>(2); }  // hipStreamPerThread
+
   static const Gpu& describe(int device);
   static bool has_memory_pools(int device);
   static Function load(const Launch& launch, int device);
