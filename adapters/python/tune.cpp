@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include "core/line.h"
 #include "plan/problem_list.h"
 #include "python/module.h"
 

@@ -106,4 +106,8 @@ std::size_t Word::index_in(Names names) const {
   fail(expected);
 }
 
+std::string number_word(std::string_view key, std::int64_t number) {
+  return " " + std::string(key) + "=" + std::to_string(number);
+}
+
 }  // namespace chanwise

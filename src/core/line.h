@@ -59,6 +59,9 @@ struct Word {
   [[nodiscard]] std::size_t index_in(Names names) const;
 };
 
+/// " KEY=NUMBER".
+std::string number_word(std::string_view key, std::int64_t number);
+
 /// The shortest text from which `Word::real` gets the same number back.
 std::string real_text(double number);
 

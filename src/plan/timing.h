@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "chanwise/plan.h"
 #include "ops/algorithm.h"
 
 namespace chanwise {

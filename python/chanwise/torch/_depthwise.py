@@ -19,7 +19,7 @@ from chanwise._int8_scales import Scales
 from chanwise._words import Words, padding_word
 from chanwise.torch._operators import AUTOCAST, autocast, define, empty_in_layout_of, library
 from chanwise.torch._recipe import Buffer, Recipe
-from chanwise.torch._transforms import Rules, register
+from chanwise.torch._transforms import Rules, compute, is_final, register
 
 # Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
 Window = list[int]
@@ -31,6 +31,8 @@ SAME = -1
 TRANSPOSED = "transposed"
 
 _FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
+
+_threshold_backward = torch.ops.aten.threshold_backward.default._op
 
 
 def _forward_under_autocast(*arguments: Any) -> Any:
@@ -139,8 +141,12 @@ class _Forward(Rules):
         if dv.dtype == torch.float16 and (alpha, beta) != (1, 1):
             x, w, dv = x.float(), w.float(), dv.float()  # float16 may lack the range for what is not yet scaled
         # The scales go on the small tensors where there is a choice.
-        dx = grad_input(dv, _scaled(w, alpha), x, *form) if needs_x else None
-        dw, dbias = grad_weight(x, dv, w, *form, needs_bias and not ctx.full_bias) if needs_w else (None, None)
+        scaled, with_bias = _scaled(w, alpha) if needs_x else w, needs_bias and not ctx.full_bias
+        if needs_x and needs_w and is_final():
+            dx, dw, dbias = compute(_gradients, (x, dv, scaled, *form, with_bias))
+        else:
+            dx = grad_input(dv, scaled, x, *form) if needs_x else None
+            dw, dbias = grad_weight(x, dv, w, *form, with_bias) if needs_w else (None, None)
         if needs_bias and ctx.full_bias:
             dbias = dv
         elif needs_bias and not needs_w:
@@ -170,7 +176,7 @@ def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
         return change
     x, w, input_labels, output_labels, *extras = kept
     if ctx.activation == "relu":
-        return torch.ops.aten.threshold_backward(change, *extras, 0)
+        return _threshold_backward(change, *extras, 0)
     if ctx.activation == "sigmoid":
         return torch.ops.aten.sigmoid_backward(change, *extras)
     # The others cannot be inverted. Convolving again costs about as much as storing the argument, and no memory.
@@ -232,6 +238,14 @@ class _GradWeight(Rules):
         return dw + grad_weight(x_tangent, dy, w, *labels, window, form, False)[0], dbias
 
 
+# Both gradients in one call, which saves CPU overhead. It has no derivatives of its own.
+_gradients = define(
+    f"_depthwise_conv_gradients(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor, Tensor)",
+    lambda x, dy, w, *others: (_fake_grad_input(dy, w, x), *_fake_grad_weight(x, dy, w, *others)),
+    lambda recipe, x, dy, w, *others: (
+        _translate_grad_input(recipe, dy, w, x, *others[:-1]) + _translate_grad_weight(recipe, x, dy, w, *others)
+    ),
+)
 quantized = define(
     "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
     "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "

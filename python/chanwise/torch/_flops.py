@@ -58,6 +58,11 @@ def _depthwise_grad_weight(x: Shape, dy: Shape, w: Shape, *others: Any, result: 
     return _depthwise_pass(x, w, dy, form=others[3])
 
 
+@_counts("_depthwise_conv_gradients")
+def _depthwise_gradients(*arguments: Any, result: Any) -> int:
+    return 2 * _depthwise_grad_weight(*arguments, result=result)
+
+
 @_counts("_causal_conv", "_causal_conv_into", "_causal_conv_update")
 def _causal_forward(x: Shape, w: Shape, *_: Any, result: Any) -> int:
     return prod(x) * w[-1]

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Activation, Mode, PaddingMode, labels_of, scales_of
+from chanwise._form import Activation, Mode, PaddingMode, labels_of
 from chanwise._geometry import Padding, PerAxis, per_axis
 from chanwise.torch import _depthwise
 from chanwise.torch._depthwise import TRANSPOSED, Window
 from chanwise.torch._jit_trace import shape_of, size_of
 from chanwise.torch._operators import autocast, check_tensors, has_kernels
-from chanwise.torch._options import check_choices, geometry_of, window_of
+from chanwise.torch._options import forward_options, mirrored, window_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STOCK = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
@@ -126,12 +126,9 @@ def depthwise_conv(
     """
     labels = labels_of(regions)
     check_tensors({"x": x, "w": w}, bias=bias, residual=residual, **labels)
-    check_choices(padding_mode, activation, mode)
-    w, window, form = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    scales = scales_of(alpha, beta, gamma)
-    y: Tensor = _depthwise.forward(
-        *autocast(x, w, bias, residual), *labels.values(), window, form, activation, *scales, False
-    )
+    geometry = x.ndim, w.ndim, stride, padding, dilation, padding_mode, transposed, output_padding
+    options = forward_options(mode, activation, alpha, beta, gamma, *geometry)
+    y: Tensor = _depthwise.forward(*autocast(x, mirrored(w, mode), bias, residual), *labels.values(), *options)
     return y
 
 

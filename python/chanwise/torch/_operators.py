@@ -31,7 +31,7 @@ if torch.version.hip is not None:  # its "cuda" devices are AMD cards
 
 def check_tensors(required: dict[str, Any], **optional: Any) -> None:
     for name, tensor in (required | optional).items():
-        if not isinstance(tensor, Tensor) and (tensor is not None or name in required):
+        if (tensor is not None or name in required) and not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
 
 
@@ -109,6 +109,8 @@ def dispatch(operator: Any, *arguments: Any) -> Any:
 
 def autocast(*tensors: Any) -> Sequence[Any]:
     """The tensors, of which all but the first may be None, as autocast would hand them to a convolution."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
     device_type = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type) or tensors[0].is_meta:
         return tensors

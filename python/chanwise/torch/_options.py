@@ -1,14 +1,18 @@
 """From the options that callers write to the arguments of the depthwise operators."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, MODES, PADDING_MODES, output_padding_of
+from chanwise._form import ACTIVATIONS, MODES, PADDING_MODES, output_padding_of, scales_of
 from chanwise._geometry import is_plain, padding_ends, per_axis
 from chanwise.torch._depthwise import SAME, TRANSPOSED, Window
 from chanwise.torch._jit_trace import TracedSize, require
+
+_PLAIN = frozenset((bool, int, float, str))
 
 
 def check_choices(padding_mode: str, activation: str, mode: str = "correlation") -> None:
@@ -29,18 +33,55 @@ def geometry_of(
     output_padding: Any,
 ) -> tuple[Tensor, Window, str]:
     """The weight, the window and the form, as the operators take them. The modes must be valid."""
-    if not (3 <= x.ndim == w.ndim <= 5):
-        raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x.ndim} and {w.ndim}")
+    window, form = _checked_geometry(
+        x.ndim, w.ndim, stride, padding, dilation, padding_mode, transposed, output_padding
+    )
+    return mirrored(w, mode), window, form
+
+
+def mirrored(w: Tensor, mode: str) -> Tensor:
+    return w.flip(list(range(2, w.ndim))) if mode == "convolution" else w
+
+
+def forward_options(*options: Any) -> tuple[Any, ...]:
+    """The forward operator's arguments after its tensors, from those of `_forward_options`.
+
+    Checking them takes longer than a small layer, so plain ones are checked once.
+    """
+    if torch.compiler.is_compiling():
+        return _forward_options(*options)
+    for option in options:
+        if type(option) not in _PLAIN and not (type(option) is tuple and is_plain(option, len(option))):
+            return _forward_options(*options)
+    return _remembered(*options)
+
+
+def _forward_options(
+    mode: str, activation: str, alpha: float, beta: float, gamma: float, *geometry: Any
+) -> tuple[Any, ...]:
+    check_choices(geometry[5], activation, mode)
+    return *_checked_geometry(*geometry), activation, *scales_of(alpha, beta, gamma), False
+
+
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(_forward_options)
+
+
+def _checked_geometry(
+    x_ndim: int,
+    w_ndim: int,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    padding_mode: str,
+    transposed: bool,
+    output_padding: Any,
+) -> tuple[Window, str]:
+    if not (3 <= x_ndim == w_ndim <= 5):
+        raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x_ndim} and {w_ndim}")
     if transposed and padding_mode != "zeros":
         raise ValueError("a transposed convolution takes only padding_mode zeros")
-    window = window_of(
-        x.ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0
-    )
-    return (
-        w.flip(list(range(2, w.ndim))) if mode == "convolution" else w,
-        window,
-        TRANSPOSED if transposed else padding_mode,
-    )
+    extra = output_padding_of(transposed, output_padding, padding) or 0
+    return window_of(x_ndim - 2, stride, padding, dilation, extra), TRANSPOSED if transposed else padding_mode
 
 
 def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> Window:

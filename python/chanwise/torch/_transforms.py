@@ -4,6 +4,7 @@ They go on the operator itself, so that they also hold in compiled, exported and
 `torch.library.register_autograd` would not do: it has no forward mode, and fails under torch.func.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -13,8 +14,14 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from chanwise.torch._jit_trace import is_tracing
 from chanwise.torch._operators import AUTOCAST, dispatch, library
+
+# One guard costs half as much as two.
+_AUTOGRAD_AND_AUTOCAST = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    map(torch._C._dispatch_key_parse, ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")),
+    AUTOCAST,
+)
 
 
 class Rules:
@@ -56,6 +63,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_final() -> bool:
+    """Whether nothing will differentiate, map or compile a call, so that `compute` may make it."""
+    return not (torch.is_grad_enabled() or is_transformed() or torch.compiler.is_compiling())
+
+
 def register(rules: type[Rules]) -> Callable[..., Any]:
     """Returns a function that does what the operator does, with less work on the host."""
     operator, count, apply = rules.operator, len(rules.input_axes), _recorder(rules)
@@ -72,7 +84,7 @@ def register(rules: type[Rules]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling() or is_transformed():
             return operator(*arguments)
-        if is_tracing():
+        if torch._C._is_tracing():
             return dispatch(operator, *arguments)
         # Plain eager calls skip the way out of the dispatcher to the kernel above, and back in.
         if torch.is_grad_enabled():
@@ -82,13 +94,13 @@ def register(rules: type[Rules]) -> Callable[..., Any]:
                 return operator(*arguments)
             if torch._C._any_requires_grad(*tensors):
                 return apply(*arguments, None)
-        return _compute(operator, arguments)
+        return compute(operator, arguments)
 
     return call
 
 
-def _compute(operator: Any, arguments: Sequence[Any]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd(), torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
+def compute(operator: Any, arguments: Sequence[Any]) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_AND_AUTOCAST):
         return dispatch(operator, *arguments)
 
 
@@ -98,17 +110,21 @@ def _recorder(rules: type[Rules]) -> Any:
     def forward(ctx: Any, *given: Any) -> Any:
         arguments, modes = given[:-1], given[-1]
         if modes is None:
-            results = _compute(rules.operator, arguments)
+            results = compute(rules.operator, arguments)
         else:  # A Function switches both modes off, but the outer levels have yet to record the call.
             with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
-                results = _compute(rules.operator, arguments)
+                results = compute(rules.operator, arguments)
         kept = rules.keep(ctx, arguments, results)
         ctx.save_for_backward(*kept)
-        ctx.save_for_forward(*kept)
+        if modes is not None or forward_ad._current_level >= 0:
+            ctx.save_for_forward(*kept)
         return results
 
     def backward(ctx: Any, *gradients: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):  # the forward pass has settled the types
+        if torch._C._is_any_autocast_enabled():
+            with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):  # the forward pass has settled the types
+                results = rules.backward(ctx, ctx.saved_tensors, gradients)
+        else:
             results = rules.backward(ctx, ctx.saved_tensors, gradients)
         return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
