@@ -110,24 +110,6 @@ Operands addresses_of(const chanwise_plan* plan, const chanwise_buffer* buffers,
   return addresses;
 }
 
-class Threads final : public ThreadPool {
- public:
-  explicit Threads(const chanwise_threads& threads) : threads_(threads) {
-    if (threads.size < 1 || threads.run == nullptr) throw InvalidArgument("threads need a size and a function to run");
-  }
-
-  [[nodiscard]] int size() const override { return threads_.size; }
-
-  void run(int count, const std::function<void(int)>& work) override {
-    using Work = std::function<void(int)>;
-    const auto call = [](void* task, int index) { (*static_cast<const Work*>(task))(index); };
-    threads_.run(threads_.context, count, call, const_cast<Work*>(&work));
-  }
-
- private:
-  chanwise_threads threads_;
-};
-
 }  // namespace
 
 int chanwise_version() { return CHANWISE_VERSION; }
@@ -188,14 +170,6 @@ size_t chanwise_plan_workspace_bytes(const chanwise_plan* plan) {
 chanwise_status chanwise_plan_run(const chanwise_plan* plan, const chanwise_buffer* buffers, size_t count,
                                   void* workspace, void* stream) {
   return guarded([&] { given(plan, "plan")->plan.run(addresses_of(plan, buffers, count), workspace, stream); });
-}
-
-chanwise_status chanwise_plan_run_on_threads(const chanwise_plan* plan, const chanwise_buffer* buffers, size_t count,
-                                             void* workspace, const chanwise_threads* threads) {
-  return guarded([&] {
-    Threads pool(*given(threads, "threads"));
-    given(plan, "plan")->plan.run(addresses_of(plan, buffers, count), workspace, pool);
-  });
 }
 
 chanwise_status chanwise_pack_create(int element_bytes, const int64_t* counts, const int64_t* offsets, size_t tensors,

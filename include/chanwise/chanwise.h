@@ -111,18 +111,6 @@ typedef struct chanwise_buffer {
 chanwise_status chanwise_plan_run(const chanwise_plan* plan, const chanwise_buffer* buffers, size_t count,
                                   void* workspace, void* stream);
 
-/* A caller's own threads. `run` calls work(task, index) once for each index below `count`, which is at most `size`, and
- * returns when all those calls have. They never wait for each other. */
-typedef struct chanwise_threads {
-  int size;
-  void (*run)(void* context, int count, void (*work)(void* task, int index), void* task);
-  void* context;
-} chanwise_threads;
-
-/* For a plan for the CPU. */
-chanwise_status chanwise_plan_run_on_threads(const chanwise_plan* plan, const chanwise_buffer* buffers, size_t count,
-                                             void* workspace, const chanwise_threads* threads);
-
 /* The parameter pack: the places of many contiguous tensors in one flat buffer. */
 typedef struct chanwise_pack chanwise_pack;
 

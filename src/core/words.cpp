@@ -5,7 +5,6 @@
 
 #include "chanwise/error.h"
 #include "core/checked.h"
-#include "core/view.h"
 
 namespace chanwise {
 namespace {
@@ -145,6 +144,7 @@ DType Words::dtype(std::string_view key, const View& known, DType usual) {
 }
 
 void Words::view(std::string_view name, View& view, const View& usual) {
+  usual_views_.emplace_back(name, usual);
   if (has_view(name)) return;
   const std::string strides = std::string(name) + ".strides", alignment = std::string(name) + ".alignment";
   if (is_writing()) {
@@ -177,6 +177,12 @@ void Words::expect_keys(std::string_view keys) const {
       word.fail("unknown key; expected one of: " + std::string(keys));
     }
   }
+}
+
+void Words::check(const Operand& operand) const {
+  const auto found = std::ranges::find(usual_views_, operand.name, &std::pair<std::string, View>::first);
+  const View& usual = found != usual_views_.end() ? found->second : *operand.view;
+  expect(operand, usual.dtype, usual.sizes);
 }
 
 void Words::finish() const {

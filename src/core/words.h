@@ -9,6 +9,7 @@
 
 #include "chanwise/window.h"
 #include "core/line.h"
+#include "core/view.h"
 
 namespace chanwise {
 
@@ -61,6 +62,8 @@ class Words {
   /// Throws at the first key that is not among `keys`, which are separated by spaces, before a mistyped word can cause
   /// another error by its absence. Keys with a dot are left to `finish`.
   void expect_keys(std::string_view keys) const;
+  /// Throws unless the operand is valid, with the dtype and sizes of its usual view.
+  void check(const Operand& operand) const;
   /// Throws if a word was never read.
   void finish() const;
 
@@ -75,6 +78,7 @@ class Words {
   std::vector<Word> words_;
   std::vector<bool> taken_;
   std::span<const NamedView> views_;
+  std::vector<std::pair<std::string, View>> usual_views_;
   std::size_t hash_ = 0;
 };
 

@@ -2,11 +2,10 @@
 // random problems and its place in every front end follow from this. docs/architecture.md walks through adding one.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
 #include "core/view.h"
@@ -76,30 +75,32 @@ struct Description {
   std::string_view keys;
   /// Lists the words that no view tells. It runs for every hash, so it must be quick and check nothing.
   void (*options)(Words& words, Kind& problem);
-  /// Lists the other words, and then each operand with its usual view. So this is where results get their shapes.
+  /// Lists the other words, and then each operand with its usual view. Results take that, and what is
+  /// given must have its dtype and sizes.
   void (*shapes)(Words& words, Kind& problem, Format format);
+  /// Checks all else, and runs first.
   void (*validate)(const Kind& problem);
 
   // These take a valid problem.
   Work (*work)(const Kind& problem);
   std::span<const Algorithm<Kind>> (*algorithms)(const Kind& problem);
-  /// The passes that training adds to the forward one, as a line names them.
-  std::vector<std::string_view> gradients = {};
+  /// The passes that training adds to the forward one, with spaces between their names.
+  std::string_view gradients = {};
   /// Needed only where more than the word pass= changes. It returns nothing to leave that pass out.
   std::optional<Kind> (*in_pass)(const Kind& forward, std::string_view pass) = nullptr;
 
   /// Each writes the words of a random problem. All are equally likely, whichever operator they belong to.
-  std::vector<void (*)(Draw& draw)> draws = {};
+  std::array<void (*)(Draw& draw), 8> draws = {};
 };
 
 /// An operator's description.cpp specialises this. Its entry in `Problem` registers it.
 template <class Kind>
-const Description<Kind>& description_of();
+extern const Description<Kind> description_of;
 
 /// One for each slot. They point into the problem.
 template <class Kind>
 std::vector<Operand> operands_of(const Kind& problem) {
-  const auto roles = description_of<Kind>().roles;
+  const auto roles = description_of<Kind>.roles;
   std::vector<Operand> operands;
   operands.reserve(roles.size());
   for (const Role<Kind>& role : roles) {

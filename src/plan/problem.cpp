@@ -39,6 +39,15 @@ void list_words(Words& words, Problem& problem, Format format) {
   });
 }
 
+Words checked_words(Problem problem) {
+  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
+  const std::vector<Operand> operands = operands_in(problem);
+  Words words(Words::Mode::writing);
+  list_words(words, problem, {operands[0].view->dtype, layout_of(*operands[0].view)});
+  for (const Operand& operand : operands) words.check(operand);
+  return words;
+}
+
 // That of the first operand or, where that is a gradient yet to be made, of the output.
 Format format_of(std::span<const NamedView> views, std::string_view first) {
   for (const std::string_view name : {first, std::string_view("output")}) {
@@ -61,9 +70,7 @@ std::string_view operator_of(const Problem& problem) {
   return with_description(problem, [](const auto& description, const auto&) { return description.name; });
 }
 
-void validate(const Problem& problem) {
-  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
-}
+void validate(const Problem& problem) { checked_words(problem); }
 
 std::size_t hash_of(const Problem& problem) {
   Words words(Words::Mode::hashing);  // which changes nothing
@@ -86,14 +93,9 @@ Work least_work(const Problem& problem) {
 }
 
 std::string to_string(const Problem& problem) {
-  validate(problem);
+  std::vector<Word> sorted = checked_words(problem).all();
   const std::vector<Operand> operands = operands_in(problem);
-  Words words(Words::Mode::writing);
-  Problem copy = problem;
-  list_words(words, copy, {operands[0].view->dtype, layout_of(*operands[0].view)});
-
   const std::vector<std::string_view> keys = split(keys_of(problem), ' ');
-  std::vector<Word> sorted = words.all();
   std::ranges::stable_sort(sorted, {}, [&](const Word& word) {
     const std::size_t place = std::ranges::find(keys, word.key) - keys.begin();
     return place < keys.size() ? place : place + slot_named(operands, split(word.key, '.')[0]);
@@ -120,8 +122,9 @@ Problem make_problem(std::string_view call, std::span<const NamedView> views) {
   }
   list_words(words, problem, format_of(views, operands[0].name));
   words.finish();
-  validate(problem);
+  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
   operands = operands_in(problem);
+  for (const Operand& operand : operands) words.check(operand);
   for (const auto& [name, view] : views) {
     const View& taken = *operands[slot_named(operands, name)].view;
     if (&taken == &absent_view()) throw InvalidArgument("this pass takes no " + std::string(name));
@@ -152,12 +155,13 @@ std::vector<OperandInfo> describe_operands(std::string_view operator_name) {
 std::vector<Problem> all_passes(const Problem& forward) {
   std::vector<Problem> problems{forward};
   with_description(forward, [&](const auto& description, const auto& own) {
-    for (const std::string_view pass : description.gradients) {
+    for (const std::string_view pass : split(description.gradients, ' ')) {
+      if (pass.empty()) continue;
       try {
         if (description.in_pass == nullptr) {
           problems.push_back(parse_problem(to_string(forward) + " pass=" + std::string(pass)));
         } else if (const auto gradient = description.in_pass(own, pass)) {
-          description.validate(*gradient);
+          validate(Problem(*gradient));
           problems.emplace_back(*gradient);
         }
       } catch (const InvalidArgument&) {

@@ -43,7 +43,8 @@ std::string random_line(Draw draw) {
   std::vector<std::pair<std::string_view, void (*)(Draw&)>> all;
   for (const Problem& blank : blank_problems()) {
     with_description(blank, [&](const auto& description, const auto&) {
-      for (const auto one : description.draws) all.emplace_back(description.name, one);
+      for (const auto one : description.draws)
+        if (one != nullptr) all.emplace_back(description.name, one);
     });
   }
   const auto [name, write] = all[draw.form.between(0, std::ssize(all) - 1)];

@@ -83,18 +83,15 @@ TEST(CInterface, GivesAResultTheLayoutOfTheInput) {
   EXPECT_EQ(chanwise_problem_view(problem.get(), "bias", &view), CHANWISE_INVALID_ARGUMENT);
 }
 
-TEST(CInterface, RunsAGradientOnTheCallersThreads) {
+TEST(CInterface, RunsAGradientOnTheNamedAlgorithm) {
   constexpr std::array<int64_t, 3> sizes{1, 2, 3};
   const chanwise_options options{.algorithm = "vector_baseline"};
   const auto plan = plan_of("depthwise pass=grad_input input=1x2x4",
                             {weight, {"output", CHANWISE_FLOAT32, 3, sizes.data()}}, &options);
   EXPECT_STREQ(chanwise_plan_algorithm(plan.get()), "vector_baseline");
   std::vector<float> dx(8), w{1, 2, 3, 4}, dy(6, 1);
-  const chanwise_threads threads{.size = 2, .run = [](void*, int count, void (*work)(void*, int), void* task) {
-                                   while (count-- > 0) work(task, count);
-                                 }};
   const std::vector<chanwise_buffer> buffers{{"output", dy.data()}, {"weight", w.data()}, {"input", dx.data()}};
-  ASSERT_EQ(chanwise_plan_run_on_threads(plan.get(), buffers.data(), 3, nullptr, &threads), CHANWISE_OK);
+  ASSERT_EQ(chanwise_plan_run(plan.get(), buffers.data(), 3, nullptr, nullptr), CHANWISE_OK);
   EXPECT_THAT(dx, ElementsAre(1, 3, 3, 2, 3, 7, 7, 4));
 }
 

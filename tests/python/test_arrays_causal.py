@@ -86,7 +86,7 @@ def test_out_takes_some_or_all_of_the_gradients():
 
 
 @table(
-    rank=(lambda x, w: chanwise.causal_conv(x[0], w), "must be .batch, channels, steps"),
+    rank=(lambda x, w: chanwise.causal_conv(x[0], w), "must be batch x channels x steps"),
     channels=(lambda x, w: chanwise.causal_conv(x, w[:2]), "3 channels"),
     real_ids=(lambda x, w: chanwise.causal_conv(x, w, seq_idx=x[:, 0]), "seq_idx.*int32 or int64"),
     gradient_shape=(lambda x, w: chanwise.causal_conv_grad(x[:1], x, w), "dy must have the shape"),

@@ -1,6 +1,5 @@
-"""The checks of array arguments. They give shapes in JAX's order of axes, where the library would use its own."""
+"""The checks of array arguments that come before the library's own."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,11 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from chanwise import _core
-
-
-def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
-    """The order in which the library gives the sizes of an array that has its channels last."""
-    return (shape[0], shape[-1], *shape[1:-1])
 
 
 def array_of(name: str, value: Any) -> jax.Array:
@@ -40,13 +34,6 @@ def numeric(name: str, value: Any) -> jax.Array:
     return array
 
 
-def matching(name: str, value: Any, dtype: Any, *shapes: tuple[int, ...]) -> jax.Array | None:
-    """None, or an array of that dtype and of one of those shapes."""
-    if value is None:
-        return None
-    array = array_of(name, value)
-    if array.dtype != dtype:
-        raise ValueError(f"{name} must have dtype {jnp.dtype(dtype)}, but has {array.dtype}")
-    if array.shape not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, but has {array.shape}")
-    return array
+def optional(**arrays: Any) -> dict[str, jax.Array]:
+    """Those that are not None."""
+    return {name: numeric(name, value) for name, value in arrays.items() if value is not None}

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from chanwise._causal import ACTIVATIONS, Activation
 from chanwise._choices import check_choice
-from chanwise.jax._arguments import array_of, floating, matching
+from chanwise.jax._arguments import floating, optional
 from chanwise.jax._operation import Arrays, Operation, Types
 from chanwise.jax._primitive import apply
 
@@ -72,16 +72,9 @@ def causal_conv(
     """
     if seq_idx is not None and return_final_states:
         raise ValueError("seq_idx does not go with return_final_states")
-    x, w, bias = _filtering(x, w, bias, activation)
-    state_dtype = x.dtype if initial_states is None else floating("initial_states", initial_states).dtype
-    states = jax.ShapeDtypeStruct((x.shape[0], w.shape[0] - 1, x.shape[2]), state_dtype)
-    operands = {
-        "input": x,
-        "weight": w,
-        "bias": bias,
-        "initial_states": matching("initial_states", initial_states, state_dtype, states.shape),
-        "seq_idx": _indices("seq_idx", seq_idx, x.shape[:2]),
-    }
+    operands = _filtering(x, w, activation) | optional(bias=bias, initial_states=initial_states, seq_idx=seq_idx)
+    x, taps = operands["input"], len(operands["weight"])
+    states = jax.ShapeDtypeStruct((x.shape[0], taps - 1, x.shape[2]), operands.get("initial_states", x).dtype)
     types = {"output": x, "final_states": states} if return_final_states else {"output": x}
     results = apply(_Forward((("", "causal"), ("activation", activation))), operands, types)
     return (results["output"], results["final_states"]) if return_final_states else results["output"]
@@ -113,24 +106,14 @@ def causal_conv_update(
         The output, shaped as `x`, and the new state. That takes the memory of the old one if nothing else needs it.
     """
     x, state = floating("x", x), floating("state", state)
-    steps, w, bias = _filtering(x[:, None] if x.ndim == 2 else x, w, bias, activation)
-    if state.ndim != 3 or state.shape[1] < len(w) - 1:
-        raise ValueError(f"state must be (rows, at least {len(w) - 1} slots, channels), but has shape {state.shape}")
-    rows = len(x) if state_indices is None else len(state)
-    operands = {
-        "input": steps,
-        "weight": w,
-        "bias": bias,
-        "state": matching("state", state, state.dtype, (rows, state.shape[1], x.shape[-1])),
-        "cache_seqlens": _indices("cache_seqlens", cache_seqlens, x.shape[:1]),
-        "state_indices": _indices("state_indices", state_indices, x.shape[:1]),
-    }
+    operands = _filtering(x[:, None] if x.ndim == 2 else x, w, activation)
+    operands |= optional(bias=bias, state=state, cache_seqlens=cache_seqlens, state_indices=state_indices)
     operation = _Update((("", "causal_update"), ("activation", activation)), state_indices is not None)
-    results = apply(operation, operands, {"output": steps, "state": state})
+    results = apply(operation, operands, {"output": operands["input"], "state": state})
     return results["output"].reshape(x.shape), results["state"]
 
 
-def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def _filtering(x: Any, w: Any, activation: str) -> Arrays:
     """Checks what the two functions share."""
     check_choice("activation", activation, ACTIVATIONS)
     x, w = floating("x", x), floating("w", w)
@@ -138,12 +121,7 @@ def _filtering(x: Any, w: Any, bias: Any, activation: str) -> tuple[jax.Array, j
         raise ValueError(f"x must be (batch, steps, channels), but has shape {x.shape}")
     if w.ndim != 2 or w.shape[0] < 1 or w.shape[1] != x.shape[2]:
         raise ValueError(f"w must be (at least 1 tap, {x.shape[2]} channels), but has shape {w.shape}")
-    return x, w, matching("bias", bias, w.dtype, w.shape[1:])
-
-
-def _indices(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    is_int64 = value is not None and array_of(name, value).dtype == jnp.int64
-    return matching(name, value, jnp.int64 if is_int64 else jnp.int32, shape)
+    return {"input": x, "weight": w}
 
 
 def _formula(activation: str, operands: Arrays) -> Arrays:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from chanwise import _core
 from chanwise._comparison import Comparison, flownet, sampler
 from chanwise._geometry import PerAxis
-from chanwise.jax._arguments import channels_first, floating, matching
+from chanwise.jax._arguments import floating
 from chanwise.jax._operation import Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply, bilinear_jvp
 
@@ -52,11 +52,7 @@ def correlation_sample(
 
 
 def _correlate(a: ArrayLike, b: ArrayLike, comparison: Comparison) -> jax.Array:
-    first = floating("a", a)
-    if first.ndim != 4:
-        raise ValueError(f"a must be (batch, height, width, channels), but has shape {first.shape}")
-    operands = {"first": first, "second": matching("b", floating("b", b), first.dtype, first.shape)}
-    comparison.checked_output_shape(*[channels_first(first.shape)] * 2)
+    operands = {"first": floating("a", a), "second": floating("b", b)}
     kind, words = _Difference if comparison.difference else _Product, tuple(comparison.words().items())
     operation = kind(words, comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
     return apply(operation, operands, {"output": operation.output(operands)})["output"]

@@ -17,7 +17,7 @@ from chanwise._choices import check_choice
 from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis
 from chanwise._words import Words
-from chanwise.jax._arguments import array_of, floating, matching
+from chanwise.jax._arguments import array_of, floating, numeric, optional
 from chanwise.jax._operation import PASSES, Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply
 
@@ -48,28 +48,14 @@ def depthwise_conv(
     be spelled "SAME" or "VALID".
     """
     x, w = floating("x", x), floating("w", w)
-    form, shape = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    y = jax.ShapeDtypeStruct(shape, x.dtype)
-    bias = matching("bias", bias, x.dtype, shape[-1:], shape)
-    operands = {
-        "input": x,
-        "weight": matching("w", w, x.dtype, w.shape),
-        "bias" if bias is None or bias.ndim == 1 else "full_bias": bias,
-        "residual": matching("residual", residual, x.dtype, y.shape),
-    }
-    if regions is not None:
-        labels = labels_of(regions)
-        dtype = array_of("input_labels", labels["input_labels"]).dtype
-        if dtype.name not in ("int32", "uint8"):
-            raise ValueError(f"input_labels must have dtype int32 or uint8, but has {dtype}")
-        operands |= {
-            name: matching(name, labels[name], dtype, sizes[:-1])
-            for name, sizes in zip(labels, (x.shape, shape), strict=True)
-        }
+    form = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    operands = {"input": x, "weight": w, **optional(bias=bias, residual=residual, **labels_of(regions))}
+    if "bias" in operands and operands["bias"].ndim > 1:
+        operands["full_bias"] = operands.pop("bias")
     scales = scales_of(alpha, beta, gamma)
     epilogue = check_choice("activation", activation, ACTIVATIONS), *scales
     operation = _Pass(form, *epilogue, allow_split=split_is_allowed())
-    return apply(operation, operands, {"output": y})["output"]
+    return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
 def quantized_depthwise(
@@ -93,31 +79,24 @@ def quantized_depthwise(
 ) -> jax.Array:
     """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. No single scale may be traced."""
     scales, per_filter = _int8_scales.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
-    x, w = array_of("x", x), array_of("w", w)
+    x, w = array_of("x", x), numeric("w", w)
     _int8_scales.check_int8("x", x.dtype)
-    form, shape = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
-    operands = {
-        "input": x,
-        "weight": matching("w", w, x.dtype, w.shape),
-        "bias": matching("bias", bias, jnp.int32, shape[-1:]),
-        "residual": matching("residual", residual, x.dtype, shape),
-        "weight_scales": matching("w_scale", per_filter, jnp.float32, shape[-1:]),
-    }
-    y = jax.ShapeDtypeStruct(shape, jnp.int32 if y_scale is None else jnp.int8)
-    operation = _Quantized((*form, *scales._asdict().items(), ("output.dtype", y.dtype.name)), activation)
-    return apply(operation, operands, {"output": y})["output"]
+    form = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    operands = {"input": x, "weight": w, **optional(bias=bias, residual=residual, weight_scales=per_filter)}
+    dtype = "int32" if y_scale is None else "int8"
+    operation = _Quantized((*form, *scales._asdict().items(), ("output.dtype", dtype)), activation)
+    return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
-def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[Any, tuple[int, ...]]:
-    """The words that all passes share, and the result's shape."""
+def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[tuple[str, Any], ...]:
+    """The words that all passes share."""
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
     if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
         wanted = f"({x.ndim - 2} filter sizes, {x.shape[-1]} channels, a multiplier of at least 1)"
         raise ValueError(f"w must be {wanted}, but has shape {w.shape}")
     pads: Any = padding.lower() if isinstance(padding, str) and padding in ("SAME", "VALID") else padding
-    form = tuple(form_of(stride, pads, *options).items())
-    return form, _Pass(form).output({"input": x, "weight": jax.ShapeDtypeStruct(w.shape, x.dtype)}).shape
+    return tuple(form_of(stride, pads, *options).items())
 
 
 def _labels_in(operands: Arrays) -> Arrays:

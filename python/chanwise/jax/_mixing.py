@@ -15,7 +15,7 @@ from chanwise._geometry import Padding, PerAxis
 from chanwise._mixing import share_words
 from chanwise._mixing_options import blend_of, fused_weight_shape, mixing_steps
 from chanwise._words import Words
-from chanwise.jax._arguments import floating, matching
+from chanwise.jax._arguments import floating
 from chanwise.jax._operation import PASSES, Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply, bilinear_jvp
 
@@ -28,10 +28,8 @@ def local_share(
     `w` and the options are those of `chanwise.local_share`.
     """
     x, w, words = floating("x", x), floating("w", w), share_words(stride, padding, mode)
-    if x.ndim != 4:
-        raise ValueError(f"x must be (batch, height, width, channels), but has shape {x.shape}")
     operation = _Share(tuple(words.items()), allow_split=split_is_allowed())
-    operands = {"input": x, "weight": matching("w", w, x.dtype, w.shape)}
+    operands = {"input": x, "weight": w}
     return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
@@ -60,13 +58,10 @@ def fused_wgrad(
     dtype = jnp.dtype((x if dw0 is None else floating("dw0", dw0)).dtype if dtype is None else dtype)
     if dtype not in (x.dtype, wide):
         raise ValueError(f"the result must have the dtype of x or, if that has 16 bits, float32, but not {dtype}")
-    previous: Any = matching("dw0", dw0, dtype, shape)
-    operands = {
-        "input": x,
-        "output": matching("dy", dy, x.dtype, dy.shape),
-        "scale": matching("scale", scale, scale.dtype, x.shape[3:]),
-        "bias": matching("bias", bias, scale.dtype, x.shape[3:]),
-    }
+    previous: Any = None if dw0 is None else floating("dw0", dw0)
+    if previous is not None and (previous.shape, previous.dtype) != (shape, dtype):
+        raise ValueError(f"dw0 must have the result's shape and dtype, {shape} and {dtype}")
+    operands = {"input": x, "output": dy, "scale": scale, "bias": floating("bias", bias)}
     # Each shard of a batch would add dw0, so that is done here.
     result = {"weight": jax.ShapeDtypeStruct(shape, dtype if beta == 0 else wide)}
     words = ("", "fused_wgrad"), *steps.words().items(), ("alpha", alpha)

@@ -85,7 +85,11 @@ class Operation(abc.ABC):
 
     def _problem(self, arrays: Types, words: Words) -> _core.Problem:
         views = {self.operand(name): self.view(name, like) for name, like in arrays.items() if like is not None}
-        return _core.make_problem(line_of(dict(self.words) | words), views)
+        try:
+            return _core.make_problem(line_of(dict(self.words) | words), views)
+        except ValueError as error:
+            error.add_note("chanwise lists an image's sizes as batch x channels x the spatial sizes")
+            raise
 
     @abc.abstractmethod
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from chanwise._geometry import PerAxis, pair_of
 from chanwise._pad import PadMode, PadWidth, ends_of, pad_words, value_of
-from chanwise._sliding_options import check_image, sliding_steps
+from chanwise._sliding_options import sliding_steps
 from chanwise._words import Words
-from chanwise.jax._arguments import channels_first, numeric
+from chanwise.jax._arguments import numeric
 from chanwise.jax._operation import Arrays, Operation, Types
 from chanwise.jax._primitive import apply
 
@@ -21,7 +21,6 @@ def sliding_window(
 ) -> jax.Array:
     """Every window of (N, H, W, C) images, as (N, OH, OW, WH, WW, C), with the options of `chanwise.sliding_window`."""
     x, steps, size = numeric("x", x), sliding_steps(stride, padding, dilation), pair_of("window", window, 1)
-    check_image(x.shape)
     operation = _Remap(tuple(steps.words(size).items()))
     return apply(operation, {"input": x}, {"output": operation.output({"input": x})})["output"]
 
@@ -31,7 +30,7 @@ def sliding_window_transpose(
 ) -> jax.Array:
     """Adds each window in `y` to its place in images of `output_size`."""
     y, steps, size = numeric("y", y), sliding_steps(stride, padding, dilation), pair_of("output_size", output_size, 0)
-    steps.check_windows(channels_first(y.shape) if y.ndim == 6 else y.shape, size)
+    steps.check_windows((y.shape[0], y.shape[5], *y.shape[1:5]) if y.ndim == 6 else y.shape, size)
     x = jax.ShapeDtypeStruct((y.shape[0], *size, y.shape[5]), y.dtype)
     return apply(_Remap(tuple(steps.words().items())), {"output": y}, {"input": x})["input"]
 

@@ -60,19 +60,17 @@ void draw_correlation(Draw& draw) {
 }  // namespace
 
 template <>
-const Description<Correlation>& description_of() {
-  static const auto& description = *new Description<Correlation>{
-      .name = "correlation",
-      .roles = correlation::roles,
-      .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
-      .options = options,
-      .shapes = shapes,
-      .validate = validate,
-      .work = work_of,
-      .algorithms = algorithms_for,
-      .gradients = {"backward"},
-      .draws = {draw_correlation, draw_correlation}};
-  return description;
-}
+constinit const Description<Correlation> description_of<Correlation>{
+
+    .name = "correlation",
+    .roles = correlation::roles,
+    .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
+    .options = options,
+    .shapes = shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .gradients = "backward",
+    .draws = {draw_correlation, draw_correlation}};
 
 }  // namespace chanwise

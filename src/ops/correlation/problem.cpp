@@ -71,12 +71,7 @@ Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
 }
 
 void validate(const Correlation& problem) {
-  const View& first = problem.first;
-  if (!is_floating(first.dtype)) throw InvalidArgument("input must have a floating-point dtype");
-  const Dims output = correlation_output_sizes(first.sizes, problem.comparison);
-  for (const Operand& operand : operands_of(problem)) {
-    expect(operand, first.dtype, operand.view == &problem.output ? output : first.sizes);
-  }
+  if (!is_floating(problem.first.dtype)) throw InvalidArgument("input must have a floating-point dtype");
 }
 
 Work work_of(const Correlation& problem) {

@@ -111,19 +111,15 @@ void validate_epilogue(const Depthwise& problem) {
   }
 }
 
-void validate_regions(const Depthwise& problem, const std::vector<Operand>& operands) {
-  using namespace depthwise;
+void validate_regions(const Depthwise& problem, DType dtype) {
   if (problem.input.sizes.size() != 4) throw InvalidArgument("regions need two spatial axes");
   if (expanded(problem.window, 2).stride != Dims{1, 1}) throw InvalidArgument("regions need stride 1");
   if (problem.transposed || problem.padding_mode != PaddingMode::zeros) {
     throw InvalidArgument("regions need padding_mode zeros, and a convolution that is not transposed");
   }
-  const DType dtype = operands[input_labels_slot].view->dtype;
   if (dtype != DType::int32 && dtype != DType::uint8) {
     throw InvalidArgument("input_labels has dtype " + name_of(dtype, dtype_names) + ", but must have int32 or uint8");
   }
-  expect(operands[input_labels_slot], dtype, label_sizes(problem.input.sizes));
-  expect(operands[output_labels_slot], dtype, label_sizes(problem.output.sizes));
 }
 
 }  // namespace
@@ -186,19 +182,8 @@ void validate(const Depthwise& problem) {
   validate_epilogue(problem);
   if (quantized) return depthwise::validate_quantized(problem);
   if (problem.quantization != Quantization{}) throw InvalidArgument("only an int8 input takes quantization scales");
-  std::vector<Operand> operands = operands_of(problem);
-  if (problem.regions) {
-    validate_regions(problem, operands);
-    operands.resize(depthwise::input_labels_slot);
-  }
-  for (const Operand& operand : operands) {
-    if (operand.view == &absent_view()) continue;
-    if (operand.view->dtype != problem.input.dtype) {
-      throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(operand.view->dtype, dtype_names) +
-                            ", but input has " + name_of(problem.input.dtype, dtype_names));
-    }
-    validate(operand);
-  }
+  expect({"output", &problem.output}, problem.input.dtype, problem.output.sizes);
+  if (problem.regions) validate_regions(problem, problem.regions->input.dtype);
 }
 
 Work work_of(const Depthwise& problem) {

@@ -35,14 +35,8 @@ void validate_quantized(const Depthwise& problem) {
   if (element_count(Dims(std::span(problem.weight.sizes).subspan(2))) > most_taps) {
     throw InvalidArgument("an int8 filter must have fewer than 2^17 taps, or its sum could overflow");
   }
-  for (Slot slot = 0; const Operand& operand : operands_of(problem)) {
-    if (slot == bias_slot || slot == weight_scales_slot) {
-      expect(operand, slot == bias_slot ? DType::int32 : DType::float32, {problem.weight.sizes[0]});
-    } else {
-      expect(operand, slot == output_slot && gives_sums ? DType::int32 : DType::int8, operand.view->sizes);
-    }
-    ++slot;
-  }
+  expect({"output", &problem.output}, gives_sums ? DType::int32 : DType::int8, problem.output.sizes);
+  if (problem.bias) expect({"bias", &*problem.bias}, DType::int32, {problem.weight.sizes[0]});
 }
 
 void check_weight_scales(const Depthwise& problem, const Operands& operands) {

@@ -105,34 +105,29 @@ void draw_fused_wgrad(Draw& draw) {
 }  // namespace
 
 template <>
-const Description<LocalShare>& description_of() {
-  static const auto& description =
-      *new Description<LocalShare>{.name = "local_share",
-                                   .roles = local_share_roles,
-                                   .keys = "pass input outputs filter tiles groups stride padding mode dtype layout",
-                                   .options = local_share_options,
-                                   .shapes = local_share_shapes,
-                                   .validate = validate,
-                                   .work = work_of,
-                                   .algorithms = algorithms_for,
-                                   .gradients = {"grad_input", "grad_weight"},
-                                   .draws = {draw_local_share}};
-  return description;
-}
+constinit const Description<LocalShare> description_of<LocalShare>{
+    .name = "local_share",
+    .roles = local_share_roles,
+    .keys = "pass input outputs filter tiles groups stride padding mode dtype layout",
+    .options = local_share_options,
+    .shapes = local_share_shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .gradients = "grad_input grad_weight",
+    .draws = {draw_local_share}};
 
 template <>
-const Description<FusedWgrad>& description_of() {
-  static const auto& description = *new Description<FusedWgrad>{
-      .name = "fused_wgrad",
-      .roles = fused_wgrad_roles,
-      .keys = "input outputs filter stride dilation padding alpha beta previous dtype layout",
-      .options = fused_wgrad_options,
-      .shapes = fused_wgrad_shapes,
-      .validate = validate,
-      .work = work_of,
-      .algorithms = algorithms_for,
-      .draws = {draw_fused_wgrad}};
-  return description;
-}
+constinit const Description<FusedWgrad> description_of<FusedWgrad>{
+
+    .name = "fused_wgrad",
+    .roles = fused_wgrad_roles,
+    .keys = "input outputs filter stride dilation padding alpha beta previous dtype layout",
+    .options = fused_wgrad_options,
+    .shapes = fused_wgrad_shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .draws = {draw_fused_wgrad}};
 
 }  // namespace chanwise

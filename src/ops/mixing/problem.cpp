@@ -74,10 +74,7 @@ void validate(const LocalShare& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass must be forward, grad_input or grad_weight");
   if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
   check_floating(problem.input);
-  const Dims output = local_share_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window);
-  for (const Operand& operand : operands_of(problem)) {
-    expect(operand, problem.input.dtype, operand.view == &problem.output ? output : operand.view->sizes);
-  }
+  local_share_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window);
 }
 
 void validate(const FusedWgrad& problem) {
@@ -89,16 +86,8 @@ void validate(const FusedWgrad& problem) {
   }
   if (!std::isfinite(problem.alpha) || !std::isfinite(problem.beta))
     throw InvalidArgument("alpha and beta must be finite");
-  const Dims output = convolution_output_sizes(input.sizes, weight, problem.window);
-  const std::vector<Operand> operands = operands_of(problem);
-  check_summing_type(operands[weight_slot], input.dtype);
-  check_summing_type(operands[scale_slot], input.dtype);
-  validate(operands[input_slot]);
-  expect(operands[weight_slot], problem.weight.dtype, {weight[0], input.sizes[1], weight[2], weight[3]});
-  expect(operands[output_slot], input.dtype, output);
-  expect(operands[scale_slot], problem.scale.dtype, {input.sizes[1]});
-  expect(operands[bias_slot], problem.scale.dtype, {input.sizes[1]});
-  expect(operands[previous_slot], problem.weight.dtype, weight);
+  check_summing_type({"weight", &problem.weight}, input.dtype);
+  check_summing_type({"scale", &problem.scale}, input.dtype);
 }
 
 Work work_of(const LocalShare& problem) { return mixing_of(problem).work(); }

@@ -61,10 +61,10 @@ void validate(const Norm& problem) {
   }
   if (!std::isfinite(problem.epsilon)) throw InvalidArgument("epsilon must be finite");
   for (const Operand& operand : operands_of(problem)) {
-    if (operand.view == &absent_view()) continue;
-    const View dense = usual_view(operand.name, input.sizes, {input.dtype, layout_like(input)});
-    expect(operand, dense.dtype, dense.sizes);
-    if (!lie_alike(*operand.view, dense)) throw InvalidArgument(std::string(operand.name) + " must be dense");
+    const View& view = *operand.view;
+    if (!lie_alike(view, View::dense(view.dtype, view.sizes, layout_like(input)))) {
+      throw InvalidArgument(std::string(operand.name) + " must be dense, in the input's layout");
+    }
   }
 }
 
@@ -122,16 +122,13 @@ std::span<const Algorithm<Norm>> algorithms_for(const Norm& /*problem*/) {
 }  // namespace
 
 template <>
-const Description<Norm>& description_of() {
-  static const auto& description = *new Description<Norm>{.name = "norm",
-                                                          .roles = roles,
-                                                          .keys = "pass input epsilon grad_input dtype layout",
-                                                          .options = options,
-                                                          .shapes = shapes,
-                                                          .validate = validate,
-                                                          .work = work_of,
-                                                          .algorithms = algorithms_for};
-  return description;
-}
+constinit const Description<Norm> description_of<Norm>{.name = "norm",
+                                                       .roles = roles,
+                                                       .keys = "pass input epsilon grad_input dtype layout",
+                                                       .options = options,
+                                                       .shapes = shapes,
+                                                       .validate = validate,
+                                                       .work = work_of,
+                                                       .algorithms = algorithms_for};
 
 }  // namespace chanwise

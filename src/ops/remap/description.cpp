@@ -84,34 +84,28 @@ void draw_pad(Draw& draw) {
 }  // namespace
 
 template <>
-const Description<Pad>& description_of() {
-  static const auto& description = *new Description<Pad>{.name = "pad",
-                                                         .roles = remap::roles<Pad>,
-                                                         .keys = "pass input padding mode value dtype layout",
-                                                         .options = pad_options,
-                                                         .shapes = pad_shapes,
-                                                         .validate = validate,
-                                                         .work = work_of,
-                                                         .algorithms = algorithms_for,
-                                                         .gradients = {"backward"},
-                                                         .draws = {draw_pad}};
-  return description;
-}
+constinit const Description<Pad> description_of<Pad>{.name = "pad",
+                                                     .roles = remap::roles<Pad>,
+                                                     .keys = "pass input padding mode value dtype layout",
+                                                     .options = pad_options,
+                                                     .shapes = pad_shapes,
+                                                     .validate = validate,
+                                                     .work = work_of,
+                                                     .algorithms = algorithms_for,
+                                                     .gradients = "backward",
+                                                     .draws = {draw_pad}};
 
 template <>
-const Description<SlidingWindow>& description_of() {
-  static const auto& description =
-      *new Description<SlidingWindow>{.name = "sliding_window",
-                                      .roles = remap::roles<SlidingWindow>,
-                                      .keys = "pass input window stride dilation padding innermost dtype layout",
-                                      .options = window_options,
-                                      .shapes = window_shapes,
-                                      .validate = validate,
-                                      .work = work_of,
-                                      .algorithms = algorithms_for,
-                                      .gradients = {"backward"},
-                                      .draws = {draw_sliding_window}};
-  return description;
-}
+constinit const Description<SlidingWindow> description_of<SlidingWindow>{
+    .name = "sliding_window",
+    .roles = remap::roles<SlidingWindow>,
+    .keys = "pass input window stride dilation padding innermost dtype layout",
+    .options = window_options,
+    .shapes = window_shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .gradients = "backward",
+    .draws = {draw_sliding_window}};
 
 }  // namespace chanwise

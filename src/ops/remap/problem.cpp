@@ -16,12 +16,6 @@ namespace {
 using remap::Dimension;
 using remap::Remap;
 
-void validate_operands(const auto& problem, const Dims& output) {
-  const std::vector<Operand> operands = operands_of(problem);
-  validate(operands[remap::input_slot]);
-  expect(operands[remap::output_slot], problem.input.dtype, output);
-}
-
 // How many inputs the padding is made from.
 i64 source_size(const Pad& problem, i64 size, i64 before, i64 after) {
   return problem.mode == PaddingMode::circular ? size + std::min<i64>(before, 0) + std::min<i64>(after, 0) : size;
@@ -96,7 +90,7 @@ void validate(const Pad& problem) {
   const Dims& input = problem.input.sizes;
   const DType dtype = problem.input.dtype;
   if (problem.mode > PaddingMode::circular) throw InvalidArgument("mode is not a PaddingMode");
-  validate_operands(problem, pad_output_sizes(input, problem.before, problem.after));
+  pad_output_sizes(input, problem.before, problem.after);
   if (problem.backward && !is_floating(dtype)) throw InvalidArgument("only a floating-point dtype has a gradient");
   if (problem.value != 0 && problem.mode != PaddingMode::zeros) throw InvalidArgument("value needs the constant mode");
   if (const u64 fill = fill_of(problem); !is_floating(dtype) && read_element(dtype, &fill, 0) != problem.value) {
@@ -117,7 +111,6 @@ void validate(const SlidingWindow& problem) {
   if (output.size() != 6) {
     throw InvalidArgument("output (" + join(output) + ") must be batch x channels x 2 positions x 2 window sizes");
   }
-  validate_operands(problem, sliding_window_output_sizes(problem.input.sizes, {output[4], output[5]}, problem.window));
 }
 
 Work work_of(const Pad& problem) { return {.bytes = remap::remap_of(problem).bytes()}; }

@@ -115,36 +115,32 @@ void draw_causal_update(Draw& draw) {
 }  // namespace
 
 template <>
-const Description<Causal>& description_of() {
-  static const auto& description = *new Description<Causal>{
-      .name = "causal",
-      .roles = convolution_roles,
-      .keys =
-          "pass input filter bias activation seq_idx sequences initial_states final_states grad_initial_states "
-          "dtype weight.dtype state.dtype layout",
-      .options = convolution_options,
-      .shapes = convolution_shapes,
-      .validate = validate,
-      .work = work_of,
-      .algorithms = algorithms_for,
-      .gradients = {"backward"},
-      .draws = {draw_causal}};
-  return description;
-}
+constinit const Description<Causal> description_of<Causal>{
+
+    .name = "causal",
+    .roles = convolution_roles,
+    .keys =
+        "pass input filter bias activation seq_idx sequences initial_states final_states grad_initial_states "
+        "dtype weight.dtype state.dtype layout",
+    .options = convolution_options,
+    .shapes = convolution_shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .gradients = "backward",
+    .draws = {draw_causal}};
 
 template <>
-const Description<CausalUpdate>& description_of() {
-  static const auto& description = *new Description<CausalUpdate>{
-      .name = "causal_update",
-      .roles = update_roles,
-      .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
-      .options = update_options,
-      .shapes = update_shapes,
-      .validate = validate,
-      .work = work_of,
-      .algorithms = algorithms_for,
-      .draws = {draw_causal_update}};
-  return description;
-}
+constinit const Description<CausalUpdate> description_of<CausalUpdate>{
+
+    .name = "causal_update",
+    .roles = update_roles,
+    .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
+    .options = update_options,
+    .shapes = update_shapes,
+    .validate = validate,
+    .work = work_of,
+    .algorithms = algorithms_for,
+    .draws = {draw_causal_update}};
 
 }  // namespace chanwise

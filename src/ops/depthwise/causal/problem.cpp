@@ -17,16 +17,13 @@ void validate_mixing(DType input, const std::string& name, DType other) {
   }
 }
 
-void expect_indices(const Operand& operand, const Dims& sizes) {
-  const DType dtype = operand.view->dtype;
-  if (operand.view != &absent_view() && dtype != DType::int32 && dtype != DType::int64) {
-    throw InvalidArgument(std::string(operand.name) + " has dtype " + name_of(dtype, dtype_names) +
-                          ", but must have int32 or int64");
+void validate_indices(const std::string& name, const std::optional<View>& view) {
+  if (view && view->dtype != DType::int32 && view->dtype != DType::int64) {
+    throw InvalidArgument(name + " has dtype " + name_of(view->dtype, dtype_names) + ", but must have int32 or int64");
   }
-  expect(operand, dtype, sizes);
 }
 
-void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
+void validate_filtering(const auto& problem) {
   const View& input = problem.input;
   const View& weight = problem.weight;
   if (problem.activation > Activation::relu && problem.activation != Activation::silu) {
@@ -42,10 +39,6 @@ void validate_filtering(const auto& problem, const std::vector<Operand>& operand
   span_of(weight.sizes[1], 1);
   validate_mixing(input.dtype, "weight", weight.dtype);
   validate_mixing(input.dtype, "the state", state_dtype_of(problem));
-  validate(operands[depthwise::input_slot]);
-  validate(operands[depthwise::weight_slot]);
-  expect(operands[depthwise::output_slot], input.dtype, input.sizes);
-  expect(operands[depthwise::bias_slot], weight.dtype, {input.sizes[1]});
 }
 
 i64 sequences_of(const Causal& problem) {
@@ -97,40 +90,25 @@ Shape filtering_shape_of(const auto& problem) {
 }  // namespace
 
 void validate(const Causal& problem) {
-  const std::vector<Operand> operands = operands_of(problem);
-  validate_filtering(problem, operands);
+  validate_filtering(problem);
   validate_sequences(problem);
-  const View& input = problem.input;
-  const View& weight = problem.weight;
-  const Dims states{sequences_of(problem), input.sizes[1], weight.sizes[1] - 1};
-  const DType state_dtype = state_dtype_of(problem);
-  expect(operands[initial_states_slot], state_dtype, states);
-  expect(operands[final_states_slot], state_dtype, states);
-  expect_indices(operands[seq_idx_slot], {input.sizes[0], input.sizes[2]});
-  expect_indices(operands[cu_seqlens_slot], {states[0] + 1});
-  if (!problem.gradients) return;
-  if (problem.gradients->bias.has_value() != problem.bias.has_value()) {
+  validate_indices("seq_idx", problem.seq_idx);
+  validate_indices("cu_seqlens", problem.cu_seqlens);
+  if (problem.gradients && problem.gradients->bias.has_value() != problem.bias.has_value()) {
     throw InvalidArgument("grad_bias must be given exactly if bias is");
   }
-  expect(operands[grad_input_slot], input.dtype, input.sizes);
-  expect(operands[grad_weight_slot], weight.dtype, weight.sizes);
-  expect(operands[grad_bias_slot], weight.dtype, {weight.sizes[0]});
-  expect(operands[grad_initial_states_slot], state_dtype, states);
 }
 
 void validate(const CausalUpdate& problem) {
-  const std::vector<Operand> operands = operands_of(problem);
-  validate_filtering(problem, operands);
-  const Dims& input = problem.input.sizes;
+  validate_filtering(problem);
   const Dims& state = problem.state.sizes;
   const i64 history = problem.weight.sizes[1] - 1;
   if (state.size() != 3 || state[2] < history) {
     throw InvalidArgument("state (" + join(state) + ") must be rows x channels x (at least " + std::to_string(history) +
                           " slots)");
   }
-  expect(operands[state_slot], problem.state.dtype, {problem.state_indices ? state[0] : input[0], input[1], state[2]});
-  expect_indices(operands[cache_seqlens_slot], {input[0]});
-  expect_indices(operands[state_indices_slot], {input[0]});
+  validate_indices("cache_seqlens", problem.cache_seqlens);
+  validate_indices("state_indices", problem.state_indices);
 }
 
 Work work_of(const Causal& problem) {
