@@ -61,6 +61,11 @@ std::vector<Problem> all_passes(std::string_view line) {
 bool is_entry(std::string_view message) {
   const std::string_view second_word = first_word(trimmed(message.substr(first_word(message).size())));
   if (starts_with_operator(message) && contains(second_word, "=")) return true;
+  for (const std::string_view name : operator_names) {
+    for (const char* key : {" input=", " pass="}) {
+      if (!message.empty() && (std::string(name) + key).starts_with(message)) return true;
+    }
+  }
   return !message.starts_with("warning:") && contains(message, "input=") && contains(message, log_arrow);
 }
 
@@ -78,7 +83,12 @@ std::vector<std::string_view> entries_in(std::string_view line) {
 
 // A log holds whatever else the program wrote, too, and that may begin with a word such as "pad".
 bool is_problem_among_output(std::string_view line) {
-  return starts_with_operator(line) && (contains(line, " input=") || contains(line, " filter="));
+  const bool has_input = contains(line, " input=");
+  const bool has_filter = contains(line, " filter=");
+  if (starts_with_operator(line)) return has_input || has_filter;
+  // The operator is misspelt, or an entry has lost its prefix. The parser will say so.
+  const bool keys_follow = contains(first_word(trimmed(line.substr(first_word(line).size()))), "=");
+  return has_input && has_filter && (keys_follow || contains(line, log_arrow));
 }
 
 std::vector<Problem> problems_in(std::string_view line, bool in_log) {

@@ -66,7 +66,10 @@ TEST(Compiler, PassesOnTheCompilersMessages) {
 }
 
 TEST(Compiler, ACardThatNoNvrtcKnowsGetsOlderMachineCodeOrPtx) {
-  EXPECT_EQ(nvrtc_for(90).compiles_for(), 90);
+  const std::vector of_nvrtc_12_8{75, 80, 86, 87, 89, 90, 100, 101, 120};
+  for (const auto& [card, closest] : {std::pair{70, 0}, {88, 80}, {89, 89}, {103, 100}, {110, 100}, {121, 120}}) {
+    EXPECT_EQ(closest_architecture(card, of_nvrtc_12_8), closest) << card;
+  }
   EXPECT_EQ(nvrtc_for(99).compiles_for(), 90);
   EXPECT_THAT(compile_source(two_kernels, "light", sm(99)).code, StartsWith("\177ELF"));
   EXPECT_THAT(compile_source(two_kernels, "light", sm(990)).code,

@@ -90,5 +90,6 @@ RETURNS(success, cuCtxGetId)
 
 RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString)
 RETURNS(not_supported, cuMemcpyDtoHAsync_v2) RETURNS(not_supported, cuMemAlloc_v2) RETURNS(not_supported, cuMemFree_v2)
+RETURNS(not_supported, cuStreamIsCapturing)
 // clang-format on
 }

@@ -211,6 +211,9 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
   return hipSuccess;
 }
+hipError_t hipStreamIsCapturing(hipStream_t /*stream*/, hipStreamCaptureStatus* /*status*/) {
+  return hipErrorNotSupported;
+}
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode /*mode*/) {
   ++open_captures;
   return give(&stream->is_capturing, true);

@@ -91,6 +91,13 @@ def test_a_module_without_the_main_names_stays(local, row, imported_first):
     assert importlib.import_module(name).own and before in (None, sys.modules[name])
 
 
+@table(leftover="causal_conv1d/__pycache__/x.pyc", clone="causal_conv1d/setup.py")
+def test_a_mere_folder_does_not_hide_the_drop_in(local, row):
+    local({row: ""})
+    chanwise.compat.install()
+    assert importlib.import_module("causal_conv1d") is causal_conv1d
+
+
 def test_an_error_in_a_module_of_the_program_is_its_own(local):
     local({"causal_conv1d.py": "def causal_conv1d_fn(:"})
     chanwise.compat.install()

@@ -267,6 +267,18 @@ def ranks_that_differ(device):
         ValueError, match=r"(?s)rank 1 cannot load the state of rank 0: .*size mismatch for running_mean"
     ):
         cw.broadcast_parameters(nn.BatchNorm1d(2 + rank, affine=False))
+    with pytest.raises(ValueError, match=r"named a on rank 0, but .* named b"):
+        cw.broadcast_parameters(nn.ParameterDict([(name, torch.zeros(2)) for name in ("ab", "ba")[rank]]))
+    holder = nn.Module()
+    holder.register_buffer("count", torch.tensor([(0.3, 5)[rank]]))
+    with pytest.raises(ValueError, match=r"count in torch.float32 on rank 0, but .* torch.int64"):
+        cw.broadcast_parameters(holder)
+    table = nn.Embedding(3, 2, sparse=True)
+    for has_gradient, cause in (rank == 0, "not dense on rank 0"), (True, "gradient of parameter 0 must be dense"):
+        if has_gradient:
+            table(torch.tensor([1])).sum().backward()
+        with pytest.raises(ValueError, match=cause):
+            cw.all_reduce_gradients(table.parameters())
 
 
 SCENARIOS = [our_collectives, broadcast, whole_state, missing_gradients, extreme_means, ranks_that_differ]
@@ -319,9 +331,6 @@ def test_mistakes_are_refused_before_any_collective():
         cw.all_reduce_gradients(model.parameters(), "max")
     with pytest.raises(TypeError, match=r"model\.parameters"):
         cw.all_reduce_gradients(model)
-    model(torch.tensor([0])).sum().backward()
-    with pytest.raises(ValueError, match="gradient of parameter 0 must be dense"):
-        cw.all_reduce_gradients(model.parameters())
     with pytest.raises(ValueError, match=r"weight must be dense.* on meta"):
         cw.broadcast_parameters(nn.Linear(1, 1, device="meta"))
 

@@ -46,6 +46,10 @@ def test_every_entry_of_a_log_counts(row):
 
 @table(
     cut_off=(f"{LOG}chanwise: {FIRST[:-14]}", "line 4: an entry of the log is cut off"),
+    cut_in_its_operator=(f"{LOG}chanwise: depthw", "line 4: an entry of the log is cut off"),
+    cut_in_its_first_key=(f"{LOG}chanwise: depthwise inp", "line 4: an entry of the log is cut off"),
+    without_its_prefix=(f"{LOG}[r0] {FIRST} -> direct", "line 4: "),
+    misspelt_by_hand=(f"{LOG}{FIRST.replace('wise', 'wize')}", "line 4: 'depthwize'"),
     wrapped=(LOG.replace(" filter", "\nfilter"), "line 1: an entry of the log is cut off"),
     interleaved=(f"chanwise: {SECOND[:13]}{LOG}", "line 1: an entry of the log is cut off"),
     unknown_operator=(LOG.replace("pad ", "crop "), "line 3: 'crop'"),

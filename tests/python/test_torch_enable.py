@@ -221,6 +221,7 @@ def test_an_empty_batch_has_gradients(kind, groups, device):
 @table(
     stft=((2, 1, 48000), (1026, 1, 1024), 256, dense, False),
     resampling=((2, 1, 44100), (160, 1, 475), 441, dense, False),
+    few_patches=((8, 1, 224, 224), (6, 1, 16, 16), 16, dense, False),
     grey_patches=((8, 1, 224, 224), (96, 1, 4, 4), 4, dense, False),
     bank_for_each_colour=((2, 3, 64, 64), (96, 1, 7, 7), 1, dense, False),
     half_a_vector=((8, 8, 112, 112), (8, 1, 3, 3), 1, channels_last, False),

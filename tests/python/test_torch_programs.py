@@ -140,19 +140,22 @@ def test_a_stored_program_trains_on_other_sizes(route, row, device):
 
 
 @needs_jit_trace
-def test_a_trace_under_enable_needs_no_chanwise(device):
+def test_a_trace_under_enable_is_that_of_stock_and_follows_the_switch(device):
     def model(x, w):
         return F.conv1d(F.conv1d(x, w, padding=1, groups=3), w.transpose(0, 1))
 
     with cw.enabled():
         program = torch.jit.trace(model, (torch.randn(2, 3, 9, device=device), torch.randn(3, 1, 3, device=device)))
     kinds = [node.kind() for node in program.graph.nodes() if "conv" in node.kind()]
-    assert kinds == ["aten::convolution", "aten::_convolution"]
+    assert kinds == ["aten::_convolution"] * 2
     x, w = torch.randn(1, 3, 8, device=device), torch.randn(3, 1, 3, device=device)
     with counting() as calls:
         torch.testing.assert_close(program(x, w), model(x, w))
     assert not calls
-    assert "aten::convolution" not in str(torch.jit.trace(model, (x, w)).graph)
+    with cw.enabled(), counting() as calls:
+        y = program(x, w)
+    assert calls.pop("torch") == 1 and sum(calls.values()) == 1
+    torch.testing.assert_close(y, model(x, w))
 
 
 @every_route

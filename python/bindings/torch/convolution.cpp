@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/view.h"
+#include "options.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/forecast.h"
@@ -87,15 +88,15 @@ struct Taken {
 };
 
 // The pass, if we should run it.
-std::optional<Taken> if_fast(const Depthwise& problem, Device device) {
-  const Options options = current_options();
+std::optional<Taken> if_fast(const Depthwise& problem, Device device, const Options& options = current_options()) {
   const Forecast expected = forecast(problem, device, options);
   if (!expected.fast && !keeps_invariance(problem, options) && !take_slow_problems) return std::nullopt;
   return Taken{problem, expected.estimate_us};
 }
 
 // Null unless we have computed it.
-OwnedTensor take_output(const Convolution& call, TensorHandle bias) {
+OwnedTensor take_output(const Convolution& call, TensorHandle bias, const Switches& switches) {
+  if (call.device.is_gpu() && switches.cudnn_enabled != native::cudnn_enabled()) return nullptr;
   const View weight = view_of(call.weight, call.device);
   std::optional<Depthwise> problem = forward_of(call, weight);
   if (!problem) return nullptr;
@@ -104,8 +105,9 @@ OwnedTensor take_output(const Convolution& call, TensorHandle bias) {
   const auto layout = predicted_layouts(call, problem->input, weight, problem->output, false).output;
   if (!layout) return nullptr;
   problem->output = laid_out(problem->output, *layout);
-  if (!if_fast(*problem, call.device)) return nullptr;
-  const std::optional<Plan> plan = plan_if_possible(*problem, call.device, current_options());
+  const Options options = python::options_with(switches.allow_tf32);
+  if (!if_fast(*problem, call.device, options)) return nullptr;
+  const std::optional<Plan> plan = plan_if_possible(*problem, call.device, options);
   if (!plan) return nullptr;
 
   OwnedTensor output = allocate(problem->output, call.device);
@@ -200,16 +202,19 @@ void count_hand_back() {
 
 void convolution(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   using enum Type;
-  // input, weight, bias, stride, padding, dilation, transposed, output_padding, groups
-  static constexpr std::array types{tensor, tensor, optional_tensor, list, list, list, number, list, number};
+  // input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, and the switches
+  static constexpr std::array types{tensor, tensor, optional_tensor, list,   list,   list,  number,
+                                    list,   number, number,          number, number, number};
   const Arguments arguments(stack, types);
   const Convolution call = call_of(arguments, 0);
   TensorHandle bias = arguments.tensor(2);
+  const Switches switches{arguments.number(9) != 0, arguments.number(10) != 0, arguments.number(11) != 0,
+                          arguments.number(12) != 0};
 
-  OwnedTensor output = attempt(call, [&] { return take_output(call, bias); });
+  OwnedTensor output = attempt(call, [&] { return take_output(call, bias, switches); });
   if (!output) {
     if (override_is_on) count_hand_back();
-    output = native::convolution(call, bias);
+    output = native::convolution(call, bias, switches);
   }
   stack[0] = box(std::move(output));
 }

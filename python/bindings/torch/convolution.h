@@ -1,5 +1,5 @@
-// Kernels for aten::convolution and aten::convolution_backward. Each pass runs on chanwise if there is a fast kernel
-// for it, and on PyTorch's own otherwise.
+// Kernels for aten::_convolution, to which every forward call leads and which traces hold, and for
+// aten::convolution_backward. Each pass runs on chanwise if there is a fast kernel for it, and on PyTorch's otherwise.
 #pragma once
 
 #include <atomic>

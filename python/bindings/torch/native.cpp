@@ -46,7 +46,8 @@ const Tensor& tensor_at(TensorHandle handle) { return *reinterpret_cast<const Te
 OwnedTensor owned(const Tensor& result) { return OwnedTensor(reinterpret_cast<TensorHandle>(new Tensor(result))); }
 
 struct Functions {
-  Tensor (*convolution)(const Tensor&, const Tensor&, const std::optional<Tensor>&, Ints, Ints, Ints, bool, Ints, Int);
+  Tensor (*convolution)(const Tensor&, const Tensor&, const std::optional<Tensor>&, Ints, Ints, Ints, bool, Ints, Int,
+                        bool, bool, bool, bool);
   std::tuple<Tensor, Tensor, Tensor> (*convolution_backward)(const Tensor&, const Tensor&, const Tensor&,
                                                              std::optional<Ints>, Ints, Ints, Ints, bool, Ints, Int,
                                                              Mask);
@@ -57,6 +58,7 @@ struct Functions {
   EmptyStrided* empty_on_gpu;
   Tensor (*empty_like)(const Tensor&, Choice, Choice, std::optional<TorchDevice>, std::optional<bool>, Choice);
   void* (*global_context)();
+  bool (*enables_cudnn)(void* context);
   bool (*allows_tf32)(void* context, std::optional<int> operation);
 };
 
@@ -66,7 +68,8 @@ Functions load() {
   const auto find = []<class Signature>(Signature*& function, const char* name, void* library = abi().cpu_library) {
     if (library != nullptr) function = reinterpret_cast<Signature*>(dlsym(library, name));
   };
-  find(found.convolution, "_ZN2at6native11convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_l");
+  find(found.convolution,
+       "_ZN2at6native12_convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_lbbbb");
   find(found.convolution_backward,
        "_ZN2at6native20convolution_backwardERKNS_6TensorES3_S3_N3c1016OptionalArrayRefIlEENS4_8ArrayRefIlEES8_S8_bS8_"
        "lSt5arrayIbLm3EE");
@@ -85,6 +88,7 @@ Functions load() {
        "_ZN2at4_ops10empty_like4callERKNS_6TensorESt8optionalIN3c1010ScalarTypeEES5_INS6_6LayoutEES5_INS6_6DeviceEES5_"
        "IbES5_INS6_12MemoryFormatEE");
   find(found.global_context, "_ZN2at13globalContextEv");
+  find(found.enables_cudnn, "_ZNK2at7Context16userEnabledCuDNNEv");
   find(found.allows_tf32, "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE");
   return found;
 }
@@ -98,13 +102,14 @@ const Functions& at() {
 
 bool has_convolution() {
   return at().convolution != nullptr && at().convolution_backward != nullptr && at().select_backend != nullptr &&
-         at().memory_format != nullptr;
+         at().memory_format != nullptr && at().global_context != nullptr && at().enables_cudnn != nullptr;
 }
 
-OwnedTensor convolution(const Convolution& call, TensorHandle bias) {
-  return owned(at().convolution(tensor_at(call.input), tensor_at(call.weight),
-                                bias != nullptr ? std::optional(tensor_at(bias)) : std::nullopt, call.stride,
-                                call.padding, call.dilation, call.transposed, call.output_padding, call.groups));
+OwnedTensor convolution(const Convolution& call, TensorHandle bias, const Switches& switches) {
+  return owned(at().convolution(
+      tensor_at(call.input), tensor_at(call.weight), bias != nullptr ? std::optional(tensor_at(bias)) : std::nullopt,
+      call.stride, call.padding, call.dilation, call.transposed, call.output_padding, call.groups, switches.benchmark,
+      switches.deterministic, switches.cudnn_enabled, switches.allow_tf32));
 }
 
 Gradients convolution_backward(const Convolution& call, TensorHandle grad_output,
@@ -137,6 +142,8 @@ OwnedTensor empty_strided(const View& view, Device device) {
 OwnedTensor empty_like(TensorHandle tensor) {
   return at().empty_like != nullptr ? owned(at().empty_like(tensor_at(tensor), {}, {}, {}, {}, {})) : nullptr;
 }
+
+bool cudnn_enabled() { return at().enables_cudnn(at().global_context()); }
 
 // Without the functions it counts as off, which is exact.
 bool tf32_convolutions() {

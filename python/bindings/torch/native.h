@@ -10,7 +10,7 @@
 
 namespace chanwise::torch {
 
-/// The arguments that aten::convolution and aten::convolution_backward share.
+/// The arguments that aten::_convolution and aten::convolution_backward share.
 struct Convolution {
   TensorHandle input;
   TensorHandle weight;
@@ -21,6 +21,14 @@ struct Convolution {
   std::vector<Int> output_padding;
   Int groups;
   Device device;
+};
+
+/// What aten::_convolution has besides. A trace holds them as they were when it was made.
+struct Switches {
+  bool benchmark;
+  bool deterministic;
+  bool cudnn_enabled;
+  bool allow_tf32;
 };
 
 /// One for each of the input, the weight and the bias.
@@ -35,11 +43,11 @@ struct Backend {
 
 namespace native {
 
-/// Whether this release of PyTorch has what the next three need.
+/// Whether this release of PyTorch has what the next three and `cudnn_enabled` need.
 bool has_convolution();
 
 /// PyTorch's own kernels. They bypass the dispatcher, and so our override. The bias may be null.
-OwnedTensor convolution(const Convolution& call, TensorHandle bias);
+OwnedTensor convolution(const Convolution& call, TensorHandle bias, const Switches& switches);
 Gradients convolution_backward(const Convolution& call, TensorHandle grad_output,
                                const std::optional<std::vector<Int>>& bias_sizes, Mask mask);
 
@@ -49,6 +57,9 @@ Backend backend_of(const Convolution& call, TensorHandle input, TensorHandle wei
 /// These are null if this release of PyTorch lacks the function.
 OwnedTensor empty_strided(const View& view, Device device);
 OwnedTensor empty_like(TensorHandle tensor);
+
+/// torch.backends.cudnn.enabled, by which `backend_of` goes
+bool cudnn_enabled();
 
 /// torch.backends.cudnn.conv.fp32_precision == "tf32"
 bool tf32_convolutions();

@@ -14,7 +14,7 @@ namespace {
 // The dispatcher must not change under a running call, so the kernels stay, and are switched by a flag.
 bool install_override() {
   if (!torch::native::has_convolution()) return false;
-  torch::install_kernels({{"convolution", torch::convolution}, {"convolution_backward", torch::convolution_backward}},
+  torch::install_kernels({{"_convolution", torch::convolution}, {"convolution_backward", torch::convolution_backward}},
                          "aten");
   return true;
 }

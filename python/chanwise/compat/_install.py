@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.metadata
 import importlib.util
 import os
+import pkgutil
 import re
 import sys
 import warnings
@@ -47,7 +48,8 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         displaced, parent = self._find_elsewhere(name, path), name.rpartition(".")[0]
         if not _is_ours(parent):
             # Nor does a package that stays gain submodules.
-            stays = _stand_in(parent) is not None if displaced is None else not _is_original(displaced)
+            is_absent = displaced is None or _is_mere_folder(displaced)
+            stays = _stand_in(parent) is not None if is_absent else not (displaced and _is_original(displaced))
             if stays:
                 return None
         if (ours := importlib.util.find_spec(own_name)) is None:
@@ -91,6 +93,12 @@ def _stand_in(name: str) -> str | None:
 def _is_ours(name: str) -> bool:
     own_name = _stand_in(name)
     return own_name in sys.modules and sys.modules[own_name] is sys.modules.get(name)
+
+
+def _is_mere_folder(spec: ModuleSpec) -> bool:
+    """Python takes any folder for a package: a clone of the original's repository, or a leftover `__pycache__`."""
+    modules = [module.name for module in pkgutil.iter_modules(spec.submodule_search_locations or ())]
+    return spec.origin is None and (not modules or "setup" in modules)
 
 
 def _is_original(spec: ModuleSpec) -> bool:

@@ -63,7 +63,10 @@ def _agree_on_packed(named: dict[str, Tensor], state: dict[str, Any], options: l
     for (name, tensor), loads in zip(named.items(), can_load, strict=True):
         if not loads:
             refuse_quantized(name, tensor)
-    must_match = ["a buffer" if loads else kind for kind, loads in zip(kinds, can_load, strict=True)]
+    must_match = [
+        f"a buffer {name} in {tensor.dtype}" if loads else f"{kind}, named {name}"
+        for (name, tensor), kind, loads in zip(named.items(), kinds, can_load, strict=True)
+    ]
     peers.check_alike([*options, *must_match], ["the call", "the call", *named])
     alike = [len(set(of_ranks)) == 1 for of_ranks in zip(*peers.gather(kinds), strict=True)]
     return [
@@ -116,20 +119,27 @@ def all_reduce_gradients(
         raise ValueError("parameters is empty; a generator such as model.parameters() serves only one call")
     for index, parameter in enumerate(given):
         _check_local(f"parameter {index}", parameter)
-        if parameter.grad is not None:
-            _check_local(f"the gradient of parameter {index}", parameter.grad)
     ranks = _rank_count(group)
     distinct = {parameter: index for index, parameter in enumerate(given)}
-    kinds = [_kind_of(tensor, _gradient_dtype(tensor)) if tensor.requires_grad else "frozen" for tensor in distinct]
     Peers(group, given).check_alike(
-        [f"reduction={reduction}", f"bucket_bytes={bucket_bytes}", *kinds],
+        [f"reduction={reduction}", f"bucket_bytes={bucket_bytes}", *map(_training_of, distinct)],
         ["the call", "the call", *(f"parameter {index}" for index in distinct.values())],
     )
+    for parameter, index in distinct.items():
+        if parameter.grad is not None:
+            _check_local(f"the gradient of parameter {index}", parameter.grad)
     trained = [parameter for parameter in distinct if parameter.requires_grad]
     with torch.no_grad():
         _separate_gradients(trained)
         for dtype, bucket in _buckets(trained, _gradient_dtype, bucket_bytes):
             _all_reduce(bucket, dtype, ranks if reduction == "mean" else 1, group)
+
+
+def _training_of(parameter: Tensor) -> str:
+    """A gradient that one rank must refuse is a difference too, or the others would wait for that rank."""
+    kind = _kind_of(parameter, _gradient_dtype(parameter)) if parameter.requires_grad else "frozen"
+    is_usable = parameter.grad is None or has_kernels(parameter.grad)
+    return kind if is_usable else f"{kind} with a gradient that is not dense"
 
 
 def _gradient_dtype(parameter: Tensor) -> torch.dtype:

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise import _core
 from chanwise._geometry import TO_INTEGER, TO_REAL
-from chanwise._libraries import PYTORCH
 
 _C: Any = torch._C
 
@@ -161,23 +159,3 @@ def _list_in(graph: Any, sizes: Sequence[int]) -> Any:
         for size in sizes
     ]
     return graph.insertNode(graph.create("prim::ListConstruct", items)).output().setType(_C.ListType.ofInts())
-
-
-def trace_convolution(stock_kernel: Any, keys: Any, x: Tensor, *others: Any) -> Any:
-    """The tracer's kernel for aten::convolution.
-
-    PyTorch's records nothing, and counts on the call reaching aten::_convolution, which one that we take does not.
-    """
-    if not _core.has_torch_override():
-        return stock_kernel.call_boxed(keys, x, *others)
-    cudnn = torch.backends.cudnn
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    y = torch.ops.aten._convolution(x, *others, cudnn.benchmark, deterministic, cudnn.enabled, PYTORCH.allows_split())
-    if others[-1] == int(shape_of(x)[1]):
-        # Replayed, that operator would bypass the override. A new node takes over its inputs, and the tracer drops the
-        # old one as unused.
-        inputs = list(_C._get_value_trace(y).node().inputs())[: 1 + len(others)]
-        value = _C._get_tracing_state().graph().insert("aten::convolution", inputs)
-        value.inferTypeFrom(y)
-        _C._set_value_trace(y, value)
-    return y

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 
 from chanwise import _core
-from chanwise.torch._jit_trace import trace_convolution
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,6 +21,8 @@ class _Block:
 
 _lock = threading.Lock()
 _blocks: list[_Block] = []  # those that are open in any thread, the oldest first
+# A child must not inherit the lock from a thread that it lacks.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def enable() -> None:
@@ -61,21 +63,19 @@ def switched(on: bool) -> Iterator[None]:
 
 
 def _switch(on: bool) -> None:
-    _core.switch_torch_override(on and _install() is not None)
+    _core.switch_torch_override(on and _is_installed())
 
 
 @functools.cache
-def _install() -> Any:
-    """Returns the library, which the cache keeps alive with its registrations, or None if this PyTorch will not do."""
+def _is_installed() -> bool:
     # PyTorch warns of the first kernel in a process that replaces another, and from C++ it would print that. So let the
     # first be one that we register from Python, where the warning can be caught.
-    aten: Any = torch.library.Library("aten", "IMPL")
-    tracer = torch._C._dispatch_key_parse("Tracer")
-    kernel = functools.partial(trace_convolution, torch.library.get_kernel("aten::convolution", tracer))
+    library: Any = torch.library.Library("chanwise_scratch", "DEF")
+    name = library.define("nothing() -> ()")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        aten.impl("convolution", kernel, "Tracer", with_keyset=True)
-    if _core.install_torch_override():
-        return aten
-    warnings.warn(f"enable() does nothing in PyTorch {torch.__version__}, which needs a newer chanwise", stacklevel=4)
-    return None
+        for _ in range(2):
+            library.impl(name, lambda: None, "CPU", allow_override=True)
+    if not (is_installed := _core.install_torch_override()):
+        warnings.warn(f"enable() does nothing in PyTorch {torch.__version__}: it needs a newer chanwise", stacklevel=4)
+    return is_installed

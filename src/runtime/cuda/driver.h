@@ -63,6 +63,7 @@ struct Driver {
 
   DriverCall<decltype(cuThreadExchangeStreamCaptureMode)> swap_capture_mode{library,
                                                                             "cuThreadExchangeStreamCaptureMode"};
+  DriverCall<decltype(cuStreamIsCapturing)> get_capture_status{library, "cuStreamIsCapturing"};
   DriverCall<decltype(cuStreamBeginCapture_v2)> begin_capture{library, "cuStreamBeginCapture_v2"};
   DriverCall<decltype(cuStreamEndCapture)> end_capture{library, "cuStreamEndCapture"};
   DriverCall<decltype(cuGraphDestroy)> destroy_graph{library, "cuGraphDestroy"};

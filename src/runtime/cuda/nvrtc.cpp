@@ -21,6 +21,15 @@ int reported(std::string_view report, std::string_view entry, std::string_view u
 
 }  // namespace
 
+int closest_architecture(int card, std::span<const int> known) {
+  int closest = 0;
+  for (const int one : known) {
+    // Later cards do not run the code of a Tegra, such as sm_101, but all run that of a major version's first.
+    if (one == card || (one < card && one % 10 == 0)) closest = std::max(closest, one);
+  }
+  return closest;
+}
+
 Nvrtc::Nvrtc(SharedLibrary library, int architecture)
     : Rtc(std::move(library), "NVRTC", "sm_" + std::to_string(architecture)), architecture_(architecture) {
   // NVRTC opens this by its bare name, and some wheels' copies do not look in their own folder. Loading it first makes
@@ -31,9 +40,7 @@ Nvrtc::Nvrtc(SharedLibrary library, int architecture)
   call("GetNumSupportedArchs", &count);
   std::vector<int> architectures(count);
   call("GetSupportedArchs", architectures.data());
-  for (const int known : architectures) {
-    if (known <= architecture) known_ = std::max(known_, known);
-  }
+  known_ = closest_architecture(architecture, architectures);
 }
 
 // Machine code runs on the later cards of its major version. For any other, the driver compiles PTX.

@@ -1,6 +1,7 @@
 // One copy of NVRTC, and the search for a copy that suits the driver and the card.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,12 +10,15 @@
 
 namespace chanwise::cuda {
 
+/// The card's architecture if it is among those that a compiler knows, else the newest whose code the card runs, or 0.
+int closest_architecture(int card, std::span<const int> known);
+
 class Nvrtc final : public Rtc {
  public:
   /// `architecture` is 90 for sm_90.
   Nvrtc(SharedLibrary library, int architecture);
 
-  /// The card's architecture or, if that is too new for this copy, the newest before it. 0 if this copy has none.
+  /// The `closest_architecture` that this copy knows.
   [[nodiscard]] int compiles_for() const { return known_; }
   [[nodiscard]] Compiled compile(const std::string& source, std::string_view entry) const override;
 

@@ -15,6 +15,7 @@ struct Platform {
   using Graph = CUgraph;
   using GraphInstance = CUgraphExec;
 
+  static constexpr auto no_capture = CU_STREAM_CAPTURE_STATUS_NONE;
   static constexpr auto relaxed_capture = CU_STREAM_CAPTURE_MODE_RELAXED;
   static constexpr auto thread_local_capture = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
   static constexpr auto non_blocking_stream = CU_STREAM_NON_BLOCKING;

@@ -65,6 +65,9 @@ void Memory::Free::operator()(void* data) const {
         driver.free_async(address_of(platform, data), stream_of(platform, stream));
         if (!stream) driver.wait_for_stream(stream_of(platform));  // at which the pool gives it back
       } else {
+        auto capture = platform.no_capture;
+        driver.get_capture_status(stream_of(platform, stream), &capture);
+        if (capture != platform.no_capture) return;  // The graph may refer to it for good.
         driver.wait_for_stream(stream_of(platform, stream));
         driver.free(address_of(platform, data));
       }

@@ -36,6 +36,7 @@ struct alignas(8) Properties {
   X(multiprocessors, hipDeviceAttributeMultiprocessorCount, 63)                    \
   X(shared_bytes_per_block, hipDeviceAttributeMaxSharedMemoryPerBlock, 74)         \
   X(memory_pools, hipDeviceAttributeMemoryPoolsSupported, 88)                      \
+  X(no_capture, hipStreamCaptureStatusNone, 0)                                     \
   X(thread_local_capture, hipStreamCaptureModeThreadLocal, 1)                      \
   X(relaxed_capture, hipStreamCaptureModeRelaxed, 2)                               \
   X(non_blocking_stream, hipStreamNonBlocking, 1)                                  \
@@ -69,6 +70,7 @@ struct alignas(8) Properties {
   X(record_event, hipEventRecord, Event, Stream)                                                                \
   X(get_elapsed_ms, hipEventElapsedTime, float*, Event, Event)                                                  \
   X(swap_capture_mode, hipThreadExchangeStreamCaptureMode, int*)                                                \
+  X(get_capture_status, hipStreamIsCapturing, Stream, int*)                                                     \
   X(begin_capture, hipStreamBeginCapture, Stream, int)                                                          \
   X(end_capture, hipStreamEndCapture, Stream, Graph*)                                                           \
   X(destroy_graph, hipGraphDestroy, Graph)                                                                      \

@@ -37,6 +37,7 @@ struct Platform {
   using Graph = hip::Graph;
   using GraphInstance = hip::GraphInstance;
 
+  static constexpr int no_capture = hip::no_capture;
   static constexpr int relaxed_capture = hip::relaxed_capture;
   static constexpr int thread_local_capture = hip::thread_local_capture;
   static constexpr int non_blocking_stream = hip::non_blocking_stream;

@@ -31,7 +31,8 @@ bool has_a_better_rival(const Depthwise& problem) {
   // Below these sizes, we are done in about the 50 microseconds that they take to start.
   const i64 moved = element_count(problem.input.sizes) + element_count(problem.output.sizes);
   const double size = static_cast<double>(moved) + work_of(problem).multiply_adds / 16;
-  if (multiplier >= (is_last ? 4 : 8)) return size > 1 << 14;  // a bank of filters is a matrix product
+  // A bank of filters is a matrix product.
+  if (multiplier >= (is_last ? 4 : channels == 1 ? 5 : 8)) return size > 1 << 14;
   if (size < 1 << 17) return false;
   if (side == 1) return channels <= 16;
 
