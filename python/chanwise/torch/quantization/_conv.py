@@ -1,29 +1,36 @@
 """What the three forms of a quantisable convolution share: its options, and how they are saved."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._form import Activation, PaddingMode
+from chanwise import _form
+from chanwise._form import PaddingMode
 from chanwise._geometry import Padding
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors
 from chanwise.torch.quantization._float32 import KeepsFloat32
+from chanwise.torch.quantization._rounding import along_filters
 
-ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
+Activation: TypeAlias = _form.Activation | Literal["relu6"]
+
+# Each takes a tensor, and whether it may overwrite it.
+ACTIVATE: dict[Activation, Callable[..., Tensor]] = {
+    "identity": lambda x, inplace=False: x,
     "relu": F.relu,
+    "relu6": F.relu6,
     "hswish": F.hardswish,
-    "sigmoid": torch.sigmoid,
+    "sigmoid": lambda x, inplace=False: x.sigmoid(),
     "silu": F.silu,
 }
-INT8_ACTIVATIONS = ("identity", "relu", "hswish")
+CLAMPS = ("relu", "relu6")
+INT8_ACTIVATIONS = ("identity", *CLAMPS, "hswish")  # those whose result a layer's output scale describes
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")  # a state dict holds the index
-_OPTIONAL = ("version", "padding_mode", "residual_scale")
+_NUMBERS = ("version", "padding_mode", "round_all")  # attributes, which a state dict may lack
 
 
 class Options(NamedTuple):
@@ -56,12 +63,19 @@ class Conv(KeepsFloat32):
     def is_depthwise(self) -> bool:
         return shape_of(self.weight)[1] == 1
 
+    @property
+    def _channels(self) -> int:
+        """Of the input."""
+        return shape_of(self.weight)[1] * self.groups
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """The residual is added before the activation. The batch axis is optional."""
         check_tensors({"input": input}, residual=residual)
-        rank, channels = self.weight.ndim - 2, shape_of(self.weight)[1] * self.groups
+        rank, channels = self.weight.ndim - 2, self._channels
         if input.ndim - rank not in (1, 2) or shape_of(input)[-rank - 1] != channels:
             raise self._error(f"takes {channels} channels, then {rank} spatial axes, but got {tuple(input.shape)}")
+        if not input.is_floating_point():
+            raise self._error(f"takes floats, but got {input.dtype}")
         if input.ndim == rank + 2:
             return self._run(input, residual)
         return self._run(input[None], None if residual is None else residual[None]).squeeze(0)
@@ -83,7 +97,9 @@ class Conv(KeepsFloat32):
     ) -> Tensor:
         """In floating point."""
         if self.is_depthwise:
-            return depthwise_conv(x, weight, bias, residual=residual, activation=activation, **self._window())
+            fused = "relu" if activation == "relu6" else activation
+            y = depthwise_conv(x, weight, bias, residual=residual, activation=fused, **self._window())
+            return F.relu6(y) if activation == "relu6" else y
         padding = [before for before, _ in self.padding]
         if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
@@ -94,9 +110,20 @@ class Conv(KeepsFloat32):
     def _window(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "padding_mode")}
 
-    def _split_activation(self) -> tuple[Activation, Activation]:
-        """What runs before the output is rounded, and what runs after."""
-        return (self.activation, "identity") if self.activation in INT8_ACTIVATIONS else ("identity", self.activation)
+    def _along_inputs(self, values: Tensor) -> Tensor:
+        """For each weight, the value of the input channel that it multiplies, in a shape that broadcasts."""
+        filters, depth, *taps = shape_of(self.weight)
+        by_group = values.view(self.groups, 1, depth).expand(-1, filters // self.groups, -1)
+        return by_group.reshape(filters, depth, *[1] * len(taps))
+
+    def _real_weight(self, steps: Tensor, w_scale: Tensor, x_scale: Tensor) -> Tensor:
+        """`steps * w_scale` is the weight for an input in units of `x_scale`."""
+        return (steps * along_filters(w_scale, steps)).div_(self._along_inputs(x_scale))
+
+    def _split_activation(self, rounds_output: bool) -> tuple[Activation, Activation]:
+        """What runs before the output is rounded, and what runs after. A clamp comes last, so that its bounds hold."""
+        is_before = not rounds_output or self.activation == "hswish"
+        return (self.activation, "identity") if is_before else ("identity", self.activation)
 
     def _error(self, words: str) -> ValueError:
         return ValueError(f"layer {self.name!r} {words}" if self.name else f"the layer {words}")
@@ -108,38 +135,53 @@ class Conv(KeepsFloat32):
 
     def _checked(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The attributes that the layer's own part of a state dict sets. Raises unless all of it can be loaded."""
-        if (version := int(saved.get("version", 1))) > self._version:
+        if (version := round(float(saved.get("version", 1)))) > self._version:
             raise self._error(
                 f"was saved in version {version} of its format, "
                 f"and this chanwise reads up to version {self._version}: upgrade chanwise"
             )
-        if not 0 <= (mode := int(saved.get("padding_mode", 0))) < len(_PADDING_MODES):
+        if not 0 <= (mode := round(float(saved.get("padding_mode", 0)))) < len(_PADDING_MODES):
             raise self._error(f"was saved with the unknown padding mode {mode}")
-        for name, tensor in self.state_dict().items():
-            if "." in name or (name in _OPTIONAL and name not in saved):
-                continue
+        for name, tensor in self._wanted(saved).items():
             if (found := _kind_of(saved.get(name))) != (wanted := _kind_of(tensor)):
                 raise self._error(f"needs its {name} as {wanted}, but the state dict has {found}")
         return {"padding_mode": _PADDING_MODES[mode]}
 
-    def _read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """`_checked` for the layer at `prefix`. A partial state dict may leave the whole layer out."""
+    def _wanted(self, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
+        """Tensors of the types and shapes that `saved` must have."""
+        return {name: tensor for name, tensor in self.state_dict().items() if "." not in name and name not in _NUMBERS}
+
+    def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The layer's part of a state dict, in the present format."""
+        return saved
+
+    def _adapt_to(self, saved: Mapping[str, Any]) -> None:
+        """Makes the buffers that `saved` will fill."""
+
+    def _part_of(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Empty if a partial state dict leaves the whole layer out."""
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        return self._checked(saved) if any("." not in key for key in saved) else {}
+        return self._upgraded(saved) if any("." not in key for key in saved) else {}
+
+    def _read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """`_checked` for the layer at `prefix`."""
+        return self._checked(saved) if (saved := self._part_of(state, prefix)) else {}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: number for name, number in self._saved_numbers().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        attributes = self._read_state(state_dict, prefix)
-        read = {prefix + name for name in ("version", *attributes)}
-        super()._load_from_state_dict({k: v for k, v in state_dict.items() if k not in read}, prefix, *others)
-        vars(self).update(attributes)
+        if saved := self._part_of(state_dict, prefix):
+            vars(self).update(self._checked(saved))
+            self._adapt_to(saved)
+        numbers = self._saved_numbers()
+        tensors = {prefix + name: value for name, value in saved.items() if name not in numbers}
+        super()._load_from_state_dict(tensors, prefix, *others)
 
 
-def finish(y: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-    return ACTIVATE[activation](y if residual is None else y + residual)
+def finish(y: Tensor, residual: Tensor | None, activation: Activation, inplace: bool = False) -> Tensor:
+    return ACTIVATE[activation](y if residual is None else y + residual, inplace)
 
 
 def _kind_of(value: Any) -> str:

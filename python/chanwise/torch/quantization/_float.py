@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chanwise._form import Activation
+from chanwise._choices import check_choice
 from chanwise.torch._graph import CONVS, is_plain_norm, why_not_plain
-from chanwise.torch._options import check_choices
 from chanwise.torch.nn import _DepthwiseConv
-from chanwise.torch.quantization._conv import Conv, Options, finish
+from chanwise.torch.quantization._conv import ACTIVATE, Activation, Conv, Options, finish
 
 
 class FloatConv(Conv):
@@ -26,7 +25,7 @@ class FloatConv(Conv):
             )
         if (own := own_activation(conv)) != "identity" and (norm is not None or activation != "identity"):
             raise ValueError(f"conv ends in {own}, so neither a norm nor an activation can join it")
-        check_choices(conv.padding_mode, activation)
+        check_choice("activation", activation, tuple(ACTIVATE))
         super().__init__(_options_of(conv, activation if own == "identity" else own))
         self.weight = conv.weight
         self.register_parameter("bias", conv._parameters["bias"])

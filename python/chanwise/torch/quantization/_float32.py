@@ -15,7 +15,7 @@ class KeepsFloat32(Layer):
     _float32: tuple[str, ...] = ()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = {name: getattr(self, name) for name in self._float32}
+        before = {name: buffer for name in self._float32 if (buffer := getattr(self, name)) is not None}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, buffer in before.items():
             if (after := getattr(self, name)).dtype != torch.float32:

@@ -9,66 +9,106 @@ from torch import Tensor
 
 from chanwise.torch._operators import autocast
 from chanwise.torch._quantized_depthwise import quantized_depthwise
-from chanwise.torch.quantization._conv import ACTIVATE, Conv
+from chanwise.torch.quantization import _upgrade
+from chanwise.torch.quantization._conv import ACTIVATE, Conv, finish
 from chanwise.torch.quantization._qat import QatConv
-from chanwise.torch.quantization._rounding import dequantize, quantize
+from chanwise.torch.quantization._rounding import Grid, along_channels
 
-_SCALES = ("x_scale", "y_scale", "residual_scale")
+_GRIDS = ("x", "residual", "y")
+_SCALES = ("w_scale", *(f"{name}_scale" for name in _GRIDS))
 
 
 class Int8Conv(Conv):
-    """Has int8 weights and an int32 bias. A depthwise one runs on the int8 kernels, any other in floating point."""
+    """Has int8 weights. A depthwise one runs on the int8 kernels, any other in floating point.
 
-    _float32 = ("w_scale",)
+    It rounds those of its input, residual and output for which its state dict has zero points.
+    """
+
+    _version = 2
+    _float32 = ("bias", *_SCALES)
+    bias: Tensor
     w_scale: Tensor
-    _floats: Tensor
+    x_scale: Tensor
 
     def __init__(self, layer: QatConv) -> None:
         """A layer of the same shape, which waits for its state dict."""
         super().__init__(layer)
-        weight, has_bias = layer.weight.detach(), layer.bias is not None or layer.norm is not None
+        weight = layer.weight.detach()
         self.register_buffer("weight", torch.zeros_like(weight, dtype=torch.int8))
-        self.register_buffer("bias", weight.new_zeros(len(weight), dtype=torch.int32) if has_bias else None)
-        self.register_buffer("w_scale", weight.new_full((len(weight),), math.nan, dtype=torch.float32))
-        # It follows the model's type, which an int8 input does not tell.
-        self.register_buffer("_floats", weight.new_empty(0), persistent=False)
-        # Python numbers, because the kernels cannot read a scale from a GPU without waiting for it.
-        self.x_scale, self.y_scale = math.nan, math.nan
-        self.residual_scale: float | None = None
-        self.hands_on_int8 = layer.hands_on_int8
+        for name in ("bias", "w_scale"):
+            self.register_buffer(name, weight.new_full((len(weight),), math.nan, dtype=torch.float32))
+        self._buffers.update(self._grid_buffers({}))
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        dtype = autocast(self._floats)[0].dtype
-        before, after = self._split_activation()
-        x = quantize(x, self.x_scale)
-        residual_scale: Any = None if residual is None else self.residual_scale
-        if residual is not None:
-            if residual_scale is None:
+        dtype = autocast(x.new_empty(0))[0].dtype
+        x_grid, residual_grid, y_grid = map(self._grid, _GRIDS)
+        before, after = self._split_activation(rounds_output=y_grid is not None)
+        x, residual = x.detach(), None if residual is None else residual.detach()
+        if residual is not None and y_grid is not None:
+            if residual_grid is None:
                 raise self._error("got a residual, but saw none in training or calibration")
-            residual = quantize(residual, residual_scale)
+            residual = residual_grid.rounded(residual)
 
-        if self.is_depthwise:
-            scales = self.x_scale, self.w_scale, self.y_scale
-            options = self._window()
-            options.update(activation=before, residual=residual, residual_scale=residual_scale)
-            y = quantized_depthwise(x, self.weight, *scales, self.bias, **options)
+        if x_grid is not None and self.is_depthwise:
+            y = self._convolve_integers(x, x_grid)
         else:
-            weight = (self.weight * self.w_scale.view(-1, *[1] * (x.ndim - 1))).to(dtype)
-            bias = None if self.bias is None else (self.bias * (self.x_scale * self.w_scale)).to(dtype)
-            residual = None if residual is None else dequantize(residual, residual_scale, dtype)
-            y = self._convolve(dequantize(x, self.x_scale, dtype), weight, bias, residual, before)
-            y = quantize(y, self.y_scale)
-        return y if self.hands_on_int8 else ACTIVATE[after](dequantize(y, self.y_scale, dtype))
+            weight = self._real_weight(self.weight, self.w_scale, self.x_scale)
+            x = x if x_grid is None else x_grid.rounded(x)
+            y = self._convolve(x.to(dtype), weight.to(dtype), self.bias.to(dtype))
+        y = finish(y, residual, before, inplace=True)
+        return ACTIVATE[after]((y if y_grid is None else y_grid.rounded(y)).to(dtype))
 
-    def _saved_numbers(self) -> dict[str, Tensor]:
-        scales = {name: scale for name in _SCALES if (scale := getattr(self, name)) is not None}
-        tensors = {name: torch.tensor(scale, dtype=torch.float32, device="cpu") for name, scale in scales.items()}
-        return super()._saved_numbers() | tensors
+    def _convolve_integers(self, x: Tensor, grid: Grid) -> Tensor:
+        """The kernels know no zero point, and pad with the integer 0.
+
+        So an image of zero points joins the batch, and its sums are taken from the others'. That holds at the
+        borders too.
+        """
+        steps = grid.quantize(x)
+        zeros = torch.empty_like(steps[:1]).copy_(along_channels(grid.zero_point, x))
+        sums = quantized_depthwise(torch.cat([steps, zeros]), self.weight, None, None, None, **self._window())
+        unit = along_channels(self.w_scale, x)
+        offset = torch.addcmul(along_channels(self.bias, x), sums[-1:], unit, value=-1)
+        return torch.addcmul(offset, sums[:-1], unit)
+
+    def _grid(self, name: str) -> Grid | None:
+        zero_point = getattr(self, f"{name}_zero_point")
+        return None if zero_point is None else Grid(getattr(self, f"{name}_scale"), zero_point)
+
+    def _grid_buffers(self, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
+        """Blank ones for those that a state dict must have, to judge by its keys, and None for the others."""
+        has = {name: f"{name}_scale" in saved or f"{name}_zero_point" in saved for name in ("residual", "y")}
+        has["x"] = self.is_depthwise or has["y"]
+        buffers: dict[str, Tensor | None] = {}
+        for name in _GRIDS:
+            size = self._channels if name == "x" else len(self.weight)
+            scale, zero_point = (self.weight.new_zeros(size, dtype=dtype) for dtype in (torch.float32, torch.int8))
+            buffers[f"{name}_scale"] = scale if has[name] or name == "x" else None
+            buffers[f"{name}_zero_point"] = zero_point if has[name] else None
+        return buffers
+
+    def _wanted(self, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
+        return super()._wanted(saved) | self._grid_buffers(saved)
 
     def _checked(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         attributes = super()._checked(saved)
-        for name in ("w_scale", *_SCALES):
-            scales = torch.as_tensor(saved.get(name, 1.0), dtype=torch.float32)
+        for name in filter(saved.__contains__, _SCALES):
+            scales = saved[name].float()
             if len(bad := scales[~(scales.isfinite() & (scales > 0))]):
                 raise self._error(f"needs a finite and positive {name}, but has {bad[0].item()}")
-        return attributes | {name: float(saved[name]) if name in saved else None for name in _SCALES}
+        if not saved["bias"].isfinite().all():
+            raise self._error("has a bias that is not finite")
+        return attributes
+
+    def _adapt_to(self, saved: Mapping[str, Any]) -> None:
+        for name, blank in self._grid_buffers(saved).items():
+            if blank is None or self._buffers[name] is None:
+                self._buffers[name] = blank
+
+    def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return _upgrade.int8_state(saved, self._channels)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state["_pickled_version"] == 1:
+            _upgrade.int8_layer(self)

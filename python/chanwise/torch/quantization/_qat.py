@@ -1,103 +1,164 @@
 """The training form, which rounds as the int8 form will, and lets gradients through."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from chanwise.torch._folding import fold_batch_norm, scale_and_shift
+from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._operators import autocast
-from chanwise.torch.quantization._conv import ACTIVATE, Conv, finish
+from chanwise.torch.quantization import _upgrade
+from chanwise.torch.quantization._conv import ACTIVATE, CLAMPS, Conv, finish
 from chanwise.torch.quantization._float import FloatConv
-from chanwise.torch.quantization._observer import Observer, ObserverKind
-from chanwise.torch.quantization._rounding import BIASES, WEIGHTS, fake_quantize, scale_for, steps_of
+from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics
+from chanwise.torch.quantization._rounding import TINY, Grid, along_filters, balancing_scale, weight_steps
 
 
 class QatConv(Conv):
-    """A `FloatConv` with fake quantisation of its input, residual, weight, bias and output."""
+    """A `FloatConv` with fake quantisation of its weight, and of its input if it is depthwise.
 
-    def __init__(self, layer: FloatConv, observer: ObserverKind = "moving_average", per_channel: bool = True) -> None:
+    With `round_all`, any layer rounds its input, its residual and its output.
+    """
+
+    _version = 2
+
+    def __init__(
+        self, layer: FloatConv, observer: ObserverKind = "recent", per_channel: bool = True, round_all: bool = False
+    ) -> None:
         """Shares the parameters and the norm of `layer`."""
         super().__init__(layer)
         self.weight = layer.weight
         self.register_parameter("bias", layer._parameters["bias"])
         self.norm: Any = layer.norm
         self.input_observer, self.residual_observer, self.output_observer = (
-            Observer(observer, layer.weight.device).train(layer.training) for _ in range(3)
+            Observer(observer, layer.weight.device, channels).train(layer.training)
+            for channels in (self._channels, len(layer.weight), len(layer.weight))
         )
-        self.per_channel, self.training = per_channel, layer.training
-        self.observes_input, self.hands_on_int8 = True, False
+        self.per_channel, self.round_all, self.training = per_channel, round_all, layer.training
 
     def _feed(self, successor: "QatConv") -> None:
-        """Gives the two one scale between them. Each must be called for this one hand-over only."""
-        successor.input_observer, successor.observes_input = self.output_observer, False
-        self.hands_on_int8 = True
+        pass
 
+    @torch.no_grad()
     def _int8_state(self) -> dict[str, Tensor]:
         """The state dict of the `Int8Conv` that computes what this layer does in evaluation mode."""
-        scales = {"x_scale": self._scale("input"), "y_scale": self._scale("output")}
-        if self.residual_observer._has_data():
-            scales["residual_scale"] = self._scale("residual")
-        with torch.no_grad():
-            weight, bias = self._folded()
-            w_scale = self._scale_of(weight)
-            state = {"weight": steps_of(weight, w_scale, WEIGHTS).to(torch.int8), "w_scale": w_scale.flatten()}
-            if bias is not None:
-                if not bias.isfinite().all():
-                    raise self._error("has a bias that is not finite")
-                # Float32 rounds the upper limit past int32.
-                steps = steps_of(bias, scales["x_scale"] * w_scale.flatten(), BIASES).double().clamp(*BIASES)
-                state["bias"] = steps.to(torch.int32)
-        return self._saved_numbers() | scales | state
+        inputs = self._stored("input")
+        grids = {"x": self._input_grid(inputs)}
+        if self.round_all:
+            grids["y"] = self._stored("output").grid(self.per_channel)
+            if self.residual_observer.seen:
+                grids["residual"] = self._stored("residual").grid(self.per_channel)
+        weight, bias = self._folded()
+        steps, w_scale, x_scale = self._steps(weight, grids["x"])
+        bias = bias - self._drift(self._real_weight(steps, w_scale, x_scale), weight, inputs)
+        state = {"weight": steps.to(torch.int8), "w_scale": w_scale, "x_scale": x_scale, "bias": bias}
+        for name, grid in grids.items():
+            if grid is not None:
+                state |= {f"{name}_{field}": values for field, values in grid._asdict().items()}
+        return super()._saved_numbers() | state
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
         dtype = autocast(x.new_empty(0))[0].dtype
         # The int8 kernels do not round their sums, so a model should not be judged by 16-bit ones.
         working = torch.float32 if self.is_depthwise and not self.training else dtype
-        before, after = self._split_activation()
-        if self.observes_input:
-            self.input_observer(x)
-        x_scale = self._scale("input")
-        x = fake_quantize(x, x_scale).to(working)
-        if residual is not None:
-            self.residual_observer(residual)
-            residual = fake_quantize(residual, self._scale("residual")).to(working)
+        trains_norm = self.norm is not None and self.norm.training
+        before, after = self._split_activation(rounds_output=self.round_all)
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            inputs = self._observe("input", x)
+            if (grid := self._input_grid(inputs)) is not None:
+                x = grid.fake_quantize(x)
+            elif trains_norm:  # like rounding, this keeps one bad batch from spoiling the running statistics
+                x = x.nan_to_num(0, 0, 0)
+            x = x.to(working)
+            if residual is not None:
+                if self.round_all:
+                    residual = self._observe("residual", residual).grid(self.per_channel).fake_quantize(residual)
+                residual = residual.to(working)
 
-        weight, bias = self._folded()
-        w_scale = self._scale_of(weight)
-        weight = steps_of(weight, w_scale, WEIGHTS) * w_scale
-        with torch.autocast(x.device.type, enabled=False):
-            if self.norm is not None and self.norm.training:
-                bias = None if self.bias is None else self.bias.to(working)
-                y = finish(self.norm(self._convolve(x, self._unfolded(weight).to(working), bias)), residual, before)
+            weight, bias = self._unfolded() if trains_norm else self._folded()
+            rounded = self._rounded_before_norm(weight, x, grid) if trains_norm else self._rounded(weight, grid)
+            operands = x, rounded.to(working), (bias - self._drift(rounded, weight, inputs)).to(working)
+            if trains_norm:
+                y = finish(self.norm(self._convolve(*operands)), residual, before)
             else:
-                if bias is not None:
-                    bias_scale = x_scale * w_scale.flatten()
-                    bias = (steps_of(bias, bias_scale, BIASES) * bias_scale).to(working)
-                y = self._convolve(x, weight.to(working), bias, residual, before)
-        self.output_observer(y)
-        return ACTIVATE[after](fake_quantize(y, self._scale("output")).to(dtype))
+                y = self._convolve(*operands, residual, before)
+            if self.round_all:
+                kept = ACTIVATE[after](y.detach()) if after in CLAMPS else y
+                y = self._observe("output", kept).grid(self.per_channel).fake_quantize(y)
+        return ACTIVATE[after](y.to(dtype))
 
-    def _folded(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()
-        return (weight, bias) if self.norm is None else fold_batch_norm(weight, bias, self.norm)
+    def _unfolded(self) -> tuple[Tensor, Tensor]:
+        weight = self.weight.float()
+        return weight, weight.new_zeros(weight.shape[0]) if self.bias is None else self.bias.float()
 
-    def _unfolded(self, weight: Tensor) -> Tensor:
-        """Where gamma is 0 nothing is left to divide. The float weight stands in, so that gamma can grow."""
-        factor = scale_and_shift(self.norm)[0].view(-1, *[1] * (weight.ndim - 1)).float()
-        is_lost = factor.abs() < torch.finfo(torch.float32).tiny
-        return torch.where(is_lost, self.weight, weight / factor.masked_fill(is_lost, 1))
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        return self._unfolded() if self.norm is None else fold_batch_norm(*self._unfolded(), self.norm)
 
-    def _scale_of(self, weight: Tensor) -> Tensor:
-        """One for each filter, in a shape that broadcasts."""
-        magnitudes = weight.detach().abs().amax(list(range(1, weight.ndim)), keepdim=True)
-        return scale_for(magnitudes if self.per_channel else magnitudes.amax().expand_as(magnitudes), WEIGHTS)
+    def _steps(self, weight: Tensor, grid: Grid | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The integers, and the scales of the filters and of the input channels.
 
-    def _scale(self, tensor: str) -> Tensor:
+        A rounded input's scales fold into the weight, so that a filter's products all have one unit. An input that
+        stays in floating point can have any, and gets those that suit the weight.
+        """
+        if grid is not None:
+            x_scale = grid.scale
+        else:
+            x_scale = balancing_scale(weight, self.groups) if self.per_channel else weight.new_ones(self._channels)
+        return *weight_steps(weight * self._along_inputs(x_scale), self.per_channel), x_scale
+
+    def _rounded(self, weight: Tensor, grid: Grid | None) -> Tensor:
+        return self._real_weight(*self._steps(weight, grid))
+
+    def _rounded_before_norm(self, weight: Tensor, x: Tensor, grid: Grid | None) -> Tensor:
+        """Rounds as if the norm were folded in. That changes nothing for a filter which has a scale of its own."""
+        if self.per_channel:
+            return self._rounded(weight, grid)
+        with torch.no_grad():
+            # The running variance would have moved by the time a checkpoint recomputes this.
+            y = self._convolve(x, weight.to(x.dtype), None).float()
+            factor = (y.var([0, *range(2, y.ndim)]) + self.norm.eps).rsqrt()
+            factor = along_filters(factor if self.norm.weight is None else factor * self.norm.weight.float(), weight)
+        # Where gamma is 0 nothing is left to divide. The float weight stands in, so that gamma can grow.
+        is_lost = factor.abs() < TINY
+        return weight.where(is_lost, self._rounded(weight * factor, grid) / factor.masked_fill(is_lost, 1))
+
+    def _drift(self, rounded: Tensor, weight: Tensor, inputs: Statistics) -> Tensor:
+        """What rounding the weight adds to each channel's mean output. The bias takes it back."""
+        return ((rounded - weight).detach() * self._along_inputs(inputs.mean)).sum(list(range(1, weight.ndim)))
+
+    def _input_grid(self, inputs: Statistics) -> Grid | None:
+        return inputs.grid(self.per_channel) if self.is_depthwise or self.round_all else None
+
+    def _observe(self, tensor: str, x: Tensor) -> Statistics:
         observer: Observer = getattr(self, f"{tensor}_observer")
-        if not observer._has_data():
-            raise self._error(
-                f"has seen no data for its {tensor}: train or calibrate the model first, "
-                "or have prepare_qat skip the layer if it never runs"
-            )
-        return observer.scale()
+        if not observer.training and not observer._has_data():
+            raise self._no_data(tensor)
+        statistics: Statistics = observer(x)
+        return statistics
+
+    def _stored(self, tensor: str) -> Statistics:
+        observer: Observer = getattr(self, f"{tensor}_observer")
+        if not observer.seen:
+            raise self._no_data(tensor)
+        return observer._stored()
+
+    def _no_data(self, tensor: str) -> ValueError:
+        return self._error(
+            f"has seen no data for its {tensor}, or only NaN and Inf: train or calibrate the model first, "
+            "or have prepare_qat skip the layer if it never runs"
+        )
+
+    def _saved_numbers(self) -> dict[str, Tensor]:
+        return super()._saved_numbers() | {"round_all": torch.tensor(int(self.round_all), device="cpu")}
+
+    def _checked(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._checked(saved) | {"round_all": bool(saved.get("round_all", self.round_all))}
+
+    def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return _upgrade.qat_state(saved)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state["_pickled_version"] == 1:
+            _upgrade.qat_layer(self)

@@ -1,42 +1,75 @@
-"""Between real values and integers. All of it computes in float32, and none of it waits for a GPU."""
+"""Between real values and integers. None of it waits for a GPU."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class Limits(NamedTuple):
-    least: int
-    most: int
-
-
-WEIGHTS, ACTIVATIONS, BIASES = Limits(-127, 127), Limits(-128, 127), Limits(-(2**31), 2**31 - 1)
-_LEAST_SCALE = 1e-5
+LEAST, MOST = -128, 127  # a weight leaves out the least
+TINY = torch.finfo(torch.float32).tiny  # the least scale whose inverse is finite
+_LEAST_SHARE = 2.0**-40  # keeps the factor of an unused channel far from overflow
 
 
-def scale_for(magnitude: Tensor, limits: Limits) -> Tensor:
-    return (2 * magnitude / (limits.most - limits.least)).clamp(min=_LEAST_SCALE)
+class Grid(NamedTuple):
+    """The values `scale * (q - zero_point)` that an int8 `q` stands for. Both have one element for each channel."""
+
+    scale: Tensor
+    zero_point: Tensor
+
+    @classmethod
+    def over(cls, low: Tensor, high: Tensor) -> "Grid":
+        """The range must hold 0, which stays exact."""
+        scale = ((high - low) / (MOST - LEAST)).clamp(min=TINY)
+        return cls(scale, (LEAST - low / scale).round().to(torch.int8))
+
+    def quantize(self, x: Tensor) -> Tensor:
+        return self._in_steps(x).round_().clamp_(LEAST, MOST).to(torch.int8)
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """What `quantize(x)` stands for."""
+        return self._from_steps(self.quantize(x).float())
+
+    def fake_quantize(self, x: Tensor) -> Tensor:
+        """The same, with a gradient of 1 inside the range and 0 outside."""
+        return self._from_steps(_round(self._in_steps(x), LEAST))
+
+    def _from_steps(self, steps: Tensor) -> Tensor:
+        return steps.sub_(along_channels(self.zero_point, steps)).mul_(along_channels(self.scale, steps))
+
+    def _in_steps(self, x: Tensor) -> Tensor:
+        return torch.addcmul(along_channels(self.zero_point, x), x, along_channels(self.scale.reciprocal(), x))
 
 
-def steps_of(values: Tensor, scale: Tensor, limits: Limits) -> Tensor:
-    """clamp(round(values / scale)) as floats, with the gradient of fake quantisation."""
+def weight_steps(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
+    """The integers as floats, with the gradient of fake quantisation, and each filter's scale."""
+    magnitudes = weight.detach().abs().amax(list(range(1, weight.ndim)))
+    scale = ((magnitudes if per_channel else magnitudes.amax().expand_as(magnitudes)) / MOST).clamp(min=TINY)
+    return _round(weight / along_filters(scale, weight), -MOST), scale
+
+
+def balancing_scale(weight: Tensor, groups: int) -> Tensor:
+    """A factor for each input channel, after which the weights of none are much smaller than those of another.
+
+    It does not depend on the sizes of the filters, so a folded norm does not change it.
+    """
+    sizes = weight.detach().abs().flatten(2).amax(2).unflatten(0, (groups, -1))  # group, filter, channel
+
+    def mean(values: Tensor, axis: int) -> Tensor:
+        return values.mean(axis, keepdim=True).clamp(min=TINY)
+
+    # One huge channel would distort the filters' sizes, so they are taken again once the channels are roughly even.
+    filter_sizes = mean(sizes / mean(sizes / mean(sizes, 2), 1), 2)
+    return torch.reciprocal((sizes / filter_sizes).amax(1).flatten().clamp(min=_LEAST_SHARE))
+
+
+def along_channels(values: Tensor, batch: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (batch.ndim - 2))
+
+
+def along_filters(values: Tensor, weight: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (weight.ndim - 1))
+
+
+def _round(steps: Tensor, least: int) -> Tensor:
     # PyTorch's per-channel operator reads its zero points back from the GPU.
-    return torch.fake_quantize_per_tensor_affine(values / scale, 1.0, 0, *limits)
-
-
-def fake_quantize(x: Tensor, scale: Tensor) -> Tensor:
-    zero_point = scale.new_zeros((), dtype=torch.int32)
-    return torch.fake_quantize_per_tensor_affine(x.float(), scale, zero_point, *ACTIVATIONS)
-
-
-def quantize(x: Tensor, scale: float) -> Tensor:
-    """The integers behind `fake_quantize`, which also multiplies by the inverse."""
-    if x.dtype == torch.int8:
-        return x
-    steps = x * (1 / scale) if x.dtype == torch.float32 else x.float().mul_(1 / scale)
-    return steps.round_().clamp_(*ACTIVATIONS).to(torch.int8)
-
-
-def dequantize(steps: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    return (steps * scale).to(dtype)
+    return torch.fake_quantize_per_tensor_affine(steps, 1.0, 0, least, MOST)
