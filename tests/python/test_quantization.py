@@ -768,7 +768,10 @@ def test_states_of_version_1_give_what_they_gave(activation, groups, device):
         for key, value in {"min": -127.5 * size, "max": 0.1, "batches": 7}.items()
     }
     prepared = prepare_qat(model).eval()
-    prepared.load_state_dict(numbers | observed | {"weight": weight, "bias": real_bias})
+    prepared.load_state_dict(
+        numbers | observed | {"weight": weight, "bias": real_bias + 0.4 * w_scale * sizes["input"]}
+    )
+    assert_close(convert(prepared).bias, int8.bias, rtol=1e-5, atol=0)
     for form in (int8, load(model, int8.state_dict()), prepared, convert(prepared)):
         assert_agrees(form(x, z), expected)
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from chanwise._choices import check_choice
-from chanwise.torch._graph import CONVS, is_plain_norm, why_not_plain
+from chanwise.torch._rewrite.layers import CONVS, is_plain_norm, why_not_plain
 from chanwise.torch.nn import _DepthwiseConv
 from chanwise.torch.quantization._conv import ACTIVATE, Activation, Conv, Options, finish
 
@@ -31,6 +31,15 @@ class FloatConv(Conv):
         self.register_parameter("bias", conv._parameters["bias"])
         self.norm = norm
         self.training = conv.training
+
+    @classmethod
+    def _of(cls, layer: Any) -> "FloatConv":
+        """What a `QatConv` was made from."""
+        group = cls.__new__(cls)
+        Conv.__init__(group, layer)
+        group.weight, group.norm = layer.weight, layer.norm
+        group.register_parameter("bias", layer.bias)
+        return group
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self.norm is None:

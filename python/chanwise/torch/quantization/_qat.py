@@ -12,7 +12,14 @@ from chanwise.torch.quantization import _upgrade
 from chanwise.torch.quantization._conv import ACTIVATE, CLAMPS, Conv, finish
 from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics
-from chanwise.torch.quantization._rounding import TINY, Grid, along_filters, balancing_scale, weight_steps
+from chanwise.torch.quantization._rounding import (
+    TINY,
+    Grid,
+    along_filters,
+    balancing_scale,
+    in_whole_units,
+    weight_steps,
+)
 
 
 class QatConv(Conv):
@@ -49,9 +56,7 @@ class QatConv(Conv):
             grids["y"] = self._stored("output").grid(self.per_channel)
             if self.residual_observer.seen:
                 grids["residual"] = self._stored("residual").grid(self.per_channel)
-        weight, bias = self._folded()
-        steps, w_scale, x_scale = self._steps(weight, grids["x"])
-        bias = bias - self._drift(self._real_weight(steps, w_scale, x_scale), weight, inputs)
+        steps, w_scale, x_scale, _, bias = self._quantized(inputs, grids["x"])
         state = {"weight": steps.to(torch.int8), "w_scale": w_scale, "x_scale": x_scale, "bias": bias}
         for name, grid in grids.items():
             if grid is not None:
@@ -76,13 +81,14 @@ class QatConv(Conv):
                     residual = self._observe("residual", residual).grid(self.per_channel).fake_quantize(residual)
                 residual = residual.to(working)
 
-            weight, bias = self._unfolded() if trains_norm else self._folded()
-            rounded = self._rounded_before_norm(weight, x, grid) if trains_norm else self._rounded(weight, grid)
-            operands = x, rounded.to(working), (bias - self._drift(rounded, weight, inputs)).to(working)
             if trains_norm:
-                y = finish(self.norm(self._convolve(*operands)), residual, before)
+                weight, bias = self._unfolded()
+                rounded = self._rounded_before_norm(weight, x, grid)
+                bias = bias - self._drift(rounded, weight, inputs)
+                y = finish(self.norm(self._convolve(x, rounded.to(working), bias.to(working))), residual, before)
             else:
-                y = self._convolve(*operands, residual, before)
+                *_, weight, bias = self._quantized(inputs, grid)
+                y = self._convolve(x, weight.to(working), bias.to(working), residual, before)
             if self.round_all:
                 kept = ACTIVATE[after](y.detach()) if after in CLAMPS else y
                 y = self._observe("output", kept).grid(self.per_channel).fake_quantize(y)
@@ -92,8 +98,13 @@ class QatConv(Conv):
         weight = self.weight.float()
         return weight, weight.new_zeros(weight.shape[0]) if self.bias is None else self.bias.float()
 
-    def _folded(self) -> tuple[Tensor, Tensor]:
-        return self._unfolded() if self.norm is None else fold_batch_norm(*self._unfolded(), self.norm)
+    def _quantized(self, inputs: Statistics, grid: Grid | None) -> tuple[Tensor, ...]:
+        """With the norm folded in: the three results of `_steps`, the weight that they stand for, and its bias."""
+        weight, bias = self._unfolded() if self.norm is None else fold_batch_norm(*self._unfolded(), self.norm)
+        steps, w_scale, x_scale = self._steps(weight, grid)
+        rounded = self._real_weight(steps, w_scale, x_scale)
+        bias = bias - self._drift(rounded, weight, inputs)
+        return steps, w_scale, x_scale, rounded, in_whole_units(bias, w_scale) if self.round_all else bias
 
     def _steps(self, weight: Tensor, grid: Grid | None) -> tuple[Tensor, Tensor, Tensor]:
         """The integers, and the scales of the filters and of the input channels.

@@ -47,6 +47,12 @@ def weight_steps(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
     return _round(weight / along_filters(scale, weight), -MOST), scale
 
 
+def in_whole_units(bias: Tensor, unit: Tensor) -> Tensor:
+    """Rounded as an integer bias is, with a gradient of 1. It does not saturate: a large float is whole already."""
+    steps = bias.detach() / unit
+    return bias + ((steps.round() - steps) * unit).nan_to_num(0)
+
+
 def balancing_scale(weight: Tensor, groups: int) -> Tensor:
     """A factor for each input channel, after which the weights of none are much smaller than those of another.
 
