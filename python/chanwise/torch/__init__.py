@@ -10,7 +10,6 @@ from chanwise.torch import nn, quantization
 from chanwise.torch._causal import causal_conv
 from chanwise.torch._correlation import correlation, correlation_sample
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
-from chanwise.torch._filter import merge_branches
 from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._functional import (
     conv1d,
@@ -27,6 +26,7 @@ from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._pack import pack, unpack, unpack_into
 from chanwise.torch._profile import profile
 from chanwise.torch._quantized_depthwise import quantized_depthwise
+from chanwise.torch._rewrite.filter import merge_branches
 from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.torch.quantization import convert, prepare_qat
 

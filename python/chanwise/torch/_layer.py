@@ -20,3 +20,14 @@ class Layer(torch.nn.Module):
                 f"and this chanwise reads up to version {self._version}: upgrade chanwise"
             )
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it may do more than run its `forward`."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(hooks) or type(module).__call__ is not torch.nn.Module.__call__
+
+
+def has_additions(module: torch.nn.Module) -> bool:
+    """Whether calling it may do more than run the `forward` of its class."""
+    return has_hooks(module) or "forward" in vars(module)

@@ -10,9 +10,8 @@ from chanwise._form import Activation, PaddingMode, scales_of
 from chanwise._geometry import Padding, PerAxis, per_axis
 from chanwise._mixing_options import mixing_steps
 from chanwise.torch._functional import depthwise_conv
-from chanwise.torch._fx_tracer import has_additions
 from chanwise.torch._jit_trace import is_exporting, is_tracing, shape_of
-from chanwise.torch._layer import Layer
+from chanwise.torch._layer import Layer, has_additions
 from chanwise.torch._mixing import local_share
 from chanwise.torch._norm_relu_conv import norm_relu_conv
 from chanwise.torch._operators import check_tensors, has_kernels

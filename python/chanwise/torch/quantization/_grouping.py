@@ -1,98 +1,145 @@
 """Finds a model's convolutions, with the norms and activations that are quantised together with them."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from chanwise._form import Activation
-from chanwise.torch._fx_tracer import has_additions
-from chanwise.torch._graph import CONVS, activation_of, input_of, install, module_of, rewrite, sole_user
-from chanwise.torch.quantization._conv import INT8_ACTIVATIONS
+from chanwise.torch._rewrite.every_path import Uses
+from chanwise.torch._rewrite.layers import CONVS, swap
+from chanwise.torch._rewrite.nodes import Role, activation_of, input_of, is_addition, layer_of, role_of, sole_user
+from chanwise.torch._rewrite.rules import Rules
+from chanwise.torch._rewrite.stand_ins import Adopted, Folded, keep_options
+from chanwise.torch._rewrite.swapping import is_local, why_not_only
+from chanwise.torch.quantization._conv import CLAMPS, INT8_ACTIVATIONS
 from chanwise.torch.quantization._float import FloatConv, fits, own_activation, why_not_quantizable
 from chanwise.torch.quantization._qat import QatConv
 
 
+class _Chain(NamedTuple):
+    """One call of a convolution, and what alone reads its result."""
+
+    conv: fx.Node
+    norm: fx.Node | None = None
+    activation: fx.Node | None = None
+
+
 def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip: list[str]) -> nn.Module:
     """Consumes `model`."""
+    uses, new = Uses(model), dict[nn.Module, nn.Module]()
     used: set[str] = set()
     left: dict[str, str] = {}
-
-    def is_wanted(layer: nn.Module, name: str) -> bool:
+    for layer, name in uses.names.items():
+        if not isinstance(layer, (*CONVS, FloatConv)):
+            continue
         used.update(matches := [one for one in skip if f"{name}.".startswith(f"{one}.")])
-        if not matches and not isinstance(layer, FloatConv) and (reason := why_not_quantizable(layer)):
+        if matches:
+            continue
+        if isinstance(layer, FloatConv):
+            layer.name = name
+            new[layer] = make(layer)
+        elif reason := why_not_quantizable(layer):
             left[name] = reason
-        return not matches and name not in left
-
-    def named(layer: FloatConv, name: str) -> QatConv:
-        layer.name = name
-        return make(layer)
-
-    def change(graph: fx.GraphModule, prefix: str) -> bool:
-        layers = {}
-        for node in [node for node in graph.graph.nodes if isinstance(module_of(node), CONVS)]:
-            if is_wanted(module_of(node), name := f"{prefix}{node.target}"):
-                layers[node] = named(_group(node), name)
-        graph.delete_all_unused_submodules()  # later, fx would take a norm's old name for its new one
-        for node, layer in layers.items():
-            install(node, layer)
-            user = sole_user(node)
-            if user in layers and layer.activation in INT8_ACTIVATIONS and _reads_only_as_input(user, node):
-                layer._feed(layers[user])
-        return bool(layers)
-
-    model, failures = (FloatConv(model), {}) if isinstance(model, CONVS) else rewrite(model, change, keep_modes=True)
-    # Code that does not trace may read a convolution's attributes, so that stays, and calls the new layer.
-    for name, conv in [one for part in failures for one in _own_convs(model.get_submodule(part), part)]:
-        if "quantized" not in conv._modules and is_wanted(conv, name):
-            conv.quantized = vars(conv)["forward"] = named(FloatConv(conv), name)
-    model = replace(model, FloatConv, lambda layer, name: named(layer, name) if is_wanted(layer, name) else layer)
+        else:
+            group, stand_ins = _group(layer, uses)
+            group.name = name
+            new |= stand_ins | {layer: _in_place_of(layer, qat := make(group), uses)}
+            # What it gives back, should it load a state in which its norm is apart.
+            vars(qat)["_activations"] = {one: old for old, one in stand_ins.items() if type(one) is Folded}
 
     if unused := [name for name in skip if name not in used]:
-        raise ValueError(f"skip names {unused}, where the model runs no convolution")
+        raise ValueError(f"skip names {unused}, where the model has no convolution")
     if left:
         reasons = "; ".join(f"{name} {reason}" for name, reason in left.items())
         warnings.warn(f"these layers stay in floating point: {reasons}", stacklevel=3)
-    return model
+    for stand_in in new.values():
+        if isinstance(stand_in, Adopted):  # whose child may be an activation
+            swap(stand_in, {old: one for old, one in new.items() if type(one) is Folded})
+    return swap(model, new)
 
 
-def replace(model: nn.Module, kind: type, make: Callable[[Any, str], nn.Module]) -> nn.Module:
-    """Has `make` give a layer for each one of a kind, wherever it is held. `make` also gets its name."""
-    new = {layer: make(layer, name) for name, layer in model.named_modules() if isinstance(layer, kind)}
-    for parent in list(model.modules()):
-        for holder in (parent._modules, vars(parent)):
-            holder.update({name: new[one] for name, one in holder.items() if isinstance(one, kind) and one in new})
-    return new.get(model, model)
+def replace(model: nn.Module, make: Callable[[QatConv, str], nn.Module]) -> nn.Module:
+    """Has `make` give a layer for each `QatConv`, whose name it also gets. It consumes `model`."""
+    new: dict[nn.Module, nn.Module] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, QatConv):
+            new[layer] = make(layer, name)
+            keep_options(layer, new[layer], vars(layer).get("_options", ()))
+    held = {getattr(layer, "norm", None) for layer in new.values()}
+    for module in model.modules():
+        if isinstance(module, Adopted) and module.norm not in held:
+            module.let_go()
+        elif isinstance(module, CONVS) and "quantized" in module._modules:
+            module._parameters |= {name: vars(module).pop(name) for name in ("weight", "bias") if name in vars(module)}
+    return swap(model, new)
 
 
-def _group(node: fx.Node) -> FloatConv:
-    """Takes the nodes that can join a convolution out of the graph."""
-    conv, norm = module_of(node), None
-    activation: Activation = "identity"
-    while (user := sole_user(node)) is not None and input_of(user) is node:
-        module = module_of(user)
-        is_open = own_activation(conv) == activation == "identity"
-        if is_open and norm is None and input_of(node) is not None and fits(module, conv):
-            norm = module
-        elif is_open and (found := activation_of(user)) is not None and found in INT8_ACTIVATIONS:
-            activation = found
-        elif type(module) is not nn.Identity or has_additions(module):
-            break
-        user.replace_all_uses_with(node)
-        node.graph.erase_node(user)
-    return FloatConv(conv, norm, activation)
+def _in_place_of(conv: nn.Module, layer: QatConv, uses: Uses) -> nn.Module:
+    vars(layer)["_options"] = keep_options(conv, layer)
+    if not (conv in uses.exposed or {"weight", "bias"} & uses.questions[conv].keys() or uses.why_not_swap(conv, layer)):
+        return layer
+    # The model's code reads what the int8 layer would not have. So the convolution stays, and calls the new layer.
+    vars(conv).update({name: conv._parameters.pop(name) for name in ("weight", "bias")}, forward=layer)
+    conv.quantized = layer
+    return conv
 
 
-def _reads_only_as_input(user: Any, node: fx.Node) -> bool:
-    return user.args[:1] == (node,) and node not in (*user.args[1:], *user.kwargs.values())
+def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.Module]]:
+    """With what follows it at every one of its calls, and the stand-ins for that."""
+    chains = [_chain_from(node) for node in uses.calls[conv]]
+    if not chains or own_activation(conv) != "identity" or conv in uses.obstacles:
+        return FloatConv(conv), {}
+    first, stand_ins = chains[0], {}
+
+    def is_exclusive(part: Callable[[_Chain], Any], stand_in: nn.Module) -> bool:
+        nodes, layer = set(map(part, chains)), layer_of(part(first))
+        is_alike = all(layer_of(node) is layer for node in nodes) and all(is_local(filter(None, one)) for one in chains)
+        return is_alike and not (
+            why_not_only(uses, [part(first)], nodes.__contains__) or uses.why_not_swap(layer, stand_in)
+        )
+
+    norm = None
+    if any(one.norm for one in chains):
+        whole, chains = chains, [one._replace(activation=None) for one in chains]
+        if first.norm is None:
+            return FloatConv(conv), {}
+        stand_in = Adopted(layer_of(first.norm), norm := first.norm.meta["norm"])
+        if not is_exclusive(lambda one: one.norm, stand_in):
+            return FloatConv(conv), {}
+        stand_ins[layer_of(first.norm)], chains = stand_in, whole
+
+    names = {one.activation and activation_of(one.activation) for one in chains}
+    activation: Any = names.pop() if len(names) == 1 else None
+    if activation is not None:
+        if (layer := layer_of(first.activation)) is not None and is_exclusive(
+            lambda one: one.activation, Folded(layer)
+        ):
+            stand_ins[layer] = Folded(layer)
+        elif activation not in CLAMPS or not all(is_local(filter(None, one)) for one in chains):
+            activation = None  # a clamp that stays does no harm, since it changes nothing the second time
+    return FloatConv(conv, norm, activation or "identity"), stand_ins
 
 
-def _own_convs(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Those that only the module's own code can call."""
-    for child_name, child in module.named_children():
-        path = f"{name}.{child_name}" if name else child_name
-        if isinstance(child, CONVS):
-            yield path, child
-        elif type(child).forward is nn.Module.forward:
-            yield from _own_convs(child, path)
+def _chain_from(conv: fx.Node) -> _Chain:
+    norm, user = None, _reader_of(conv)
+    if user is not None and role_of(user) is Role.NORM and input_of(conv) is not None:
+        if not (fits(user.meta["norm"], layer_of(conv)) and Rules.is_direct(conv, user)):
+            return _Chain(conv)
+        norm, user = user, _reader_of(user)
+    is_joined = user is not None and activation_of(user) in INT8_ACTIVATIONS and Rules.is_direct(norm or conv, user)
+    return _Chain(conv, norm, user if is_joined else None)
+
+
+def _reader_of(node: fx.Node) -> fx.Node | None:
+    """Past the additions of the branches that `fuse` has merged into it."""
+    user = sole_user(node)
+    if user is not None and is_addition(user) and all(_is_zero(one) for one in user.args if one is not node):
+        return _reader_of(user)
+    return user if user is not None and input_of(user) is node else None
+
+
+def _is_zero(value: Any) -> bool:
+    if not isinstance(value, fx.Node):
+        return type(value) is int and value == 0
+    return role_of(value) is Role.ZEROS or (is_addition(value) and all(map(_is_zero, value.args)))

@@ -1,32 +1,46 @@
 """The steps that a whole model takes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from chanwise.torch._graph import copy_of
+from chanwise.torch._rewrite.layers import copy_of
+from chanwise.torch._rewrite.shortcut import remove_shortcuts
+from chanwise.torch._stored import keep_layout, layout_of, upgrade_state
 from chanwise.torch.quantization._conv import Conv
+from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._grouping import replace, with_qat_layers
 from chanwise.torch.quantization._int8 import Int8Conv
-from chanwise.torch.quantization._observer import Observer, ObserverKind
+from chanwise.torch.quantization._observer import Observer, ObserverKind, mark_steps, unmark_steps
 from chanwise.torch.quantization._qat import QatConv
 
 
 def prepare_qat(
-    model: nn.Module, *, observer: ObserverKind = "moving_average", per_channel: bool = True, skip: Iterable[str] = ()
+    model: nn.Module,
+    *,
+    observer: ObserverKind = "recent",
+    per_channel: bool = True,
+    round_all: bool = False,
+    skip: Iterable[str] = (),
 ) -> nn.Module:
-    """A copy of `model`, in the same mode, whose convolutions round as they will in int8. Train or calibrate it.
+    """A copy of `model`, of the same class and in the same mode, whose convolutions round as they will in int8.
 
-    The convolutions in the submodules that `skip` names stay in floating point.
+    Train or calibrate it. Weights and the inputs of depthwise layers are rounded, and `round_all` adds all other inputs,
+    residuals and outputs. The convolutions in the submodules that `skip` names stay in floating point.
     """
-    names = [skip] if isinstance(skip, str) else list(skip)
-    prepared = with_qat_layers(copy_of(model), lambda layer: QatConv(layer, observer, per_channel), names)
+    names, model = [skip] if isinstance(skip, str) else list(skip), copy_of(model)
+    remove_shortcuts(model)
+    layout = layout_of(model)
+    prepared = with_qat_layers(model, lambda layer: QatConv(layer, observer, per_channel, round_all), names)
     if not _has_qat_layers(prepared):
         raise ValueError("the model has no convolution that can be quantised")
+    keep_layout(prepared, layout)
     prepared.register_load_state_dict_pre_hook(_check_layers)
+    mark_steps(prepared)
     return prepared
 
 
@@ -46,22 +60,44 @@ def calibrating(model: nn.Module) -> Iterator[None]:
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """The int8 copy of a prepared model that was trained or calibrated. It takes and returns floats."""
+    """The int8 copy of a prepared model that was trained or calibrated. It takes and returns floats.
 
-    def converted(layer: QatConv, _: str) -> Int8Conv:
+    Layers that never ran, such as an auxiliary head's, stay in floating point, with a warning.
+    """
+
+    def converted(layer: QatConv, _: str) -> Conv:
+        if layer.name in idle and len(idle) < len(layers):
+            return FloatConv._of(layer)
         int8 = Int8Conv(layer)
         int8.load_state_dict(layer._int8_state())
         return int8
 
     _check_prepared(model)
-    return replace(copy_of(model), QatConv, converted).eval()
+    layers = [module for module in model.modules() if isinstance(module, QatConv)]
+    idle = [layer.name for layer in layers if not layer.input_observer._has_data()]
+    result = _finished(copy_of(model), converted)
+    if idle:
+        warnings.warn(f"these layers have seen no data, and stay in floating point: {', '.join(idle)}", stacklevel=2)
+    return result
 
 
 def load(model: nn.Module, state_dict: Mapping[str, Tensor], *, skip: Iterable[str] = ()) -> nn.Module:
     """A converted model from its state dict. `model` and `skip` are as `prepare_qat` got them, but for the weights."""
-    converted = replace(prepare_qat(model, skip=skip), QatConv, lambda layer, _: Int8Conv(layer))
-    converted.load_state_dict(state_dict)
-    return converted.eval()
+
+    def empty(layer: QatConv, name: str) -> Conv:
+        is_float = f"{name}.version" in state and f"{name}.w_scale" not in state and f"{name}.x_scale" not in state
+        return FloatConv._of(layer) if is_float else Int8Conv(layer)
+
+    prepared, state = prepare_qat(model, skip=skip), dict(state_dict)
+    upgrade_state(prepared, state, "")
+    converted = _finished(prepared, empty)
+    converted.load_state_dict(state)
+    return converted
+
+
+def _finished(prepared: nn.Module, make: Callable[[QatConv, str], Conv]) -> nn.Module:
+    unmark_steps(prepared)
+    return replace(prepared, make).eval()
 
 
 def _has_qat_layers(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """A convolution as a float64 value, which absorbs norms and other convolutions and is rounded once, into a layer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise._form import Activation
 from chanwise._geometry import padding_ends, per_axis
+from chanwise._libraries import PYTORCH
 from chanwise.torch._folding import fold_batch_norm, scale_and_shift
-from chanwise.torch._graph import CONVS, childless, why_not_plain
+from chanwise.torch._rewrite.layers import CONVS, ignores_autocast, is_depthwise, twin_of, why_not_foldable
+from chanwise.torch._rewrite.stand_ins import has_channels_last
 from chanwise.torch.nn import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d, _DepthwiseConv
 
 _LAYERS = {1: DepthwiseConv1d, 2: DepthwiseConv2d, 3: DepthwiseConv3d}
@@ -42,7 +44,6 @@ class Filter:
     channels: int  # of the input
     axes: tuple[Axis, ...]
     padding_mode: Any
-    is_merged: bool = False
 
     @classmethod
     def of(cls, layer: Any) -> "Filter":
@@ -57,7 +58,7 @@ class Filter:
 
     @property
     def is_depthwise(self) -> bool:
-        return isinstance(self.layer, _DepthwiseConv) or self.layer.groups == self.channels > 1
+        return is_depthwise(self.layer)
 
     @property
     def is_padded(self) -> bool:
@@ -68,8 +69,11 @@ class Filter:
         return "x".join(str(axis.taps) for axis in self.axes)
 
     def identity(self) -> "Filter":
-        """The depthwise filter that passes on this one's input."""
-        weight = self.weight.new_ones(self.channels, 1, *[1] * len(self.axes))
+        """The filter with the same groups that passes on this one's input."""
+        width = self.weight.shape[1]
+        weight = (
+            torch.eye(width).to(self.weight).repeat(self.channels // width, 1).view(-1, width, *[1] * len(self.axes))
+        )
         axes = (Axis(1, 1, 1, (0, 0)),) * len(self.axes)
         return replace(self, weight=weight, bias=weight.new_zeros(self.channels), axes=axes)
 
@@ -84,49 +88,61 @@ class Filter:
         return replace(self, weight=self.weight * scale, bias=self.bias + (self.weight * shift).flatten(1).sum(1))
 
     def why_not_beside(self, other: "Filter") -> str:
-        """Why no single depthwise filter gives the sum of the two. Empty if one does."""
+        """Why no single filter gives the sum of the two. Empty if one does."""
         if (self.channels, len(self.weight)) != (other.channels, len(other.weight)):
             return "their channels differ"
+        if self.weight.shape[1] != other.weight.shape[1]:
+            return "their groups differ"
         if [axis.sizing for axis in self.axes] != [axis.sizing for axis in other.axes]:
             return "their strides or output sizes differ"
         if any(axis.padding is None for axis in self.axes + other.axes):
             return 'padding "same" with a stride depends on the size of the input'
         if self.is_padded and other.is_padded and self.padding_mode != other.padding_mode:
             return "their padding modes differ"
+        axes = [union_of(*pair)[0] for pair in zip(self.axes, other.axes, strict=True)]
+        is_fixed = ignores_autocast(self.layer) or ignores_autocast(other.layer)  # the drop-in layer has few options
+        if is_fixed and (
+            any(axis.dilation > 1 for axis in axes) or {self.padding_mode, other.padding_mode} != {"zeros"}
+        ):
+            return "the drop-in layer cannot hold their sum"
+        if (is_fixed or not self.is_depthwise) and not _is_centred(axes) and tuple(axes) not in (self.axes, other.axes):
+            return "their sum would need uneven padding"
         return ""
 
     def beside(self, other: "Filter") -> "Filter":
         """Each tap keeps its offset from the output's position, so the two need not share a centre."""
-        axes, places = zip(*map(_union, self.axes, other.axes), strict=True)
-        weight = self.weight.new_zeros(len(self.weight), 1, *(axis.taps for axis in axes))
+        axes, places = zip(*map(union_of, self.axes, other.axes), strict=True)
+        weight = self.weight.new_zeros(*self.weight.shape[:2], *(axis.taps for axis in axes))
         for part, place in zip((self, other), zip(*places, strict=True), strict=True):
             weight[(..., *place)] += part.weight
         padding_mode = (self if self.is_padded else other).padding_mode
-        bias = self.bias + other.bias
-        return replace(self, weight=weight, bias=bias, axes=axes, padding_mode=padding_mode, is_merged=True)
+        larger = max(self, other, key=lambda one: one.weight.numel())
+        return replace(larger, weight=weight, bias=self.bias + other.bias, axes=axes, padding_mode=padding_mode)
 
-    def to_layer(self, activation: Activation = "identity", *, with_residual: bool = False) -> nn.Module:
-        """Where its old kind of layer will do, it stays that: under enable(), an nn.Conv costs the host less."""
-        like = self.layer.weight
-        if self.is_merged or with_residual or activation != "identity" or isinstance(self.layer, _DepthwiseConv):
-            layer: nn.Module = _LAYERS[len(self.axes)](
-                self.channels,
-                [axis.taps for axis in self.axes],
-                [axis.stride for axis in self.axes],
-                _padding_of(self.axes),
-                [axis.dilation for axis in self.axes],
-                multiplier=len(self.weight) // self.channels,
-                padding_mode=self.padding_mode,
-                activation=activation,
-                device="meta",
-            )
+    def to_layer(self, *, as_ours: bool = False) -> Any:
+        """Of its old class, where that can hold it."""
+        like, taps = self.layer.weight, tuple(axis.taps for axis in self.axes)
+        stride, dilation = tuple(axis.stride for axis in self.axes), tuple(axis.dilation for axis in self.axes)
+        is_reshaped = (self.axes, self.padding_mode) != (axes_of(self.layer), self.layer.padding_mode)
+        if as_ours or isinstance(self.layer, _DepthwiseConv) or (is_reshaped and not _is_centred(self.axes)):
+            options = {"multiplier": len(self.weight) // self.channels, "padding_mode": self.padding_mode}
+            kind = _LAYERS[len(self.axes)]
+            layer: Any = kind(self.channels, taps, stride, _padding_of(self.axes), dilation, device="meta", **options)
+            layer.training = self.layer.training
         else:
-            layer = childless(self.layer)
+            layer = twin_of(self.layer)
+            if is_reshaped:
+                layer.kernel_size, layer.dilation, layer.padding = taps, dilation, _padding_of(self.axes)
+                layer.padding_mode = self.padding_mode
+                layer._reversed_padding_repeated_twice = [end for end in layer.padding[::-1] for _ in range(2)]
         # A weight's strides decide the layout of what PyTorch's convolution returns.
-        weight = torch.empty_like(like) if like.shape == self.weight.shape else like.new_empty(self.weight.shape)
+        if like.shape == self.weight.shape:
+            weight = torch.empty_like(like)
+        else:
+            weight = PYTORCH.empty(like, self.weight.shape, has_channels_last(like))
         layer.weight = nn.Parameter(weight.copy_(self.weight), like.requires_grad)
         layer.bias = nn.Parameter(self.bias.to(like.dtype, copy=True), like.requires_grad)
-        return layer.eval()
+        return layer
 
 
 @torch.no_grad()
@@ -163,12 +179,7 @@ def merge_branches(*branches: nn.Module) -> nn.Module:
         if total is not None and (reason := total.why_not_beside(part)):
             raise ValueError(f"branch {index} does not merge with those before it: {reason}")
         total = part if total is None else total.beside(part)
-    return replace(total or first, is_merged=True).to_layer()
-
-
-def why_not_foldable(layer: nn.Module) -> str:
-    has_activation = isinstance(layer, _DepthwiseConv) and layer.activation != "identity"
-    return why_not_plain(layer) or ("has an activation already" if has_activation else "")
+    return (total or first).to_layer(as_ours=True).eval()
 
 
 def axes_of(conv: Any) -> tuple[Axis, ...]:
@@ -184,7 +195,7 @@ def axes_of(conv: Any) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
-def _union(*axes: Any) -> tuple[Axis, list[slice]]:
+def union_of(*axes: Any) -> tuple[Axis, list[slice]]:
     """The smallest axis that has the taps of all, and where those of each lie in it."""
     before, after = (max(axis.padding[end] for axis in axes) for end in (0, 1))
     starts = [before - axis.padding[0] for axis in axes]
@@ -194,6 +205,10 @@ def _union(*axes: Any) -> tuple[Axis, list[slice]]:
         for start, axis in zip(starts, axes, strict=True)
     ]
     return Axis(max(place.stop for place in places), axes[0].stride, step, (before, after)), places
+
+
+def _is_centred(axes: Sequence[Axis]) -> bool:
+    return all(axis.padding is not None and axis.padding[0] == axis.padding[1] for axis in axes)
 
 
 def _padding_of(axes: tuple[Axis, ...]) -> Any:

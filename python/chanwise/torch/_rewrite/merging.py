@@ -1,9 +1,8 @@
 """Decides by the planner's estimate which parallel filters become one."""
 
-import contextlib
 import itertools
-from dataclasses import dataclass
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +11,15 @@ from chanwise import _core
 from chanwise._call import is_channels_last
 from chanwise._libraries import PYTORCH
 from chanwise._words import line_of
-from chanwise.torch._filter import Filter
-from chanwise.torch._graph import is_plain_conv
+from chanwise.torch._rewrite.filter import Filter
+from chanwise.torch._rewrite.layers import copy_of, is_plain_conv
 
 # By rank. A large image is the cautious guess: on a small one, most of a needlessly large filter meets only padding.
 _TYPICAL_SIZES = {1: 1024, 2: 56, 3: 16}
 _TYPICAL_BATCH = 32
 
 
-@dataclass(frozen=True)
-class Image:
+class Image(NamedTuple):
     """What a convolution is given, in the type that it computes in."""
 
     shape: tuple[int, ...]
@@ -29,20 +27,20 @@ class Image:
     is_channels_last: bool = False
 
 
-def images_in(model: nn.Module, example: Any) -> dict[Tensor, Image]:
-    """By the weight of each convolution that runs. The model's buffers and the example stay as they are."""
-    images = {}
+def images_in(model: nn.Module, example: Any) -> dict[nn.Module, Image]:
+    """Of each convolution that runs. A copy does the running, since that may change a model's state."""
+    images, twin = {}, copy_of(model)
+    originals = dict(zip(twin.modules(), model.modules(), strict=True))
 
     def note(conv: Any, inputs: tuple[Tensor, ...], y: Tensor) -> None:
         if inputs and (x := inputs[0]).ndim == conv.weight.ndim and x.numel() > 0:
-            images[conv.weight] = Image(tuple(x.shape), y.dtype, is_channels_last(x.shape, x.stride()))
+            images[originals[conv]] = Image(tuple(x.shape), y.dtype, is_channels_last(x.shape, x.stride()))
 
     given = example if isinstance(example, tuple) else (example,)
     arguments = tuple(one.clone() if isinstance(one, Tensor) else one for one in given)
-    with contextlib.ExitStack() as hooks:
-        for conv in filter(is_plain_conv, model.modules()):
-            hooks.enter_context(conv.register_forward_hook(note))
-        torch.func.functional_call(model, {name: one.clone() for name, one in model.named_buffers()}, arguments)
+    for conv in filter(is_plain_conv, twin.modules()):
+        conv.register_forward_hook(note)
+    twin(*arguments)
     return images
 
 
@@ -68,6 +66,8 @@ def merge_where_faster(filters: list[Filter], image: Image | None) -> list[tuple
 
 
 def _estimate_us(one: Filter, image: Image, with_residual: bool) -> float:
+    if not one.is_depthwise:  # PyTorch runs it, in a time that goes with its taps, and then adds
+        return math.prod(axis.taps for axis in one.axes) + with_residual / 2
     words = {
         "": "depthwise",
         "input": image.shape,

@@ -1,0 +1,266 @@
+"""A `forward` that makes fewer passes than the module's own, and runs that one whenever it could tell the difference.
+
+It holds no state: what it runs is read from the module's source, again after a copy, and under conditions that each call
+checks.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules import module as torch_module
+
+from chanwise.torch._jit_trace import is_tracing
+from chanwise.torch._layer import Layer
+from chanwise.torch._rewrite.layers import CONVS
+from chanwise.torch._rewrite.merging import Image
+from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
+from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
+from chanwise.torch._rewrite.rules import Join, Rules, branches_of
+from chanwise.torch._rewrite.stand_ins import Zeros
+from chanwise.torch._rewrite.step import Step
+from chanwise.torch._rewrite.values import Call, Unreadable
+
+_MOST_PROGRAMS = 4  # an attribute that changes with each call must not cost a reading each time
+_OPTIONS = ("stride", "padding", "dilation", "padding_mode", "groups", "activation", "alpha", "beta", "eps")
+
+
+class Program(NamedTuple):
+    kinds: Kinds
+    holds: Callable[[], bool]
+    run: Callable[..., Any] | None  # None where the module's own forward is as good
+    tensors: tuple[Tensor, ...] = ()  # that it has computed weights from
+    versions: tuple[tuple[int, int], ...] = ()
+
+
+class Plan:
+    """The joins that only this module's `forward` can make, since they reach beyond any one of its children."""
+
+    def __init__(self, module: nn.Module, kinds: Kinds | None = None, *, weights: bool = True) -> None:
+        self.weights, self.failure = weights, ""
+        self.joins: list[Join] = []
+        self.reasons: dict[fx.Node, str] = {}
+        self.reading = first = OnePath()
+        try:
+            self.reasons, joins = _joins_in(first.read(module, kinds), weights)
+            if opened := _to_open(joins, first):
+                self.reading = OnePath(first, opened)
+                self.joins = _joins_in(self.reading.read(module, kinds), weights)[1]
+        except Unreadable as error:
+            self.failure = str(error)
+        taken = {node for join in self.joins for node in join.nodes}
+        if any(
+            not node.meta.get("is_whole", True) and node not in taken for node in self.reading.graph.nodes
+        ):  # no layer is that part alone
+            self.joins = []
+
+    def needs_weights(self, join: Join) -> bool:
+        return self.weights and (bool(join.norms) or join.has_branches)
+
+
+class Shortcut:
+    """Stands in a module's `__dict__` as its `forward`."""
+
+    def __init__(self, module: nn.Module, images: Mapping[nn.Module, tuple[Any, ...]]) -> None:
+        self.module, self.images = module, images
+        self.programs: dict[bool, list[Program]] = {False: [], True: []}  # by whether they may compute weights
+
+    def __reduce__(self) -> Any:
+        return Shortcut, (None, {}), {"module": self.module, "images": self.images}
+
+    @property
+    def __wrapped__(self) -> Any:
+        """Gives it the signature of the module's own."""
+        return type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        kinds, is_compiling = kinds_of(arguments, keywords), torch.compiler.is_compiling()
+        if not any(isinstance(one, fx.Proxy) for one in (*arguments, *keywords.values())):  # torch.fx wants every layer
+            # Weights that are kept would have no gradient, and no place in a recorded graph.
+            weights = not (is_compiling or torch.is_grad_enabled() or is_tracing())
+            if is_compiling:
+                _prepare(self.module, kinds)
+            program = self.program(kinds, weights, may_read=not is_compiling)
+            if program is not None and program.run is not None:
+                return program.run(*arguments, *keywords.values())
+        return type(self.module).forward(self.module, *arguments, **keywords)
+
+    def program(self, kinds: Kinds, weights: bool, *, may_read: bool = True) -> Program | None:
+        programs = self.programs[weights]
+        for program in programs:
+            if program.kinds == kinds and program.holds():
+                if not program.tensors or _versions(program.tensors) == program.versions:
+                    return program
+                programs = self.programs[weights] = [one for one in programs if one is not program]
+        if not may_read or len(programs) >= _MOST_PROGRAMS or _has_global_hooks():
+            return None
+        programs.append(program := self.compiled(kinds, Plan(self.module, kinds, weights=weights)))
+        return program
+
+    def compiled(self, kinds: Kinds, plan: Plan) -> Program:
+        reading, graph = plan.reading, plan.reading.graph
+        reading.require("not {}()", _has_global_hooks)
+        steps: dict[fx.Node, list[tuple[Step, fx.Node]]] = {}
+        tensors: list[Tensor] = []
+        for join in plan.joins:
+            with torch.inference_mode(False), torch.no_grad():
+                steps[join.nodes[-1]] = self.steps(join, plan.needs_weights(join))
+            for layer in filter(lambda one: one is not None, map(layer_of, join.nodes)):
+                reading.rely_on_bare(layer)
+                reading.rely_on_code(layer)
+                if isinstance(layer, Zeros):
+                    continue
+                for name in (*_OPTIONS, *["training"] * bool(join.norms)):
+                    if name in vars(layer):
+                        reading.rely_on(layer, name)
+                if plan.needs_weights(join):
+                    for name, tensor in (layer._parameters | layer._buffers).items():
+                        reading.rely_on(layer, name)
+                        tensors += [] if tensor is None else [tensor]
+        holds = reading.code.function([], [f"return {' and '.join(reading.conditions)}"])
+        if not plan.joins:
+            return Program(kinds, holds, None)
+        inputs = [node.name for node in graph.find_nodes(op="placeholder")]
+        run = reading.code.function(inputs, _lines(plan, steps))
+        return Program(kinds, holds, run, tuple(tensors), _versions(tensors))
+
+    def steps(self, join: Join, needs_weights: bool) -> list[tuple[Step, fx.Node]]:
+        """With their inputs. Each takes the one before as its residual."""
+        if needs_weights:
+            images = {layer: Image(*image) for layer, image in self.images.items()}
+            calls = [(one.filter.to_layer(), one.terms[0].source) for one in branches_of(join, images)]
+        else:
+            calls = [(layer_of(term.conv), term.source) for term in join.terms]
+        steps = []
+        for index, (layer, source) in enumerate(calls):
+            addend = join.addends[0] if join.addends and not index else None
+            step = Step(
+                layer,
+                join.activation if index + 1 == len(calls) else "identity",
+                input_leads=join.leader is source and addend is not source,
+                residual_leads=bool(index) or join.leader is addend,
+                input_widens=source in join.widening,
+                residual_widens=bool(index) or addend in join.widening,
+            )
+            steps.append((step, source))
+        return steps
+
+
+def add_shortcuts(model: nn.Module, images: Mapping[nn.Module, Image]) -> dict[nn.Module, Plan]:
+    """Gives one to each module that gains from it, and returns the plans of all that have convolutions in them."""
+    plans = {}
+    for module in model.modules():
+        parts = list(module.modules())
+        is_code = type(module).forward is not nn.Module.forward and not isinstance(module, (*CONVS, Layer))
+        if is_code and "forward" not in vars(module) and any(isinstance(one, CONVS) for one in parts):
+            plans[module] = plan = Plan(module)
+            if plan.joins:
+                shortcut = Shortcut(module, {one: tuple(images[one]) for one in parts if one in images})
+                vars(module).update(
+                    forward=shortcut, _replicate_for_data_parallel=functools.partial(_replica_of, module)
+                )
+    return plans
+
+
+def remove_shortcuts(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), Shortcut):
+            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
+
+
+def _replica_of(module: nn.Module) -> nn.Module:
+    """A replica of `DataParallel` has layers of its own, and lives for one call."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    del vars(replica)["forward"], vars(replica)["_replicate_for_data_parallel"]
+    return replica
+
+
+def _prepare(module: Any, kinds: Kinds) -> None:
+    """Dynamo runs this rather than trace it."""
+    module.forward.program(kinds, False)
+
+
+vars(_prepare)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does, which imports Dynamo
+
+
+def _joins_in(graph: fx.Graph, weights: bool) -> tuple[dict[fx.Node, str], list[Join]]:
+    def is_wanted(join: Join) -> bool:
+        if len(join.addends) > 1 or not all(isinstance(one, fx.Node) for one in join.addends):
+            return False
+        if any(role_of(node) is Role.ZEROS for node in join.nodes) or (weights and join.has_branches):
+            return True
+        if not rules.is_depthwise(join):
+            return bool(join.norms) and not is_addition(join.nodes[-1])
+        return bool(join.norms or join.addends) or join.activation != "identity" or len(join.terms) > 1
+
+    rules = Rules(graph, weights=weights)
+    return rules.reasons, list(rules.largest(is_wanted))
+
+
+def _to_open(joins: list[Join], reading: OnePath) -> set[nn.Module | None]:
+    """The modules that a join of this one's runs through, and then those of their joins, whose shortcuts it bypasses."""
+    owners = {join: [None, *(one.module for one in _common_calls(join))][-1] for join in joins}
+    opened: set[nn.Module | None] = {None} & set(owners.values())
+    while True:
+        nodes = {node for join, owner in owners.items() if owner in opened for node in join.nodes}
+        needed = {call.module for node in nodes for call in node.meta["calls"]}
+        needed |= {call.module for call in reading.followed if _is_passed_within(call.result, nodes)}
+        if needed <= opened:
+            return opened
+        opened |= needed
+
+
+def _common_calls(join: Join) -> list[Call]:
+    return [call for call in join.nodes[0].meta["calls"] if all(call in node.meta["calls"] for node in join.nodes)]
+
+
+def _is_passed_within(value: Any, nodes: set[fx.Node]) -> bool:
+    return isinstance(value, fx.Node) and value in nodes and next(iter(value.users), None) in nodes
+
+
+def _lines(plan: Plan, steps: Mapping[fx.Node, list[tuple[Step, fx.Node]]]) -> list[str]:
+    """The body of the program. It lets go of each value after its last use."""
+    name, joins = plan.reading.code.name, {node: join for join in plan.joins for node in join.nodes}
+    statements: list[tuple[str, list[fx.Node]]] = []
+    for node in plan.reading.graph.nodes:
+        if node in steps:
+            residual = next(iter(joins[node].addends), None)
+            for step, source in steps[node]:
+                reads = [source] if residual is None else [source, residual]
+                statements.append((f"{node.name} = {name(step)}({', '.join(map(name, reads))})", reads))
+                residual = node
+        elif node.op == "output":
+            statements.append((f"return {name(node.args[0])}", node.all_input_nodes))
+        elif node.op != "placeholder" and node not in joins:
+            words = list(map(name, node.args))
+            if node.op == "call_method":
+                callee = words.pop(0) + ("" if node.target == "__call__" else f".{node.target}")
+            else:
+                callee = name(node.target if layer_of(node) is None else layer_of(node))
+            words += (f"{key}={name(value)}" for key, value in node.kwargs.items())
+            statements.append((f"{node.name} = {callee}({', '.join(words)})", node.all_input_nodes))
+    last = {one: index for index, (_, reads) in enumerate(statements) for one in reads}
+    lines = []
+    for index, (text, reads) in enumerate(statements):
+        done = [
+            one.name
+            for one in dict.fromkeys(reads)
+            if last[one] == index and not text.startswith(("return", f"{one.name} "))
+        ]
+        lines.append(f"{text}; del {', '.join(done)}" if done else text)
+    return lines
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+
+
+def _versions(tensors: Any) -> tuple[tuple[int, int], ...]:
+    return tuple((one.data_ptr(), 0 if one.is_inference() else one._version) for one in tensors)

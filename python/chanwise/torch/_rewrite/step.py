@@ -1,0 +1,92 @@
+"""One call of a shortcut."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chanwise._form import Activation
+from chanwise.torch import _depthwise
+from chanwise.torch._jit_trace import is_tracing
+from chanwise.torch._operators import autocast, has_kernels
+from chanwise.torch._options import window_of
+from chanwise.torch._rewrite.filter import axes_of
+from chanwise.torch._rewrite.layers import is_depthwise
+from chanwise.torch._rewrite.stand_ins import has_channels_last
+from chanwise.torch.nn import _DepthwiseConv
+
+_ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": torch.relu,
+    "hswish": F.hardswish,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+}
+
+
+class Step:
+    """activation(layer(x) + residual), with the type and strides that the separate operations gave it."""
+
+    def __init__(
+        self,
+        layer: Any,
+        activation: Activation,
+        *,
+        input_leads: bool,
+        residual_leads: bool,
+        input_widens: bool,
+        residual_widens: bool,
+    ) -> None:
+        """An operand leads if it gives the sum its layout, and widens if the sum is promoted to its type."""
+        self.layer, self.activation = layer, activation
+        self.input_leads, self.residual_leads = input_leads, residual_leads
+        self.input_widens, self.residual_widens = input_widens, residual_widens
+        self.is_depthwise = is_depthwise(layer)
+        self.scales = (layer.alpha, layer.beta) if isinstance(layer, _DepthwiseConv) else (1.0, 1.0)
+        self.channels = layer.channels if isinstance(layer, _DepthwiseConv) else layer.in_channels
+        axes = axes_of(layer)
+        self.sizings = [axis.sizing for axis in axes]
+        padding: Any = [axis.padding for axis in axes] if axes[0].padding is not None else "same"
+        self.window = window_of(len(axes), layer.stride, padding, layer.dilation, 0)
+
+    def __call__(self, x: Any, residual: Any = None) -> Tensor:
+        layer = self.layer
+        if self.is_depthwise and self.takes_one_pass(x, weight := layer.weight, residual):
+            tensors = autocast(x, weight, layer.bias, residual)
+            if all(
+                one is None or one.dtype == tensors[0].dtype for one in (residual, x if self.input_widens else None)
+            ):
+                options = None, None, self.window, layer.padding_mode, self.activation, *self.scales, 1.0, False
+                return _depthwise.forward(*tensors, *options)  # type: ignore[no-any-return]
+        y: Tensor = layer(x)
+        if self.input_widens and y.dtype != x.dtype:
+            y = y.to(torch.promote_types(y.dtype, x.dtype))
+        if self.input_leads and y.stride() != x.stride():
+            y = torch.empty_like(x, dtype=y.dtype).copy_(y)
+        if residual is not None:
+            total = residual + y if self.residual_leads else y + residual
+            y = total if self.residual_widens else total.to(y.dtype)
+        return _ACTIVATE[self.activation](y)
+
+    def takes_one_pass(self, x: Any, weight: Tensor, residual: Any) -> bool:
+        """Whether the kernel's result has the layout of PyTorch's, and the residual its shape."""
+        if not isinstance(x, Tensor) or is_tracing() or not has_kernels(x):
+            return False
+        if x.ndim != weight.ndim or x.shape[1] != self.channels or not x.is_floating_point():
+            return False
+        is_last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
+        if not (is_last or (x.is_contiguous() and not has_channels_last(weight))):
+            return False
+        if residual is None:
+            return True
+        sizes = [
+            (size + growth + step - 1) // step for size, (step, growth) in zip(x.shape[2:], self.sizings, strict=True)
+        ]
+        return (
+            isinstance(residual, Tensor)
+            and residual.shape == (x.shape[0], weight.shape[0], *sizes)
+            and residual.device == x.device
+            and residual.is_contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+        )
