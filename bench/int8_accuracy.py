@@ -1,10 +1,10 @@
 """Measures how far int8 moves the logits of pretrained networks, after calibration alone.
 
-    python bench/int8_accuracy.py --trials 5
+    python bench/int8_accuracy.py --trials 10
 
 Each trial calibrates on 12 random crops of scikit-learn's two sample photographs, and runs on 12 others. It gives the
-logits' relative error (L2), and the number of crops that keep the float network's top class.
-timm downloads the weights.
+logits' relative error (L2), and the number of crops that keep the float network's top class. A gap is the lead of that
+class's logit over the next, in the float network. timm downloads the weights.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def timed(model: nn.Module, images: Tensor) -> tuple[Tensor, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES)
-    parser.add_argument("--trials", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch", type=int, default=CROPS, help="crops in a step of calibration")
     parser.add_argument("--observer", default="recent")
@@ -56,11 +56,11 @@ def main() -> None:
     arguments = parser.parse_args()
     options = {"observer": arguments.observer, "per_channel": not arguments.per_tensor}
 
-    print("| Model | Mean error | Worst error | Top classes kept | In the worst trial | CPU time, int8 / float |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| Model | Mean error | Worst error | Top classes kept | Worst trial | Widest gap lost | Time / float's |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
     for name in arguments.names:
         model = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
-        generator, errors, kept, ratios = random.Random(arguments.seed), [], [], []
+        generator, errors, kept, gaps, ratios = random.Random(arguments.seed), [], [], [0.0], []
         for _ in range(arguments.trials):
             prepared = cw.prepare_qat(model, round_all=arguments.round_all, **options)
             with quantization.calibrating(prepared):
@@ -69,11 +69,13 @@ def main() -> None:
             images = crops(model.pretrained_cfg, generator)
             (expected, float_seconds), (found, seconds) = timed(model, images), timed(cw.convert(prepared), images)
             errors.append(((found - expected).norm() / expected.norm()).item())
-            kept.append((found.argmax(1) == expected.argmax(1)).sum().item())
+            is_kept, (first, second) = found.argmax(1) == expected.argmax(1), expected.topk(2).values.T
+            kept.append(is_kept.sum().item())
+            gaps += (first - second)[~is_kept].tolist()
             ratios.append(seconds / float_seconds)
         print(
             f"| `{name}` | {statistics.mean(errors):.3f} | {max(errors):.3f} | {sum(kept)} of {CROPS * len(kept)} "
-            f"| {min(kept)} of {CROPS} | {statistics.median(ratios):.2f} |",
+            f"| {min(kept)} of {CROPS} | {max(gaps):.2f} | {statistics.median(ratios):.2f} |",
             flush=True,
         )
 

@@ -512,3 +512,65 @@ def _state_for(norm: Any, scale: Any, shift: Any) -> State:
     else:
         state = {"weight": scale * (1 + eps) ** 0.5, "bias": shift, "running_mean": zeros, "running_var": zeros + 1}
     return {key: value for key, value in norm.state_dict().items() if "." not in key} | state
+
+
+# One quantised layer. Version 1 rounded every activation, with one scale for a tensor and no zero point.
+
+
+def upgrade_observer_state(state: State, prefix: str, channels: int) -> None:
+    """In place. The extremes become those that, with the observer's headroom, give each channel the old scale."""
+    keys = [prefix + name for name in ("min", "max", "batches")]
+    if not all(_is_scalar(state.get(key)) for key in keys):
+        return
+    low, high, batches = (state[key] for key in keys)
+    magnitude = low.abs().maximum(high.abs()).float()
+    seen = ((batches > 0) | (magnitude > 0)).float()
+    step = (seen * (magnitude / 127.5).clamp(min=1e-5) / 1.5).expand(channels)
+    window = torch.stack([128 * step, 127 * step])
+    new = {"min": -128 * step, "max": 127 * step, "mean": 0 * step, "window": window, "seen": seen}
+    state.update({prefix + name: values for name, values in new.items()})
+
+
+def upgrade_qat_state(saved: State) -> State:
+    return saved | {"round_all": torch.tensor(1)} if _is_scalar(saved.get("input_observer.max")) else saved
+
+
+def upgrade_qat_layer(layer: Any) -> None:
+    """Neighbours shared an observer, and now get one each."""
+    filters = len(layer.weight)
+    for tensor, channels in {"input": layer._channels, "residual": filters, "output": filters}.items():
+        old = getattr(layer, name := f"{tensor}_observer")
+        new = type(old)(old.kind, old.min.device, channels).train(old.training)
+        for key, values in old._buffers.items():
+            getattr(new, key).copy_(values)
+        setattr(layer, name, new)
+    del layer.observes_input, layer.hands_on_int8
+    layer.round_all = True
+
+
+def upgrade_int8_state(saved: State, channels: int) -> State:
+    """The input's scale folds into the weight's, and the int32 bias becomes a real one."""
+    if int(saved.get("version", 1)) != 1 or not _is_scalar(saved.get("x_scale")) or "w_scale" not in saved:
+        return saved
+    unit = saved["w_scale"].float() * saved["x_scale"].item()
+    bias = saved.get("bias", torch.zeros_like(unit))
+    new = {"w_scale": unit, "bias": unit * bias if bias.shape == unit.shape else bias}
+    for name, size in {"x": channels, "residual": len(unit), "y": len(unit)}.items():
+        if _is_scalar(saved.get(f"{name}_scale")):
+            new[f"{name}_scale"] = unit.new_full((size,), saved[f"{name}_scale"].item())
+        if f"{name}_scale" in saved or name == "y":  # so that a state without its y_scale is refused
+            new[f"{name}_zero_point"] = unit.new_zeros(size, dtype=torch.int8)
+    return saved | new
+
+
+def upgrade_int8_layer(layer: Any) -> None:
+    """The scales were Python numbers. A layer that handed int8 on now hands on the same values as floats."""
+    scales = {name: vars(layer).pop(name) for name in ("x_scale", "residual_scale", "y_scale")}
+    saved = {name: torch.tensor(scale, dtype=torch.float32) for name, scale in scales.items() if scale is not None}
+    saved |= {name: values for name, values in layer._buffers.items() if values is not None}
+    del layer._floats, layer.hands_on_int8, saved["_floats"]
+    layer._buffers.update(layer._grid_buffers({}) | upgrade_int8_state(saved, layer._channels))
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chanwise.torch import _stored
 from chanwise.torch._operators import autocast
 from chanwise.torch._quantized_depthwise import quantized_depthwise
-from chanwise.torch.quantization import _upgrade
 from chanwise.torch.quantization._conv import ACTIVATE, Conv, finish
 from chanwise.torch.quantization._qat import QatConv
 from chanwise.torch.quantization._rounding import Grid, along_channels
@@ -106,9 +106,9 @@ class Int8Conv(Conv):
                 self._buffers[name] = blank
 
     def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return _upgrade.int8_state(saved, self._channels)
+        return _stored.upgrade_int8_state(saved, self._channels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if state["_pickled_version"] == 1:
-            _upgrade.int8_layer(self)
+            _stored.upgrade_int8_layer(self)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from chanwise._choices import check_choice
-from chanwise.torch.quantization import _upgrade
+from chanwise.torch import _stored
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import TINY, Grid
 
@@ -124,14 +124,14 @@ class Observer(KeepsFloat32):
         return self._is_known_to_have_data
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        _upgrade.observer_state(state_dict, prefix, len(self.min))
+        _stored.upgrade_observer_state(state_dict, prefix, len(self.min))
         super()._load_from_state_dict(state_dict, prefix, *others)
         self._is_known_to_have_data = not self.seen.is_meta and bool(self.seen)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if state["_pickled_version"] == 1:
-            _upgrade.observer_state(self._buffers, "", 1)
+            _stored.upgrade_observer_state(self._buffers, "", 1)
 
 
 def mark_steps(model: nn.Module) -> None:

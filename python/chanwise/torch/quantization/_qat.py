@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chanwise.torch import _stored
 from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._operators import autocast
-from chanwise.torch.quantization import _upgrade
 from chanwise.torch.quantization._conv import ACTIVATE, CLAMPS, Conv, finish
 from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics
@@ -43,9 +43,6 @@ class QatConv(Conv):
             for channels in (self._channels, len(layer.weight), len(layer.weight))
         )
         self.per_channel, self.round_all, self.training = per_channel, round_all, layer.training
-
-    def _feed(self, successor: "QatConv") -> None:
-        pass
 
     @torch.no_grad()
     def _int8_state(self) -> dict[str, Tensor]:
@@ -167,9 +164,9 @@ class QatConv(Conv):
         return super()._checked(saved) | {"round_all": bool(saved.get("round_all", self.round_all))}
 
     def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return _upgrade.qat_state(saved)
+        return _stored.upgrade_qat_state(saved)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if state["_pickled_version"] == 1:
-            _upgrade.qat_layer(self)
+            _stored.upgrade_qat_layer(self)
