@@ -5,8 +5,30 @@ import copy
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 C = 4
+
+
+class Net(nn.Module):
+    """Its forward is `body(self, x)`."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        out = self[0](x)
+        for branch in list(self)[1:]:
+            out += branch(x)
+        return out
 
 
 def dw(taps=3, stride=1, padding=None, dilation=1, kind=nn.Conv2d, **options):
@@ -42,6 +64,33 @@ def assert_same(fused, model, *inputs):
     """Also compares what becomes of the inputs."""
     ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
     torch.testing.assert_close((fused(*ours), ours), (model(*theirs), theirs), rtol=1e-10, atol=1e-10)
+
+
+class _Steps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        name = operator.__name__.partition(".")[0].strip("_")
+        if name == "depthwise_conv":
+            size = "x".join(map(str, arguments[1].shape[2:])) + "+" * (arguments[3] is not None)
+            self.steps.append(size if arguments[8] == "identity" else f"{size} {arguments[8]}")
+        elif not operator.is_view and "empty" not in name:
+            self.steps.append(
+                {"convolution": "conv", "native_batch_norm": "norm", "cudnn_batch_norm": "norm"}.get(name, name)
+            )
+        return operator(*arguments, **(keywords or {}))
+
+
+@torch.no_grad()
+def steps(model, *inputs):
+    """The operators that a call runs. One of our convolutions shows as its size, a + for a residual, and its activation."""
+    model(*copy.deepcopy(inputs))
+    inputs = copy.deepcopy(inputs)
+    with _Steps() as mode:
+        model(*inputs)
+    return mode.steps
 
 
 def pointwise(inputs=C, outputs=C):

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import sys
+from pathlib import Path
 
 import chanwise.torch as cw
 import pytest
@@ -10,47 +12,46 @@ import torch
 import torch.nn.functional as F
 from chanwise import _core
 from chanwise.compat.depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
-from chanwise.torch import _merging
-from small_layers import C, assert_same, bn, dw, dw_bn, hooked, image, pointwise, trained
+from chanwise.torch._rewrite import merging
+from small_layers import Branches, C, Net, assert_same, bn, dw, dw_bn, hooked, image, pointwise, steps, trained
 from support import on_chanwise, table
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrizations, prune
 
-OURS = (cw.nn.DepthwiseConv1d, cw.nn.DepthwiseConv2d, cw.nn.DepthwiseConv3d)
+
+def dense_bn(taps, **options):
+    return nn.Sequential(nn.Conv2d(C, C, taps, padding="same", **options), bn())
 
 
-class Net(nn.Module):
-    """Its forward is `body(self, x)`."""
+class Padded(nn.Conv2d):
+    """As timm's Conv2dSame."""
 
-    def __init__(self, body, **layers):
+    def forward(self, x):
+        x = F.pad(x, [x.shape[-1] % 2, self.weight.shape[-1] // 2, 0, 1])
+        return F.conv2d(x, self.weight, self.bias, self.stride, groups=self.groups)
+
+
+class Unbiased(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight, groups=self.groups)
+
+
+class Frozen(nn.Module):
+    """As the FrozenBatchNorm2d of detection libraries."""
+
+    def __init__(self):
         super().__init__()
-        self.body = body
-        for name, layer in layers.items():
-            setattr(self, name, layer)
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(C) + 0.5)
 
     def forward(self, x):
-        return self.body(self, x)
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        return x * scale.reshape(1, -1, 1, 1) + (self.bias - self.running_mean * scale).reshape(1, -1, 1, 1)
 
 
-class Branches(nn.ModuleList):
+class Squaring(Frozen):
     def forward(self, x):
-        out = self[0](x)
-        for branch in list(self)[1:]:
-            out += branch(x)
-        return out
-
-
-class Untraceable(nn.Module):
-    def __init__(self, *blocks):
-        super().__init__()
-        self.blocks = nn.ModuleList(blocks)
-
-    def forward(self, x):
-        if x.ndim == 4:
-            for block in self.blocks:
-                x = block(x)
-        return x
+        return x * x * self.weight.view(-1, 1, 1)
 
 
 class Standardised(nn.Conv2d):
@@ -63,25 +64,11 @@ def skip_inexact_hardswish(device, has_one):
         pytest.skip("there PyTorch's float64 hardswish has a float32 sixth, and is no reference")
 
 
-def steps(fused):
-    """What a graph calls. A layer of ours shows as its filter size, a + for a residual, and its activation."""
-
-    def step(node):
-        if node.op != "call_module":
-            return getattr(node.target, "__name__", node.target)
-        if not isinstance(layer := fused.get_submodule(node.target), OURS):
-            return type(layer).__name__
-        size = "x".join(map(str, layer.kernel_size)) + "+" * (len(node.args) - 1)
-        return size if layer.activation == "identity" else f"{size} {layer.activation}"
-
-    return [step(node) for node in fused.graph.nodes if node.op.startswith("call")]
-
-
 @pytest.fixture
 def card(monkeypatch):
     """Pins the estimates to a card, whatever device the model is on."""
     (h100,) = (one for one in _core.known_cards() if one.name == "h100")
-    monkeypatch.setattr(_merging, "_card_of", lambda _: h100)
+    monkeypatch.setattr(merging, "_card_of", lambda _: h100)
 
 
 @table(
@@ -100,17 +87,17 @@ def test_a_convolution_takes_its_norm_and_activation(row, device):
     skip_inexact_hardswish(device, row[1] == "hswish")
     model = trained(Net(lambda m, x: m.act(m.conv(x)), conv=dw_bn(), act=row[0]), device)
     fused, x = cw.fuse(model), image(device)
-    assert steps(fused) == [f"3x3 {row[1]}"]
+    assert steps(fused, x) == [f"3x3 {row[1]}"]
     assert_same(fused, model, x)
     with on_chanwise():
         fused(x)
 
 
 @table(
-    norm_alone=(dw_bn, ["Conv2d"]),
-    relu6=(lambda: nn.Sequential(dw_bn(), nn.ReLU6()), ["Conv2d", "ReLU6"]),
-    gelu=(lambda: nn.Sequential(dw_bn(), nn.GELU()), ["Conv2d", "GELU"]),
-    two_activations=(lambda: nn.Sequential(dw(), nn.ReLU(), nn.SiLU(), bn()), ["3x3 relu", "SiLU", "BatchNorm2d"]),
+    norm_alone=(dw_bn, ["conv"]),
+    relu6=(lambda: nn.Sequential(dw_bn(), nn.ReLU6()), ["conv", "hardtanh"]),
+    gelu=(lambda: nn.Sequential(dw_bn(), nn.GELU()), ["conv", "gelu"]),
+    two_activations=(lambda: nn.Sequential(dw(), nn.ReLU(), nn.SiLU(), bn()), ["3x3 relu", "silu", "norm"]),
     idle_layers=(lambda: nn.Sequential(dw(), nn.Identity(), bn(affine=False), nn.Dropout(), nn.ReLU()), ["3x3 relu"]),
     strided=(lambda: nn.Sequential(dw_bn((3, 2), 2, (2, 0), (2, 1), padding_mode="reflect"), nn.ReLU()), ["3x2 relu"]),
     multiplier=(lambda: nn.Sequential(nn.Conv2d(C, 2 * C, 3, groups=C), bn(2 * C), nn.ReLU()), ["3x3 relu"]),
@@ -120,33 +107,40 @@ def test_a_convolution_takes_its_norm_and_activation(row, device):
     ),
     ours_with_activation=(
         lambda: nn.Sequential(dw_bn(), cw.nn.DepthwiseConv2d(C, 3, activation="relu"), bn()),
-        ["Conv2d", "3x3 relu", "BatchNorm2d"],
+        ["conv", "3x3 relu", "norm"],
     ),
-    dense=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 2), bn(6), nn.ReLU()), ["Conv2d", "ReLU"]),
-    dense_padded=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 3, padding=1), bn(6)), ["BatchNorm2d", "Conv2d"]),
-    grouped=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 1, groups=2), bn(6)), ["BatchNorm2d", "Conv2d"]),
+    dense=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 2), bn(6), nn.ReLU()), ["conv", "relu"]),
+    dense_padded=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 3, padding=1), bn(6)), ["norm", "conv"]),
+    grouped=(lambda: nn.Sequential(bn(), nn.Conv2d(C, 6, 1, groups=2), bn(6)), ["norm", "conv"]),
     residual=(
         lambda: Net(lambda m, x: (m.conv(m.mix(x).relu()) + x).relu(), mix=pointwise(), conv=dw_bn()),
-        ["Conv2d", "relu", "3x3+ relu"],
+        ["conv", "relu", "3x3+ relu"],
     ),
     residual_computed_later=(
         lambda: Net(lambda m, x: torch.add(m.conv(x), m.mix(x).relu_()), mix=pointwise(), conv=dw_bn()),
-        ["Conv2d", "relu_", "3x3+"],
+        ["conv", "relu", "3x3+"],
     ),
     norm_after_residual=(
         lambda: Net(lambda m, x: m.norm(m.conv(x) + m.mix(x)), mix=pointwise(), conv=dw(), norm=bn()),
-        ["Conv2d", "3x3+", "BatchNorm2d"],
+        ["3x3", "conv", "add"],
     ),
     two_inputs=(
         lambda: Net(lambda m, x: m.norm(m.a(x) + m.b(x.relu())), a=dw(), b=dw(5), norm=bn()),
-        ["relu", "Conv2d", "5x5+"],
+        ["relu", "3x3", "5x5+"],
     ),
+    input=(lambda: Net(lambda m, x: (x + m.conv(x)).relu(), conv=dw_bn()), ["3x3+ relu"]),
+    repvgg=(lambda: nn.Sequential(Branches([dense_bn(1), dense_bn(3), bn()]), nn.ReLU()), ["conv", "relu"]),
+    grouped_branches=(lambda: Branches([bn(), dense_bn(3, groups=2), dense_bn((1, 3), groups=2)]), ["conv"]),
+    crossed_dense=(lambda: Branches([dense_bn((1, 3)), dense_bn((3, 1))]), ["conv", "conv", "add"]),
+    other_groups=(lambda: Branches([dense_bn(3), dense_bn(1, groups=2)]), ["conv", "conv", "add"]),
+    own_padding=(lambda: nn.Sequential(Padded(C, C, 3, 2, bias=False), bn()), ["constant_pad_nd", "conv"]),
+    frozen=(lambda: nn.Sequential(dw(), Frozen()), ["conv"]),
     identity=(lambda: Net(lambda m, x: m.norm(x + m.conv(x)).relu(), conv=dw(), norm=bn()), ["3x3 relu"]),
     norm_identity=(lambda: Branches([bn(), dw_bn(), dw_bn(1)]), ["3x3"]),
     builtin_sum=(lambda: Net(lambda m, x: sum(one(x) for one in m.all), all=Branches([dw(5), dw(), bn()])), ["5x5"]),
     strided_branches=(lambda: Branches([dw_bn(3, 2, 1), dw_bn(1, 2, 0)]), ["3x3"]),
     even_and_odd=(lambda: Branches([dw_bn(4), dw_bn(3)]), ["4x4"]),
-    padding_modes=(lambda: Branches([dw_bn(5), dw_bn(padding_mode="circular")]), ["Conv2d", "3x3+"]),
+    padding_modes=(lambda: Branches([dw_bn(5), dw_bn(padding_mode="circular")]), ["5x5", "3x3+"]),
     replknet=(
         lambda: nn.Sequential(
             Branches([nn.Sequential(DepthWiseConv2dImplicitGEMM(C, taps), nn.SyncBatchNorm(C)) for taps in (13, 5)]),
@@ -163,15 +157,17 @@ def test_a_convolution_takes_its_norm_and_activation(row, device):
     ),
     shared_conv=(
         lambda: Net(lambda m, x: m.b(m.conv(m.a(m.conv(x)).relu())) * m.conv.weight.sum(), conv=dw(), a=bn(), b=bn()),
-        ["3x3 relu", "Conv2d", "sum", "mul"],
+        ["3x3 relu", "3x3", "sum", "mul"],
     ),
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_patterns(row, device, card):
     model = trained(row[0](), device)
     fused = cw.fuse(model)
-    assert steps(fused) == row[1]
+    assert type(fused) is type(model)
+    assert steps(fused, image(device)) == row[1]
     assert_same(fused, model, image(device))
+    torch.testing.assert_close(fused(x := image(device)), model(x))  # with gradients on
     assert_same(cw.fuse(fused), model, image(device))
 
 
@@ -180,8 +176,8 @@ def test_other_ranks(row, device):
     kind, norm, size, step = row
     model = trained(nn.Sequential(Branches([dw(5, kind=kind), dw(3, kind=kind), norm(C)]), norm(C), nn.SiLU()), device)
     fused = cw.fuse(model)
-    assert steps(fused) == [step]
-    assert_same(fused, model, image(device, (2, C, *size)))
+    assert steps(fused, x := image(device, (2, C, *size))) == [step]
+    assert_same(fused, model, x)
 
 
 def test_the_example_gives_the_estimate_its_shape_and_type(monkeypatch):
@@ -202,7 +198,7 @@ def test_slak_keeps_its_long_filters_apart(row, device, request, capsys):
     model = trained(nn.Sequential(Branches([dw_bn((51, 5)), dw_bn((5, 51)), dw_bn(5)]), bn(), nn.ReLU()), device)
     fused = cw.fuse(model, verbose=True)
     assert sorted(layer.kernel_size for layer in fused.modules() if hasattr(layer, "weight")) == [(5, 51), (51, 5)]
-    assert steps(fused)[1:] == ["5x51+ relu"]
+    assert steps(fused, image(device, (1, C, 30, 29)))[1:] == ["5x51+ relu"]
     assert "apart from 51x5, since that is faster" in capsys.readouterr().out
     assert_same(fused, model, image(device, (1, C, 30, 29)))
 
@@ -247,14 +243,13 @@ def change_attribute_between(m, x):
     view_changes=(lambda: Net(change_view_between, a=dw_bn()), "may change their inputs"),
     overload_changes=(lambda: Net(change_by_overload_between, a=dw_bn()), "may change their inputs"),
     attribute_changes=(lambda: Net(change_attribute_between, a=dw_bn()), "may change their inputs"),
-    broadcast=(lambda: Net(lambda m, x: m.conv(x) + x.mean((2, 3), True), conv=dw()), "not known to have one shape"),
-    broadcast_channel=(lambda: Net(lambda m, x: m.a(x) + m.b(x), a=dw(), b=pointwise(C, 1)), "to have one shape"),
-    broadcast_branch=(lambda: Branches([dw(), dw((9, 8), padding=0)]), "not known to have one shape"),
     hooked_conv=(lambda: nn.Sequential(hooked(dw()), bn()), "0: left, since it has hooks"),
     hooked_norm=(lambda: nn.Sequential(dw(), hooked(bn())), "1: left, since it has hooks"),
     pruned=(lambda: nn.Sequential(prune.l1_unstructured(dw(dtype=torch.float64), "weight", 0.5), bn()), "has hooks"),
     parametrised=(lambda: nn.Sequential(parametrizations.weight_norm(dw()), bn()), "is parametrised"),
     own_forward=(lambda: nn.Sequential(dw(kind=Standardised), bn()), "has a forward of its own"),
+    drops_its_bias=(lambda: nn.Sequential(dw(kind=Unbiased), bn()), "has a forward of its own"),
+    no_norm=(lambda: nn.Sequential(dw(), Squaring()), "has a forward of its own"),
     transposed=(lambda: nn.Sequential(nn.ConvTranspose2d(C, C, 3, groups=C), bn()), "is transposed"),
     batch_statistics=(lambda: nn.Sequential(dw(), bn(track_running_stats=False)), "has no running statistics"),
 )
@@ -262,7 +257,7 @@ def test_what_cannot_be_proved_is_left_and_reported(row, capsys):
     model = trained(row[0]())
     fused = cw.fuse(model, verbose=True)
     assert row[1] in capsys.readouterr().out
-    assert not any(isinstance(layer, OURS) for layer in fused.modules())
+    assert not any("+" in step or " " in step for step in steps(fused, image()))
     assert_same(fused, model, image())
 
 
@@ -285,113 +280,125 @@ def test_a_model_in_training_is_untouched_and_its_copy_evaluates():
     assert_same(fused, model.eval(), image())
 
 
-def block():
-    return nn.Sequential(dw_bn(), nn.ReLU())
-
-
-class Masked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.block = block()
-
-    def forward(self, x, mask=None):
-        return self.block(x) if mask is None else self.block(x) * mask
-
-
-def keep_features(m, x):
-    m.features = m.block(x)
-    return m.features
-
-
-class Picky(Masked):
-    def forward(self, x):
-        return self.block(x) if isinstance(x, torch.Tensor) else x
-
-
-def double_tensors(x):
-    return 2 * x if isinstance(x, torch.Tensor) else x
-
-
-def replace_data(m, x):
-    x.data = 2 * x
-    return m.block(x)
-
-
-def without_gradients(m, x):
-    with torch.no_grad():
-        return m.block(x)
-
-
-def without_autocast(m, x):
-    with torch.autocast("cpu", enabled=False):
-        return m.block(x)
-
-
 @table(
-    control_flow=(lambda: Untraceable(block(), block()), "The model: not traced"),
-    inner_control_flow=(lambda: nn.Sequential(block(), Untraceable(block()), bn()), "1: not traced"),
-    optional_argument=(Masked, "whether mask is None"),
-    type_test=(Picky, "uses isinstance"),
-    type_test_in_a_call=(
-        lambda: Net(lambda m, x: double_tensors(m.block(x)), block=block()),
-        "tensors uses isinstance",
-    ),
-    is_tensor=(lambda: Net(lambda m, x: m.block(x) * torch.is_tensor(x), block=block()), "is_tensor uses isinstance"),
-    attribute_test=(lambda: Net(lambda m, x: m.block(getattr(x, "logits", x)), block=block()), "for its logits"),
-    attribute_set=(lambda: Net(replace_data, block=block()), "sets a tensor's data"),
-    state=(lambda: Net(keep_features, block=block()), "changes its attributes"),
-    constant=(lambda: Net(lambda m, x: m.block(x) + torch.ones(1).to(x), block=block()), "as a constant"),
-    no_grad=(lambda: Net(without_gradients, block=block()), "switches autocast or gradients"),
-    autocast=(lambda: Net(without_autocast, block=block()), "switches autocast or gradients"),
-    hooked_model=(lambda: hooked(nn.Sequential(dw_bn(), nn.SiLU())), "0.0: 3x3, with norm, silu"),
-    hooked_block=(
-        lambda: nn.Sequential(hooked(nn.Sequential(dw_bn(), nn.SiLU())), bn()),
-        "0.0.0: 3x3, with norm, silu",
-    ),
+    mean=lambda: Net(lambda m, x: m.conv(x) + x.mean((2, 3), True), conv=dw()),
+    channel=lambda: Net(lambda m, x: m.a(x) + m.b(x), a=dw(), b=pointwise(C, 1)),
+    branch=lambda: Branches([dw(), dw((9, 8), padding=0)]),
+    number=lambda: Net(lambda m, x: (m.conv(x) + x.shape[0]).relu(), conv=dw()),
 )
-def test_the_parts_that_trace_are_fused(row, device, capsys):
-    model = trained(row[0](), dtype=torch.float32)
-    fused = cw.fuse(model, verbose=True).to(device, torch.float64)
-    assert row[1] in capsys.readouterr().out
-    with on_chanwise():
-        fused(image(device))
-    # Folding in float32 rounded the weights, so the comparison needs a second pass.
-    model.to(device, torch.float64)
-    assert_same(cw.fuse(cw.fuse(model)), model, image(device))
-
-
-def test_untraced_code_may_reach_into_a_fused_part():
-    def body(m, x):
-        return m.block(x) + m.block[0][0](x) + len(m.block) if x.ndim == 4 else x
-
-    model = trained(Net(body, block=block()))
+def test_a_residual_that_broadcasts_is_added_apart(row):
+    model = trained(row())
     fused = cw.fuse(model)
-    assert type(fused) is Net and type(fused.block) is nn.Sequential
+    assert "add" in steps(fused, image())
     assert_same(fused, model, image())
 
 
-class Updating(nn.Module):
-    def forward(self, x):
-        alias = x
-        alias += 1
-        return x
+def test_a_reason_has_its_file_and_line(capsys):
+    def body(m, x):
+        y = m.conv(x)
+        z = m.norm(y)
+        return z * y
+
+    cw.fuse(Net(body, conv=dw(), norm=bn()), verbose=True)
+    norm, other = (f"{__file__}:{body.__code__.co_firstlineno + offset}" for offset in (2, 3))
+    assert capsys.readouterr().out == f"norm ({norm}): left, since its input has other users ({other})\n"
+
+
+def added_first(m, x):
+    y = m.conv(x)
+    y += x
+    return y
+
+
+TYPED = {
+    "residual": lambda: Net(lambda m, x: m.conv(x) + x, conv=dw_bn()),
+    "residual_first": lambda: Net(lambda m, x: F.silu(x + m.conv(x)), conv=dw_bn()),
+    "in_place": lambda: Net(added_first, conv=dw_bn()),
+    "activation": lambda: nn.Sequential(dw_bn(), nn.ReLU()),
+    "norm_first": lambda: Branches([bn(), dw_bn(), dw_bn(1)]),
+    "norm_last": lambda: Net(lambda m, x: m.a(x) + m.b(x), a=dense_bn(3), b=bn()),
+    "norm_last_in_place": lambda: Branches([dense_bn(1), dense_bn(3), bn()]),
+    "norm_of_sum": lambda: Net(lambda m, x: m.norm(x + m.conv(x)), conv=dw(), norm=bn()),
+    "frozen": lambda: nn.Sequential(dw(), Frozen(), nn.ReLU()),
+    "drop_in": lambda: nn.Sequential(Branches([dw_bn(), DepthWiseConv2dImplicitGEMM(C, 5)][::-1]), nn.ReLU()),
+}
+
+
+@table(**TYPED)
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@torch.no_grad()
+def test_types_and_strides_are_the_originals(row, weights, device):
+    """Also where a hook makes the model's own code run."""
+    model = trained(row(), device, torch.float32).to(memory_format=weights)
+    fused, watched = cw.fuse(model), cw.fuse(model)
+    for layer in watched.modules():
+        layer.register_forward_hook(lambda *_: None)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        x = image(device).float().to(memory_format=layout)
+        for is_on in (False, True):
+            with torch.autocast(device, torch.bfloat16, enabled=is_on):
+                expected = model(x)
+                for y in (fused(x), watched(x)):
+                    assert (y.dtype, y.stride()) == (expected.dtype, expected.stride())
+                    assert (y - expected).abs().max() <= (0.03 if is_on else 1e-5) * expected.abs().max()
+
+
+def repvgg_and_mobileone():
+    blocks = Branches([dense_bn(1), dense_bn(3), bn()]), nn.ReLU(), Branches([bn(), dw_bn(), dw_bn(1)]), nn.ReLU()
+    return nn.Sequential(*blocks)
+
+
+def test_the_result_can_be_copied_and_saved():
+    model = trained(repvgg_and_mobileone())
+    fused, file = cw.fuse(model), io.BytesIO()
+    assert sum(one.numel() for one in fused.parameters()) == C * C * 9 + C * 9 + 2 * C
+    fused(image())
+    torch.save(fused.state_dict(), file)
+    file.seek(0)
+    loaded = cw.fuse(trained(repvgg_and_mobileone()))
+    loaded.load_state_dict(torch.load(file, weights_only=True))
+    twins = [loaded, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))]
+    nn.init.zeros_(fused[0][1][0].weight)
+    for twin in twins:
+        assert twin.state_dict().keys() == fused.state_dict().keys()
+        assert_same(twin, model, image())
+        assert steps(twin.float(), image().float()) == ["conv", "relu", "3x3 relu"]
 
 
 @table(
-    whole=lambda: nn.Sequential(Updating(), block(), Untraceable(block())), parts=lambda: Untraceable(block(), block())
+    compiled=lambda fused, x: torch.compile(fused, backend="aot_eager", fullgraph=True),
+    exported=lambda fused, x: torch.export.export(fused, (x,)).module(),
+    strictly_exported=lambda fused, x: torch.export.export(fused, (x,), strict=True).module(),
 )
-def test_the_result_can_be_copied_and_saved(row):
-    model = trained(row())
-    fused, file = cw.fuse(model), io.BytesIO()
-    torch.save(fused.state_dict(), file)
-    file.seek(0)
-    loaded = cw.fuse(trained(row()))
-    loaded.load_state_dict(torch.load(file, weights_only=True))
-    for twin in (loaded, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
-        assert twin.state_dict().keys() == fused.state_dict().keys()
-        assert_same(twin, model, image())
+def test_the_result_is_one_graph_with_the_fused_calls(row, device):
+    model, x = trained(nn.Sequential(repvgg_and_mobileone(), TYPED["residual_first"]()), device), image(device)
+    with torch.no_grad():
+        program = row(cw.fuse(model), x)
+        program(x)
         with on_chanwise(2):
-            twin.float()(image().float())
+            assert_same(program, model, x)
+
+
+def test_tracers_see_the_layers():
+    model, x = trained(repvgg_and_mobileone()), image()
+    assert_same(torch.fx.symbolic_trace(nn.Sequential(cw.fuse(model))), model, x)
+    if hasattr(torch.jit, "trace"):
+        assert_same(torch.jit.trace(cw.fuse(model), x, check_trace=False), model, x)
+
+
+def test_a_replica_of_data_parallel_runs_its_own_layers():
+    fused = cw.fuse(trained(nn.Sequential(dw(), nn.ReLU())))
+    replica = fused._replicate_for_data_parallel()
+    replica._modules["0"] = nn.Identity()
+    assert_same(replica, torch.relu, image())
+
+
+def test_a_fused_model_has_gradients():
+    model = trained(repvgg_and_mobileone())
+    fused, x = cw.fuse(model), image().requires_grad_()
+    fused(x).square().sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(model(x).square().sum(), x)[0])
+    assert all(one.grad.any() for one in fused.parameters())
 
 
 def test_weights_are_rounded_once_and_keep_their_layout():
@@ -401,18 +408,20 @@ def test_weights_are_rounded_once_and_keep_their_layout():
     assert fused.get_submodule("0").weight.stride() == model[0].weight.stride()
 
 
-@table(mobilenetv3=("mobilenetv3_large_100", 15), efficientnet=("efficientnet_b0", 16))
-def test_timm(row, device, request):
-    skip_inexact_hardswish(device, "mobilenetv3" in request.node.name)
-    timm = pytest.importorskip("timm")
-    model = trained(timm.create_model(row[0], drop_path_rate=0.1), device)
-    x = image(device, (1, 3, 64, 64))
-    fused = cw.fuse(model)
-    assert not any(isinstance(layer, _BatchNorm) for layer in fused.modules())
-    assert sum(isinstance(layer, OURS) for layer in fused.modules()) == row[1]
-    with on_chanwise(row[1]):
-        fused(x)
-    assert_same(fused, model, x)
+@table(
+    same_padding=("tf_mobilenetv3_small_100", 0),
+    branches=("mobileone_s0", 0),
+    frozen=("torchvision/resnet18_fpn", 1),
+    transformers=("transformers/MobileNetV2", 0),
+)
+def test_stock_architectures(row, monkeypatch):
+    for library in ("timm", "torchvision", "transformers"):
+        pytest.importorskip(library)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parents[2] / "bench")])
+    from fuse_survey import survey
+
+    before, after, difference = survey(row[0])
+    assert before.all >= 20 and after.all == row[1] and difference < 1e-4
 
 
 def test_fuse_needs_a_module():

@@ -6,11 +6,15 @@ import pickletools
 import chanwise.torch as cw
 import torch
 from chanwise.torch.quantization import FloatConv, Int8Conv, Observer, QatConv
+from small_layers import Branches, dw_bn
 from support import table
 from torch import nn
 
-TRACER = "chanwise.torch._fx_tracer._Tracer"
 HOOK = "chanwise.torch.quantization._models._check_layers"
+STEPS = {f"chanwise.torch.quantization._observer.{name}" for name in ("_begin_step", "_end_step")}
+LAYOUT = {f"chanwise.torch._stored.{name}" for name in ("Layout", "Part", "Norm", "upgrade_state")}
+SHORTCUT = {f"chanwise.torch._rewrite.shortcut.{name}" for name in ("Shortcut", "_replica_of")}
+FOLDED, ADOPTED, ZEROS = (f"chanwise.torch._rewrite.stand_ins.{name}" for name in ("Folded", "Adopted", "Zeros"))
 FLOAT, QAT, INT8, OBSERVER = (
     f"chanwise.torch.quantization.{name}" for name in ("FloatConv", "QatConv", "Int8Conv", "Observer")
 )
@@ -31,15 +35,15 @@ def float_layer():
 
 
 def paths_in(data):
-    """Any text counts, since a graph is pickled as source code with its imports."""
     texts = (value for _, value, _ in pickletools.genops(data) if isinstance(value, str))
     return {text.replace(" ", ".") for text in texts if "chanwise" in text}
 
 
 @table(
-    fused=(lambda: cw.fuse(network()), {TRACER, "chanwise.torch.nn.DepthwiseConv2d"}),
-    qat=(trained, {TRACER, HOOK, QAT, OBSERVER}),
-    int8=(lambda: cw.convert(trained()), {TRACER, HOOK, INT8}),
+    fused=(lambda: cw.fuse(network()), {*LAYOUT, *SHORTCUT, FOLDED}),
+    merged=(lambda: cw.fuse(Branches([dw_bn(), dw_bn()])), {*LAYOUT, *SHORTCUT, FOLDED, ZEROS}),
+    qat=(trained, {*LAYOUT, *STEPS, HOOK, ADOPTED, FOLDED, QAT, OBSERVER}),
+    int8=(lambda: cw.convert(trained()), {*LAYOUT, HOOK, FOLDED, INT8}),
     depthwise_1d=(lambda: cw.nn.DepthwiseConv1d(4, 3), {"chanwise.torch.nn.DepthwiseConv1d"}),
     depthwise_2d=(lambda: cw.nn.DepthwiseConv2d(4, 3), {"chanwise.torch.nn.DepthwiseConv2d"}),
     depthwise_3d=(lambda: cw.nn.DepthwiseConv3d(4, 3), {"chanwise.torch.nn.DepthwiseConv3d"}),

@@ -13,7 +13,7 @@ from chanwise.torch._rewrite.nodes import is_addition, layer_of
 from chanwise.torch._rewrite.rules import Branch, Join, branches_of
 from chanwise.torch._rewrite.shortcut import Plan, add_shortcuts, remove_shortcuts
 from chanwise.torch._rewrite.swapping import Swaps
-from chanwise.torch._stored import keep_layout, layout_of
+from chanwise.torch._stored import add_folds, keep_layout, layout_of
 
 
 def fuse(model: nn.Module, example: Any = None, *, verbose: bool = False) -> nn.Module:
@@ -33,7 +33,9 @@ def fuse(model: nn.Module, example: Any = None, *, verbose: bool = False) -> nn.
             model.eval()
         images = {} if example is None else images_in(model, example)
         layout, swaps = layout_of(model), Swaps(Uses(model), images)
-        keep_layout(swap(model, swaps.new), layout, swaps.uses.names, swaps.branches)
+        swap(model, swaps.new)
+        add_folds(model, layout, swaps.branches, swaps.uses.names)
+        keep_layout(model, layout)
         images = {swaps.new.get(layer, layer): image for layer, image in images.items()}
         plans = add_shortcuts(model, images)
         if verbose:

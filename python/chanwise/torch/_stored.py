@@ -7,26 +7,27 @@ then folded as this version has folded that model.
 
 import functools
 import itertools
-import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from chanwise.torch._folding import fold_batch_norm, scale_and_shift
 from chanwise.torch._rewrite.filter import Axis, Filter, axes_of, union_of
-from chanwise.torch._rewrite.layers import CONVS, is_norm, swap, without_tail
-from chanwise.torch._rewrite.nodes import UPDATES, layer_of
+from chanwise.torch._rewrite.layers import CONVS, is_norm, is_stock, swap, without_tail
+from chanwise.torch._rewrite.nodes import UPDATES, activation_of, layer_of
 from chanwise.torch._rewrite.one_path import OnePath
 from chanwise.torch._rewrite.rules import Branch, Rules, Term
-from chanwise.torch._rewrite.stand_ins import Adopted, Folded
+from chanwise.torch._rewrite.stand_ins import Adopted, Folded, Zeros
 from chanwise.torch._rewrite.values import Unreadable
 
 State = dict[str, Any]
 
 _MARK = "fused_version"
+_SCALES = {"input": "x", "residual": "residual", "output": "y"}
 _NORM_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
@@ -75,11 +76,12 @@ class Part(NamedTuple):
     """A term of a sum: a convolution, or without one the input, and its norms."""
 
     conv: str | None
-    call: int  # how often the convolution was called before
     axes: tuple[tuple[Any, ...], ...]
     scales: tuple[float, float]  # of the weight and the bias
     norms: tuple[Norm, ...]
     norm_before: Norm | None
+    alias: str = ""  # what a trace named this call, if the convolution's own name was taken
+    activation: str | None = None
 
 
 @dataclass
@@ -87,6 +89,23 @@ class Layout:
     sums: list[list[Part]] = field(default_factory=list)  # the terms on one input that a trace could join
     folds: list[tuple[str, list[Part]]] = field(default_factory=list)  # each layer that now has the weights of some
     uncalled: list[str] = field(default_factory=list)  # the modules that a trace left out
+
+
+class _Trace(OnePath):
+    """Also names each call of a layer as `torch.fx` did."""
+
+    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self.names, self.namer = names, fx.Graph()
+
+    def call_module(self, module: nn.Module, arguments: Any, keywords: Any) -> Any:
+        is_layer = is_stock(module) or isinstance(module, CONVS) or is_norm(module)
+        is_named = is_layer and module in self.names and not (self.calls and is_norm(self.calls[-1].module))
+        alias = self.namer.create_node("call_module", self.names[module]).name if is_named else ""
+        result = super().call_module(module, arguments, keywords)
+        if layer_of(result) is module:
+            result.meta["alias"] = alias
+        return result
 
 
 def layout_of(model: nn.Module) -> Layout:
@@ -98,49 +117,59 @@ def layout_of(model: nn.Module) -> Layout:
     while pending:
         called.add(module := pending.pop())
         try:
-            graph = OnePath().read(module) if not isinstance(module, CONVS) and module._modules else fx.Graph()
+            graph = _Trace(names).read(module) if module._modules and not isinstance(module, CONVS) else fx.Graph()
         except Unreadable:
             pending += module.children()
             continue
-        calls = [node for node in graph.nodes if layer_of(node) in names]
-        pending += {layer_of(node) for node in calls} - called
-        called |= {node.args[0] for node in graph.nodes if node.target is getattr and node.args[0] in names}
+        pending += {layer_of(node) for node in graph.nodes if layer_of(node) in names} - called
+        called |= {node.args[0] for node in graph.nodes if node.target is getattr and _is_in(node.args[0], names)}
         for join in Rules(graph).largest(lambda one: all(layer_of(node) in names for node in one.convs + one.norms)):
+            activation = next(filter(None, map(activation_of, (join.nodes[-1], *join.nodes[-1].users))), None)
             for source in dict.fromkeys(term.source for term in join.terms):
                 terms = [term for term in join.terms if term.source is source]
                 if source in join.addends and Rules.is_depthwise(join) and Rules.takes_input(join, source):
                     terms.append(Term(source, None))
-                layout.sums.append([_part_of(term, names, calls) for term in terms])
+                layout.sums.append([_part_of(term, names)._replace(activation=activation) for term in terms])
     layout.uncalled = [name for module, name in names.items() if module not in called]
     return layout
 
 
-def keep_layout(model: nn.Module, layout: Layout, names: Any = None, branches: Iterable[Branch] | None = None) -> None:
-    """Lets the model load the state dicts of earlier releases. `fuse` also gives the branches that it has folded."""
-    for branch in branches or ():
-        if len(branch.terms) > 1 or branch.terms[0].norms or branch.terms[0].norm_before:
-            layout.folds.append((names[branch.filter.layer], [_part_of(term, names, []) for term in branch.terms]))
-    if branches is not None and (layout.folds or layout.sums) and not hasattr(model, _MARK):
+def add_folds(model: nn.Module, layout: Layout, branches: Iterable[Branch], names: Mapping[nn.Module, str]) -> None:
+    """Notes what `fuse` has folded, and marks the model's state dicts as new ones."""
+    for branch in branches:
+        if branch.is_new:
+            layout.folds.append((names[branch.filter.layer], [_part_of(term, names) for term in branch.terms]))
+    could_join = any(
+        len(parts) > 1 or parts[0].norms or parts[0].norm_before or parts[0].activation for parts in layout.sums
+    )
+    if (layout.folds or could_join) and not hasattr(model, _MARK):
         model.register_buffer(_MARK, torch.tensor(2, device=next(model.parameters()).device))
+
+
+def keep_layout(model: nn.Module, layout: Layout) -> None:
+    """Lets the model load the state dicts of earlier releases."""
     if "_stored_layout" not in vars(model):
         model.register_load_state_dict_pre_hook(upgrade_state)
     vars(model)["_stored_layout"] = layout
 
 
-def _part_of(term: Term, names: Any, calls: list[fx.Node]) -> Part:
+def _part_of(term: Term, names: Mapping[nn.Module, str]) -> Part:
     def norm(node: fx.Node, shifts: bool) -> Norm:
         return Norm(names[layer_of(node)], getattr(layer_of(node), "eps", 1e-5), shifts)
 
     conv = layer_of(term.conv)
-    earlier = itertools.takewhile(lambda node: node is not term.conv, calls)
     return Part(
         names.get(conv),
-        sum(layer_of(node) is conv for node in earlier),
         () if conv is None else tuple((one.taps, one.stride, one.dilation, one.padding) for one in axes_of(conv)),
         (getattr(conv, "alpha", 1.0), getattr(conv, "beta", 1.0)),
         tuple(norm(*one) for one in term.norms),
-        term.norm_before and norm(term.norm_before, True),
+        None if term.norm_before is None else norm(term.norm_before, True),
+        "" if term.conv is None else term.conv.meta.get("alias", ""),
     )
+
+
+def _is_in(value: Any, names: Mapping[nn.Module, str]) -> bool:
+    return isinstance(value, nn.Module) and value in names
 
 
 # State dicts
@@ -159,37 +188,39 @@ class _Upgrade:
     def __init__(self, model: nn.Module, state: State) -> None:
         self.model, self.state = model, state
         self.layout: Layout = vars(model)["_stored_layout"]
-        self.modules = dict(model.named_modules())
+        self.modules: dict[str, Any] = dict(model.named_modules())
         self.affine: dict[str, tuple[Any, Any]] = {}  # the scale and shift that stand for a norm which is missing
-        self.is_quantised = any(
-            _is_first_version(state, key.rpartition(".")[0]) for key in state if key.endswith("version")
-        )
+        self.floats: dict[str, State] = {}  # of the convolutions that stayed beside their quantised layers
 
     def run(self) -> None:
-        is_unmarked = _MARK in self.model._buffers and _MARK not in self.state
-        is_old = self.is_quantised or (is_unmarked and any(key.endswith("weight") for key in self.state))
-        kept = self.unwrap_parts() if is_old else []
-        if self.is_quantised:
-            self.rename_quantised()
-        self.regroup()
-        if is_old:
-            weights = {name: self.dequantise(name) for name in self.modules if _is_first_version(self.state, name)}
+        is_fused = _MARK in self.model._buffers and _MARK not in self.state and bool(self.saved_modules())
+        is_quantised = any(map(self.is_quantised, self.saved_modules()))
+        if is_fused or is_quantised:
+            unfused = self.unwrap(is_quantised)
+            for name in self.saved_modules():
+                self.dequantise(name)
+            self.join_calls()
             for parts in self.layout.sums:
-                self.restore(parts, is_fused=is_unmarked and not any(_lies_in(parts[0].conv, one) for one in kept))
-            for name, parts in self.layout.folds * is_unmarked:
+                self.restore(parts, is_fused=is_fused and not any(_lies_in(parts[0].conv, one) for one in unfused))
+            for name, parts in self.layout.folds * is_fused:
                 self.fold(name, parts)
-            for name, before in weights.items():
-                self.requantise(name, before)
+            for name in self.modules:
+                self.requantise(name)
+        self.regroup()
+        if is_fused or is_quantised:
             self.complete()
         for name, module in self.modules.items():
             self.fit_bias(name, module)
 
-    def take(self, name: str) -> State:
-        """Removes the module's own part of the state."""
-        keys = [key for key in self.state if key.startswith(f"{name}.")]
+    def saved_modules(self) -> list[str]:
+        return [key.rpartition(".")[0] for key in self.state if key.rpartition(".")[2] == "weight"]
+
+    def take(self, name: str | None) -> State:
+        """Removes the module's part of the state."""
+        keys = [key for key in self.state if key.startswith(f"{name}.") or not name]
         return {key.removeprefix(f"{name}."): self.state.pop(key) for key in keys}
 
-    def put(self, name: str, part: State) -> None:
+    def put(self, name: str | None, part: State) -> None:
         self.state.update({_key(name, key): value for key, value in part.items()})
 
     def get(self, name: str | None, tensor: str) -> Any:
@@ -197,134 +228,102 @@ class _Upgrade:
 
     # Names
 
-    def unwrap_parts(self) -> list[str]:
-        """A part of a model that did not trace kept its layers, and its graph under the first convolution."""
+    def unwrap(self, is_quantised: bool) -> list[str]:
+        """Code that did not trace kept its layers, with the new ones under them. Returns the parts that are unfused."""
         parts = []
-        for host in sorted({key.rpartition(".rewritten.")[0] for key in self.state} - {""}, key=len, reverse=True):
-            if f"{host}.rewritten" in self.modules:
-                continue
-            graph, steps = self.take(f"{host}.rewritten"), host.split(".")
-            depths = range(len(steps))
-            depth = next((one for one in depths if _key(".".join(steps[one:]), "weight") in graph), len(steps) - 1)
-            parts.append(part := ".".join(steps[:depth]))
-            if self.is_quantised:
-                for module in {key.rpartition(".")[0] for key in self.state if _lies_in(key, part)}:
-                    is_layer = isinstance(self.modules.get(module), (*CONVS, Folded)) or is_norm(
-                        self.modules.get(module)
-                    )
-                    if (
-                        is_layer
-                        and not any(".quantized." in key for key in self.state if _lies_in(key, module))
-                        or hasattr(self.modules.get(module), "input_observer")
-                    ):
-                        self.take(module)
-                self.put(part, graph)
-        if isinstance(self.model, CONVS):
+        hosts = {key.rpartition(".rewritten.")[0] for key in self.state}
+        for host in sorted(hosts & self.modules.keys() - {""}, key=len, reverse=True):
+            if f"{host}.rewritten" not in self.modules:
+                graph, steps = self.take(f"{host}.rewritten"), host.split(".")
+                depths = (one for one in range(len(steps)) if _key(".".join(steps[one:]), "weight") in graph)
+                parts.append(part := ".".join(steps[: next(depths, len(steps) - 1)]))
+                if is_quantised:  # which only the graph is
+                    self.take(part)
+                    self.put(part, graph)
+        for name in self.saved_modules():
+            if name.endswith(".quantized") and self.is_quantised(name):
+                layer, conv = self.take(name), name.removesuffix(".quantized")
+                self.floats[conv] = self.take(conv)
+                self.put(conv, layer)
+        if isinstance(self.model, CONVS):  # it was wrapped in a Sequential
             self.put("", self.take("0"))
-        return parts
+        return [] if is_quantised else parts
 
-    def alias(self, name: str, call: int) -> str | None:
-        """The name that the trace gave one call of a layer, if it could not keep its own."""
-        flat = re.sub(r"\W", "_", name).lower() + (f"_{call}" if call else "")
-        found = (key.rpartition(".")[0] for key in self.state if key.endswith(".weight"))
-        return next((one for one in found if one.strip("_") == flat.strip("_") and one not in self.modules), None)
+    def saved_as(self, alias: str) -> str | None:
+        found = (name for name in self.saved_modules() if name not in self.modules)
+        return next((name for name in found if name.strip("_") == alias.strip("_")), None)
 
-    def rename_quantised(self) -> None:
-        for name, module in self.modules.items():
-            holder = name.removesuffix(".quantized")
-            if not hasattr(module, "_read_state"):
+    def join_calls(self) -> None:
+        """Each call of a shared convolution had a copy of its own, with that call's norm in it."""
+        calls: dict[str, list[Part]] = {}
+        for part in itertools.chain(*self.layout.sums):
+            if part.conv is not None:
+                calls.setdefault(part.conv, []).append(part)
+        for name, parts in calls.items():
+            if not any(aliases := [self.saved_as(part.alias) for part in parts]):
                 continue
-            part = self.take(f"{holder}.quantized")
-            for call in itertools.count():
-                if (alias := self.alias(holder, call)) is None and call:
-                    break
-                if alias is not None:
-                    part = _widest(part, self.take(alias))
-            if _is_first_version(self.state, holder):
-                part = _widest(self.take(holder), part)
-            if part:
-                floats = self.take(holder)
-                self.put(name, part)
-                if holder != name and "x_scale" in part:
-                    self.put(holder, floats or dict(self.modules[holder].named_parameters(recurse=False)))
-
-    # Groups
-
-    def regroup(self) -> None:
-        """A norm is part of a quantised layer, or apart from it, as the state has it."""
-        stand_ins = {module.norm: name for name, module in self.modules.items() if isinstance(module, Adopted)}
-        pairs = {part.conv: part.norms[0].name for parts in self.layout.sums for part in parts if part.norms}
-        for name, layer in self.modules.items():
-            if not hasattr(layer, "input_observer"):
+            is_raw = not self.is_quantised(name) and len(parts) == 1  # the model's code reads its weight
+            own = self.take(name)
+            copies = [own if alias is None else self.take(alias) for alias in aliases]
+            if is_raw:
+                self.floats[name] = own
+            self.put(name, functools.reduce(_widest, copies))
+            if len({part.norms for part in parts}) == 1 and (not is_raw or "norm.running_var" in copies[0]):
                 continue
-            if layer.norm in stand_ins and self.get(stand_ins[layer.norm], "running_var") is not None:
-                stand_in = self.modules[stand_ins[layer.norm]]
-                swap(self.model, {stand_in: stand_in.restored()})  # type: ignore[operator]
-                swap(self.model, vars(layer).pop("_activations", {}))
-                layer.norm, layer.activation = None, "identity"  # type: ignore[assignment]
-            elif layer.norm is None and self.get(name, "norm.running_var") is not None:
-                if is_norm(norm := self.modules.get(pairs.get(name.removesuffix(".quantized"), "?"))):
-                    swap(self.model, {norm: Adopted(norm, plain := without_tail(norm))})  # type: ignore[arg-type,dict-item]
-                    layer.norm = plain
-        self.modules = dict(self.model.named_modules())
+            # The norms stay apart now, and are the ratios of the copies to the weights that stay.
+            self.take(f"{name}.norm")
+            weight, bias = _folded(own or copies[0], parts[0])
+            self.put(name, {"weight": weight, "bias": bias})
+            ranges = []
+            for part, copy in zip(parts, copies, strict=True):
+                other, other_bias = _folded(copy, part)
+                scale = ((other * weight).flatten(1).sum(1) / weight.square().flatten(1).sum(1)).nan_to_num(1)
+                shift = other_bias - scale * bias
+                self.affine |= {norm.name: (scale, shift) for norm in part.norms[:1]}
+                most = self.range_of(name, "input") * weight.abs().flatten(1).sum(1) + bias.abs()
+                ranges.append(((_range_in(copy, "output") + shift.abs()) / scale.abs()).fmin(most).max())
+            self.set_range(name, max(ranges))
 
     # Weights
 
     def restore(self, parts: list[Part], *, is_fused: bool) -> None:
         """Gives the layers that a trace had joined tensors that add up to the same."""
-        convs = [part for part in parts if part.conv is not None]
-        present = [part for part in convs if self.get(part.conv, "weight") is not None]
+        present = [part for part in parts if self.get(part.conv, "weight") is not None]
+        absent = [part for part in parts if part.conv is not None and part not in present]
         norms = [(part, one) for part in parts for one in (*part.norms, *filter(None, [part.norm_before]))]
         missing = [(part, one) for part, one in norms if self.get(one.name, "running_var") is None]
-        if not present:
+        # The first norm of the input is its own, unless it follows the whole sum.
+        own = [part.norms[0] for part in parts if part.conv is None and part.norms]
+        own = [norm for norm in own if sum(one.name == norm.name for _, one in norms) == 1]
+        for _, norm in missing * bool(present):
+            self.affine.setdefault(norm.name, (0.0 if norm in own else 1.0, 0.0))
+        if not present or len(missing) < len(norms):
             return
-        for part, norm in missing:
-            self.affine.setdefault(
-                norm.name,
-                (0.0 if part.conv is None and norm == part.norms[0] and self.is_own(norm, parts) else 1.0, 0.0),
-            )
-        for part in present:
-            if (alias := self.alias(part.conv or "", part.call)) is not None:
-                self.unfold_call(part, self.take(alias))
-        if not is_fused or len(missing) < len(norms):
-            return
-        absent = [part for part in convs if part not in present]
-        if any(part.conv is None and not (part.norms and self.is_own(part.norms[0], parts)) for part in parts):
+        if is_fused and sum(part.conv is None for part in parts) > len(own):
             self.remove_input(present[0], absent)
         for part in present:
-            self.widen_by_residual(part.conv or "")
-            self.split(part, absent)
-        for part in absent:
-            if self.get(part.conv, "weight") is None:
-                like = self.get(present[0].conv, "weight")
-                self.put(part.conv or "", {"weight": like.new_zeros(*like.shape[:2], *(one[0] for one in part.axes))})
-            self.state.setdefault(
-                _key(part.conv or "", "bias"),
-                self.get(part.conv, "weight").new_zeros(len(self.get(part.conv, "weight"))),
+            self.fit_range(part, is_fused=is_fused)
+            if is_fused:
+                self.split(part, absent)
+        like = self.take(present[0].conv)
+        self.put(present[0].conv, like)
+        for part in absent * is_fused:
+            weight = self.get(part.conv, "weight")
+            if weight is None:
+                weight = like["weight"].new_zeros(*like["weight"].shape[:2], *(axis[0] for axis in part.axes))
+            is_a_layer = not isinstance(self.modules[part.conv or ""], Zeros)
+            self.put(
+                part.conv, (like if is_a_layer else {}) | {"weight": weight, "bias": weight.new_zeros(len(weight))}
             )
-
-    @staticmethod
-    def is_own(norm: Norm, parts: list[Part]) -> bool:
-        return sum(one.name == norm.name for part in parts for one in part.norms) == 1
-
-    def unfold_call(self, part: Part, folded: State) -> None:
-        """Each call of a shared convolution had its own folded copy, whose ratio to the first is the norm."""
-        if part.norms and (name := part.norms[0].name) in self.affine:
-            weight, bias = self.get(part.conv, "weight").flatten(1).double(), self.get(part.conv, "bias")
-            scale = ((folded["weight"].flatten(1) * weight).sum(1) / weight.square().sum(1)).nan_to_num(1)
-            self.affine[name] = scale, folded["bias"] - (0 if bias is None else scale * bias)
 
     def merged_with(self, host: Part, absent: list[Part]) -> tuple[list[Part], list[tuple[Axis, list[slice]]]]:
         """Those whose taps, with the host's, make the filter that the state has, and where each lies in it."""
         taps = self.get(host.conv, "weight").shape[2:]
-        for count in range(len(absent) + 1):
-            for others in itertools.combinations(absent, count):
-                parts = [host, *others]
-                if any(axis[3] is None for part in parts for axis in part.axes):
-                    continue
-                unions = [
-                    union_of(*(Axis(*one) for one in axes)) for axes in zip(*(one.axes for one in parts), strict=True)
-                ]
+        for others in itertools.chain(*(itertools.combinations(absent, count) for count in range(len(absent) + 1))):
+            parts = [host, *others]
+            if all(axis[3] is not None for part in parts for axis in part.axes):
+                by_axis = zip(*(part.axes for part in parts), strict=True)
+                unions = [union_of(*itertools.starmap(Axis, axes)) for axes in by_axis]
                 if tuple(axis.taps for axis, _ in unions) == taps:
                     return parts, unions
         return [], []
@@ -333,148 +332,166 @@ class _Upgrade:
         """The input that a sum adds was one more tap, and is a residual now."""
         if unions := self.merged_with(host, absent)[1]:
             weight = self.get(host.conv, "weight").clone()
-            weight[(..., *(axis.padding[0] // axis.dilation for axis, _ in unions))] -= 1  # type: ignore[index]
-            self.put(host.conv or "", {"weight": weight})
-            self.widen(host.conv or "", self.range_of(host.conv or "", "input"))
+            weight[(..., *((axis.padding or (0, 0))[0] // axis.dilation for axis, _ in unions))] -= 1
+            self.put(host.conv, {"weight": weight})
+            self.set_range(host.conv, self.range_of(host.conv, "output") + self.range_of(host.conv, "input"))
 
     def split(self, host: Part, absent: list[Part]) -> None:
         parts, unions = self.merged_with(host, absent)
         if len(parts) > 1:
             rest = self.get(host.conv, "weight").clone()
             for part, place in zip(parts, zip(*(places for _, places in unions), strict=True), strict=True):
-                self.put(part.conv or "", {"weight": rest[(..., *place)].clone()})
+                self.put(part.conv, {"weight": rest[(..., *place)].clone()})
                 rest[(..., *place)] = 0
 
     def fold(self, name: str, parts: list[Part]) -> None:
         """As `fuse` has done with the model's own tensors."""
-        layer: Any = self.modules[name]
         convs = sorted((part for part in parts if part.conv is not None), key=lambda part: part.conv != name)
         if any(self.get(part.conv, "weight") is None for part in convs):
             return
-        saved = next((one for one in convs if _is_first_version(self.state, one.conv or "")), convs[0]).conv or ""
-        dtype, total = self.get(name, "weight").dtype, None
+        main = next((part.conv for part in convs if self.is_quantised(part.conv)), name)
+        filters, reach = list[Filter](), 0.0
         for part in [*convs, *(part for part in parts if part.conv is None)]:
-            if part.conv is None:
-                one = total.identity()  # type: ignore[union-attr]
-            else:
-                weight, bias = self.get(part.conv, "weight").double(), self.get(part.conv, "bias")
-                bias = weight.new_zeros(len(weight)) if bias is None else bias.double()
-                axes = tuple(Axis(*one) for one in part.axes)
-                scales = (
-                    part.scales if any(self.get(one.name, "running_var") is not None for one in part.norms) else (1, 1)
-                )
-                one = Filter(layer, scales[0] * weight, scales[1] * bias, len(weight), axes, layer.padding_mode)
+            one = filters[0].identity() if part.conv is None else self.filter_of(part, self.modules[name])
             if part.norm_before is not None:
-                one = one.after(self.norm_for(part.norm_before, one.weight, 1))
-            for norm in part.norms:
-                one = one.before(self.norm_for(norm, one.weight, 0), shifts=norm.shifts)
-            total = one if total is None else total.beside(one)
-        assert total is not None
+                norm = self.norm_for(part.norm_before, one.weight, axis=1)
+                one, (scale, shift) = one.after(norm), scale_and_shift(norm)
+                self.set_range(main, ((self.range_of(main, "input") + shift.abs()) / scale.abs()).max(), "input")
+            most = self.range_of(main, "input") if part.conv is None else self.range_of(part.conv, "output")
+            for record in part.norms:
+                norm = self.norm_for(record, one.weight, axis=0)
+                one, (scale, shift) = one.before(norm, shifts=record.shifts), scale_and_shift(norm)
+                most = (most * scale.abs() + shift.abs()).max()
+            filters.append(one)
+            reach += most
+        total, dtype = functools.reduce(Filter.beside, filters), self.get(main, "weight").dtype
+        self.set_range(main, reach)
+        others = self.take(main)
         for part in convs:
-            if part.conv != saved:
-                self.widen(saved, self.range_of(part.conv or "", "output"))
-        others = {key: value for key, value in self.take(saved).items() if key not in ("weight", "bias")}
-        for part in convs:
-            self.take(part.conv or "")
+            self.take(part.conv)
         self.put(name, others | {"weight": total.weight.to(dtype), "bias": total.bias.to(dtype)})
+
+    def filter_of(self, part: Part, layer: Any) -> Filter:
+        weight, bias = _folded({key: self.get(part.conv, key) for key in ("weight", "bias")}, part)
+        is_joined = all(self.get(norm.name, "running_var") is None for norm in part.norms)
+        alpha, beta = (1.0, 1.0) if is_joined else part.scales
+        axes = tuple(itertools.starmap(Axis, part.axes))
+        return Filter(layer, alpha * weight.double(), beta * bias.double(), len(weight), axes, layer.padding_mode)
 
     def norm_for(self, norm: Norm, weight: Tensor, axis: int) -> nn.Module:
         layer = nn.BatchNorm1d(weight.shape[axis], norm.eps, device=weight.device, dtype=weight.dtype)
-        saved = {name: one for name in _NORM_TENSORS[:4] if (one := self.get(norm.name, name)) is not None}
+        saved = {name: one for name in _NORM_TENSORS if (one := self.get(norm.name, name)) is not None}
         layer.load_state_dict(saved or _state_for(layer, *self.affine.get(norm.name, (1.0, 0.0))), strict=False)
         return layer.requires_grad_(False)
 
     def complete(self) -> None:
         """Leaves exactly the keys of the model."""
         wanted = self.model.state_dict()
+        is_int8 = any(key.endswith("x_scale") for key in self.state)
         for name, module in self.modules.items():
-            if isinstance(module, Folded) or hasattr(module, "sizings"):
-                for tensor in _NORM_TENSORS:
-                    self.state.pop(_key(name, tensor), None)
-            elif is_norm(module) and name in self.affine:
+            for key in (*module._non_persistent_buffers_set, *_NORM_TENSORS * isinstance(module, Folded | Zeros)):
+                self.state.pop(_key(name, key), None)
+            if is_norm(module) and name in self.affine:
                 self.put(name, _state_for(module, *self.affine[name]))
-            for buffer in module._non_persistent_buffers_set:  # a graph saved those too
-                self.state.pop(_key(name, buffer), None)
-            own = {
-                key: wanted[_key(name, key)]
-                for key in (*module._parameters, *module._buffers)
-                if _key(name, key) in wanted
-            }
-            if own and not any(_key(name, key) in self.state for key in own):
-                if (alias := self.alias(name, 0)) is not None:
-                    self.put(name, self.take(alias))
-                elif any(
-                    name == one or (hasattr(module, "_read_state") and _lies_in(name, one))
-                    for one in self.layout.uncalled
-                ):
-                    is_int8 = any(key.endswith("x_scale") for key in self.state)
-                    own = module.state_dict()
-                    self.put(name, {key: one for key, one in own.items() if not (is_int8 and _is_for_training(key))})
+            if self.get(name, "weight") is None and (alias := self.saved_as(name.replace(".", "_"))) is not None:
+                self.put(name, self.take(alias))  # the activation of one of timm's norms
+        for name in self.layout.uncalled:
+            if name and not any(_lies_in(key, name) for key in self.state):
+                own = {key: value for key, value in wanted.items() if _lies_in(key, name)}
+                self.put("", {key: value for key, value in own.items() if not (is_int8 and _is_for_training(key))})
         if _MARK in wanted:
             self.state[_MARK] = wanted[_MARK]
 
     def fit_bias(self, name: str, layer: Any) -> None:
         """A convolution that was joined had a bias, which one that stays apart may lack."""
-        is_conv = isinstance(layer, CONVS) or hasattr(layer, "input_observer")
-        is_float = is_conv and isinstance(bias := self.get(name, "bias"), Tensor) and self.get(name, "w_scale") is None
-        if is_float and layer._parameters.get("bias", 0) is None and bias.shape == layer.weight.shape[:1]:
+        bias, is_conv = self.get(name, "bias"), isinstance(layer, CONVS) or hasattr(layer, "input_observer")
+        is_float = isinstance(bias, Tensor) and self.get(name, "w_scale") is None
+        if is_conv and is_float and layer.bias is None and bias.shape == layer.weight.shape[:1]:
             if bias.any():
                 layer.bias = nn.Parameter(layer.weight.new_zeros(bias.shape), layer.weight.requires_grad)
             else:
                 del self.state[_key(name, "bias")]
 
-    # Quantised layers in version 1 of their format
+    # Quantised layers, which stay in version 1 of their own format
 
-    def dequantise(self, name: str) -> State:
-        if self.get(name, "x_scale") is None:
-            return {}
-        before = {key: self.get(name, key) for key in ("weight", "bias", "w_scale")}
-        weight, unit = before["weight"], before["w_scale"].double()
-        self.put(name, {"weight": weight * unit.view(-1, *[1] * (weight.ndim - 1))})
-        if before["bias"] is not None:
-            self.put(name, {"bias": before["bias"] * unit * self.get(name, "x_scale")})
-        return before | {"floats": self.get(name, "weight")}
+    def is_quantised(self, name: str | None) -> bool:
+        return any(_is_scalar(self.get(name, key)) for key in ("x_scale", "input_observer.max"))
 
-    def requantise(self, name: str, before: State) -> None:
-        for one in [name] if self.get(name, "x_scale") is not None else []:
-            weight, unit = self.get(one, "weight"), self.get(one, "w_scale").double()
-            if not torch.equal(weight, before["floats"]):
+    def dequantise(self, name: str) -> None:
+        if self.is_quantised(name) and (unit := self.get(name, "w_scale")) is not None:
+            weight, bias = self.get(name, "weight"), self.get(name, "bias")
+            self.put(name, {"weight": weight * _per_filter(unit.double(), weight)})
+            self.put(name, {} if bias is None else {"bias": bias * unit.double() * self.get(name, "x_scale")})
+
+    def requantise(self, name: str) -> None:
+        """Also moves it under its convolution, if that stays."""
+        if name.endswith(".quantized") or not self.is_quantised(name):
+            return
+        layer = self.take(name)
+        floats = {"weight": layer["weight"], "bias": layer.get("bias")}
+        if "w_scale" in layer:
+            weight, unit = layer["weight"], layer["w_scale"].double()
+            steps = weight / _per_filter(unit, weight)
+            if steps.abs().max() > 127.01 or (steps - steps.round()).abs().max() > 0.01:
                 unit = (weight.flatten(1).abs().amax(1) / 127).clamp(min=1e-5)
+            layer |= {"weight": (weight / _per_filter(unit, weight)).round().to(torch.int8), "w_scale": unit.float()}
+            if "bias" in layer:
+                steps = layer["bias"] / (unit * layer["x_scale"])
+                layer["bias"] = steps.round().clamp(-(2**31), 2**31 - 1).to(torch.int32)
+        if f"{name}.quantized" not in self.modules:
+            return self.put(name, layer)
+        self.put(f"{name}.quantized", layer)
+        if "w_scale" in layer:
+            floats |= self.floats.get(name, {})
+            kept = (key for key in floats if getattr(self.modules[name], key) is not None)
             self.put(
-                one,
-                {
-                    "weight": (weight / unit.view(-1, *[1] * (weight.ndim - 1))).round().to(torch.int8),
-                    "w_scale": unit.float(),
-                },
+                name, {key: getattr(self.modules[name], key) if floats[key] is None else floats[key] for key in kept}
             )
-            if (bias := self.get(one, "bias")) is not None:
-                steps = (bias / (unit * self.get(one, "x_scale"))).round().clamp(-(2**31), 2**31 - 1)
-                self.put(one, {"bias": steps.to(torch.int32)})
+        return None
 
-    def range_of(self, name: str, tensor: str) -> Any:
-        """The largest magnitude that the layer allows for, or 0."""
-        if not _is_first_version(self.state, name):
-            return 0
-        if (scale := self.get(name, f"{dict(input='x', output='y').get(tensor, tensor)}_scale")) is not None:
-            return 127.5 * scale
-        ends = [self.get(name, f"{tensor}_observer.{end}") for end in ("min", "max")]
-        return 0 if ends[0] is None else ends[0].abs().maximum(ends[1].abs())
+    def range_of(self, name: str | None, tensor: str) -> Any:
+        keys = (f"{_SCALES[tensor]}_scale", f"{tensor}_observer.min", f"{tensor}_observer.max")
+        return _range_in({key: one for key in keys if (one := self.get(name, key)) is not None}, tensor)
 
-    def widen(self, name: str, by: Any) -> None:
-        """The output is now another part of a sum than the one whose range was observed."""
-        if _is_first_version(self.state, name):
-            wider = self.range_of(name, "output") + by
-            self.put(
-                name,
-                {"y_scale": wider / 127.5} if self.get(name, "y_scale") is not None else {"output_observer.max": wider},
-            )
+    def set_range(self, name: str | None, most: Any, tensor: str = "output") -> None:
+        """Where a tensor is now another part of the computation than the one that was observed."""
+        if self.is_quantised(name):
+            most = torch.as_tensor(most, dtype=torch.float32)
+            if self.get(name, "w_scale") is not None:
+                self.put(name, {f"{_SCALES[tensor]}_scale": most / 127.5})
+            else:
+                self.put(name, {f"{tensor}_observer.min": -most, f"{tensor}_observer.max": most})
 
-    def widen_by_residual(self, name: str) -> None:
-        self.widen(name, self.range_of(name, "residual"))
-        self.state.pop(_key(name, "residual_scale"), None)
+    def fit_range(self, part: Part, *, is_fused: bool) -> None:
+        """The layer's output is rounded before a residual or an activation that was once part of it."""
+        most, layer = self.range_of(part.conv, "output"), self.modules[part.conv or ""]
+        if is_fused and self.range_of(part.conv, "residual") > 0:
+            self.set_range(part.conv, most := most + self.range_of(part.conv, "residual"))
+            self.state.pop(_key(part.conv, "residual_scale"), None)
+        if part.activation == "hswish" != getattr(getattr(layer, "quantized", layer), "activation", None) and most < 3:
+            self.set_range(part.conv, 3.0)  # beyond which h-swish changes nothing
+
+    def regroup(self) -> None:
+        """A norm is part of a quantised layer, or apart from it, as the state has it."""
+        places = {module.norm: name for name, module in self.modules.items() if isinstance(module, Adopted)}
+        follows = {part.conv: part.norms[0].name for parts in self.layout.sums for part in parts if part.norms}
+        for name, layer in self.modules.items():
+            if not hasattr(layer, "input_observer"):
+                continue
+            if layer.norm in places and self.get(places[layer.norm], "running_var") is not None:
+                stand_in = self.modules[places[layer.norm]]
+                swap(self.model, {stand_in: stand_in.restored()})
+                swap(self.model, vars(layer).pop("_activations", {}))
+                layer.norm, layer.activation = None, "identity"
+            elif layer.norm is None and self.get(name, "norm.running_var") is not None:
+                norm = self.modules.get(follows.get(name.removesuffix(".quantized"), ""))
+                if norm is not None and is_norm(norm):
+                    swap(self.model, {norm: Adopted(norm, plain := without_tail(norm))})
+                    layer.norm = plain
+        self.modules = dict(self.model.named_modules())
 
 
-def _key(name: str, tensor: str) -> str:
+def _key(name: str | None, tensor: str) -> str:
     return f"{name}.{tensor}" if name else tensor
 
 
@@ -483,24 +500,37 @@ def _lies_in(name: str | None, part: str) -> bool:
 
 
 def _is_for_training(key: str) -> bool:
-    return "_observer." in key or key == "round_all"
+    return "_observer." in key or key.endswith((".round_all", ".version"))
 
 
-def _is_first_version(state: State, name: str) -> bool:
-    """Whether it has a quantised layer there, in version 1 of their format."""
-    marks = (state.get(_key(name, one)) for one in ("x_scale", "input_observer.max"))
-    return any(isinstance(one, Tensor) and one.ndim == 0 for one in marks)
+def _per_filter(values: Tensor, weight: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (weight.ndim - 1))
+
+
+def _range_in(layer: State, tensor: str) -> Any:
+    """The largest magnitude that a quantised layer allows for, or 0."""
+    if (scale := layer.get(f"{_SCALES[tensor]}_scale")) is not None:
+        return 127.5 * scale
+    return max(abs(layer.get(f"{tensor}_observer.{end}", 0.0)) for end in ("min", "max"))
 
 
 def _widest(one: State, other: State) -> State:
-    """Each call of a shared convolution was quantised by itself."""
+    """Of two quantised copies of a layer."""
     both = other | one
     for key in one.keys() & other.keys():
         if key.endswith(("_scale", ".max", ".min")):
             both[key] = (torch.minimum if key.endswith(".min") else torch.maximum)(one[key], other[key])
-    if "x_scale" in one and "bias" in one:
-        both["bias"] = (one["bias"].double() * one["x_scale"] / both["x_scale"]).round().to(torch.int32)
     return both
+
+
+def _folded(layer: State, part: Part) -> tuple[Tensor, Tensor]:
+    """Its weight and bias, with the norm that it holds, if any."""
+    weight, bias = layer["weight"], layer.get("bias")
+    if "norm.running_var" not in layer:
+        return weight, weight.new_zeros(len(weight)) if bias is None else bias
+    norm = nn.BatchNorm1d(len(weight), part.norms[0].eps, device=weight.device).requires_grad_(False)
+    norm.load_state_dict({key: layer[f"norm.{key}"] for key in _NORM_TENSORS if f"norm.{key}" in layer}, strict=False)
+    return fold_batch_norm(weight, bias, norm)
 
 
 def _state_for(norm: Any, scale: Any, shift: Any) -> State:
@@ -518,7 +548,7 @@ def _state_for(norm: Any, scale: Any, shift: Any) -> State:
 
 
 def upgrade_observer_state(state: State, prefix: str, channels: int) -> None:
-    """In place. The extremes become those that, with the observer's headroom, give each channel the old scale."""
+    """In place. The extremes become those that, with the most headroom, give each channel the old scale."""
     keys = [prefix + name for name in ("min", "max", "batches")]
     if not all(_is_scalar(state.get(key)) for key in keys):
         return
@@ -527,7 +557,8 @@ def upgrade_observer_state(state: State, prefix: str, channels: int) -> None:
     seen = ((batches > 0) | (magnitude > 0)).float()
     step = (seen * (magnitude / 127.5).clamp(min=1e-5) / 1.5).expand(channels)
     window = torch.stack([128 * step, 127 * step])
-    new = {"min": -128 * step, "max": 127 * step, "mean": 0 * step, "window": window, "seen": seen}
+    new = {"min": -128 * step, "max": 127 * step, "mean": 0 * step, "window": window}
+    new |= {"samples": 0 * seen, "seen": seen}
     state.update({prefix + name: values for name, values in new.items()})
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
@@ -28,7 +29,6 @@ _NORMS_WITH_TAIL: dict[str, type[nn.Module] | None] = {
     "timm.layers.norm_act.SyncBatchNormAct": nn.SyncBatchNorm,
     "timm.layers.norm_act.FrozenBatchNormAct2d": None,
 }
-_STAND_INS = ("chanwise.torch._rewrite.stand_ins.Folded", "chanwise.torch._rewrite.stand_ins.Zeros")
 
 
 def is_norm(module: Any) -> bool:
@@ -70,7 +70,7 @@ def why_not_plain(layer: Any) -> str:
             return "has no running statistics"
     elif getattr(layer, "transposed", False):
         return "is transposed"
-    elif type(layer.weight) is not nn.Parameter or not layer.weight.is_floating_point():
+    elif type(layer.weight) not in (nn.Parameter, FakeTensor) or not layer.weight.is_floating_point():
         return "has a weight that is no floating-point parameter"
     if any(isinstance(one, nn.UninitializedBuffer) for one in layer._buffers.values()):
         return "is lazy, and has not run yet"
@@ -85,8 +85,8 @@ def why_not_foldable(layer: nn.Module) -> str:
 
 
 def tail_of(norm: Any) -> dict[str, nn.Module]:
-    """The children that one of timm's norms, or its stand-in, runs on its result, in order."""
-    names = ("drop", "act") if _class_of(type(norm).forward) in (*_NORMS_WITH_TAIL, *_STAND_INS) else ()
+    """The children that one of timm's norms runs on its result, in order."""
+    names = ("drop", "act") if _class_of(type(norm).forward) in _NORMS_WITH_TAIL else ()
     return {name: norm._modules[name] for name in names if name in norm._modules}
 
 

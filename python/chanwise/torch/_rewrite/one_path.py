@@ -18,8 +18,8 @@ from chanwise.torch._rewrite.values import CODE, MISSING, Call, Display, Unreada
 # For each argument of a call: its keyword or "", its class, and its value if that is an option.
 Kinds = tuple[tuple[str, type, Any], ...]
 
+_ONE_TENSOR: Kinds = (("", Tensor, None),)
 _OPTIONS = (bool, str, type(None))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Code:
@@ -35,6 +35,11 @@ class Code:
         if type(value) in (tuple, slice) and not is_literal(value):
             items = value if isinstance(value, tuple) else (value.start, value.stop, value.step)
             return f"{'slice' * isinstance(value, slice)}({''.join(f'{self.name(one)}, ' for one in items)})"
+        if type(value) in (bool, int, str, type(None)):
+            return repr(value)
+        return self.global_name(value)
+
+    def global_name(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self.namespace[name] = value
         return name
@@ -52,6 +57,7 @@ class OnePath(Recorder):
         """It follows all modules that it can, or after a `first` reading only those that are to be `opened`."""
         super().__init__()
         self.code, self.conditions = Code(), dict[str, None]()
+        self.hookless: dict[nn.Module, None] = {}
         self.opened, self.followed = opened, list[Call]()
         self.harmless: set[nn.Module] = set() if first is None else first.harmless - first.harmful
         self.harmful: set[nn.Module] = set()
@@ -83,19 +89,26 @@ class OnePath(Recorder):
         elif isinstance(value := getattr(owner, name, MISSING), list | dict):
             self.require("{}(getattr({}, {}, None), {})", _is_same, owner, name, value.copy())
         elif isinstance(value, tuple) or (is_literal(value) and not isinstance(value, bool | None)):
-            self.require("((v := getattr({1}, {2}, None)) is {3} or {0}(v, {3}))", _is_same, owner, name, value)
+            same = self.code.global_name(value)
+            self.require(f"((v := getattr({{1}}, {{2}}, None)) is {same} or {{0}}(v, {same}))", _is_same, owner, name)
         else:
             self.require("getattr({0}, {1}, {2}) is {3}", owner, name, MISSING, value)
 
     def rely_on_code(self, module: nn.Module) -> None:
-        self.require("type({}).forward is {}", module, type(module).forward)
+        if not is_library(type(module).forward):
+            self.require("{}.forward is {}", type(module), type(module).forward)
 
     def rely_on_bare(self, module: nn.Module) -> None:
         """That a call of it would run nothing but the `forward` that it has now."""
-        self.require(f"not ({' or '.join(f'{{0}}.{name}' for name in _HOOKS)})", module)
-        self.require(
-            "{}.forward is {}" if "forward" in vars(module) else "'forward' not in {}.__dict__", module, module.forward
-        )
+        self.hookless[module] = None
+        if "forward" in vars(module):
+            self.require("{}.forward is {}", module, module.forward)
+        elif not isinstance(module, Folded | Zeros):
+            self.require("'forward' not in {}.__dict__", module)
+
+    def checker(self) -> Callable[[], bool]:
+        """Tells whether all conditions hold, other than that the `hookless` modules have no hooks."""
+        return self.code.function([], [f"return {' and '.join(self.conditions) or True}"])
 
     def fork(self, reason: str) -> None:
         raise Unreadable(f"{reason} ({self.place})")
@@ -226,6 +239,8 @@ class OnePath(Recorder):
 
 
 def kinds_of(arguments: Arguments, keywords: Keywords) -> Kinds:
+    if not keywords and len(arguments) == 1 and type(arguments[0]) is Tensor:
+        return _ONE_TENSOR
     named = [("", one) for one in arguments] + list(keywords.items())
     return tuple(
         (name, Tensor if isinstance(one, Tensor) else type(one), one if type(one) in _OPTIONS else None)

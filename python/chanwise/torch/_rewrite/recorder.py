@@ -173,7 +173,8 @@ class Recorder(abc.ABC):
         if isinstance(member, property):
             return self.call(member.fget, (owner,), {})
         try:
-            value = getattr(owner, name)
+            children = owner._modules if isinstance(owner, nn.Module) else {}  # which an exporter would wrap
+            value = children[name] if name in children else getattr(owner, name)
         except (AttributeError, ValueError):  # the latter from an empty cell
             value = MISSING
         if isinstance(value, (nn.Module, *CODE)) or (callable(value) and isinstance(owner, ModuleType)):
@@ -345,7 +346,7 @@ class Recorder(abc.ABC):
                 if not isinstance(module, Folded):
                     value = self.call_layer(module, arguments, {}, whole=False)
                 self.rely_on(module)
-                for child in tail_of(module).values():
+                for child in (module._modules if isinstance(module, Folded) else tail_of(module)).values():
                     value = self.call_module(child, (value,), {})
                 call.result = value
             else:

@@ -71,6 +71,11 @@ class Branch:
     terms: tuple[Term, ...]
     story: str
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it differs from the layer that it started from."""
+        return len(self.terms) > 1 or bool(self.terms[0].norms or self.terms[0].norm_before)
+
 
 class Rules:
     """Grows a join at each node from those at its inputs."""

@@ -5,34 +5,49 @@ checks.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 from chanwise.torch._jit_trace import is_tracing
-from chanwise.torch._layer import Layer
-from chanwise.torch._rewrite.layers import CONVS
+from chanwise.torch._layer import Layer, has_hooks
+from chanwise.torch._rewrite.layers import CONVS, is_depthwise
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
 from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
 from chanwise.torch._rewrite.rules import Join, Rules, branches_of
-from chanwise.torch._rewrite.stand_ins import Zeros
 from chanwise.torch._rewrite.step import Step
 from chanwise.torch._rewrite.values import Call, Unreadable
 
+_SHORTCUTS: "weakref.WeakValueDictionary[int, Shortcut]" = weakref.WeakValueDictionary()
 _MOST_PROGRAMS = 4  # an attribute that changes with each call must not cost a reading each time
 _OPTIONS = ("stride", "padding", "dilation", "padding_mode", "groups", "activation", "alpha", "beta", "eps")
 
 
-class Program(NamedTuple):
+@dataclass(eq=False)
+class Program:
     kinds: Kinds
-    holds: Callable[[], bool]
-    run: Callable[..., Any] | None  # None where the module's own forward is as good
-    tensors: tuple[Tensor, ...] = ()  # that it has computed weights from
-    versions: tuple[tuple[int, int], ...] = ()
+    conditions: Callable[[], bool]
+    hookless: list[nn.Module]
+    run: Callable[..., Any] | None = None  # None where the module's own forward is as good
+    tensors: Sequence[Tensor] = ()  # that it has computed weights from
+    versions: Sequence[tuple[int, int]] = ()
+    hooks_made: int = -1  # in the whole process, when none was last found
+
+    def holds(self, is_compiling: bool) -> bool:
+        # To look for hooks takes longer than a small layer runs, and PyTorch counts those that it registers.
+        if is_compiling or self.hooks_made != RemovableHandle.next_id:
+            if _has_global_hooks() or any(map(has_hooks, self.hookless)):
+                return False
+            if not is_compiling:
+                self.hooks_made = RemovableHandle.next_id
+        return self.conditions()
 
 
 class Plan:
@@ -51,9 +66,8 @@ class Plan:
         except Unreadable as error:
             self.failure = str(error)
         taken = {node for join in self.joins for node in join.nodes}
-        if any(
-            not node.meta.get("is_whole", True) and node not in taken for node in self.reading.graph.nodes
-        ):  # no layer is that part alone
+        # No layer computes one of timm's norms without its activation.
+        if any(not node.meta.get("is_whole", True) and node not in taken for node in self.reading.graph.nodes):
             self.joins = []
 
     def needs_weights(self, join: Join) -> bool:
@@ -65,43 +79,45 @@ class Shortcut:
 
     def __init__(self, module: nn.Module, images: Mapping[nn.Module, tuple[Any, ...]]) -> None:
         self.module, self.images = module, images
+        self.key = id(self)
+        _SHORTCUTS[self.key] = self
         self.programs: dict[bool, list[Program]] = {False: [], True: []}  # by whether they may compute weights
 
     def __reduce__(self) -> Any:
         return Shortcut, (None, {}), {"module": self.module, "images": self.images}
 
-    @property
-    def __wrapped__(self) -> Any:
-        """Gives it the signature of the module's own."""
-        return type(self.module).forward.__get__(self.module)
+    def __getattr__(self, name: str) -> Any:
+        """To `inspect` and the exporters it looks like the module's own."""
+        if name not in ("__wrapped__", "__code__", "__name__", "__qualname__", "__annotations__"):
+            raise AttributeError(name)
+        own = type(self.module).forward.__get__(self.module)
+        return own if name == "__wrapped__" else getattr(own, name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         kinds, is_compiling = kinds_of(arguments, keywords), torch.compiler.is_compiling()
-        if not any(isinstance(one, fx.Proxy) for one in (*arguments, *keywords.values())):  # torch.fx wants every layer
-            # Weights that are kept would have no gradient, and no place in a recorded graph.
-            weights = not (is_compiling or torch.is_grad_enabled() or is_tracing())
-            if is_compiling:
-                _prepare(self.module, kinds)
-            program = self.program(kinds, weights, may_read=not is_compiling)
-            if program is not None and program.run is not None:
-                return program.run(*arguments, *keywords.values())
+        if is_compiling:
+            _prepare(self.key, kinds)
+        # Weights that are kept would have no gradient, and no place in a recorded graph.
+        program = self.program(kinds, not (is_compiling or torch.is_grad_enabled() or is_tracing()), is_compiling)
+        if program is not None and program.run is not None:
+            return program.run(*arguments, *keywords.values())
         return type(self.module).forward(self.module, *arguments, **keywords)
 
-    def program(self, kinds: Kinds, weights: bool, *, may_read: bool = True) -> Program | None:
+    def program(self, kinds: Kinds, weights: bool, is_compiling: bool = False) -> Program | None:
         programs = self.programs[weights]
         for program in programs:
-            if program.kinds == kinds and program.holds():
+            if program.kinds == kinds and program.holds(is_compiling):
                 if not program.tensors or _versions(program.tensors) == program.versions:
                     return program
                 programs = self.programs[weights] = [one for one in programs if one is not program]
-        if not may_read or len(programs) >= _MOST_PROGRAMS or _has_global_hooks():
+        is_symbolic = any(issubclass(kind, fx.Proxy) for _, kind, _ in kinds)  # torch.fx is to see every layer
+        if is_compiling or is_symbolic or len(programs) >= _MOST_PROGRAMS or _has_global_hooks():
             return None
         programs.append(program := self.compiled(kinds, Plan(self.module, kinds, weights=weights)))
         return program
 
     def compiled(self, kinds: Kinds, plan: Plan) -> Program:
         reading, graph = plan.reading, plan.reading.graph
-        reading.require("not {}()", _has_global_hooks)
         steps: dict[fx.Node, list[tuple[Step, fx.Node]]] = {}
         tensors: list[Tensor] = []
         for join in plan.joins:
@@ -110,8 +126,8 @@ class Shortcut:
             for layer in filter(lambda one: one is not None, map(layer_of, join.nodes)):
                 reading.rely_on_bare(layer)
                 reading.rely_on_code(layer)
-                if isinstance(layer, Zeros):
-                    continue
+                if not (plan.needs_weights(join) or (isinstance(layer, CONVS) and is_depthwise(layer))):
+                    continue  # it is called as it is, or gives zeros whatever its options
                 for name in (*_OPTIONS, *["training"] * bool(join.norms)):
                     if name in vars(layer):
                         reading.rely_on(layer, name)
@@ -119,12 +135,9 @@ class Shortcut:
                     for name, tensor in (layer._parameters | layer._buffers).items():
                         reading.rely_on(layer, name)
                         tensors += [] if tensor is None else [tensor]
-        holds = reading.code.function([], [f"return {' and '.join(reading.conditions)}"])
-        if not plan.joins:
-            return Program(kinds, holds, None)
         inputs = [node.name for node in graph.find_nodes(op="placeholder")]
-        run = reading.code.function(inputs, _lines(plan, steps))
-        return Program(kinds, holds, run, tuple(tensors), _versions(tensors))
+        run = reading.code.function(inputs, _lines(plan, steps)) if plan.joins else None
+        return Program(kinds, reading.checker(), list(reading.hookless), run, tensors, _versions(tensors))
 
     def steps(self, join: Join, needs_weights: bool) -> list[tuple[Step, fx.Node]]:
         """With their inputs. Each takes the one before as its residual."""
@@ -177,9 +190,9 @@ def _replica_of(module: nn.Module) -> nn.Module:
     return replica
 
 
-def _prepare(module: Any, kinds: Kinds) -> None:
-    """Dynamo runs this rather than trace it."""
-    module.forward.program(kinds, False)
+def _prepare(key: int, kinds: Kinds) -> None:
+    """Dynamo runs this rather than trace it, and can pass it only constants."""
+    _SHORTCUTS[key].program(kinds, False)
 
 
 vars(_prepare)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does, which imports Dynamo

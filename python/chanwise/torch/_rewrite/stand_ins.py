@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from chanwise._call import is_channels_last
 from chanwise._libraries import PYTORCH
-from chanwise.torch._layer import Layer
+from chanwise.torch._layer import Layer, has_hooks
 from chanwise.torch._operators import autocast
 from chanwise.torch._rewrite.layers import tail_of
 
@@ -21,7 +21,8 @@ class _StandIn(Layer):
         self.was, self.training = type(layer).__name__, layer.training
         keep_options(layer, self)
         for name, child in tail_of(layer).items():
-            self.add_module(name, child)
+            is_idle = type(child) is nn.Identity and not has_hooks(child)
+            (vars(self) if is_idle else self._modules)[name] = child
 
     def extra_repr(self) -> str:
         return self.was
@@ -37,8 +38,7 @@ class Folded(_StandIn):
         self.register_buffer("_floats", layer._buffers["running_mean"].new_empty(0) if promotes else None, False)  # type: ignore[union-attr]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._floats is not None:
-            input = input.to(torch.promote_types(input.dtype, self._floats.dtype))
+        input = _promoted(input, self._floats)
         for child in self.children():
             input = child(input)
         return input
@@ -57,7 +57,7 @@ class Adopted(Folded):
     def restored(self) -> nn.Module:
         """The layer that it stands for."""
         self.norm.__class__ = vars(self)["_kind"]
-        self.norm._modules.update(self._modules)
+        self.norm._modules.update({name: getattr(self, name) for name in ("drop", "act") if hasattr(self, name)})
         return self.norm  # type: ignore[no-any-return]
 
     def let_go(self) -> None:
@@ -123,6 +123,16 @@ def has_channels_last(tensor: Tensor) -> bool:
         and tensor.stride(-1) == tensor.shape[1]
         and (tensor.shape[1] > 1 or tensor.stride(0) > 1)
     )
+
+
+# Each is one node for torch.fx, so that a stand-in can be found by its name there.
+
+
+@torch.fx.wrap
+def _promoted(x: Tensor, like: Tensor | None) -> Tensor:
+    if like is None:
+        return x
+    return x if x.dtype == like.dtype else x.to(torch.promote_types(x.dtype, like.dtype))
 
 
 @torch.fx.wrap

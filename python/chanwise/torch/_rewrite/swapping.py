@@ -104,7 +104,8 @@ def is_local(nodes: Iterable[fx.Node]) -> bool:
         if call.module is not layer_of(node) or call.module is None
     }:
         runs_all = all(call in node.meta["calls"] for node in members)
-        if not (runs_all or (members.issuperset(call.layers) and call.module is not None)):
+        runs_others = any(node not in members and role_of(node) is not Role.ZEROS for node in call.layers)
+        if not runs_all and (runs_others or call.module is None):
             return False
     return True
 
@@ -118,5 +119,5 @@ def _new_layers(join: Join, branches: list[Branch]) -> Iterator[tuple[nn.Module,
         for term in branch.terms:
             if (layer := layer_of(term.conv or term.norms[0][0])) is not host:
                 yield layer, Zeros(layer, channels, sizings, keeps_type=term.conv is None or ignores_autocast(layer))
-        if len(branch.terms) > 1 or branch.terms[0].norms or branch.terms[0].norm_before:
+        if branch.is_new:
             yield host, branch.filter.to_layer()

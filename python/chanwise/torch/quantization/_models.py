@@ -34,7 +34,8 @@ def prepare_qat(
     """
     names, model = [skip] if isinstance(skip, str) else list(skip), copy_of(model)
     remove_shortcuts(model)
-    layout = layout_of(model)
+    with _modes_of(model, lambda _: False):
+        layout = layout_of(model)
     prepared = with_qat_layers(model, lambda layer: QatConv(layer, observer, per_channel, round_all), names)
     if not _has_qat_layers(prepared):
         raise ValueError("the model has no convolution that can be quantised")
@@ -48,12 +49,17 @@ def prepare_qat(
 def calibrating(model: nn.Module) -> Iterator[None]:
     """In this block, running a prepared model moves its scales and nothing else."""
     _check_prepared(model)
+    with _modes_of(model, lambda module: isinstance(module, Observer)), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def _modes_of(model: nn.Module, is_training: Callable[[nn.Module], bool]) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
-            module.training = isinstance(module, Observer)
-        with torch.no_grad():
-            yield
+            module.training = is_training(module)
+        yield
     finally:
         for module, mode in modes.items():
             module.training = mode
@@ -85,7 +91,8 @@ def load(model: nn.Module, state_dict: Mapping[str, Tensor], *, skip: Iterable[s
     """A converted model from its state dict. `model` and `skip` are as `prepare_qat` got them, but for the weights."""
 
     def empty(layer: QatConv, name: str) -> Conv:
-        is_float = f"{name}.version" in state and f"{name}.w_scale" not in state and f"{name}.x_scale" not in state
+        prefix = f"{name}." * bool(name)
+        is_float = f"{prefix}weight" in state and not any(f"{prefix}{one}_scale" in state for one in "wx")
         return FloatConv._of(layer) if is_float else Int8Conv(layer)
 
     prepared, state = prepare_qat(model, skip=skip), dict(state_dict)
