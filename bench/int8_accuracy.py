@@ -51,10 +51,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch", type=int, default=CROPS, help="crops in a step of calibration")
     parser.add_argument("--observer", default="recent")
-    parser.add_argument("--per-tensor", action="store_true", help="per_channel=False")
+    parser.add_argument("--one-weight-scale", action="store_true", help="per_channel=False")
     parser.add_argument("--round-all", action="store_true")
     arguments = parser.parse_args()
-    options = {"observer": arguments.observer, "per_channel": not arguments.per_tensor}
+    options = {"observer": arguments.observer, "per_channel": not arguments.one_weight_scale}
 
     print("| Model | Mean error | Worst error | Top classes kept | Worst trial | Widest gap lost | Time / float's |")
     print("| --- | --- | --- | --- | --- | --- | --- |")

@@ -120,24 +120,42 @@ def test_the_default_observer_keeps_a_peak_for_32_steps_and_at_most_64():
         assert widest[start : start + 33] == [50] * 33 and widest[-1] == 1
 
 
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_the_headroom_shrinks_as_more_values_are_seen(observer):
+    few, many = Observer(observer, "cpu"), Observer(observer, "cpu")
+    few(torch.linspace(-1, 1, 100)), many(torch.linspace(-1, 1, 100_000))
+    assert [few.scale().item(), many.scale().item()] == pytest.approx([1.5 * 2 / 255, 1.1 * 2 / 255])
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_rounding_keeps_the_sum_of_each_window(groups, device):
+    model = nn.Conv2d(8, 8, 5, groups=groups).to(device, memory_format=torch.channels_last)
+    model.weight.data[..., 0, :] = 0
+    int8 = convert(calibrated(model, torch.randn(2, 8, 6, 6, device=device)))
+    errors = int8.weight - model.weight * int8.x_scale.view(groups, -1, 1, 1) / int8.w_scale.view(8, 1, 1, 1)
+    assert errors.sum((2, 3)).abs().max() < 0.501 < errors.abs().max() < 1
+    assert not int8.weight[..., 0, :].any()
+
+
 def test_a_layer_worked_out_by_hand(device):
-    """f = 3 / sqrt(3 + 1), so w' = (127, -2.25, 3.75) / 64 and b' = 1 + 1.5 * (2 - 1). The second gamma is 0."""
+    """f = 3 / sqrt(3 + 1), so w' = (127, -2.375, 3.75) / 64 and b' = 1 + 1.5 * (2 - 1). The second gamma is 0."""
     conv, batch_norm = nn.Conv1d(2, 2, 3, padding=1, groups=2), nn.BatchNorm1d(2, eps=1)
-    conv.weight.data[:], conv.bias.data[:] = torch.tensor([127, -2.25, 3.75]) / 96, 2
+    conv.weight.data[:], conv.bias.data[:] = torch.tensor([127, -2.375, 3.75]) / 96, 2
     batch_norm.weight.data[:], batch_norm.bias.data[:] = torch.tensor([3, 0]), 1
     batch_norm.running_mean[:], batch_norm.running_var[:] = 1, 3
-    # With its headroom the range is [-18, 109.5]. The mean is 32, and rounding adds 0.5 / 64 to the filter's sum.
+    # With its headroom the range is [-18, 109.5]. The mean is 32. To keep the filter's sum, -2.375 goes to -3,
+    # which leaves it 0.375 / 64 too low.
     seen = torch.tensor([-12.0, 73, 35], device=device).expand(1, 2, 3)
     layer = calibrated(FloatConv(conv, batch_norm, "relu").to(device), seen)
     int8 = convert(layer)
     assert (int8.x_scale.tolist(), int8.x_zero_point.tolist()) == ([0.5, 0.5], [-92, -92])
-    assert int8.weight.tolist() == [[[127, -2, 4]], [[0, 0, 0]]]
-    assert [int8.w_scale[0].item(), *int8.bias.tolist()] == pytest.approx([1 / 128, 2.25, 1])
+    assert int8.weight.tolist() == [[[127, -3, 4]], [[0, 0, 0]]]
+    assert [int8.w_scale[0].item(), *int8.bias.tolist()] == pytest.approx([1 / 128, 2.6875, 1])
 
     # From the zero point, the steps are 2 (a tie), 4 (a tie), -36, 219 and 0, between two zeros of padding.
     x = torch.tensor([1.25, 1.75, -100, 200, 0], device=device).expand(1, 2, 5)
-    sums = torch.tensor([12.0, 102, 1456, -5010, 27813], device=device)
-    expected = torch.stack([(sums / 128 + 2.25).relu(), torch.ones_like(sums)])[None]
+    sums = torch.tensor([10.0, 98, 1492, -5229, 27813], device=device)
+    expected = torch.stack([(sums / 128 + 2.6875).relu(), torch.ones_like(sums)])[None]
     assert_close(layer(x), expected)
     with on_chanwise():
         assert_close(int8(x), expected)
@@ -185,7 +203,7 @@ def test_training_follows_the_formula(groups, per_channel, device):
     assert (wanted[0] == 0).any()
     for gradient, want in zip(gradients, wanted, strict=True):
         assert (gradient - want).norm() <= y.numel() * torch.finfo().eps * want.norm()
-    assert all((len(scales.unique()) > 1) == per_channel for scales in (int8.w_scale, int8.x_scale, int8.y_scale))
+    assert (len(int8.w_scale.unique()) > 1) == per_channel
 
 
 @pytest.mark.parametrize("per_channel", [True, False])
@@ -314,7 +332,8 @@ def test_the_calls_of_a_step_count_as_one_batch(row, observer, device):
         for levels in steps:
             apart(levels), together([torch.cat(levels)])
     found, expected = (layers(model, QatConv)[0].input_observer for model in (apart, together))
-    assert_close([found.min, found.max, found.batches], [expected.min, expected.max, expected.batches])
+    assert_close([found.min, found.max, found.samples], [expected.min, expected.max, expected.samples])
+    assert found.batches == 2
 
 
 @either_rounding

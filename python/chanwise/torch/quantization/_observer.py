@@ -13,31 +13,31 @@ from chanwise.torch.quantization._rounding import TINY, Grid
 ObserverKind: TypeAlias = Literal["recent", "moving_average", "min_max"]
 _WEIGHT_OF_A_STEP = 0.1
 _STEPS_OF_A_WINDOW = 32  # "recent" covers the last full window and the present one
-
-# A prepared model saves extremes, not scales, so these are part of its format.
-_HEADROOM = 1.5  # bench/int8_accuracy.py's networks clip with much less, and round coarsely with more
+_SHARE_OF_SAMPLES_KEPT = {"recent": 1 - 1 / _STEPS_OF_A_WINDOW, "moving_average": 0.0, "min_max": 1.0}  # by a step
 _UNKNOWN_REACH = 4.0  # of a tensor that was all zeros: enough for a normalised one
 
 
 class Statistics(NamedTuple):
     reach: Tensor  # (2, channels): how far the values go below 0, and above it
     mean: Tensor
+    samples: Tensor  # how many values of a channel these come from
 
-    def grid(self, per_channel: bool = True) -> Grid:
-        """With room for data that was not seen.
+    def grid(self) -> Grid:
+        """With room for data that was not seen, which is the more the fewer values were.
 
-        A few images say little about one channel. So a narrow one widens towards the layer's average: twofold, or more
-        if it rarely fired. One that was always 0 gets the range of the whole tensor.
+        A narrow channel may just have been quiet, so it also widens towards the layer's average, and further if it
+        rarely fired. One that was always 0 gets the range of the whole tensor.
         """
+        # bench/int8_accuracy.py's networks clip with less room, and round coarsely with more. A prepared model saves
+        # extremes, not scales, so these numbers are part of its format.
+        doubt, width = self.samples.rsqrt(), self.reach.sum(0)
+        headroom, widening = (1 + 30 * doubt).clamp(1.1, 1.5), (1 + 100 * doubt).clamp(max=3)
+        # Without negative values, this is at least 1 over the share of them that were not 0.
+        rarity = (width / self.mean.abs().clamp(min=TINY)).where(self.reach[0] == 0, 0)
+        widened = self.reach.mean(1, keepdim=True).minimum(width * widening.maximum(rarity.sqrt() / 2))
         whole = self.reach.amax(1, keepdim=True)
-        whole = whole.where(whole.any(), _UNKNOWN_REACH).expand_as(self.reach)
-        reach = _HEADROOM * whole
-        if per_channel:
-            width = self.reach.sum(0)
-            # Without negative values, this is at least 1 over the share of them that were not 0.
-            rarity = (width / self.mean.abs().clamp(min=TINY)).where(self.reach[0] == 0, 0)
-            widened = self.reach.mean(1, keepdim=True).minimum(width * (rarity.sqrt() / 2).clamp(min=2))
-            reach = widened.maximum(_HEADROOM * self.reach).where(width > 0, reach)
+        whole = whole.where(whole.any(), _UNKNOWN_REACH)
+        reach = widened.maximum(headroom * self.reach).where(width > 0, headroom * whole)
         return Grid.over(-reach[0], reach[1])
 
 
@@ -45,10 +45,11 @@ class Observer(KeepsFloat32):
     """Follows the extremes and the mean of each channel, in training mode only. NaN and Inf count as 0."""
 
     _version = 2
-    _float32 = ("min", "max", "mean", "window", "seen")
+    _float32 = ("min", "max", "mean", "window", "samples", "seen")
     min: Tensor
     max: Tensor
     mean: Tensor
+    samples: Tensor
     window: Tensor  # the reach within the present window, which for a moving average is one step
     # 0, then 1. In a moving average of the state it is the share that had data, and so undoes the pull of the zeros
     # that the other buffers began with.
@@ -61,7 +62,7 @@ class Observer(KeepsFloat32):
         """With one channel, it takes tensors of any shape as a whole."""
         super().__init__()
         self.kind = check_choice("observer", kind, get_args(ObserverKind))
-        for name, shape in zip(self._float32, [(channels,)] * 3 + [(2, channels), ()], strict=True):
+        for name, shape in zip(self._float32, [(channels,)] * 3 + [(2, channels), (), ()], strict=True):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32, device=device))
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64, device=device))
 
@@ -76,7 +77,8 @@ class Observer(KeepsFloat32):
         finite = x.nan_to_num(0, 0, 0)
         axes = [axis for axis in range(x.ndim) if axis != 1 or self.min.numel() == 1]
         reach = torch.stack([-finite.amin(axes), finite.amax(axes)]).float().clamp(min=0).view(2, -1)
-        own = Statistics(reach, finite.mean(axes, dtype=torch.float32).view(-1))
+        mean = finite.mean(axes, dtype=torch.float32).view(-1)
+        own = Statistics(reach, mean, mean.new_full((), x.numel() // mean.numel()))
         if not _is_recomputing():
             self._record(own, has_numbers=reach.any() | x[(0,) * x.ndim].isfinite())
         return own
@@ -89,16 +91,17 @@ class Observer(KeepsFloat32):
 
     def _stored(self) -> Statistics:
         share = self.seen.clamp(min=TINY)
-        return Statistics(torch.stack([-self.min, self.max]) / share, self.mean / share)
+        return Statistics(torch.stack([-self.min, self.max]) / share, self.mean / share, self.samples / share)
 
     def _record(self, own: Statistics, has_numbers: Tensor) -> None:
-        (reach, mean), window = self._stored(), self.window / self.seen.clamp(min=TINY)
+        (reach, mean, samples), window = self._stored(), self.window / self.seen.clamp(min=TINY)
         if not self._calls_in_step:
             if self.kind == "moving_average":  # the step begins as one of zeros, which each of its calls then widens
                 reach, window = reach * (1 - self._weight(self.batches + 1) * has_numbers), torch.zeros_like(window)
             elif self.kind == "recent":
                 is_full = (self.batches % _STEPS_OF_A_WINDOW == 0) & has_numbers
                 reach, window = window.where(is_full, reach), window.masked_fill(is_full, 0)
+            samples = samples * _SHARE_OF_SAMPLES_KEPT[self.kind]
             self.batches.add_(has_numbers)
         wider = window.maximum(own.reach)
         if self.kind == "moving_average":
@@ -108,6 +111,7 @@ class Observer(KeepsFloat32):
         self.min.copy_(-reach[0])
         self.max.copy_(reach[1])
         self.mean.copy_(mean.lerp(own.mean, has_numbers / self.batches.clamp(1, _STEPS_OF_A_WINDOW).float()))
+        self.samples.copy_(samples + own.samples * has_numbers)
         self.window.copy_(wider)
         self.seen.copy_(self.seen.logical_or(has_numbers))
         self._is_known_to_have_data = True

@@ -25,7 +25,7 @@ from chanwise.torch.quantization._rounding import (
 class QatConv(Conv):
     """A `FloatConv` with fake quantisation of its weight, and of its input if it is depthwise.
 
-    With `round_all`, any layer rounds its input, its residual and its output.
+    With `round_all`, any layer rounds its input, its residual and its output, and each value to its nearest integer.
     """
 
     _version = 2
@@ -50,9 +50,9 @@ class QatConv(Conv):
         inputs = self._stored("input")
         grids = {"x": self._input_grid(inputs)}
         if self.round_all:
-            grids["y"] = self._stored("output").grid(self.per_channel)
+            grids["y"] = self._stored("output").grid()
             if self.residual_observer.seen:
-                grids["residual"] = self._stored("residual").grid(self.per_channel)
+                grids["residual"] = self._stored("residual").grid()
         steps, w_scale, x_scale, _, bias = self._quantized(inputs, grids["x"])
         state = {"weight": steps.to(torch.int8), "w_scale": w_scale, "x_scale": x_scale, "bias": bias}
         for name, grid in grids.items():
@@ -75,7 +75,7 @@ class QatConv(Conv):
             x = x.to(working)
             if residual is not None:
                 if self.round_all:
-                    residual = self._observe("residual", residual).grid(self.per_channel).fake_quantize(residual)
+                    residual = self._observe("residual", residual).grid().fake_quantize(residual)
                 residual = residual.to(working)
 
             if trains_norm:
@@ -88,7 +88,7 @@ class QatConv(Conv):
                 y = self._convolve(x, weight.to(working), bias.to(working), residual, before)
             if self.round_all:
                 kept = ACTIVATE[after](y.detach()) if after in CLAMPS else y
-                y = self._observe("output", kept).grid(self.per_channel).fake_quantize(y)
+                y = self._observe("output", kept).grid().fake_quantize(y)
         return ACTIVATE[after](y.to(dtype))
 
     def _unfolded(self) -> tuple[Tensor, Tensor]:
@@ -109,11 +109,9 @@ class QatConv(Conv):
         A rounded input's scales fold into the weight, so that a filter's products all have one unit. An input that
         stays in floating point can have any, and gets those that suit the weight.
         """
-        if grid is not None:
-            x_scale = grid.scale
-        else:
-            x_scale = balancing_scale(weight, self.groups) if self.per_channel else weight.new_ones(self._channels)
-        return *weight_steps(weight * self._along_inputs(x_scale), self.per_channel), x_scale
+        x_scale = balancing_scale(weight, self.groups) if grid is None else grid.scale
+        weight = weight * self._along_inputs(x_scale)
+        return *weight_steps(weight, self.per_channel, keeps_sums=not self.round_all), x_scale
 
     def _rounded(self, weight: Tensor, grid: Grid | None) -> Tensor:
         return self._real_weight(*self._steps(weight, grid))
@@ -136,7 +134,7 @@ class QatConv(Conv):
         return ((rounded - weight).detach() * self._along_inputs(inputs.mean)).sum(list(range(1, weight.ndim)))
 
     def _input_grid(self, inputs: Statistics) -> Grid | None:
-        return inputs.grid(self.per_channel) if self.is_depthwise or self.round_all else None
+        return inputs.grid() if self.is_depthwise or self.round_all else None
 
     def _observe(self, tensor: str, x: Tensor) -> Statistics:
         observer: Observer = getattr(self, f"{tensor}_observer")

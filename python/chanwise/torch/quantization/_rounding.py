@@ -1,9 +1,12 @@
 """Between real values and integers. None of it waits for a GPU."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from chanwise.torch._jit_trace import shape_of
 
 LEAST, MOST = -128, 127  # a weight leaves out the least
 TINY = torch.finfo(torch.float32).tiny  # the least scale whose inverse is finite
@@ -40,11 +43,26 @@ class Grid(NamedTuple):
         return torch.addcmul(along_channels(self.zero_point, x), x, along_channels(self.scale.reciprocal(), x))
 
 
-def weight_steps(weight: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
+def weight_steps(weight: Tensor, per_channel: bool, *, keeps_sums: bool) -> tuple[Tensor, Tensor]:
     """The integers as floats, with the gradient of fake quantisation, and each filter's scale."""
     magnitudes = weight.detach().abs().amax(list(range(1, weight.ndim)))
     scale = ((magnitudes if per_channel else magnitudes.amax().expand_as(magnitudes)) / MOST).clamp(min=TINY)
-    return _round(weight / along_filters(scale, weight), -MOST), scale
+    exact = weight / along_filters(scale, weight)
+    steps = _round(exact, -MOST)
+    if keeps_sums and math.prod(shape_of(weight)[2:]) > 1:
+        steps = steps + _to_keep_sums((exact - steps).detach().flatten(2)).view_as(steps)
+    return steps, scale
+
+
+def _to_keep_sums(errors: Tensor) -> Tensor:
+    """Neighbouring pixels are alike, so what counts most is the sum of a window's errors, which lie on the last axis.
+
+    This gives a step to the taps that were nearest to rounding the other way, until that sum is under half a step.
+    """
+    missing = errors.sum(-1, keepdim=True).round()
+    order = (errors * missing).argsort(dim=-1, descending=True, stable=True)
+    is_moved = torch.arange(errors.shape[-1], device=errors.device) < missing.abs()
+    return torch.zeros_like(errors).scatter(-1, order, is_moved * missing.sign())
 
 
 def in_whole_units(bias: Tensor, unit: Tensor) -> Tensor:
