@@ -3,9 +3,9 @@
     python bench/fuse_survey.py [NAME ...]
     python bench/fuse_survey.py --time mobileone_s0
 
-The weights and the norms' statistics are random, and the images small. A difference is the largest one over all outputs,
-as a share of that output's largest value. `--time` compares a timm model with timm's own reparameterisation of it, by
-the CPU time of one thread.
+The weights and the norms' statistics are random, and the images small. A difference is the largest one over all
+outputs, as a share of that output's largest value. `--time` compares a timm model with timm's own reparameterisation
+of it, by the CPU time of one thread.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def norms_of(model: nn.Module) -> list[Any]:
 
 
 class NormCounter(TorchFunctionMode):
-    """Counts the calls of norms whose input a convolution has just given. It needs no hook, which `fuse` would notice."""
+    """Counts the norms that run, and those of them whose input a convolution gave. A frozen one is taken to be such."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -100,7 +100,6 @@ def survey(name: str) -> tuple[NormCounter, NormCounter, float]:
     model, x = build(name), torch.randn(1, 3, SIDE, SIDE)
     fused = cw.fuse(model)
     assert type(fused) is type(model)
-    fused(x)  # or the counter would take the folding of a frozen norm for a call
     with NormCounter(model) as before:
         expected = list(tensors_in(model(x)))
     with NormCounter(fused) as after:
@@ -149,9 +148,7 @@ def main() -> None:
         )
         print(f"{name:40} {counts}   difference {difference:.0e}", flush=True)
     if had:
-        print(
-            f"{len(options.names)} models: {had - left} of {had} norms after a convolution removed, {1 - left / had:.1%}"
-        )
+        print(f"{len(options.names)} models: {had - left} of {had} norms removed, {1 - left / had:.1%}")
 
 
 if __name__ == "__main__":

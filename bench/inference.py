@@ -69,14 +69,18 @@ def compile_kernels(networks: list[Network], images: Tensor) -> None:
         for network in networks
         for model in (network.plain, network.fused)
         for path, layer in model.named_modules()
-        if path in network.shapes
+        if path in network.shapes and isinstance(layer, nn.Conv2d)
     }
 
     def run(key: tuple[str, torch.Size]) -> None:
         forward(jobs[key], images.new_zeros(len(images), *key[1]).to(memory_format=torch.channels_last))
 
     with cw.enabled(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        # A fused layer takes its residual and its activation only within its block.
+        passes = [pool.submit(forward, network.fused, images) for network in networks]
         list(pool.map(run, jobs))
+        for one in passes:
+            one.result()
 
 
 def median_ms(model: nn.Module, images: Tensor) -> float:

@@ -85,7 +85,7 @@ class _Steps(TorchDispatchMode):
 
 @torch.no_grad()
 def steps(model, *inputs):
-    """The operators that a call runs. One of our convolutions shows as its size, a + for a residual, and its activation."""
+    """The operators of a call. One of our convolutions shows as its size, a + for a residual, and its activation."""
     model(*copy.deepcopy(inputs))
     inputs = copy.deepcopy(inputs)
     with _Steps() as mode:

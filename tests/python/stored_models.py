@@ -9,7 +9,7 @@ import chanwise.torch as cw
 import torch
 import torch.nn.functional as F
 from chanwise.torch import quantization
-from small_layers import C, Branches, Net, bn, dw, dw_bn, pointwise, trained
+from small_layers import Branches, C, Net, bn, dw, dw_bn, pointwise, trained
 from torch import nn
 
 STORED = Path(__file__).with_name("stored")

@@ -176,7 +176,8 @@ def test_other_ranks(row, device):
     kind, norm, size, step = row
     model = trained(nn.Sequential(Branches([dw(5, kind=kind), dw(3, kind=kind), norm(C)]), norm(C), nn.SiLU()), device)
     fused = cw.fuse(model)
-    assert steps(fused, x := image(device, (2, C, *size))) == [step]
+    x = image(device, (2, C, *size))
+    assert steps(fused, x) == [step]
     assert_same(fused, model, x)
 
 
@@ -379,11 +380,19 @@ def test_the_result_is_one_graph_with_the_fused_calls(row, device):
             assert_same(program, model, x)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tracers_see_the_layers():
     model, x = trained(repvgg_and_mobileone()), image()
     assert_same(torch.fx.symbolic_trace(nn.Sequential(cw.fuse(model))), model, x)
     if hasattr(torch.jit, "trace"):
         assert_same(torch.jit.trace(cw.fuse(model), x, check_trace=False), model, x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch no longer has it")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_that_only_lost_its_norms_still_scripts():
+    model = trained(nn.Sequential(dense_bn(3), nn.ReLU()))
+    assert_same(torch.jit.script(cw.fuse(model)), model, image())
 
 
 def test_a_replica_of_data_parallel_runs_its_own_layers():

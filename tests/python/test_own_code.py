@@ -1,7 +1,6 @@
 """`fuse` and `prepare_qat` keep the model that the user wrote: its code runs, and gives what it gave."""
 
 import collections
-import copy
 import functools
 import importlib
 import itertools
@@ -209,6 +208,12 @@ def with_a_slot(self, x):
     return self.norm(y).relu()
 
 
+def with_a_reader(self, x):
+    y = self.conv(x)
+    z = self.norm(y).relu()
+    return z if self.extra is None else z + self.extra(y)
+
+
 @table(
     flag=(flagged, lambda m: setattr(m, "is_on", False)),
     number=(flagged, lambda m: setattr(m, "count", 1)),
@@ -216,6 +221,7 @@ def with_a_slot(self, x):
     epsilon=(flagged, lambda m: setattr(m.norm, "eps", 0.5)),
     weight=(flagged, lambda m: m.conv.weight.mul_(2)),
     dtype=(flagged, lambda m: m.float().double()),
+    new_reader=(with_a_reader, lambda m: setattr(m, "extra", nn.Tanh())),
     new_layer=(with_a_slot, lambda m: setattr(m, "extra", nn.Tanh())),
     activation=(lambda self, x: self.f(x), lambda m: m.f.__setitem__(2, nn.Tanh())),
     appended=(lambda self, x: self.f(x), lambda m: m.f.append(nn.Tanh())),
@@ -297,6 +303,39 @@ def test_default_arguments():
             torch.testing.assert_close(fused(*arguments, **keywords), model(*arguments, **keywords))
 
 
+def test_a_part_may_later_get_different_tensors():
+    inner = model_of(lambda self, x, y: self.conv(x) + self.g(y))
+    model, x = Net(lambda m, x: m.inner(x, x), inner=inner), image()
+    assert_same(cw.fuse(model).inner, inner, x, x.cos())
+
+
+def test_straight_code_needs_no_source():
+    """As at Python's prompt."""
+    source = "def f(m, x):\n y = m.norm(m.conv(x))\n y += m.g(x)\n return F.relu(y, inplace=True) * 2 - m.f[0](x)"
+    exec(source, namespace := {"F": F})
+    model = model_of(namespace["f"])
+    fused = cw.fuse(model)
+    assert_same(fused, model, image())
+    if sys.version_info[:2] in ((3, 11), (3, 12)):  # others have instructions that are not known
+        assert steps(fused, image()) == ["3x3 relu", "mul", "conv", "sub"]
+
+
+def test_a_decorated_forward():
+    def decorated(function):
+        @functools.wraps(function)
+        def wrapper(*arguments, **keywords):
+            return 2 * function(*arguments, **keywords)
+
+        return wrapper
+
+    model = model_of(decorated(torch.no_grad()(lambda self, x: self.norm(self.conv(self.f(x))))))
+    fused = cw.fuse(model)
+    assert_same(fused, model, image())
+    assert [name for name, _ in fused.named_parameters()] == [
+        f"{one}.{name}" for one in ("f.0", "conv", "g.0") for name in ("weight", "bias")
+    ]
+
+
 def test_tied_weights():
     model = model_of(lambda self, x: self.norm(self.conv(self.f(x))))
     model.conv.weight = model.f[0].weight
@@ -319,11 +358,11 @@ def test_features_by_name():
 
 def test_code_without_its_source_keeps_running(tmp_path, monkeypatch):
     """The file on disk is no longer what was imported."""
-    (path := tmp_path / "edited.py").write_text("def body(m, x):\n    return m.f(x) + m.f[0](x)\n")
+    (path := tmp_path / "edited.py").write_text("def body(m, x):\n    return m.f(x) + m.f[0](x) if x.ndim else x\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "edited", raising=False)
     model = model_of(importlib.import_module("edited").body)
-    path.write_text("def body(m, x):\n    return m.f(x)\n")
+    path.write_text("def body(m, x):\n    return m.f(x) if x.ndim else x\n")
     fused = cw.fuse(model)
     assert_same(fused, model, image())
     assert steps(fused, image()) == ["3x3 relu", "conv", "add"]
@@ -356,8 +395,11 @@ def test_what_joins_a_quantised_layer(row):
 
 
 def test_a_merged_layer_takes_the_activation_after_its_sum():
-    fused = cw.fuse(trained(nn.Sequential(Branches([dw_bn(1), dw_bn(), bn()]), nn.Hardswish())))
+    fused, x = cw.fuse(trained(nn.Sequential(Branches([dw_bn(1), dw_bn(), bn()]), nn.Hardswish()))), image()
     assert groups_of(fused) == {"0.1.0": (False, "hswish")}
+    int8 = cw.convert(prepared_for(fused, lambda one: one(x)))
+    assert_near(int8(x), fused(x))
+    assert steps(int8, x) == steps(int8[0][1], x)
 
 
 def test_the_code_of_a_prepared_model_still_freezes_its_norm():

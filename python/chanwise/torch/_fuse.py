@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from chanwise.torch._rewrite.every_path import Uses, at
+from chanwise.torch._rewrite.every_path import at
 from chanwise.torch._rewrite.layers import CONVS, copy_of, is_depthwise, is_norm, swap
 from chanwise.torch._rewrite.merging import Image, images_in
 from chanwise.torch._rewrite.nodes import is_addition, layer_of
@@ -32,7 +32,7 @@ def fuse(model: nn.Module, example: Any = None, *, verbose: bool = False) -> nn.
         if model.training:  # otherwise, a layer that is still in training mode is so on purpose
             model.eval()
         images = {} if example is None else images_in(model, example)
-        layout, swaps = layout_of(model), Swaps(Uses(model), images)
+        layout, swaps = layout_of(model), Swaps(model, images)
         swap(model, swaps.new)
         add_folds(model, layout, swaps.branches, swaps.uses.names)
         keep_layout(model, layout)
@@ -54,7 +54,7 @@ def _report(
             done[layer or branch.filter.layer] = [branch.story, *_norms_of(branch)]
     joined = set()
     for join in {
-        join.convs[-1].meta["layer"]: join for plan in reversed(plans.values()) for join in plan.joins
+        join.convs[-1].meta["layer"]: join for plan in [*plans.values()][::-1] for join in plan.joins if join.convs
     }.values():
         joined |= set(map(layer_of, join.nodes)) | {node.meta["place"] for node in join.nodes}
         for branch in branches_of(join, images):

@@ -439,7 +439,8 @@ class _Upgrade:
                 steps = layer["bias"] / (unit * layer["x_scale"])
                 layer["bias"] = steps.round().clamp(-(2**31), 2**31 - 1).to(torch.int32)
         if f"{name}.quantized" not in self.modules:
-            return self.put(name, layer)
+            self.put(name, layer)
+            return
         self.put(f"{name}.quantized", layer)
         if "w_scale" in layer:
             floats |= self.floats.get(name, {})
@@ -447,7 +448,6 @@ class _Upgrade:
             self.put(
                 name, {key: getattr(self.modules[name], key) if floats[key] is None else floats[key] for key in kept}
             )
-        return None
 
     def range_of(self, name: str | None, tensor: str) -> Any:
         keys = (f"{_SCALES[tensor]}_scale", f"{tensor}_observer.min", f"{tensor}_observer.max")

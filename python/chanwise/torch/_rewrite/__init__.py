@@ -2,16 +2,20 @@
 
 What can be joined is decided on a `torch.fx` graph, whoever made it:
 
-    layers     what a layer is known to compute
-    nodes      the same for the nodes of a graph
-    rules      which nodes make one convolution
-    filter     the arithmetic of that
-    merging    where merged filters are faster
+    layers, nodes      what a layer, and a node, is known to compute
+    rules              which nodes make one convolution
+    filter, merging    the arithmetic of that, and where merged filters are faster
 
-The graphs come from reading the model's source, which never runs it:
+The graphs come from reading the model's code, which never runs it:
 
-    source, interpreter, recorder    turn Python into nodes
-    lookalikes                       proves that a class with its own `forward` is a convolution or a norm
-    every_path                       all that any method may do, which decides where layers are swapped for `stand_ins`
-    one_path                         what a `forward` does while its attributes stay, which a `shortcut` then runs
+    source, bytecode               a function's syntax tree
+    interpreter, recorder, values  turn that into nodes
+    lookalikes                     proves that a class with its own `forward` is a convolution or a norm
+    every_path                     all that any method may do, with any arguments and attributes
+    one_path                       what one `forward` does while its attributes stay as they are
+
+Each way of reading allows its own change:
+
+    swapping, stand_ins    what holds on every path is folded into the layers for good
+    shortcut, step         the rest runs in place of a `forward`, under conditions that each call checks
 """

@@ -9,7 +9,7 @@ import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from chanwise.torch._layer import Layer
 from chanwise.torch._rewrite.layers import CONVS, OWN_FORWARD, is_norm
 from chanwise.torch._rewrite.lookalikes import as_batch_norm, ends_in_convolution, is_metadata
-from chanwise.torch._rewrite.nodes import Role, empty_slot, layer_of, one_of
+from chanwise.torch._rewrite.nodes import Role, layer_of, one_of
 from chanwise.torch._rewrite.recorder import Arguments, Keywords, Recorder
 from chanwise.torch._rewrite.stand_ins import Folded, Zeros
 from chanwise.torch._rewrite.values import (
@@ -33,26 +33,18 @@ from chanwise.torch._rewrite.values import (
 
 _TENSOR_LISTS = ("buffers", "named_buffers", "named_parameters", "parameters", "state_dict")
 _MODULE_LISTS = ("get_submodule", "modules", "named_modules")
-_INDIFFERENT = (
-    bool,
-    callable,
-    hasattr,
-    id,
-    len,
-    operator.contains,
-    operator.eq,
-    operator.ne,
-    operator.is_,
-    operator.is_not,
-    print,
-)
+_COMPARISONS = (operator.contains, operator.eq, operator.ne, operator.is_, operator.is_not)
+_INDIFFERENT = (*_COMPARISONS, bool, callable, hasattr, id, isinstance, len, print, type)
 _COLLECTING = (dict, enumerate, iter, list, reversed, set, tuple, zip)
 
 
 class Uses:
     """The graphs of all of a model's methods, and what else they do with its convolutions and norms."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, first: "Uses | None" = None) -> None:
+        """After a `first` reading, it takes an attribute that the code would call to stay None or missing."""
+        self.slots_stay_empty, self.has_empty_slots = first is not None, False
+        self._editors: set[tuple[nn.Module, FunctionType]] = set() if first is None else first._editors
         self.names = {module: name for name, module in model.named_modules()}
         self.graphs: list[fx.Graph] = []
         self.calls: dict[nn.Module, list[fx.Node]] = defaultdict(list)
@@ -65,19 +57,18 @@ class Uses:
         self._called: set[nn.Module] = set()
 
         for module, name in self.names.items():
-            if "forward" in vars(module) or (
-                module._modules and isinstance(module, Layer) and not isinstance(module, Folded | Zeros)
-            ):
-                self.obstacles |= dict.fromkeys(
-                    module.modules(), f"is part of {name or 'the model'}, whose forward is not followed"
-                )
+            is_closed = isinstance(module, Layer) and module._modules and not isinstance(module, Folded | Zeros)
+            if is_closed or "forward" in vars(module):
+                reason = f"is part of {name or 'the model'}, whose forward is not followed"
+                self.obstacles |= dict.fromkeys(module.modules(), reason)
                 self.exposed.update(module.modules())
             if _is_composite(module):
                 if module not in self._followed:
                     self._pending[module] = None
                 self._read_pending()
                 for function in _other_code_of(module):
-                    self._read(module, function)
+                    if (module, function) not in self._editors:
+                        self._read(module, function)
         self._read_pending()
 
     def why_not_swap(self, old: nn.Module, new: nn.Module) -> str:
@@ -101,7 +92,7 @@ class Uses:
 
     def _read(self, module: nn.Module, function: FunctionType | None) -> None:
         """Without a function, it reads the module's `forward`."""
-        reading = _EveryPath(self._descriptions)
+        reading = _EveryPath(self._descriptions, self.slots_stay_empty)
         graph = reading.read(module, function)
         calls = [node for node in graph.nodes if node.op == "call_module"]
         if function is not None and not (calls or reading.calls_unknown):
@@ -109,8 +100,10 @@ class Uses:
             # itself if it reads both weights and running statistics. Either is meant for the layers that it finds.
             names = {node.args[1] for node in graph.nodes if node.target is getattr}
             if reading.replaces or not graph.output_node().all_input_nodes or {"weight", "running_var"} <= names:
+                self._editors.add((module, function))
                 return
         self.graphs.append(graph)
+        self.has_empty_slots |= reading.has_empty_slots
         self._followed |= reading.followed
         for node in calls:
             self.calls[layer_of(node)].append(node)
@@ -125,12 +118,12 @@ class Uses:
 
 
 class _EveryPath(Recorder):
-    def __init__(self, descriptions: dict[nn.Module, dict[str, Any]]) -> None:
+    def __init__(self, descriptions: dict[nn.Module, dict[str, Any]], slots_stay_empty: bool = False) -> None:
         super().__init__()
-        self.descriptions = descriptions
+        self.descriptions, self.slots_stay_empty = descriptions, slots_stay_empty
         self.followed: set[nn.Module] = set()
         self.called: list[nn.Module] = []  # by code that is not followed
-        self.calls_unknown = self.replaces = False
+        self.calls_unknown = self.replaces = self.has_empty_slots = False
         self.exposed: set[nn.Module] = set()
         self.obstacles: list[tuple[nn.Module, str]] = []
         self.questions: list[tuple[nn.Module, Any, str]] = []
@@ -189,8 +182,9 @@ class _EveryPath(Recorder):
     def data(self, owner: Any, name: str, value: Any) -> Any:
         is_empty = value is None or value is MISSING
         if is_empty and isinstance(owner, nn.Module) and self.frames and name in self.frames[-1].callees:
-            self.emit(empty_slot)
-            return value
+            self.has_empty_slots = True
+            if self.slots_stay_empty:
+                return value
         node = self.emit(getattr, (owner, name))
         node.meta["may_hold"] = modules_in(value)
         if _is_watched(owner):
@@ -203,6 +197,8 @@ class _EveryPath(Recorder):
         values = [super().attribute(owner, name, default, has_default=has_default)]
         if isinstance(owner, fx.Node):
             values += (self.attribute(one, name) for one in owner.meta.get("may_be", ()) if hasattr(one, name))
+        elif isinstance(owner, nn.Module) and vars(owner).get(name) is values[0] and _is_library_code(values[0]):
+            return self.unknown()  # an option, such as which activation to use
         elif name == "__class__" and _is_watched(owner):
             self.questions.append((owner, name, self.place))
         return self.merge([*values, *[default] * (has_default and isinstance(values[0], fx.Node))])
@@ -226,13 +222,9 @@ class _EveryPath(Recorder):
         return super().call(function, arguments, keywords)
 
     def forward(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> Any:
-        """Any caller may give it other options, so none is taken as known."""
         self.followed.add(module)
         function = _unwrapped(type(module).forward)
         try:
-            if function is not nn.Sequential.forward and isinstance(function, FunctionType):
-                arguments = tuple(self.unknown() if is_literal(one) else one for one in arguments)
-                keywords = {name: self.unknown() if is_literal(one) else one for name, one in keywords.items()}
             with self.region() if function is not type(module).forward else contextlib.nullcontext():
                 return self.enter(function, (module, *arguments), keywords)
         except Unreadable as error:
@@ -246,7 +238,11 @@ class _EveryPath(Recorder):
         scope = super().bind(function, arguments, keywords)
         module = self.calls[-1].module if self.calls else None
         if module is not None and function is _unwrapped(type(module).forward):
-            scope = {name: self.unknown() if is_literal(value) else value for name, value in scope.items()}
+            # Another caller may give it other options, and different tensors where this one gives the same.
+            given = list(scope.values())
+            for index, (name, value) in enumerate(scope.items()):
+                if is_literal(value) or any(value is one for one in given[:index]):
+                    scope[name] = self.unknown(*[value] * (not is_literal(value)))
         return scope
 
     def call_layer(self, layer: nn.Module, arguments: Arguments, keywords: Keywords, *, whole: bool = True) -> fx.Node:
@@ -276,11 +272,11 @@ class _EveryPath(Recorder):
 
         name = getattr(function, "__name__", "")
         is_method = bool(arguments) and isinstance(arguments[0], nn.Module) and hasattr(nn.Module, name)
-        if function in (*_INDIFFERENT, isinstance, type):
+        if function in _INDIFFERENT:
             return node
         if is_method and is_library(function) and name in _TENSOR_LISTS + _MODULE_LISTS:
             return self.listing(node, name, modules)
-        if function is operator.getitem and not isinstance(arguments[1], slice) or function is next:
+        if function is next or (function is operator.getitem and not isinstance(arguments[1], slice)):
             return self.merge([node, self.item_of(arguments[0])])
         if function is getattr and (names := _strings_in(arguments[1])) is not None:
             return self.merge([node, *arguments[2:], *(self.attribute(arguments[0], one) for one in sorted(names))])
@@ -341,7 +337,7 @@ class _EveryPath(Recorder):
         parts = {one for module in modules for one in module.modules()}
         if name in _MODULE_LISTS:
             node.meta["may_be" if name == "get_submodule" else "may_hold"] = parts
-        elif name in ("parameters", "buffers") or self.calls:  # elsewhere, it is their names that are wanted
+        elif self.calls:  # outside a forward, they are wanted as they are, as by an optimiser
             node.meta["reads"] = list(filter(_is_watched, parts))
         return node
 
@@ -359,7 +355,7 @@ def _recognise(layer: Any) -> dict[str, Any] | None:
     if isinstance(layer, CONVS):
         return {"role": Role.OWN_CONV} if ends_in_convolution(layer, graph) else None
     norm = as_batch_norm(layer, graph)
-    return norm and {"role": Role.FROZEN_NORM, "norm": norm}
+    return None if norm is None else {"role": Role.FROZEN_NORM, "norm": norm}
 
 
 def _is_watched(module: Any) -> bool:
@@ -368,6 +364,10 @@ def _is_watched(module: Any) -> bool:
 
 def _is_composite(module: nn.Module) -> bool:
     return bool(module._modules) and not (isinstance(module, Layer) or _is_watched(module))
+
+
+def _is_library_code(value: Any) -> bool:
+    return isinstance(value, FunctionType | BuiltinFunctionType) and is_library(value)
 
 
 def _is_own_code(value: Any) -> bool:

@@ -179,7 +179,8 @@ def merge_branches(*branches: nn.Module) -> nn.Module:
         if total is not None and (reason := total.why_not_beside(part)):
             raise ValueError(f"branch {index} does not merge with those before it: {reason}")
         total = part if total is None else total.beside(part)
-    return (total or first).to_layer(as_ours=True).eval()
+    merged: nn.Module = (total or first).to_layer(as_ours=True)
+    return merged.eval()
 
 
 def axes_of(conv: Any) -> tuple[Axis, ...]:

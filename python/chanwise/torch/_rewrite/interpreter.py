@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from torch import fx
+
 from chanwise.torch._rewrite.source import Definition
 from chanwise.torch._rewrite.values import Display, Unreadable
 
@@ -20,17 +22,17 @@ if TYPE_CHECKING:
 
 Scope = dict[str, Any]
 
-_ARITHMETIC = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
-    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
-}
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    **{kind: getattr(operator, f"__{name}__") for kind, name in _ARITHMETIC.items()},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-}
+_ARITHMETIC: dict[type, str] = (
+    {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
+    | {ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"}
+    | {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
+)
+_OPERATORS: dict[Any, Any] = (
+    {kind: getattr(operator, f"__{name}__") for kind, name in _ARITHMETIC.items()}
+    | {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+    | {ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not}
+    | {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+)
 
 
 class Frame:
@@ -40,6 +42,7 @@ class Frame:
         self.captured, self.callees = _names_in(tree)
         self.is_reached = True
         self.results: list[Any] = []
+        self.yielded: list[Any] = []
         self.breaks: list[Scope] = []
         self.continues: list[Scope] = []
         self.assigned: list[tuple[str, Any]] = []
@@ -48,6 +51,8 @@ class Frame:
         if isinstance(self.tree, ast.Lambda):
             return self.value(self.tree.body)
         self.block(self.tree.body)
+        if self.yielded:
+            return self.recorder.unknown(*self.yielded, *self.results)
         return self.recorder.merge([*self.results, *([None] if self.is_reached else [])])
 
     # Paths
@@ -231,6 +236,14 @@ class Frame:
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.recorder.call(function, arguments, {})
 
+    def on_Yield(self, tree: ast.Yield | ast.YieldFrom) -> Any:
+        self.recorder.fork("it is a generator")
+        value = self.value(tree.value)
+        self.yielded.append(value if isinstance(tree, ast.Yield) else self.recorder.item_of(value))
+        return self.recorder.call(self.recorder.unknown(), (), {})  # its consumer runs here
+
+    on_YieldFrom = on_Yield
+
     def on_Constant(self, tree: ast.Constant) -> Any:
         return tree.value
 
@@ -306,12 +319,12 @@ class Frame:
         return self.apply(format, value, self.value(tree.format_spec) or "")
 
     def on_Tuple(self, tree: ast.Tuple) -> Any:
-        items, is_known = self.spread(tree.elts)
-        return items if is_known else self.recorder.unknown(*items)
+        items, others = self.spread(tree.elts)
+        return self.recorder.unknown(*items, *others) if others else items
 
     def on_List(self, tree: ast.List | ast.Set) -> Any:
-        items, is_known = self.spread(tree.elts)
-        return Display(list(items)) if is_known else self.recorder.unknown(*items)
+        items, others = self.spread(tree.elts)
+        return self.recorder.unknown(*items, *others) if others else Display(list(items))
 
     def on_Set(self, tree: ast.Set) -> Any:
         return self.apply(set, self.on_List(tree))
@@ -322,19 +335,23 @@ class Frame:
             self.recorder.fork("it unpacks a value")
         return self.apply(dict, pairs)
 
-    def spread(self, trees: list[ast.expr]) -> tuple[tuple[Any, ...], bool]:
-        """The values of a list of expressions, and whether their number is known."""
-        values, is_known = [], True
+    def spread(self, trees: list[ast.expr]) -> tuple[tuple[Any, ...], list[Any]]:
+        """The values of a list of expressions, as far as their positions are known, and what the others may be."""
+        known: list[Any] = []
+        others: list[Any] = []
         for tree in trees:
             if not isinstance(tree, ast.Starred):
-                values.append(self.value(tree))
+                (others or known).append(self.value(tree))
             elif (items := self.recorder.items_of(value := self.value(tree.value))) is not None:
-                values += items
+                (others or known).extend(items)
             else:
                 self.recorder.fork("it unpacks a value")
-                values.append(self.recorder.item_of(value))
-                is_known = False
-        return tuple(values), is_known
+                *first, rest = (value.meta.get("arguments") if isinstance(value, fx.Node) else None) or [
+                    self.recorder.item_of(value)
+                ]
+                (others or known).extend(first)
+                others.append(rest)
+        return tuple(known), others
 
     def on_ListComp(self, tree: ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp) -> Any:
         items: list[Any] = []
@@ -382,7 +399,7 @@ class Frame:
     def on_Call(self, tree: ast.Call) -> Any:
         is_method = isinstance(tree.func, ast.Attribute)
         receiver = self.value(tree.func.value if isinstance(tree.func, ast.Attribute) else tree.func)
-        arguments, is_known = self.spread(tree.args)
+        arguments, others = self.spread(tree.args)
         keywords = {}
         for keyword in tree.keywords:
             value = self.value(keyword.value)
@@ -392,10 +409,10 @@ class Frame:
                 keywords |= value.content
             else:
                 self.recorder.fork("it unpacks a value")
-                arguments, is_known = (*arguments, self.recorder.item_of(value)), False
+                others.append(self.recorder.item_of(value))
         self.line = tree.lineno
-        if not is_known:
-            arguments, keywords = (self.recorder.several(*arguments, *keywords.values()),), {}
+        if others:
+            arguments, keywords = (*arguments, self.recorder.several(*others, *keywords.values())), {}
         if receiver is super and not is_method and not arguments:
             arguments = self.on_Name(ast.Name("__class__")), self.first
         if isinstance(tree.func, ast.Attribute):
@@ -410,8 +427,8 @@ def _names_in(tree: Definition) -> tuple[set[str], set[str]]:
     for call in calls:
         if getattr(call.func, "id", "") in ("sum", "list", "tuple") and call.args:
             vars(call.args[0])["is_consumed"] = True
-    is_deferred = lambda one: isinstance(one, Definition | ast.GeneratorExp) and not hasattr(one, "is_consumed")  # noqa: E731
-    captured = _names_under(one for one in ast.walk(tree) if one is not tree and is_deferred(one))
+    deferred = (one for one in ast.walk(tree) if isinstance(one, Definition | ast.GeneratorExp) and one is not tree)
+    captured = _names_under(one for one in deferred if not hasattr(one, "is_consumed"))
     return captured, {getattr(call.func, "attr", None) or getattr(call.func, "id", "") for call in calls}
 
 

@@ -51,6 +51,11 @@ def is_stock(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("torch.nn.modules.") and not (has_additions(layer) or layer._modules)
 
 
+def is_quantised(layer: Any) -> bool:
+    """Such a layer leaves its input as it was, and gives a new tensor."""
+    return type(layer).__module__ == "chanwise.torch.quantization" and not has_additions(layer)
+
+
 def is_depthwise(conv: Any) -> bool:
     return isinstance(conv, _DepthwiseConv) or bool(conv.groups == conv.in_channels > 1)
 

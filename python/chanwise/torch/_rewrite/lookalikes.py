@@ -75,7 +75,7 @@ def is_metadata(node: fx.Node) -> bool:
 
 def _operands(node: fx.Node, layer: nn.Module) -> list[str]:
     """The names of the layer's tensors that a convolution takes as its weight and bias."""
-    if any(node.target is kind.forward for kind in _KINDS) and node.args[0] is layer:
+    if any(node.target is kind.forward for kind in _KINDS) and layer in node.args[:1]:
         return ["weight", "bias"] if any(type(layer)._conv_forward is kind._conv_forward for kind in _KINDS) else []  # type: ignore[attr-defined]
     is_method = any(node.target is kind._conv_forward for kind in _KINDS)
     if not (is_method or node.target in (torch.conv1d, torch.conv2d, torch.conv3d)):
@@ -86,4 +86,4 @@ def _operands(node: fx.Node, layer: nn.Module) -> list[str]:
 
 def _tensor_name(value: Any) -> str:
     is_read = isinstance(value, fx.Node) and value.target is getattr and isinstance(value.args[0], nn.Module)
-    return value.args[1] if is_read and value.args[1] in ("weight", "bias") else ""  # type: ignore[no-any-return]
+    return value.args[1] if is_read and value.args[1] in ("weight", "bias") else ""

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from chanwise.torch._layer import has_additions
-from chanwise.torch._rewrite.layers import is_stock
+from chanwise.torch._rewrite.layers import is_quantised, is_stock
 
 
 class Role(enum.Enum):
@@ -42,10 +42,6 @@ _ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 def one_of(*values: Any) -> Any:
     """The target of a node that is any of its arguments, or is made of them, depending on the path taken."""
-
-
-def empty_slot() -> None:
-    """The target of a node that marks where the code would call a layer, if there were one."""
 
 
 def layer_of(node: Any) -> Any:
@@ -121,15 +117,17 @@ def _is_fresh(value: Any) -> bool:
         return isinstance(value, int | float)
     if sole_user(value) is None:
         return False
-    return not overwrites_shared(value) if activation_of(value) or is_addition(value) else role_of(value) is not None
+    if activation_of(value) or is_addition(value):
+        return not overwrites_shared(value)
+    return role_of(value) is not None or is_quantised(layer_of(value))
 
 
 def _is_opaque(node: fx.Node) -> bool:
     if (layer := layer_of(node)) is not None:
-        return not is_stock(layer) and role_of(node) in (None, Role.OWN_CONV)
+        return not (is_stock(layer) or is_quantised(layer)) and role_of(node) in (None, Role.OWN_CONV)
     if node.op == "call_method":
         return not hasattr(torch.Tensor, str(node.target))
-    is_known = node.target in (one_of, empty_slot) or _package_of(node) in ("torch", "_operator", "builtins", "math")
+    is_known = node.target is one_of or _package_of(node) in ("torch", "_operator", "builtins", "math")
     return node.op == "call_function" and not is_known
 
 

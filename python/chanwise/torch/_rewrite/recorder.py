@@ -222,7 +222,7 @@ class Recorder(abc.ABC):
             return self.opaque(function, arguments, keywords)
         return self.call_function(function, arguments, keywords)
 
-    def call_function(self, function: FunctionType, arguments: Arguments, keywords: Keywords) -> Any:
+    def call_function(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         try:
             return self.enter(function, arguments, keywords)
         except Unreadable as error:
@@ -230,14 +230,14 @@ class Recorder(abc.ABC):
 
     def enter(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         if function is nn.Sequential.forward:
-            (items, (value,)) = self.items_of(arguments[0]), (*arguments[1:], *keywords.values())[:1] or (None,)
+            items, value = self.items_of(arguments[0]), (*arguments, *keywords.values())[-1]
             if items is None or len(arguments) + len(keywords) != 2:
                 raise Unreadable("it is no ordinary Sequential")
             for item in items:
                 value = self.call(item, (value,), {})
             return value
         if not isinstance(function, FunctionType) or (tree := definition_of(function)) is None:
-            raise Unreadable("its source is missing, or has changed")
+            raise Unreadable("its source is missing or has changed")
         frame = Frame(self, function, tree, self.bind(function, arguments, keywords))
         outer = [one.first for one in self.frames if one.function is function]
         if outer and (not isinstance(frame.first, nn.Module) or any(one is frame.first for one in outer)):
@@ -250,19 +250,24 @@ class Recorder(abc.ABC):
             for name in frame.captured & frame.scope.keys():
                 self.unknown(frame.scope[name])
             return frame.run()
-        except RecursionError:
-            raise Unreadable("it is nested too deeply") from None
+        except Unreadable:
+            raise
+        except Exception as error:  # looking at the user's objects runs their code, and nesting may be too deep
+            raise Unreadable(f"reading it raised {error!r} ({self.place})") from error
         finally:
             self.frames.pop()
 
     def bind(self, function: FunctionType, arguments: Arguments, keywords: Keywords) -> Keywords:
         signature = inspect.signature(function, follow_wrapped=False)
         if arguments and isinstance(rest := arguments[-1], fx.Node) and "is_several" in rest.meta:
-            kinds = [one.kind for one in signature.parameters.values()]
-            known = arguments[:-1] if kinds and kinds[0] != inspect.Parameter.VAR_POSITIONAL else ()
-            rest = rest if known else self.several(*arguments)
-            scope = dict(zip(signature.parameters, known, strict=False))
-            return scope | {name: self.unknown(rest) for name in signature.parameters if name not in scope}
+            known, scope = list(arguments[:-1]), Keywords()
+            for name, parameter in signature.parameters.items():
+                if parameter.kind == parameter.VAR_POSITIONAL:
+                    scope[name] = self.unknown(*known, rest)
+                    scope[name].meta["arguments"], known = (*known, rest), []
+                else:
+                    scope[name] = known.pop(0) if known else self.unknown(rest)
+            return scope
         try:
             bound = signature.bind(*arguments, **keywords)
         except TypeError as error:
@@ -283,7 +288,7 @@ class Recorder(abc.ABC):
         """What one of Python's own functions gives, where that is known without running the model."""
         first, last = (arguments[0], arguments[-1]) if arguments else (None, None)
         is_known = not isinstance(first, fx.Node | Display)
-        if function is torch.jit.is_scripting:
+        if function is torch._jit_internal.is_scripting:
             return False
         if function is nn.Sequential.forward and isinstance(first, nn.Sequential):
             return self.call_function(function, arguments, keywords)
@@ -292,7 +297,7 @@ class Recorder(abc.ABC):
                 return MISSING
             if function is not hasattr:
                 return self.attribute(first, arguments[1], last, has_default=len(arguments) == 3)
-            value = self.attribute(first, last, MISSING, has_default=True)
+            value = self.attribute(first, arguments[1], MISSING, has_default=True)
             return MISSING if isinstance(value, fx.Node) else value is not MISSING
         if function is super and len(arguments) == 2 and not isinstance(last, fx.Node):
             return super(first, last)
@@ -346,7 +351,7 @@ class Recorder(abc.ABC):
                 if not isinstance(module, Folded):
                     value = self.call_layer(module, arguments, {}, whole=False)
                 self.rely_on(module)
-                for child in (module._modules if isinstance(module, Folded) else tail_of(module)).values():
+                for child in module.children() if isinstance(module, Folded) else tail_of(module).values():
                     value = self.call_module(child, (value,), {})
                 call.result = value
             else:

@@ -14,8 +14,6 @@ from chanwise.torch._rewrite.merging import Image, merge_where_faster
 from chanwise.torch._rewrite.nodes import (
     Role,
     activation_of,
-    between,
-    empty_slot,
     input_of,
     is_addition,
     is_in_place,
@@ -59,6 +57,14 @@ class Join:
         return [node for node in self.nodes if "norm" in node.meta]
 
     @property
+    def only_adds_zeros(self) -> bool:
+        """Whether it is the result of a layer, such as a quantised one, and the branches that were merged into that."""
+        if self.terms or len(self.addends) != 1 or layer_of(addend := self.addends[0]) is None:
+            return False
+        zeros = [node for node in self.nodes if role_of(node) is Role.ZEROS]
+        return bool(zeros and sole_user(addend)) and all(node.args == addend.args for node in zeros)
+
+    @property
     def has_branches(self) -> bool:
         return len({term.source for term in self.terms}) < len(self.terms)
 
@@ -87,7 +93,8 @@ class Rules:
         self.grown: dict[fx.Node, Join] = {}
         self.reasons: dict[fx.Node, str] = {}  # why a node that looks as if it could be joined is not
         for node in graph.nodes:
-            role, result = role_of(node), None
+            role = role_of(node)
+            result: Join | str = ""
             if "reason" in node.meta:
                 result = f"it {node.meta['reason']}"
             elif role is not None and input_of(node) is not None:
@@ -108,7 +115,7 @@ class Rules:
         """Those that are wanted and not part of another, from the last to the first."""
         taken: set[fx.Node] = set()
         for join in map(_settled, reversed(self.grown.values())):
-            if join.convs and taken.isdisjoint(join.nodes) and is_wanted(join):
+            if (join.convs or join.only_adds_zeros) and taken.isdisjoint(join.nodes) and is_wanted(join):
                 taken.update(join.nodes)
                 yield join
 
@@ -119,7 +126,7 @@ class Rules:
             return alone
         # Padding would miss the norm's shift.
         takes_norm = getattr(conv, "groups", 0) == 1 and all(axis.padding == (0, 0) for axis in axes_of(conv))
-        if not (takes_norm and _fits(source, conv.in_channels, conv) and self.is_direct(source, node)):
+        if not (takes_norm and _fits(source, conv.in_channels, conv)):
             return alone
         if not is_undisturbed(source, node):
             return alone
@@ -156,8 +163,6 @@ class Rules:
             return "it would also scale a residual"
         if not all(_fits(node, len(layer_of(one).weight), layer_of(one)) for one in join.convs):
             return "it does not normalise the convolution's channels"
-        if not self.is_direct(source, node):
-            return "another layer may be put before it"
         terms = [replace(one, norms=(*one.norms, (node, not i))) for i, one in enumerate((*join.terms, *taps))]
         return self.moved(replace(join, nodes=(*join.nodes, node), terms=tuple(terms), addends=()))
 
@@ -207,10 +212,6 @@ class Rules:
     @staticmethod
     def takes_input(join: Join, source: fx.Node) -> bool:
         return _partner(join, source) is not None
-
-    @staticmethod
-    def is_direct(first: fx.Node, last: fx.Node) -> bool:
-        return is_addition(first) or all(node.target is not empty_slot for node in between(first, last))
 
 
 def branches_of(join: Join, images: Mapping[nn.Module, Image]) -> Iterator[Branch]:
@@ -281,7 +282,7 @@ def _settled(join: Join) -> Join:
 
 
 def _takes(partner: Term | None, norm: fx.Node) -> bool:
-    conv = partner and layer_of(partner.conv)
+    conv = None if partner is None else layer_of(partner.conv)
     return conv is not None and _fits(norm, len(conv.weight), conv)
 
 

@@ -1,7 +1,7 @@
 """A `forward` that makes fewer passes than the module's own, and runs that one whenever it could tell the difference.
 
-It holds no state: what it runs is read from the module's source, again after a copy, and under conditions that each call
-checks.
+It holds no state: what it runs is read from the module's source, again after a copy, and under conditions that each
+call checks.
 """
 
 import functools
@@ -22,8 +22,11 @@ from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
 from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
 from chanwise.torch._rewrite.rules import Join, Rules, branches_of
-from chanwise.torch._rewrite.step import Step
+from chanwise.torch._rewrite.stand_ins import Zeros
+from chanwise.torch._rewrite.step import Step, like_input
 from chanwise.torch._rewrite.values import Call, Unreadable
+
+Steps = list[tuple[Callable[..., Tensor], fx.Node]]  # each with its input
 
 _SHORTCUTS: "weakref.WeakValueDictionary[int, Shortcut]" = weakref.WeakValueDictionary()
 _MOST_PROGRAMS = 4  # an attribute that changes with each call must not cost a reading each time
@@ -118,7 +121,7 @@ class Shortcut:
 
     def compiled(self, kinds: Kinds, plan: Plan) -> Program:
         reading, graph = plan.reading, plan.reading.graph
-        steps: dict[fx.Node, list[tuple[Step, fx.Node]]] = {}
+        steps: dict[fx.Node, Steps] = {}
         tensors: list[Tensor] = []
         for join in plan.joins:
             with torch.inference_mode(False), torch.no_grad():
@@ -139,14 +142,19 @@ class Shortcut:
         run = reading.code.function(inputs, _lines(plan, steps)) if plan.joins else None
         return Program(kinds, reading.checker(), list(reading.hookless), run, tensors, _versions(tensors))
 
-    def steps(self, join: Join, needs_weights: bool) -> list[tuple[Step, fx.Node]]:
-        """With their inputs. Each takes the one before as its residual."""
+    def steps(self, join: Join, needs_weights: bool) -> Steps:
+        """Each takes the one before as its residual."""
+        if join.only_adds_zeros:
+            source = join.addends[0].args[0]
+            return [
+                (functools.partial(like_input, leads=join.leader is source, widens=source in join.widening), source)
+            ]
         if needs_weights:
             images = {layer: Image(*image) for layer, image in self.images.items()}
             calls = [(one.filter.to_layer(), one.terms[0].source) for one in branches_of(join, images)]
         else:
             calls = [(layer_of(term.conv), term.source) for term in join.terms]
-        steps = []
+        steps: Steps = []
         for index, (layer, source) in enumerate(calls):
             addend = join.addends[0] if join.addends and not index else None
             step = Step(
@@ -167,7 +175,7 @@ def add_shortcuts(model: nn.Module, images: Mapping[nn.Module, Image]) -> dict[n
     for module in model.modules():
         parts = list(module.modules())
         is_code = type(module).forward is not nn.Module.forward and not isinstance(module, (*CONVS, Layer))
-        if is_code and "forward" not in vars(module) and any(isinstance(one, CONVS) for one in parts):
+        if is_code and "forward" not in vars(module) and any(isinstance(one, (*CONVS, Zeros)) for one in parts):
             plans[module] = plan = Plan(module)
             if plan.joins:
                 shortcut = Shortcut(module, {one: tuple(images[one]) for one in parts if one in images})
@@ -213,11 +221,12 @@ def _joins_in(graph: fx.Graph, weights: bool) -> tuple[dict[fx.Node, str], list[
 
 
 def _to_open(joins: list[Join], reading: OnePath) -> set[nn.Module | None]:
-    """The modules that a join of this one's runs through, and then those of their joins, whose shortcuts it bypasses."""
+    """The modules that this one's joins run through, and so on for their joins, since it bypasses their shortcuts."""
     owners = {join: [None, *(one.module for one in _common_calls(join))][-1] for join in joins}
-    opened: set[nn.Module | None] = {None} & set(owners.values())
+    opened: set[nn.Module | None] = {owner for owner in owners.values() if owner is None}
     while True:
-        nodes = {node for join, owner in owners.items() if owner in opened for node in join.nodes}
+        own = [join for join, owner in owners.items() if owner in opened]
+        nodes = {node for join in own for node in (*join.nodes, *join.addends * join.only_adds_zeros)}
         needed = {call.module for node in nodes for call in node.meta["calls"]}
         needed |= {call.module for call in reading.followed if _is_passed_within(call.result, nodes)}
         if needed <= opened:
@@ -233,7 +242,7 @@ def _is_passed_within(value: Any, nodes: set[fx.Node]) -> bool:
     return isinstance(value, fx.Node) and value in nodes and next(iter(value.users), None) in nodes
 
 
-def _lines(plan: Plan, steps: Mapping[fx.Node, list[tuple[Step, fx.Node]]]) -> list[str]:
+def _lines(plan: Plan, steps: Mapping[fx.Node, Steps]) -> list[str]:
     """The body of the program. It lets go of each value after its last use."""
     name, joins = plan.reading.code.name, {node: join for join in plan.joins for node in join.nodes}
     statements: list[tuple[str, list[fx.Node]]] = []

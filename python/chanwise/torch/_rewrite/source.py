@@ -1,4 +1,4 @@
-"""The syntax tree of a function, where the source on disk is still what the function runs."""
+"""The syntax tree of a function, from its source where that is still what the function runs."""
 
 import ast
 import dis
@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+from chanwise.torch._rewrite.bytecode import decompiled
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -23,7 +25,9 @@ def definition_of(function: FunctionType) -> Definition | None:
 @functools.lru_cache(maxsize=4096)
 def _definition(code: CodeType, text: str) -> Definition | None:
     candidates = _definitions_in(text).get((code.co_name, code.co_firstlineno), [])
-    return next((tree for compiled, tree in candidates if _essence(compiled) == _essence(code)), None)
+    return next((tree for compiled, tree in candidates if _essence(compiled) == _essence(code)), None) or decompiled(
+        code
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -26,6 +26,13 @@ _ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def like_input(x: Tensor, y: Tensor, *, leads: bool, widens: bool) -> Tensor:
+    """`y` with the layout and type that it had while `x`, or a norm of it, was an operand of its sum."""
+    if widens and y.dtype != x.dtype:
+        y = y.to(torch.promote_types(y.dtype, x.dtype))
+    return torch.empty_like(x, dtype=y.dtype).copy_(y) if leads and y.stride() != x.stride() else y
+
+
 class Step:
     """activation(layer(x) + residual), with the type and strides that the separate operations gave it."""
 
@@ -56,15 +63,12 @@ class Step:
         if self.is_depthwise and self.takes_one_pass(x, weight := layer.weight, residual):
             tensors = autocast(x, weight, layer.bias, residual)
             if all(
-                one is None or one.dtype == tensors[0].dtype for one in (residual, x if self.input_widens else None)
+                one is None or one.dtype == tensors[0].dtype
+                for one in (tensors[1], residual, x if self.input_widens else None)
             ):
                 options = None, None, self.window, layer.padding_mode, self.activation, *self.scales, 1.0, False
                 return _depthwise.forward(*tensors, *options)  # type: ignore[no-any-return]
-        y: Tensor = layer(x)
-        if self.input_widens and y.dtype != x.dtype:
-            y = y.to(torch.promote_types(y.dtype, x.dtype))
-        if self.input_leads and y.stride() != x.stride():
-            y = torch.empty_like(x, dtype=y.dtype).copy_(y)
+        y = like_input(x, layer(x), leads=self.input_leads, widens=self.input_widens)
         if residual is not None:
             total = residual + y if self.residual_leads else y + residual
             y = total if self.residual_widens else total.to(y.dtype)

@@ -17,44 +17,50 @@ from chanwise.torch._rewrite.stand_ins import Folded, Zeros
 class Swaps:
     """The new layers for a model: convolutions that have taken norms and branches, and stand-ins for those."""
 
-    def __init__(self, uses: Uses, images: Mapping[nn.Module, Image]) -> None:
-        self.uses, self.images = uses, images
+    def __init__(self, model: nn.Module, images: Mapping[nn.Module, Image]) -> None:
+        self.images, self.uses = images, Uses(model)
         self.new: dict[nn.Module, nn.Module] = {}
         self.branches: list[Branch] = []
         self.reasons: dict[nn.Module, tuple[str, str]] = {}  # why a layer stays, and where it is called
+        # Blocks with branches have a slot for each branch that they could have, and for the merged one.
+        filled = Uses(model, self.uses) if self.uses.has_empty_slots else self.uses
+        self.take(filled, True, lambda join: join.has_branches)
+        self.take(self.uses, True, lambda join: len(join.terms) > 1 and "norm" in join.nodes[-1].meta)
         # Where a whole sum is refused, its branches may still take their norms.
-        for sums in (True, False):
-            self.reasons = {}
-            rules = [Rules(graph, sums=sums, epilogues=False) for graph in uses.graphs]
-            joins = {node: join for one in rules for join in one.largest(self.is_wanted) for node in join.nodes}
-            for one in rules:
-                for node, reason in one.reasons.items():
-                    if layer_of(node) is not None and node not in joins:
-                        self.reasons.setdefault(layer_of(node), (reason, node.meta["place"]))
-            for join in {_essence(join): join for join in joins.values()}.values():
-                if reason := self.swap(join, joins):
-                    for node in join.norms:
-                        self.reasons.setdefault(layer_of(node), (reason, node.meta["place"]))
+        self.take(self.uses, False, lambda join: bool(join.norms))
 
-    def is_wanted(self, join: Join) -> bool:
-        members = _members(join)
-        is_free = all(layer_of(node) not in self.new for node in members) and is_local(members)
-        return (
-            is_free
-            and (bool(join.norms) or join.has_branches)
-            and (len(join.terms) == 1 or all(role_of(node) is Role.CONV for node in join.convs))
-        )
+    def take(self, uses: Uses, sums: bool, is_wanted: Callable[[Join], bool]) -> None:
+        def is_possible(join: Join) -> bool:
+            members = _members(join)
+            is_known = len(join.terms) == 1 or all(role_of(node) is Role.CONV for node in join.convs)
+            return (
+                is_wanted(join)
+                and is_known
+                and self.new.keys().isdisjoint(map(layer_of, members))
+                and is_local(members)
+            )
 
-    def swap(self, join: Join, joins: Mapping[fx.Node, Join]) -> str:
+        rules = [Rules(graph, sums=sums, epilogues=False) for graph in uses.graphs]
+        joins = {node: join for one in rules for join in one.largest(is_possible) for node in join.nodes}
+        self.reasons = {
+            layer_of(node): (reason, node.meta["place"])
+            for one in reversed(rules)
+            for node, reason in one.reasons.items()
+            if layer_of(node) is not None and node not in joins
+        }
+        for join in {_essence(join): join for join in joins.values()}.values():
+            if reason := self.swap(uses, join, joins):
+                for node in join.norms:
+                    self.reasons.setdefault(layer_of(node), (reason, node.meta["place"]))
+
+    def swap(self, uses: Uses, join: Join, joins: Mapping[fx.Node, Join]) -> str:
         """Returns the reason if it cannot."""
         essence = _essence(join)
-        if reason := why_not_only(
-            self.uses, _members(join), lambda one: one in joins and _essence(joins[one]) == essence
-        ):
+        if reason := why_not_only(uses, _members(join), lambda one: one in joins and _essence(joins[one]) == essence):
             return reason
         branches = list(branches_of(join, self.images))
         new = dict(_new_layers(join, branches))
-        if reason := next(filter(None, (self.uses.why_not_swap(*pair) for pair in new.items())), ""):
+        if reason := next(filter(None, (uses.why_not_swap(*pair) for pair in new.items())), ""):
             return reason
         self.new |= new
         self.branches += branches
@@ -95,7 +101,7 @@ def _essence(join: Join) -> Any:
 
 
 def is_local(nodes: Iterable[fx.Node]) -> bool:
-    """Whether each module that runs some of the layers runs them all or no others, so that the rest keep their results."""
+    """Whether each module that runs some of these layers runs them all or no others. The rest keep their results."""
     members = set(nodes)
     for call in {
         call

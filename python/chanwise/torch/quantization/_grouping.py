@@ -9,7 +9,6 @@ from torch import fx, nn
 from chanwise.torch._rewrite.every_path import Uses
 from chanwise.torch._rewrite.layers import CONVS, swap
 from chanwise.torch._rewrite.nodes import Role, activation_of, input_of, is_addition, layer_of, role_of, sole_user
-from chanwise.torch._rewrite.rules import Rules
 from chanwise.torch._rewrite.stand_ins import Adopted, Folded, keep_options
 from chanwise.torch._rewrite.swapping import is_local, why_not_only
 from chanwise.torch.quantization._conv import CLAMPS, INT8_ACTIVATIONS
@@ -90,7 +89,7 @@ def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.M
     chains = [_chain_from(node) for node in uses.calls[conv]]
     if not chains or own_activation(conv) != "identity" or conv in uses.obstacles:
         return FloatConv(conv), {}
-    first, stand_ins = chains[0], {}
+    first, stand_ins = chains[0], dict[nn.Module, nn.Module]()
 
     def is_exclusive(part: Callable[[_Chain], Any], stand_in: nn.Module) -> bool:
         nodes, layer = set(map(part, chains)), layer_of(part(first))
@@ -124,10 +123,10 @@ def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.M
 def _chain_from(conv: fx.Node) -> _Chain:
     norm, user = None, _reader_of(conv)
     if user is not None and role_of(user) is Role.NORM and input_of(conv) is not None:
-        if not (fits(user.meta["norm"], layer_of(conv)) and Rules.is_direct(conv, user)):
+        if not fits(user.meta["norm"], layer_of(conv)):
             return _Chain(conv)
         norm, user = user, _reader_of(user)
-    is_joined = user is not None and activation_of(user) in INT8_ACTIVATIONS and Rules.is_direct(norm or conv, user)
+    is_joined = user is not None and activation_of(user) in INT8_ACTIVATIONS
     return _Chain(conv, norm, user if is_joined else None)
 
 

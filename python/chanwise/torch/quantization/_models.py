@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from chanwise.torch._rewrite.layers import copy_of
-from chanwise.torch._rewrite.shortcut import remove_shortcuts
+from chanwise.torch._rewrite.shortcut import add_shortcuts, remove_shortcuts
 from chanwise.torch._stored import keep_layout, layout_of, upgrade_state
 from chanwise.torch.quantization._conv import Conv
 from chanwise.torch.quantization._float import FloatConv
@@ -29,8 +29,8 @@ def prepare_qat(
 ) -> nn.Module:
     """A copy of `model`, of the same class and in the same mode, whose convolutions round as they will in int8.
 
-    Train or calibrate it. Weights and the inputs of depthwise layers are rounded, and `round_all` adds all other inputs,
-    residuals and outputs. The convolutions in the submodules that `skip` names stay in floating point.
+    Train or calibrate it. Weights and the inputs of depthwise layers are rounded, and `round_all` adds all other
+    inputs, residuals and outputs. The convolutions in the submodules that `skip` names stay in floating point.
     """
     names, model = [skip] if isinstance(skip, str) else list(skip), copy_of(model)
     remove_shortcuts(model)
@@ -104,7 +104,9 @@ def load(model: nn.Module, state_dict: Mapping[str, Tensor], *, skip: Iterable[s
 
 def _finished(prepared: nn.Module, make: Callable[[QatConv, str], Conv]) -> nn.Module:
     unmark_steps(prepared)
-    return replace(prepared, make).eval()
+    model = replace(prepared, make).eval()
+    add_shortcuts(model, {})
+    return model
 
 
 def _has_qat_layers(model: nn.Module) -> bool:
