@@ -368,7 +368,9 @@ def test_the_result_can_be_copied_and_saved():
 
 @table(
     compiled=lambda fused, x: torch.compile(fused, backend="aot_eager", fullgraph=True),
-    exported=lambda fused, x: torch.export.export(fused, (x,)).module(),
+    exported=lambda fused, x: torch.export.export(
+        fused, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]
+    ).module(),
     strictly_exported=lambda fused, x: torch.export.export(fused, (x,), strict=True).module(),
 )
 def test_the_result_is_one_graph_with_the_fused_calls(row, device):

@@ -8,7 +8,8 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from chanwise.torch.quantization import calibrating
+from chanwise.torch.quantization import FloatConv, calibrating
+from chanwise.torch.quantization._grouping import replace
 from small_layers import C, bn, dw, dw_bn, image, pointwise, steps, trained
 from torch import nn
 
@@ -41,7 +42,7 @@ TESTS = ("self.flag", "option", "other is None", "self.calls % 2", "x.shape[0] >
 HEADERS = ("if {test}:", "if {test}:", "for _ in range(self.count):", "for _ in range(2):")
 
 
-class Writer(dict):
+class Writer:
     """Fills in a template. A layer is usually a new one, and sometimes one that is used already."""
 
     def __init__(self, seed):
@@ -98,7 +99,7 @@ def generated(seed):
 
 def history(model):
     """The results of several calls, between which attributes change, and what became of the arguments."""
-    model, generator, results = model, torch.Generator().manual_seed(0), []
+    generator, results = torch.Generator().manual_seed(0), []
     vars(model).update(flag=True, count=2, gain=0.5, calls=0, memory=0)
     for change in ({}, {}, {"flag": False}, {"count": 1}, {"gain": 2.0, "flag": True}):
         vars(model).update(change)
@@ -112,12 +113,17 @@ def history(model):
 @torch.no_grad()
 def test_a_generated_model(seed):
     model, source = generated(seed)
-    fused, prepared, expected = cw.fuse(model, image()), cw.prepare_qat(model), history(copy.deepcopy(model))
+    fused, prepared, expected = (
+        cw.fuse(model, image()),
+        cw.prepare_qat(model, observer="min_max"),
+        history(copy.deepcopy(model)),
+    )
     assert type(fused) is type(prepared) is type(model)
     torch.testing.assert_close(history(fused), expected, msg=lambda words: f"{words}\n{source}")
 
-    for observer in prepared.modules():
-        vars(observer).update({"kind": "min_max"} if hasattr(observer, "kind") else {})
+    # Without its rounding, the prepared model is exact too.
+    unrounded = replace(copy.deepcopy(prepared), lambda layer, _: FloatConv._of(layer))
+    torch.testing.assert_close(history(unrounded), expected, msg=lambda words: f"{words}\n{source}")
     with calibrating(prepared):
         history(prepared)
     for found, right in zip(history(prepared), expected, strict=True):
