@@ -7,7 +7,7 @@ import torch
 
 from chanwise import _core
 from chanwise._libraries import PYTORCH
-from chanwise.torch._override import disable, enable
+from chanwise.torch._override import switched
 
 
 class Timing(NamedTuple):
@@ -44,18 +44,13 @@ def profile(model: torch.nn.Module, example: Any) -> list[Timing]:
     tensors = [*model.parameters(), *(one for one in arguments if isinstance(one, torch.Tensor))]
     gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
 
-    restore = enable if _core.has_torch_override() else disable
-    disable()  # or PyTorch's time would be ours
-    try:
-        with torch.random.fork_rng(gpus):
-            if not (cases := layers_of(model, arguments, model.training)):
-                print("This model runs no depthwise convolution on that example.")
-                return []
-            with torch.autocast("cuda" if gpus else "cpu", enabled=False):
-                bench = Bench(machine_for(gpus[0] if gpus else None), PYTORCH.allows_split())
-                rows = [(case, bench.measure_all(case)) for case in cases]
-    finally:
-        restore()
+    with switched(False), torch.random.fork_rng(gpus):  # or PyTorch's time would be ours
+        if not (cases := layers_of(model, arguments, model.training)):
+            print("This model runs no depthwise convolution on that example.")
+            return []
+        with torch.autocast("cuda" if gpus else "cpu", enabled=False):
+            bench = Bench(machine_for(gpus[0] if gpus else None), PYTORCH.allows_split())
+            rows = [(case, bench.measure_all(case)) for case in cases]
 
     print(report.heading(bench))
     report.print_table(rows, with_peer=True)
