@@ -107,7 +107,7 @@ def _translate_grad_input(recipe: Recipe, dy: Buffer, w: Buffer, x: Buffer, *for
 def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
     *form, with_bias = others
     dtype, shape = w.view.dtype, w.view.shape
-    strides = torch.empty_like(torch.empty_strided(shape, w.view.strides, device="meta")).stride()
+    strides = torch.empty_like(torch.empty_strided(shape, w.view.strides, dtype=torch.uint8, device="cpu")).stride()
     dw, dbias = recipe.new(_core.View(dtype, shape, strides)), recipe.new_like(w, shape[:1] if with_bias else (0,))
     _gradient(recipe, "grad_weight", form, input=x, weight=dw, output=dy, bias=dbias if with_bias else None)
     return [dw, dbias]
