@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/view.h"
-#include "options.h"
+#include "python/options.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/forecast.h"

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "chanwise/error.h"
 #include "chanwise/window.h"
 #include "core/line.h"
 #include "core/view.h"
@@ -34,6 +35,8 @@ class Words {
   void choice(std::string_view key, Value& value, Names names,
               std::optional<std::type_identity_t<Value>> usual = Value{}) {
     if (const Word* word = take(key)) value = word->one_of<Value>(names);
+    if (is_writing() && static_cast<std::size_t>(value) >= names.size())
+      throw InvalidArgument(std::string(key) + " has an unknown value");
     if (is_writing() && value != usual) write(key, name_of(value, names));
     mix(static_cast<std::size_t>(value));
   }

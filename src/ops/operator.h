@@ -78,14 +78,17 @@ struct Description {
   /// Lists the other words, and then each operand with its usual view. Results take that, and what is
   /// given must have its dtype and sizes.
   void (*shapes)(Words& words, Kind& problem, Format format);
-  /// Checks all else, and runs first.
-  void (*validate)(const Kind& problem);
 
-  // These take a valid problem.
-  Work (*work)(const Kind& problem);
-  std::span<const Algorithm<Kind>> (*algorithms)(const Kind& problem);
+  // By default, these call the functions that the operator's problem.h declares.
+  /// Checks all else, and runs first. The next two take a valid problem.
+  void (*check)(const Kind& problem) = [](const Kind& problem) { validate(problem); };
+  Work (*work)(const Kind& problem) = [](const Kind& problem) { return work_of(problem); };
+  std::span<const Algorithm<Kind>> (*algorithms)(const Kind& problem) = [](const Kind& problem) {
+    return algorithms_for(problem);
+  };
+
   /// The passes that training adds to the forward one, with spaces between their names.
-  std::string_view gradients = {};
+  std::string_view gradients;
   /// Needed only where more than the word pass= changes. It returns nothing to leave that pass out.
   std::optional<Kind> (*in_pass)(const Kind& forward, std::string_view pass) = nullptr;
 

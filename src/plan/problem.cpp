@@ -40,7 +40,7 @@ void list_words(Words& words, Problem& problem, Format format) {
 }
 
 Words checked_words(Problem problem) {
-  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
+  with_description(problem, [](const auto& description, const auto& own) { description.check(own); });
   const std::vector<Operand> operands = operands_in(problem);
   Words words(Words::Mode::writing);
   list_words(words, problem, {operands[0].view->dtype, layout_of(*operands[0].view)});
@@ -122,7 +122,7 @@ Problem make_problem(std::string_view call, std::span<const NamedView> views) {
   }
   list_words(words, problem, format_of(views, operands[0].name));
   words.finish();
-  with_description(problem, [](const auto& description, const auto& own) { description.validate(own); });
+  with_description(problem, [](const auto& description, const auto& own) { description.check(own); });
   operands = operands_in(problem);
   for (const Operand& operand : operands) words.check(operand);
   for (const auto& [name, view] : views) {

@@ -11,7 +11,7 @@ import torch
 from chanwise import _core
 from chanwise._bench.machines import calls_per_graph, wall_us
 from chanwise._bench.plain import expression_of, regrouped_filters
-from chanwise._words import Words, axis_values, padding_pairs, pass_of, views_of, words_of
+from chanwise._words import Words, axis_values, padding_pairs, views_of, words_of
 
 # Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
 _LONG_US = 2000
@@ -49,7 +49,7 @@ class Peer:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
         words, views = words_of(problem), views_of(problem)
         if words[""] != "depthwise" or "labels" in words:
-            return self._plain_us(problem, rotations)
+            return self._plain_us(words, views, rotations)
         if words["dtype"] == "int8":
             return self._quantized_us(words, views)
         lopsided = "transposed" in words and ":" in words.get("padding", "")
@@ -84,11 +84,11 @@ class Peer:
         packed = torch.ops.quantized.conv2d_prepack(w, None, *window, x.shape[1])
         return wall_us(lambda: torch.ops.quantized.conv2d(x, packed, 1.0, 128))
 
-    def _plain_us(self, problem: _core.Problem, rotations: int) -> float | None:
-        words = words_of(problem)
-        roles = _core.operands(problem).values()
+    def _plain_us(self, words: Words, views: dict[str, _core.View], rotations: int) -> float | None:
         reads_output = words[""] == "fused_wgrad"
-        views = {name: view for name, view, _ in roles if (name != "output" or reads_output) and "grad" not in name}
+        views = {
+            name: view for name, view in views.items() if (name != "output" or reads_output) and "grad" not in name
+        }
         first = next(iter(views.values()))
         if (
             words[""].startswith("causal")
@@ -96,7 +96,7 @@ class Peer:
             or (forward := expression_of(words, len(first.shape))) is None
         ):
             return None
-        leaves = _LEAVES[pass_of(problem)]
+        leaves = _LEAVES[words.get("pass", "forward")]
 
         def turn() -> Callable[[], object]:
             tensors = [self._random(view, view.shape) for view in views.values()]

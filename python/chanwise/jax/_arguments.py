@@ -1,5 +1,6 @@
 """The checks of array arguments that come before the library's own."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,20 +19,14 @@ def array_of(name: str, value: Any) -> jax.Array:
     return array
 
 
+def numeric(name: str, value: Any, dtypes: Collection[str] = _core.DType.__members__) -> jax.Array:
+    if (array := array_of(name, value)).dtype.name not in dtypes:
+        raise ValueError(f"{name} must have dtype {' or '.join(dtypes)}, but has {array.dtype}")
+    return array
+
+
 def floating(name: str, value: Any) -> jax.Array:
-    array = array_of(name, value)
-    if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-        raise ValueError(f"{name} must have dtype float16, bfloat16, float32 or float64, but has {array.dtype}")
-    return array
-
-
-def numeric(name: str, value: Any) -> jax.Array:
-    array = array_of(name, value)
-    if array.dtype.name not in _core.DType.__members__:
-        raise ValueError(
-            f"{name} must have dtype float16, bfloat16, float32 or float64, or hold integers, but has {array.dtype}"
-        )
-    return array
+    return numeric(name, value, ("float16", "bfloat16", "float32", "float64"))
 
 
 def optional(**arrays: Any) -> dict[str, jax.Array]:

@@ -21,29 +21,11 @@ def check_choices(padding_mode: str, activation: str, mode: str = "correlation")
     check_choice("activation", activation, ACTIVATIONS)
 
 
-def geometry_of(
-    x: Tensor,
-    w: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    mode: str,
-    padding_mode: str,
-    transposed: bool,
-    output_padding: Any,
-) -> tuple[Tensor, Window, str]:
-    """The weight, the window and the form, as the operators take them. The modes must be valid."""
-    window, form = _checked_geometry(
-        x.ndim, w.ndim, stride, padding, dilation, padding_mode, transposed, output_padding
-    )
-    return mirrored(w, mode), window, form
-
-
 def mirrored(w: Tensor, mode: str) -> Tensor:
     return w.flip(list(range(2, w.ndim))) if mode == "convolution" else w
 
 
-def forward_options(*options: Any) -> tuple[Any, ...]:
+def forward_options(*options: Any) -> Any:
     """The forward operator's arguments after its tensors, from those of `_forward_options`.
 
     Checking them takes longer than a small layer, so plain ones are checked once.
@@ -56,32 +38,20 @@ def forward_options(*options: Any) -> tuple[Any, ...]:
     return _remembered(*options)
 
 
-def _forward_options(
-    mode: str, activation: str, alpha: float, beta: float, gamma: float, *geometry: Any
-) -> tuple[Any, ...]:
-    check_choices(geometry[5], activation, mode)
-    return *_checked_geometry(*geometry), activation, *scales_of(alpha, beta, gamma), False
-
-
-_remembered = functools.lru_cache(maxsize=1024, typed=True)(_forward_options)
-
-
-def _checked_geometry(
-    x_ndim: int,
-    w_ndim: int,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    padding_mode: str,
-    transposed: bool,
-    output_padding: Any,
-) -> tuple[Window, str]:
+def _forward_options(mode: str, activation: str, alpha: float, beta: float, gamma: float, *geometry: Any) -> Any:
+    x_ndim, w_ndim, stride, padding, dilation, padding_mode, transposed, output_padding = geometry
+    check_choices(padding_mode, activation, mode)
     if not (3 <= x_ndim == w_ndim <= 5):
         raise ValueError(f"x and w must both have 3, 4 or 5 axes, but have {x_ndim} and {w_ndim}")
     if transposed and padding_mode != "zeros":
         raise ValueError("a transposed convolution takes only padding_mode zeros")
-    extra = output_padding_of(transposed, output_padding, padding) or 0
-    return window_of(x_ndim - 2, stride, padding, dilation, extra), TRANSPOSED if transposed else padding_mode
+    window = window_of(
+        x_ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0
+    )
+    return window, TRANSPOSED if transposed else padding_mode, activation, *scales_of(alpha, beta, gamma), False
+
+
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(_forward_options)
 
 
 def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> Window:

@@ -9,7 +9,7 @@ from chanwise._geometry import Padding, PerAxis
 from chanwise._int8_scales import Activation, check_int8, scales_of
 from chanwise.torch._depthwise import quantized
 from chanwise.torch._operators import check_tensors, dispatch
-from chanwise.torch._options import check_choices, geometry_of
+from chanwise.torch._options import forward_options, mirrored
 
 
 def quantized_depthwise(
@@ -35,9 +35,9 @@ def quantized_depthwise(
     scales, per_filter = scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     check_tensors({"x": x, "w": w}, bias=bias, residual=residual, w_scale=per_filter)
     check_int8("x", x.dtype)
-    check_choices(padding_mode, activation, mode)
-    w, *geometry = geometry_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    geometry = x.ndim, w.ndim, stride, padding, dilation, padding_mode, transposed, output_padding
+    window, form, *_ = forward_options(mode, activation, 1.0, 1.0, 1.0, *geometry)
     per_filter = None if per_filter is None else per_filter.detach()
-    arguments = x, w, bias, residual, per_filter, *geometry, activation, *scales, y_scale is None
+    arguments = x, mirrored(w, mode), bias, residual, per_filter, window, form, activation, *scales, y_scale is None
     y: Tensor = dispatch(quantized, *arguments)
     return y

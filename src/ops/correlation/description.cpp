@@ -67,9 +67,6 @@ constinit const Description<Correlation> description_of<Correlation>{
     .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
     .options = options,
     .shapes = shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .gradients = "backward",
     .draws = {draw_correlation, draw_correlation}};
 

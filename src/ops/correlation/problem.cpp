@@ -52,7 +52,6 @@ double share_inside(const Reach& reach) {
 }  // namespace
 
 Comparison correlation::expanded(const Comparison& comparison) {
-  if (comparison.measure > Measure::difference) throw InvalidArgument("measure is not a Measure");
   return {.patch = per_axis(comparison.patch, 2, 1, "patch"),
           .patch_dilation = per_axis(comparison.patch_dilation, 2, 1, "patch_dilation"),
           .window = per_axis(comparison.window, 2, 1, "window"),

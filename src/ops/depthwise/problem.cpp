@@ -79,7 +79,6 @@ void validate_output(const Depthwise& problem) {
 void validate_padding_mode(const Depthwise& problem) {
   const PaddingMode mode = problem.padding_mode;
   if (mode == PaddingMode::zeros) return;
-  if (mode > PaddingMode::circular) throw InvalidArgument("padding_mode is not a PaddingMode");
   if (problem.transposed) throw InvalidArgument("a transposed convolution takes only padding_mode zeros");
   const Window window = expanded(problem.window, problem.input.sizes.size() - 2);
   for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
@@ -104,10 +103,6 @@ void validate_epilogue(const Depthwise& problem) {
     throw InvalidArgument("bias (" + join(problem.bias->sizes) + ") must have one value for each of the " +
                           std::to_string(output[1]) + " output channels" +
                           (forward ? ", or the output's shape, " + join(output) : ""));
-  }
-  if (problem.residual && problem.residual->sizes != output) {
-    throw InvalidArgument("residual (" + join(problem.residual->sizes) + ") must have the output's shape, " +
-                          join(output));
   }
 }
 
@@ -172,8 +167,6 @@ Window with_same_padding(const Dims& input, const Dims& weight, Window window) {
 }
 
 void validate(const Depthwise& problem) {
-  if (problem.pass > Pass::backward) throw InvalidArgument("pass is not a Pass");
-  if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
   const bool quantized = problem.input.dtype == DType::int8;
   if (!is_floating(problem.input.dtype) && !quantized)
     throw InvalidArgument("input must have a floating-point dtype, or int8");

@@ -111,9 +111,6 @@ constinit const Description<LocalShare> description_of<LocalShare>{
     .keys = "pass input outputs filter tiles groups stride padding mode dtype layout",
     .options = local_share_options,
     .shapes = local_share_shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .gradients = "grad_input grad_weight",
     .draws = {draw_local_share}};
 
@@ -125,9 +122,6 @@ constinit const Description<FusedWgrad> description_of<FusedWgrad>{
     .keys = "input outputs filter stride dilation padding alpha beta previous dtype layout",
     .options = fused_wgrad_options,
     .shapes = fused_wgrad_shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .draws = {draw_fused_wgrad}};
 
 }  // namespace chanwise

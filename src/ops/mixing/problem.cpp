@@ -72,7 +72,6 @@ Dims local_share_output_sizes(const Dims& input, const Dims& weight, const Windo
 
 void validate(const LocalShare& problem) {
   if (problem.pass > Pass::grad_weight) throw InvalidArgument("pass must be forward, grad_input or grad_weight");
-  if (problem.mode > Mode::convolution) throw InvalidArgument("mode is not a Mode");
   check_floating(problem.input);
   local_share_output_sizes(problem.input.sizes, problem.weight.sizes, problem.window);
 }

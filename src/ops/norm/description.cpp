@@ -51,30 +51,6 @@ void shapes(Words& words, Norm& problem, Format format) {
   if (problem.gradients) words.view("grad_input", problem.gradients->input, format.dense(input));
 }
 
-void validate(const Norm& problem) {
-  const View& input = problem.input;
-  if (input.sizes.size() != 4 || element_count(input.sizes) == 0 || !is_floating(input.dtype)) {
-    throw InvalidArgument("input must be batch x channels x height x width, not empty, of a floating-point dtype");
-  }
-  if (problem.parameters.has_value() == problem.gradients.has_value()) {
-    throw InvalidArgument("a norm takes either the operands of its forward pass or those of its backward pass");
-  }
-  if (!std::isfinite(problem.epsilon)) throw InvalidArgument("epsilon must be finite");
-  for (const Operand& operand : operands_of(problem)) {
-    const View& view = *operand.view;
-    if (!lie_alike(view, View::dense(view.dtype, view.sizes, layout_like(input)))) {
-      throw InvalidArgument(std::string(operand.name) + " must be dense, in the input's layout");
-    }
-  }
-}
-
-Work work_of(const Norm& problem) {
-  if (!problem.gradients || !problem.gradients->input)
-    return {.bytes = 32 * static_cast<double>(problem.input.sizes[1])};
-  const auto elements = static_cast<double>(element_count(problem.input.sizes));
-  return {.bytes = 3 * elements * size_of(problem.input.dtype), .multiply_adds = elements};
-}
-
 // A step numbers its operands from 0. This gives it those of the problem that are named.
 Schedule on_operands(Schedule step, std::string_view names) {
   std::vector<Slot> slots;
@@ -110,6 +86,32 @@ Verdict plan_steps(const Norm& problem, const Request& /*request*/) {
   return std::vector{both};
 }
 
+}  // namespace
+
+void validate(const Norm& problem) {
+  const View& input = problem.input;
+  if (input.sizes.size() != 4 || element_count(input.sizes) == 0 || !is_floating(input.dtype)) {
+    throw InvalidArgument("input must be batch x channels x height x width, not empty, of a floating-point dtype");
+  }
+  if (problem.parameters.has_value() == problem.gradients.has_value()) {
+    throw InvalidArgument("a norm takes either the operands of its forward pass or those of its backward pass");
+  }
+  if (!std::isfinite(problem.epsilon)) throw InvalidArgument("epsilon must be finite");
+  for (const Operand& operand : operands_of(problem)) {
+    const View& view = *operand.view;
+    if (!lie_alike(view, View::dense(view.dtype, view.sizes, layout_like(input)))) {
+      throw InvalidArgument(std::string(operand.name) + " must be dense, in the input's layout");
+    }
+  }
+}
+
+Work work_of(const Norm& problem) {
+  if (!problem.gradients || !problem.gradients->input)
+    return {.bytes = 32 * static_cast<double>(problem.input.sizes[1])};
+  const auto elements = static_cast<double>(element_count(problem.input.sizes));
+  return {.bytes = 3 * elements * size_of(problem.input.dtype), .multiply_adds = elements};
+}
+
 std::span<const Algorithm<Norm>> algorithms_for(const Norm& /*problem*/) {
   static constexpr auto list = std::to_array<Algorithm<Norm>>({
       {"norm", Device::Kind::cpu, {}, plan_steps},
@@ -119,16 +121,11 @@ std::span<const Algorithm<Norm>> algorithms_for(const Norm& /*problem*/) {
   return list;
 }
 
-}  // namespace
-
 template <>
 constinit const Description<Norm> description_of<Norm>{.name = "norm",
                                                        .roles = roles,
                                                        .keys = "pass input epsilon grad_input dtype layout",
                                                        .options = options,
-                                                       .shapes = shapes,
-                                                       .validate = validate,
-                                                       .work = work_of,
-                                                       .algorithms = algorithms_for};
+                                                       .shapes = shapes};
 
 }  // namespace chanwise

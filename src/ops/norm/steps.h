@@ -1,4 +1,4 @@
-// The steps of a batch norm that no operator does. Those with one value for each channel would be twenty launches as a
+// The kernels of the norm operator. Those with one value for each channel would be twenty launches as a
 // framework's own operations, which cost more than a small layer's arithmetic.
 //
 // Operands are dense, and of the type in which `dtype` is summed unless that is said. Their order is that of the slots.

@@ -89,9 +89,6 @@ constinit const Description<Pad> description_of<Pad>{.name = "pad",
                                                      .keys = "pass input padding mode value dtype layout",
                                                      .options = pad_options,
                                                      .shapes = pad_shapes,
-                                                     .validate = validate,
-                                                     .work = work_of,
-                                                     .algorithms = algorithms_for,
                                                      .gradients = "backward",
                                                      .draws = {draw_pad}};
 
@@ -102,9 +99,6 @@ constinit const Description<SlidingWindow> description_of<SlidingWindow>{
     .keys = "pass input window stride dilation padding innermost dtype layout",
     .options = window_options,
     .shapes = window_shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .gradients = "backward",
     .draws = {draw_sliding_window}};
 

@@ -89,7 +89,6 @@ Dims sliding_window_output_sizes(const Dims& input, const Dims& size, const Wind
 void validate(const Pad& problem) {
   const Dims& input = problem.input.sizes;
   const DType dtype = problem.input.dtype;
-  if (problem.mode > PaddingMode::circular) throw InvalidArgument("mode is not a PaddingMode");
   pad_output_sizes(input, problem.before, problem.after);
   if (problem.backward && !is_floating(dtype)) throw InvalidArgument("only a floating-point dtype has a gradient");
   if (problem.value != 0 && problem.mode != PaddingMode::zeros) throw InvalidArgument("value needs the constant mode");

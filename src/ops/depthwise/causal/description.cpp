@@ -124,9 +124,6 @@ constinit const Description<Causal> description_of<Causal>{
         "dtype weight.dtype state.dtype layout",
     .options = convolution_options,
     .shapes = convolution_shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .gradients = "backward",
     .draws = {draw_causal}};
 
@@ -138,9 +135,6 @@ constinit const Description<CausalUpdate> description_of<CausalUpdate>{
     .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
     .options = update_options,
     .shapes = update_shapes,
-    .validate = validate,
-    .work = work_of,
-    .algorithms = algorithms_for,
     .draws = {draw_causal_update}};
 
 }  // namespace chanwise
