@@ -42,7 +42,7 @@ struct Causal {
   /// it were alone. Steps in no sequence give zero. Without this, there are B sequences.
   std::optional<View> cu_seqlens;
   std::optional<CausalGradients> gradients;
-  Activation activation = Activation::identity;  ///< Or relu or silu.
+  Activation activation = Activation::identity;
 
   bool operator==(const Causal&) const = default;
 };
@@ -60,7 +60,7 @@ struct CausalUpdate {
   std::optional<View> cache_seqlens;
   /// (B), distinct. The state's row for each input row. One outside the state gives zero and touches no state.
   std::optional<View> state_indices;
-  Activation activation = Activation::identity;  ///< Or relu or silu.
+  Activation activation = Activation::identity;
 
   bool operator==(const CausalUpdate&) const = default;
 };

@@ -7,10 +7,15 @@ namespace chanwise {
 
 enum class Activation : std::uint8_t {
   identity,
-  relu,     ///< max(v, 0)
-  sigmoid,  ///< 1 / (1 + exp(-v))
-  hswish,   ///< v * min(max(v + 3, 0), 6) / 6
-  silu,     ///< v * sigmoid(v)
+  relu,        ///< max(v, 0)
+  sigmoid,     ///< 1 / (1 + exp(-v))
+  hswish,      ///< v * min(max(v + 3, 0), 6) / 6
+  silu,        ///< v * sigmoid(v)
+  relu6,       ///< min(max(v, 0), 6)
+  hardtanh,    ///< min(max(v, -1), 1)
+  leaky_relu,  ///< max(v, v / 100)
+  gelu,        ///< v * (1 + erf(v / sqrt(2))) / 2
+  gelu_tanh,   ///< v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v^3))) / 2
 };
 
 /// output = activation(alpha * sum + beta * bias + gamma * residual), computed in the type of the sum.

@@ -4,6 +4,7 @@
 NB_MODULE(_core, module) {
   using namespace chanwise::python;
   bind_arrays(module);
+  bind_activations(module);
   bind_depthwise(module);
   bind_causal(module);
   bind_correlation(module);

@@ -20,6 +20,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 void bind_arrays(nb::module_& module);
+void bind_activations(nb::module_& module);
 void bind_depthwise(nb::module_& module);
 void bind_causal(nb::module_& module);
 void bind_correlation(nb::module_& module);

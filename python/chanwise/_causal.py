@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any
 
 from chanwise import _core
+from chanwise._activations import ACTIVATIONS, Activation
 from chanwise._call import Array, Call, Result
 from chanwise._choices import check_choice
-
-Activation: TypeAlias = Literal["identity", "relu", "silu"]
-
-ACTIVATIONS = get_args(Activation)
 
 
 def causal_conv(
@@ -32,7 +29,7 @@ def causal_conv(
         x: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
         w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
             They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.
@@ -109,7 +106,7 @@ def causal_conv_update(
             another dtype than `x`.
         w: (channels, taps).
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         cache_seqlens: (batch,), integers. Makes the state a ring, whose next slot is this value modulo its length.
         state_indices: (batch,), distinct integers. Each row's place in a larger state. One outside it gives zero.
         out: An array to write the result to.

@@ -67,10 +67,8 @@ class PaddingMode(enum.Enum):
 
 class Activation(enum.Enum):
     identity = 0
-    relu = 1
-    sigmoid = 2
-    hswish = 3
-    silu = 4
+
+def activations() -> dict[str, tuple[bool, tuple[float, float] | None, str, str, str, str | None]]: ...
 
 class Epilogue:
     @overload

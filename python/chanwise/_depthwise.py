@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from chanwise import _core
+from chanwise._activations import ACTIVATIONS, Activation
 from chanwise._call import Array, Call, Result, check_gradient
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, Activation, Mode, PaddingMode, form_of, labels_of, scales_of
+from chanwise._form import Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis, integers
 
 
@@ -51,7 +52,7 @@ def depthwise_conv(
         regions: None, or labels of shapes (N, *size) and (N, *output size), both int32 or both uint8. A tap then counts
             only where its input has the label of its output. It needs two spatial axes and stride 1.
         residual: None, or an array of the result's shape.
-        activation: "identity", "relu", "sigmoid", "hswish" or "silu".
+        activation: A name such as "relu", "relu6", "silu" or "gelu". docs/depthwise.md lists them all.
         alpha: The scale of the filtered input.
         beta: The scale of the bias.
         gamma: The scale of the residual.

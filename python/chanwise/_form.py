@@ -10,9 +10,8 @@ from chanwise._geometry import Padding, PerAxis, integers, window_of
 
 Mode: TypeAlias = Literal["correlation", "convolution"]
 PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
-Activation: TypeAlias = Literal["identity", "relu", "sigmoid", "hswish", "silu"]
 
-MODES, PADDING_MODES, ACTIVATIONS = get_args(Mode), get_args(PaddingMode), get_args(Activation)
+MODES, PADDING_MODES = get_args(Mode), get_args(PaddingMode)
 
 
 class Form(NamedTuple):

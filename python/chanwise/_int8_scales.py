@@ -2,14 +2,11 @@
 
 import math
 import numbers
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple
 
+from chanwise._activations import INT8_ACTIVATIONS
 from chanwise._choices import check_choice
 from chanwise._geometry import TO_REAL
-
-Activation: TypeAlias = Literal["identity", "relu", "hswish"]
-
-_ACTIVATIONS = get_args(Activation)
 
 
 class Scales(NamedTuple):
@@ -23,7 +20,7 @@ def scales_of(
     x_scale: Any, w_scale: Any, y_scale: Any, residual: Any, residual_scale: Any, activation: str
 ) -> tuple[Scales, Any]:
     """The numbers, and the array with a scale for each filter or None. Without `y_scale`, none of them counts."""
-    check_choice("activation", activation, _ACTIVATIONS)
+    check_choice("activation", activation, INT8_ACTIVATIONS)
     if y_scale is None:
         if residual is not None or activation != "identity":
             raise ValueError("without y_scale the result is the int32 sums, which take no residual or activation")

@@ -3,10 +3,11 @@
 from typing import SupportsFloat
 
 from chanwise import _core
+from chanwise._activations import Activation
 from chanwise._call import Array, Call, Result
 from chanwise._form import Mode, PaddingMode, form_of
 from chanwise._geometry import Padding, PerAxis
-from chanwise._int8_scales import Activation, check_int8, scales_of
+from chanwise._int8_scales import check_int8, scales_of
 
 
 def quantized_depthwise(

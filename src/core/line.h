@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "chanwise/tensor.h"
+#include "core/activation.h"
 
 namespace chanwise {
 
@@ -26,7 +27,6 @@ inline constexpr std::array<std::string_view, 4> convolution_pass_names{"forward
 inline constexpr std::array<std::string_view, 2> convolution_mode_names{"correlation", "convolution"};
 inline constexpr std::array<std::string_view, 2> layout_names{"first", "last"};
 inline constexpr std::array<std::string_view, 4> padding_mode_names{"zeros", "reflect", "replicate", "circular"};
-inline constexpr std::array<std::string_view, 5> activation_names{"identity", "relu", "sigmoid", "hswish", "silu"};
 
 /// In bytes. The longest line of a real problem has some hundreds.
 inline constexpr std::size_t line_limit = 4096;

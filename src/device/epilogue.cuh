@@ -1,40 +1,43 @@
 // result = activation(alpha * sum + beta * bias + gamma * residual), in the type of the sum.
 //
 // Constants: FUSED       whether there is more to do than adding a bias per channel
-//            ACTIVATION  an ActivationCode
+//            ACTIVATION  the number of a row in activation.h
 //            DERIVATIVE  whether the result is the activation's derivative rather than its value
 //            FULL_BIAS   whether the bias has the output's shape
 //            RESIDUAL    whether there is a residual
 #pragma once
 
+#include "device/activation.h"
 #include "device/arithmetic.h"
 #include "device/epilogue.h"
 #include "device/ptx.cuh"
 
 namespace chanwise {
 
+/// The arithmetic of activation.h, for one thread.
 template <class T>
-__device__ inline T sigmoid(T v) {
-  return reciprocal(1 + exponential(-v));
-}
+struct ThreadMath {
+  using Real = T;
+  using Value = T;
 
-/// A NaN stays one.
+  __device__ static T where(bool condition, T yes, T no) { return condition ? yes : no; }
+  __device__ static T sigmoid(T v) { return reciprocal(1 + exponential(-v)); }
+  __device__ static T exponential(T v) { return chanwise::exponential(v); }
+  __device__ static T reciprocal(T v) { return chanwise::reciprocal(v); }
+  __device__ static T erfc(T v) { return error_complement(v); }
+};
+
+using ActivationRow = activations::Row<ACTIVATION>;
+inline constexpr bool has_activation = !is_same<ActivationRow, activations::Identity>;
+
 template <class T>
 __device__ inline T activate(T v) {
-  if constexpr (ACTIVATION == relu_code) return v < 0 ? 0 : v;
-  if constexpr (ACTIVATION == sigmoid_code) return sigmoid(v);
-  if constexpr (ACTIVATION == hswish_code) return v >= 3 ? v : v * (v < -3 ? 0 : v + 3) * (T{1} / 6);
-  if constexpr (ACTIVATION == silu_code) return v * sigmoid(v);
-  return v;
+  return ActivationRow::at<ThreadMath<T>>(v).value;
 }
 
 template <class T>
 __device__ inline T activation_derivative(T v) {
-  if constexpr (ACTIVATION == relu_code) return v > 0 ? 1 : 0;
-  if constexpr (ACTIVATION == sigmoid_code) return sigmoid(v) * sigmoid(-v);
-  if constexpr (ACTIVATION == hswish_code) return v < -3 ? 0 : v > 3 ? 1 : (2 * v + 3) * (T{1} / 6);
-  if constexpr (ACTIVATION == silu_code) return sigmoid(v) * (1 + v * (1 - sigmoid(v)));
-  return 1;
+  return ActivationRow::at<ThreadMath<T>>(v).slope;
 }
 
 /// The result, not yet rounded. Pass 0 for a bias or a residual that is absent.
@@ -47,12 +50,10 @@ __device__ inline T finish(const Scales& scales, T sum, T bias, T residual) {
 }
 
 /// The same for int8, in units of the result. `v` is the sum and the bias, scaled already.
+template <class Row = ActivationRow>
 __device__ inline float finish_quantized(const Scales& scales, float v, float residual) {
   if constexpr (RESIDUAL) v += static_cast<float>(scales.gamma) * residual;
-  if constexpr (ACTIVATION == relu_code) return greater(v, 0.0F);
-  if constexpr (ACTIVATION == hswish_code)
-    return v * lesser(greater(v * (static_cast<float>(scales.step) * (1.0F / 6)) + 0.5F, 0.0F), 1.0F);
-  return v;
+  return Row::template quantized<ThreadMath<float>>(v, static_cast<float>(scales.step));
 }
 
 }  // namespace chanwise

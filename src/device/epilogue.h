@@ -3,9 +3,6 @@
 
 namespace chanwise {
 
-/// The values of the constant ACTIVATION, in the order of the public enum Activation.
-enum ActivationCode { identity_code, relu_code, sigmoid_code, hswish_code, silu_code };
-
 /// Arguments rather than constants, so that new values compile nothing.
 struct Scales {
   double alpha = 1;  // of the sum

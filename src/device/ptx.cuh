@@ -117,6 +117,7 @@ __device__ inline float exponential(float value) {
   return value;
 }
 __device__ inline double exponential(double value) { return exp(value); }
+__device__ inline double error_complement(double value) { return erfc(value); }
 __device__ inline float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "core/line.h"
 #include "plan/problem.h"
@@ -16,6 +17,9 @@ namespace {
 
 constexpr double most_multiply_adds = 8e6;
 constexpr double most_bytes = 1 << 20;
+
+// Only smooth activations are differentiated: beside a kink, one rounding would change the result altogether.
+bool is_smooth(Activation activation) { return traits_of(activation).is_smooth; }
 
 // The standard's distributions differ between libraries, but its engines do not.
 class Dice {
@@ -66,6 +70,16 @@ class Writer {
     const std::string_view value = form_.among(values);
     text_ << ' ' << key << '=' << value;
     return value;
+  }
+
+  Activation pick_activation(bool (*fits)(Activation)) {
+    std::vector<Activation> choices;
+    for (std::size_t index = 0; index < activation_names.size(); ++index) {
+      if (fits(static_cast<Activation>(index))) choices.push_back(static_cast<Activation>(index));
+    }
+    const Activation activation = choices[form_.between(0, std::ssize(choices) - 1)];
+    text_ << " activation=" << name_of(activation, activation_names);
+    return activation;
   }
 
   // One value for all axes, or one for each.
@@ -127,7 +141,6 @@ class Writer {
     }
   }
 
-  // Only smooth activations are differentiated: beside a kink, one rounding would change the result altogether.
   void pass_and_epilogue() {
     floating_type();
     const std::string_view pass = pick("pass", {"forward", "forward", "grad_input", "grad_weight", "backward"});
@@ -138,8 +151,7 @@ class Writer {
     pick("bias", {"no", "yes", "full"});
     maybe(2, "residual=yes");
     maybe(3, "alpha=0.5 beta=-2 gamma=1.25");
-    if (pick("activation", {"identity", "relu", "hswish", "sigmoid", "silu"}).starts_with("si"))
-      maybe(3, "derivative=yes");
+    if (is_smooth(pick_activation([](Activation) { return true; }))) maybe(3, "derivative=yes");
   }
 
   void depthwise() {
@@ -160,7 +172,7 @@ class Writer {
     if (maybe(4, "output.dtype=int32")) return;
     text_ << " input_scale=0.0625 weight_scale=0.015625";
     pick("output_scale", {"0.25", "1"});
-    pick("activation", {"identity", "relu", "hswish"});
+    pick_activation(takes_int8);
     maybe(2, "weight_scales=yes");
     maybe(3, "residual=yes residual_scale=0.125");
   }
@@ -170,7 +182,7 @@ class Writer {
     floating_type();
     maybe(4, "weight.dtype=float32");
     maybe(2, "bias=yes");
-    maybe(2, "activation=silu");
+    pick_activation(is_smooth);
     return per_axis("filter", 1, {1, 2, 3, 4, 4, 4, 7, 16, 19})[0];
   }
 

@@ -38,13 +38,14 @@ Activation& activation_of(Problem& problem) {
   return causal != nullptr ? causal->activation : std::get<CausalUpdate>(problem).activation;
 }
 
-// The sums of the magnitudes of each result's terms. SiLU and its slope change no faster than about their argument, so
-// the slope carries the error of the forward sum into each gradient.
+// The sums of the magnitudes of each result's finite terms: a sigmoid makes finite results of the others. An activation
+// and its slope change no faster than about their argument, so the slope carries the forward sum's error into
+// gradients.
 std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
   const std::vector<Operand> roles = operands_in(problem);
   for (std::size_t slot = 0; slot < roles.size(); ++slot) {
     if (!is_floating(roles[slot].view->dtype)) continue;
-    for (double& value : values[slot]) value = std::abs(value);
+    for (double& value : values[slot]) value = std::isfinite(value) ? std::abs(value) : 0;
   }
   const bool activated = std::exchange(activation_of(problem), Activation::identity) != Activation::identity;
   if (const auto* backward = std::get_if<Causal>(&problem); activated && backward != nullptr && backward->gradients) {
@@ -93,9 +94,13 @@ std::vector<Values> causal_reference(Problem problem, std::vector<Values> values
 ::testing::AssertionResult matches_causal(Problem problem, const Schedule& schedule, Data data, Executor executor) {
   const std::vector<Values> given = causal_operands(problem, data);
   const std::vector<Values> magnitudes = magnitudes_of(problem, given);
+  const std::vector<Values> wanted = causal_reference(problem, given);
   const bool exact = data != Data::random && activation_of(problem) == Activation::identity;
-  return turns_into(problem, schedule, executor, given, causal_reference(problem, given),
-                    [&](std::size_t slot, std::size_t i) { return Leeway{exact ? 0 : magnitudes[slot][i]}; });
+  return turns_into(problem, schedule, executor, given, wanted, [&](std::size_t slot, std::size_t i) {
+    // A sigmoid's own rounding does not shrink with its argument.
+    const double own = activation_of(problem) == Activation::sigmoid ? std::abs(wanted[slot][i]) : 0;
+    return Leeway{exact ? 0 : magnitudes[slot][i] + own};
+  });
 }
 
 }  // namespace chanwise::testing

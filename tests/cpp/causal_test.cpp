@@ -29,6 +29,7 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "packed", "causal input=1x3x40 filter=3 sequences=9 initial_states=yes final_states=yes layout=last"},
     {"general", "seq_idx_states", "causal input=19x2x7 filter=6 activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes"},
     {"general", "narrow_states", "causal input=1x3x20 filter=3 sequences=4 cu_seqlens.dtype=int64 final_states=yes state.dtype=bfloat16"},
+    {"general", "sigmoid", "causal input=9x2x7 filter=3 activation=sigmoid seq_idx=yes"},
     {"general", "no_sequences", "causal input=1x3x5 filter=3 sequences=0 bias=yes"},
     {"general", "no_steps", "causal input=2x3x0 filter=3 initial_states=yes final_states=yes"},
     {"general", "no_channels", "causal input=2x0x5 filter=3"},
@@ -45,6 +46,10 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "columns_states", "causal input=2x6x40 filter=16 initial_states=yes final_states=yes layout=last weight.dtype=float16"},
     {"streaming", "columns_packed", "causal input=1x8x130 filter=4 bias=yes activation=silu sequences=9 initial_states=yes dtype=float16 layout=last"},
     {"streaming", "columns_seq_idx_states", "causal input=9x8x21 filter=5 bias=yes activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes layout=last"},
+    {"streaming", "rows_sigmoid", "causal input=9x2x35 filter=3 bias=yes activation=sigmoid seq_idx=yes"},
+    {"streaming", "columns_sigmoid", "causal input=9x8x21 filter=3 activation=sigmoid seq_idx=yes layout=last"},
+    {"streaming", "rows_gelu", "causal input=2x2x139 filter=4 bias=yes activation=gelu dtype=bfloat16"},
+    {"streaming", "columns_relu6", "causal input=3x24x49 filter=1 bias=yes activation=relu6 dtype=float16 weight.dtype=float32 layout=last"},
     {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
     {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
 
@@ -55,6 +60,7 @@ constexpr auto cases = std::to_array<Case>({
     {"update", "ring_overrun", "causal_update input=9x3x8 filter=4 slots=3 cache_seqlens=yes"},
     {"update", "wide_state", "causal_update input=3x50x1 filter=4 slots=4 bias=yes dtype=bfloat16 state.dtype=float32"},
     {"update", "wide_indices", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 cache_seqlens.dtype=int64 state_indices.dtype=int64 state.dtype=float16"},
+    {"update", "sigmoid", "causal_update input=9x3x2 filter=4 slots=5 rows=12 activation=sigmoid"},
     {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
     {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
 });
@@ -88,7 +94,7 @@ std::vector<Schedule> schedules_of(const Problem& problem, const Gpu& gpu, const
   return std::get<std::vector<Schedule>>(std::move(offer.verdict));
 }
 
-class CausalKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>> {};
+class CausalKernels : public TestOnExecutor<std::tuple<Executor, Case>> {};
 
 TEST_P(CausalKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
@@ -110,9 +116,7 @@ std::string name_of(const ::testing::TestParamInfo<std::tuple<Executor, Case>>& 
   return std::string(row.algorithm) + "_" + row.name;
 }
 
-auto all_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases));
-}
+auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases)); }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(EmulatedWave32, CausalKernels, all_on(Executor::amd_wave32), name_of);
@@ -193,7 +197,6 @@ TEST(Causal, ErrorsNameTheirCause) {
   const std::vector<std::pair<const char*, const char*>> rows{
       {"causal input=2x3 filter=4", "batch x channels x steps"},
       {"causal input=2x3x9 filter=0", "at least 1"},
-      {"causal input=2x3x9 filter=4 activation=hswish", "identity, relu or silu"},
       {"causal input=2x3x9 filter=4 dtype=int32", "floating-point"},
       {"causal input=2x3x9 filter=4 weight.dtype=float64", "float64 mixes with no other"},
       {"causal input=2x3x9 filter=4 seq_idx=yes final_states=yes", "seq_idx goes with neither"},

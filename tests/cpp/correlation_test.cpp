@@ -48,7 +48,7 @@ Problem problem_of(const std::string& line, const std::string& pass) {
 
 using Parameters = std::tuple<Executor, Case, const char*>;
 
-class CorrelationKernels : public ::testing::TestWithParam<Parameters> {};
+class CorrelationKernels : public TestOnExecutor<Parameters> {};
 
 TEST_P(CorrelationKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
@@ -61,13 +61,13 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 }
 
 auto all_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases),
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases),
                             ::testing::Values("forward", "backward"));
 }
 
 auto singly_on(Executor executor) {
   constexpr Case row{"banded", "even_patch", "input=1x16x6x12 patch=2x4 dtype=float16"};
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::Values(row),
+  return ::testing::Combine(::testing::Values(executor), ::testing::Values(row),
                             ::testing::Values("grad_first", "grad_second", "backward"));
 }
 
@@ -123,8 +123,7 @@ TEST_P(CorrelationVectors, MatchItOnRandomProblems) {
 INSTANTIATE_TEST_SUITE_P(Cpu, CorrelationVectors, ::testing::ValuesIn(targets()));
 
 // The emulator would take minutes for these.
-class RandomCorrelations : public ::testing::TestWithParam<std::tuple<Executor, int>> {};
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(RandomCorrelations);
+class RandomCorrelations : public TestOnExecutor<std::tuple<Executor, int>> {};
 
 TEST_P(RandomCorrelations, MatchTheReference) {
   const auto& [executor, seed] = GetParam();
@@ -137,7 +136,7 @@ TEST_P(RandomCorrelations, MatchTheReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(OnGpu, RandomCorrelations,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
+                         ::testing::Combine(::testing::Values(Executor::gpu), ::testing::Range(0, 40)));
 
 }  // namespace
 }  // namespace chanwise::testing

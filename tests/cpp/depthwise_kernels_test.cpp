@@ -117,6 +117,7 @@ constexpr auto cases = std::to_array<Row>({
     {"banded", "volume", "input=2x2x19x10x16 filter=5x5x5 padding=2 dtype=float16 bias=yes"},
     {"banded", "strided_volume", "input=2x8x21x9x11 filter=3x4x3 padding=2x1x1 stride=2x1x2 dilation=3x1x1 layout=last dtype=bfloat16"},
     {"banded", "fused", "input=5x3x18x24 filter=9x9 padding=4 dtype=bfloat16 bias=yes residual=yes activation=relu alpha=0.5 beta=2 gamma=-1"},
+    {"banded", "gelu", "input=2x2x20x19 filter=7x7 padding=3 dtype=bfloat16 bias=yes activation=gelu"},
     {"banded", "fused_views", "input=2x8x20x9 filter=9x3 padding=4x1 layout=last dtype=float16 bias=full residual=yes residual.strides=1440,180,9,1 activation=hswish derivative=yes"},
     {"banded_split", "plane", "input=9x2x20x32 filter=21x21 padding=10 bias=yes"},
     {"banded_split", "last", "input=3x12x15x13 filter=7x7 padding=3 stride=2 layout=last"},
@@ -130,6 +131,7 @@ constexpr auto cases = std::to_array<Row>({
     {"banded_last", "small_images", "input=19x40x7x7 filter=7x7 padding=3 layout=last dtype=bfloat16 bias=yes"},
     {"banded_last", "wide_image", "input=1x8x21x150 filter=5x8 padding=same layout=last dtype=float16 mode=convolution"},
     {"banded_last", "uneven_padding", "input=5x16x9x19 filter=3x4 padding=5:0x0:6 layout=last dtype=float16 bias=yes activation=relu alpha=0.5"},
+    {"banded_last", "relu6", "input=2x16x9x19 filter=7x7 padding=3 layout=last dtype=float16 bias=yes activation=relu6"},
     {"banded_last", "residual", "input=5x40x9x19 filter=7x7 padding=3x2 layout=last dtype=bfloat16 bias=yes residual=yes residual.strides=8000,1,-800,48 activation=hswish gamma=-2"},
     {"banded_last", "sliced", "input=3x8x6x12 filter=1x2 input.strides=-2000,1,304,24 layout=last dtype=bfloat16"},
 });
@@ -150,7 +152,7 @@ constexpr auto backward_cases = std::to_array<Row>({
 
 using Parameters = std::tuple<Executor, Row, const char*>;
 
-class DepthwiseKernels : public ::testing::TestWithParam<Parameters> {};
+class DepthwiseKernels : public TestOnExecutor<Parameters> {};
 
 Depthwise problem_of(const Row& row, const char* pass) {
   Depthwise problem = depthwise::in_pass(parse_depthwise(row.line),
@@ -192,14 +194,13 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 
 auto all_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases),
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases),
                             Values("forward", "grad_input", "grad_weight"));
 }
 
 auto backward_on(Executor executor) {
   using ::testing::Values;
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(backward_cases),
-                            Values("backward"));
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(backward_cases), Values("backward"));
 }
 
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);

@@ -9,6 +9,7 @@
 #include "core/element.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
+#include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/quantization.h"
 #include "ops/mixing/problem.h"
 #include "plan/problem.h"
@@ -307,8 +308,7 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
     v *= scales.input_scale * scales.weight_scale;
     if (scales.weight_scales) v *= given[weight_scales_slot][i / (results.size() / sizes[0] / sizes[1]) % sizes[1]];
     if (problem.residual) v += scales.residual_scale * given[residual_slot][i];
-    if (problem.epilogue.activation == Activation::relu) v = std::max(v, 0.0);
-    if (problem.epilogue.activation == Activation::hswish) v *= std::clamp(v + 3, 0.0, 6.0) / 6;
+    v = depthwise::activate(problem.epilogue.activation, v);
     v = std::clamp(v / scales.output_scale, -128.0, 127.0);
     const double middle = std::floor(v) + 0.5;
     const bool is_exact_tie =
@@ -348,10 +348,7 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
 
 }  // namespace
 
-std::vector<Executor> if_present(Executor executor) {
-  if (executor == Executor::gpu && gpu::device_count(Device::Kind::cuda) == 0) return {};
-  return {executor};
-}
+bool is_present(Executor executor) { return executor != Executor::gpu || gpu::device_count(Device::Kind::cuda) > 0; }
 
 const Gpu* card_of(Executor executor) {
   switch (executor) {

@@ -9,6 +9,7 @@
 #include <iterator>
 #include <random>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "chanwise/plan.h"
@@ -28,8 +29,16 @@ enum class Data : std::uint8_t {
 /// The last two are the emulator too.
 enum class Executor : std::uint8_t { emulator, gpu, cpu, amd_wave32, amd_wave64 };
 
-/// The executor, or nothing if this machine lacks it.
-std::vector<Executor> if_present(Executor executor);
+bool is_present(Executor executor);
+
+/// Its parameter is an executor, or a tuple with one. It is skipped if this machine lacks that.
+template <class Parameters>
+class TestOnExecutor : public ::testing::TestWithParam<Parameters> {
+ protected:
+  void SetUp() override {
+    if (!is_present(std::get<Executor>(std::tuple(this->GetParam())))) GTEST_SKIP() << "needs a GPU";
+  }
+};
 
 /// The card to plan for, or null for the CPU.
 const Gpu* card_of(Executor executor);

@@ -58,7 +58,7 @@ TEST(BatchInvariance, LeavesAWeightGradientItsFastestAlgorithm) {
   EXPECT_EQ(invariant_choice(in_batch_of(64, layer + " pass=grad_weight"), h100).algorithm, "banded");
 }
 
-class Invariant : public ::testing::TestWithParam<std::tuple<Executor, const char*>> {};
+class Invariant : public TestOnExecutor<std::tuple<Executor, const char*>> {};
 
 TEST_P(Invariant, TheLastImageHasTheBitsThatItHasAlone) {
   constexpr int images = 37;
@@ -92,7 +92,7 @@ auto all_on(Executor executor) {
   std::vector<const char*> all(layers.begin(), layers.end());
   all.insert(all.end(), {"sliding_window input=Nx3x7x5 window=3 padding=1 innermost=positions pass=backward",
                          "pad input=Nx3x5x4 padding=0x0x2x2 mode=reflect layout=last pass=backward"});
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(all));
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(all));
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, Invariant, all_on(Executor::emulator));

@@ -56,7 +56,7 @@ Problem problem_of(const std::string& line, const std::string& pass) {
   return parse_problem(pass.empty() ? "fused_wgrad " + line : "local_share " + line + " pass=" + pass);
 }
 
-class MixingKernels : public ::testing::TestWithParam<Parameters> {};
+class MixingKernels : public TestOnExecutor<Parameters> {};
 
 TEST_P(MixingKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
@@ -71,13 +71,11 @@ std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
 constexpr std::array passes{"forward", "grad_input", "grad_weight"};
 
 auto shared_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(shared),
-                            ::testing::ValuesIn(passes));
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(shared), ::testing::ValuesIn(passes));
 }
 
 auto fused_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(fused),
-                            ::testing::Values(""));
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(fused), ::testing::Values(""));
 }
 
 INSTANTIATE_TEST_SUITE_P(EmulatedShared, MixingKernels, shared_on(Executor::emulator), name_of);
@@ -129,7 +127,7 @@ TEST_P(MixingVectors, MatchTheReference) {
 INSTANTIATE_TEST_SUITE_P(Cpu, MixingVectors, ::testing::ValuesIn(targets()));
 
 // The emulator would take minutes for more of these.
-class RandomMixing : public ::testing::TestWithParam<std::tuple<Executor, int>> {};
+class RandomMixing : public TestOnExecutor<std::tuple<Executor, int>> {};
 
 TEST_P(RandomMixing, MatchesTheReference) {
   const auto& [executor, seed] = GetParam();
@@ -145,7 +143,7 @@ TEST_P(RandomMixing, MatchesTheReference) {
 INSTANTIATE_TEST_SUITE_P(Emulated, RandomMixing,
                          ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 4)));
 INSTANTIATE_TEST_SUITE_P(OnGpu, RandomMixing,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
+                         ::testing::Combine(::testing::Values(Executor::gpu), ::testing::Range(0, 40)));
 
 TEST(Mixing, WorkspaceKeepsToItsLimits) {
   // Packed all at once, it would take 8/3 of the operands.
@@ -160,7 +158,7 @@ TEST(Mixing, WorkspaceKeepsToItsLimits) {
   EXPECT_EQ(choice.algorithm, "gemm_sm90");
 }
 
-class MixingInPieces : public ::testing::TestWithParam<std::tuple<Executor, const char*>> {};
+class MixingInPieces : public TestOnExecutor<std::tuple<Executor, const char*>> {};
 
 TEST_P(MixingInPieces, MatchesTheReference) {
   const auto& [executor, pass] = GetParam();
@@ -173,8 +171,7 @@ constexpr std::array all_passes{"forward", "grad_input", "grad_weight", ""};
 INSTANTIATE_TEST_SUITE_P(Emulated, MixingInPieces,
                          ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(all_passes)));
 INSTANTIATE_TEST_SUITE_P(OnGpu, MixingInPieces,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)),
-                                            ::testing::ValuesIn(all_passes)));
+                         ::testing::Combine(::testing::Values(Executor::gpu), ::testing::ValuesIn(all_passes)));
 
 TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
   const Problem problem =
@@ -183,7 +180,7 @@ TEST(Mixing, AHugeStrideIsLeftToTheGeneralKernel) {
 }
 
 // The Python tests compare the CPU's steps with PyTorch's batch norm.
-class NormSteps : public ::testing::TestWithParam<Executor> {};
+class NormSteps : public TestOnExecutor<Executor> {};
 
 TEST_P(NormSteps, MatchThoseOfTheCpu) {
   constexpr norm::Channels channels{.count = 130, .epsilon = 0.25, .values = 7};
@@ -214,7 +211,7 @@ TEST_P(NormSteps, MatchThoseOfTheCpu) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, NormSteps, ::testing::Values(Executor::emulator));
-INSTANTIATE_TEST_SUITE_P(OnGpu, NormSteps, ::testing::ValuesIn(if_present(Executor::gpu)));
+INSTANTIATE_TEST_SUITE_P(OnGpu, NormSteps, ::testing::Values(Executor::gpu));
 
 TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
   for (const Problem& problem : {

@@ -25,6 +25,7 @@ constexpr auto cases = std::to_array<Case>({
     {"direct", "last", "input=2x12x9x10 filter=3x3 padding=1 bias=yes activation=relu output_scale=256 weight_scales=yes layout=last"},
     {"direct", "ties", "input=2x3x9x16 filter=3x3 padding=1 bias=yes residual=yes output_scale=2"},
     {"direct", "pairs", "input=2x6x9x7 filter=5x5 stride=2 padding=2 padding_mode=circular residual=yes activation=hswish input_scale=0.0009765625 output_scale=0.5 layout=last"},
+    {"direct", "relu6", "input=2x12x9x10 filter=3x3 padding=1 bias=yes activation=relu6 input_scale=0.0009765625 output_scale=0.0625 layout=last"},
     {"direct", "patch_sums", "input=1x2x15x13 filter=13x13 padding=6 bias=yes output.dtype=int32"},
     {"direct", "transposed_sums", "input=2x4x5x6 filter=4x4 stride=2 padding=1 transposed=yes bias=yes output.dtype=int32 layout=last"},
 
@@ -34,6 +35,7 @@ constexpr auto cases = std::to_array<Case>({
     {"banded", "odd", "input=9x3x7x7 filter=13x13 padding=6 multiplier=2 bias=yes output_scale=2"},
     {"banded", "strided", "input=2x2x23x46 filter=9x9 stride=2 dilation=1x3 padding=5x12 padding_mode=replicate output_scale=512"},
     {"banded", "tall", "input=2x2x40x24 filter=21x3 padding=same residual=yes activation=hswish input_scale=0.0009765625 residual_scale=0.03125 output_scale=0.5"},
+    {"banded", "relu6", "input=2x2x14x14 filter=9x9 padding=4 residual=yes activation=relu6 input_scale=0.000244140625 residual_scale=0.03125 output_scale=0.09375"},
     {"banded", "signal", "input=1x2x1000 filter=51 padding=same bias=yes output_scale=512"},
     {"banded", "volume", "input=1x2x5x9x20 filter=3x5x5 padding=same output_scale=512"},
     {"banded", "transposed", "input=2x2x9x20 filter=8x8 stride=2 padding=3 transposed=yes bias=yes output_scale=256 weight_scales=yes"},
@@ -42,7 +44,7 @@ constexpr auto cases = std::to_array<Case>({
 
 Depthwise problem_of(const std::string& line) { return parse_depthwise(line + " dtype=int8"); }
 
-class QuantizedKernels : public ::testing::TestWithParam<std::tuple<Executor, Case>> {};
+class QuantizedKernels : public TestOnExecutor<std::tuple<Executor, Case>> {};
 
 TEST_P(QuantizedKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
@@ -57,8 +59,7 @@ INSTANTIATE_TEST_SUITE_P(Emulated, QuantizedKernels,
                          ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(cases)),
                          name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, QuantizedKernels,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::ValuesIn(cases)),
-                         name_of);
+                         ::testing::Combine(::testing::Values(Executor::gpu), ::testing::ValuesIn(cases)), name_of);
 
 Depthwise random_problem(int seed) {
   std::mt19937 random(seed);
@@ -87,7 +88,7 @@ Depthwise random_problem(int seed) {
                                    " residual=yes residual_scale=64 output_scale=256 activation=relu"}));
 }
 
-class RandomQuantized : public ::testing::TestWithParam<std::tuple<Executor, int>> {};
+class RandomQuantized : public TestOnExecutor<std::tuple<Executor, int>> {};
 
 TEST_P(RandomQuantized, MatchesTheReference) {
   const auto& [executor, seed] = GetParam();
@@ -102,7 +103,7 @@ TEST_P(RandomQuantized, MatchesTheReference) {
 INSTANTIATE_TEST_SUITE_P(Emulated, RandomQuantized,
                          ::testing::Combine(::testing::Values(Executor::emulator), ::testing::Range(0, 10)));
 INSTANTIATE_TEST_SUITE_P(OnGpu, RandomQuantized,
-                         ::testing::Combine(::testing::ValuesIn(if_present(Executor::gpu)), ::testing::Range(0, 40)));
+                         ::testing::Combine(::testing::Values(Executor::gpu), ::testing::Range(0, 40)));
 
 class QuantizedVectors : public OnEachTarget {};
 
@@ -121,7 +122,7 @@ TEST(Quantized, ErrorsNameTheirCause) {
   for (const auto& [words, cause] : {
            std::pair{"dtype=int8 output_scale=0", "output_scale must be finite and positive"},
            std::pair{"dtype=int8 input_scale=inf", "input_scale must be finite and positive"},
-           std::pair{"dtype=int8 activation=sigmoid", "identity, relu or hswish"},
+           std::pair{"dtype=int8 activation=sigmoid", "identity, relu, hswish or relu6"},
            std::pair{"dtype=int8 pass=grad_input", "only the forward pass"},
            std::pair{"dtype=int8 alpha=2", "no alpha"},
            std::pair{"dtype=int8 bias=full", "bias (1x2x2) must be 2"},

@@ -51,16 +51,14 @@ TEST(Cpu, RandomProblemsMatchTheReference) {
   for (int index = 0; index < 150; ++index) check_every_algorithm(drawn(index), Executor::cpu);
 }
 
-class RandomKernels : public ::testing::TestWithParam<std::tuple<Executor, int>> {};
+class RandomKernels : public TestOnExecutor<std::tuple<Executor, int>> {};
 
 TEST_P(RandomKernels, MatchTheReference) {
   const auto [executor, index] = GetParam();
   check_every_algorithm(drawn(index), executor);
 }
 
-auto some_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::Range(0, 12));
-}
+auto some_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::Range(0, 12)); }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, RandomKernels, some_on(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, RandomKernels, some_on(Executor::gpu));

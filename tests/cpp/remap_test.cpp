@@ -51,16 +51,14 @@ constexpr auto cases = std::to_array<Row>({
 });
 // clang-format on
 
-class RemapKernels : public ::testing::TestWithParam<std::tuple<Executor, Row>> {};
+class RemapKernels : public TestOnExecutor<std::tuple<Executor, Row>> {};
 
 TEST_P(RemapKernels, MatchTheReference) {
   const auto& [executor, row] = GetParam();
   for (const Problem& problem : parse_problems(row.line)) check_schedules(problem, "gather", executor, 2);
 }
 
-auto all_on(Executor executor) {
-  return ::testing::Combine(::testing::ValuesIn(if_present(executor)), ::testing::ValuesIn(cases));
-}
+auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases)); }
 const auto case_name = [](const auto& info) { return std::get<Row>(info.param).name; };
 
 INSTANTIATE_TEST_SUITE_P(Emulated, RemapKernels, all_on(Executor::emulator), case_name);

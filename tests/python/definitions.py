@@ -1,7 +1,20 @@
-"""Correlation and region-restricted convolution from their formulas, in PyTorch's own operations."""
+"""Activations, correlation and region-restricted convolution from their formulas, in PyTorch's own operations."""
 
 import torch
 import torch.nn.functional as F
+
+ACTIVATIONS = {
+    "identity": torch.clone,
+    "relu": F.relu,
+    "sigmoid": F.sigmoid,
+    "hswish": F.hardswish,
+    "silu": F.silu,
+    "relu6": F.relu6,
+    "hardtanh": F.hardtanh,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda v: F.gelu(v, approximate="tanh"),
+}
 
 
 def pair(value):

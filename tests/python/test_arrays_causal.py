@@ -99,12 +99,12 @@ def test_errors_name_the_argument(row):
         call(random(2, 3, 9), random(3, 4))
 
 
-@pytest.mark.parametrize("activation", ["swish", "hswish", None])
+@pytest.mark.parametrize("activation", ["swish", None])
 @table(
     forward=chanwise.causal_conv,
     gradients=lambda x, w, **options: chanwise.causal_conv_grad(x, x, w, **options),
     update=lambda x, w, **options: chanwise.causal_conv_update(x, x.copy(), w, **options),
 )
 def test_only_the_activations_that_run_are_offered(row, activation):
-    with pytest.raises(ValueError, match=f'^activation must be "identity", "relu" or "silu", but is {activation!r}$'):
+    with pytest.raises(ValueError, match=f'^activation must be "identity", "relu", .*, but is {activation!r}$'):
         row(random(2, 3, 9), random(3, 4), activation=activation)

@@ -219,7 +219,7 @@ def test_compiled_graphs(device):
     states_out=(lambda x, w: causal_conv1d_fn(x, w, None, None, None, True, x), "final_states_out must be"),
     short_state=(lambda x, w: causal_conv1d_update(x, x[..., :2].clone(), w), "at least 3 slots"),
     state_is_input=(lambda x, w: causal_conv1d_update(x, x, w), "state is written"),
-    activation=(lambda x, w: causal_conv(x, w, activation="hswish"), "activation must be"),
+    activation=(lambda x, w: causal_conv(x, w, activation="swish"), "activation must be"),
 )
 def test_bad_input(device, row):
     call, cause = row

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from definitions import ACTIVATIONS
 from support import assert_rounded_once, channels_last, counting, table, value_and_gradients
 
-ACTIVATIONS = {"identity": torch.clone, "relu": F.relu, "sigmoid": F.sigmoid, "hswish": F.hardswish, "silu": F.silu}
 SCALES = {"alpha": 0.5, "beta": -2.0, "gamma": 3.0}
 
 # PyTorch itself uses torch.jit.script when it first differentiates in forward mode.
@@ -114,7 +114,7 @@ def test_the_epilogue_and_its_gradients(activation, row, device):
     dy = torch.randn_like(tensors[3])
     with counting() as calls:
         results = value_and_gradients(fused(activation), tensors, dy)
-    assert sum(calls.values()) == (4 if activation in ("hswish", "silu") else 3)
+    assert sum(calls.values()) == (3 if activation in ("identity", "relu", "relu6", "hardtanh", "sigmoid") else 4)
     # PyTorch's hardswish gradient has its constants in float32.
     torch.testing.assert_close(results, value_and_gradients(unfused(activation), tensors, dy), rtol=1e-7, atol=1e-7)
 
@@ -188,7 +188,7 @@ def test_compile_makes_one_graph_for_all_sizes():
 
 @pytest.mark.parametrize("function", [chanwise.depthwise_conv, cw.depthwise_conv], ids=["arrays", "torch"])
 @table(
-    activation=({"activation": "gelu"}, ValueError, "activation must be.*silu.*'gelu'"),
+    activation=({"activation": "swish"}, ValueError, "activation must be.*silu.*'swish'"),
     padding_mode=({"padding_mode": "edge"}, ValueError, "padding_mode must be.*replicate"),
     reflection_too_wide=({"padding": 5, "padding_mode": "reflect"}, ValueError, "at least 6"),
     broadcast_bias=({"bias": torch.ones(1, 2, 1)}, ValueError, "bias.*or the output's shape"),

@@ -103,6 +103,9 @@ def test_the_other_forms(row):
     sigmoid=("sigmoid", jax.nn.sigmoid),
     hswish=("hswish", jax.nn.hard_swish),
     silu=("silu", jax.nn.silu),
+    relu6=("relu6", jax.nn.relu6),
+    leaky_relu=("leaky_relu", jax.nn.leaky_relu),
+    gelu=("gelu", partial(jax.nn.gelu, approximate=False)),
 )
 def test_the_epilogue_has_two_orders_of_derivatives_in_both_modes(row):
     name, activation = row

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import on_chanwise
 
-ACTIVATIONS = {"identity": lambda v: v, "relu": F.relu, "hswish": F.hardswish}
+ACTIVATIONS = {"identity": lambda v: v, "relu": F.relu, "hswish": F.hardswish, "relu6": F.relu6}
 
 
 def integers(*shape, limit=128, dtype=torch.int8):
@@ -113,7 +113,7 @@ def test_jax_agrees_under_jit_and_vmap():
         ({"x": torch.ones(1, 2, 5)}, "x must have dtype int8"),
         ({"w": torch.ones(2, 1, 3)}, "weight has dtype float32, but must have int8"),
         ({"bias": torch.ones(2)}, "bias has dtype float32, but must have int32"),
-        ({"activation": "sigmoid"}, 'activation must be "identity", "relu" or "hswish"'),
+        ({"activation": "sigmoid"}, 'activation must be "identity", "relu", "hswish" or "relu6"'),
         ({"residual": integers(1, 2, 3)}, "needs its residual_scale"),
         ({"y_scale": None, "activation": "relu"}, "take no residual or activation"),
     ],

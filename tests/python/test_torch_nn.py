@@ -83,7 +83,7 @@ def test_repr_shows_what_is_not_the_default():
     stride={"stride": 0},
     padding={"padding": -1},
     padding_mode={"padding_mode": "edge"},
-    activation={"activation": "gelu"},
+    activation={"activation": "swish"},
     alpha={"alpha": "1"},
 )
 def test_a_bad_option_is_named_when_the_layer_is_made(row):

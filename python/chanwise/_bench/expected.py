@@ -44,6 +44,8 @@ class Expected:
             if key not in ("activation", "derivative")
         }
         sizes = {slot: part if operands[slot].is_indices else np.abs(part) for slot, part in readings[0].items()}
+        if "activation" in words:  # it can make a finite result of an infinite sum
+            sizes = {slot: np.nan_to_num(part, posinf=0) for slot, part in sizes.items()}
         if words.get("measure") == "difference":
             sizes[1] = -sizes[1]  # so that no difference is small, and all have one sign
         self._magnitudes = {slot: np.abs(part) for slot, part in _reference(linear, sizes).items()}

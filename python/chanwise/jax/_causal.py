@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise._causal import ACTIVATIONS, Activation
+from chanwise._activations import ACTIVATIONS, Activation
 from chanwise._choices import check_choice
 from chanwise._words import line_of
+from chanwise.jax._activations import activate
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types
 from chanwise.jax._primitive import apply
@@ -80,7 +81,7 @@ def causal_conv(
         x: (batch, steps, channels).
         w: (taps, channels). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         initial_states: (batch, taps - 1, channels), the steps before `x`, oldest first. None means zeros.
             They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps too.
@@ -125,7 +126,7 @@ def causal_conv_update(
             another dtype than `x`.
         w: (taps, channels).
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         cache_seqlens: (batch,), integers. Makes the state a ring, with step t in slot (cache_seqlens + t) mod slots.
         state_indices: (batch,), distinct integers: the rows to use of a larger state. One outside it gives zero.
 
@@ -197,7 +198,7 @@ def _formula(activation: str, operands: Arrays) -> Arrays:
     v = functools.reduce(jnp.add, [window * w[tap, None, None].astype(wide) for tap, window in enumerate(windows)])
     if "bias" in operands:
         v += operands["bias"][None, None].astype(wide)
-    y = v if activation == "identity" else getattr(jax.nn, activation)(v)
+    y = activate(activation, v)
     if ids is not None:
         y = jnp.where(ids[..., None] < 0, 0, y)
     return {"output": y.astype(x.dtype), "final_states": signal[:, steps:].astype(states.dtype)}

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise import _int8_scales
+from chanwise._activations import ACTIVATIONS, Activation
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, Activation, Form, Mode, PaddingMode, form_of, labels_of, scales_of
+from chanwise._form import Form, Mode, PaddingMode, form_of, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis
 from chanwise._words import line_of
+from chanwise.jax._activations import CURVES
 from chanwise.jax._arguments import array_of, channels_first, floating, matching
 from chanwise.jax._operation import Arrays, Operation, Role, Types, split_is_allowed
 from chanwise.jax._primitive import apply
@@ -93,7 +95,7 @@ def quantized_depthwise(
     bias: ArrayLike | None = None,
     stride: PerAxis = 1,
     padding: Padding | Literal["SAME", "VALID"] = 0,
-    activation: _int8_scales.Activation = "identity",
+    activation: Activation = "identity",
     *,
     dilation: PerAxis = 1,
     mode: Mode = "correlation",
@@ -226,18 +228,15 @@ class _Pass(Operation):
         def again(**changes: Any) -> jax.Array:
             return apply(dataclasses.replace(self, **changes), operands, {"output": result})["output"].astype(dtype)
 
-        y = result.astype(dtype)
-        if self.activation == "relu":
-            return (y > 0).astype(dtype)
-        if self.activation == "sigmoid":
-            return y * (1 - y)
-        if not self.derivative:  # The other two cannot be inverted.
-            return again(derivative=True)
-        v = again(activation="identity", derivative=False)
-        if self.activation == "hswish":
-            return (jnp.abs(v) <= 3).astype(dtype) / 3
-        sigmoid = jax.nn.sigmoid(v)
-        return sigmoid * (1 - sigmoid) * (2 + v * (1 - 2 * sigmoid))
+        curve = CURVES[self.activation]
+        slope: jax.Array
+        if self.derivative:
+            slope = curve.curvature(again(activation="identity", derivative=False))
+        elif curve.slope_from_value:
+            slope = curve.slope_from_value(result.astype(dtype))
+        else:
+            slope = again(derivative=True)
+        return slope
 
 
 class _Quantized(_Pass):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._causal import ACTIVATIONS
+from chanwise._activations import ACTIVATIONS
 from chanwise._choices import check_choice
+from chanwise.torch._activations import CURVES, times
 from chanwise.torch._jit_trace import is_tracing, shape_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._transforms import Rules, is_transformed, register
@@ -196,11 +197,7 @@ def _linear_change(kept: Sequence[Any], changes: Sequence[Any], with_final_state
 
 
 def _times_slope(change: Tensor, kept: Sequence[Any], activation: str) -> Any:
-    v = _convolve(*kept, "identity", False)[0]
-    if activation == "relu":
-        return change * (v > 0)
-    sigmoid = v.sigmoid()
-    return change * sigmoid * (1 + v * (1 - sigmoid))
+    return times(change, CURVES[activation].slope, _convolve(*kept, "identity", False)[0])
 
 
 def _refuse_activation(activation: str) -> None:
@@ -225,7 +222,7 @@ def causal_conv(
         x: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
         w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
             They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.

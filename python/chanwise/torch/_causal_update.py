@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise._causal import ACTIVATIONS
+from chanwise._activations import ACTIVATIONS
 from chanwise._choices import check_choice
 from chanwise.torch._causal import INDEX_DTYPES, causal_conv, sizes_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
@@ -36,7 +36,7 @@ def causal_conv_update(
             another dtype than `x`.
         w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         cache_seqlens: (batch,), integers. Makes the state a ring, whose next slot is this value modulo its length.
         state_indices: (batch,), distinct integers. Each row's place in a larger state. One outside it gives zero.
     """

@@ -8,6 +8,7 @@ Up to the activation, each pass is linear in either operand and has the other tw
 any order run on the same kernels.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._activations import CLAMPS
+from chanwise.torch._activations import CURVES, times
 from chanwise.torch._operators import AUTOCAST, autocast, define, empty_in_layout_of, library
 from chanwise.torch._transforms import Rules, register
 
@@ -82,7 +85,7 @@ class _Forward(Rules):
         )
         ctx.options, ctx.scales = (window, form), (alpha, beta, gamma)
         ctx.full_bias = bias is not None and bias.ndim > 1
-        extras = () if ctx.activation == "identity" else (y,) if ctx.activation in ("relu", "sigmoid") else (bias, z)
+        extras = () if ctx.activation == "identity" else (y,) if _needs_only_result(ctx) else (bias, z)
         return x, w, input_labels, output_labels, *extras
 
     @staticmethod
@@ -119,25 +122,30 @@ def _scaled(tensor: Any, scale: float) -> Any:
     return tensor if scale == 1 else tensor * scale
 
 
+def _needs_only_result(ctx: Any) -> bool:
+    """Whether PyTorch has a kernel that takes a gradient through the activation, given its result."""
+    return not ctx.derivative and (ctx.activation in CLAMPS or ctx.activation == "sigmoid")
+
+
 def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
     """`change` times the derivative of a forward pass's result by the argument of its activation."""
     if ctx.activation == "identity":
         return change
     x, w, input_labels, output_labels, *extras = kept
-    if ctx.activation == "relu":
-        return torch.ops.aten.threshold_backward(change, *extras, 0)
-    if ctx.activation == "sigmoid":
-        return torch.ops.aten.sigmoid_backward(change, *extras)
-    # The others cannot be inverted. Convolving again costs about as much as storing the argument, and no memory.
+    if _needs_only_result(ctx):
+        if ctx.activation not in CLAMPS:
+            return torch.ops.aten.sigmoid_backward(change, *extras)
+        low, high = CLAMPS[ctx.activation]
+        if high == math.inf:
+            return torch.ops.aten.threshold_backward(change, *extras, low)
+        return torch.ops.aten.hardtanh_backward(change, *extras, low, high)
+    # Convolving again costs about as much as storing the argument, and no memory.
     if not ctx.derivative:
         return change * forward(
             x, w, *extras, input_labels, output_labels, *ctx.options, ctx.activation, *ctx.scales, True
         )
     v = forward(x, w, *extras, input_labels, output_labels, *ctx.options, "identity", *ctx.scales, False)
-    if ctx.activation == "hswish":
-        return change * (v.abs() <= 3) / 3
-    sigmoid = v.sigmoid()
-    return change * sigmoid * (1 - sigmoid) * (2 + v * (1 - 2 * sigmoid))
+    return times(change, CURVES[ctx.activation].curvature, v)
 
 
 class _GradInput(Rules):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise._geometry import padding_ends, per_axis
 from chanwise.torch._folding import fold_batch_norm, scale_and_shift
 from chanwise.torch._graph import CONVS, childless, why_not_plain

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise._form import Activation, Mode, PaddingMode, labels_of, scales_of
+from chanwise._activations import Activation
+from chanwise._form import Mode, PaddingMode, labels_of, scales_of
 from chanwise._geometry import Padding, PerAxis, per_axis
 from chanwise.torch import _depthwise
 from chanwise.torch._depthwise import TRANSPOSED, Window

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise.torch._dataflow import is_undisturbed, overwrites_shared, shapes_in
 from chanwise.torch._filter import Filter, why_not_foldable
 from chanwise.torch._graph import (

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise.torch._fx_tracer import UPDATES, has_additions, trace
 from chanwise.torch._layer import Layer
 from chanwise.torch.nn import _DepthwiseConv

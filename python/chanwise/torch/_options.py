@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from chanwise._activations import ACTIVATIONS
 from chanwise._choices import check_choice
-from chanwise._form import ACTIVATIONS, MODES, PADDING_MODES, output_padding_of
+from chanwise._form import MODES, PADDING_MODES, output_padding_of
 from chanwise._geometry import is_plain, padding_ends, per_axis
 from chanwise.torch._depthwise import SAME, TRANSPOSED, Window
 from chanwise.torch._jit_trace import TracedSize, require

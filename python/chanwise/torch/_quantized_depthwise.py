@@ -4,9 +4,10 @@ from typing import SupportsFloat
 
 from torch import Tensor
 
+from chanwise._activations import Activation
 from chanwise._form import Mode, PaddingMode
 from chanwise._geometry import Padding, PerAxis
-from chanwise._int8_scales import Activation, check_int8, scales_of
+from chanwise._int8_scales import check_int8, scales_of
 from chanwise.torch._depthwise import quantized
 from chanwise.torch._operators import check_tensors, dispatch
 from chanwise.torch._options import check_choices, geometry_of

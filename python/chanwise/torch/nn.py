@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from chanwise._form import Activation, PaddingMode, scales_of
+from chanwise._activations import Activation
+from chanwise._form import PaddingMode, scales_of
 from chanwise._geometry import Padding, PerAxis, per_axis
 from chanwise._mixing_options import mixing_steps
 from chanwise.torch._functional import depthwise_conv

@@ -9,6 +9,7 @@ namespace chanwise {
 __device__ inline float widen(Float16 value) { return __builtin_bit_cast(_Float16, value); }
 __device__ inline Float16 to_float16(float value) { return __builtin_bit_cast(Float16, static_cast<_Float16>(value)); }
 __device__ inline double exponential(double value) { return exp(value); }
+__device__ inline double error_complement(double value) { return erfc(value); }
 
 }  // namespace chanwise
 

@@ -92,7 +92,7 @@ void validate_epilogue(const Depthwise& problem) {
   const Epilogue& epilogue = problem.epilogue;
   const Dims& output = problem.output.sizes;
   const bool forward = problem.pass == Pass::forward;
-  if (epilogue.activation > Activation::silu) throw InvalidArgument("activation is not an Activation");
+  chanwise::validate(epilogue.activation);
   if (!std::isfinite(epilogue.alpha) || !std::isfinite(epilogue.beta) || !std::isfinite(epilogue.gamma)) {
     throw InvalidArgument("alpha, beta and gamma must be finite");
   }

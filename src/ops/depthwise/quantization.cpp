@@ -23,8 +23,14 @@ void validate_quantized(const Depthwise& problem) {
   if (problem.epilogue != Epilogue{.activation = activation}) {
     throw InvalidArgument("int8 takes no alpha, beta, gamma or derivative");
   }
-  if (activation == Activation::sigmoid || activation == Activation::silu) {
-    throw InvalidArgument("in int8, activation must be identity, relu or hswish");
+  chanwise::validate(activation);
+  if (!takes_int8(activation)) {
+    std::string names;
+    for (std::size_t index = 0; index < activation_names.size(); ++index) {
+      if (takes_int8(static_cast<Activation>(index)))
+        names.append(index == 0 ? "" : ", ").append(activation_names[index]);
+    }
+    throw InvalidArgument("in int8, activation must be " + names.replace(names.rfind(','), 1, " or"));
   }
   const bool gives_sums = problem.output.dtype == DType::int32;
   if (gives_sums &&

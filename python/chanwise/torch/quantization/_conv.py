@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._form import Activation, PaddingMode
+from chanwise._activations import Activation
+from chanwise._form import PaddingMode
 from chanwise._geometry import Padding
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._jit_trace import shape_of

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise.torch._graph import CONVS, is_plain_norm, why_not_plain
 from chanwise.torch._options import check_choices
 from chanwise.torch.nn import _DepthwiseConv

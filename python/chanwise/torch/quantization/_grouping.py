@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise.torch._fx_tracer import has_additions
 from chanwise.torch._graph import CONVS, activation_of, input_of, install, module_of, rewrite, sole_user
 from chanwise.torch.quantization._conv import INT8_ACTIVATIONS

@@ -39,7 +39,7 @@ struct Channel : Sequences {
   /// The gradient of that.
   [[nodiscard]] __device__ Sum g(const Place& place) const {
     const Sum dy = value_at(output, place.offset_in(shape.output, channel));
-    return ACTIVATION == identity_code ? dy : dy * activation_derivative(before_activation(place));
+    return has_activation ? dy * activation_derivative(before_activation(place)) : dy;
   }
 
   /// The gradient of an input or an initial state.

@@ -29,9 +29,7 @@ void expect_indices(const Operand& operand, const Dims& sizes) {
 void validate_filtering(const auto& problem, const std::vector<Operand>& operands) {
   const View& input = problem.input;
   const View& weight = problem.weight;
-  if (problem.activation > Activation::relu && problem.activation != Activation::silu) {
-    throw InvalidArgument("the activation of a causal convolution must be identity, relu or silu");
-  }
+  chanwise::validate(problem.activation);
   if (input.sizes.size() != 3) {
     throw InvalidArgument("input (" + join(input.sizes) + ") must be batch x channels x steps");
   }

@@ -7,7 +7,7 @@
 namespace chanwise::depthwise::streaming {
 
 inline constexpr int g_steps = run + (WRITES_STEPS ? history : 0);
-inline constexpr int x_steps = (ACTIVATION != identity_code ? g_steps : run) + history;
+inline constexpr int x_steps = (has_activation ? g_steps : run) + history;
 
 struct Windows {
   Run at;

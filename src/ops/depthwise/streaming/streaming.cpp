@@ -64,7 +64,8 @@ class Planner {
                   .element_bytes = element_bytes,
                   .backward = backward_,
                   .writes_steps = !backward_ || task_.grad_input,
-                  .activated = problem_.epilogue.activation > Activation::relu,
+                  .activated = problem_.epilogue.activation != Activation::identity &&
+                               !traits_of(problem_.epilogue.activation).is_clamp,
                   .masked = task_.masked,
                   .rows = true,
                   .aligned = true,

@@ -52,6 +52,7 @@ inline int first_lane(int value, emulator::Site site = emulator::here()) {
 inline float widen(Float16 value) { return emulator::decode(value); }
 inline Float16 to_float16(float value) { return emulator::encode(value); }
 inline double exponential(double value) { return __builtin_exp(value); }
+inline double error_complement(double value) { return __builtin_erfc(value); }
 
 }  // namespace chanwise
 

@@ -59,13 +59,12 @@ void clear_outputs_of_negative_ids(const Steps& job, i64 count) {
 template <class T>
 void filter_steps(const Steps& given) {
   const Steps job = given;  // which no store can change
-  const auto take = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
-    store<T>(job.activation == Activation::silu   ? activate<T>(Activation::silu, sum)
-             : job.activation == Activation::relu ? activate<T>(Activation::relu, sum)
-                                                  : sum,
-             job.outputs + step * vector_bytes);
-  };
+  const auto take = [&](i64 step, const Vector<T>& sum)
+                        __attribute__((always_inline)) { store<T>(sum, job.outputs + step * vector_bytes); };
   for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count, take);
+  if (job.activation != Activation::identity) {
+    finish<T>({.epilogue = {.activation = job.activation}, .sums = job.outputs, .count = job.count});
+  }
   clear_outputs_of_negative_ids<T>(job, job.count);
 }
 
@@ -81,19 +80,30 @@ template <class T>
   store<T>(load<T>(to) + ((sums[0] + sums[1]) + (sums[2] + sums[3])), to);
 }
 
+/// Turns the gradient of the outputs into that of their sums.
+template <class T>
+[[gnu::always_inline]] inline void multiply_by_slopes(const Steps& job) {
+  constexpr i64 most = 64;
+  alignas(vector_bytes) std::byte slopes[most * vector_bytes];
+  for (i64 first = 0, end = job.count + job.ahead; first < end; first += most) {
+    const i64 count = end - first < most ? end - first : most;
+    const auto take = [&](i64 step, const Vector<T>& sum)
+                          __attribute__((always_inline)) { store<T>(sum, slopes + (step - first) * vector_bytes); };
+    for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), first, first + count, take);
+    finish<T>({.epilogue = {.activation = job.activation, .derivative = true}, .sums = slopes, .count = count});
+    for (i64 step = 0; step < count; ++step) {
+      std::byte* const gradient = job.outputs + (first + step) * vector_bytes;
+      store<T>(load<T>(gradient) * vector_at<T>(slopes, step), gradient);
+    }
+  }
+}
+
 template <class T>
 void differentiate_steps(const Steps& given) {
   const Steps job = given;
   const i64 history = job.taps - 1;
   const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(job.outputs, step); };
-  if (job.activation != Activation::identity) {
-    const auto scale = [&](i64 step, const Vector<T>& sum) __attribute__((always_inline)) {
-      store<T>(gradient(step) *
-                   derivative_of<T>(job.activation == Activation::relu ? Activation::relu : Activation::silu, sum),
-               job.outputs + step * vector_bytes);
-    };
-    for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count + job.ahead, scale);
-  }
+  if (job.activation != Activation::identity) multiply_by_slopes<T>(job);
   clear_outputs_of_negative_ids<T>(job, job.count + job.ahead);
 
   for (i64 tap = 0; tap < job.taps; ++tap) {
