@@ -8,19 +8,21 @@ option(CHANWISE_TESTS "Build the C++ tests and the schedule sweep" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")  # cmake/cpu.cmake has the exception
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Werror=switch -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)  # It fires on a literal plus a std::string.
 endif()
 
 include(GNUInstallDirs)
 include(cmake/headers.cmake)
+include(cmake/unity.cmake)
 
 # Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
 # their planners.
@@ -37,8 +39,12 @@ add_custom_command(
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX /target.cpp$)
+set(cpu_sources ${host_sources})
+list(FILTER cpu_sources INCLUDE REGEX "/(vector/[a-z_]+|vector|move).cpp$")
+list(REMOVE_ITEM host_sources ${cpu_sources})
 add_library(chanwise STATIC ${host_sources} embedded_sources.cpp)
 add_library(chanwise::chanwise ALIAS chanwise)
+compile_in_parts(chanwise)
 target_compile_features(chanwise PUBLIC cxx_std_20)
 target_include_directories(chanwise PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>"
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -53,7 +59,9 @@ if(CHANWISE_PYTHON)
 endif()
 file(GLOB fuzzers tests/fuzz/*.cpp)
 if(CHANWISE_FUZZ)
-  target_compile_options(chanwise PUBLIC -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  set(sanitize -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  target_compile_options(chanwise PUBLIC ${sanitize})
+  target_compile_options(chanwise_cpu PRIVATE ${sanitize})
   foreach(source ${fuzzers})
     cmake_path(GET source STEM name)
     add_executable(fuzz_${name} ${source})

@@ -14,6 +14,9 @@
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
 #   make test-packages     the wheel, the sdist and a git URL, each installed into an empty environment and run
 
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
 export PYTHON ?= python3
 VENV := .venv
 BUILD := build
@@ -27,7 +30,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet
 
 CPP_FILES = $(shell find $(wildcard include src python tests bench examples) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
-.PHONY: run test test-cpp test-python lint lint-python lint-cpp lint-kernels format clean package test-build
+.PHONY: run test test-cpp test-python lint lint-format lint-python lint-cpp lint-kernels format clean package test-build
 .PHONY: test-install test-hip test-sanitizers test-fuzz test-aarch64 test-packages
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
@@ -38,12 +41,13 @@ run: package
 test: test-cpp test-install test-python
 
 # Runs a command of GoogleTest. The emulator compiles kernels as it goes, hence the shards. The two paths lead to the
-# wheels' NVRTC 13 and, for Volta, 12.
+# wheels' NVRTC 13 and, for Volta, 12. Skipped tests are counted at the end, and without a GPU are too many to list.
 define run_shards
 nvidia="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia"; \
 export GTEST_TOTAL_SHARDS=$(JOBS) CUDA_HOME="$$nvidia/cu13" \
   LD_LIBRARY_PATH="$$nvidia/cuda_nvrtc/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \
-seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
+seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_SHARD_INDEX={} $(1) --gtest_brief=1 | \
+  grep -v -e ': Skipped$$' -e '^needs a GPU$$' -e '^$$'
 endef
 
 # Builds the C++ tests in a folder of their own, with these options for CMake.
@@ -111,29 +115,36 @@ test-aarch64: $(VENV)/has-build
 	$(call run_shards,qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/tests/chanwise_tests --gtest_filter='Cpu*')
 
 test-python: $(VENV)/has-test package
-	$(BIN)/pytest tests/python
+	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile tests/python
 
-lint: lint-python lint-cpp lint-kernels
+# The quickest come first.
+lint: lint-format lint-python lint-cpp lint-kernels
+
+lint-format: $(VENV)/has-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 # mypy reads PyTorch's types, hence the test group.
 lint-python: $(VENV)/has-lint $(VENV)/has-test package
-	$(BIN)/ruff format --check
-	$(BIN)/ruff check
 	$(BIN)/mypy
 
-# The test group brings HIP's headers.
-lint-cpp: $(VENV)/has-lint $(VENV)/has-test test-build
-	@echo "clang-format and clang-tidy"
-	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)
+# The test group brings HIP's headers. The folder is only configured, for a command that compiles each file by itself.
+lint-cpp: $(VENV)/has-lint $(VENV)/has-test package
+	scripts/system-packages.sh --tests
+	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja --log-level=WARNING -DCHANWISE_PYTHON=ON -DCHANWISE_TESTS=ON \
+	  -DCHANWISE_UNITY=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	@echo "clang-tidy"
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY) -p $(BUILD)/lint
 	@echo "An instruction set's object file may export its table, and no code"
-	@! nm --extern-only --defined-only --demangle $$(find $(BUILD)/CMakeFiles -name target.cpp.o) | grep ' [TW] '
+	@nm --extern-only --defined-only --demangle $$(find $(BUILD)/CMakeFiles -name 'unity_0_*.o') | (! grep ' [TW] ')
 
 # Kernels are tidied as host code, the way that the emulator compiles them.
 lint-kernels: $(VENV)/has-lint test-build
 	rm -rf $(BUILD)/kernel_samples
 	$(BUILD)/chanwise_write_kernels $(BUILD)/kernel_samples
-	$(TIDY) $(BUILD)/kernel_samples/*.cpp -- -std=c++20 -include emulator/dialect.h -Itests/emulator/include -Isrc -Itests
+	printf '%s\n' $(BUILD)/kernel_samples/*.cpp | xargs -P $(JOBS) -I{} \
+	  $(TIDY) {} -- -std=c++20 -include emulator/dialect.h -Itests/emulator/include -Isrc -Itests
 
 format: $(VENV)/has-lint
 	$(BIN)/ruff check --select I --fix

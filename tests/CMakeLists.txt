@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
 # Not an archive, from which the linker would drop the functions that only kernels call.
 add_library(chanwise_emulator OBJECT ${emulator_sources})
+compile_in_parts(chanwise_emulator)
 target_include_directories(chanwise_emulator PUBLIC .)
 target_link_libraries(chanwise_emulator PUBLIC chanwise)
 # The kernels that it loads call back into the executable, which nothing else can interpose.
@@ -16,4 +17,9 @@ set_property(
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
 add_executable(chanwise_tests ${test_sources})
 target_link_libraries(chanwise_tests PRIVATE chanwise_emulator GTest::gtest_main GTest::gmock)
+# The tests spend their time in the library and the emulator, and GoogleTest's macros are slow to optimise.
+target_compile_options(chanwise_tests PRIVATE -Og)
+# This one goes through every element.
+set_source_files_properties(cpp/harness.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(chanwise_tests PRIVATE <gmock/gmock.h> <filesystem> <random> <ranges>)
 add_test(NAME chanwise_tests COMMAND chanwise_tests)

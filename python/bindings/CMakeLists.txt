@@ -18,4 +18,12 @@ if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
   target_compile_definitions(_core PRIVATE CHANWISE_JAX)
 endif()
 
+compile_in_parts(_core)
+# Each of these has its own `forward` and `backward`.
+set_source_files_properties(torch/causal.cpp torch/correlation.cpp torch/depthwise.cpp torch/mixing.cpp
+                            torch/norm_relu.cpp torch/remap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+get_target_property(nanobind_library _core LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ${CHANWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+
 install(TARGETS _core LIBRARY DESTINATION chanwise)

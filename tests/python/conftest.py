@@ -1,9 +1,17 @@
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from support import needs_cuda, run_python
+
+
+def pytest_configure(config):
+    """Parallel workers share the cores. Each keeps two threads, so that kernels still divide their work."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

@@ -237,12 +237,18 @@ def public_modules():
     return {name for name in names if "._" not in name}
 
 
+def public_names_of(module):
+    """Its `__all__`, or else the functions and classes that it defines."""
+    own = (name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__)
+    return set(getattr(module, "__all__", (name for name in own if not name.startswith("_"))))
+
+
 @pytest.mark.parametrize("name", sorted({*public_modules(), *indexed_names()}))
 def test_the_index_has_exactly_the_public_names(name):
     if name == "chanwise.jax":
         require_jax()
     module, listed = importlib.import_module(name), indexed_names().get(name, set())
-    assert listed == set(getattr(module, "__all__", listed))
+    assert listed == public_names_of(module)
     assert [one for one in listed if not hasattr(module, one)] == []
 
 

@@ -12,7 +12,7 @@ constexpr int most_pairs = 8;
 constexpr int most_diagonals = 5;
 constexpr int most_products = 21;  // four registers each
 
-struct JobShape {
+struct GradientShape {
   int pairs;
   int diagonals;
 
@@ -25,7 +25,7 @@ struct JobShape {
 
 class GradientPlanner {
  public:
-  GradientPlanner(const Oriented& problem, Shortlist& shortlist, JobShape shape)
+  GradientPlanner(const Oriented& problem, Shortlist& shortlist, GradientShape shape)
       : problem_(problem),
         shortlist_(shortlist),
         shape_(shape),
@@ -203,7 +203,7 @@ class GradientPlanner {
 
   const Oriented& problem_;
   Shortlist& shortlist_;
-  JobShape shape_;
+  GradientShape shape_;
   int stride_;
   int tap_groups_;
   int diagonal_sets_;

@@ -53,9 +53,9 @@ struct Division {
 };
 
 // One thread's view of the operands, and its scratch memory: the filters of a range, then a signal, then outputs.
-class Worker {
+class Packer {
  public:
-  Worker(const Division& division, const Shape& shape, const Operands& operands, i64 most_steps)
+  Packer(const Division& division, const Shape& shape, const Operands& operands, i64 most_steps)
       : division_(division), kernels_(*division.kernels), shape_(shape), operands_(operands), history_(shape.taps - 1) {
     thread_local cpu::Scratch scratch;
     const i64 filters = division.groups_per_range * (shape.taps + 1);
@@ -72,7 +72,7 @@ class Worker {
     if (std::exchange(first_group_, first) != first) {
       for (group_ = first; group_ < end; ++group_) {
         clear(after(filter(), shape_.taps), 1);
-        move_filter(&Worker::pack, weight_slot, bias_slot, shape_.filters, filter());
+        move_filter(&Packer::pack, weight_slot, bias_slot, shape_.filters, filter());
       }
     }
     for (i64 piece = pieces * (task % parts) / parts; piece < pieces * (task % parts + 1) / parts; ++piece) {
@@ -87,7 +87,7 @@ class Worker {
     Signal strides;
     i64 image = 0;
   };
-  using Move = void (Worker::*)(const Row&, i64, i64, std::byte*) const;
+  using Move = void (Packer::*)(const Row&, i64, i64, std::byte*) const;
 
   void pack(const Row& row, i64 first, i64 count, std::byte* to) const {
     lanes_of(row).pack({0, 0, first}, {1, 1, count}, packed_grid(kernels_, to, {1, 1, count}));
@@ -180,10 +180,10 @@ std::vector<Piece> pieces_of(const Convolution& shape, i64 piece_steps, const Op
   return pieces;
 }
 
-class Convolver : public Worker {
+class Convolver : public Packer {
  public:
   Convolver(const Division& division, const Convolution& shape, const Operands& operands)
-      : Worker(division, shape, operands, division.piece_steps), all_(shape) {}
+      : Packer(division, shape, operands, division.piece_steps), all_(shape) {}
 
   void convolve(const Piece& piece) {
     const Row output{output_slot, all_.output, piece.image};
@@ -270,10 +270,10 @@ class Convolver : public Worker {
   std::vector<int> ids_;
 };
 
-class Updater : public Worker {
+class Updater : public Packer {
  public:
   Updater(const Division& division, const Update& shape, const Operands& operands)
-      : Worker(division, shape, operands, shape.slots + shape.steps), all_(shape) {}
+      : Packer(division, shape, operands, shape.slots + shape.steps), all_(shape) {}
 
   void update(i64 image) {
     const Row output{output_slot, all_.output, image};
