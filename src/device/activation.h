@@ -29,7 +29,7 @@ template <class M>
 using Real = typename M::Real;
 
 template <class M, class Bound>
-[[gnu::always_inline]] constexpr auto clamp(Value<M> v, const Bound& low, const Bound& high) {
+constexpr auto clamp(Value<M> v, const Bound& low, const Bound& high) {
   const auto raised = M::where(v < low, low, v);
   return M::where(high < raised, high, raised);
 }
@@ -37,11 +37,11 @@ template <class M, class Bound>
 struct Identity {
   static constexpr Traits traits{.name = "identity", .is_smooth = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     return {v, 1, 0};
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto quantized(Value<M> v, Real<M> /*step*/) {
+  static constexpr auto quantized(Value<M> v, Real<M> /*step*/) {
     return v;
   }
 };
@@ -49,15 +49,15 @@ struct Identity {
 struct Relu {
   static constexpr Traits traits{.name = "relu", .is_clamp = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     return {M::where(v < 0, 0, v), slope_from<M>(v), 0};
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto quantized(Value<M> v, Real<M> /*step*/) {
+  static constexpr auto quantized(Value<M> v, Real<M> /*step*/) {
     return at<M>(v).value;
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto slope_from(Value<M> value) {
+  static constexpr auto slope_from(Value<M> value) {
     return M::where(value > 0, 1, 0);
   }
 };
@@ -65,12 +65,12 @@ struct Relu {
 struct Sigmoid {
   static constexpr Traits traits{.name = "sigmoid", .is_smooth = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     const auto s = M::sigmoid(v), slope = s * M::sigmoid(-v);
     return {s, slope, slope * (1 - 2 * s)};
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto slope_from(Value<M> value) {
+  static constexpr auto slope_from(Value<M> value) {
     return value * (1 - value);
   }
 };
@@ -78,14 +78,14 @@ struct Sigmoid {
 struct Hswish {
   static constexpr Traits traits{.name = "hswish"};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     constexpr Real<M> sixth = Real<M>{1} / 6;
     return {M::where(v >= 3, v, v * M::where(v < -3, 0, v + 3) * sixth),
             M::where(v < -3, 0, M::where(v > 3, 1, (2 * v + 3) * sixth)),
             M::where(v < -3, 0, M::where(v > 3, 0, 2 * sixth))};
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto quantized(Value<M> v, Real<M> step) {
+  static constexpr auto quantized(Value<M> v, Real<M> step) {
     return v * clamp<M>(v * (step * (Real<M>{1} / 6)) + Real<M>{0.5}, 0, 1);
   }
 };
@@ -93,7 +93,7 @@ struct Hswish {
 struct Silu {
   static constexpr Traits traits{.name = "silu", .is_smooth = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     const auto s = M::sigmoid(v);
     return {v * s, s * (1 + v * (1 - s)), s * (1 - s) * (2 + v * (1 - 2 * s))};
   }
@@ -102,11 +102,11 @@ struct Silu {
 template <int Low, int High>
 struct Clamp {
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     return {clamp<M>(v, Low, High), slope_from<M>(v), 0};
   }
   template <class M>
-  [[gnu::always_inline]] static constexpr auto slope_from(Value<M> value) {
+  static constexpr auto slope_from(Value<M> value) {
     return M::where(value > Low, M::where(value < High, 1, 0), 0);
   }
 };
@@ -114,7 +114,7 @@ struct Clamp {
 struct Relu6 : Clamp<0, 6> {
   static constexpr Traits traits{.name = "relu6", .is_clamp = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr auto quantized(Value<M> v, Real<M> step) {
+  static constexpr auto quantized(Value<M> v, Real<M> step) {
     return clamp<M, typename M::Value>(v, 0, 6 * M::reciprocal(step));
   }
 };
@@ -126,7 +126,7 @@ struct Hardtanh : Clamp<-1, 1> {
 struct LeakyRelu {
   static constexpr Traits traits{.name = "leaky_relu"};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     const auto slope = M::where(v > 0, 1, Real<M>(0.01));
     return {v * slope, slope, 0};
   }
@@ -135,7 +135,7 @@ struct LeakyRelu {
 struct Gelu {
   static constexpr Traits traits{.name = "gelu", .is_smooth = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     const auto bell = M::exponential(v * v * Real<M>{-0.5});
     const auto below = normal_distribution<M>(v, bell), density = bell * Real<M>(0.39894228040143267794);
     return {v * below, below + v * density, density * (2 - v * v)};
@@ -144,7 +144,7 @@ struct Gelu {
   /// The probability of less than v, given exp(-v * v / 2). In float32 the tail beyond |v| is that times a polynomial
   /// in t, which is a least-squares fit with a relative error of at most 2.6e-7 up to |v| = 14.
   template <class M>
-  [[gnu::always_inline]] static constexpr auto normal_distribution(Value<M> v, Value<M> bell) {
+  static constexpr auto normal_distribution(Value<M> v, Value<M> bell) {
     if constexpr (is_same<Real<M>, double>) {
       return 0.5 * M::erfc(v * -0.70710678118654752440);
     } else {
@@ -161,7 +161,7 @@ struct Gelu {
 struct GeluTanh {
   static constexpr Traits traits{.name = "gelu_tanh", .is_smooth = true};
   template <class M>
-  [[gnu::always_inline]] static constexpr Curve<M> at(Value<M> v) {
+  static constexpr Curve<M> at(Value<M> v) {
     constexpr Real<M> linear = 1.59576912160573071176, cubic = linear * 0.044715;  // the first is sqrt(8 / pi)
     const auto s = M::sigmoid(v * (linear + cubic * v * v)), spread = s * (1 - s);
     const auto rate = linear + 3 * cubic * v * v;
@@ -176,7 +176,7 @@ struct Table {
 
   /// Calls `use` with the row of that number.
   template <class Use>
-  [[gnu::always_inline]] static constexpr void visit(int number, const Use& use) {
+  static constexpr void visit(int number, const Use& use) {
     ((number-- == 0 ? use(Rows{}) : void()), ...);
   }
 };

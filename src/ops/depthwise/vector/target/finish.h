@@ -60,7 +60,7 @@ struct VectorMath {
 };
 
 template <class T, class Row>
-void finish_quantized(const Finish job) {
+[[gnu::flatten]] void finish_quantized(const Finish job) {
   const Vector<T> bias = job.bias != nullptr ? load<T>(job.bias) : 0, scale = load<T>(job.scales);
   const auto gamma = static_cast<T>(job.epilogue.gamma), step = static_cast<T>(job.step);
   for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {
@@ -71,7 +71,7 @@ void finish_quantized(const Finish job) {
 }
 
 template <class T, class Row>
-void finish_floating(const Finish job) {
+[[gnu::flatten]] void finish_floating(const Finish job) {
   const Epilogue& epilogue = job.epilogue;
   for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {
     Vector<T> v = static_cast<T>(epilogue.alpha) * load<T>(job.sums + at);
