@@ -15,6 +15,7 @@ struct Platform {
   using Graph = CUgraph;
   using GraphInstance = CUgraphExec;
 
+  static constexpr auto no_capture = CU_STREAM_CAPTURE_STATUS_NONE;
   static constexpr auto relaxed_capture = CU_STREAM_CAPTURE_MODE_RELAXED;
   static constexpr auto thread_local_capture = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
   static constexpr auto non_blocking_stream = CU_STREAM_NON_BLOCKING;
@@ -27,6 +28,9 @@ struct Platform {
   using Card = CUdevice;
   using Scope = ContextScope;
   static Card card(int device) { return device_handle(device); }
+
+  /// What `gpu::own_stream` is in the current context.
+  static Stream own_stream();
 
   static const Gpu& describe(int device);
   /// Whether it allocates in the order of a stream, which some virtual cards do not.

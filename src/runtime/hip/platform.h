@@ -37,6 +37,7 @@ struct Platform {
   using Graph = hip::Graph;
   using GraphInstance = hip::GraphInstance;
 
+  static constexpr int no_capture = hip::no_capture;
   static constexpr int relaxed_capture = hip::relaxed_capture;
   static constexpr int thread_local_capture = hip::thread_local_capture;
   static constexpr int non_blocking_stream = hip::non_blocking_stream;
@@ -48,6 +49,8 @@ struct Platform {
   using Card = int;
   using Scope = DeviceScope;
   static Card card(int device);
+
+  static Stream own_stream() { return reinterpret_cast<Stream>(2); }  // hipStreamPerThread
 
   static const Gpu& describe(int device);
   static bool has_memory_pools(int device);

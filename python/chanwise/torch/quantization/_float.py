@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chanwise._activations import Activation
-from chanwise.torch._graph import CONVS, is_plain_norm, why_not_plain
-from chanwise.torch._options import check_choices
+from chanwise._activations import ACTIVATIONS, Activation
+from chanwise._choices import check_choice
+from chanwise.torch._rewrite.layers import CONVS, is_plain_norm, why_not_plain
 from chanwise.torch.nn import _DepthwiseConv
 from chanwise.torch.quantization._conv import Conv, Options, finish
 
@@ -26,12 +26,21 @@ class FloatConv(Conv):
             )
         if (own := own_activation(conv)) != "identity" and (norm is not None or activation != "identity"):
             raise ValueError(f"conv ends in {own}, so neither a norm nor an activation can join it")
-        check_choices(conv.padding_mode, activation)
+        check_choice("activation", activation, ACTIVATIONS)
         super().__init__(_options_of(conv, activation if own == "identity" else own))
         self.weight = conv.weight
         self.register_parameter("bias", conv._parameters["bias"])
         self.norm = norm
         self.training = conv.training
+
+    @classmethod
+    def _of(cls, layer: Any) -> "FloatConv":
+        """What a `QatConv` was made from."""
+        group = cls.__new__(cls)
+        Conv.__init__(group, layer)
+        group.weight, group.norm = layer.weight, layer.norm
+        group.register_parameter("bias", layer.bias)
+        return group
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self.norm is None:
