@@ -1,7 +1,7 @@
 """The activations in PyTorch's own operations, and which of them a call or a layer of PyTorch's is."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ _CLAMPING = (F.hardtanh, F.hardtanh_, torch.clamp, torch.clamp_, torch.clip, "cl
 
 
 class _Stock(NamedTuple):
-    function: Any
+    function: Callable[..., Tensor]
     defaults: dict[str, Any]  # of the function's options, in their order, without `inplace`
     options: dict[str, Any]  # those that differ from them
     can_overwrite: bool
@@ -39,7 +39,7 @@ def _stock(name: str, options: dict[str, Any]) -> _Stock:
 _STOCK = {name: _stock(*_OTHER_NAMES.get(name, (name, {}))) for name in ACTIVATIONS if name != "identity"}
 
 
-def activate(activation: Activation, x: Tensor, inplace: bool = False) -> Any:
+def activate(activation: Activation, x: Tensor, inplace: bool = False) -> Tensor:
     """`inplace` allows it to overwrite `x`."""
     if activation == "identity":
         return x
