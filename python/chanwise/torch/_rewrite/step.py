@@ -1,14 +1,13 @@
 """One call of a shortcut."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._form import Activation
+from chanwise._activations import Activation
 from chanwise.torch import _depthwise
+from chanwise.torch._activations import activate
 from chanwise.torch._jit_trace import is_tracing
 from chanwise.torch._operators import autocast, has_kernels
 from chanwise.torch._options import window_of
@@ -16,14 +15,6 @@ from chanwise.torch._rewrite.filter import axes_of
 from chanwise.torch._rewrite.layers import is_depthwise
 from chanwise.torch._rewrite.stand_ins import has_channels_last
 from chanwise.torch.nn import _DepthwiseConv
-
-_ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "relu": torch.relu,
-    "hswish": F.hardswish,
-    "sigmoid": torch.sigmoid,
-    "silu": F.silu,
-}
 
 
 def like_input(x: Tensor, y: Tensor, *, leads: bool, widens: bool) -> Tensor:
@@ -72,7 +63,7 @@ class Step:
         if residual is not None:
             total = residual + y if self.residual_leads else y + residual
             y = total if self.residual_widens else total.to(y.dtype)
-        return _ACTIVATE[self.activation](y)
+        return activate(self.activation, y)
 
     def takes_one_pass(self, x: Any, weight: Tensor, residual: Any) -> bool:
         """Whether the kernel's result has the layout of PyTorch's, and the residual its shape."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from chanwise._activations import CLAMPS, INT8_ACTIVATIONS
 from chanwise.torch._rewrite.every_path import Uses
 from chanwise.torch._rewrite.layers import CONVS, swap
 from chanwise.torch._rewrite.nodes import Role, activation_of, input_of, is_addition, layer_of, role_of, sole_user
 from chanwise.torch._rewrite.stand_ins import Adopted, Folded, keep_options
 from chanwise.torch._rewrite.swapping import is_local, why_not_only
-from chanwise.torch.quantization._conv import CLAMPS, INT8_ACTIVATIONS
 from chanwise.torch.quantization._float import FloatConv, fits, own_activation, why_not_quantizable
 from chanwise.torch.quantization._qat import QatConv
 
