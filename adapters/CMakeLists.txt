@@ -18,6 +18,11 @@ if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
   target_compile_definitions(_core PRIVATE CHANWISE_JAX)
 endif()
 
+compile_in_parts(_core)
+get_target_property(nanobind_library _core LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ${CHANWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+
 # The stub goes beside the sources, where type checkers look.
 set(stub ${PROJECT_SOURCE_DIR}/python/chanwise/_core.pyi)
 add_custom_command(TARGET _core POST_BUILD COMMAND ${Python_EXECUTABLE} ${nanobind_ROOT}/../stubgen.py --quiet -m _core

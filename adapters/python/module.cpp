@@ -4,6 +4,7 @@
 NB_MODULE(_core, module) {
   using namespace chanwise::python;
   bind_arrays(module);
+  bind_activations(module);
   bind_gpu(module);
   bind_pack(module);
   bind_plan(module);

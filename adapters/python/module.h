@@ -21,6 +21,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 void bind_arrays(nb::module_& module);
+void bind_activations(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_tune(nb::module_& module);

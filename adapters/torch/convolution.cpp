@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "core/view.h"
-#include "python/options.h"
 #include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/forecast.h"
+#include "python/options.h"
 #include "torch/arguments.h"
 #include "torch/layout.h"
 #include "torch/native.h"

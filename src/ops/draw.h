@@ -7,10 +7,15 @@
 #include <sstream>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "core/line.h"
 #include "core/view.h"
 
 namespace chanwise {
+
+// Only smooth activations are differentiated: beside a kink, one rounding would change the result altogether.
+inline bool is_smooth(Activation activation) { return traits_of(activation).is_smooth; }
 
 // The standard's distributions differ between libraries, but its engines do not.
 class Dice {
@@ -48,6 +53,16 @@ class Draw {
     const std::string_view value = form.among(values);
     text << ' ' << key << '=' << value;
     return value;
+  }
+
+  Activation pick_activation(bool (*fits)(Activation)) {
+    std::vector<Activation> choices;
+    for (std::size_t index = 0; index < activation_names.size(); ++index) {
+      if (fits(static_cast<Activation>(index))) choices.push_back(static_cast<Activation>(index));
+    }
+    const Activation activation = choices[form.between(0, std::ssize(choices) - 1)];
+    text << " activation=" << name_of(activation, activation_names);
+    return activation;
   }
 
   // One value for all axes, or one for each.

@@ -25,9 +25,9 @@ bool starts_with_operator(std::string_view text) {
 bool is_entry(std::string_view message) {
   const std::string_view second_word = first_word(trimmed(message.substr(first_word(message).size())));
   if (starts_with_operator(message) && contains(second_word, "=")) return true;
-  for (const std::string_view name : operator_names) {
+  for (const Problem& blank : blank_problems()) {
     for (const char* key : {" input=", " pass="}) {
-      if (!message.empty() && (std::string(name) + key).starts_with(message)) return true;
+      if (!message.empty() && (std::string(operator_of(blank)) + key).starts_with(message)) return true;
     }
   }
   return !message.starts_with("warning:") && contains(message, "input=") && contains(message, log_arrow);

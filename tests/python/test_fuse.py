@@ -80,6 +80,16 @@ def card(monkeypatch):
     sigmoid_functional=(F.sigmoid, "sigmoid"),
     hswish_module=(nn.Hardswish(), "hswish"),
     hswish_function=(F.hardswish, "hswish"),
+    relu6_module=(nn.ReLU6(inplace=True), "relu6"),
+    relu6_as_hardtanh=(nn.Hardtanh(0, 6), "relu6"),
+    relu6_as_clamp=(lambda y: y.clamp(max=6, min=0), "relu6"),
+    hardtanh_function=(F.hardtanh, "hardtanh"),
+    leaky_relu_module=(nn.LeakyReLU(), "leaky_relu"),
+    leaky_relu_function=(lambda y: F.leaky_relu(y, 0.01, True), "leaky_relu"),
+    gelu_module=(nn.GELU(), "gelu"),
+    gelu_function=(F.gelu, "gelu"),
+    gelu_tanh_module=(nn.GELU("tanh"), "gelu_tanh"),
+    gelu_tanh_function=(lambda y: F.gelu(y, approximate="tanh"), "gelu_tanh"),
     silu_module=(nn.SiLU(), "silu"),
     silu_function=(lambda y: F.silu(y, inplace=True), "silu"),
 )
@@ -95,8 +105,8 @@ def test_a_convolution_takes_its_norm_and_activation(row, device):
 
 @table(
     norm_alone=(dw_bn, ["conv"]),
-    relu6=(lambda: nn.Sequential(dw_bn(), nn.ReLU6()), ["conv", "hardtanh"]),
-    gelu=(lambda: nn.Sequential(dw_bn(), nn.GELU()), ["conv", "gelu"]),
+    other_bounds=(lambda: nn.Sequential(dw_bn(), nn.Hardtanh(0, 1)), ["conv", "hardtanh"]),
+    other_slope=(lambda: nn.Sequential(dw_bn(), nn.LeakyReLU(0.2)), ["conv", "leaky_relu"]),
     two_activations=(lambda: nn.Sequential(dw(), nn.ReLU(), nn.SiLU(), bn()), ["3x3 relu", "silu", "norm"]),
     idle_layers=(lambda: nn.Sequential(dw(), nn.Identity(), bn(affine=False), nn.Dropout(), nn.ReLU()), ["3x3 relu"]),
     strided=(lambda: nn.Sequential(dw_bn((3, 2), 2, (2, 0), (2, 1), padding_mode="reflect"), nn.ReLU()), ["3x2 relu"]),
@@ -433,6 +443,13 @@ def test_stock_architectures(row, monkeypatch):
 
     before, after, difference = survey(row[0])
     assert before.all >= 20 and after.all == row[1] and difference < 1e-4
+
+
+def test_mobilenet_v2s_depthwise_layers_take_their_relu6():
+    model = trained(pytest.importorskip("torchvision").models.mobilenet_v2(width_mult=0.25))
+    fused, x = cw.fuse(model), torch.randn(1, 3, 32, 32, dtype=torch.float64)
+    assert steps(fused, x).count("3x3 relu6") == 17
+    assert_same(fused, model, x)
 
 
 def test_fuse_needs_a_module():

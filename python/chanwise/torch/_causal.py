@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise._causal import ACTIVATIONS
+from chanwise._activations import ACTIVATIONS
 from chanwise._choices import check_choice
 from chanwise._words import roles_of
+from chanwise.torch._activations import CURVES, times
 from chanwise.torch._jit_trace import is_tracing, shape_of
 from chanwise.torch._operators import check_tensors, define, dispatch, library
 from chanwise.torch._recipe import Buffer, Recipe
@@ -201,11 +202,7 @@ def _linear_change(kept: Sequence[Any], changes: Sequence[Any], with_final_state
 
 
 def _times_slope(change: Tensor, kept: Sequence[Any], activation: str) -> Any:
-    v = _convolve(*kept, "identity", False)[0]
-    if activation == "relu":
-        return change * (v > 0)
-    sigmoid = v.sigmoid()
-    return change * sigmoid * (1 + v * (1 - sigmoid))
+    return times(change, CURVES[activation].slope, _convolve(*kept, "identity", False)[0])
 
 
 def _refuse_activation(activation: str) -> None:
@@ -230,7 +227,7 @@ def causal_conv(
         x: (batch, channels, steps) or, with `cu_seqlens`, (channels, steps).
         w: (channels, taps). It and the bias may have another dtype than `x`.
         bias: (channels,).
-        activation: "identity", "relu" or "silu".
+        activation: Any that `depthwise_conv` takes, such as "silu".
         initial_states: (sequences, channels, taps - 1), the steps before each sequence, oldest first. None means zeros.
             They may have another dtype than `x`, which the final states then have too.
         return_final_states: Whether to return the last taps - 1 steps of each sequence too.

@@ -112,7 +112,6 @@ void draw_strided_filtering(Draw& draw) {
   }
 }
 
-// Only smooth activations are differentiated: beside a kink, one rounding would change the result altogether.
 void draw_pass_and_epilogue(Draw& draw) {
   draw.floating_type();
   const std::string_view pass = draw.pick("pass", {"forward", "forward", "grad_input", "grad_weight", "backward"});
@@ -123,8 +122,7 @@ void draw_pass_and_epilogue(Draw& draw) {
   draw.pick("bias", {"no", "yes", "full"});
   draw.maybe(2, "residual=yes");
   draw.maybe(3, "alpha=0.5 beta=-2 gamma=1.25");
-  if (draw.pick("activation", {"identity", "relu", "hswish", "sigmoid", "silu"}).starts_with("si"))
-    draw.maybe(3, "derivative=yes");
+  if (is_smooth(draw.pick_activation([](Activation) { return true; }))) draw.maybe(3, "derivative=yes");
 }
 
 void draw_depthwise(Draw& draw) {
@@ -145,7 +143,7 @@ void draw_quantized(Draw& draw) {
   if (draw.maybe(4, "output.dtype=int32")) return;
   draw.text << " input_scale=0.0625 weight_scale=0.015625";
   draw.pick("output_scale", {"0.25", "1"});
-  draw.pick("activation", {"identity", "relu", "hswish"});
+  draw.pick_activation(takes_int8);
   draw.maybe(2, "weight_scales=yes");
   draw.maybe(3, "residual=yes residual_scale=0.125");
 }

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import fx, nn
+from torch import fx
 
+from chanwise.torch._activations import activation_of_call, activation_of_layer
 from chanwise.torch._layer import has_additions
 from chanwise.torch._rewrite.layers import is_quantised, is_stock
 
@@ -29,14 +29,6 @@ UPDATES = [
     getattr(operator, f"i{name}")
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 ]
-_SPELLINGS: dict[str, tuple[Any, ...]] = {
-    "relu": (nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"),
-    "relu6": (nn.ReLU6, F.relu6),
-    "sigmoid": (nn.Sigmoid, F.sigmoid, torch.sigmoid, torch.sigmoid_, torch.special.expit, "sigmoid", "sigmoid_"),
-    "hswish": (nn.Hardswish, F.hardswish),
-    "silu": (nn.SiLU, F.silu),
-}
-_CLAMPS = (F.hardtanh, F.hardtanh_, torch.clamp, torch.clamp_, torch.clip, "clamp", "clamp_", "clip")
 _ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
@@ -80,13 +72,9 @@ def activation_of(node: fx.Node) -> Any:
     """The name of the activation that a node is, however it is spelt, or None."""
     if input_of(node) is None or "out" in node.kwargs:
         return None
-    if (layer := layer_of(node)) is not None and has_additions(layer):
-        return None
-    if type(layer) is nn.Hardtanh or node.target in _CLAMPS:
-        bounds = (*node.args[1:3], *node.kwargs.values())[:2] if layer is None else (layer.min_val, layer.max_val)
-        return "relu6" if bounds == (0, 6) and not {"max", "max_val"} & {*list(node.kwargs)[:1]} else None
-    spelling = node.target if layer is None else type(layer)
-    return next((name for name, spellings in _SPELLINGS.items() if spelling in spellings), None)
+    if (layer := layer_of(node)) is None:
+        return activation_of_call(node.target, node.args[1:], node.kwargs)
+    return None if has_additions(layer) else activation_of_layer(layer)
 
 
 def is_addition(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise._form import ACTIVATIONS, Activation
+from chanwise._activations import Activation
 from chanwise.torch._rewrite.filter import Filter, axes_of
 from chanwise.torch._rewrite.layers import ignores_autocast, is_depthwise
 from chanwise.torch._rewrite.merging import Image, merge_where_faster
@@ -104,7 +104,7 @@ class Rules:
                 result = grow(node, node.args[0])
             elif sums and is_addition(node):
                 result = self.addition(node)
-            elif epilogues and activation_of(node) in ACTIVATIONS:
+            elif epilogues and activation_of(node):
                 result = self.activation(node, node.args[0])
             if isinstance(result, Join):
                 self.grown[node] = result

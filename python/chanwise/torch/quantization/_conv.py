@@ -1,34 +1,22 @@
 """What the three forms of a quantisable convolution share: its options, and how they are saved."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise import _form
+from chanwise._activations import Activation
 from chanwise._form import PaddingMode
 from chanwise._geometry import Padding
+from chanwise.torch._activations import activate
 from chanwise.torch._functional import depthwise_conv
 from chanwise.torch._jit_trace import shape_of
 from chanwise.torch._operators import check_tensors
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import along_filters
 
-Activation: TypeAlias = _form.Activation | Literal["relu6"]
-
-# Each takes a tensor, and whether it may overwrite it.
-ACTIVATE: dict[Activation, Callable[..., Tensor]] = {
-    "identity": lambda x, inplace=False: x,
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "hswish": F.hardswish,
-    "sigmoid": lambda x, inplace=False: x.sigmoid(),
-    "silu": F.silu,
-}
-CLAMPS = ("relu", "relu6")
-INT8_ACTIVATIONS = ("identity", *CLAMPS, "hswish")  # those whose result a layer's output scale describes
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")  # a state dict holds the index
 _NUMBERS = ("version", "padding_mode", "round_all")  # attributes, which a state dict may lack
 
@@ -97,9 +85,7 @@ class Conv(KeepsFloat32):
     ) -> Tensor:
         """In floating point."""
         if self.is_depthwise:
-            fused = "relu" if activation == "relu6" else activation
-            y = depthwise_conv(x, weight, bias, residual=residual, activation=fused, **self._window())
-            return F.relu6(y) if activation == "relu6" else y
+            return depthwise_conv(x, weight, bias, residual=residual, activation=activation, **self._window())
         padding = [before for before, _ in self.padding]
         if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
@@ -181,7 +167,7 @@ class Conv(KeepsFloat32):
 
 
 def finish(y: Tensor, residual: Tensor | None, activation: Activation, inplace: bool = False) -> Tensor:
-    return ACTIVATE[activation](y if residual is None else y + residual, inplace)
+    return activate(activation, y if residual is None else y + residual, inplace)
 
 
 def _kind_of(value: Any) -> str:

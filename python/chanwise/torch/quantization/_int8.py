@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from chanwise.torch import _stored
+from chanwise.torch._activations import activate
 from chanwise.torch._operators import autocast
 from chanwise.torch._quantized_depthwise import quantized_depthwise
-from chanwise.torch.quantization._conv import ACTIVATE, Conv, finish
+from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._qat import QatConv
 from chanwise.torch.quantization._rounding import Grid, along_channels
 
@@ -56,7 +57,7 @@ class Int8Conv(Conv):
             x = x if x_grid is None else x_grid.rounded(x)
             y = self._convolve(x.to(dtype), weight.to(dtype), self.bias.to(dtype))
         y = finish(y, residual, before, inplace=True)
-        return ACTIVATE[after]((y if y_grid is None else y_grid.rounded(y)).to(dtype))
+        return activate(after, (y if y_grid is None else y_grid.rounded(y)).to(dtype))
 
     def _convolve_integers(self, x: Tensor, grid: Grid) -> Tensor:
         """The kernels know no zero point, and pad with the integer 0.

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chanwise._activations import CLAMPS
 from chanwise.torch import _stored
+from chanwise.torch._activations import activate
 from chanwise.torch._folding import fold_batch_norm
 from chanwise.torch._operators import autocast
-from chanwise.torch.quantization._conv import ACTIVATE, CLAMPS, Conv, finish
+from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics
 from chanwise.torch.quantization._rounding import (
@@ -87,9 +89,9 @@ class QatConv(Conv):
                 *_, weight, bias = self._quantized(inputs, grid)
                 y = self._convolve(x, weight.to(working), bias.to(working), residual, before)
             if self.round_all:
-                kept = ACTIVATE[after](y.detach()) if after in CLAMPS else y
+                kept = activate(after, y.detach()) if after in CLAMPS else y
                 y = self._observe("output", kept).grid().fake_quantize(y)
-        return ACTIVATE[after](y.to(dtype))
+        return activate(after, y.to(dtype))
 
     def _unfolded(self) -> tuple[Tensor, Tensor]:
         weight = self.weight.float()

@@ -80,7 +80,7 @@ std::int64_t draw_causal_filter(Draw& draw) {
   draw.floating_type();
   draw.maybe(4, "weight.dtype=float32");
   draw.maybe(2, "bias=yes");
-  draw.maybe(2, "activation=silu");
+  draw.pick_activation(is_smooth);
   return draw.per_axis("filter", 1, {1, 2, 3, 4, 4, 4, 7, 16, 19})[0];
 }
 
