@@ -98,12 +98,12 @@ struct Description {
 
 /// An operator's description.cpp specialises this. Its entry in `Problem` registers it.
 template <class Kind>
-extern const Description<Kind> description_of;
+Description<Kind> description_of();
 
 /// One for each slot. They point into the problem.
 template <class Kind>
 std::vector<Operand> operands_of(const Kind& problem) {
-  const auto roles = description_of<Kind>.roles;
+  const auto roles = description_of<Kind>().roles;
   std::vector<Operand> operands;
   operands.reserve(roles.size());
   for (const Role<Kind>& role : roles) {

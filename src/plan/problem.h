@@ -2,7 +2,6 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 #include <variant>
 #include <vector>
 
@@ -14,7 +13,7 @@ namespace chanwise {
 /// Calls `action(description, problem)` with the problem in its own type.
 decltype(auto) with_description(auto& problem, auto action) {
   return std::visit(
-      [&]<class Kind>(Kind& own) -> decltype(auto) { return action(description_of<std::remove_const_t<Kind>>, own); },
+      [&]<class Kind>(Kind& own) -> decltype(auto) { return action(description_of<std::remove_const_t<Kind>>(), own); },
       problem);
 }
 

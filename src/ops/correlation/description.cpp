@@ -60,14 +60,14 @@ void draw_correlation(Draw& draw) {
 }  // namespace
 
 template <>
-constinit const Description<Correlation> description_of<Correlation>{
-
-    .name = "correlation",
-    .roles = correlation::roles,
-    .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
-    .options = options,
-    .shapes = shapes,
-    .gradients = "backward",
-    .draws = {draw_correlation, draw_correlation}};
+Description<Correlation> description_of() {
+  return {.name = "correlation",
+          .roles = correlation::roles,
+          .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
+          .options = options,
+          .shapes = shapes,
+          .gradients = "backward",
+          .draws = {draw_correlation, draw_correlation}};
+}
 
 }  // namespace chanwise

@@ -151,19 +151,19 @@ void draw_quantized(Draw& draw) {
 }  // namespace
 
 template <>
-constinit const Description<Depthwise> description_of<Depthwise>{
-
-    .name = "depthwise",
-    .roles = roles,
-    .keys =
-        "pass input filter stride dilation padding padding_mode transposed output_padding multiplier mode bias "
-        "residual activation derivative alpha beta gamma output.dtype input_scale weight_scale residual_scale "
-        "output_scale weight_scales labels dtype layout",
-    .options = options,
-    .shapes = shapes,
-    .gradients = "grad_input grad_weight backward",
-    .in_pass = in_named_pass,
-    .draws = {draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise,
-              draw_quantized, draw_regions}};
+Description<Depthwise> description_of() {
+  return {.name = "depthwise",
+          .roles = roles,
+          .keys =
+              "pass input filter stride dilation padding padding_mode transposed output_padding multiplier mode bias "
+              "residual activation derivative alpha beta gamma output.dtype input_scale weight_scale residual_scale "
+              "output_scale weight_scales labels dtype layout",
+          .options = options,
+          .shapes = shapes,
+          .gradients = "grad_input grad_weight backward",
+          .in_pass = in_named_pass,
+          .draws = {draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise, draw_depthwise,
+                    draw_quantized, draw_regions}};
+}
 
 }  // namespace chanwise

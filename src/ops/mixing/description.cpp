@@ -105,23 +105,24 @@ void draw_fused_wgrad(Draw& draw) {
 }  // namespace
 
 template <>
-constinit const Description<LocalShare> description_of<LocalShare>{
-    .name = "local_share",
-    .roles = local_share_roles,
-    .keys = "pass input outputs filter tiles groups stride padding mode dtype layout",
-    .options = local_share_options,
-    .shapes = local_share_shapes,
-    .gradients = "grad_input grad_weight",
-    .draws = {draw_local_share}};
+Description<LocalShare> description_of() {
+  return {.name = "local_share",
+          .roles = local_share_roles,
+          .keys = "pass input outputs filter tiles groups stride padding mode dtype layout",
+          .options = local_share_options,
+          .shapes = local_share_shapes,
+          .gradients = "grad_input grad_weight",
+          .draws = {draw_local_share}};
+}
 
 template <>
-constinit const Description<FusedWgrad> description_of<FusedWgrad>{
-
-    .name = "fused_wgrad",
-    .roles = fused_wgrad_roles,
-    .keys = "input outputs filter stride dilation padding alpha beta previous dtype layout",
-    .options = fused_wgrad_options,
-    .shapes = fused_wgrad_shapes,
-    .draws = {draw_fused_wgrad}};
+Description<FusedWgrad> description_of() {
+  return {.name = "fused_wgrad",
+          .roles = fused_wgrad_roles,
+          .keys = "input outputs filter stride dilation padding alpha beta previous dtype layout",
+          .options = fused_wgrad_options,
+          .shapes = fused_wgrad_shapes,
+          .draws = {draw_fused_wgrad}};
+}
 
 }  // namespace chanwise

@@ -122,10 +122,12 @@ std::span<const Algorithm<Norm>> algorithms_for(const Norm& /*problem*/) {
 }
 
 template <>
-constinit const Description<Norm> description_of<Norm>{.name = "norm",
-                                                       .roles = roles,
-                                                       .keys = "pass input epsilon grad_input dtype layout",
-                                                       .options = options,
-                                                       .shapes = shapes};
+Description<Norm> description_of() {
+  return {.name = "norm",
+          .roles = roles,
+          .keys = "pass input epsilon grad_input dtype layout",
+          .options = options,
+          .shapes = shapes};
+}
 
 }  // namespace chanwise

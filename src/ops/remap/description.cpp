@@ -84,22 +84,25 @@ void draw_pad(Draw& draw) {
 }  // namespace
 
 template <>
-constinit const Description<Pad> description_of<Pad>{.name = "pad",
-                                                     .roles = remap::roles<Pad>,
-                                                     .keys = "pass input padding mode value dtype layout",
-                                                     .options = pad_options,
-                                                     .shapes = pad_shapes,
-                                                     .gradients = "backward",
-                                                     .draws = {draw_pad}};
+Description<Pad> description_of() {
+  return {.name = "pad",
+          .roles = remap::roles<Pad>,
+          .keys = "pass input padding mode value dtype layout",
+          .options = pad_options,
+          .shapes = pad_shapes,
+          .gradients = "backward",
+          .draws = {draw_pad}};
+}
 
 template <>
-constinit const Description<SlidingWindow> description_of<SlidingWindow>{
-    .name = "sliding_window",
-    .roles = remap::roles<SlidingWindow>,
-    .keys = "pass input window stride dilation padding innermost dtype layout",
-    .options = window_options,
-    .shapes = window_shapes,
-    .gradients = "backward",
-    .draws = {draw_sliding_window}};
+Description<SlidingWindow> description_of() {
+  return {.name = "sliding_window",
+          .roles = remap::roles<SlidingWindow>,
+          .keys = "pass input window stride dilation padding innermost dtype layout",
+          .options = window_options,
+          .shapes = window_shapes,
+          .gradients = "backward",
+          .draws = {draw_sliding_window}};
+}
 
 }  // namespace chanwise

@@ -115,26 +115,26 @@ void draw_causal_update(Draw& draw) {
 }  // namespace
 
 template <>
-constinit const Description<Causal> description_of<Causal>{
-
-    .name = "causal",
-    .roles = convolution_roles,
-    .keys =
-        "pass input filter bias activation seq_idx sequences initial_states final_states grad_initial_states "
-        "dtype weight.dtype state.dtype layout",
-    .options = convolution_options,
-    .shapes = convolution_shapes,
-    .gradients = "backward",
-    .draws = {draw_causal}};
+Description<Causal> description_of() {
+  return {.name = "causal",
+          .roles = convolution_roles,
+          .keys =
+              "pass input filter bias activation seq_idx sequences initial_states final_states grad_initial_states "
+              "dtype weight.dtype state.dtype layout",
+          .options = convolution_options,
+          .shapes = convolution_shapes,
+          .gradients = "backward",
+          .draws = {draw_causal}};
+}
 
 template <>
-constinit const Description<CausalUpdate> description_of<CausalUpdate>{
-
-    .name = "causal_update",
-    .roles = update_roles,
-    .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
-    .options = update_options,
-    .shapes = update_shapes,
-    .draws = {draw_causal_update}};
+Description<CausalUpdate> description_of() {
+  return {.name = "causal_update",
+          .roles = update_roles,
+          .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
+          .options = update_options,
+          .shapes = update_shapes,
+          .draws = {draw_causal_update}};
+}
 
 }  // namespace chanwise
