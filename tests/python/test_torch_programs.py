@@ -369,6 +369,8 @@ def operator_samples(device):
             *same,
             True,
         ),
+        f"_depthwise_conv_gradients(Tensor x, Tensor dy, Tensor w, {form}, bool with_bias) "
+        "-> (Tensor, Tensor, Tensor)": (x.detach(), y.detach(), w.detach(), *same, True),
         f"_causal_conv({causal_operands}, str activation, bool with_final_states) -> (Tensor, Tensor)": (
             (x, taps, bias, states, None, None, "silu", True)
         ),

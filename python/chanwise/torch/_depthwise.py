@@ -35,8 +35,6 @@ TRANSPOSED = "transposed"
 
 _FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
 
-_threshold_backward = torch.ops.aten.threshold_backward.default._op
-
 
 def _forward_under_autocast(*arguments: Any) -> Any:
     """For a program that was exported or traced without autocast, and then runs with it."""
@@ -188,7 +186,7 @@ def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
             return torch.ops.aten.sigmoid_backward(change, *extras)
         low, high = CLAMPS[ctx.activation]
         if high == math.inf:
-            return _threshold_backward(change, *extras, low)
+            return torch.ops.aten.threshold_backward(change, *extras, low)
         return torch.ops.aten.hardtanh_backward(change, *extras, low, high)
     # Convolving again costs about as much as storing the argument, and no memory.
     if not ctx.derivative:
