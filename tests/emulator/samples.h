@@ -35,6 +35,7 @@ inline constexpr std::array sample_problems{
     "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 padding=1 dtype=float16",
     "correlation input=4x60x48x64 patch=5 dtype=float16 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
+    "correlation input=2x8x12x16 patch=3 dtype=float64 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
 };
 

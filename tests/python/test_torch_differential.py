@@ -68,6 +68,8 @@ def draw(rng):
     # oneDNN's weight gradient overruns a buffer where a single tap has a stride.
     stride, dilation = [rng.choice([1, 1, min(max(taps), 2)])] * rank, [rng.choice([1, 1, 1, 2])] * rank
     sizes = [rng.choice([1, 1, 2, 5, 8, 9][: 7 - rank]) for _ in range(rank)]
+    if rank == 3 and sizes[-1] == 1:  # with a stride, PyTorch's CUDA kernel can fault
+        stride = [1] * rank
     # oneDNN can crash where a window lies wholly in the padding.
     padding = [rng.choice([0, (tap - 1) // 2, tap - 1, tap - 1]) for tap in taps]
     if not transposed and rng.random() < 0.95:

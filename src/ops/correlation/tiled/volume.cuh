@@ -35,12 +35,11 @@ __device__ __forceinline__ bool starts_window(const Axis& axis, int place, u32& 
 
 template <class T>
 __device__ __forceinline__ T load_if(bool wanted, const T* address) {
-  const auto bits = load_global_if<sizeof(T) / 2>(wanted, address);
-  if constexpr (is_same<T, float>) {
-    return float_of_bits(bits.words[0]);
-  } else {
-    return {bits.words[0]};
-  }
+  const union {  // NVRTC has __builtin_bit_cast only from 12.2 on
+    Packet<sizeof(T) / 2> bits;
+    T value;
+  } loaded{load_global_if<sizeof(T) / 2>(wanted, address)};
+  return loaded.value;
 }
 
 /// From an own pixel to the start of its windows under an entry.
