@@ -8,7 +8,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from chanwise.torch.quantization import FloatConv, calibrating
+from chanwise.torch.quantization import calibrating
 from chanwise.torch.quantization._grouping import replace
 from small_layers import C, bn, dw, dw_bn, image, pointwise, steps, trained
 from torch import nn
@@ -122,7 +122,7 @@ def test_a_generated_model(seed):
     torch.testing.assert_close(history(fused), expected, msg=lambda words: f"{words}\n{source}")
 
     # Without its rounding, the prepared model is exact too.
-    unrounded = replace(copy.deepcopy(prepared), lambda layer, _: FloatConv._of(layer))
+    unrounded = replace(copy.deepcopy(prepared), lambda layer, _: layer._in_floats())
     torch.testing.assert_close(history(unrounded), expected, msg=lambda words: f"{words}\n{source}")
     with calibrating(prepared):
         history(prepared)

@@ -1,11 +1,13 @@
 """`fuse` and `prepare_qat` keep the model that the user wrote: its code runs, and gives what it gave."""
 
 import collections
+import copy
 import functools
 import importlib
 import itertools
 import random
 import sys
+import types
 
 import chanwise.torch as cw
 import pytest
@@ -124,6 +126,46 @@ def generated(self, x):
     return sum(outputs())
 
 
+def bound_later(self, x):
+    def tap():
+        return layer(x)
+
+    layer = self.conv
+    return self.norm(self.conv(x)) + tap()
+
+
+def delayed(self, x):
+    new = old = older = oldest = x
+    for _ in range(x.ndim):
+        oldest, older, old = older, old, new
+        new = self.conv(x)
+        y = self.norm(new)
+    return y + oldest
+
+
+def by_locals(self, x):
+    y = self.conv(x)
+    return self.norm(y) + locals()["y"]
+
+
+def with_batch_statistics(self, x):
+    self.f.train()
+    y = self.f(x)
+    self.f.eval()
+    return y
+
+
+class Convolving(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x, block):
+        return block[0](x)
+
+
+def through_an_attribute(self, x):
+    self.frames.append(self.f)
+    return self.f(x) + self.frames.pop()[0](x)
+
+
 def first_of(block, x):
     return block[0](x)
 
@@ -146,6 +188,13 @@ def first_of(block, x):
     weight=lambda self, x: self.f(x) + F.conv2d(x, self.f[0].weight, padding=1, groups=C),
     bias=lambda self, x: self.f(x) + self.f[1].bias.sum(),
     parameters=lambda self, x: self.f(x) + sum(one.sum() for one in self.f.parameters()),
+    named_parameter=lambda self, x: self.f(x) + self.get_parameter("f.0.weight").sum(),
+    lent_weight=lambda self, x: self.f(x) + torch.func.functional_call(self.g, {"0.bias": x.new_ones(C)}, x),
+    by_attribute=lambda self, x: self.f(x) * sum(hasattr(one, "running_mean") for one in self.f.modules()),
+    type_of_a_weight=lambda self, x: self.f(x.to(self.f[0].weight.dtype)),
+    first_parameter=lambda self, x: self.f(x.to(next(self.f.parameters()).dtype)),
+    first_buffer=lambda self, x: self.f(x.to(next(iter(self.f.buffers())).device)),
+    by_autograd=lambda self, x: self.f(x) + Convolving.apply(x, self.f),
     shared_norm=lambda self, x: self.norm(self.conv(x)) + self.norm(x.cos()),
     shared_conv=lambda self, x: self.norm(self.conv(x)) * self.conv(x.cos()),
     shared_branch=lambda self, x: (self.conv(x) + self.g(x)) * self.g(x.cos()),
@@ -156,7 +205,8 @@ def first_of(block, x):
         function.__name__: function
         for function in (
             *(in_place_on_an_alias, partial_sums, stored, halves, late_closure, listed, layers_in_a_list, carried),
-            *(early_exit, recovered, without_gradients, generated),
+            *(early_exit, recovered, without_gradients, generated, bound_later, delayed, by_locals),
+            *(with_batch_statistics, through_an_attribute),
         )
     },
 )
@@ -188,6 +238,123 @@ def test_another_method(row):
     assert_same(fused, model, x)
     assert "norm" not in steps(fused, x)
     assert_near(prepared_for(model, lambda one: (one(x), one.other(x))).other(x), model.other(x))
+
+
+class Tap:
+    def __init__(self, block=None):
+        self.block = block
+
+    def __call__(self, *arguments):
+        return self.block[0](*arguments) if self.block else self.hook(*arguments)
+
+    def hook(self, model, inputs, y):
+        return y + model.f[0](*inputs)
+
+
+def keeps_a_result(self, x):
+    self.last = F.conv2d(x, self.f[0].weight, padding=1, groups=C)
+
+
+def freezing(self, mode=True):
+    nn.Module.train(self, mode)
+    self.f[1].weight.requires_grad = False
+    self.last = self.conv.weight.detach().sum()
+    return self
+
+
+def alone(self, x):
+    return self.f[0](x)
+
+
+def having(forward, make):
+    model = model_of(forward)
+    model.other = make(model)
+    return model
+
+
+def with_hook(hook):
+    model = model_of(lambda self, x: self.f(x), other=lambda self, x: self(x))
+    model.register_forward_hook(hook)
+    return model
+
+
+def whole(self, x):
+    return self.f(x)
+
+
+def executed():
+    """Its class takes itself for one of Python's own."""
+    exec(
+        "class Model(Module):\n forward = whole\n other = alone",
+        names := {"Module": nn.Module, "whole": whole, "alone": alone},
+    )
+    model = names["Model"]()
+    model.f = dw_bn()
+    return trained(model)
+
+
+@table(
+    executed=executed,
+    own_items=lambda: model_of(whole, other=lambda self, x: self[0](x), __getitem__=lambda self, i: self.f[i]),
+    an_object=lambda: having(lambda self, x: self.f(x) + self.other(x), lambda m: Tap(m.f)),
+    a_partial=lambda: having(lambda self, x: self.f(x) + self.other(x), lambda m: functools.partial(first_of, m.f)),
+    own_method=lambda: having(whole, lambda m: types.MethodType(alone, m)),
+    partial_method=lambda: model_of(whole, other=functools.partialmethod(alone)),
+    cached_method=lambda: model_of(whole, other=functools.lru_cache(alone)),
+    hook_object=lambda: with_hook(Tap()),
+    hook_method=lambda: with_hook(Tap().hook),
+    hook_partial=lambda: with_hook(functools.partial(Tap.hook, None)),
+    kept_result=lambda: model_of(whole, other=keeps_a_result),
+    train=lambda: model_of(lambda self, x: self.f(self.norm(self.conv(x))), train=freezing, other=lambda *_: None),
+)
+@pytest.mark.filterwarnings("ignore:these layers")
+@torch.no_grad()
+def test_code_outside_plain_methods(row):
+    def results(one):
+        other = one.other(x)
+        return torch.cat([one(x).flatten(), (one.last if other is None else other).flatten()])
+
+    model, x = row(), image()
+    torch.testing.assert_close(results(cw.fuse(model).eval()), results(model))
+    assert_near(results(cw.convert(prepared_for(model, results))), results(model))
+
+
+class Frozen(nn.Module):
+    """Its epsilon is no attribute."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(C) / 100)
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        return x * scale.view(1, -1, 1, 1) + (self.bias - self.running_mean * scale).view(1, -1, 1, 1)
+
+
+@table(
+    branches=lambda: model_of(lambda self, x: self.f(self.norm(self.conv(x)) + self.g(x))),
+    residual=lambda: model_of(lambda self, x: self.f(x + self.conv(x))),
+    residual_without_norms=lambda: trained(Net(lambda m, x: x + m.conv(x), conv=dw(bias=False))),
+    frozen=lambda: trained(nn.Sequential(dw(), Frozen())),
+)
+def test_unfused_weights_are_folded_as_they_load(row):
+    model, fused = row(), cw.fuse(row())
+    fused.load_state_dict(model.state_dict())
+    assert_same(fused, model, image())
+
+
+def test_what_a_folded_norm_would_miss_is_refused():
+    model = model_of(lambda self, x: self.f(self.norm(self.conv(x)) + self.g(x)))
+    fused, state = cw.fuse(model), model.state_dict()
+    for part in (dict(model.named_parameters()), {key: state[key] for key in state if key.startswith("g.")}):
+        with pytest.raises(ValueError, match="has only some of what fuse folds into conv"):
+            fused.load_state_dict(part, strict=False)
+    with pytest.raises(RuntimeError, match=r"1\.weight belongs to a BatchNorm2d"):
+        copy.deepcopy(fused).f.load_state_dict(model.f.state_dict(), strict=False)
+    with pytest.raises(AttributeError, match="set its eps before"):
+        fused.norm.eps = 0.5
+    assert_same(fused, model, image())
 
 
 def flagged(self, x):
@@ -417,6 +584,32 @@ def test_the_code_of_a_prepared_model_still_freezes_its_norm():
     assert prepared.norm.running_var is norm.running_var and prepared.conv.training
 
 
+@table(
+    by_class=lambda self: [one.eval() for one in self.f.children() if isinstance(one, nn.BatchNorm2d)],
+    from_all=lambda self: [one.eval() for one in self.f.modules() if isinstance(one, nn.BatchNorm2d)],
+    convolution=lambda self: self.f[0].eval().requires_grad_(False),
+)
+def test_a_prepared_model_freezes_the_same_norms(row):
+    def train(self, mode=True):
+        nn.Module.train(self, mode)
+        row(self)
+        return self
+
+    def freeze(self):
+        row(self)
+
+    def modes(model):
+        return [(one.training, one.weight.requires_grad) for one in model.f.modules() if type(one) is nn.BatchNorm2d]
+
+    for methods in ({"train": train, "freeze": lambda _: None}, {"freeze": freeze}):
+        model = model_of(whole, **methods)
+        prepared = cw.prepare_qat(model)
+        for one in (model, prepared):
+            one.train().freeze()
+        assert modes(prepared) == modes(model)
+        assert (prepared.f[0].norm is not None) == ("modules" in row.__code__.co_names)
+
+
 def test_a_prepared_model_keeps_its_checkpoints():
     model = model_of(lambda self, x: checkpoint(self.f, x, use_reentrant=False)).train()
     prepared, x, sizes = cw.prepare_qat(model), image().requires_grad_(), []
@@ -438,6 +631,33 @@ def test_code_may_ask_a_quantised_convolution_for_its_type_and_options():
     int8 = cw.quantization.load(model, files.load(files.save(cw.convert(prepared).state_dict())))
     assert isinstance(int8.a.quantized, Int8Conv) and isinstance(int8.b, Int8Conv)
     assert_near(int8(x), model(x))
+
+
+@table(depthwise=(3, 2, 1, C), even=(4, 1, 1, 1), dilated=(3, 2, 2, 1), sparse=(1, 3, 1, 1))
+def test_tensorflows_same_padding_is_quantised(row):
+    conv = pytest.importorskip("timm.layers").Conv2dSame(C, C, *row[:2], dilation=row[2], groups=row[3])
+    model, images = trained(nn.Sequential(conv, bn(), nn.ReLU())), [image(), image(shape=(2, C, 8, 7))]
+    assert groups_of(model) == {"0": (True, "relu")}
+    int8 = cw.convert(prepared_for(model, lambda one: list(map(one, images))))
+    for x in images:
+        assert_near(int8(x), model(x))
+
+
+def test_an_old_state_keeps_same_padding_in_floating_point():
+    conv = pytest.importorskip("timm.layers").Conv2dSame(C, C, 3, 2)
+    model, x = trained(nn.Sequential(conv, bn(), nn.ReLU(), pointwise())), image()
+    observed = {"min": torch.tensor(-4.0), "max": torch.tensor(4.0), "batches": torch.tensor(1)}
+    state = model.state_dict() | {
+        f"3.{one}_observer.{key}": observed[key] for one in ("input", "residual", "output") for key in observed
+    }
+    prepared = cw.prepare_qat(model)
+    prepared.load_state_dict(state)
+    assert_same(cw.convert(prepared)[:3], model[:3], x)
+
+
+def test_a_batch_of_nan_does_not_widen_later_ranges():
+    model, x = trained(nn.Sequential(dw(bias=False), dw(bias=False))), image() / 1000
+    assert_near(prepared_for(model, lambda one: (one(x), one(x * torch.nan)))(x), model(x))
 
 
 def test_a_layer_that_never_ran_stays_in_floating_point():

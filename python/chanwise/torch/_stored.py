@@ -155,7 +155,7 @@ def keep_layout(model: nn.Module, layout: Layout) -> None:
 
 def _part_of(term: Term, names: Mapping[nn.Module, str]) -> Part:
     def norm(node: fx.Node, shifts: bool) -> Norm:
-        return Norm(names[layer_of(node)], getattr(layer_of(node), "eps", 1e-5), shifts)
+        return Norm(names[layer_of(node)], _eps_of(node), shifts)
 
     conv = layer_of(term.conv)
     return Part(
@@ -166,6 +166,15 @@ def _part_of(term: Term, names: Mapping[nn.Module, str]) -> Part:
         None if term.norm_before is None else norm(term.norm_before, True),
         "" if term.conv is None else term.conv.meta.get("alias", ""),
     )
+
+
+def _eps_of(node: fx.Node) -> float:
+    """A frozen norm may have it in its code, and then shows it only by its scale."""
+    layer = layer_of(node)
+    if hasattr(layer, "eps") or getattr(layer, "weight", None) is None:
+        return getattr(layer, "eps", 1e-5)
+    variances = (layer.weight.detach().double() / scale_and_shift(node.meta["norm"])[0].detach()).square()
+    return float((variances - layer.running_var).nanmedian().nan_to_num(1e-5).clamp(min=0))
 
 
 def _is_in(value: Any, names: Mapping[nn.Module, str]) -> bool:
@@ -196,7 +205,7 @@ class _Upgrade:
         is_fused = _MARK in self.model._buffers and _MARK not in self.state and bool(self.saved_modules())
         is_quantised = any(map(self.is_quantised, self.saved_modules()))
         if is_fused or is_quantised:
-            unfused = self.unwrap(is_quantised)
+            unfused = [""] if self.is_unfused() else self.unwrap(is_quantised)
             for name in self.saved_modules():
                 self.dequantise(name)
             self.join_calls()
@@ -206,11 +215,29 @@ class _Upgrade:
                 self.fold(name, parts)
             for name in self.modules:
                 self.requantise(name)
-        self.regroup()
+        self.regroup(is_old=is_quantised)
         if is_fused or is_quantised:
             self.complete()
         for name, module in self.modules.items():
             self.fit_bias(name, module)
+
+    def is_unfused(self) -> bool:
+        """Whether it is of the float model as the user wrote it: nothing is joined that could have been."""
+        parts = list(itertools.chain(*self.layout.sums))
+        convs = [part.conv for part in parts if part.conv is not None]
+        norms = [one.name for part in parts for one in part.norms]
+        is_whole = all(self.get(name, "weight") is not None for name in convs) and all(
+            self.get(name, "running_var") is not None for name in norms
+        )
+        is_rewritten = any(".rewritten." in key for key in self.state) or any(
+            map(self.is_quantised, self.saved_modules())
+        )
+        # A trace folded PyTorch's own norms, and gave a bias to each convolution that took its input as a tap.
+        has_norm = any(self.get(name, "num_batches_tracked") is not None for name in norms)
+        lacks_bias = any(
+            self.get(one[0].conv, "bias") is None for one in self.layout.sums if one[-1].conv is None and one[0].conv
+        )
+        return is_whole and not is_rewritten and (has_norm or lacks_bias)
 
     def saved_modules(self) -> list[str]:
         return [key.rpartition(".")[0] for key in self.state if key.rpartition(".")[2] == "weight"]
@@ -347,8 +374,14 @@ class _Upgrade:
     def fold(self, name: str, parts: list[Part]) -> None:
         """As `fuse` has done with the model's own tensors."""
         convs = sorted((part for part in parts if part.conv is not None), key=lambda part: part.conv != name)
-        if any(self.get(part.conv, "weight") is None for part in convs):
+        missing = [_key(part.conv, "weight") for part in convs if self.get(part.conv, "weight") is None]
+        norms = [one.name for part in parts for one in (*part.norms, *filter(None, [part.norm_before]))]
+        given = [one for one in norms if any(self.get(one, tensor) is not None for tensor in _NORM_TENSORS)]
+        if len(missing) == len(convs) and not given:
             return
+        tensors = ("running_mean", "running_var")
+        if missing := missing + [_key(one, key) for one in given for key in tensors if self.get(one, key) is None]:
+            raise ValueError(f"the state dict has only some of what fuse folds into {name}, and lacks {missing[0]}")
         main = next((part.conv for part in convs if self.is_quantised(part.conv)), name)
         filters, reach = list[Filter](), 0.0
         for part in [*convs, *(part for part in parts if part.conv is None)]:
@@ -471,7 +504,7 @@ class _Upgrade:
         if part.activation == "hswish" != getattr(getattr(layer, "quantized", layer), "activation", None) and most < 3:
             self.set_range(part.conv, 3.0)  # beyond which h-swish changes nothing
 
-    def regroup(self) -> None:
+    def regroup(self, *, is_old: bool) -> None:
         """A norm is part of a quantised layer, or apart from it, as the state has it."""
         places = {module.norm: name for name, module in self.modules.items() if isinstance(module, Adopted)}
         follows = {part.conv: part.norms[0].name for parts in self.layout.sums for part in parts if part.norms}
@@ -488,6 +521,13 @@ class _Upgrade:
                 if norm is not None and is_norm(norm):
                     swap(self.model, {norm: Adopted(norm, plain := without_tail(norm))})
                     layer.norm = plain
+            if (
+                is_old
+                and layer.padding == "same"
+                and self.get(name, "weight") is not None
+                and not self.is_quantised(name)
+            ):
+                swap(self.model, {layer: layer._in_floats()})  # as timm's Conv2dSame then stayed
         self.modules = dict(self.model.named_modules())
 
 

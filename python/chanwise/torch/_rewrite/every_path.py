@@ -5,6 +5,7 @@ layers that it can reach.
 """
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections import defaultdict
@@ -28,10 +29,14 @@ from chanwise.torch._rewrite.values import (
     is_library,
     is_literal,
     is_standard,
+    modules_behind,
     modules_in,
 )
 
-_TENSOR_LISTS = ("buffers", "named_buffers", "named_parameters", "parameters", "state_dict")
+_TENSOR_LISTS = (
+    *("buffers", "named_buffers", "named_parameters", "parameters", "state_dict"),
+    *("get_buffer", "get_parameter"),
+)
 _MODULE_LISTS = ("get_submodule", "modules", "named_modules")
 _COMPARISONS = (operator.contains, operator.eq, operator.ne, operator.is_, operator.is_not)
 _INDIFFERENT = (*_COMPARISONS, bool, callable, hasattr, id, isinstance, len, print, type)
@@ -50,6 +55,8 @@ class Uses:
         self.calls: dict[nn.Module, list[fx.Node]] = defaultdict(list)
         self.obstacles: dict[nn.Module, str] = {}  # why not all that is done with a layer is known
         self.exposed: set[nn.Module] = set()  # those of which more than a call may be unknown
+        self.frozen: set[nn.Module] = set()  # those that code which switches modes may single out
+        self.lent: set[nn.Module] = set()  # those that a call may give other tensors than their own
         self.questions: dict[nn.Module, dict[Any, str]] = defaultdict(dict)  # attribute names or classes, with places
         self._descriptions: dict[nn.Module, dict[str, Any]] = {}
         self._followed: set[nn.Module] = set()
@@ -66,9 +73,12 @@ class Uses:
                 if module not in self._followed:
                     self._pending[module] = None
                 self._read_pending()
-                for function in _other_code_of(module):
+                for function, arguments in _other_code_of(module):
                     if (module, function) not in self._editors:
-                        self._read(module, function)
+                        self._read(module, function, arguments)
+                for function in (type(module).train, type(module).eval):
+                    if not is_library(function):
+                        self._read_mode_switch(module, function)
         self._read_pending()
 
     def why_not_swap(self, old: nn.Module, new: nn.Module) -> str:
@@ -90,17 +100,20 @@ class Uses:
                     continue
                 self._read(module, None)
 
-    def _read(self, module: nn.Module, function: FunctionType | None) -> None:
+    def _read(self, module: nn.Module, function: FunctionType | None, arguments: Arguments = ()) -> None:
         """Without a function, it reads the module's `forward`."""
         reading = _EveryPath(self._descriptions, self.slots_stay_empty)
-        graph = reading.read(module, function)
+        graph = reading.read(module, function, arguments)
         calls = [node for node in graph.nodes if node.op == "call_module"]
         if function is not None and not (calls or reading.calls_unknown):
-            # A method that runs no layer edits the model if it returns nothing or replaces a layer, and folds norms
+            # A method that runs no layer edits the model if it gives nothing or replaces a layer, and folds norms
             # itself if it reads both weights and running statistics. Either is meant for the layers that it finds.
             names = {node.args[1] for node in graph.nodes if node.target is getattr}
-            if reading.replaces or not graph.output_node().all_input_nodes or {"weight", "running_var"} <= names:
+            gives = graph.output_node().all_input_nodes or _come_from_tensors(reading.kept)
+            if reading.replaces or not gives or {"weight", "running_var"} <= names:
                 self._editors.add((module, function))
+                if any(node.target in ("eval", nn.Module.eval) for node in graph.nodes):
+                    self._read_mode_switch(module, function)
                 return
         self.graphs.append(graph)
         self.has_empty_slots |= reading.has_empty_slots
@@ -114,7 +127,23 @@ class Uses:
                 reason = f"{reason} in {function.__name__}"
             self.obstacles.setdefault(one, reason)
         self.exposed |= reading.exposed
+        self.lent |= reading.lent
         self._pending |= dict.fromkeys(reading.called)
+
+    def _read_mode_switch(self, module: nn.Module, function: Any) -> None:
+        """It may freeze a stand-in as it did the layer, but must find the attributes and the values that it reads."""
+        reading = _EveryPath(self._descriptions)
+        reading.read(module, function, (module,))
+        self.frozen |= {layer for layer, _ in reading.obstacles} | reading.listed["parameters"]
+        # Code that picks from all modules by their class passes over the stand-ins, and finds a norm that has moved.
+        picked = {layer for layer, question, _ in reading.questions if not isinstance(question, str)}
+        picked &= reading.listed["modules"]
+        for layer, question, place in reading.questions:
+            if layer not in picked:
+                self.questions[layer].setdefault(question, place)
+                if layer in reading.tensor_readings:
+                    self.obstacles.setdefault(layer, reading.tensor_readings[layer])
+                    self.exposed.add(layer)
 
 
 class _EveryPath(Recorder):
@@ -127,22 +156,29 @@ class _EveryPath(Recorder):
         self.exposed: set[nn.Module] = set()
         self.obstacles: list[tuple[nn.Module, str]] = []
         self.questions: list[tuple[nn.Module, Any, str]] = []
+        self.lent: set[nn.Module] = set()
+        self.listed: dict[str, set[nn.Module]] = defaultdict(set)  # what `modules`, `parameters` and such went through
+        self.tensor_readings: dict[nn.Module, str] = {}
+        self.kept: list[fx.Node] = []  # in the attributes of modules other than layers
 
-    def read(self, module: nn.Module, function: FunctionType | None) -> fx.Graph:
+    def read(self, module: nn.Module, function: FunctionType | None, arguments: Arguments) -> fx.Graph:
         if function is None:
             x = self.unknown() if type(module).forward is nn.Sequential.forward else self.several()
             with self.region(module):
                 result = self.forward(module, (x,), {})
         else:
-            result = self.call_function(_unwrapped(function), (module, self.several()), {})
+            result = self.call_function(_unwrapped(function), (*arguments, self.several()), {})
         if isinstance(result, nn.Sequential):  # perhaps a slice, for the caller to run
             self.let_call([result], "is returned")
         graph = self.finish(result)
         for node in graph.nodes:
+            if "firsts" in node.meta and _is_picked_from(node):
+                self.questions += ((*one, node.meta["place"]) for one in node.meta["firsts"])
             if "reads" in node.meta and _uses_values(node):
                 reason = f"has its tensors read{at(node.meta['place'])}"
-                self.obstacles += ((layer, reason) for layer in node.meta["reads"])
-                self.exposed.update(node.meta["reads"])
+                self.tensor_readings = dict.fromkeys(node.meta["reads"], reason) | self.tensor_readings
+        self.obstacles += self.tensor_readings.items()
+        self.exposed.update(self.tensor_readings)
         return graph
 
     def let_call(self, modules: Iterable[nn.Module], reason: str) -> None:
@@ -168,7 +204,9 @@ class _EveryPath(Recorder):
         """Which layer stands where is taken to stay."""
 
     def store(self, owner: Any, name: str, value: Any) -> None:
-        self.unknown(owner, value)
+        node = self.unknown(owner, value)
+        if isinstance(owner, nn.Module) and _is_composite(owner):
+            self.kept.append(node)
         self.let_go(modules_in(value), "is stored")
         for module in modules_in(owner):
             changed = module._modules.get(name) if _is_composite(module) else module
@@ -187,6 +225,7 @@ class _EveryPath(Recorder):
                 return value
         node = self.emit(getattr, (owner, name))
         node.meta["may_hold"] = modules_in(value)
+        self.let_go(modules_behind(value), f"is held by {name}, which is not followed")
         if _is_watched(owner):
             self.questions.append((owner, name, self.place))
             if isinstance(value, Tensor | dict) or name in owner._parameters:
@@ -209,6 +248,9 @@ class _EveryPath(Recorder):
             is_known = all(isinstance(one, type) for one in (kinds if isinstance(kinds, tuple) else [kinds]))
             for module in filter(_is_watched, modules_in(arguments[0])):
                 self.questions.append((module, kinds if is_known else "__class__", self.place))
+        if function is hasattr and len(arguments) == 2 and isinstance(arguments[0], fx.Node):
+            for name in _strings_in(arguments[1]) or ():
+                self.questions += ((one, name, self.place) for one in modules_in(arguments[0]) if _is_watched(one))
         if function is getattr and len(arguments) > 1 and isinstance(arguments[1], str):
             return self.attribute(*arguments[:3], has_default=len(arguments) == 3)
         return super().builtin(function, arguments, keywords)
@@ -276,6 +318,10 @@ class _EveryPath(Recorder):
             return node
         if is_method and is_library(function) and name in _TENSOR_LISTS + _MODULE_LISTS:
             return self.listing(node, name, modules)
+        if name == "functional_call":
+            self.lent.update(one for module in modules for one in module.modules())
+        if name == "functional_call" or (is_method and name == "train" and self.calls):
+            self.let_go(modules, f"is changed by {name}")
         if function is next or (function is operator.getitem and not isinstance(arguments[1], slice)):
             return self.merge([node, self.item_of(arguments[0])])
         if function is getattr and (names := _strings_in(arguments[1])) is not None:
@@ -285,10 +331,10 @@ class _EveryPath(Recorder):
             return self.merge([node, self.item_of(arguments[0]), *arguments[2:]])
         if function in (*_COLLECTING, operator.getitem, operator.add, operator.iadd):
             node.meta["may_hold"] = modules_in([self.item_of(one) for one in values])
-            _hold(node.args[0] if function is operator.iadd else None, node.meta["may_hold"])
+            self.hold(node.args[0] if function is operator.iadd else None, node.meta["may_hold"])
             return node
         if function is operator.setitem and isinstance(node.args[0], fx.Node) and not node.args[0].meta.get("may_be"):
-            _hold(node.args[0], modules)
+            self.hold(node.args[0], modules)
             return node
 
         if function in CONTAINERS:
@@ -311,7 +357,7 @@ class _EveryPath(Recorder):
         owner, passed = node.args[0], modules_in(values[1:])
         candidates = owner.meta.get("may_be", set()) if isinstance(owner, fx.Node) else set()
         if name in ("append", "extend", "insert") and not candidates:
-            _hold(owner, passed if name != "extend" else modules_in([self.item_of(one) for one in values[1:]]))
+            self.hold(owner, passed if name != "extend" else modules_in([self.item_of(one) for one in values[1:]]))
             return node
         self.let_go(passed, "is passed to code that is not followed")
         if name in _TENSOR_LISTS + _MODULE_LISTS:
@@ -324,6 +370,8 @@ class _EveryPath(Recorder):
         if layers := [one for one in members if isinstance(one, nn.Module)]:
             self.calls_unknown = True
             self.let_call(layers, "is called in a way that depends on a value")
+        elif name == "train" and self.calls:
+            self.let_go(candidates, "is changed by train")
         elif not hasattr(nn.Module, name):
             self.let_go(
                 (one for one in candidates if _is_watched(one) and hasattr(one, name)), f"has its {name} called"
@@ -333,17 +381,51 @@ class _EveryPath(Recorder):
             node.meta["may_be"] = node.meta["may_hold"] if name in ("get", "pop") else set()
         return node
 
+    def hold(self, container: Any, modules: set[nn.Module]) -> None:
+        if isinstance(container, fx.Node):
+            container.meta["may_hold"] = container.meta.get("may_hold", set()) | modules
+            if container.target is getattr or not container.args:  # an attribute or a global, which others can read
+                self.let_go(modules, "is stored")
+
     def listing(self, node: fx.Node, name: str, modules: set[nn.Module]) -> fx.Node:
         parts = {one for module in modules for one in module.modules()}
+        self.listed[name.removeprefix("named_")] |= parts
         if name in _MODULE_LISTS:
             node.meta["may_be" if name == "get_submodule" else "may_hold"] = parts
-        elif self.calls:  # outside a forward, they are wanted as they are, as by an optimiser
+        elif self.calls or name.startswith("get_"):  # elsewhere they are wanted as they are, as by an optimiser
             node.meta["reads"] = list(filter(_is_watched, parts))
+        if name in ("parameters", "buffers"):
+            node.meta["firsts"] = [one for module in modules for one in _first_to_keep(module, name)]
         return node
 
 
 def at(place: str) -> str:
     return f" ({place})" if place else ""
+
+
+def _first_to_keep(module: nn.Module, kind: str) -> list[tuple[nn.Module, str]]:
+    """The layer and name of its first parameter or buffer, if swaps could leave it none to ask for a device or type."""
+    paths = [name.rpartition(".") for name, _ in getattr(module, f"named_{kind}")()]
+    tensors = [(module.get_submodule(owner), name) for owner, _, name in paths]
+    return tensors[:1] if all(_is_watched(owner) for owner, _ in tensors) else []
+
+
+def _is_picked_from(node: fx.Node) -> bool:
+    return any(
+        user.target in (next, operator.getitem) or (user.target in _COLLECTING and _is_picked_from(user))
+        for user in node.users
+    )
+
+
+def _come_from_tensors(nodes: list[fx.Node]) -> bool:
+    """Whether any is computed from the tensors of a convolution or a norm."""
+    pending, seen = list(nodes), set(nodes)
+    while pending:
+        if "reads" in (node := pending.pop()).meta:
+            return True
+        pending += (new := set() if is_metadata(node) else set(node.all_input_nodes) - seen)
+        seen |= new
+    return False
 
 
 def _recognise(layer: Any) -> dict[str, Any] | None:
@@ -373,12 +455,7 @@ def _is_library_code(value: Any) -> bool:
 def _is_own_code(value: Any) -> bool:
     if isinstance(value, fx.Node):
         return "is_code" in value.meta
-    return isinstance(value, FunctionType | MethodType) and not is_library(getattr(value, "__func__", value))
-
-
-def _hold(container: Any, modules: set[nn.Module]) -> None:
-    if isinstance(container, fx.Node):
-        container.meta["may_hold"] = container.meta.get("may_hold", set()) | modules
+    return isinstance(value, FunctionType | MethodType | type) and not is_library(getattr(value, "__func__", value))
 
 
 def _unwrapped(function: Any) -> Any:
@@ -386,17 +463,37 @@ def _unwrapped(function: Any) -> Any:
     return inspect.unwrap(function, stop=lambda one: not is_library(one))
 
 
-def _other_code_of(module: nn.Module) -> Iterator[FunctionType]:
-    """Its methods, properties and hooks, but not those that PyTorch's own machinery calls, such as `train`."""
+def _other_code_of(module: nn.Module) -> Iterator[tuple[FunctionType, Arguments]]:
+    """Its methods, properties and hooks, with their first arguments, but not those that PyTorch calls, as `train`."""
     for kind in type(module).__mro__:
         is_base = kind.__module__.startswith("transformers.") and "forward" not in vars(kind)
-        if not (is_library(kind) or is_base):
+        if not is_base:
             for name, member in vars(kind).items():
-                function = member.fget if isinstance(member, property) else member
-                if isinstance(function, FunctionType) and (name == "__call__" or not hasattr(nn.Module, name)):
-                    yield function
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    yield from (hook for hook in hooks if isinstance(hook, FunctionType) and not is_library(hook))
+                if name == "__call__" or not hasattr(nn.Module, name):
+                    yield from _function_of(member, (module,))
+    for name, member in vars(module).items():
+        if isinstance(member, MethodType) and not hasattr(nn.Module, name):
+            yield from _function_of(member, ())
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        is_object = not isinstance(hook, (*CODE, functools.partial))
+        yield from _function_of(MethodType(type(hook).__call__, hook) if is_object else hook, (module,))
+
+
+def _function_of(code: Any, arguments: Arguments) -> Iterator[tuple[FunctionType, Arguments]]:
+    """The user's function that it runs, if any, and what that then gets."""
+    if isinstance(code, FunctionType):
+        if not is_library(_unwrapped(code)):
+            yield code, arguments
+    elif isinstance(code, MethodType):
+        yield from _function_of(code.__func__, (code.__self__, *arguments))
+    elif isinstance(code, functools.partial):
+        yield from _function_of(code.func, (*code.args, *arguments))
+    elif isinstance(code, functools.cached_property | functools.partialmethod):
+        yield from _function_of(code.func, arguments)
+    elif isinstance(code, property):
+        yield from _function_of(code.fget, arguments)
+    elif hasattr(code, "cache_clear"):
+        yield from _function_of(getattr(code, "__wrapped__", None), arguments)
 
 
 def _strings_in(value: Any) -> set[str] | None:

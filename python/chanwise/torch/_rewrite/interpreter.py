@@ -7,15 +7,16 @@ followed. Syntax that is not listed here raises `Unreadable`.
 import ast
 import builtins
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
 from chanwise.torch._rewrite.source import Definition
-from chanwise.torch._rewrite.values import Display, Unreadable
+from chanwise.torch._rewrite.values import Display, Unreadable, origins_of
 
 if TYPE_CHECKING:
     from chanwise.torch._rewrite.recorder import Recorder
@@ -40,6 +41,7 @@ class Frame:
         self.recorder, self.function, self.tree, self.scope = recorder, function, tree, scope
         self.line, self.first = tree.lineno, next(iter(scope.values()), None)
         self.captured, self.callees = _names_in(tree)
+        self.enclosed: set[str] = set()  # the variables of functions that have been followed, but may run later
         self.is_reached = True
         self.results: list[Any] = []
         self.yielded: list[Any] = []
@@ -93,17 +95,9 @@ class Frame:
         self.is_reached = bool(scopes)
 
     def loop(self, iterable: Any, target: ast.expr | None, body: Callable[[], Any], rest: list[ast.stmt]) -> None:
-        outer, self.breaks, ends = (self.breaks, self.continues), [], []
+        outer, self.breaks, ends = (self.breaks, self.continues), [], list[Scope]()
         items = self.recorder.items_of(iterable)
-        if is_unknown := items is None:
-            self.recorder.fork("it has a loop of unknown length")
-            items = [
-                self.recorder.item_of(iterable) for _ in range(2)
-            ]  # the second round meets what the first has left
-        for item in items:
-            if is_unknown:
-                ends += self.leave()
-                self.meet(ends)
+        for item in self.rounds(iterable, ends) if items is None else items:
             if self.is_reached:
                 self.continues = []
                 if target is not None:
@@ -114,6 +108,21 @@ class Frame:
         breaks, (self.breaks, self.continues) = self.breaks, outer
         self.block(rest)
         self.meet(self.leave() + breaks)
+
+    def rounds(self, iterable: Any, ends: list[Scope]) -> Iterator[fx.Node]:
+        """Of a loop of unknown length. Each meets what those before have left, until that is nothing new."""
+        self.recorder.fork("it has a loop of unknown length")
+        before = None
+        for count in itertools.count():
+            ends += self.leave()
+            self.meet(ends)
+            origins = {name: origins_of(value) for name, value in self.scope.items()}
+            if count > 1 and origins == before:
+                return
+            if count > len(origins) + 2:
+                raise Unreadable("it has a loop that makes new layers or functions")
+            before = origins
+            yield self.recorder.item_of(iterable)
 
     def truth(self, tree: ast.expr) -> bool | None:
         return self.recorder.truth(self.value(tree))
@@ -216,7 +225,9 @@ class Frame:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
             self.assigned.append((target.id, value))
-            if target.id in self.captured:
+            if target.id in self.enclosed:
+                self.recorder.store(None, target.id, value)
+            elif target.id in self.captured:
                 self.recorder.unknown(value)
         elif isinstance(target, ast.Attribute):
             self.recorder.fork("it sets an attribute")
@@ -391,6 +402,7 @@ class Frame:
         defaults = [self.value(one) for one in (*tree.args.defaults, *tree.args.kw_defaults)]
         for name in self.captured & self.scope.keys():
             self.recorder.unknown(self.scope[name])
+        self.enclosed |= _names_under([tree]) - set(names)
         scope = self.scope | {name: self.recorder.unknown(*defaults) for name in names}
         function = self.recorder.unknown(self.recorder.follow(Frame(self.recorder, self.function, tree, scope)))
         function.meta["is_code"] = True

@@ -64,6 +64,11 @@ def ignores_autocast(conv: nn.Module) -> bool:
     return _class_of(conv.forward) == _DROP_IN
 
 
+def pads_by_size(conv: nn.Module) -> bool:
+    """Whether it is a plain convolution with TensorFlow's padding "same"."""
+    return _class_of(conv.forward) == "timm.layers.conv2d_same.Conv2dSame"
+
+
 def why_not_plain(layer: Any) -> str:
     """Why the attributes of a convolution or a norm may not tell what it computes. Empty if they do."""
     if has_additions(layer):

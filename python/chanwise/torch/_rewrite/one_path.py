@@ -151,9 +151,11 @@ class OnePath(Recorder):
 
     def opaque(self, function: Any, arguments: Arguments, keywords: Keywords, reason: str = "") -> Any:
         values = _leaves((*arguments, *keywords.values()))
-        if function in (super, locals, vars, eval, exec) or any(isinstance(one, super) for one in values):
+        if function in (super, vars) or any(isinstance(one, super) for one in values):
             self.fork("it depends on where it is called from")
-        if any(isinstance(one, nn.Module) and one._modules for one in values):
+        if any(
+            isinstance(one, nn.Module) and (one._modules or is_norm(one) or isinstance(one, CONVS)) for one in values
+        ):
             self.fork("it passes on a module, whose layers may then change")
         is_known = hasattr(Tensor, function) if isinstance(function, str) else is_library(function)
         if not (is_known and all(is_literal(one) or isinstance(one, fx.Node | Display | type) for one in values)):

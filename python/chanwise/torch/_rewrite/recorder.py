@@ -28,6 +28,7 @@ from chanwise.torch._rewrite.values import (
     is_library,
     is_literal,
     modules_in,
+    origins_of,
 )
 
 Arguments = tuple[Any, ...]
@@ -111,8 +112,9 @@ class Recorder(abc.ABC):
         if all(one is first or (is_literal((one, first)) and repr(one) == repr(first)) for one in values):
             return first
         node = self.emit(one_of, tuple(values))
-        node.meta |= {"is_merge": True, "may_be": set(), "may_hold": set()}
+        node.meta |= {"is_merge": True, "may_be": set(), "may_hold": set(), "origins": set()}
         for one in node.args:
+            node.meta["origins"] |= origins_of(one)
             for key in ("may_be", "may_hold"):
                 if isinstance(one, fx.Node):
                     node.meta[key] |= one.meta.get(key, set())
@@ -162,7 +164,7 @@ class Recorder(abc.ABC):
         is_node, is_module = isinstance(source, fx.Node), isinstance(source, nn.Module)
         parents = source.meta.get("may_be", ()) if is_node else [source] * is_module
         held = source.meta.get("may_hold", set()) if is_node else set() if is_module else modules_in(source)
-        node.meta["may_be"] = {*held, *(child for parent in parents for child in parent.children())}
+        node.meta["may_be"] = {*held, *(child for parent in parents for child in _items_in(parent))}
         node.meta["may_hold"] = held
         return node
 
@@ -215,6 +217,8 @@ class Recorder(abc.ABC):
             return self.call_module(function, arguments, keywords)
         if isinstance(function, fx.Node | Display) or not callable(function):
             return self.opaque("__call__", (function, *arguments), keywords)
+        if function in (locals, eval, exec) or (function is vars and not arguments):
+            raise Unreadable(f"it calls {function.__name__} ({self.place})")
         is_plain = not any(isinstance(one, fx.Node) and "is_several" in one.meta for one in arguments)
         if is_plain and (value := self.builtin(function, arguments, keywords)) is not MISSING:
             return value
@@ -392,6 +396,12 @@ def _attempt(compute: Any) -> Any:
         return compute()
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return MISSING
+
+
+def _items_in(module: nn.Module) -> Iterator[nn.Module]:
+    """What indexing it, or a loop over it, may give."""
+    methods = (getattr(type(module), name, iter) for name in ("__getitem__", "__iter__"))
+    return module.children() if all(map(is_library, methods)) else module.modules()
 
 
 def _flat(value: Any) -> list[Any]:

@@ -14,6 +14,8 @@ from chanwise.torch._rewrite.layers import tail_of
 
 Sizings = tuple[tuple[int, int], ...]  # for each axis, as in: output size = ceil((input size + growth) / stride)
 
+_VALUES = ("weight", "bias", "running_mean", "running_var")
+
 
 class _StandIn(Layer):
     def __init__(self, layer: nn.Module) -> None:
@@ -23,6 +25,19 @@ class _StandIn(Layer):
         for name, child in tail_of(layer).items():
             is_idle = type(child) is nn.Identity and not has_hooks(child)
             (vars(self) if is_idle else self._modules)[name] = child
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """To pass over them, as `strict=False` would, leaves the convolution with weights that lack this layer."""
+        if keys := [prefix + name for name in _VALUES if prefix + name in state_dict]:
+            others[-1].append(
+                f"{keys[0]} belongs to a {self.was} that is now part of a convolution: load these weights first"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _VALUES or (name == "eps" and value != getattr(self, name, value)):
+            raise AttributeError(f"this {self.was} is now part of a convolution: set its {name} before that is done")
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return self.was

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import gc
 import sys
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -63,6 +64,28 @@ def _home_of(code: Any) -> str:
     if isinstance(code, FunctionType):
         return str(code.__globals__.get("__name__"))
     return str(getattr(code, "__module__", None) or type(code).__module__)
+
+
+def modules_behind(value: Any) -> set[nn.Module]:
+    """Those that it holds through some other object than a list, a tuple, a set or a dict."""
+    found, seen, pending = set(), set(), [(value, False)]
+    while pending:
+        one, is_behind = pending.pop()
+        if isinstance(one, nn.Module):
+            found |= {one} if is_behind else set()
+        # A model's copy shares its functions and classes with it, so they cannot hold the copy's layers.
+        elif not isinstance(one, FunctionType | ModuleType | type | torch.Tensor) and (id(one), is_behind) not in seen:
+            seen.add((id(one), is_behind))
+            is_behind |= not isinstance(one, tuple | list | set | dict)
+            pending += ((part, is_behind) for part in gc.get_referents(one))
+    return found
+
+
+def origins_of(value: Any) -> set[Any]:
+    """The modules that a value may be or hold, and the layers and functions whose result it may be."""
+    if not isinstance(value, fx.Node):
+        return {*modules_in(value)}
+    return {*modules_in(value), *value.meta.get("origins", [value.meta.get("layer", id(value.target))])}
 
 
 def modules_in(value: Any) -> set[nn.Module]:

@@ -36,7 +36,7 @@ _NUMBERS = ("version", "padding_mode", "round_all")  # attributes, which a state
 class Options(NamedTuple):
     name: str
     stride: tuple[int, ...]
-    padding: Padding  # a (before, after) pair for each axis, unless the layer is depthwise
+    padding: Padding  # "same" or a (before, after) pair for each axis, unless the layer is depthwise
     dilation: tuple[int, ...]
     groups: int
     padding_mode: PaddingMode
@@ -100,12 +100,18 @@ class Conv(KeepsFloat32):
             fused = "relu" if activation == "relu6" else activation
             y = depthwise_conv(x, weight, bias, residual=residual, activation=fused, **self._window())
             return F.relu6(y) if activation == "relu6" else y
-        padding = [before for before, _ in self.padding]
-        if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
+        pairs = self._same_padding(x) if self.padding == "same" else self.padding
+        padding = [before for before, _ in pairs]
+        if self.padding_mode != "zeros" or any(before != after for before, after in pairs):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-            x, padding = F.pad(x, [end for ends in self.padding[::-1] for end in ends], mode), [0] * len(padding)
+            x, padding = F.pad(x, [end for ends in pairs[::-1] for end in ends], mode), [0] * len(padding)
         convolve = torch.conv1d if weight.ndim == 3 else torch.conv2d
         return finish(convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups), residual, activation)
+
+    def _same_padding(self, x: Tensor) -> list[tuple[int, int]]:
+        axes = zip(shape_of(x)[2:], shape_of(self.weight)[2:], self.stride, self.dilation, strict=True)
+        totals = [max(dilation * (taps - 1) - (size - 1) % stride, 0) for size, taps, stride, dilation in axes]
+        return [(total // 2, total - total // 2) for total in totals]
 
     def _window(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "padding_mode")}

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from chanwise._choices import check_choice
-from chanwise.torch._rewrite.layers import CONVS, is_plain_norm, why_not_plain
+from chanwise.torch._rewrite.layers import CONVS, OWN_FORWARD, is_plain_norm, pads_by_size, why_not_plain
 from chanwise.torch.nn import _DepthwiseConv
 from chanwise.torch.quantization._conv import ACTIVATE, Activation, Conv, Options, finish
 
@@ -32,15 +32,6 @@ class FloatConv(Conv):
         self.norm = norm
         self.training = conv.training
 
-    @classmethod
-    def _of(cls, layer: Any) -> "FloatConv":
-        """What a `QatConv` was made from."""
-        group = cls.__new__(cls)
-        Conv.__init__(group, layer)
-        group.weight, group.norm = layer.weight, layer.norm
-        group.register_parameter("bias", layer.bias)
-        return group
-
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self.norm is None:
             return self._convolve(x, self.weight, self.bias, residual, self.activation)
@@ -49,7 +40,7 @@ class FloatConv(Conv):
 
 def why_not_quantizable(conv: Any) -> str:
     """Empty if it is."""
-    if reason := why_not_plain(conv):
+    if (reason := why_not_plain(conv)) and not (reason == OWN_FORWARD and pads_by_size(conv)):
         return reason
     if conv.weight.ndim > 4:
         return "is three-dimensional"
@@ -68,6 +59,8 @@ def own_activation(conv: Any) -> Activation:
 def _options_of(conv: Any, activation: Activation) -> Options:
     if isinstance(conv, _DepthwiseConv):
         padding, groups = conv.padding, conv.channels
+    elif pads_by_size(conv):
+        return Options("", conv.stride, "same", conv.dilation, conv.groups, "zeros", activation)
     elif isinstance(conv.padding, str) or conv.padding_mode != "zeros":
         ends = conv._reversed_padding_repeated_twice
         padding, groups = tuple(zip(ends[-2::-2], ends[::-2], strict=True)), conv.groups

@@ -27,6 +27,7 @@ class _Chain(NamedTuple):
 def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip: list[str]) -> nn.Module:
     """Consumes `model`."""
     uses, new = Uses(model), dict[nn.Module, nn.Module]()
+    beside: dict[nn.Module, QatConv] = {}  # the convolutions that stay, and call their new layers
     used: set[str] = set()
     left: dict[str, str] = {}
     for layer, name in uses.names.items():
@@ -38,12 +39,18 @@ def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip
         if isinstance(layer, FloatConv):
             layer.name = name
             new[layer] = make(layer)
-        elif reason := why_not_quantizable(layer):
+        elif reason := why_not_quantizable(layer) or "gets its weights from functional_call" * (layer in uses.lent):
             left[name] = reason
         else:
             group, stand_ins = _group(layer, uses)
             group.name = name
-            new |= stand_ins | {layer: _in_place_of(layer, qat := make(group), uses)}
+            qat = make(group)
+            vars(qat)["_options"] = keep_options(layer, qat)
+            new |= stand_ins
+            if _is_looked_at(layer, qat, uses):
+                beside[layer] = qat
+            else:
+                new[layer] = qat
             # What it gives back, should it load a state in which its norm is apart.
             vars(qat)["_activations"] = {one: old for old, one in stand_ins.items() if type(one) is Folded}
 
@@ -55,7 +62,11 @@ def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip
     for stand_in in new.values():
         if isinstance(stand_in, Adopted):  # whose child may be an activation
             swap(stand_in, {old: one for old, one in new.items() if type(one) is Folded})
-    return swap(model, new)
+    model = swap(model, new)
+    for conv, qat in beside.items():  # only now, or the swap would take their norms too
+        vars(conv).update({name: conv._parameters.pop(name) for name in ("weight", "bias")}, forward=qat)
+        conv.quantized = qat
+    return model
 
 
 def replace(model: nn.Module, make: Callable[[QatConv, str], nn.Module]) -> nn.Module:
@@ -74,14 +85,10 @@ def replace(model: nn.Module, make: Callable[[QatConv, str], nn.Module]) -> nn.M
     return swap(model, new)
 
 
-def _in_place_of(conv: nn.Module, layer: QatConv, uses: Uses) -> nn.Module:
-    vars(layer)["_options"] = keep_options(conv, layer)
-    if not (conv in uses.exposed or {"weight", "bias"} & uses.questions[conv].keys() or uses.why_not_swap(conv, layer)):
-        return layer
-    # The model's code reads what the int8 layer would not have. So the convolution stays, and calls the new layer.
-    vars(conv).update({name: conv._parameters.pop(name) for name in ("weight", "bias")}, forward=layer)
-    conv.quantized = layer
-    return conv
+def _is_looked_at(conv: nn.Module, layer: QatConv, uses: Uses) -> bool:
+    """Whether the model's code reads what the int8 layer would not have."""
+    asked = uses.questions[conv].keys()
+    return bool(conv in uses.exposed or {"weight", "bias"} & asked or uses.why_not_swap(conv, layer))
 
 
 def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.Module]]:
@@ -101,10 +108,12 @@ def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.M
     norm = None
     if any(one.norm for one in chains):
         whole, chains = chains, [one._replace(activation=None) for one in chains]
-        if first.norm is None:
+        # A layer's norm would be frozen along with it.
+        if first.norm is None or (conv in uses.frozen and layer_of(first.norm) not in uses.frozen):
             return FloatConv(conv), {}
         stand_in = Adopted(layer_of(first.norm), norm := first.norm.meta["norm"])
-        if not is_exclusive(lambda one: one.norm, stand_in):
+        # Once converted, it has none of the norm's tensors.
+        if not is_exclusive(lambda one: one.norm, Folded(layer_of(first.norm))):
             return FloatConv(conv), {}
         stand_ins[layer_of(first.norm)], chains = stand_in, whole
 

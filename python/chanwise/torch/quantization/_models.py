@@ -12,7 +12,6 @@ from chanwise.torch._rewrite.layers import copy_of
 from chanwise.torch._rewrite.shortcut import add_shortcuts, remove_shortcuts
 from chanwise.torch._stored import keep_layout, layout_of, upgrade_state
 from chanwise.torch.quantization._conv import Conv
-from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._grouping import replace, with_qat_layers
 from chanwise.torch.quantization._int8 import Int8Conv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, mark_steps, unmark_steps
@@ -73,7 +72,7 @@ def convert(model: nn.Module) -> nn.Module:
 
     def converted(layer: QatConv, _: str) -> Conv:
         if layer.name in idle and len(idle) < len(layers):
-            return FloatConv._of(layer)
+            return layer._in_floats()
         int8 = Int8Conv(layer)
         int8.load_state_dict(layer._int8_state())
         return int8
@@ -93,7 +92,7 @@ def load(model: nn.Module, state_dict: Mapping[str, Tensor], *, skip: Iterable[s
     def empty(layer: QatConv, name: str) -> Conv:
         prefix = f"{name}." * bool(name)
         is_float = f"{prefix}weight" in state and not any(f"{prefix}{one}_scale" in state for one in "wx")
-        return FloatConv._of(layer) if is_float else Int8Conv(layer)
+        return layer._in_floats() if is_float else Int8Conv(layer)
 
     prepared, state = prepare_qat(model, skip=skip), dict(state_dict)
     upgrade_state(prepared, state, "")

@@ -68,10 +68,12 @@ class QatConv(Conv):
         before, after = self._split_activation(rounds_output=self.round_all)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             inputs = self._observe("input", x)
-            if (grid := self._input_grid(inputs)) is not None:
-                x = grid.fake_quantize(x)
-            elif trains_norm:  # like rounding, this keeps one bad batch from spoiling the running statistics
+            grid = self._input_grid(inputs)
+            # One bad batch must spoil neither the running statistics nor, once saturated, the later layers' ranges.
+            if trains_norm if grid is None else self.input_observer.training:
                 x = x.nan_to_num(0, 0, 0)
+            if grid is not None:
+                x = grid.fake_quantize(x)
             x = x.to(working)
             if residual is not None:
                 if self.round_all:
@@ -90,6 +92,14 @@ class QatConv(Conv):
                 kept = ACTIVATE[after](y.detach()) if after in CLAMPS else y
                 y = self._observe("output", kept).grid().fake_quantize(y)
         return ACTIVATE[after](y.to(dtype))
+
+    def _in_floats(self) -> FloatConv:
+        """What it was made from."""
+        group = FloatConv.__new__(FloatConv)
+        Conv.__init__(group, self)
+        group.weight, group.norm, group.training = self.weight, self.norm, self.training
+        group.register_parameter("bias", self._parameters["bias"])
+        return group
 
     def _unfolded(self) -> tuple[Tensor, Tensor]:
         weight = self.weight.float()
