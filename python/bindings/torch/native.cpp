@@ -66,7 +66,7 @@ Functions load() {
   Functions found{};
   // What this release lacks stays null.
   const auto find = []<class Signature>(Signature*& function, const char* name, void* library = abi().cpu_library) {
-    if (library != nullptr) function = reinterpret_cast<Signature*>(dlsym(library, name));
+    function = reinterpret_cast<Signature*>(dlsym(library, name));
   };
   find(found.convolution,
        "_ZN2at6native12_convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_lbbbb");
@@ -80,10 +80,13 @@ Functions load() {
   find(found.empty_on_cpu,
        "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
        "6DeviceEES4_IbE");
-  find(found.empty_on_gpu,
-       "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
-       "6DeviceEES4_IbE",
-       abi().gpu_library);
+  if (abi().gpu_library != nullptr) {
+    find(
+        found.empty_on_gpu,
+        "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
+        "6DeviceEES4_IbE",
+        abi().gpu_library);
+  }
   find(found.empty_like,
        "_ZN2at4_ops10empty_like4callERKNS_6TensorESt8optionalIN3c1010ScalarTypeEES5_INS6_6LayoutEES5_INS6_6DeviceEES5_"
        "IbES5_INS6_12MemoryFormatEE");
