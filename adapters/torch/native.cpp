@@ -65,7 +65,7 @@ Functions load() {
   Functions found{};
   // What this release lacks stays null.
   const auto find = []<class Signature>(Signature*& function, const char* name, void* library = abi().cpu_library) {
-    if (library != nullptr) function = reinterpret_cast<Signature*>(dlsym(library, name));
+    function = reinterpret_cast<Signature*>(dlsym(library, name));
   };
   find(found.convolution,
        "_ZN2at6native12_convolutionERKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_lbbbb");
@@ -79,10 +79,13 @@ Functions load() {
   find(found.empty_on_cpu,
        "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
        "6DeviceEES4_IbE");
-  find(found.empty_on_gpu,
-       "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
-       "6DeviceEES4_IbE",
-       abi().gpu_library);
+  if (abi().gpu_library != nullptr) {
+    find(
+        found.empty_on_gpu,
+        "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_St8optionalINS1_10ScalarTypeEES4_INS1_6LayoutEES4_INS1_"
+        "6DeviceEES4_IbE",
+        abi().gpu_library);
+  }
   find(found.global_context, "_ZN2at13globalContextEv");
   find(found.enables_cudnn, "_ZNK2at7Context16userEnabledCuDNNEv");
   find(found.allows_tf32, "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE");

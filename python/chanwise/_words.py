@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from chanwise import _core
 
@@ -10,18 +10,10 @@ from chanwise import _core
 Words: TypeAlias = dict[str, Any]
 
 
-class Role(NamedTuple):
-    """An operand's place among those of a plan, and whether it has a batch axis and a channel axis."""
-
-    slot: int
-    has_batch: bool
-    has_channels: bool
-
-
 @functools.cache
-def roles_of(operator: str) -> dict[str, Role]:
-    """By name, in the order of their slots."""
-    return {name: Role(*role) for name, role in sorted(_core.roles(operator).items(), key=lambda entry: entry[1])}
+def roles_of(operator: str) -> dict[str, tuple[int, bool, bool]]:
+    """In order, each operand's slot, and whether it has a batch axis and a channel axis."""
+    return dict(sorted(_core.roles(operator).items(), key=lambda entry: entry[1]))
 
 
 def words_of(problem: _core.Problem) -> dict[str, str]:

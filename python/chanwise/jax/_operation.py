@@ -66,8 +66,8 @@ class Operation(abc.ABC):
         An operand without it serves all the parts, and a result without it is their sum. The axis may be longer in some
         arrays than in others, by a whole factor.
         """
-        role = roles_of(dict(self.words)[""])[self.operand(name)]
-        return (0 if role.has_batch else None) if kind == "batch" else (-1 if role.has_channels else None)
+        _, has_batch, has_channels = roles_of(dict(self.words)[""])[self.operand(name)]
+        return (0 if has_batch else None) if kind == "batch" else (-1 if has_channels else None)
 
     def pass_words(self, results: Collection[str]) -> Words:
         """What tells the pass that has these results, if their views do not."""
@@ -101,8 +101,8 @@ class Operation(abc.ABC):
 
     def run(self, operands: Arrays, results: Types) -> Arrays:
         """Computes the results on one device."""
-        roles = roles_of(dict(self.words)[""])
-        reads, writes = ([roles[self.operand(name)].slot for name in names] for names in (operands, results))
+        order = list(roles_of(dict(self.words)[""]))
+        reads, writes = ([order.index(self.operand(name)) for name in names] for names in (operands, results))
         in_place = {reads.index(slot): index for index, slot in enumerate(writes) if slot in reads}
         line, types = _core.problem_line(self.problem(operands, results)), list(results.values())
         if size := _workspace_bytes(line, self.allow_split):

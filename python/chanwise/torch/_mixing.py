@@ -63,13 +63,9 @@ def fused_wgrad(
     shape = fused_weight_shape(shape_of(x), shape_of(dy), kernel, steps)
     if dw0 is not None and tuple(shape_of(dw0)) != shape:
         raise ValueError(f"dw0 must have the result's shape, {shape}, but has {tuple(shape_of(dw0))}")
-    if dy.dtype != x.dtype:
-        raise ValueError(f"dy has dtype {dy.dtype}, but must have that of x, {x.dtype}")
     dtype = dtype or (x if dw0 is None else dw0).dtype
     if dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
         raise ValueError(f"the result must have the dtype of x or, if that has 16 bits, float32, but not {dtype}")
-    if dw0 is not None and dw0.dtype != dtype:
-        raise ValueError(f"dw0 has dtype {dw0.dtype}, but must have that of the result, {dtype}")
     first, gradient, previous = (None if tensor is None else tensor.movedim(3, 1) for tensor in (x, dy, dw0))
     dw: Tensor = weight_gradient(
         first, gradient, scale, bias, previous, shape[1:3], steps.flat(), *blend, dtype != x.dtype

@@ -1,8 +1,6 @@
 #include "ops/correlation/problem.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "core/checked.h"
 #include "core/window.h"

@@ -48,19 +48,11 @@ void mirror_filter(depthwise::Geometry& geometry) {
   }
 }
 
-void validate_output(const Depthwise& problem) {
-  const auto fail = [&](const std::string& wanted) {
-    throw InvalidArgument((problem.pass == Pass::forward ? "output (" : "the output's gradient (") +
-                          join(problem.output.sizes) + ") must be " + wanted);
-  };
+// The output padding follows from the output's sizes, so those may lie in a range.
+void validate_transposed_output(const Depthwise& problem) {
   const Dims& input = problem.input.sizes;
   const Dims& weight = problem.weight.sizes;
-  if (!problem.transposed) {
-    const Dims wanted = depthwise_output_sizes(input, weight, problem.window);
-    if (problem.output.sizes != wanted) fail(join(wanted));
-    return;
-  }
-  const Window window = expanded(problem.window, spatial_rank(input, weight));
+  const Window window = expanded(problem.window, input.size() - 2);
   Dims most_padding;
   for (std::size_t axis = 0; axis < window.stride.size(); ++axis) {
     most_padding.push_back(std::max(window.stride[axis], window.dilation[axis]) - 1);
@@ -72,7 +64,8 @@ void validate_output(const Depthwise& problem) {
   }
   if (!std::ranges::equal(least, problem.output.sizes, std::less_equal{}) ||
       !std::ranges::equal(problem.output.sizes, most, std::less_equal{})) {
-    fail(least == most ? join(most) : "between " + join(least) + " and " + join(most));
+    throw InvalidArgument("output (" + join(problem.output.sizes) + ") must be " +
+                          (least == most ? join(most) : "between " + join(least) + " and " + join(most)));
   }
 }
 
@@ -170,7 +163,8 @@ void validate(const Depthwise& problem) {
   const bool quantized = problem.input.dtype == DType::int8;
   if (!is_floating(problem.input.dtype) && !quantized)
     throw InvalidArgument("input must have a floating-point dtype, or int8");
-  validate_output(problem);
+  spatial_rank(problem.input.sizes, problem.weight.sizes);
+  if (problem.transposed) validate_transposed_output(problem);
   validate_padding_mode(problem);
   validate_epilogue(problem);
   if (quantized) return depthwise::validate_quantized(problem);

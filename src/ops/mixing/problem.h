@@ -5,7 +5,6 @@
 #include <array>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "chanwise/fused_wgrad.h"
 #include "chanwise/local_share.h"
