@@ -15,10 +15,7 @@ Groups: TypeAlias = Sequence[Sequence[int]]
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the channels lie closer together than the pixels. If the shape leaves that open, they do not.
-
-    This is `View.has_channels_last` for sizes that may be symbols.
-    """
+    """`View.has_channels_last`, for sizes that may be symbols."""
     if len(shape) < 3 or shape[1] == 1 or strides[1] == 0:
         return False
     pixel_strides = [abs(strides[axis]) for axis in range(2, len(shape)) if shape[axis] > 1]

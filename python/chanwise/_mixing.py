@@ -134,7 +134,6 @@ def fused_wgrad(
     for name, array in (("input", source), ("output", output), ("previous", previous)):
         operands[name] = array and Regrouped.of(array, _CHANNELS_LAST, shape)
     words = {"": "fused_wgrad", "filter": shape[1:3], **steps.words(), "alpha": blend[0], "beta": blend[1]}
-    if previous is not None:
-        words["weight.dtype"] = previous.view.dtype.name
+    words["weight.dtype"] = previous and previous.view.dtype.name
     (dw,) = call.run(words, operands, [Result("weight", groups=_CHANNELS_LAST)], out, algorithm)
     return dw  # type: ignore[no-any-return]

@@ -53,8 +53,3 @@ class Steps(NamedTuple):
 
 def sliding_steps(stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> Steps:
     return Steps(pair_of("stride", stride, 1), pair_of("dilation", dilation, 1), pair_of("padding", padding, 0))
-
-
-def check_image(shape: Sequence[int]) -> None:
-    if len(shape) != 4:
-        raise ValueError(f"the input must be a batch of images, with 4 axes, but has shape {tuple(shape)}")

@@ -16,12 +16,8 @@ from torch.autograd import forward_ad
 
 from chanwise.torch._operators import AUTOCAST, dispatch, library
 
-# One guard costs half as much as two.
-_AUTOGRAD_AND_AUTOCAST = functools.reduce(
-    torch._C.DispatchKeySet.add,
-    map(torch._C._dispatch_key_parse, ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")),
-    AUTOCAST,
-)
+_AUTOGRAD = map(torch._C._dispatch_key_parse, ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"))
+_AUTOGRAD_AND_AUTOCAST = functools.reduce(torch._C.DispatchKeySet.add, _AUTOGRAD, AUTOCAST)  # for one guard, not two
 
 
 class Rules:

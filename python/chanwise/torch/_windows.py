@@ -10,7 +10,7 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._geometry import PerAxis, integers, pair_of
 from chanwise._pad import mode_of, value_of
-from chanwise._sliding_options import UNFOLDED, Steps, check_image, sliding_steps
+from chanwise._sliding_options import UNFOLDED, Steps, sliding_steps
 from chanwise.torch import _remap
 from chanwise.torch._jit_trace import constant_of, is_tracing, require_same, shape_of, traced
 from chanwise.torch._operators import check_tensors, has_kernels, refuse_quantized
@@ -134,7 +134,8 @@ def _pad_quantised(x: Tensor, pad: Sequence[int], mode: str, value: float | None
 
 
 def _windows(x: Tensor, window: list[int], steps: Steps, by_position: bool) -> Tensor:
-    check_image(shape := shape_of(x))
+    if len(shape := shape_of(x)) != 4:
+        raise ValueError(f"the input must be a batch of images, with 4 axes, but has shape {tuple(shape)}")
     steps.checked_grid(shape[2:], window)
     if x.dtype == torch.bool:
         return _as(torch.bool, _windows(_as(torch.uint8, x), window, steps, by_position))
