@@ -18,8 +18,8 @@ struct Tuned {
 };
 
 /// Times the most promising schedules on a GPU and adds the winner to its tuning file. Plans made afterwards use it, in
-/// this process and in later ones. It allocates device memory and waits for its own work. If the file cannot be updated,
-/// it throws std::runtime_error.
+/// this process and in later ones. It allocates device memory and waits for its own work. If the file cannot be
+/// updated, it throws std::runtime_error.
 Tuned tune(const Problem& problem, Device device);
 
 /// Where the winners for this GPU are kept.
