@@ -1,5 +1,7 @@
 #include "torch/layout.h"
 
+#include <algorithm>
+
 #include "core/view.h"
 
 namespace chanwise::torch {
@@ -59,12 +61,14 @@ Layouts of_cudnn(const View& input, const View& weight, const View& output, bool
   return {.output = last_if(x || w), .grad_input = last_if(dy || w), .grad_weight = last_if(dy || x)};
 }
 
-// PyTorch's own CPU kernels take one channel at a time, and what a single channel looks like is a matter of chance.
-Layouts of_channel_loop(const View& input, const View& weight, const View& output) {
+// PyTorch's own CPU kernels take one channel at a time, and what a single pixel of one looks like is a matter of
+// chance. The weight's gradient goes by the weight alone, except in the kernel for dilation.
+Layouts of_channel_loop(const Convolution& call, const View& input, const View& weight, const View& output) {
   if (input.sizes[1] == 1 || is_one_pixel(input) || is_one_pixel(output)) return {};
-  Layouts layouts{.output = channels_last, .grad_input = channels_last};
-  if (looks_last(weight) && looks_last(contiguous(weight, channels_last))) layouts.grad_weight = channels_last;
-  return layouts;
+  const bool is_dilated = !call.transposed && std::ranges::max(call.dilation) > 1;
+  return {.output = channels_last,
+          .grad_input = channels_last,
+          .grad_weight = last_if(is_dilated || looks_last(contiguous(weight, channels_last)))};
 }
 
 }  // namespace
@@ -89,7 +93,7 @@ Layouts predicted_layouts(const Convolution& call, View input, View weight, View
   if (backend.is_onednn) return {backend.layout, backend.layout, backend.layout};
   if (backend.layout == channels_last) {
     return call.device.is_gpu() ? of_cudnn(input, weight, output, call.transposed, wants_grad_weight)
-                                : of_channel_loop(input, weight, output);
+                                : of_channel_loop(call, input, weight, output);
   }
   // NNPACK knows no channels-last, but leaves its gradients to the loop over channels, which does.
   return call.device.is_gpu() || input.sizes.size() == 5 ? all_first : Layouts{.output = channels_first};

@@ -117,7 +117,10 @@ def test_check_finds_one_wrong_element(error, capsys, monkeypatch):
         return results
 
     monkeypatch.setattr(Trial, "results", spoilt)
-    assert {result["right"] for result in results_of(capsys, "check", LINE, status=1)} == {False}
+    results = results_of(capsys, "check", LINE, status=1)
+    # The split mode's own bound is above the finite error.
+    judged = [result for result in results if np.isnan(error) or not result["algorithm"].endswith("_split")]
+    assert {result["right"] for result in judged} == {False}
 
 
 @table(
