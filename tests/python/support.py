@@ -53,6 +53,19 @@ def on_chanwise(at_least=1):
     assert "torch" not in calls and sum(calls.values()) >= at_least, calls
 
 
+class OnlyDLPack:
+    """An array of a library that chanwise does not know."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+
 def run_python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)

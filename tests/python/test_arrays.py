@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import STOCK, channels_last, counting, needs_jit_trace, table, value_and_gradients
+from support import STOCK, OnlyDLPack, channels_last, counting, needs_jit_trace, table, value_and_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -136,19 +136,6 @@ def test_jax_arrays(dtype):
     assert_all_equal(results, three_passes(*arrays))
     with pytest.raises(ValueError, match="out is read-only"):
         chanwise.depthwise_conv(x, w, out=dy)
-
-
-class OnlyDLPack:
-    """An array of a library that chanwise does not know."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __dlpack__(self, **options):
-        return self.tensor.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.tensor.__dlpack_device__()
 
 
 def test_an_unknown_library_needs_out(device):

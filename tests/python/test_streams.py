@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chanwise import _core
-from support import needs_cuda, run_python, table
+from support import OnlyDLPack, needs_cuda, run_python, table
 
 pytestmark = needs_cuda
 
@@ -21,21 +21,8 @@ weight_gradient = partial(chanwise.depthwise_conv_grad_weight, weight_shape=FILT
 CENTRE, PIXELS = (0, 0, 4, 4), 64 * 56 * 56
 
 
-class Foreign:
-    """An array of a library that lends no stream."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __dlpack__(self, **options):
-        return self.tensor.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.tensor.__dlpack_device__()
-
-
 def foreign_gradient(x, dw):
-    weight_gradient(Foreign(x), Foreign(x), out=Foreign(dw))
+    weight_gradient(OnlyDLPack(x), OnlyDLPack(x), out=OnlyDLPack(dw))
     return dw
 
 
