@@ -72,7 +72,7 @@ test-install: package
 ROCM := $(or $(ROCM_PATH),$(abspath $(BUILD))/rocm)
 test-hip: $(ROCM)/lib/libhiprtc.so $(VENV)/has-test test-build
 	$(call run_shards,ROCM_PATH=$(ROCM) $(BUILD)/tests/chanwise_tests --gtest_filter='*Hiprtc*')
-	ROCM_PATH=$(ROCM) $(BIN)/pytest tests/python/test_hip.py
+	ROCM_PATH=$(ROCM) $(BIN)/pytest tests/python/runtime/test_hip.py
 
 $(abspath $(BUILD))/rocm/lib/libhiprtc.so:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, or set ROCM_PATH to ROCm 6 or newer." >&2; exit 1; }

@@ -12,7 +12,7 @@ from chanwise import _core
 from chanwise._bench.cases import suite
 from chanwise._bench.machines import wall_us
 from chanwise._bench.operands import Values
-from chanwise._words import views_of
+from chanwise._options.problem_line import views_of
 from onnx import TensorProto, helper, numpy_helper
 
 CHAIN = 5

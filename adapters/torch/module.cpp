@@ -17,7 +17,7 @@ namespace {
 constexpr std::array<std::string_view, 9> type_names{
     "bool", "int", "float", "str", "Tensor", "List[int]", "List[Tensor]", "Optional[Tensor]", "Optional[List[int]]"};
 
-// `translate` is in python/chanwise/torch/_recipe.py, and gives the fields of a Recipe.
+// `translate` is in python/chanwise/torch/_ops/recipe.py, and gives the fields of a Recipe.
 torch::Recipe recipe_from(nb::handle translate, const std::vector<torch::Value>& values) {
   using Steps = std::vector<std::pair<Problem, std::vector<int>>>;
   const nb::gil_scoped_acquire gil;

@@ -3,14 +3,14 @@
 from pathlib import Path as _Path
 
 from chanwise import _core, _wheels
-from chanwise._causal import causal_conv, causal_conv_grad, causal_conv_update
-from chanwise._correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
-from chanwise._depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
-from chanwise._mixing import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
-from chanwise._pack import pack, pack_offsets, unpack, unpack_into
-from chanwise._pad import pad, pad_grad
-from chanwise._quantized_depthwise import quantized_depthwise
-from chanwise._sliding_window import fold, sliding_window, sliding_window_transpose, unfold
+from chanwise._arrays.causal import causal_conv, causal_conv_grad, causal_conv_update
+from chanwise._arrays.correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
+from chanwise._arrays.dense_conv import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
+from chanwise._arrays.depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
+from chanwise._arrays.pack import pack, pack_offsets, unpack, unpack_into
+from chanwise._arrays.pad import pad, pad_grad
+from chanwise._arrays.quantized_depthwise import quantized_depthwise
+from chanwise._arrays.sliding_window import fold, sliding_window, sliding_window_transpose, unfold
 from chanwise._tune import tune
 
 __all__ = [

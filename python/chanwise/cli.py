@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from chanwise._commands import bench, check, doctor, explain, precompile, run, tune
+from chanwise._cli import bench, check, doctor, explain, precompile, run, tune
 
 __all__ = ["main"]
 

@@ -61,11 +61,11 @@ std::vector<std::string_view> lines_of(std::string_view text) {
   return lines;
 }
 
-void Word::fail(std::string_view cause) const {
+void Field::fail(std::string_view cause) const {
   throw InvalidArgument("'" + key + "=" + value + "': " + std::string(cause));
 }
 
-Dims Word::integers(std::string_view text, char separator) const {
+Dims Field::integers(std::string_view text, char separator) const {
   Dims values;
   for (const std::string_view part : split(text, separator)) {
     std::int64_t number = 0;
@@ -81,13 +81,13 @@ Dims Word::integers(std::string_view text, char separator) const {
   return values;
 }
 
-std::int64_t Word::integer() const {
+std::int64_t Field::integer() const {
   const Dims values = integers();
   if (values.size() != 1) fail("expected one number");
   return values[0];
 }
 
-double Word::real() const {
+double Field::real() const {
   double number = 0;
   const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
   if (error != std::errc{} || end != value.data() + value.size()) fail("expected a number");
@@ -99,7 +99,7 @@ std::string real_text(double number) {
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr};
 }
 
-std::size_t Word::index_in(Names names) const {
+std::size_t Field::index_in(Names names) const {
   if (const auto found = std::ranges::find(names, value); found != names.end()) return found - names.begin();
   std::string expected = "expected one of:";
   for (const std::string_view name : names) expected.append(" ").append(name);

@@ -1,4 +1,4 @@
-// The names, words and text that problem lines and tuning files are made of.
+// The names, fields and text that problem lines and tuning files are made of.
 #pragma once
 
 #include <array>
@@ -37,8 +37,8 @@ std::string name_of(Enum value, Names names) {
   return std::string(index < names.size() ? names[index] : "?");
 }
 
-/// One key=value word. Its errors quote it.
-struct Word {
+/// One key=value field. Its errors quote it.
+struct Field {
   std::string key;
   std::string value;
 
@@ -62,7 +62,7 @@ struct Word {
 /// " KEY=NUMBER".
 std::string number_word(std::string_view key, std::int64_t number);
 
-/// The shortest text from which `Word::real` gets the same number back.
+/// The shortest text from which `Field::real` gets the same number back.
 std::string real_text(double number);
 
 std::vector<std::string_view> split(std::string_view text, char separator);
@@ -71,7 +71,7 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 std::string lowered(std::string_view text);
 
 /// In lower case, without a terminal's colours, and with ASCII in place of the spaces, dashes, arrows and
-/// multiplication signs of word processors. Each line ends with \n alone.
+/// multiplication signs of field processors. Each line ends with \n alone.
 std::string plain_text(std::string_view text);
 
 /// Without white space at its ends.

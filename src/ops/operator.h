@@ -14,7 +14,7 @@
 namespace chanwise {
 
 class Draw;
-class Words;
+class Fields;
 
 /// An operand of the problem `Kind`.
 template <class Kind>
@@ -59,7 +59,7 @@ consteval Slot slot_of(const auto& roles, std::string_view name) {
   }
 }
 
-/// What the words dtype= and layout= say of a problem's operands.
+/// What the fields dtype= and layout= say of a problem's operands.
 struct Format {
   DType dtype;
   Layout layout;
@@ -71,13 +71,13 @@ template <class Kind>
 struct Description {
   std::string_view name;
   std::span<const Role<Kind>> roles;
-  /// In the order of a problem line, where the other words about each operand come after them.
+  /// In the order of a problem line, where the other fields about each operand come after them.
   std::string_view keys;
-  /// Lists the words that no view tells. It runs for every hash, so it must be quick and check nothing.
-  void (*options)(Words& words, Kind& problem);
-  /// Lists the other words, and then each operand with its usual view. Results take that, and what is
+  /// Lists the fields that no view tells. It runs for every hash, so it must be quick and check nothing.
+  void (*options)(Fields& fields, Kind& problem);
+  /// Lists the other fields, and then each operand with its usual view. Results take that, and what is
   /// given must have its dtype and sizes.
-  void (*shapes)(Words& words, Kind& problem, Format format);
+  void (*shapes)(Fields& fields, Kind& problem, Format format);
 
   // By default, these call the functions that the operator's problem.h declares.
   /// Checks all else, and runs first. The next two take a valid problem.
@@ -89,10 +89,10 @@ struct Description {
 
   /// The passes that training adds to the forward one, with spaces between their names.
   std::string_view gradients;
-  /// Needed only where more than the word pass= changes. It returns nothing to leave that pass out.
+  /// Needed only where more than the field pass= changes. It returns nothing to leave that pass out.
   std::optional<Kind> (*in_pass)(const Kind& forward, std::string_view pass) = nullptr;
 
-  /// Each writes the words of a random problem. All are equally likely, whichever operator they belong to.
+  /// Each writes the fields of a random problem. All are equally likely, whichever operator they belong to.
   std::array<void (*)(Draw& draw), 8> draws = {};
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/words.h"
+#include "core/fields.h"
 
 namespace chanwise {
 namespace {
@@ -29,23 +29,23 @@ std::size_t slot_named(const std::vector<Operand>& operands, std::string_view na
   throw InvalidArgument(message);
 }
 
-// Reads or writes all the words. `format` is what holds if the line does not say.
-void list_words(Words& words, Problem& problem, Format format) {
-  words.choice("dtype", format.dtype, dtype_names, std::nullopt);
-  words.choice("layout", format.layout, layout_names);
+// Reads or writes all the fields. `format` is what holds if the line does not say.
+void list_fields(Fields& fields, Problem& problem, Format format) {
+  fields.choice("dtype", format.dtype, dtype_names, std::nullopt);
+  fields.choice("layout", format.layout, layout_names);
   with_description(problem, [&](const auto& description, auto& own) {
-    description.options(words, own);
-    description.shapes(words, own, format);
+    description.options(fields, own);
+    description.shapes(fields, own, format);
   });
 }
 
-Words checked_words(Problem problem) {
+Fields checked_fields(Problem problem) {
   with_description(problem, [](const auto& description, const auto& own) { description.check(own); });
   const std::vector<Operand> operands = operands_in(problem);
-  Words words(Words::Mode::writing);
-  list_words(words, problem, {operands[0].view->dtype, layout_of(*operands[0].view)});
-  for (const Operand& operand : operands) words.check(operand);
-  return words;
+  Fields fields(Fields::Mode::writing);
+  list_fields(fields, problem, {operands[0].view->dtype, layout_of(*operands[0].view)});
+  for (const Operand& operand : operands) fields.check(operand);
+  return fields;
 }
 
 // That of the first operand or, where that is a gradient yet to be made, of the output.
@@ -70,13 +70,13 @@ std::string_view operator_of(const Problem& problem) {
   return with_description(problem, [](const auto& description, const auto&) { return description.name; });
 }
 
-void validate(const Problem& problem) { checked_words(problem); }
+void validate(const Problem& problem) { checked_fields(problem); }
 
 std::size_t hash_of(const Problem& problem) {
-  Words words(Words::Mode::hashing);  // which changes nothing
+  Fields fields(Fields::Mode::hashing);  // which changes nothing
   with_description(const_cast<Problem&>(problem),
-                   [&](const auto& description, auto& own) { description.options(words, own); });
-  std::size_t hash = words.hash();
+                   [&](const auto& description, auto& own) { description.options(fields, own); });
+  std::size_t hash = fields.hash();
   for (const Operand& operand : operands_in(problem)) {
     hash = operand.view == &absent_view() ? hash + 1 : hash_of(*operand.view, hash);
   }
@@ -93,22 +93,22 @@ Work least_work(const Problem& problem) {
 }
 
 std::string to_string(const Problem& problem) {
-  std::vector<Word> sorted = checked_words(problem).all();
+  std::vector<Field> sorted = checked_fields(problem).all();
   const std::vector<Operand> operands = operands_in(problem);
   const std::vector<std::string_view> keys = split(keys_of(problem), ' ');
-  std::ranges::stable_sort(sorted, {}, [&](const Word& word) {
-    const std::size_t place = std::ranges::find(keys, word.key) - keys.begin();
-    return place < keys.size() ? place : place + slot_named(operands, split(word.key, '.')[0]);
+  std::ranges::stable_sort(sorted, {}, [&](const Field& field) {
+    const std::size_t place = std::ranges::find(keys, field.key) - keys.begin();
+    return place < keys.size() ? place : place + slot_named(operands, split(field.key, '.')[0]);
   });
   std::string line(operator_of(problem));
-  for (const Word& word : sorted) line += " " + word.key + "=" + word.value;
+  for (const Field& field : sorted) line += " " + field.key + "=" + field.value;
   return line;
 }
 
 Problem make_problem(std::string_view call, std::span<const NamedView> views) {
-  Words words(call, views);
-  Problem problem = blank_problem(words.operator_name());
-  words.expect_keys(keys_of(problem));
+  Fields fields(call, views);
+  Problem problem = blank_problem(fields.operator_name());
+  fields.expect_keys(keys_of(problem));
   std::vector<Operand> operands = operands_in(problem);
   for (const auto& [name, view] : views) {
     if (view.sizes.empty()) throw InvalidArgument(std::string(name) + " must have at least one axis");
@@ -120,11 +120,11 @@ Problem make_problem(std::string_view call, std::span<const NamedView> views) {
     };
     if (View* const field = with_description(problem, place)) *field = view;
   }
-  list_words(words, problem, format_of(views, operands[0].name));
-  words.finish();
+  list_fields(fields, problem, format_of(views, operands[0].name));
+  fields.finish();
   with_description(problem, [](const auto& description, const auto& own) { description.check(own); });
   operands = operands_in(problem);
-  for (const Operand& operand : operands) words.check(operand);
+  for (const Operand& operand : operands) fields.check(operand);
   for (const auto& [name, view] : views) {
     const View& taken = *operands[slot_named(operands, name)].view;
     if (&taken == &absent_view()) throw InvalidArgument("this pass takes no " + std::string(name));

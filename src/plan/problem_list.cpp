@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "chanwise/tune.h"
-#include "core/words.h"
+#include "core/fields.h"
 #include "plan/problem.h"
 
 namespace chanwise {
@@ -45,7 +45,7 @@ std::vector<std::string_view> entries_in(std::string_view line) {
   return entries;
 }
 
-// A log holds whatever else the program wrote, too, and that may begin with a word such as "pad".
+// A log holds whatever else the program wrote, too, and that may begin with a field such as "pad".
 bool is_problem_among_output(std::string_view line) {
   const bool has_input = contains(line, " input=");
   const bool has_filter = contains(line, " filter=");
@@ -62,7 +62,7 @@ std::vector<Problem> problems_in(std::string_view line, bool in_log) {
   std::vector<Problem> problems;
   if (in_log ? is_problem_among_output(own) : !own.empty()) {
     const Problem problem = parse_problem(own);
-    problems = Words(own).find("pass") != nullptr ? std::vector{problem} : all_passes(problem);
+    problems = Fields(own).find("pass") != nullptr ? std::vector{problem} : all_passes(problem);
   }
   for (const std::string_view entry : entries) {
     if (!contains(entry, log_arrow)) throw InvalidArgument("an entry of the log is cut off before its '->'");

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "harness.h"
-#include "ops/depthwise/causal/problem.h"
+#include "ops/causal/problem.h"
 #include "plan/problem.h"
 
 namespace chanwise::testing {

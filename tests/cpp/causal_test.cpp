@@ -1,5 +1,6 @@
 // The causal problems: their lines, their errors, and their kernels against the reference, on the CPU, in the emulator
-// and on a GPU where there is one. tests/python/test_causal.py checks the reference itself. A fixed bug adds a row.
+// and on a GPU where there is one. tests/python/torch/ops/test_causal.py checks the reference itself. A fixed bug adds
+// a row.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -14,7 +15,7 @@
 
 #include "cpu_test_support.h"
 #include "harness.h"
-#include "ops/depthwise/causal/problem.h"
+#include "ops/causal/problem.h"
 #include "plan/choice.h"
 #include "plan/problem.h"
 #include "runtime/sources.h"

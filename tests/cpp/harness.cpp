@@ -9,9 +9,9 @@
 #include "core/element.h"
 #include "device/arithmetic.h"
 #include "emulator/emulator.h"
+#include "ops/dense_conv/problem.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/quantization.h"
-#include "ops/mixing/problem.h"
 #include "plan/problem.h"
 #include "runtime/cards.h"
 #include "runtime/gpu/runtime.h"
@@ -147,7 +147,7 @@ std::vector<Values> plain_magnitudes(Problem problem, std::vector<Values> values
 
 // The same sums, with the input transformed already: the float64 reference would not round it to its own type.
 std::vector<Values> transformed(const Problem& problem, std::vector<Values> values) {
-  using namespace mixing;
+  using namespace dense_conv;
   if (const auto* fused = std::get_if<FusedWgrad>(&problem)) {
     const Dims& sizes = fused->input.sizes;
     for (std::size_t i = 0; double& value : values[input_slot]) {
@@ -163,7 +163,8 @@ std::vector<Values> transformed(const Problem& problem, std::vector<Values> valu
 
 // In a dense weight gradient, a non-finite gradient times zero padding may be NaN. These are the output channels with
 // such a gradient, where there is padding.
-std::vector<bool> mixed_results_that_may_be_nan(const mixing::Mixing& problem, const Values& gradient, bool is_fused) {
+std::vector<bool> mixed_results_that_may_be_nan(const dense_conv::DenseConv& problem, const Values& gradient,
+                                                bool is_fused) {
   const Dims& sizes = problem.output.sizes;
   const std::int64_t channels = sizes[1] * sizes[2];
   std::vector<bool> spoilt(channels);
@@ -446,9 +447,9 @@ std::vector<Values> results_of(const Problem& problem, const Schedule& schedule,
   std::vector<bool> may_be_nan;
   const auto* shared = std::get_if<LocalShare>(&problem);
   if (fused != nullptr || (shared != nullptr && shared->pass == Pass::grad_weight)) {
-    may_be_nan =
-        mixed_results_that_may_be_nan(fused != nullptr ? mixing::mixing_of(*fused) : mixing::mixing_of(*shared),
-                                      given[mixing::output_slot], fused != nullptr);
+    may_be_nan = mixed_results_that_may_be_nan(
+        fused != nullptr ? dense_conv::dense_conv_of(*fused) : dense_conv::dense_conv_of(*shared),
+        given[dense_conv::output_slot], fused != nullptr);
   }
   const auto* correlation = std::get_if<Correlation>(&problem);
   const bool exact = !is_floating(operands_in(problem).front().view->dtype) ||

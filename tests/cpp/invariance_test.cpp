@@ -1,4 +1,4 @@
-// Options::batch_invariant on a GPU. tests/python/test_invariance.py covers every operator on a real device.
+// Options::batch_invariant on a GPU. tests/python/runtime/test_invariance.py covers every operator on a real device.
 #include <gtest/gtest.h>
 
 #include <array>

@@ -14,6 +14,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parents[1]
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_tensor_cores = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs an sm_80 GPU or newer"
@@ -67,8 +70,12 @@ class OnlyDLPack:
 
 
 def run_python(*arguments, **environment):
+    """A test file that is run as a script finds the shared modules too."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path} | environment, capture_output=True, text=True, timeout=600
+    )
 
 
 def operator_info(name, variant=""):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chanwise import _core
+from chanwise._options.problem_line import fields_of, line_of, pass_of
 from chanwise._problem_list import ProblemList
-from chanwise._words import line_of, pass_of, words_of
 
 SUITES = (
     "layers",
@@ -36,9 +36,9 @@ class Case:
 
     @property
     def label(self) -> str:
-        words = line_of({key: value for key, value in words_of(self.problems[0]).items() if key != "pass"})
+        fields = line_of({key: value for key, value in fields_of(self.problems[0]).items() if key != "pass"})
         name = self.name + (f" and {self.count - 1} more" if self.count and self.count > 1 else "")
-        return (f"{name}: " if name else "") + words.removeprefix("depthwise ")
+        return (f"{name}: " if name else "") + fields.removeprefix("depthwise ")
 
 
 def cases_of(problems: Iterable[_core.Problem]) -> list[Case]:
@@ -54,7 +54,7 @@ def cases_of(problems: Iterable[_core.Problem]) -> list[Case]:
 
 
 def _layer(problem: _core.Problem) -> dict[str, str]:
-    """The words that all its passes have."""
+    """The fields that all its passes have."""
     own = (
         "pass",
         "bias",
@@ -67,7 +67,7 @@ def _layer(problem: _core.Problem) -> dict[str, str]:
         "grad_first",
         "grad_second",
     )
-    return {key: value for key, value in words_of(problem).items() if key.partition(".")[0] not in own}
+    return {key: value for key, value in fields_of(problem).items() if key.partition(".")[0] not in own}
 
 
 def passes_of(line: str) -> ProblemList:
@@ -77,8 +77,8 @@ def passes_of(line: str) -> ProblemList:
 def suite(name: str, on_gpu: bool) -> list[Case]:
     """The suite "layers" has the plain depthwise convolutions."""
     return [
-        Case(passes_of(f"depthwise {words} padding=same" if words.startswith("input=") else words), network)
-        for suites, network, words in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
+        Case(passes_of(f"depthwise {fields} padding=same" if fields.startswith("input=") else fields), network)
+        for suites, network, fields in (_GPU_LAYERS if on_gpu else _CPU_LAYERS)
         if name in suites.split() or (name == "layers" and suites not in _OTHER_SUITES)
     ]
 
@@ -146,9 +146,9 @@ _GPU_LAYERS = (
     ("regions", "", "input=64x384x32x32 filter=13x13 labels=int32"),
     ("regions", "", "input=64x384x32x32 filter=31x31 labels=uint8"),
     *(
-        ("correlation", network, f"correlation {words} dtype={dtype}")
+        ("correlation", network, f"correlation {fields} dtype={dtype}")
         for dtype in ("float16", "float32")
-        for network, words in (
+        for network, fields in (
             ("FlowNetC", "input=4x256x48x64 patch=21 patch_dilation=2"),
             ("PWC-Net", "input=8x32x96x128 patch=9"),
             ("PWC-Net", "input=8x96x24x32 patch=9"),
@@ -165,9 +165,9 @@ _GPU_LAYERS = (
     ("pad", "", "pad input=64x256x56x56 padding=0x0x1x1 mode=replicate dtype=float16 layout=last"),
     ("pad", "", "pad input=4x3x2160x3840 padding=0x0x5x5 mode=circular"),
     *(
-        ("local_share", "", f"local_share {words} tiles=3 dtype=float16 layout={layout}")
+        ("local_share", "", f"local_share {fields} tiles=3 dtype=float16 layout={layout}")
         for layout in ("first", "last")
-        for words in (
+        for fields in (
             "input=64x128x24x24 outputs=128 filter=1",
             "input=64x128x24x24 outputs=128 filter=3 padding=1",
             "input=64x256x12x12 outputs=512 filter=3 stride=2 padding=1",
@@ -177,8 +177,8 @@ _GPU_LAYERS = (
         )
     ),
     *(
-        ("fused_wgrad", "ResNet-50", f"fused_wgrad {words} dtype=float16 layout=last")
-        for words in (
+        ("fused_wgrad", "ResNet-50", f"fused_wgrad {fields} dtype=float16 layout=last")
+        for fields in (
             "input=128x64x56x56 outputs=64 filter=3 padding=1",
             "input=128x64x56x56 outputs=256 filter=1",
             "input=128x128x28x28 outputs=128 filter=3 padding=1",

@@ -6,7 +6,7 @@ import numpy as np
 
 from chanwise import _core
 from chanwise._bench.operands import Operand, Operands, Values
-from chanwise._words import Words, line_of, words_of
+from chanwise._options.problem_line import Fields, fields_of, line_of
 
 # The spacing of each type's numbers near 1 and near 0, and its largest one.
 _FORMATS = {
@@ -21,35 +21,37 @@ class Expected:
     """If `sampled`, of only a few channels and images, as far as those are independent."""
 
     def __init__(self, problem: _core.Problem, operands: Operands, sampled: bool) -> None:
-        words = {key: value for key, value in words_of(problem).items() if "." not in key}
-        self._indices = _sample(words, operands) if sampled else dict.fromkeys(operands, ...)
+        fields = {key: value for key, value in fields_of(problem).items() if "." not in key}
+        self._indices = _sample(fields, operands) if sampled else dict.fromkeys(operands, ...)
         parts = {slot: operand.read(self._indices[slot]) for slot, operand in operands.items()}
-        self._is_quantized = words[""] == "depthwise" and words["dtype"] == "int8"
+        self._is_quantized = fields[""] == "depthwise" and fields["dtype"] == "int8"
         if self._is_quantized:
-            self._answers = [{2: _quantized(words, parts, operands[2].view.dtype.name)}]
+            self._answers = [{2: _quantized(fields, parts, operands[2].view.dtype.name)}]
             return
-        if "labels" in words:
-            words["labels"] = "int32"
-        if "outputs" in words:
-            words |= {"outputs": str(parts[2].shape[1])} | ({"groups": str(len(parts[1]))} if "groups" in words else {})
-        readings = _rectified(parts, operands[0].view.dtype.name) if words[""] == "fused_wgrad" else [parts]
-        words.pop("innermost", None)
-        words |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
-        self._answers = [_reference(words, reading) for reading in readings]
+        if "labels" in fields:
+            fields["labels"] = "int32"
+        if "outputs" in fields:
+            fields |= {"outputs": str(parts[2].shape[1])} | (
+                {"groups": str(len(parts[1]))} if "groups" in fields else {}
+            )
+        readings = _rectified(parts, operands[0].view.dtype.name) if fields[""] == "fused_wgrad" else [parts]
+        fields.pop("innermost", None)
+        fields |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
+        self._answers = [_reference(fields, reading) for reading in readings]
 
         signed = ("alpha", "beta", "gamma", "value")
         linear = {
             key: value.removeprefix("-") if key in signed else value
-            for key, value in words.items()
+            for key, value in fields.items()
             if key not in ("activation", "derivative")
         }
         sizes = {slot: part if operands[slot].is_indices else np.abs(part) for slot, part in readings[0].items()}
-        if "activation" in words:  # it can make a finite result of an infinite sum
+        if "activation" in fields:  # it can make a finite result of an infinite sum
             sizes = {slot: np.nan_to_num(part, posinf=0) for slot, part in sizes.items()}
-        if words.get("measure") == "difference":
+        if fields.get("measure") == "difference":
             sizes[1] = -sizes[1]  # so that no difference is small, and all have one sign
         self._magnitudes = {slot: np.abs(part) for slot, part in _reference(linear, sizes).items()}
-        if "activation" in words:  # it has rounding errors of its own
+        if "activation" in fields:  # it has rounding errors of its own
             self._magnitudes = {slot: part + np.abs(self._answers[0][slot]) for slot, part in self._magnitudes.items()}
 
     def error_of(self, results: Operands, algorithm: str) -> float:
@@ -97,33 +99,33 @@ def _rectified(parts: dict[int, Values], dtype: str) -> list[dict[int, Values]]:
     return readings
 
 
-def _quantized(words: Words, parts: dict[int, Values], dtype: str) -> Values:
+def _quantized(fields: Fields, parts: dict[int, Values], dtype: str) -> Values:
     """The result of an int8 convolution, saturated but not rounded."""
-    x, w, z, y = (float(words.get(f"{name}_scale", 1)) for name in ("input", "weight", "residual", "output"))
+    x, w, z, y = (float(fields.get(f"{name}_scale", 1)) for name in ("input", "weight", "residual", "output"))
     own = parts.get(9, np.ones(len(parts[1])))
     weighted = {slot: (parts[slot].T * own).T if slot in (1, 3) else parts[slot] for slot in parts if slot != 9}
-    real = {key: value for key, value in words.items() if "_scale" not in key}
+    real = {key: value for key, value in fields.items() if "_scale" not in key}
     real |= {"input": "x".join(map(str, parts[0].shape)), "dtype": "float64", "layout": "first"}
     real |= {"alpha": repr(x * w), "beta": repr(x * w), "gamma": repr(z)}
     saturated: Values = np.clip(_reference(real, weighted)[2] / y, np.iinfo(dtype).min, np.iinfo(dtype).max)
     return saturated
 
 
-def _reference(words: Words, parts: dict[int, Values]) -> dict[int, Values]:
+def _reference(fields: Fields, parts: dict[int, Values]) -> dict[int, Values]:
     arrays = {slot: part.copy() for slot, part in parts.items()}
     addresses = [arrays[slot].ctypes.data if slot in arrays else 0 for slot in range(max(arrays) + 1)]
-    _core.Plan(_core.parse_problem(line_of(words)), None, "reference").run(addresses, 0, 0)
+    _core.Plan(_core.parse_problem(line_of(fields)), None, "reference").run(addresses, 0, 0)
     return arrays
 
 
-def _sample(words: Words, operands: Operands) -> dict[int, Any]:
-    if words[""] == "norm":
+def _sample(fields: Fields, operands: Operands) -> dict[int, Any]:
+    if fields[""] == "norm":
         return dict.fromkeys(operands, ...)
-    if words[""] in ("correlation", "sliding_window", "pad"):
-        first_axis_is_padded = words[""] == "pad" and words.get("padding", "0").split("x")[0] != "0"
+    if fields[""] in ("correlation", "sliding_window", "pad"):
+        first_axis_is_padded = fields[""] == "pad" and fields.get("padding", "0").split("x")[0] != "0"
         return dict.fromkeys(operands, ... if first_axis_is_padded else slice(-1, None))
-    if "outputs" in words:
-        return _sample_mixed(words, operands)
+    if "outputs" in fields:
+        return _sample_mixed(fields, operands)
     image_count, channel_count = operands[0].view.shape[:2]
     images_mix = any(one.is_indices or (one.written and _is_per_filter(one)) for one in operands.values())
 
@@ -140,22 +142,22 @@ def _sample(words: Words, operands: Operands) -> dict[int, Any]:
     return {slot: index_of(operand) for slot, operand in operands.items()}
 
 
-def _sample_mixed(words: Words, operands: Operands) -> dict[int, Any]:
+def _sample_mixed(fields: Fields, operands: Operands) -> dict[int, Any]:
     """The last group, with all of what the pass sums over and a little of the rest."""
     x, w, y = (operands[slot] for slot in range(3))
-    groups = int(words.get("groups", 1))
+    groups = int(fields.get("groups", 1))
     (images, inputs, *_), outputs = x.view.shape, y.view.shape[1]
     own_inputs: Any = range(inputs // groups) if y.written else _spread(inputs // groups)
     own_outputs: Any = range(outputs // groups) if x.written else _spread(outputs // groups)
     batch = range(images) if w.written else [images - 1]
     of_x = np.ix_(batch, np.add(own_inputs, inputs - inputs // groups))
     of_y = np.ix_(batch, np.add(own_outputs, outputs - outputs // groups))
-    if words[""] == "fused_wgrad":
+    if fields[""] == "fused_wgrad":
         of_w = np.ix_(own_outputs, own_inputs)
         return {0: of_x, 1: of_w, 2: of_y, 3: own_inputs, 4: own_inputs, 5: of_w}
     axes: list[Any] = [range(size) for size in w.view.shape[-6:]]
     axes[2], axes[5] = own_inputs, own_outputs
-    return {0: of_x, 1: np.ix_(*([[groups - 1]] if "groups" in words else []), *axes), 2: of_y}
+    return {0: of_x, 1: np.ix_(*([[groups - 1]] if "groups" in fields else []), *axes), 2: of_y}
 
 
 def _is_per_filter(operand: Operand) -> bool:

@@ -11,10 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from chanwise._arrays.call import is_channels_last
 from chanwise._bench.cases import Case, passes_of
-from chanwise._call import is_channels_last
-from chanwise._words import Words, line_of
-from chanwise.torch._depthwise import SAME, TRANSPOSED
+from chanwise._options.problem_line import Fields, line_of
+from chanwise.torch._ops.depthwise import SAME, TRANSPOSED
 
 
 class _Recorder(TorchDispatchMode):
@@ -23,15 +23,15 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.modules: list[str] = []  # those that are running, the innermost last
-        self.calls: list[tuple[str, Words]] = []
+        self.calls: list[tuple[str, Fields]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         module = self.modules[-1] if self.modules else ""
         if func is torch.ops.aten.convolution.default and args[0].shape[1] == args[-1] and args[0].numel() > 0:
-            self.calls.append((module, _words_of(*args)))
+            self.calls.append((module, _fields_of(*args)))
         elif func is torch.ops.chanwise._depthwise_conv.default and args[0].numel() > 0:
-            self.calls.append((module, _words_of_ours(*args)))
+            self.calls.append((module, _fields_of_ours(*args)))
         return result
 
     def enter(self, name: str, *_: Any) -> None:
@@ -41,7 +41,7 @@ class _Recorder(TorchDispatchMode):
         self.modules.pop()
 
 
-def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
+def _fields_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Fields:
     stride, padding, dilation, transposed, output_padding, groups = options
     return {
         "": "depthwise",
@@ -57,12 +57,12 @@ def _words_of(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *opti
     } | ({"transposed": "yes", "output_padding": output_padding} if transposed else {})
 
 
-def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Words:
+def _fields_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Fields:
     residual, labels, _, window, form, activation = options[:6]
     stride, dilation, befores, afters, output_padding = (window[field::5] for field in range(5))
     transposed = form == TRANSPOSED
     ends = [f"{before}:{after}" for before, after in zip(befores, afters, strict=True)]
-    return _words_of(x, w, bias, stride, befores, dilation, transposed, output_padding, x.shape[1]) | {
+    return _fields_of(x, w, bias, stride, befores, dilation, transposed, output_padding, x.shape[1]) | {
         "padding": "same" if befores[0] == SAME else ends,
         "padding_mode": "zeros" if transposed else form,
         "residual": "no" if residual is None else "yes",
@@ -72,7 +72,7 @@ def _words_of_ours(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, 
 
 
 def layers_of(
-    model: torch.nn.Module, arguments: tuple[Any, ...], training: bool, change: Callable[[Words], Words] = dict
+    model: torch.nn.Module, arguments: tuple[Any, ...], training: bool, change: Callable[[Fields], Fields] = dict
 ) -> list[Case]:
     """Runs the model once, on copies of its buffers and arguments. Equal layers make one case, named as the first."""
     recorder = _Recorder()
@@ -85,8 +85,8 @@ def layers_of(
         with recorder:
             torch.func.functional_call(model, buffers, copies)
     names: dict[str, list[str]] = {}
-    for name, words in recorder.calls:
-        names.setdefault(line_of(change(words)), []).append(name)
+    for name, fields in recorder.calls:
+        names.setdefault(line_of(change(fields)), []).append(name)
     return [Case(passes_of(line)[: None if training else 1], same[0], len(same)) for line, same in names.items()]
 
 
@@ -99,9 +99,9 @@ def timm_layers(name: str, batch: int, dtype: str, layout: str) -> list[Case]:
         raise ValueError(f"timm has no model {name!r}" + (f"; it has {', '.join(similar)}" if similar else ""))
     model = timm.create_model(name).eval()
 
-    def change(words: Words) -> Words:
-        images, *rest = words["input"]
-        return words | {"input": (images * batch, *rest), "dtype": dtype, "layout": layout}
+    def change(fields: Fields) -> Fields:
+        images, *rest = fields["input"]
+        return fields | {"input": (images * batch, *rest), "dtype": dtype, "layout": layout}
 
     if not (cases := layers_of(model, (torch.zeros(1, *model.pretrained_cfg["input_size"]),), True, change)):
         raise ValueError(f"{name} has no depthwise convolution")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chanwise import _core
-from chanwise._words import words_of
+from chanwise._options.problem_line import fields_of
 
 Values: TypeAlias = NDArray[Any]
 
@@ -77,8 +77,8 @@ Operands: TypeAlias = dict[int, Operand]
 
 def operands_for(problem: _core.Problem, non_finite: bool = False) -> Operands:
     random = np.random.default_rng(0)
-    words = words_of(problem)
-    adds = words[""] == "norm" or (words[""] == "fused_wgrad" and "beta" in words)
+    fields = fields_of(problem)
+    adds = fields[""] == "norm" or (fields[""] == "fused_wgrad" and "beta" in fields)
     roles = _core.operands(problem).items()
     operands = {slot: Operand(*role, random, adds or role[0] == "state") for slot, role in roles}
     for operand in operands.values():
@@ -86,7 +86,7 @@ def operands_for(problem: _core.Problem, non_finite: bool = False) -> Operands:
             operand.elements()[...] = _indices(operand, operands[0].view.shape[-1], random)
     if non_finite:
         # A weight gradient gets them in the image that is padded: their product with zero padding is not defined.
-        is_adjoint = "transposed" in words and words.get("pass") in ("grad_weight", "backward")
+        is_adjoint = "transposed" in fields and fields.get("pass") in ("grad_weight", "backward")
         output = next((operand for operand in operands.values() if operand.name == "output"), operands[0])
         (output if is_adjoint or operands[0].written else operands[0]).spoil(random)
     return operands

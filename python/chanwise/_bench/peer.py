@@ -11,7 +11,7 @@ import torch
 from chanwise import _core
 from chanwise._bench.machines import calls_per_graph, wall_us
 from chanwise._bench.plain import expression_of, regrouped_filters
-from chanwise._words import Words, axis_values, padding_pairs, views_of, words_of
+from chanwise._options.problem_line import Fields, axis_values, fields_of, padding_pairs, views_of
 
 # Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
 _LONG_US = 2000
@@ -47,15 +47,15 @@ class Peer:
 
     def time_us(self, problem: _core.Problem, rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
-        words, views = words_of(problem), views_of(problem)
-        if words[""] != "depthwise" or "labels" in words:
-            return self._plain_us(words, views, rotations)
-        if words["dtype"] == "int8":
-            return self._quantized_us(words, views)
-        lopsided = "transposed" in words and ":" in words.get("padding", "")
-        if words.keys() & _FUSED or words.get("bias") == "full" or "padding_mode" in words or lopsided:
+        fields, views = fields_of(problem), views_of(problem)
+        if fields[""] != "depthwise" or "labels" in fields:
+            return self._plain_us(fields, views, rotations)
+        if fields["dtype"] == "int8":
+            return self._quantized_us(fields, views)
+        lopsided = "transposed" in fields and ":" in fields.get("padding", "")
+        if fields.keys() & _FUSED or fields.get("bias") == "full" or "padding_mode" in fields or lopsided:
             return None
-        call = self._call_for(words, views, rotations)
+        call = self._call_for(fields, views, rotations)
         if self._device.type == "cpu":
             return wall_us(lambda: call(0))
         times = []
@@ -64,10 +64,10 @@ class Peer:
                 times.append(gpu_us(call, rotations))
         return min(times)
 
-    def _quantized_us(self, words: Words, views: dict[str, _core.View]) -> float | None:
+    def _quantized_us(self, fields: Fields, views: dict[str, _core.View]) -> float | None:
         """Of its default engine, which runs on the CPU and takes unsigned inputs."""
         input, weight, filters = views["input"], views["weight"], views["weight"].shape[0]
-        is_plain = "padding_mode" not in words and "transposed" not in words and ":" not in words.get("padding", "")
+        is_plain = "padding_mode" not in fields and "transposed" not in fields and ":" not in fields.get("padding", "")
         if self._device.type != "cpu" or len(input.shape) != 4 or not is_plain:
             return None
         with warnings.catch_warnings():
@@ -80,28 +80,28 @@ class Peer:
                 0,
                 torch.qint8,
             )
-        window = (axis_values(words, key, 2) for key in ("stride", "padding", "dilation"))
+        window = (axis_values(fields, key, 2) for key in ("stride", "padding", "dilation"))
         packed = torch.ops.quantized.conv2d_prepack(w, None, *window, x.shape[1])
         return wall_us(lambda: torch.ops.quantized.conv2d(x, packed, 1.0, 128))
 
-    def _plain_us(self, words: Words, views: dict[str, _core.View], rotations: int) -> float | None:
-        reads_output = words[""] == "fused_wgrad"
+    def _plain_us(self, fields: Fields, views: dict[str, _core.View], rotations: int) -> float | None:
+        reads_output = fields[""] == "fused_wgrad"
         views = {
             name: view for name, view in views.items() if (name != "output" or reads_output) and "grad" not in name
         }
         first = next(iter(views.values()))
         if (
-            words[""].startswith("causal")
+            fields[""].startswith("causal")
             or "int" in first.dtype.name
-            or (forward := expression_of(words, len(first.shape))) is None
+            or (forward := expression_of(fields, len(first.shape))) is None
         ):
             return None
-        leaves = _LEAVES[words.get("pass", "forward")]
+        leaves = _LEAVES[fields.get("pass", "forward")]
 
         def turn() -> Callable[[], object]:
             tensors = [self._random(view, view.shape) for view in views.values()]
-            if words[""] == "local_share":
-                tensors[1] = regrouped_filters(tensors[1], "layout" in words)
+            if fields[""] == "local_share":
+                tensors[1] = regrouped_filters(tensors[1], "layout" in fields)
             wanted = [tensor.requires_grad_() for tensor in tensors[leaves]]
             if not wanted:
                 return lambda: forward(*tensors)
@@ -118,14 +118,14 @@ class Peer:
             except torch.OutOfMemoryError:
                 return None
 
-    def _call_for(self, words: Words, views: dict[str, _core.View], rotations: int) -> Call:
-        input, weight, output, which = views["input"], views["weight"], views["output"], words.get("pass")
-        rank, transposed = len(input.shape) - 2, "transposed" in words
+    def _call_for(self, fields: Fields, views: dict[str, _core.View], rotations: int) -> Call:
+        input, weight, output, which = views["input"], views["weight"], views["output"], fields.get("pass")
+        rank, transposed = len(input.shape) - 2, "transposed" in fields
         # PyTorch pads both ends alike. It gets any excess for free, as part of the input.
-        ends = padding_pairs(words, rank)
+        ends = padding_pairs(fields, rank)
         sizes = [size + abs(after - before) for size, (before, after) in zip(input.shape[2:], ends, strict=True)]
         groups, padding = input.shape[1], [min(pair) for pair in ends]
-        stride, dilation, extra = (axis_values(words, key, rank) for key in ("stride", "dilation", "output_padding"))
+        stride, dilation, extra = (axis_values(fields, key, rank) for key in ("stride", "dilation", "output_padding"))
         options = stride, padding, dilation, transposed, extra, groups
 
         xs = [self._random(input, (*input.shape[:2], *sizes)) for _ in range(rotations)]

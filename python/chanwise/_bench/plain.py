@@ -7,53 +7,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._comparison import KEYS, Comparison
-from chanwise._words import Words, axis_values, padding_pairs
-from chanwise.torch._correlation import pad_pixels
+from chanwise._options.correlation import KEYS, Comparison
+from chanwise._options.problem_line import Fields, axis_values, padding_pairs
+from chanwise.torch._ops.correlation import pad_pixels
 
 Expression = Callable[..., Tensor]
 
 
-def expression_of(words: Words, rank: int) -> Expression | None:
+def expression_of(fields: Fields, rank: int) -> Expression | None:
     """The forward pass, as a function of the operands that it reads."""
-    if words[""] == "correlation":
-        return _correlation(words)
-    if words[""] == "norm":
+    if fields[""] == "correlation":
+        return _correlation(fields)
+    if fields[""] == "norm":
         return None
-    if words[""] == "pad":
-        return _pad(words, rank)
-    ends = padding_pairs(words, 2)
+    if fields[""] == "pad":
+        return _pad(fields, rank)
+    ends = padding_pairs(fields, 2)
     if any(before != after for before, after in ends):
         return None
-    steps = axis_values(words, "dilation", 2), [before for before, _ in ends], axis_values(words, "stride", 2)
-    if words[""] == "local_share":
-        return _local_share(words, steps)
-    if words[""] == "fused_wgrad":
-        return _fused_wgrad(words, steps)
-    return _windows(words, steps) if words[""] == "sliding_window" else _regions(words, steps)
+    steps = axis_values(fields, "dilation", 2), [before for before, _ in ends], axis_values(fields, "stride", 2)
+    if fields[""] == "local_share":
+        return _local_share(fields, steps)
+    if fields[""] == "fused_wgrad":
+        return _fused_wgrad(fields, steps)
+    return _windows(fields, steps) if fields[""] == "sliding_window" else _regions(fields, steps)
 
 
-def _correlation(words: Words) -> Expression:
+def _correlation(fields: Fields) -> Expression:
     comparison = Comparison(
-        [value for key in KEYS for value in axis_values(words, key, 2)], "measure" in words, "mean" in words
+        [value for key in KEYS for value in axis_values(fields, key, 2)], "measure" in fields, "mean" in fields
     )
     measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
     return lambda a, b: comparison.by_definition(measure, [a], [b], pad_pixels, torch.stack)
 
 
-def _pad(words: Words, rank: int) -> Expression | None:
-    ends = padding_pairs(words, rank)
+def _pad(fields: Fields, rank: int) -> Expression | None:
+    ends = padding_pairs(fields, rank)
     while len(ends) > 1 and ends[0] == (0, 0):
         del ends[0]
-    if "mode" in words and not (len(ends) <= 3 and 1 <= rank - len(ends) <= 2):
+    if "mode" in fields and not (len(ends) <= 3 and 1 <= rank - len(ends) <= 2):
         return None
     amounts = [amount for pair in reversed(ends) for amount in pair]
-    return lambda x: F.pad(x, amounts, words.get("mode", "constant"), float(words.get("value", 0)))
+    return lambda x: F.pad(x, amounts, fields.get("mode", "constant"), float(fields.get("value", 0)))
 
 
-def _windows(words: Words, steps: Any) -> Expression:
-    window: Any = axis_values(words, "window", 2)
-    if "innermost" in words:
+def _windows(fields: Fields, steps: Any) -> Expression:
+    window: Any = axis_values(fields, "window", 2)
+    if "innermost" in fields:
         return lambda x: F.unfold(x, window, *steps)
     return lambda x: F.unfold(x, window, *steps).unflatten(1, (x.shape[1], -1)).mT.contiguous()
 
@@ -65,10 +65,10 @@ def regrouped_filters(w: Tensor, channels_last: bool) -> Tensor:
     return torch.empty_permuted(grouped.shape, order, dtype=w.dtype, device=w.device).copy_(grouped)
 
 
-def _local_share(words: Words, steps: Any) -> Expression:
+def _local_share(fields: Fields, steps: Any) -> Expression:
     """The tiles, with their borders, become groups of an ordinary convolution."""
     _, (top, left), stride = steps
-    layout = torch.channels_last if words.get("layout") == "last" else torch.contiguous_format
+    layout = torch.channels_last if fields.get("layout") == "last" else torch.contiguous_format
 
     def convolve(x: Tensor, w: Tensor) -> Tensor:
         groups, *tiles, _, rows, columns, _ = w.shape
@@ -97,8 +97,8 @@ def _merged(tensor: Tensor, runs: list[tuple[int, int]], layout: torch.memory_fo
     return tensor
 
 
-def _fused_wgrad(words: Words, steps: Any) -> Expression | None:
-    if words.keys() & {"alpha", "beta", "previous", "weight.dtype", "scale.dtype"}:
+def _fused_wgrad(fields: Fields, steps: Any) -> Expression | None:
+    if fields.keys() & {"alpha", "beta", "previous", "weight.dtype", "scale.dtype"}:
         return None
     dilation, padding, stride = steps
     form = None, stride, padding, dilation, False, (0, 0), 1, (False, True, False)
@@ -110,10 +110,10 @@ def _fused_wgrad(words: Words, steps: Any) -> Expression | None:
     return gradient
 
 
-def _regions(words: Words, steps: Any) -> Expression | None:
-    if words.keys() & {"multiplier", "bias", "residual", "activation", "alpha"}:
+def _regions(fields: Fields, steps: Any) -> Expression | None:
+    if fields.keys() & {"multiplier", "bias", "residual", "activation", "alpha"}:
         return None
-    window: Any = axis_values(words, "filter", 2)
+    window: Any = axis_values(fields, "filter", 2)
 
     def convolve(x: Tensor, w: Tensor, input_labels: Tensor, output_labels: Tensor) -> Tensor:
         same = F.unfold(input_labels[:, None].float(), window, *steps) == output_labels.flatten(1)[:, None]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from chanwise._bench.measure import Rows, Times
-from chanwise._words import line_of, pass_of, words_of
+from chanwise._options.problem_line import fields_of, line_of, pass_of
 
 _CURVES = (("PyTorch", "peer_us", "tab:orange"), ("chanwise", "ours_us", "tab:blue"))
 
@@ -18,11 +18,11 @@ def figure_of(rows: Rows, machine: str) -> Figure:
     panels: dict[str, dict[str, dict[int, Times]]] = defaultdict(lambda: defaultdict(dict))
     filters = {}  # by their number of taps
     for case, results in rows:
-        words = words_of(case.problems[0])
-        swept = next((key for key in ("filter", "patch", "window") if key in words), "filter")
-        taps = math.prod(map(int, words.get(swept, "1").split("x")))
-        filters[taps] = words.get(swept, "1")
-        family = line_of({key: value for key, value in words.items() if key not in (swept, "padding", "pass")})
+        fields = fields_of(case.problems[0])
+        swept = next((key for key in ("filter", "patch", "window") if key in fields), "filter")
+        taps = math.prod(map(int, fields.get(swept, "1").split("x")))
+        filters[taps] = fields.get(swept, "1")
+        family = line_of({key: value for key, value in fields.items() if key not in (swept, "padding", "pass")})
         for result in results:
             if result.times is not None:
                 panels[pass_of(result.problem)][family][taps] = result.times

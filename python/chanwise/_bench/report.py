@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from chanwise._bench.measure import Bench, Rows, Times
-from chanwise._words import pass_of
+from chanwise._options.problem_line import pass_of
 
 
 def heading(bench: Bench) -> str:

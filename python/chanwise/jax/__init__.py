@@ -7,9 +7,9 @@ if jax.__version_info__ < (0, 9):
 
 from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
+from chanwise.jax._dense_conv import fused_wgrad, local_share
 from chanwise.jax._depthwise import depthwise_conv, quantized_depthwise
-from chanwise.jax._mixing import fused_wgrad, local_share
-from chanwise.jax._remap import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.jax._gather import fold, pad, sliding_window, sliding_window_transpose, unfold
 
 __all__ = [
     "causal_conv",

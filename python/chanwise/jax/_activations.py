@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from chanwise._activations import Activation, curves_in
+from chanwise._options.activations import Activation, curves_in
 
 CURVES = curves_in(where=jnp.where, full_like=jnp.full_like, sigmoid=jax.nn.sigmoid, exp=jnp.exp, erfc=jax.lax.erfc)
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise._activations import ACTIVATIONS, Activation
-from chanwise._choices import check_choice
+from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.choices import check_choice
 from chanwise.jax._activations import activate
 from chanwise.jax._arguments import floating, optional
 from chanwise.jax._operation import Arrays, Operation, Types
@@ -160,14 +160,14 @@ class _Filtering(Operation):
 class _Forward(_Filtering):
     @property
     def activation(self) -> Any:
-        return dict(self.words)["activation"]
+        return dict(self.fields)["activation"]
 
     def operand(self, name: str) -> str:
         return name.removeprefix("tangent_")
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         named = {f"tangent_{name}": tangent for name, tangent in tangents.items()}
-        return apply(_Tangent(self.words), operands | named, results)
+        return apply(_Tangent(self.fields), operands | named, results)
 
 
 class _Tangent(_Forward):
@@ -182,7 +182,7 @@ class _Tangent(_Forward):
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
         primals = {name: array for name, array in known.items() if name == self.operand(name)}
         types = {f"grad_{name}": array for name, array in primals.items() if name != "seq_idx"}
-        gradients = apply(_Backward(self.words), primals | cotangents, types)
+        gradients = apply(_Backward(self.fields), primals | cotangents, types)
         return {name: gradients[name.replace("tangent_", "grad_")] for name in unknown}
 
     def _formula(self, operands: Arrays) -> Arrays:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise import _core
-from chanwise._comparison import Comparison, flownet, sampler
-from chanwise._geometry import PerAxis
+from chanwise._options.correlation import Comparison, flownet, sampler
+from chanwise._options.geometry import PerAxis
 from chanwise.jax._arguments import floating
 from chanwise.jax._operation import Arrays, Operation, Types, split_is_allowed
 from chanwise.jax._primitive import apply, bilinear_jvp
@@ -53,8 +53,8 @@ def correlation_sample(
 
 def _correlate(a: ArrayLike, b: ArrayLike, comparison: Comparison) -> jax.Array:
     operands = {"first": floating("a", a), "second": floating("b", b)}
-    kind, words = _Difference if comparison.difference else _Product, tuple(comparison.words().items())
-    operation = kind(words, comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
+    kind, fields = _Difference if comparison.difference else _Product, tuple(comparison.fields().items())
+    operation = kind(fields, comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
     return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 

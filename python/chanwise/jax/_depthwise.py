@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chanwise import _core, _int8_scales
-from chanwise._activations import ACTIVATIONS, Activation
-from chanwise._choices import check_choice
-from chanwise._form import Mode, PaddingMode, form_of, labels_of, scales_of
-from chanwise._geometry import Padding, PerAxis
-from chanwise._words import Words
+from chanwise import _core
+from chanwise._options import int8_scales
+from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.choices import check_choice
+from chanwise._options.depthwise import Mode, PaddingMode, form_of, labels_of, scales_of
+from chanwise._options.geometry import Padding, PerAxis
+from chanwise._options.problem_line import Fields
 from chanwise.jax._activations import CURVES
 from chanwise.jax._arguments import array_of, floating, numeric, optional
 from chanwise.jax._operation import PASSES, Arrays, Operation, Types, split_is_allowed
@@ -80,9 +81,9 @@ def quantized_depthwise(
     residual_scale: SupportsFloat | None = None,
 ) -> jax.Array:
     """`chanwise.quantized_depthwise`, with the shapes of `depthwise_conv`. No single scale may be traced."""
-    scales, per_filter = _int8_scales.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
+    scales, per_filter = int8_scales.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     x, w = array_of("x", x), numeric("w", w)
-    _int8_scales.check_int8("x", x.dtype)
+    int8_scales.check_int8("x", x.dtype)
     form = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     operands = {"input": x, "weight": w, **optional(bias=bias, residual=residual, weight_scales=per_filter)}
     dtype = "int32" if y_scale is None else "int8"
@@ -91,7 +92,7 @@ def quantized_depthwise(
 
 
 def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[tuple[str, Any], ...]:
-    """The words that all passes share."""
+    """The fields that all passes share."""
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
     if w.ndim != x.ndim or w.shape[-2] != x.shape[-1] or w.shape[-1] < 1:
@@ -131,7 +132,7 @@ class _Pass(Operation):
             return -2
         return super().axis("output" if name == "full_bias" else name, kind)
 
-    def pass_words(self, results: Collection[str]) -> Words:
+    def pass_fields(self, results: Collection[str]) -> Fields:
         epilogue = {key: getattr(self, key) for key in ("activation", "alpha", "beta", "gamma", "derivative")}
         return {"pass": PASSES[next(iter(results))], **epilogue}
 
@@ -164,7 +165,7 @@ class _Pass(Operation):
         return {name: result if self.alpha == 1 else self.alpha * result for name, result in results.items()}
 
     def _without_epilogue(self) -> "_Pass":
-        return _Pass(self.words, allow_split=self.allow_split)
+        return _Pass(self.fields, allow_split=self.allow_split)
 
     def _plain(self, factors: Arrays, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return apply(self._without_epilogue(), factors, {name: jax.ShapeDtypeStruct(shape, dtype)})[name]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from chanwise import _core
-from chanwise._words import Words, line_of, roles_of, views_of
+from chanwise._options.problem_line import Fields, line_of, roles_of, views_of
 
 Arrays: TypeAlias = dict[str, jax.Array]
 Types: TypeAlias = Mapping[str, Any]  # the values have a shape and a dtype
@@ -46,7 +46,7 @@ def _workspace_bytes(line: str, allow_split: bool) -> int:
 class Operation(abc.ABC):
     """A pass with its options, for any batch size and channel count. Its operands and results go by name."""
 
-    words: tuple[tuple[str, Any], ...]  # the operator's name and options
+    fields: tuple[tuple[str, Any], ...]  # the operator's name and options
     allow_split: bool = dataclasses.field(default=False, kw_only=True)
 
     def operand(self, name: str) -> str:
@@ -66,16 +66,16 @@ class Operation(abc.ABC):
         An operand without it serves all the parts, and a result without it is their sum. The axis may be longer in some
         arrays than in others, by a whole factor.
         """
-        _, has_batch, has_channels = roles_of(dict(self.words)[""])[self.operand(name)]
+        _, has_batch, has_channels = roles_of(dict(self.fields)[""])[self.operand(name)]
         return (0 if has_batch else None) if kind == "batch" else (-1 if has_channels else None)
 
-    def pass_words(self, results: Collection[str]) -> Words:
+    def pass_fields(self, results: Collection[str]) -> Fields:
         """What tells the pass that has these results, if their views do not."""
         return {}
 
     def problem(self, operands: Types, results: Types) -> _core.Problem:
         """Raises if it is invalid."""
-        return self._problem({**operands, **results}, self.pass_words(results))
+        return self._problem({**operands, **results}, self.pass_fields(results))
 
     def output(self, operands: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
         """The type of the forward pass's result."""
@@ -83,10 +83,10 @@ class Operation(abc.ABC):
         places = np.argsort(self.order("output", len(view.shape)))
         return jax.ShapeDtypeStruct([view.shape[place] for place in places], jax.numpy.dtype(view.dtype.name))
 
-    def _problem(self, arrays: Types, words: Words) -> _core.Problem:
+    def _problem(self, arrays: Types, fields: Fields) -> _core.Problem:
         views = {self.operand(name): self.view(name, like) for name, like in arrays.items() if like is not None}
         try:
-            return _core.make_problem(line_of(dict(self.words) | words), views)
+            return _core.make_problem(line_of(dict(self.fields) | fields), views)
         except ValueError as error:
             error.add_note("chanwise lists an image's sizes as batch x channels x the spatial sizes")
             raise
@@ -101,7 +101,7 @@ class Operation(abc.ABC):
 
     def run(self, operands: Arrays, results: Types) -> Arrays:
         """Computes the results on one device."""
-        order = list(roles_of(dict(self.words)[""]))
+        order = list(roles_of(dict(self.fields)[""]))
         reads, writes = ([order.index(self.operand(name)) for name in names] for names in (operands, results))
         in_place = {reads.index(slot): index for index, slot in enumerate(writes) if slot in reads}
         line, types = _core.problem_line(self.problem(operands, results)), list(results.values())

@@ -116,15 +116,15 @@ def _rule(call: Call, operands: Sequence[Any]) -> tuple[str, dict[str, int]]:
     factors = {}
 
     def term(side: str, name: str, shape: Sequence[int]) -> str:
-        words = [f"{side}_{name}_{axis}" for axis in range(len(shape))]
+        fields = [f"{side}_{name}_{axis}" for axis in range(len(shape))]
         for kind in KINDS:
             axis, parts = call.axis(name, kind, len(shape)), _parts(call, kind, operands)
             if axis is None or parts < 2:
                 continue
             if shape[axis] > parts:
-                factors[words[axis]] = shape[axis] // parts
-            words[axis] = f"({kind} {words[axis]})" if shape[axis] > parts else kind
-        return " ".join(words)
+                factors[fields[axis]] = shape[axis] // parts
+            fields[axis] = f"({kind} {fields[axis]})" if shape[axis] > parts else kind
+        return " ".join(fields)
 
     reads = ", ".join(term("operand", name, like.shape) for name, like in call.by_operand(operands).items())
     writes = ", ".join(term("result", name, like.shape) for name, like in call.results)

@@ -5,14 +5,14 @@ import torch
 if torch.__version__ < "2.11.0.dev0":
     raise ImportError(f"chanwise.torch needs PyTorch 2.11 or newer, but this is PyTorch {torch.__version__}")
 
-from chanwise._pack import pack_offsets
+from chanwise._arrays.pack import pack_offsets
 from chanwise.torch import nn, quantization
-from chanwise.torch._causal import causal_conv
-from chanwise.torch._causal_update import causal_conv_update
-from chanwise.torch._correlation import correlation, correlation_sample
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
-from chanwise.torch._folding import fold_batch_norm
-from chanwise.torch._functional import (
+from chanwise.torch._ops.causal import causal_conv
+from chanwise.torch._ops.causal_update import causal_conv_update
+from chanwise.torch._ops.correlation import correlation, correlation_sample
+from chanwise.torch._ops.dense_conv import fused_wgrad, local_share
+from chanwise.torch._ops.depthwise_functional import (
     conv1d,
     conv2d,
     conv3d,
@@ -21,14 +21,14 @@ from chanwise.torch._functional import (
     conv_transpose3d,
     depthwise_conv,
 )
-from chanwise.torch._fuse import fuse
-from chanwise.torch._mixing import fused_wgrad, local_share
+from chanwise.torch._ops.gather_functional import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.torch._ops.pack import pack, unpack, unpack_into
+from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch._override import disable, enable, enabled
-from chanwise.torch._pack import pack, unpack, unpack_into
 from chanwise.torch._profile import profile
-from chanwise.torch._quantized_depthwise import quantized_depthwise
 from chanwise.torch._rewrite.filter import merge_branches
-from chanwise.torch._windows import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.torch._rewrite.folding import fold_batch_norm
+from chanwise.torch._rewrite.fuse import fuse
 from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from chanwise._choices import check_choice
-from chanwise.torch._operators import has_kernels, refuse_quantized
-from chanwise.torch._pack import pack, unpack_into
+from chanwise._options.choices import check_choice
+from chanwise.torch._ops.operators import has_kernels, refuse_quantized
+from chanwise.torch._ops.pack import pack, unpack_into
 from chanwise.torch._peers import Peers
 
 BUCKET_BYTES = 10 << 20

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from chanwise import _core
-from chanwise._libraries import PYTORCH
+from chanwise._arrays.libraries import PYTORCH
 from chanwise.torch._override import switched
 
 

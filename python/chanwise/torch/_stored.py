@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from chanwise.torch._folding import fold_batch_norm, scale_and_shift
 from chanwise.torch._rewrite.filter import Axis, Filter, axes_of, union_of
+from chanwise.torch._rewrite.folding import fold_batch_norm, scale_and_shift
 from chanwise.torch._rewrite.layers import CONVS, is_norm, is_stock, swap, without_tail
 from chanwise.torch._rewrite.nodes import UPDATES, activation_of, layer_of
 from chanwise.torch._rewrite.one_path import OnePath

@@ -1,7 +1,7 @@
-// The description of a correlation. docs/correlation.md explains its words.
+// The description of a correlation. docs/correlation.md explains its fields.
 #include <array>
 
-#include "core/words.h"
+#include "core/fields.h"
 #include "ops/correlation/problem.h"
 #include "ops/draw.h"
 
@@ -12,36 +12,36 @@ namespace {
 constexpr std::array<std::string_view, 4> pass_names{"forward", "grad_first", "grad_second", "backward"};
 constexpr std::array<std::string_view, 2> measure_names{"product", "difference"};
 
-void options(Words& words, Correlation& problem) {
+void options(Fields& fields, Correlation& problem) {
   const int given = int{problem.first_gradient.has_value()} + 2 * int{problem.second_gradient.has_value()};
   int pass = given;
-  words.choice("pass", pass, pass_names);
-  words.require("pass", (given & pass) == given, "does not write the gradient that is given");
+  fields.choice("pass", pass, pass_names);
+  fields.require("pass", (given & pass) == given, "does not write the gradient that is given");
   if ((pass & 1) != 0) made(problem.first_gradient);
   if ((pass & 2) != 0) made(problem.second_gradient);
   Comparison& comparison = problem.comparison;
-  words.per_axis("patch", comparison.patch, 1);
-  words.per_axis("patch_dilation", comparison.patch_dilation, 1);
-  words.per_axis("window", comparison.window, 1);
-  words.per_axis("stride", comparison.stride, 1);
-  words.per_axis("dilation", comparison.dilation, 1);
-  words.per_axis("padding", comparison.padding, 0);
-  words.choice("measure", comparison.measure, measure_names);
-  words.flag("mean", comparison.mean);
+  fields.per_axis("patch", comparison.patch, 1);
+  fields.per_axis("patch_dilation", comparison.patch_dilation, 1);
+  fields.per_axis("window", comparison.window, 1);
+  fields.per_axis("stride", comparison.stride, 1);
+  fields.per_axis("dilation", comparison.dilation, 1);
+  fields.per_axis("padding", comparison.padding, 0);
+  fields.choice("measure", comparison.measure, measure_names);
+  fields.flag("mean", comparison.mean);
 }
 
-void shapes(Words& words, Correlation& problem, Format format) {
-  const Dims input = words.sizes("input", problem.first.sizes);
+void shapes(Fields& fields, Correlation& problem, Format format) {
+  const Dims input = fields.sizes("input", problem.first.sizes);
   const Dims output = correlation_output_sizes(input, problem.comparison);
   problem.comparison = correlation::expanded(problem.comparison);
   const View image = format.dense(input);
-  words.view("first", problem.first, image);
-  words.view("second", problem.second, image);
+  fields.view("first", problem.first, image);
+  fields.view("second", problem.second, image);
   // The displacements take the place of the channels.
   const Dims order = format.layout == Layout::channels_last ? Dims{0, 3, 4, 1, 2} : Dims{0, 1, 2, 3, 4};
-  words.view("output", problem.output, dense_in_order(format.dtype, output, order));
-  if (problem.first_gradient) words.view("grad_first", *problem.first_gradient, image);
-  if (problem.second_gradient) words.view("grad_second", *problem.second_gradient, image);
+  fields.view("output", problem.output, dense_in_order(format.dtype, output, order));
+  if (problem.first_gradient) fields.view("grad_first", *problem.first_gradient, image);
+  if (problem.second_gradient) fields.view("grad_second", *problem.second_gradient, image);
 }
 
 void draw_correlation(Draw& draw) {

@@ -2,7 +2,7 @@
 
 #include "device/arithmetic.h"
 #include "ops/correlation/algorithms.h"
-#include "ops/cost.h"
+#include "ops/shared/cost.h"
 
 namespace chanwise::correlation {
 

@@ -1,10 +1,10 @@
-// The description of depthwise convolution. docs/depthwise.md explains its words.
+// The description of depthwise convolution. docs/depthwise.md explains its fields.
 #include <algorithm>
 #include <array>
 
 #include "core/checked.h"
+#include "core/fields.h"
 #include "core/window.h"
-#include "core/words.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/quantization.h"
 #include "ops/draw.h"
@@ -17,25 +17,25 @@ using namespace depthwise;
 enum class Bias : std::uint8_t { none, per_channel, full };
 constexpr std::array<std::string_view, 3> bias_names{"no", "yes", "full"};
 
-void options(Words& words, Depthwise& problem) {
-  words.choice("pass", problem.pass, convolution_pass_names);
-  words.window(problem.window, /*allows_same=*/true);
-  words.choice("padding_mode", problem.padding_mode, padding_mode_names);
-  words.flag("transposed", problem.transposed);
-  words.choice("mode", problem.mode, convolution_mode_names);
-  words.choice("activation", problem.epilogue.activation, activation_names);
-  words.flag("derivative", problem.epilogue.derivative);
-  words.real("alpha", problem.epilogue.alpha, 1);
-  words.real("beta", problem.epilogue.beta, 1);
-  words.real("gamma", problem.epilogue.gamma, 1);
-  for (const auto& [key, scale] : scale_fields) words.real(key, problem.quantization.*scale, 1);
+void options(Fields& fields, Depthwise& problem) {
+  fields.choice("pass", problem.pass, convolution_pass_names);
+  fields.window(problem.window, /*allows_same=*/true);
+  fields.choice("padding_mode", problem.padding_mode, padding_mode_names);
+  fields.flag("transposed", problem.transposed);
+  fields.choice("mode", problem.mode, convolution_mode_names);
+  fields.choice("activation", problem.epilogue.activation, activation_names);
+  fields.flag("derivative", problem.epilogue.derivative);
+  fields.real("alpha", problem.epilogue.alpha, 1);
+  fields.real("beta", problem.epilogue.beta, 1);
+  fields.real("gamma", problem.epilogue.gamma, 1);
+  for (const auto& [key, scale] : scale_fields) fields.real(key, problem.quantization.*scale, 1);
 }
 
-Dims weight_sizes(Words& words, const Dims& known, const Dims& input) {
-  if (words.has_view("weight")) return known;
-  const Dims taps = words.sizes("filter", sizes_from(known, 2));
-  words.require("filter", taps.size() + 2 == input.size(), "needs one size for each spatial axis of the input");
-  const auto multiplier = words.count(
+Dims weight_sizes(Fields& fields, const Dims& known, const Dims& input) {
+  if (fields.has_view("weight")) return known;
+  const Dims taps = fields.sizes("filter", sizes_from(known, 2));
+  fields.require("filter", taps.size() + 2 == input.size(), "needs one size for each spatial axis of the input");
+  const auto multiplier = fields.count(
       "multiplier", known[0] > std::max<i64>(input[1], 0) ? std::optional(known[0] / input[1]) : std::nullopt, 1);
   Dims sizes{checked_multiply_add(input[1], multiplier.value_or(1), 0, "multiplier"), 1};
   for (const std::int64_t count : taps) sizes.push_back(count);
@@ -43,51 +43,52 @@ Dims weight_sizes(Words& words, const Dims& known, const Dims& input) {
 }
 
 // Settles the window, too.
-Dims output_sizes(Words& words, Depthwise& problem, const Dims& input, const Dims& weight) {
-  if (const Word* padding = words.find("padding"); padding != nullptr && padding->value == "same") {
-    words.require("padding", !problem.transposed, "a transposed convolution needs its padding in numbers");
+Dims output_sizes(Fields& fields, Depthwise& problem, const Dims& input, const Dims& weight) {
+  if (const Field* padding = fields.find("padding"); padding != nullptr && padding->value == "same") {
+    fields.require("padding", !problem.transposed, "a transposed convolution needs its padding in numbers");
     problem.window = with_same_padding(input, weight, problem.window);
   }
-  Dims extra = words.is_writing() ? output_padding_of(problem) : Dims{};
-  words.per_axis("output_padding", extra, 0);
-  words.require("output_padding", problem.transposed, "needs transposed=yes");
+  Dims extra = fields.is_writing() ? output_padding_of(problem) : Dims{};
+  fields.per_axis("output_padding", extra, 0);
+  fields.require("output_padding", problem.transposed, "needs transposed=yes");
   const Dims output = problem.transposed ? depthwise_transposed_output_sizes(input, weight, problem.window, extra)
                                          : depthwise_output_sizes(input, weight, problem.window);
   problem.window = expanded(problem.window, input.size() - 2);
   // The problem keeps no output padding, so validation would let any pass.
-  if (problem.transposed && words.has_view("output")) expect({"output", &problem.output}, problem.output.dtype, output);
+  if (problem.transposed && fields.has_view("output"))
+    expect({"output", &problem.output}, problem.output.dtype, output);
   return output;
 }
 
-void shapes(Words& words, Depthwise& problem, Format format) {
-  const Dims input = words.sizes("input", problem.input.sizes);
-  words.require("input", input.size() >= 3, "expected batch x channels x one to three spatial sizes");
-  const Dims weight = weight_sizes(words, problem.weight.sizes, input);
-  const Dims output = output_sizes(words, problem, input, weight);
-  words.view("input", problem.input, format.dense(input));
-  words.view("weight", problem.weight, View::dense(format.dtype, weight));
-  words.view("output", problem.output,
-             View::dense(words.dtype("output.dtype", problem.output, format.dtype), output, format.layout));
+void shapes(Fields& fields, Depthwise& problem, Format format) {
+  const Dims input = fields.sizes("input", problem.input.sizes);
+  fields.require("input", input.size() >= 3, "expected batch x channels x one to three spatial sizes");
+  const Dims weight = weight_sizes(fields, problem.weight.sizes, input);
+  const Dims output = output_sizes(fields, problem, input, weight);
+  fields.view("input", problem.input, format.dense(input));
+  fields.view("weight", problem.weight, View::dense(format.dtype, weight));
+  fields.view("output", problem.output,
+              View::dense(fields.dtype("output.dtype", problem.output, format.dtype), output, format.layout));
 
   Bias bias = has_full_bias(problem) ? Bias::full : problem.bias ? Bias::per_channel : Bias::none;
-  words.choice("bias", bias, bias_names);
+  fields.choice("bias", bias, bias_names);
   if (bias != Bias::none) {
-    words.view("bias", made(problem.bias),
-               View::dense(format.dtype == DType::int8 ? DType::int32 : format.dtype,
-                           bias == Bias::full ? output : Dims{weight[0]}, format.layout));
+    fields.view("bias", made(problem.bias),
+                View::dense(format.dtype == DType::int8 ? DType::int32 : format.dtype,
+                            bias == Bias::full ? output : Dims{weight[0]}, format.layout));
   }
-  words.view("residual", problem.residual, format.dense(output));
-  words.view("weight_scales", problem.quantization.weight_scales, View::dense(DType::float32, {weight[0]}));
-  if (problem.regions || words.find("labels") != nullptr) {
+  fields.view("residual", problem.residual, format.dense(output));
+  fields.view("weight_scales", problem.quantization.weight_scales, View::dense(DType::float32, {weight[0]}));
+  if (problem.regions || fields.find("labels") != nullptr) {
     Regions& regions = made(problem.regions);
-    words.choice("labels", regions.input.dtype, dtype_names, std::nullopt);
-    words.view("input_labels", regions.input, View::dense(regions.input.dtype, label_sizes(input)));
-    words.view("output_labels", regions.output, View::dense(regions.input.dtype, label_sizes(output)));
+    fields.choice("labels", regions.input.dtype, dtype_names, std::nullopt);
+    fields.view("input_labels", regions.input, View::dense(regions.input.dtype, label_sizes(input)));
+    fields.view("output_labels", regions.output, View::dense(regions.input.dtype, label_sizes(output)));
   }
 }
 
 std::optional<Depthwise> in_named_pass(const Depthwise& forward, std::string_view name) {
-  const auto pass = Word{"pass", std::string(name)}.one_of<Pass>(convolution_pass_names);
+  const auto pass = Field{"pass", std::string(name)}.one_of<Pass>(convolution_pass_names);
   if (pass == Pass::backward && !can_join_gradients(forward)) return std::nullopt;
   return in_pass(forward, pass);
 }

@@ -4,12 +4,12 @@
 
 #include "core/window.h"
 #include "device/arithmetic.h"
-#include "ops/cost.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/general_parameters.h"
-#include "ops/depthwise/partial_sums.h"
 #include "ops/depthwise/quantization.h"
+#include "ops/shared/cost.h"
+#include "ops/shared/partial_sums.h"
 
 namespace chanwise::depthwise {
 namespace {

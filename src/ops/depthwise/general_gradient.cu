@@ -3,8 +3,8 @@
 // Limits: none.
 #include "device/index.cuh"
 #include "ops/depthwise/general_parameters.h"
-#include "ops/depthwise/partial_sums.cuh"
 #include "ops/depthwise/regions.cuh"
+#include "ops/shared/partial_sums.cuh"
 
 namespace chanwise::depthwise {
 

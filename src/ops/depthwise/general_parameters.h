@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/depthwise/partial_sums_parameters.h"
+#include "ops/shared/partial_sums_parameters.h"
 
 namespace chanwise::depthwise {
 

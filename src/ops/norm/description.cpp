@@ -1,9 +1,9 @@
-// The description of a batch norm's steps, and their planner. docs/fused-wgrad.md explains its words.
+// The description of a batch norm's steps, and their planner. docs/fused-wgrad.md explains its fields.
 #include <array>
 #include <cmath>
 
 #include "chanwise/norm.h"
-#include "core/words.h"
+#include "core/fields.h"
 #include "ops/norm/steps.h"
 #include "ops/operator.h"
 
@@ -34,21 +34,21 @@ View usual_view(std::string_view name, const Dims& input, Format format) {
                      name == "moments" ? Dims{2, input[1]} : Dims{input[1]});
 }
 
-void options(Words& words, Norm& problem) {
+void options(Fields& fields, Norm& problem) {
   bool backward = problem.gradients.has_value();
-  words.choice("pass", backward, direction_names);
-  words.require("pass", backward || !problem.gradients, "takes no gradients");
+  fields.choice("pass", backward, direction_names);
+  fields.require("pass", backward || !problem.gradients, "takes no gradients");
   if (backward) made(problem.gradients);
-  words.real("epsilon", problem.epsilon, 0);
+  fields.real("epsilon", problem.epsilon, 0);
 }
 
-void shapes(Words& words, Norm& problem, Format format) {
-  const Dims input = words.sizes("input", problem.input.sizes);
+void shapes(Fields& fields, Norm& problem, Format format) {
+  const Dims input = fields.sizes("input", problem.input.sizes);
   if (!problem.gradients) made(problem.parameters);
   for (const Role<Norm>& role : std::span(roles).first(roles.size() - 1)) {
-    if (View* view = role.field(problem, false)) words.view(role.name, *view, usual_view(role.name, input, format));
+    if (View* view = role.field(problem, false)) fields.view(role.name, *view, usual_view(role.name, input, format));
   }
-  if (problem.gradients) words.view("grad_input", problem.gradients->input, format.dense(input));
+  if (problem.gradients) fields.view("grad_input", problem.gradients->input, format.dense(input));
 }
 
 // A step numbers its operands from 0. This gives it those of the problem that are named.

@@ -48,7 +48,7 @@ bool forked = false;
 
 struct Job {
   const std::function<void(Tasks&)>& work;
-  std::vector<Tasks::Share> shares;
+  std::vector<Tasks::WorkRange> shares;
   std::atomic_flag failed;
   std::exception_ptr failure;
 
@@ -72,7 +72,7 @@ PoolScope::~PoolScope() { scoped_pool = outer_; }
 
 std::optional<std::int64_t> Tasks::next() {
   for (; finished_ < shares_.size(); ++finished_) {
-    Share& share = shares_[(own_ + finished_) % shares_.size()];
+    WorkRange& share = shares_[(own_ + finished_) % shares_.size()];
     if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
     if (const std::int64_t task = share.next.fetch_add(1, std::memory_order_relaxed); task < share.end) return task;
   }
@@ -84,7 +84,7 @@ void share_out(std::int64_t count, double cycles, const std::function<void(Tasks
   const double useful = std::min(static_cast<double>(count), cycles / least_cycles_per_thread);
   const bool alone = useful < 2 || (forked && scoped_pool == nullptr);
   const int threads = alone ? 1 : static_cast<int>(std::clamp<double>(pool.size(), 1, useful));
-  Job job{.work = work, .shares = std::vector<Tasks::Share>(threads)};
+  Job job{.work = work, .shares = std::vector<Tasks::WorkRange>(threads)};
   for (int thread = 0; thread < threads; ++thread) {
     job.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
     job.shares[thread].end = count * (thread + 1) / threads;

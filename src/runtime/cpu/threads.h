@@ -31,17 +31,17 @@ class PoolScope {
 /// may still be in its cache, and then helps with the shares of the others.
 class Tasks {
  public:
-  struct alignas(128) Share {  // apart from the others by the two cache lines that are fetched together
+  struct alignas(128) WorkRange {  // apart from the others by the two cache lines that are fetched together
     std::atomic<std::int64_t> next;
     std::int64_t end;
   };
 
-  Tasks(std::span<Share> shares, std::size_t own) : shares_(shares), own_(own) {}
+  Tasks(std::span<WorkRange> shares, std::size_t own) : shares_(shares), own_(own) {}
 
   std::optional<std::int64_t> next();
 
  private:
-  std::span<Share> shares_;
+  std::span<WorkRange> shares_;
   std::size_t own_;
   std::size_t finished_ = 0;
 };

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise.torch._jit_trace import is_tracing
+from chanwise.torch._ops.jit_trace import is_tracing
 
 
 def needs_formula(x: Tensor, w: Tensor, bias: Tensor | None, states: Tensor | None) -> bool:

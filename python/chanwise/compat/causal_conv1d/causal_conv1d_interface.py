@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from chanwise.compat.causal_conv1d import _formula
-from chanwise.torch import _causal, _causal_update
+from chanwise.torch._ops import causal, causal_update
 
 _FUSED = {None: "identity", "relu": "relu", "silu": "silu", "swish": "silu"}
 _TRANSFORMERS = "transformers.activations"
@@ -46,7 +46,7 @@ def causal_conv1d_fn(
     if _formula.needs_formula(x, weight, bias, initial_states):
         results = causal_conv1d_ref(x, weight, bias, initial_states, return_final_states, None, activation, seq_idx)
     else:
-        results = _causal.causal_conv(
+        results = causal.causal_conv(
             x,
             weight,
             bias,
@@ -59,7 +59,7 @@ def causal_conv1d_fn(
         return results
     y, final_states = results
     # Only the result carries the gradient, so that a buffer does not keep one training step's graph for the next.
-    return y, _causal.store_states(final_states, final_states_out.detach() if y.requires_grad else final_states_out)
+    return y, causal.store_states(final_states, final_states_out.detach() if y.requires_grad else final_states_out)
 
 
 class CausalConv1dFn:
@@ -83,8 +83,8 @@ def causal_conv1d_update(
         conv_state = conv_state.detach()
     arguments = x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _FUSED[activation]
     if _formula.needs_formula(x, weight, bias, conv_state):
-        return _causal_update.update_through(_formula.causal_conv, *arguments)
-    return _causal_update.update(*arguments)
+        return causal_update.update_through(_formula.causal_conv, *arguments)
+    return causal_update.update(*arguments)
 
 
 def causal_conv1d_ref(
@@ -105,7 +105,7 @@ def causal_conv1d_ref(
     if not return_final_states:
         return y
     final_states = _formula.final_states_of(x, weight, initial_states)
-    return y, final_states if final_states_out is None else _causal.store_states(final_states, final_states_out)
+    return y, final_states if final_states_out is None else causal.store_states(final_states, final_states_out)
 
 
 def causal_conv1d_update_ref(
@@ -118,7 +118,7 @@ def causal_conv1d_update_ref(
 ) -> Tensor:
     """`causal_conv1d_update` in PyTorch's own operations."""
     name = _fused_name(activation)
-    return _causal_update.update_through(_formula.causal_conv, x, weight, bias, conv_state, cache_seqlens, None, name)
+    return causal_update.update_through(_formula.causal_conv, x, weight, bias, conv_state, cache_seqlens, None, name)
 
 
 def _fused_name(activation: str | None) -> str:
@@ -142,10 +142,10 @@ def _ids_for(x: Tensor, weight: Tensor, seq_idx: Any) -> Any:
     """transformers hands on the ids as its caller gave them, even where its cache has put more steps before x."""
     if not isinstance(seq_idx, Tensor) or seq_idx.is_floating_point() or seq_idx.ndim not in (1, 2) or x.ndim != 3:
         return seq_idx
-    ids = seq_idx.to(x.device, seq_idx.dtype if seq_idx.dtype in _causal.INDEX_DTYPES else torch.int64)
-    if ids.ndim == 1 or _causal.sizes_of(ids)[0] == 1:
+    ids = seq_idx.to(x.device, seq_idx.dtype if seq_idx.dtype in causal.INDEX_DTYPES else torch.int64)
+    if ids.ndim == 1 or causal.sizes_of(ids)[0] == 1:
         ids = ids.expand(x.shape[0], -1)
-    steps, given, taps = (_causal.sizes_of(tensor)[-1] for tensor in (x, ids, weight))
+    steps, given, taps = (causal.sizes_of(tensor)[-1] for tensor in (x, ids, weight))
     if 0 < given < steps and steps in (taps, taps + given):  # padded to the cache's length, or behind all of the cache
         ids = torch.cat([ids[:, :1].expand(-1, steps - given), ids], 1)
     return ids

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chanwise.torch import _causal, _causal_update
+from chanwise.torch._ops import causal, causal_update
 
 
 def causal_conv1d_fwd_function(
@@ -17,9 +17,9 @@ def causal_conv1d_fwd_function(
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if that is given."""
     wanted = final_states_out is not None
-    y, final_states = _causal.forward(x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), wanted)
+    y, final_states = causal.forward(x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), wanted)
     if final_states is not None and final_states_out is not None:
-        _causal.store_states(final_states, final_states_out)
+        causal.store_states(final_states, final_states_out)
     return y
 
 
@@ -36,7 +36,7 @@ def causal_conv1d_bwd_function(
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, weight, bias and initial_states. The first goes into `dx` if that is given."""
-    return _causal.backward(
+    return causal.backward(
         x,
         weight,
         bias,
@@ -63,7 +63,7 @@ def causal_conv1d_update_function(
 ) -> Tensor:
     """`causal_conv1d_update`, with a flag for the activation."""
     indices = cache_seqlens, conv_state_indices
-    y: Tensor = _causal_update.update(x, weight, bias, conv_state, *indices, _name_of(silu_activation))
+    y: Tensor = causal_update.update(x, weight, bias, conv_state, *indices, _name_of(silu_activation))
     return y
 
 

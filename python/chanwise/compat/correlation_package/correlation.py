@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chanwise._comparison import flownet
+from chanwise._options.correlation import flownet
 from chanwise.torch import correlation
 
 __all__ = ["Correlation", "CorrelationFunction"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chanwise._geometry import PerAxis
+from chanwise._options.geometry import PerAxis
 from chanwise.torch import correlation_sample
 
 __all__ = ["SpatialCorrelationSampler", "SpatialCorrelationSamplerFunction", "spatial_correlation_sample"]

@@ -15,7 +15,6 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from chanwise.torch._layer import Layer
 from chanwise.torch._rewrite.layers import CONVS, OWN_FORWARD, is_norm
 from chanwise.torch._rewrite.lookalikes import as_batch_norm, ends_in_convolution, is_metadata
 from chanwise.torch._rewrite.nodes import Role, layer_of, one_of
@@ -32,6 +31,7 @@ from chanwise.torch._rewrite.values import (
     modules_behind,
     modules_in,
 )
+from chanwise.torch.nn._layer import Layer
 
 _TENSOR_LISTS = (
     *("buffers", "named_buffers", "named_parameters", "parameters", "state_dict"),

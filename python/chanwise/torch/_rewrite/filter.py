@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise._geometry import padding_ends, per_axis
-from chanwise._libraries import PYTORCH
-from chanwise.torch._folding import fold_batch_norm, scale_and_shift
+from chanwise._arrays.libraries import PYTORCH
+from chanwise._options.geometry import padding_ends, per_axis
+from chanwise.torch._rewrite.folding import fold_batch_norm, scale_and_shift
 from chanwise.torch._rewrite.layers import CONVS, ignores_autocast, is_depthwise, twin_of, why_not_foldable
 from chanwise.torch._rewrite.stand_ins import has_channels_last
-from chanwise.torch.nn import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d, _DepthwiseConv
+from chanwise.torch.nn import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d
+from chanwise.torch.nn._depthwise import _DepthwiseConv
 
 _LAYERS = {1: DepthwiseConv1d, 2: DepthwiseConv2d, 3: DepthwiseConv3d}
 

@@ -10,8 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
-from chanwise.torch._layer import has_additions
-from chanwise.torch.nn import _DepthwiseConv
+from chanwise.torch.nn._depthwise import _DepthwiseConv
+from chanwise.torch.nn._layer import has_additions
 
 CONVS = (_ConvNd, _DepthwiseConv)
 OWN_FORWARD = "has a forward of its own"
@@ -20,7 +20,7 @@ OWN_FORWARD = "has a forward of its own"
 _DROP_IN = "chanwise.compat.depthwise_conv2d_implicit_gemm.DepthWiseConv2dImplicitGEMM"
 _CONV_FORWARDS = (
     *(f"torch.nn.modules.conv.Conv{rank}d" for rank in (1, 2, 3)),
-    "chanwise.torch.nn._DepthwiseConv",
+    "chanwise.torch.nn._depthwise._DepthwiseConv",
     _DROP_IN,
 )
 _NORM_FORWARDS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm.SyncBatchNorm")

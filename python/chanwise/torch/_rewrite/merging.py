@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from chanwise import _core
-from chanwise._call import is_channels_last
-from chanwise._libraries import PYTORCH
-from chanwise._words import line_of
+from chanwise._arrays.call import is_channels_last
+from chanwise._arrays.libraries import PYTORCH
+from chanwise._options.problem_line import line_of
 from chanwise.torch._rewrite.filter import Filter
 from chanwise.torch._rewrite.layers import copy_of, is_plain_conv
 
@@ -68,7 +68,7 @@ def merge_where_faster(filters: list[Filter], image: Image | None) -> list[tuple
 def _estimate_us(one: Filter, image: Image, with_residual: bool) -> float:
     if not one.is_depthwise:  # PyTorch runs it, in a time that goes with its taps, and then adds
         return math.prod(axis.taps for axis in one.axes) + with_residual / 2
-    words = {
+    fields = {
         "": "depthwise",
         "input": image.shape,
         "filter": one.size,
@@ -82,7 +82,7 @@ def _estimate_us(one: Filter, image: Image, with_residual: bool) -> float:
         "dtype": str(image.dtype).removeprefix("torch."),
         "layout": "last" if image.is_channels_last else "first",
     }
-    problem = _core.parse_problem(line_of(words))
+    problem = _core.parse_problem(line_of(fields))
     return _core.explain(problem, _card_of(one.weight.device), PYTORCH.allows_split())[0].estimate_us
 
 

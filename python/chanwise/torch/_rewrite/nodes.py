@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from chanwise.torch._activations import activation_of_call, activation_of_layer
-from chanwise.torch._layer import has_additions
+from chanwise.torch._ops.activations import activation_of_call, activation_of_layer
 from chanwise.torch._rewrite.layers import is_quantised, is_stock
+from chanwise.torch.nn._layer import has_additions
 
 
 class Role(enum.Enum):

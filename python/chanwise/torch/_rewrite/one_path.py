@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from chanwise.torch._layer import has_hooks
 from chanwise.torch._rewrite.layers import CONVS, is_norm, is_stock
 from chanwise.torch._rewrite.recorder import Arguments, Keywords, Recorder
 from chanwise.torch._rewrite.stand_ins import Folded, Zeros
 from chanwise.torch._rewrite.values import CODE, MISSING, Call, Display, Unreadable, is_library, is_literal, modules_in
+from chanwise.torch.nn._layer import has_hooks
 
 # For each argument of a call: its keyword or "", its class, and its value if that is an option.
 Kinds = tuple[tuple[str, type, Any], ...]

@@ -12,7 +12,6 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise.torch._layer import Layer, has_hooks
 from chanwise.torch._rewrite.interpreter import Frame
 from chanwise.torch._rewrite.layers import CONVS, is_norm, tail_of, why_not_foldable, without_tail
 from chanwise.torch._rewrite.nodes import Role, one_of
@@ -30,6 +29,7 @@ from chanwise.torch._rewrite.values import (
     modules_in,
     origins_of,
 )
+from chanwise.torch.nn._layer import Layer, has_hooks
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from chanwise._activations import Activation
+from chanwise._options.activations import Activation
 from chanwise.torch._rewrite.filter import Filter, axes_of
 from chanwise.torch._rewrite.layers import ignores_autocast, is_depthwise
 from chanwise.torch._rewrite.merging import Image, merge_where_faster

@@ -15,8 +15,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
-from chanwise.torch._jit_trace import is_tracing
-from chanwise.torch._layer import Layer, has_hooks
+from chanwise.torch._ops.jit_trace import is_tracing
 from chanwise.torch._rewrite.layers import CONVS, is_depthwise
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
@@ -25,6 +24,7 @@ from chanwise.torch._rewrite.rules import Join, Rules, branches_of
 from chanwise.torch._rewrite.stand_ins import Zeros
 from chanwise.torch._rewrite.step import Step, like_input
 from chanwise.torch._rewrite.values import Call, Unreadable
+from chanwise.torch.nn._layer import Layer, has_hooks
 
 Steps = list[tuple[Callable[..., Tensor], fx.Node]]  # each with its input
 
@@ -256,13 +256,13 @@ def _lines(plan: Plan, steps: Mapping[fx.Node, Steps]) -> list[str]:
         elif node.op == "output":
             statements.append((f"return {name(node.args[0])}", node.all_input_nodes))
         elif node.op != "placeholder" and node not in joins:
-            words = list(map(name, node.args))
+            fields = list(map(name, node.args))
             if node.op == "call_method":
-                callee = words.pop(0) + ("" if node.target == "__call__" else f".{node.target}")
+                callee = fields.pop(0) + ("" if node.target == "__call__" else f".{node.target}")
             else:
                 callee = name(node.target if layer_of(node) is None else layer_of(node))
-            words += (f"{key}={name(value)}" for key, value in node.kwargs.items())
-            statements.append((f"{node.name} = {callee}({', '.join(words)})", node.all_input_nodes))
+            fields += (f"{key}={name(value)}" for key, value in node.kwargs.items())
+            statements.append((f"{node.name} = {callee}({', '.join(fields)})", node.all_input_nodes))
     last = {one: index for index, (_, reads) in enumerate(statements) for one in reads}
     lines = []
     for index, (text, reads) in enumerate(statements):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chanwise._call import is_channels_last
-from chanwise._libraries import PYTORCH
-from chanwise.torch._layer import Layer, has_hooks
-from chanwise.torch._operators import autocast
+from chanwise._arrays.call import is_channels_last
+from chanwise._arrays.libraries import PYTORCH
+from chanwise.torch._ops.operators import autocast
 from chanwise.torch._rewrite.layers import tail_of
+from chanwise.torch.nn._layer import Layer, has_hooks
 
 Sizings = tuple[tuple[int, int], ...]  # for each axis, as in: output size = ceil((input size + growth) / stride)
 

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise._activations import Activation
-from chanwise.torch import _depthwise
-from chanwise.torch._activations import activate
-from chanwise.torch._jit_trace import is_tracing
-from chanwise.torch._operators import autocast, has_kernels
-from chanwise.torch._options import window_of
+from chanwise._options.activations import Activation
+from chanwise.torch._ops import depthwise
+from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.jit_trace import is_tracing
+from chanwise.torch._ops.operators import autocast, has_kernels
+from chanwise.torch._ops.options import window_of
 from chanwise.torch._rewrite.filter import axes_of
 from chanwise.torch._rewrite.layers import is_depthwise
 from chanwise.torch._rewrite.stand_ins import has_channels_last
-from chanwise.torch.nn import _DepthwiseConv
+from chanwise.torch.nn._depthwise import _DepthwiseConv
 
 
 def like_input(x: Tensor, y: Tensor, *, leads: bool, widens: bool) -> Tensor:
@@ -58,7 +58,7 @@ class Step:
                 for one in (tensors[1], residual, x if self.input_widens else None)
             ):
                 options = None, None, self.window, layer.padding_mode, self.activation, *self.scales, 1.0, False
-                return _depthwise.forward(*tensors, *options)  # type: ignore[no-any-return]
+                return depthwise.forward(*tensors, *options)  # type: ignore[no-any-return]
         y = like_input(x, layer(x), leads=self.input_leads, widens=self.input_widens)
         if residual is not None:
             total = residual + y if self.residual_leads else y + residual

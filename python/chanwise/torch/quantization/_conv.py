@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._activations import Activation
-from chanwise._form import PaddingMode
-from chanwise._geometry import Padding
-from chanwise.torch._activations import activate
-from chanwise.torch._functional import depthwise_conv
-from chanwise.torch._jit_trace import shape_of
-from chanwise.torch._operators import check_tensors
+from chanwise._options.activations import Activation
+from chanwise._options.depthwise import PaddingMode
+from chanwise._options.geometry import Padding
+from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.depthwise_functional import depthwise_conv
+from chanwise.torch._ops.jit_trace import shape_of
+from chanwise.torch._ops.operators import check_tensors
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import along_filters
 
@@ -117,8 +117,8 @@ class Conv(KeepsFloat32):
         is_before = not rounds_output or self.activation == "hswish"
         return (self.activation, "identity") if is_before else ("identity", self.activation)
 
-    def _error(self, words: str) -> ValueError:
-        return ValueError(f"layer {self.name!r} {words}" if self.name else f"the layer {words}")
+    def _error(self, fields: str) -> ValueError:
+        return ValueError(f"layer {self.name!r} {fields}" if self.name else f"the layer {fields}")
 
     def _saved_numbers(self) -> dict[str, Tensor]:
         """The attributes that a state dict holds. They are tensors, as the tools for state dicts expect."""

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chanwise._activations import ACTIVATIONS, Activation
-from chanwise._choices import check_choice
+from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.choices import check_choice
 from chanwise.torch._rewrite.layers import CONVS, OWN_FORWARD, is_plain_norm, pads_by_size, why_not_plain
-from chanwise.torch.nn import _DepthwiseConv
+from chanwise.torch.nn._depthwise import _DepthwiseConv
 from chanwise.torch.quantization._conv import Conv, Options, finish
 
 

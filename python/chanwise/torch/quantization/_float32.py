@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise.torch._layer import Layer
+from chanwise.torch.nn._layer import Layer
 
 
 class KeepsFloat32(Layer):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from chanwise._activations import CLAMPS, INT8_ACTIVATIONS
+from chanwise._options.activations import CLAMPS, INT8_ACTIVATIONS
 from chanwise.torch._rewrite.every_path import Uses
 from chanwise.torch._rewrite.layers import CONVS, swap
 from chanwise.torch._rewrite.nodes import Role, activation_of, input_of, is_addition, layer_of, role_of, sole_user

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from chanwise.torch import _stored
-from chanwise.torch._activations import activate
-from chanwise.torch._operators import autocast
-from chanwise.torch._quantized_depthwise import quantized_depthwise
+from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.operators import autocast
+from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._qat import QatConv
 from chanwise.torch.quantization._rounding import Grid, along_channels

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
-from chanwise._choices import check_choice
+from chanwise._options.choices import check_choice
 from chanwise.torch import _stored
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import TINY, Grid

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise._activations import CLAMPS
+from chanwise._options.activations import CLAMPS
 from chanwise.torch import _stored
-from chanwise.torch._activations import activate
-from chanwise.torch._folding import fold_batch_norm
-from chanwise.torch._operators import autocast
+from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.operators import autocast
+from chanwise.torch._rewrite.folding import fold_batch_norm
 from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics

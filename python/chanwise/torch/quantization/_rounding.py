@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from chanwise.torch._jit_trace import shape_of
+from chanwise.torch._ops.jit_trace import shape_of
 
 LEAST, MOST = -128, 127  # a weight leaves out the least
 TINY = torch.finfo(torch.float32).tiny  # the least scale whose inverse is finite

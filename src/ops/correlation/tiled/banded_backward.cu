@@ -31,17 +31,17 @@ class Sums {
   __device__ explicit Sums(const ReadOwn& /*read_own*/) {}
 
   __device__ __forceinline__ void add(Skew skew) {
-    const Seat seat;
+    const ThreadPosition position;
     const int lane = thread_index() % 32;
     const int other = lane % 8 * OtherTile::line_bytes +
-                      OtherTile::offset_of(lane / 16, seat.row, seat.phase,
-                                           seat.column / band_columns * band_columns + lane / 8 % 2 * 8);
+                      OtherTile::offset_of(lane / 16, position.row, position.phase,
+                                           position.column / band_columns * band_columns + lane / 8 % 2 * 8);
 #pragma unroll
     for (int i = 0; i < (SECTION_ROWS + 1) * steps; ++i) {
       const int row = i / steps;
       const int column = i % steps * 16;
       u32 band[band_parts][4];
-      load_band(band, seat, skew, row, column);
+      load_band(band, position, skew, row, column);
 #pragma unroll
       for (int group = 0; group < groups; group += 2) {
         u32 b[other_parts][4];
@@ -56,11 +56,11 @@ class Sums {
   }
 
   __device__ __forceinline__ void stage() const {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll
     for (int i = 0; i < 4 * groups; ++i) {
       const int channel = i / 4 * group_channels + thread_index() % 4 * 2 + i % 2;
-      store_shared(result_offset(channel, seat.pixel(i / 2 % 2)), sums_[i / 4][i % 4]);
+      store_shared(result_offset(channel, position.pixel(i / 2 % 2)), sums_[i / 4][i % 4]);
     }
   }
 
@@ -68,16 +68,17 @@ class Sums {
   static constexpr int steps = shape.band_width() / 16;
 
   /// The matrix from the own pixels to 16 others.
-  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const Seat& seat, Skew skew, int row,
-                                                   int column) {
-    const int first_entry = column + thread_index() % 4 * 2 - seat.column % band_columns - LEAD;
+  static __device__ __forceinline__ void load_band(u32 (&band)[band_parts][4], const ThreadPosition& position,
+                                                   Skew skew, int row, int column) {
+    const int first_entry = column + thread_index() % 4 * 2 - position.column % band_columns - LEAD;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int below = quarter % 2;
       const auto value = [&](int entry_column) {
         const bool present =
             row >= below && row - below < SECTION_ROWS && static_cast<u32>(entry_column) < SECTION_COLUMNS;
-        const int pixel = seat.pixel(below) + (seat.row + below) * (volume_width - width) + skew.of(entry_column);
+        const int pixel =
+            position.pixel(below) + (position.row + below) * (volume_width - width) + skew.of(entry_column);
         return present ? load_shared<Staged>(volume_offset(row - below, entry_column, pixel)) : Staged{};
       };
       put_pair(band, quarter, value(first_entry + quarter / 2 * 8), value(first_entry + quarter / 2 * 8 + 1));

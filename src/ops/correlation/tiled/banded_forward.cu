@@ -11,14 +11,14 @@ class Sums {
  public:
   /// Four planes are 32 channels, or both parts of 16.
   __device__ __forceinline__ void add(int place) {
-    const Seat seat;
-    const int first_column = seat.column / band_columns * band_columns;
+    const ThreadPosition position;
+    const int first_column = position.column / band_columns * band_columns;
     const int matrix = thread_index() % 32 / 8;
     const int line = thread_index() % 8;
     const int own = place + line * OwnTile::line_bytes +
-                    OwnTile::offset_of(matrix / 2, seat.row + matrix % 2, seat.phase, first_column);
+                    OwnTile::offset_of(matrix / 2, position.row + matrix % 2, position.phase, first_column);
     const int other = place + line * OtherTile::line_bytes +
-                      OtherTile::offset_of(matrix, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
+                      OtherTile::offset_of(matrix, position.row * ROW_SLOPE + position.team * TEAM_ROWS, position.phase,
                                            first_column * COLUMN_SLOPE);
 #pragma unroll
     for (int plane = 0; plane < shape.planes(); plane += 4) {
@@ -43,8 +43,8 @@ class Sums {
   }
 
   __device__ __forceinline__ void stage() const {
-    const Seat seat;
-    const int first_entry = thread_index() % 4 * 2 - seat.column % band_columns * COLUMN_SLOPE - LEAD;
+    const ThreadPosition position;
+    const int first_entry = thread_index() % 4 * 2 - position.column % band_columns * COLUMN_SLOPE - LEAD;
 #pragma unroll
     for (int i = 0; i < 2 * blocks; ++i) {
       const int entry_column = first_entry + i / 2 * 8 + i % 2;
@@ -52,8 +52,8 @@ class Sums {
 #pragma unroll
       for (int j = 0; j < 2 * TEAM_ROWS; ++j) {
         const int below = j % 2;
-        const int entry_row = seat.team * TEAM_ROWS + j / 2;
-        store_shared(result_offset(entry_row * SECTION_COLUMNS + entry_column, seat.pixel(below)),
+        const int entry_row = position.team * TEAM_ROWS + j / 2;
+        store_shared(result_offset(entry_row * SECTION_COLUMNS + entry_column, position.pixel(below)),
                      sums_[j / 2 + below * ROW_SLOPE][i / 2][2 * below + i % 2]);
       }
     }

@@ -10,21 +10,22 @@ class Sums {
  public:
   template <class ReadOwn>
   __device__ __forceinline__ explicit Sums(const ReadOwn& read_own) {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS * thread_channels; ++i) {
       const int below = i / thread_channels;
       const int channel = i % thread_channels;
-      own_[below][channel] = DIFFERENCE ? read_own(seat.team * thread_channels + channel, seat.pixel(below)) : 0;
+      own_[below][channel] =
+          DIFFERENCE ? read_own(position.team * thread_channels + channel, position.pixel(below)) : 0;
     }
   }
 
   __device__ __forceinline__ void add(Skew /*skew*/) {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll 1
     for (int row = 0; row < THREAD_ROWS - 1 + SECTION_ROWS; ++row) {
-      const int first =
-          OtherTile::offset_of(plane_of(2 * seat.team, 0), seat.row + row, seat.phase, seat.column + LEAD);
+      const int first = OtherTile::offset_of(plane_of(2 * position.team, 0), position.row + row, position.phase,
+                                             position.column + LEAD);
 #pragma unroll 3
       for (int column = 0; column < SECTION_COLUMNS; ++column) {
         Sum entries[THREAD_ROWS];
@@ -32,7 +33,7 @@ class Sums {
         for (int below = 0; below < THREAD_ROWS; ++below) {
           const bool present = static_cast<u32>(row - below) < SECTION_ROWS;
           entries[below] =
-              present ? widen(load_shared<Staged>(volume_offset(row - below, column, seat.pixel(below)))) : 0;
+              present ? widen(load_shared<Staged>(volume_offset(row - below, column, position.pixel(below)))) : 0;
         }
 #pragma unroll
         for (int channel = 0; channel < thread_channels; channel += plane_channels) {
@@ -44,12 +45,13 @@ class Sums {
   }
 
   __device__ __forceinline__ void stage() const {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS * thread_channels; ++i) {
       const int below = i / thread_channels;
       const int channel = i % thread_channels;
-      store_shared(result_offset(seat.team * thread_channels + channel, seat.pixel(below)), sums_[below][channel]);
+      store_shared(result_offset(position.team * thread_channels + channel, position.pixel(below)),
+                   sums_[below][channel]);
     }
   }
 

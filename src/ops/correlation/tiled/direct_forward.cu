@@ -21,16 +21,17 @@ __device__ __forceinline__ void add_terms(Sum& sum, const Channels& a, const Cha
 class Sums {
  public:
   __device__ __forceinline__ void add(int /*place*/) {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll 1
     for (int plane = 0; plane < shape.planes(); ++plane) {
       Channels own[THREAD_ROWS];
 #pragma unroll
       for (int below = 0; below < THREAD_ROWS; ++below) {
-        own[below] = load_shared<Channels>(OwnTile::offset_of(plane, seat.row + below, seat.phase, seat.column));
+        own[below] =
+            load_shared<Channels>(OwnTile::offset_of(plane, position.row + below, position.phase, position.column));
       }
-      const int first = OtherTile::offset_of(plane, seat.row * ROW_SLOPE + seat.team * TEAM_ROWS, seat.phase,
-                                             seat.column * COLUMN_SLOPE + LEAD);
+      const int first = OtherTile::offset_of(plane, position.row * ROW_SLOPE + position.team * TEAM_ROWS,
+                                             position.phase, position.column * COLUMN_SLOPE + LEAD);
 #pragma unroll
       for (int i = 0; i < met_rows * SECTION_COLUMNS; ++i) {
         const int row = i / SECTION_COLUMNS;
@@ -47,10 +48,10 @@ class Sums {
   }
 
   __device__ __forceinline__ void stage() const {
-    const Seat seat;
+    const ThreadPosition position;
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS * entries; ++i) {
-      store_shared(result_offset(seat.team * entries + i % entries, seat.pixel(i / entries)),
+      store_shared(result_offset(position.team * entries + i % entries, position.pixel(i / entries)),
                    sums_[i / entries][i % entries]);
     }
   }

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/correlation/tiled/task.h"
-#include "ops/cost.h"
+#include "ops/shared/cost.h"
 
 namespace chanwise::correlation::tiled {
 namespace {

@@ -149,7 +149,7 @@ class Tile {
     const u32 thread = fresh_thread_index();
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
-      const Job job(thread, turn);
+      const Copy job(thread, turn);
       const u32 row = box.row + job.row * box.row_step;
       const u32 column = box.column + job.column * box.column_step;
       const int channel = job.group * group_channels;
@@ -172,7 +172,7 @@ class Tile {
     const u32 thread = fresh_thread_index();
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
-      const Job job(thread, turn);
+      const Copy job(thread, turn);
       if (!job.exists) continue;
 #pragma unroll
       for (int pixel = 0; pixel < COLUMN_GRAIN; ++pixel) {
@@ -189,13 +189,13 @@ class Tile {
   static constexpr u32 spots = Rows * row_spots;
   static constexpr int turns = ceil_div<int>(spots * groups, threads);
 
-  struct Job {
+  struct Copy {
     bool exists;
     int group;
     int row;
     int column;
 
-    __device__ explicit Job(u32 thread, int turn) {
+    __device__ explicit Copy(u32 thread, int turn) {
       const u32 number = thread + turn * threads;
       const u32 spot = CHANNELS_INNER ? number / groups : number % spots;
       exists = (turn + 1) * threads <= spots * groups || number < spots * groups;
@@ -229,13 +229,13 @@ using OtherTile = Tile<shape.other_rows(), shape.other_columns(), 0>;
 using OwnTile = Tile<ROWS, COLUMNS, shape.other_bytes()>;
 
 /// The own pixels of a thread, or on tensor cores of its lane, are THREAD_ROWS below each other from this one.
-struct Seat {
+struct ThreadPosition {
   int team;
   int row;
   int phase;
   int column;
 
-  __device__ Seat() {
+  __device__ ThreadPosition() {
     u32 number = fresh_thread_index() / (TENSOR_CORES ? 4 : 1);
     column = take_from(number, COLUMNS);
     phase = take_from(number, PHASES);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "ops/correlation/tiled/task.h"
-#include "ops/cost.h"
+#include "ops/shared/cost.h"
 
 namespace chanwise::correlation::tiled {
 namespace {

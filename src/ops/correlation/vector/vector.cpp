@@ -54,7 +54,7 @@ Cut cut_of(const Reach& reach, bool backward, i64 most) {
 }
 
 // Sizes count sums.
-struct Job {
+struct CpuPlan {
   Sides sides;
   DType dtype;
   bool backward;
@@ -89,45 +89,45 @@ struct Reader {
 
 class Worker {
  public:
-  Worker(const Job& job, const Operands& operands)
-      : job_(job),
-        geometry_(job.sides.geometry),
+  Worker(const CpuPlan& plan, const Operands& operands)
+      : plan_(plan),
+        geometry_(plan.sides.geometry),
         operands_(operands),
-        size_(size_of(job.dtype)),
-        sum_size_(job.sums.sum_bytes) {
+        size_(size_of(plan.dtype)),
+        sum_size_(plan.sums.sum_bytes) {
     const auto& [down, across] = geometry_.axes;
-    for (i64 entry = 0; entry < job.entries(); ++entry) {
+    for (i64 entry = 0; entry < plan.entries(); ++entry) {
       const i64 row = entry / across.patch * down.patch_dilation;
       const i64 column = entry % across.patch * across.patch_dilation;
-      shifts_.push_back((row % job.rows.step * job.strand_rows() + row / job.rows.step) * job.other_pitch() +
-                        column % job.columns.step * job.strand_pitch() + column / job.columns.step);
+      shifts_.push_back((row % plan.rows.step * plan.strand_rows() + row / plan.rows.step) * plan.other_pitch() +
+                        column % plan.columns.step * plan.strand_pitch() + column / plan.columns.step);
     }
     thread_local cpu::Scratch scratch;
-    own_ = scratch.reserve(static_cast<std::size_t>(job.scratch_bytes()));
-    gradient_ = own_ + chunk_channels * job.own_step() * sum_size_;
-    other_ = gradient_ + chunk_channels * job.own_step() * sum_size_;
-    volume_ = other_ + chunk_channels * job.other_step() * sum_size_;
-    line_ = volume_ + job.entries() * job.own_step() * sum_size_;
+    own_ = scratch.reserve(static_cast<std::size_t>(plan.scratch_bytes()));
+    gradient_ = own_ + chunk_channels * plan.own_step() * sum_size_;
+    other_ = gradient_ + chunk_channels * plan.own_step() * sum_size_;
+    volume_ = other_ + chunk_channels * plan.other_step() * sum_size_;
+    line_ = volume_ + plan.entries() * plan.own_step() * sum_size_;
   }
 
   void run(i64 task) {
-    first_.column = take_from(task, job_.columns.tiles()) * job_.columns.length;
-    first_.row = take_from(task, job_.rows.tiles()) * job_.rows.length;
-    side_ = &job_.sides.at[take_from(task, job_.sides.count)];
+    first_.column = take_from(task, plan_.columns.tiles()) * plan_.columns.length;
+    first_.row = take_from(task, plan_.rows.tiles()) * plan_.rows.length;
+    side_ = &plan_.sides.at[take_from(task, plan_.sides.count)];
     image_ = task;
-    count_ = {std::min(job_.rows.length, job_.rows.results - first_.row),
-              std::min(job_.columns.length, job_.columns.results - first_.column)};
+    count_ = {std::min(plan_.rows.length, plan_.rows.results - first_.row),
+              std::min(plan_.columns.length, plan_.columns.results - first_.column)};
     const auto start = [&](const Axis& axis, i64 result) {
-      return job_.backward ? result : result * axis.stride - axis.pad;
+      return plan_.backward ? result : result * axis.stride - axis.pad;
     };
     corner_ = {start(geometry_.axes[0].window, first_.row), start(geometry_.axes[1].window, first_.column)};
 
-    std::memset(volume_, 0, job_.entries() * job_.own_step() * sum_size_);
-    if (job_.backward) pack_volume();
+    std::memset(volume_, 0, plan_.entries() * plan_.own_step() * sum_size_);
+    if (plan_.backward) pack_volume();
     for (i64 channel = 0; channel < geometry_.channels; channel += chunk_channels) {
       take_chunk(channel, std::min(chunk_channels, geometry_.channels - channel));
     }
-    if (!job_.backward) store_volume();
+    if (!plan_.backward) store_volume();
   }
 
  private:
@@ -138,10 +138,10 @@ class Worker {
   [[nodiscard]] Formula formula() const {
     return {geometry_,
             *side_,
-            job_.difference,
-            {job_.dtype, own_image()},
-            {job_.dtype, other_image()},
-            {job_.dtype, operands_[output_slot]}};
+            plan_.difference,
+            {plan_.dtype, own_image()},
+            {plan_.dtype, other_image()},
+            {plan_.dtype, operands_[output_slot]}};
   }
   [[nodiscard]] Row elements_at(void* data, i64 offset, i64 stride) const {
     return {static_cast<std::byte*>(data) + offset * size_, stride * size_};
@@ -153,66 +153,69 @@ class Worker {
   // `rows` by `pitch` pixels from `corner` on, at the task's steps, for some channels that lie `step` apart in `to`.
   void pack(void* image, const ImageStrides& strides, Pixel corner, Range channels, std::byte* to, i64 step, i64 rows,
             i64 pitch, i64 columns) const {
-    const Axis across{
-        .input = geometry_.axes[1].window.input, .output = columns, .stride = job_.columns.step, .pad = -corner.column};
+    const Axis across{.input = geometry_.axes[1].window.input,
+                      .output = columns,
+                      .stride = plan_.columns.step,
+                      .pad = -corner.column};
     const Range inside = outputs_inside(across, 0);
     for (i64 row = 0; row < rows; ++row) {
-      const Pixel at{corner.row + row * job_.rows.step, corner.column + inside.begin * job_.columns.step};
+      const Pixel at{corner.row + row * plan_.rows.step, corner.column + inside.begin * plan_.columns.step};
       const bool has_data = inside.begin < inside.end && at.row >= 0 && at.row < geometry_.axes[0].window.input;
       for (i64 channel = channels.begin; channel < channels.end; ++channel) {
         std::byte* const sums = sums_at(to, (channel - channels.begin) * step + row * pitch).data;
         if (!has_data || inside.end - inside.begin < columns) std::memset(sums, 0, columns * sum_size_);
         if (!has_data) continue;
-        job_.elements.load(sums_at(sums, inside.begin),
-                           elements_at(image, Formula::offset_of(strides, image_, channel, at),
-                                       job_.columns.step * strides.spatial[1]),
-                           inside.end - inside.begin);
+        plan_.elements.load(sums_at(sums, inside.begin),
+                            elements_at(image, Formula::offset_of(strides, image_, channel, at),
+                                        plan_.columns.step * strides.spatial[1]),
+                            inside.end - inside.begin);
       }
     }
   }
 
   void pack_other(Range channels, i64 rows) const {
-    for (i64 down = 0; down < job_.rows.strands(); ++down) {
-      for (i64 across = 0; across < job_.columns.strands(); ++across) {
+    for (i64 down = 0; down < plan_.rows.strands(); ++down) {
+      for (i64 across = 0; across < plan_.columns.strands(); ++across) {
         const Pixel corner{corner_.row + side_->first_shift[0] + down, corner_.column + side_->first_shift[1] + across};
         pack(other_image(), side_->other, corner, channels,
-             sums_at(other_, down * job_.strand_rows() * job_.other_pitch() + across * job_.strand_pitch()).data,
-             job_.other_step(), rows + job_.rows.reach / job_.rows.step, job_.other_pitch(), job_.strand_pitch());
+             sums_at(other_, down * plan_.strand_rows() * plan_.other_pitch() + across * plan_.strand_pitch()).data,
+             plan_.other_step(), rows + plan_.rows.reach / plan_.rows.step, plan_.other_pitch(), plan_.strand_pitch());
       }
     }
   }
 
   void take_chunk(i64 first_channel, i64 channels) {
     const Range range{first_channel, first_channel + channels};
-    const i64 rows = job_.rows.pixels(count_.row);
-    const i64 pitch = job_.own_pitch();
-    if (!job_.backward || job_.difference)
-      pack(own_image(), side_->own, corner_, range, own_, job_.own_step(), rows, pitch, pitch);
+    const i64 rows = plan_.rows.pixels(count_.row);
+    const i64 pitch = plan_.own_pitch();
+    if (!plan_.backward || plan_.difference)
+      pack(own_image(), side_->own, corner_, range, own_, plan_.own_step(), rows, pitch, pitch);
     pack_other(range, rows);
     for (i64 row = 0; row < rows; ++row) {
-      (job_.backward ? job_.kernels.differentiate
-                     : job_.kernels.correlate)({.own = sums_at(own_, row * pitch).data,
-                                                .other = sums_at(other_, row * job_.other_pitch()).data,
-                                                .volume = sums_at(volume_, row * pitch).data,
-                                                .gradient = sums_at(gradient_, row * pitch).data,
-                                                .own_step = job_.own_step(),
-                                                .other_step = job_.other_step(),
-                                                .volume_step = job_.own_step(),
-                                                .shifts = shifts_.data(),
-                                                .entries = job_.entries(),
-                                                .channels = channels,
-                                                .columns = job_.columns.pixels(count_.column)});
-      for (i64 channel = 0; job_.backward && channel < channels; ++channel) store_gradient(first_channel, channel, row);
+      (plan_.backward ? plan_.kernels.differentiate
+                      : plan_.kernels.correlate)({.own = sums_at(own_, row * pitch).data,
+                                                  .other = sums_at(other_, row * plan_.other_pitch()).data,
+                                                  .volume = sums_at(volume_, row * pitch).data,
+                                                  .gradient = sums_at(gradient_, row * pitch).data,
+                                                  .own_step = plan_.own_step(),
+                                                  .other_step = plan_.other_step(),
+                                                  .volume_step = plan_.own_step(),
+                                                  .shifts = shifts_.data(),
+                                                  .entries = plan_.entries(),
+                                                  .channels = channels,
+                                                  .columns = plan_.columns.pixels(count_.column)});
+      for (i64 channel = 0; plan_.backward && channel < channels; ++channel)
+        store_gradient(first_channel, channel, row);
     }
   }
 
   // Divides a row of sums and stores it. `exact` gives the result of a column, for those that are not finite.
   void store(std::byte* sums, Row to, const auto& exact) const {
-    const bool finite = job_.kernels.divide(sums, count_.column, geometry_.divisor);
-    job_.elements.store(sums_at(sums, 0), to, count_.column);
+    const bool finite = plan_.kernels.divide(sums, count_.column, geometry_.divisor);
+    plan_.elements.store(sums_at(sums, 0), to, count_.column);
     for (i64 column = 0; !finite && column < count_.column; ++column) {
       if (std::isfinite(read_element(sum_size_ == 8 ? DType::float64 : DType::float32, sums, column))) continue;
-      write_element(job_.dtype, to.data + column * to.step, 0, exact(first_.column + column));
+      write_element(plan_.dtype, to.data + column * to.step, 0, exact(first_.column + column));
     }
   }
 
@@ -220,7 +223,7 @@ class Worker {
     const i64 channel = first_channel + index;
     const Pixel at{first_.row + row, first_.column};
     void* const gradient = operands_[side_->is_second ? second_gradient_slot : first_gradient_slot];
-    store(sums_at(gradient_, index * job_.own_step() + row * job_.own_pitch()).data,
+    store(sums_at(gradient_, index * plan_.own_step() + row * plan_.own_pitch()).data,
           elements_at(gradient, Formula::offset_of(side_->gradient, image_, channel, at), side_->gradient.spatial[1]),
           [&](i64 column) { return formula().gradient(image_, channel, {at.row, column}); });
   }
@@ -229,9 +232,9 @@ class Worker {
   void for_each_row(const auto& visit) const {
     const i64 patch_columns = geometry_.axes[1].patch;
     for (i64 row = 0; row < count_.row; ++row) {
-      std::byte* sums = sums_at(volume_, row * job_.rows.result_step * job_.own_pitch()).data;
+      std::byte* sums = sums_at(volume_, row * plan_.rows.result_step * plan_.own_pitch()).data;
       for (Pixel entry{}; entry.row < geometry_.axes[0].patch; ++entry.row) {
-        for (entry.column = 0; entry.column < patch_columns; ++entry.column, sums += job_.own_step() * sum_size_) {
+        for (entry.column = 0; entry.column < patch_columns; ++entry.column, sums += plan_.own_step() * sum_size_) {
           visit(entry, first_.row + row, sums);
         }
       }
@@ -240,12 +243,12 @@ class Worker {
 
   // The sums over the windows of a row of single pixels' results.
   std::byte* windows_of(std::byte* pixels) const {
-    if (job_.rows.taps * job_.columns.taps == 1) return pixels;
-    std::memset(line_, 0, job_.own_pitch() * sum_size_);
-    for (i64 row = 0; row < job_.rows.taps; ++row) {
-      for (i64 column = 0; column < job_.columns.taps; ++column) {
-        const i64 first = row * job_.rows.tap_step * job_.own_pitch() + column * job_.columns.tap_step;
-        job_.sums.add(sums_at(line_, 0), sums_at(pixels, first, job_.columns.result_step), count_.column);
+    if (plan_.rows.taps * plan_.columns.taps == 1) return pixels;
+    std::memset(line_, 0, plan_.own_pitch() * sum_size_);
+    for (i64 row = 0; row < plan_.rows.taps; ++row) {
+      for (i64 column = 0; column < plan_.columns.taps; ++column) {
+        const i64 first = row * plan_.rows.tap_step * plan_.own_pitch() + column * plan_.columns.tap_step;
+        plan_.sums.add(sums_at(line_, 0), sums_at(pixels, first, plan_.columns.result_step), count_.column);
       }
     }
     return line_;
@@ -277,16 +280,16 @@ class Worker {
         for (i64 tap = 0; tap < across.taps; ++tap) {
           const auto [begin, end] = outputs_inside(across, tap);
           if (begin == end) continue;
-          job_.elements.add(sums_at(sums, begin * across.stride - across.pad + tap * across.dilation, across.stride),
-                            elements_at(operands_[output_slot], definition.offset_of(image_, entry, {position, begin}),
-                                        side_->volume.spatial[1]),
-                            end - begin);
+          plan_.elements.add(sums_at(sums, begin * across.stride - across.pad + tap * across.dilation, across.stride),
+                             elements_at(operands_[output_slot], definition.offset_of(image_, entry, {position, begin}),
+                                         side_->volume.spatial[1]),
+                             end - begin);
         }
       }
     });
   }
 
-  const Job& job_;
+  const CpuPlan& plan_;
   const Geometry& geometry_;
   const Operands& operands_;
   i64 size_;
@@ -312,34 +315,35 @@ Verdict plan_vector(const Target& target, const Correlation& problem) {
   if (!is_supported(target.rows.set)) return lacks_instructions;
   const DType dtype = problem.first.dtype;
   const bool wide = dtype == DType::float64;
-  Job job{.sides = sides_of(problem),
-          .dtype = dtype,
-          .backward = is_backward(problem),
-          .difference = problem.comparison.measure == Measure::difference,
-          .kernels = target.kernels[int{wide}][static_cast<int>(problem.comparison.measure)],
-          .elements = target.rows.of(dtype),
-          .sums = target.rows.of(wide ? dtype : DType::float32)};
+  CpuPlan plan{.sides = sides_of(problem),
+               .dtype = dtype,
+               .backward = is_backward(problem),
+               .difference = problem.comparison.measure == Measure::difference,
+               .kernels = target.kernels[int{wide}][static_cast<int>(problem.comparison.measure)],
+               .elements = target.rows.of(dtype),
+               .sums = target.rows.of(wide ? dtype : DType::float32)};
   // The widest vectors are listed first, and so win the tie.
   constexpr double terms_per_us = 20'000;
   const double terms = terms_of(problem);
   Schedule schedule{.on_host = [](const Operands& /*operands*/) {}, .estimate_us = terms / terms_per_us, .fast = true};
-  if (element_count((job.backward ? problem.first : problem.output).sizes) == 0) return std::vector{schedule};
+  if (element_count((plan.backward ? problem.first : problem.output).sizes) == 0) return std::vector{schedule};
 
-  const auto& [down, across] = job.sides.geometry.axes;
+  const auto& [down, across] = plan.sides.geometry.axes;
   for (const auto& [window, patch, patch_dilation] : {down, across}) {
     if (std::max<i64>({window.stride, span_of(window.taps, window.dilation), patch * patch_dilation}) > largest_extent)
       return needs_much_scratch;
   }
-  job.columns = cut_of(across, job.backward, most_columns);
+  plan.columns = cut_of(across, plan.backward, most_columns);
   // A task has more rows if the rows that it shares with its neighbours are many.
-  const i64 fitting_rows = volume_bytes / job.sums.sum_bytes / job.entries() / job.own_pitch();
-  job.rows = cut_of(down, job.backward, std::clamp(fitting_rows, std::min(2 * down.window.taps, most_rows), most_rows));
-  if (job.scratch_bytes() > most_scratch_bytes) return needs_much_scratch;
+  const i64 fitting_rows = volume_bytes / plan.sums.sum_bytes / plan.entries() / plan.own_pitch();
+  plan.rows =
+      cut_of(down, plan.backward, std::clamp(fitting_rows, std::min(2 * down.window.taps, most_rows), most_rows));
+  if (plan.scratch_bytes() > most_scratch_bytes) return needs_much_scratch;
 
-  const i64 tasks = job.sides.geometry.images * job.sides.count * job.rows.tiles() * job.columns.tiles();
-  schedule.on_host = [job, tasks, cycles = terms / 4](const Operands& operands) {
+  const i64 tasks = plan.sides.geometry.images * plan.sides.count * plan.rows.tiles() * plan.columns.tiles();
+  schedule.on_host = [plan, tasks, cycles = terms / 4](const Operands& operands) {
     cpu::share_out(tasks, cycles, [&](cpu::Tasks& share) {
-      Worker worker(job, operands);
+      Worker worker(plan, operands);
       while (const auto task = share.next()) worker.run(*task);
     });
   };

@@ -158,9 +158,9 @@ __device__ inline void add_chunks(Sums& sums, const Box& input, int block, RowCu
 }
 
 // One warp's share of one channel of a tile.
-class Job {
+class WarpTile {
  public:
-  __device__ Job(const BandedFilter& p, const Tile& tile, int index)
+  __device__ WarpTile(const BandedFilter& p, const Tile& tile, int index)
       : p_(p),
         tile_(tile),
         first_column_(p.column_jobs.take_from(index) * JOB_BLOCKS * block_columns),
@@ -307,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   store_zeros(zero_bytes);
   int team = warp_index();
   int rotated_job = p.jobs.take_from(team) + job_rotation();
-  const Job job(p, tile, p.jobs.take_from(rotated_job));
+  const WarpTile job(p, tile, p.jobs.take_from(rotated_job));
   wait_for_tiles();
 
   const int channels = tile.output.size[channel_axis];

@@ -3,7 +3,7 @@
 
 #include "ops/depthwise/banded/gradient_parameters.h"
 #include "ops/depthwise/banded/tiling.h"
-#include "ops/depthwise/partial_sums.h"
+#include "ops/shared/partial_sums.h"
 
 namespace chanwise::depthwise {
 namespace {

@@ -9,7 +9,7 @@
 // Limits: 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/gradient_parameters.h"
 #include "ops/depthwise/banded/tiling.cuh"
-#include "ops/depthwise/partial_sums.cuh"
+#include "ops/shared/partial_sums.cuh"
 
 namespace chanwise::depthwise {
 
@@ -99,11 +99,11 @@ __device__ inline int total_offset(const BandedGradient& p, int channel, int spl
 }
 
 // One warp's share of one channel of a tile.
-class Job {
+class WarpTile {
  public:
   // Rows near a filter's edge meet more padding. Each round of jobs therefore turns the tap groups by half, so that a
   // warp takes long and short ones by turns.
-  __device__ Job(const BandedGradient& p, const Tile& tile, int index) : p_(p), tile_(tile) {
+  __device__ WarpTile(const BandedGradient& p, const Tile& tile, int index) : p_(p), tile_(tile) {
     const int groups = p.tap_groups.value;
     int turned = p.tap_groups.take_from(index);
     turned += p.warps.quotient(index * groups) * (groups / 2);
@@ -265,13 +265,13 @@ __device__ inline float total_of(const BandedGradient& p, int channel, int resul
 }
 
 // This block's channels and tiles.
-struct Share {
+struct WorkRange {
   int part;
   int channel_group;
   int first_tile;
   int end_tile;
 
-  __device__ explicit Share(const BandedGradient& p)
+  __device__ explicit WorkRange(const BandedGradient& p)
       : part(static_cast<int>(block_index())),
         channel_group(p.tiling.count[channel_axis].take_from(part)),
         first_tile(part * p.run),
@@ -281,7 +281,7 @@ struct Share {
 // The zeros around a tile turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
 __device__ __noinline__ float repaired(const BandedGradient& p, const Element* input, const Element* gradient,
                                        int channel, int result) {
-  const Share share(p);
+  const WorkRange share(p);
   int tap[3];
   tap_of(p.sums.geometry, result, tap);
   float total = 0;
@@ -307,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_weight_gradient(const __grid_constant__ BandedGradient p, const Element* input, const Element* gradient,
                            Element* weight, Element* bias, float* partial) {
   const Geometry& geometry = p.geometry;
-  const Share share(p);
+  const WorkRange share(p);
   const int first_channel = share.channel_group * p.tiling.size[channel_axis];
   const int channels = lesser(p.tiling.size[channel_axis], p.tiling.extent[channel_axis] - first_channel);
   const auto taps = static_cast<int>(p.sums.taps);
@@ -326,7 +326,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
 #pragma unroll 1
     for (int number = warp; number < channels * SLICE_TAPS * p.splits.value * p.tap_groups.value;
          number += p.warps.value) {
-      const Job job(p, tile, number);
+      const WarpTile job(p, tile, number);
       job.add_taps(zero_bytes + warp * scratch_bytes(JOB_DIAGONALS, COLUMN_STRIDE));
       if (results > taps) job.add_bias();
     }

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "device/tile.h"
-#include "ops/cost.h"
+#include "ops/shared/cost.h"
 
 namespace chanwise {
 

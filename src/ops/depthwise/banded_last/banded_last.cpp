@@ -4,11 +4,11 @@
 #include <optional>
 #include <set>
 
-#include "ops/cost.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/banded_last/march_parameters.h"
 #include "ops/depthwise/epilogue.h"
-#include "ops/depthwise/partial_sums.h"
+#include "ops/shared/cost.h"
+#include "ops/shared/partial_sums.h"
 
 namespace chanwise::depthwise {
 namespace last {

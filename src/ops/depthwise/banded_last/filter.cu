@@ -62,7 +62,7 @@ __device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&
 __device__ __noinline__ void repair(const March& p, const Element* input, const Element* weight, Element* output,
                                     const Bias* bias, const Element* residual) {
   const Geometry& geometry = p.sums.geometry;
-  const Share share(p);
+  const WorkRange share(p);
   const int channel = share.first_channel + lane_index();
   if (channel >= geometry.channels) return;
   share.for_outputs(p, channel, warp_index(), warps, [&](const Position<int>& at) {
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
     banded_last_filter(const __grid_constant__ March p, const Element* input, const Element* weight, Element* output,
                        const Bias* bias, const Element* residual) {
   const Geometry& geometry = p.sums.geometry;
-  const Share share(p);
+  const WorkRange share(p);
   const int steps = share.rows + ROW_TAPS - 1;
   const int first_channel = share.first_channel + warp_index() * warp_channels;
   if (!p.has_bias) bias = nullptr;

@@ -5,7 +5,7 @@
 //         warp  = 4 channels, with their products and the latest rows of the gradient in registers.
 // Limits: those of filter.cu.
 #include "ops/depthwise/banded_last/march.cuh"
-#include "ops/depthwise/partial_sums.cuh"
+#include "ops/shared/partial_sums.cuh"
 
 namespace chanwise::depthwise::last {
 
@@ -20,7 +20,7 @@ __device__ __noinline__ float repaired(const March& p, const Element* input, con
   int tap[3];
   tap_of(p.sums.geometry, result, tap);
   double total = 0;
-  Share(p).for_outputs(p, channel, 0, 1, [&](const Position<int>& at) {
+  WorkRange(p).for_outputs(p, channel, 0, 1, [&](const Position<int>& at) {
     total += term_at(p.sums, input, gradient, result, tap, at);
     return !is_nan(total);
   });
@@ -55,7 +55,7 @@ __device__ inline float total_of(const PartialSums& sums, int offset, int result
 extern "C" __global__ void __launch_bounds__(32 * warps, 1)
     banded_last_gradient(const __grid_constant__ March p, const Element* input, const Element* gradient,
                          Element* weight, Element* bias, float* partial) {
-  const Share share(p);
+  const WorkRange share(p);
   const int steps = share.rows + ROW_TAPS - 1;
   Rows<true, const Element> inputs(p, share, input, p.sums.geometry.input);
   Rows<false, const Element> gradients(p, share, gradient, p.sums.geometry.output);

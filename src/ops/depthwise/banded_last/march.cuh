@@ -12,14 +12,14 @@ __device__ inline int lane_index() { return thread_index() & 31; }
 __device__ inline int warp_index() { return thread_index() >> 5; }
 
 /// A block's share of the sheet.
-struct Share {
+struct WorkRange {
   int part;
   int first_channel;
   int first_piece;
   int first_row;
   int rows;
 
-  __device__ explicit Share(const March& p) : part(static_cast<int>(block_index())) {
+  __device__ explicit WorkRange(const March& p) : part(static_cast<int>(block_index())) {
     first_channel = p.channel_groups.take_from(part) * block_channels;
     int band = part;
     first_piece = p.piece_groups.take_from(band) * pieces;
@@ -59,7 +59,7 @@ struct Share {
 template <bool Input, class T>
 class Rows {
  public:
-  __device__ Rows(const March& p, const Share& share, T* tensor, const Strides& strides)
+  __device__ Rows(const March& p, const WorkRange& share, T* tensor, const Strides& strides)
       : p_(p), strides_(strides), above_(share.first_row) {
     row_ = p.image_rows.take_from(above_);
     const Axis& width = geometry().axes[2];

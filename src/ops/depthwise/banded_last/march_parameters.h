@@ -7,7 +7,7 @@
 #pragma once
 
 #include "device/arithmetic.h"
-#include "ops/depthwise/partial_sums_parameters.h"
+#include "ops/shared/partial_sums_parameters.h"
 
 namespace chanwise::depthwise::last {
 

@@ -85,17 +85,17 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                     const Element* gradient, Element* grad_input, Element* grad_weight, Element* grad_bias,
                     Sum* partial) {
   int part = static_cast<int>(block_index());
-  const Seat seat(p.division, part);
-  stage_filters(p.sums.geometry, p.division, weight, seat);
+  const ThreadPosition position(p.division, part);
+  stage_filters(p.sums.geometry, p.division, weight, position);
   Totals totals = {};
-  if (seat.is_taken(p.division)) {
-    const Taps<filter_sums> taps(seat, 0);
-    for_each_piece(p, seat, part, [&](const Piece& piece) {
-      take_piece(totals, p, piece, seat.channel(), taps.at, input, gradient, grad_input);
+  if (position.is_taken(p.division)) {
+    const Taps<filter_sums> taps(position, 0);
+    for_each_piece(p, position, part, [&](const Piece& piece) {
+      take_piece(totals, p, piece, position.channel(), taps.at, input, gradient, grad_input);
     });
   }
   sync_block();  // the totals take the filters' place
-  store_totals(totals, p, seat, {}, part, {grad_weight, grad_bias, partial});
+  store_totals(totals, p, position, {}, part, {grad_weight, grad_bias, partial});
 }
 
 }  // namespace chanwise::depthwise::direct

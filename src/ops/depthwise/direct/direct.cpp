@@ -11,8 +11,8 @@
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/direct/task.h"
 #include "ops/depthwise/epilogue.h"
-#include "ops/depthwise/partial_sums.h"
 #include "ops/depthwise/quantization.h"
+#include "ops/shared/partial_sums.h"
 
 namespace chanwise::depthwise {
 namespace direct {

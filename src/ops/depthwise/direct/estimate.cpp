@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/depthwise/direct/task.h"
-#include "ops/depthwise/partial_sums.h"
+#include "ops/shared/partial_sums.h"
 
 namespace chanwise::depthwise::direct {
 namespace {
@@ -34,14 +34,14 @@ Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& st
 }
 
 // What one thread does for one piece.
-struct Labour {
+struct ThreadWork {
   double instructions = 0;
   double input_rows = 0;   // that it loads
   double output_rows = 0;  // that it stores or, for a weight gradient, loads
   double steps = 0;
 };
 
-Labour labour_of(const Task& task, const Tiling& tiling) {
+ThreadWork thread_work_of(const Task& task, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
   const Cut& rows = tiling.division.rows;
   const Pace& pace = tile.row_pace;
@@ -59,24 +59,25 @@ Labour labour_of(const Task& task, const Tiling& tiling) {
   const bool skips = patch || tile.method == Method::gradient;
   const double row_pairs = skips ? outputs * pace.taps / pace.spread * inside : inputs * pace.taps / pace.stride;
 
-  Labour labour{.input_rows = layers * inputs,
-                .output_rows = outputs * (int{task.writes_images} + int{task.sums_weights} + task.addends),
-                .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
+  ThreadWork per_thread{.input_rows = layers * inputs,
+                        .output_rows = outputs * (int{task.writes_images} + int{task.sums_weights} + task.addends),
+                        .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
   const double row_values = tile.columns * tile.channels;
   const double products = layers * row_pairs * tile.column_pace.taps * row_values / tile.column_pace.spread;
   const double accesses =
-      labour.input_rows * tile.window_accesses() + labour.output_rows * tile.columns / tile.output_grain;
+      per_thread.input_rows * tile.window_accesses() + per_thread.output_rows * tile.columns / tile.output_grain;
   const double conversions =
-      labour.input_rows * tile.window_columns() * tile.channels + labour.output_rows * row_values;
-  labour.instructions =
+      per_thread.input_rows * tile.window_columns() * tile.channels + per_thread.output_rows * row_values;
+  per_thread.instructions =
       450 + ((task.writes_images ? 0.52 : 0) + (task.sums_weights ? 0.83 : 0)) * products * task.sum_bytes / 4 +
-      2.4 * accesses + 1.3 * conversions + 15 * labour.steps;
+      2.4 * accesses + 1.3 * conversions + 15 * per_thread.steps;
   if (task.label_bytes > 0) {
-    labour.instructions += 1.2 * products / tile.channels + 2.4 * accesses + labour.steps * pace.lag() * tile.columns;
+    per_thread.instructions +=
+        1.2 * products / tile.channels + 2.4 * accesses + per_thread.steps * pace.lag() * tile.columns;
   }
-  if (skips) labour.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
-  if (task.sums_weights) labour.instructions += labour.steps * pace.lag() * row_values;
-  return labour;
+  if (skips) per_thread.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
+  if (task.sums_weights) per_thread.instructions += per_thread.steps * pace.lag() * row_values;
+  return per_thread;
 }
 
 // The share of the input's rows that two bands read.
@@ -100,21 +101,21 @@ Grid grid_of(const Tiling& tiling) {
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
   const Division& division = tiling.division;
-  const Labour labour = labour_of(task, tiling);
+  const ThreadWork per_thread = thread_work_of(task, tiling);
   const double own_columns = 1.0 * tile.columns * tile.column_pace.stride / tile.column_pace.spread;
   const Footprint input = footprint_of(task, tiling, task.geometry.input, own_columns);
   const Footprint output = footprint_of(task, tiling, task.geometry.output, tile.columns);
-  const double output_accesses = labour.output_rows * tile.columns / tile.output_grain;
+  const double output_accesses = per_thread.output_rows * tile.columns / tile.output_grain;
 
   // A warp's column of 32 elements fills this many sectors. Loads share theirs through the L1 cache; stores do not.
   const double column_sectors = tile.channels * task.element_bytes;
   const double input_sectors =
-      labour.input_rows * column_sectors * (own_columns + 0.6 * (tile.window_columns() - own_columns));
-  const double output_sectors =
-      task.writes_images ? 1.8 * output_accesses * output.sectors : labour.output_rows * column_sectors * tile.columns;
-  const Demand warp{.shared_passes = 0.4 * (labour.input_rows * tile.window_accesses() * input.lines +
+      per_thread.input_rows * column_sectors * (own_columns + 0.6 * (tile.window_columns() - own_columns));
+  const double output_sectors = task.writes_images ? 1.8 * output_accesses * output.sectors
+                                                   : per_thread.output_rows * column_sectors * tile.columns;
+  const Demand warp{.shared_passes = 0.4 * (per_thread.input_rows * tile.window_accesses() * input.lines +
                                             output_accesses * output.lines),
-                    .instructions = labour.instructions,
+                    .instructions = per_thread.instructions,
                     .sectors = input_sectors + output_sectors};
   const int pieces = ceil_div(division.pieces, tiling.parts * division.workers);  // of one thread
 
@@ -125,7 +126,7 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   grid.bytes = task.bytes * (0.9 + 0.1 * reread_share(tiling) + 4.25 / run_bytes + scatter);
   grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
   grid.computing = warp * (pieces * grid.busy_warps);
-  grid.computing.round_trips = pieces * (1 + 1.9 * labour.steps / tile.ahead);
+  grid.computing.round_trips = pieces * (1 + 1.9 * per_thread.steps / tile.ahead);
   const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
   grid.copying = task.sums_weights ? Demand{.instructions = 7.5 * shared_words, .round_trips = 0.02 * division.workers}
                                    : Demand{.instructions = 20 * shared_words, .round_trips = 0.3};

@@ -18,9 +18,9 @@ constexpr int staged_place(int row, int column, int channel) {
 /// Copies the block's filters to shared memory. Neighbouring threads read neighbouring taps, whereas each thread
 /// reading its own filter would touch a cache line per lane and tap.
 __device__ inline void stage_filters(const Geometry& geometry, const Division& division, const Element* weight,
-                                     const Seat& seat) {
+                                     const ThreadPosition& position) {
   constexpr int taps = CHANNELS * layers * ROW_TAPS * COLUMN_TAPS;
-  const int lanes = lesser(division.lanes.value, division.groups - seat.first_group);
+  const int lanes = lesser(division.lanes.value, division.groups - position.first_group);
   const int teams = greater(thread_count() / taps, 1);
   const i64 lane_stride = CHANNELS * SUMMANDS * geometry.weight.channel;
 #pragma unroll 1
@@ -31,8 +31,9 @@ __device__ inline void stage_filters(const Geometry& geometry, const Division& d
     const int layer = take_from(rest, layers);
     const int channel = take_from(rest, CHANNELS);
     const int team = rest;
-    const Position<int> tap{.channel = ((seat.first_group + team) * CHANNELS + channel) * SUMMANDS + layer / DEPTH_TAPS,
-                            .spatial = {layer % DEPTH_TAPS, row, column}};
+    const Position<int> tap{
+        .channel = ((position.first_group + team) * CHANNELS + channel) * SUMMANDS + layer / DEPTH_TAPS,
+        .spatial = {layer % DEPTH_TAPS, row, column}};
     const Element* from = weight + geometry.first_tap + offset_of(geometry.weight, tap);
     const int to = (layer * FILTER_LAYER + staged_place(row, column, channel)) * sizeof(Sum);
     constexpr int batch = 8;  // loads in flight
@@ -62,10 +63,10 @@ struct Taps {
 
   Sum at[round_up(Count, per_read)];
 
-  __device__ __forceinline__ Taps(const Seat& seat, int first) {
+  __device__ __forceinline__ Taps(const ThreadPosition& position, int first) {
 #pragma unroll
     for (int tap = 0; tap < Count; tap += per_read) {
-      const auto read = load_shared<Read>(seat.lane * lane_bytes + (first + tap) * sizeof(Sum));
+      const auto read = load_shared<Read>(position.lane * lane_bytes + (first + tap) * sizeof(Sum));
 #pragma unroll
       for (int i = 0; i < per_read; ++i) at[tap + i] = read.at[i];
     }
@@ -96,8 +97,9 @@ __device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], c
   }
 }
 
-__device__ inline Source::Layer layer_of(const Source& source, const Element* input, const Seat& seat, int layer) {
-  return source.layer(input, seat.channel() / MULTIPLIER * SUMMANDS + layer / DEPTH_TAPS, layer % DEPTH_TAPS);
+__device__ inline Source::Layer layer_of(const Source& source, const Element* input, const ThreadPosition& position,
+                                         int layer) {
+  return source.layer(input, position.channel() / MULTIPLIER * SUMMANDS + layer / DEPTH_TAPS, layer % DEPTH_TAPS);
 }
 
 }  // namespace chanwise::depthwise::direct

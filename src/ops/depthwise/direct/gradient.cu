@@ -84,17 +84,17 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   const Section section{.first_column = p.column_sections.take_from(part) * COLUMN_TAPS,
                         .first_row = p.row_sections.take_from(part) * ROW_TAPS,
                         .first_depth = p.depth_sections.take_from(part) * DEPTH_TAPS};
-  const Seat seat(division, part);
+  const ThreadPosition position(division, part);
   Totals totals = {};
-  if (seat.is_taken(division)) {
-    for_each_piece(p, seat, part, [&](Piece piece) {
+  if (position.is_taken(division)) {
+    for_each_piece(p, position, part, [&](Piece piece) {
       piece.columns.first_input += section.first_column * COLUMN_DILATION * piece.columns.step;
       piece.rows.first_input += section.first_row * piece.rows.step;
-      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, seat.channel(),
+      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, position.channel(),
                 section.first_depth);
     });
   }
-  store_totals(totals, p, seat, section, part, {weight, bias, partial});
+  store_totals(totals, p, position, section, part, {weight, bias, partial});
 }
 
 }  // namespace chanwise::depthwise::direct

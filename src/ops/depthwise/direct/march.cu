@@ -14,19 +14,19 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
                  Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
                  const Label* input_labels, const Label* output_labels) {
   int block = static_cast<int>(block_index());
-  const Seat seat(p.division, block);
-  const Piece piece(p.division, block * p.division.workers + seat.worker);
-  const bool busy = seat.is_taken(p.division) && piece.has_outputs(p.geometry);
+  const ThreadPosition position(p.division, block);
+  const Piece piece(p.division, block * p.division.workers + position.worker);
+  const bool busy = position.is_taken(p.division) && piece.has_outputs(p.geometry);
   Source source(p.geometry, p.division, piece, input_labels);
   if (!busy) source.end_row = 0;
 
   // Steps above the image add nothing, so only those that complete an output are taken.
   const int first_step = lesser(source.first_row / ROW_STRIDE, lag);
-  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(source, input, seat, layer); });
-  stage_filters(p.geometry, p.division, weight, seat);
+  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(source, input, position, layer); });
+  stage_filters(p.geometry, p.division, weight, position);
   if (!busy) return;
-  const Taps<filter_sums> taps(seat, 0);
-  const Sink sink(p, piece, seat.channel(), output, bias, residual, weight_scales);
+  const Taps<filter_sums> taps(position, 0);
+  const Sink sink(p, piece, position.channel(), output, bias, residual, weight_scales);
   Addends addends[AHEAD][ROW_SPREAD];
   unrolled<AHEAD * ROW_SPREAD>(
       [&](auto i) { sink.fetch(addends[i / ROW_SPREAD][i % ROW_SPREAD], (first_step - lag) * ROW_SPREAD + i); });

@@ -41,13 +41,13 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
                  Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
                  const Label* input_labels, const Label* output_labels) {
   int block = static_cast<int>(block_index());
-  const Seat seat(p.division, block);
-  stage_filters(p.geometry, p.division, weight, seat);
-  const Piece piece(p.division, block * p.division.workers + seat.worker);
-  if (!seat.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
+  const ThreadPosition position(p.division, block);
+  stage_filters(p.geometry, p.division, weight, position);
+  const Piece piece(p.division, block * p.division.workers + position.worker);
+  if (!position.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
   const Source source(p.geometry, p.division, piece, input_labels);
   const OutputLabels labels(output_labels, p.geometry, piece);
-  const Sink sink(p, piece, seat.channel(), output, bias, residual, weight_scales);
+  const Sink sink(p, piece, position.channel(), output, bias, residual, weight_scales);
 
   Values<COLUMNS> sums[ROWS];
   unrolled<ROWS>([&](auto row) {
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
-    const Source::Layer origin = layer_of(source, input, seat, layer);
+    const Source::Layer origin = layer_of(source, input, position, layer);
     if (!origin.exists) continue;
     FetchedWindow fetched;
     Window window;
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
     for (int input_row = source.first_row; input_row < source.end_row; ++input_row) {
       source.fetch(fetched, origin, input_row + 1);
       for_rows_that_meet(input_row, [&](auto row, int tap) {
-        add_filtered(sums[row], window, Taps<COLUMN_TAPS>(seat, layer * FILTER_LAYER + tap * FILTER_ROW));
+        add_filtered(sums[row], window, Taps<COLUMN_TAPS>(position, layer * FILTER_LAYER + tap * FILTER_ROW));
       });
       fetched.widen_into(window);
     }

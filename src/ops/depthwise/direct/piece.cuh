@@ -11,13 +11,13 @@ constexpr Pace column_pace{COLUMN_TAPS, COLUMN_STRIDE, COLUMN_SPREAD, COLUMN_DIL
 constexpr int lag = row_pace.lag();
 
 /// A thread's place in its block.
-struct Seat {
+struct ThreadPosition {
   int first_group;  // of the block
   int lane;
   int worker;
 
   /// Takes the set of lanes out of `block`, the index of the block.
-  __device__ Seat(const Division& division, int& block) : worker(thread_index()) {
+  __device__ ThreadPosition(const Division& division, int& block) : worker(thread_index()) {
     first_group = division.lane_sets.take_from(block) * division.lanes.value;
     lane = division.lanes.take_from(worker);
   }

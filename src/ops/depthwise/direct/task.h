@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "ops/cost.h"
 #include "ops/depthwise/direct/direct_parameters.h"
 #include "ops/depthwise/problem.h"
+#include "ops/shared/cost.h"
 
 namespace chanwise::depthwise::direct {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/depthwise/direct/operands.cuh"
-#include "ops/depthwise/partial_sums.cuh"
+#include "ops/shared/partial_sums.cuh"
 
 namespace chanwise::depthwise::direct {
 
@@ -19,11 +19,11 @@ struct Section {
 
 /// The pieces of one thread in one part of the sums.
 template <class Take>
-__device__ __forceinline__ void for_each_piece(const GradientParameters& p, const Seat& seat, int part,
+__device__ __forceinline__ void for_each_piece(const GradientParameters& p, const ThreadPosition& position, int part,
                                                const Take& take) {
   const Division& division = p.division;
 #pragma unroll 1
-  for (int number = part * division.workers + seat.worker; number < division.pieces;
+  for (int number = part * division.workers + position.worker; number < division.pieces;
        number += p.sums.parts * division.workers) {
     const Piece piece(division, number);
     if (piece.has_outputs(p.sums.geometry)) take(piece);
@@ -31,8 +31,9 @@ __device__ __forceinline__ void for_each_piece(const GradientParameters& p, cons
 }
 
 /// Adds up the totals of the block's workers in a fixed order, through shared memory.
-__device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p, const Seat& seat,
-                                             const Section& section, int part, const Gradients& to) {
+__device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p,
+                                             const ThreadPosition& position, const Section& section, int part,
+                                             const Gradients& to) {
   constexpr int count = CHANNELS * (section_taps + 1);
   constexpr int thread_bytes = (count | 1) * sizeof(Sum);  // odd, to spread the threads over the banks
 #pragma unroll
@@ -46,7 +47,7 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
   const int lanes = p.division.lanes.value;
   const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
   const auto filter_columns = static_cast<int>(sums.geometry.axes[2].taps);
-  const int jobs = lesser(lanes, p.division.groups - seat.first_group) * count;
+  const int jobs = lesser(lanes, p.division.groups - position.first_group) * count;
   int team_bits = 0;  // Threads that would be idle share a job.
   while (team_bits < 5 && jobs << (team_bits + 1) <= thread_count()) ++team_bits;
   const int team = 1 << team_bits;
@@ -63,7 +64,7 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
 #pragma unroll 1
     for (int distance = team / 2; distance > 0; distance /= 2) total += exchange_lanes(total, distance);
     if (job >= jobs || member > 0) continue;
-    const int filter = seat.first_group * CHANNELS + job / (section_taps + 1);
+    const int filter = position.first_group * CHANNELS + job / (section_taps + 1);
     const int tap = job % (section_taps + 1);
     const int column = section.first_column + tap % COLUMN_TAPS;
     const int row = section.first_row + tap / COLUMN_TAPS % ROW_TAPS;

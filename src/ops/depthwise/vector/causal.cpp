@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/depthwise/causal/problem.h"
+#include "ops/causal/problem.h"
 #include "ops/depthwise/vector/lanes.h"
 #include "ops/depthwise/vector/vector.h"
 #include "runtime/cpu/threads.h"

@@ -13,45 +13,45 @@ namespace {
 constexpr Point origin{0, 0, 0};
 constexpr Point single{1, 1, 1};
 
-Point filter_of(const Job& job) { return {job.filter(0), job.filter(1), job.filter(2)}; }
+Point filter_of(const CpuPlan& plan) { return {plan.filter(0), plan.filter(1), plan.filter(2)}; }
 
 // A group's filters, in int8 its scales, and then its bias; or their gradients.
-i64 group_vectors(const Job& job) { return job.summands * packed_vectors(filter_of(job)) + 1 + job.quantized; }
+i64 group_vectors(const CpuPlan& plan) { return plan.summands * packed_vectors(filter_of(plan)) + 1 + plan.quantized; }
 
 // The first of `count` things in share `index` of `shares` even ones.
 i64 share_begin(i64 count, i64 index, i64 shares) { return count / shares * index + count % shares * index / shares; }
 
 // A thread's packed tiles. Labels lie in a second such area.
-i64 tile_vectors(const Job& job, const Tiling& tiling) {
-  return tiling.signal_vectors + (1 + job.full_bias + job.residual) * tiling.tiled_vectors;
+i64 tile_vectors(const CpuPlan& plan, const Tiling& tiling) {
+  return tiling.signal_vectors + (1 + plan.full_bias + plan.residual) * tiling.tiled_vectors;
 }
 
 // One thread's state. For each group of a task's range and each batch of its part, it packs what the kernel cannot
 // read in place, correlates, and unpacks.
 class Worker {
  public:
-  Worker(const Job& job, const Tiling& tiling, const Operands& operands)
-      : job_(job),
+  Worker(const CpuPlan& plan, const Tiling& tiling, const Operands& operands)
+      : plan_(plan),
         tiling_(tiling),
-        kernels_(*job.kernels),
-        filter_(filter_of(job)),
-        group_bytes_(group_vectors(job) * kernels_.vector_bytes),
-        signal_(lanes_for(job.signal, operands)),
-        tiled_(lanes_for(job.tiled, operands)),
-        weight_(lanes_for(job.weight, operands)),
-        biases_(lanes_for(job.biases, operands)),
-        residuals_(lanes_for(job.residuals, operands)),
-        signal_labels_(lanes_for(job.signal_labels, operands)),
-        tiled_labels_(lanes_for(job.tiled_labels, operands)),
+        kernels_(*plan.kernels),
+        filter_(filter_of(plan)),
+        group_bytes_(group_vectors(plan) * kernels_.vector_bytes),
+        signal_(lanes_for(plan.signal, operands)),
+        tiled_(lanes_for(plan.tiled, operands)),
+        weight_(lanes_for(plan.weight, operands)),
+        biases_(lanes_for(plan.biases, operands)),
+        residuals_(lanes_for(plan.residuals, operands)),
+        signal_labels_(lanes_for(plan.signal_labels, operands)),
+        tiled_labels_(lanes_for(plan.tiled_labels, operands)),
         weight_scales_(static_cast<const float*>(operands[weight_scales_slot])) {
     thread_local cpu::Scratch scratch;
-    groups_ = scratch.reserve(scratch_bytes(job, tiling));
+    groups_ = scratch.reserve(scratch_bytes(plan, tiling));
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
     packed_tiled_ = packed_signal_ + tiling.signal_vectors * kernels_.vector_bytes;
-    correlation_.any_order = job.weight_gradient;
+    correlation_.any_order = plan.weight_gradient;
     correlation_.group_step = group_bytes_;
-    correlation_.label_distance = tile_vectors(job, tiling) * kernels_.vector_bytes;
-    correlation_.labelled_taps = job.weight_gradient;
+    correlation_.label_distance = tile_vectors(plan, tiling) * kernels_.vector_bytes;
+    correlation_.labelled_taps = plan.weight_gradient;
   }
 
   void filter(i64 task) {
@@ -78,13 +78,13 @@ class Worker {
 
   // `sums` holds all parts of the group.
   void store_gradients(i64 group, std::byte* sums) {
-    kernels_.total(sums, group_vectors(job_), tiling_.parts, tiling_.width);
+    kernels_.total(sums, group_vectors(plan_), tiling_.parts, tiling_.width);
     const i64 first = first_unit(group);
-    const auto count = static_cast<int>((group + 1 < tiling_.groups ? first_unit(group + 1) : job_.units) - first);
-    weight_.set(count, [&](int lane) { return (first + lane) * job_.weight.strides.channel; });
+    const auto count = static_cast<int>((group + 1 < tiling_.groups ? first_unit(group + 1) : plan_.units) - first);
+    weight_.set(count, [&](int lane) { return (first + lane) * plan_.weight.strides.channel; });
     weight_.unpack(origin, filter_, packed_grid(kernels_, sums, filter_));
-    if (!job_.bias) return;
-    biases_.set(count, [&](int lane) { return (first + lane) * job_.biases.strides.channel; });
+    if (!plan_.bias) return;
+    biases_.set(count, [&](int lane) { return (first + lane) * plan_.biases.strides.channel; });
     biases_.unpack(origin, single, bias_in(sums));
   }
 
@@ -102,7 +102,7 @@ class Worker {
 
   // Adjacent lanes move as whole vectors, so there the last group overlaps the one before rather than being short.
   [[nodiscard]] i64 first_unit(i64 group) const {
-    return job_.channels_last() ? std::min(group * tiling_.width, job_.units - tiling_.width) : group * tiling_.width;
+    return plan_.channels_last() ? std::min(group * tiling_.width, plan_.units - tiling_.width) : group * tiling_.width;
   }
 
   [[nodiscard]] std::byte* memory_of(i64 group) const { return groups_ + (group - first_group_) * group_bytes_; }
@@ -113,7 +113,7 @@ class Worker {
     return packed_grid(kernels_, memory + summand * packed_vectors(filter_) * kernels_.vector_bytes, filter_);
   }
   [[nodiscard]] Grid as_read(Grid filter) const {
-    if (!job_.mirrored) return filter;
+    if (!plan_.mirrored) return filter;
     filter = moved(filter, {filter_[0] - 1, filter_[1] - 1, filter_[2] - 1});
     for (i64& step : filter.steps) step = -step;
     return filter;
@@ -123,10 +123,10 @@ class Worker {
   void aim(Lanes& lanes, const Role& role, i64 group, i64 summand, int copies, auto offset_of_copy) const {
     const i64 first = first_unit(group);
     if (role.adjacent) return lanes.set_adjacent(offset_of_copy(0) + first);
-    const auto width = static_cast<int>(std::min<i64>(tiling_.width, job_.units - first));
+    const auto width = static_cast<int>(std::min<i64>(tiling_.width, plan_.units - first));
     i64 offsets[most_lanes];
     for (int lane = 0; lane < width; ++lane) {
-      const i64 filter = (first + lane) * job_.summands + summand;
+      const i64 filter = (first + lane) * plan_.summands + summand;
       offsets[lane] = (role.sharers == 1 ? filter : filter / role.sharers) * role.strides.channel;
     }
     for (int copy = copies - 1; copy >= 0; --copy) {
@@ -139,7 +139,8 @@ class Worker {
   // The same for the tiles of the present batch.
   void aim(Lanes& lanes, const Role& role, i64 group, i64 summand = 0) const {
     aim(lanes, role, group, summand, copies_, [&](int copy) {
-      const Point& shift = &role == &job_.signal || &role == &job_.signal_labels ? signal_shifts_[copy] : shifts_[copy];
+      const Point& shift =
+          &role == &plan_.signal || &role == &plan_.signal_labels ? signal_shifts_[copy] : shifts_[copy];
       return images_[copy] * role.strides.image + dot(shift, role.strides.spatial);
     });
   }
@@ -147,22 +148,22 @@ class Worker {
   [[nodiscard]] std::byte* scales_of(i64 group) const { return bias_in(memory_of(group)).data - kernels_.vector_bytes; }
 
   void pack_scales(i64 group) {
-    const i64 first = first_unit(group), width = std::min<i64>(tiling_.width, job_.units - first);
+    const i64 first = first_unit(group), width = std::min<i64>(tiling_.width, plan_.units - first);
     for (int lane = 0; lane < kernels_.lanes; ++lane) {
-      const float own = job_.has_weight_scales ? weight_scales_[(first + lane % width) * job_.scale_stride] : 1;
-      write_element(kernels_.dtype, scales_of(group), lane, job_.epilogue.alpha * own);
+      const float own = plan_.has_weight_scales ? weight_scales_[(first + lane % width) * plan_.scale_stride] : 1;
+      write_element(kernels_.dtype, scales_of(group), lane, plan_.epilogue.alpha * own);
     }
   }
 
   void pack_filters(i64 group) {
     const auto nowhere = [](int /*copy*/) { return i64{0}; };
-    for (i64 summand = 0; summand < job_.summands; ++summand) {
-      aim(weight_, job_.weight, group, summand, tiling_.copies, nowhere);
+    for (i64 summand = 0; summand < plan_.summands; ++summand) {
+      aim(weight_, plan_.weight, group, summand, tiling_.copies, nowhere);
       weight_.pack(origin, filter_, filter_in(memory_of(group), summand));
     }
-    if (job_.quantized) pack_scales(group);
-    if (!job_.bias || job_.full_bias) return;
-    aim(biases_, job_.biases, group, 0, tiling_.copies, nowhere);
+    if (plan_.quantized) pack_scales(group);
+    if (!plan_.bias || plan_.full_bias) return;
+    aim(biases_, plan_.biases, group, 0, tiling_.copies, nowhere);
     biases_.pack(origin, single, bias_in(memory_of(group)));
   }
 
@@ -180,10 +181,10 @@ class Worker {
     for (int copy = 0; copy < copies_; ++copy) {
       i64 rest = first + copy;
       for (int axis = 2; axis >= 0; rest /= stretches_[axis--]->count) {
-        const Axis& whole = job_.axes[axis];
+        const Axis& whole = plan_.axes[axis];
         shifts_[copy][axis] = rest % stretches_[axis]->count * sizes_[axis];
         signal_shifts_[copy][axis] =
-            shifts_[copy][axis] * (job_.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
+            shifts_[copy][axis] * (plan_.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
       }
       images_[copy] = round + rest;
     }
@@ -194,8 +195,8 @@ class Worker {
     for (i64 batch = share_begin(tiling_.batches(), part, tiling_.parts); batch < end; ++batch) {
       enter_batch(batch);
       i64 group = first_group_;
-      if (job_.sweeps_pixels()) {
-        correlation_.groups = std::min(end_group_, job_.units / tiling_.width) - group;
+      if (plan_.sweeps_pixels()) {
+        correlation_.groups = std::min(end_group_, plan_.units / tiling_.width) - group;
         visit(group);
         group += std::exchange(correlation_.groups, 1);
       }
@@ -210,25 +211,25 @@ class Worker {
 
   // Packs the labels of the batch's tiles, and readies those of the signal.
   void take_labels(i64 group) {
-    if (!job_.labels) return;
-    aim(signal_labels_, job_.signal_labels, group);
-    aim(tiled_labels_, job_.tiled_labels, group);
+    if (!plan_.labels) return;
+    aim(signal_labels_, plan_.signal_labels, group);
+    aim(tiled_labels_, plan_.tiled_labels, group);
     tiled_labels_.pack(begin_, sizes_, labels_of(packed_grid(kernels_, packed_tiled_, sizes_)));
   }
 
   Grid signal_of(const Term* const (&terms)[3]) {
     const Point first{terms[0]->signal, terms[1]->signal, terms[2]->signal};
-    if (job_.signal.in_place) return signal_.in_place(first);
+    if (plan_.signal.in_place) return signal_.in_place(first);
     const Point sizes{terms[0]->axis.input, terms[1]->axis.input, terms[2]->axis.input};
     const Grid packed = packed_grid(kernels_, packed_signal_, sizes);
-    const Outside outside = job_.axes[2].outside;
+    const Outside outside = plan_.axes[2].outside;
     if (outside == Outside::zeros) {
       signal_.pack(first, sizes, packed);
-      if (job_.labels) signal_labels_.pack(first, sizes, labels_of(packed));
+      if (plan_.labels) signal_labels_.pack(first, sizes, labels_of(packed));
       return packed;
     }
     const auto folds = [&](int axis) {
-      return folds_of(outside, job_.axes[axis].input, first[axis], first[axis] + sizes[axis]);
+      return folds_of(outside, plan_.axes[axis].input, first[axis], first[axis] + sizes[axis]);
     };
     for (const Fold& deep : folds(0)) {
       for (const Fold& high : folds(1)) {
@@ -259,10 +260,10 @@ class Worker {
 
   // After the first term, the others add to the result.
   void correlate_terms(const Grid& taps, const Grid& result) {
-    const auto kernel = job_.labels            ? kernels_.correlate_regions
-                        : !job_.small          ? kernels_.correlate
-                        : job_.weight_gradient ? kernels_.slide_gradient
-                                               : kernels_.slide;
+    const auto kernel = plan_.labels            ? kernels_.correlate_regions
+                        : !plan_.small          ? kernels_.correlate
+                        : plan_.weight_gradient ? kernels_.slide_gradient
+                                                : kernels_.slide;
     for (const Term& deep : stretches_[0]->terms) {
       for (const Term& high : stretches_[1]->terms) {
         for (const Term& wide : stretches_[2]->terms) {
@@ -288,43 +289,44 @@ class Worker {
 
   void filter_tile(i64 group) {
     take_labels(group);
-    aim(tiled_, job_.tiled, group);
-    const Grid result = job_.tiled.in_place ? tiled_.in_place(begin_) : packed_grid(kernels_, packed_tiled_, sizes_);
-    const std::byte* const bias = job_.bias ? bias_in(memory_of(group)).data : nullptr;
+    aim(tiled_, plan_.tiled, group);
+    const Grid result = plan_.tiled.in_place ? tiled_.in_place(begin_) : packed_grid(kernels_, packed_tiled_, sizes_);
+    const std::byte* const bias = plan_.bias ? bias_in(memory_of(group)).data : nullptr;
     correlation_.add = false;
-    correlation_.start = job_.fused ? nullptr : bias;
-    for (i64 summand = 0; summand < job_.summands; ++summand) {
-      aim(signal_, job_.signal, group, summand);
+    correlation_.start = plan_.fused ? nullptr : bias;
+    for (i64 summand = 0; summand < plan_.summands; ++summand) {
+      aim(signal_, plan_.signal, group, summand);
       correlate_terms(as_read(filter_in(memory_of(group), summand)), result);
     }
-    if (job_.fused) {
-      kernels_.finish(
-          {.epilogue = job_.epilogue,
-           .sums = result.data,
-           .count = packed_vectors(sizes_),
-           .bias = job_.full_bias ? pack_tile(biases_, job_.biases, group, 1).data : bias,
-           .full_bias = job_.full_bias,
-           .residual = job_.residual ? pack_tile(residuals_, job_.residuals, group, 1 + job_.full_bias).data : nullptr,
-           .scales = job_.quantized ? scales_of(group) : nullptr,
-           .step = job_.step});
+    if (plan_.fused) {
+      kernels_.finish({.epilogue = plan_.epilogue,
+                       .sums = result.data,
+                       .count = packed_vectors(sizes_),
+                       .bias = plan_.full_bias ? pack_tile(biases_, plan_.biases, group, 1).data : bias,
+                       .full_bias = plan_.full_bias,
+                       .residual = plan_.residual
+                                       ? pack_tile(residuals_, plan_.residuals, group, 1 + plan_.full_bias).data
+                                       : nullptr,
+                       .scales = plan_.quantized ? scales_of(group) : nullptr,
+                       .step = plan_.step});
     }
-    if (!job_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
+    if (!plan_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
   }
 
   void differentiate_tile(i64 group) {
     take_labels(group);
-    aim(signal_, job_.signal, group);
-    if (job_.tiled.in_place) aim(tiled_, job_.tiled, group);
-    Grid gradient = job_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, job_.tiled, group, 0);
+    aim(signal_, plan_.signal, group);
+    if (plan_.tiled.in_place) aim(tiled_, plan_.tiled, group);
+    Grid gradient = plan_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, plan_.tiled, group, 0);
     correlation_.add = true;
     correlate_terms(gradient, as_read(filter_in(memory_of(group), 0)));
-    for (i64 next = 0; job_.bias && next < correlation_.groups; ++next, gradient.data += kernels_.vector_bytes) {
+    for (i64 next = 0; plan_.bias && next < correlation_.groups; ++next, gradient.data += kernels_.vector_bytes) {
       correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient,
                 ones(kernels_), bias_in(memory_of(group + next)));
     }
   }
 
-  const Job& job_;
+  const CpuPlan& plan_;
   const Tiling& tiling_;
   const Kernels& kernels_;
   const Point filter_;
@@ -352,31 +354,31 @@ class Worker {
 
 }  // namespace
 
-i64 scratch_bytes(const Job& job, const Tiling& tiling) {
-  return (tiling.groups_per_range() * group_vectors(job) + (job.labels ? 2 : 1) * tile_vectors(job, tiling)) *
-         job.kernels->vector_bytes;
+i64 scratch_bytes(const CpuPlan& plan, const Tiling& tiling) {
+  return (tiling.groups_per_range() * group_vectors(plan) + (plan.labels ? 2 : 1) * tile_vectors(plan, tiling)) *
+         plan.kernels->vector_bytes;
 }
 
-void run(const Job& job, const Tiling& tiling, const Operands& operands) {
+void run(const CpuPlan& plan, const Tiling& tiling, const Operands& operands) {
   const auto for_each_task = [&](i64 count, double cycles, auto visit) {
     cpu::share_out(count, cycles, [&](cpu::Tasks& tasks) {
-      Worker worker(job, tiling, operands);
+      Worker worker(plan, tiling, operands);
       while (const auto task = tasks.next()) visit(worker, *task);
     });
   };
   const i64 tasks = tiling.ranges * tiling.parts;
-  if (!job.weight_gradient)
+  if (!plan.weight_gradient)
     return for_each_task(tasks, tiling.cycles, [](Worker& worker, i64 task) { worker.filter(task); });
 
   thread_local cpu::Scratch scratch;
-  const i64 vectors = tiling.parts > 1 ? tiling.parts * group_vectors(job) : 0;  // per group
-  std::byte* const partial = scratch.reserve(tiling.groups * vectors * job.kernels->vector_bytes);
+  const i64 vectors = tiling.parts > 1 ? tiling.parts * group_vectors(plan) : 0;  // per group
+  std::byte* const partial = scratch.reserve(tiling.groups * vectors * plan.kernels->vector_bytes);
   for_each_task(tasks, tiling.cycles, [&](Worker& worker, i64 task) { worker.differentiate(task, partial); });
   if (tiling.parts == 1) return;
   constexpr double cycles_per_vector = 10;  // from another core's cache
   for_each_task(tiling.groups, static_cast<double>(tiling.groups * vectors) * cycles_per_vector,
                 [&](Worker& worker, i64 group) {
-                  worker.store_gradients(group, partial + group * vectors * job.kernels->vector_bytes);
+                  worker.store_gradients(group, partial + group * vectors * plan.kernels->vector_bytes);
                 });
 }
 

@@ -1,4 +1,4 @@
-// Runs a tiled job on the CPU's threads.
+// Runs a tiled plan on the CPU's threads.
 #pragma once
 
 #include "ops/depthwise/vector/tiling.h"
@@ -6,8 +6,8 @@
 namespace chanwise::depthwise::vector {
 
 /// What each thread needs.
-i64 scratch_bytes(const Job& job, const Tiling& tiling);
+i64 scratch_bytes(const CpuPlan& plan, const Tiling& tiling);
 
-void run(const Job& job, const Tiling& tiling, const Operands& operands);
+void run(const CpuPlan& plan, const Tiling& tiling, const Operands& operands);
 
 }  // namespace chanwise::depthwise::vector

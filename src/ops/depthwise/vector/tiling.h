@@ -1,14 +1,14 @@
-// How a job is cut into tiles that fit the cache, and those into lanes and tasks. It never depends on the number of
+// How a plan is cut into tiles that fit the cache, and those into lanes and tasks. It never depends on the number of
 // threads, so neither do the results.
 //
 // Lanes:   a group of `width` units, for each of up to `copies` tiles of one shape. Those tiles make a batch. Only a
-//          job with too few units to fill a vector has more than one copy.
+//          plan with too few units to fill a vector has more than one copy.
 // Tasks:   a range of groups, for a part of the batches.
 #pragma once
 
 #include <vector>
 
-#include "ops/depthwise/vector/job.h"
+#include "ops/depthwise/vector/cpu_plan.h"
 #include "ops/depthwise/vector/lanes.h"
 #include "ops/depthwise/vector/sweep.h"
 
@@ -61,10 +61,10 @@ struct Tiling {
   [[nodiscard]] i64 groups_per_range() const { return (groups + ranges - 1) / ranges; }
 };
 
-/// The job must have units, and results unless it is a weight gradient.
-Tiling tiling_of(const Job& job);
+/// The plan must have units, and results unless it is a weight gradient.
+Tiling tiling_of(const CpuPlan& plan);
 
 /// Completes it for running. That takes time in proportion to a tile's extents.
-void add_sweeps(const Job& job, Tiling& tiling);
+void add_sweeps(const CpuPlan& plan, Tiling& tiling);
 
 }  // namespace chanwise::depthwise::vector

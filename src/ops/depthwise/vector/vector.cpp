@@ -64,21 +64,21 @@ Verdict plan(const Target& target, const Depthwise& problem) {
   for (const Dims& pads : {problem.window.pad_before, problem.window.pad_after}) {
     if (!pads.empty() && std::ranges::max(pads) > largest_step) return Refusal{Reason::window, "needs padding <= 2^20"};
   }
-  const Job job = job_of(problem, *kernels);
-  for (const Axis& axis : job.axes) {
+  const CpuPlan plan = cpu_plan_of(problem, *kernels);
+  for (const Axis& axis : plan.axes) {
     if (axis.stride * axis.spread > largest_step || axis.dilation > largest_step) {
       return Refusal{Reason::window, "needs a stride and a dilation of at most 2^20"};
     }
   }
-  if (job.units == 0 || job.extent(0) * job.extent(1) * job.extent(2) == 0) {
+  if (plan.units == 0 || plan.extent(0) * plan.extent(1) * plan.extent(2) == 0) {
     return verdict_of(*kernels, {}, [](const Operands& /*operands*/) {});
   }
-  const auto tiling = std::make_shared<Tiling>(tiling_of(job));
-  if (scratch_bytes(job, *tiling) > most_scratch_bytes) return needs_much_scratch;
-  add_sweeps(job, *tiling);
-  Verdict verdict = verdict_of(*kernels, work_of(problem), [problem, job, tiling](const Operands& operands) {
+  const auto tiling = std::make_shared<Tiling>(tiling_of(plan));
+  if (scratch_bytes(plan, *tiling) > most_scratch_bytes) return needs_much_scratch;
+  add_sweeps(plan, *tiling);
+  Verdict verdict = verdict_of(*kernels, work_of(problem), [problem, plan, tiling](const Operands& operands) {
     check_weight_scales(problem, operands);
-    run(job, *tiling, operands);
+    run(plan, *tiling, operands);
   });
   std::get<std::vector<Schedule>>(verdict).front().fast = !has_a_better_rival(problem);
   return verdict;

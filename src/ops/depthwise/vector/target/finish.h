@@ -60,36 +60,36 @@ struct VectorMath {
 };
 
 template <class T, class Row>
-[[gnu::flatten]] void finish_quantized(const Finish job) {
-  const Vector<T> bias = job.bias != nullptr ? load<T>(job.bias) : 0, scale = load<T>(job.scales);
-  const auto gamma = static_cast<T>(job.epilogue.gamma), step = static_cast<T>(job.step);
-  for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {
-    Vector<T> v = (load<T>(job.sums + at) + bias) * scale;
-    if (job.residual != nullptr) v += gamma * load<T>(job.residual + at);
-    store<T>(Row::template quantized<VectorMath<T>>(v, step), job.sums + at);
+[[gnu::flatten]] void finish_quantized(const Finish plan) {
+  const Vector<T> bias = plan.bias != nullptr ? load<T>(plan.bias) : 0, scale = load<T>(plan.scales);
+  const auto gamma = static_cast<T>(plan.epilogue.gamma), step = static_cast<T>(plan.step);
+  for (i64 at = 0; at < plan.count * vector_bytes; at += vector_bytes) {
+    Vector<T> v = (load<T>(plan.sums + at) + bias) * scale;
+    if (plan.residual != nullptr) v += gamma * load<T>(plan.residual + at);
+    store<T>(Row::template quantized<VectorMath<T>>(v, step), plan.sums + at);
   }
 }
 
 template <class T, class Row>
-[[gnu::flatten]] void finish_floating(const Finish job) {
-  const Epilogue& epilogue = job.epilogue;
-  for (i64 at = 0; at < job.count * vector_bytes; at += vector_bytes) {
-    Vector<T> v = static_cast<T>(epilogue.alpha) * load<T>(job.sums + at);
-    if (job.bias != nullptr) v += static_cast<T>(epilogue.beta) * load<T>(job.bias + (job.full_bias ? at : 0));
-    if (job.residual != nullptr) v += static_cast<T>(epilogue.gamma) * load<T>(job.residual + at);
+[[gnu::flatten]] void finish_floating(const Finish plan) {
+  const Epilogue& epilogue = plan.epilogue;
+  for (i64 at = 0; at < plan.count * vector_bytes; at += vector_bytes) {
+    Vector<T> v = static_cast<T>(epilogue.alpha) * load<T>(plan.sums + at);
+    if (plan.bias != nullptr) v += static_cast<T>(epilogue.beta) * load<T>(plan.bias + (plan.full_bias ? at : 0));
+    if (plan.residual != nullptr) v += static_cast<T>(epilogue.gamma) * load<T>(plan.residual + at);
     const auto curve = Row::template at<VectorMath<T>>(v);
-    store<T>(epilogue.derivative ? curve.slope : curve.value, job.sums + at);
+    store<T>(epilogue.derivative ? curve.slope : curve.value, plan.sums + at);
   }
 }
 
-/// The two above take a copy of the job, which no store can change.
+/// The two above take a copy of the plan, which no store can change.
 template <class T>
-void finish(const Finish& job) {
-  activations::All::visit(static_cast<int>(job.epilogue.activation), [&]<class Row>(Row) {
+void finish(const Finish& plan) {
+  activations::All::visit(static_cast<int>(plan.epilogue.activation), [&]<class Row>(Row) {
     if constexpr (activations::takes_int8<Row, VectorMath<T>>) {
-      if (job.scales != nullptr) return finish_quantized<T, Row>(job);
+      if (plan.scales != nullptr) return finish_quantized<T, Row>(plan);
     }
-    finish_floating<T, Row>(job);
+    finish_floating<T, Row>(plan);
   });
 }
 

@@ -22,16 +22,16 @@ template <class T>
 /// the id `ids[t + k]`, which must be that of the last tap. `Mirrored` reverses the filter, and so compares with the
 /// first.
 template <class T, bool Mirrored>
-[[gnu::always_inline]] inline void for_each_window(const Steps& job, const std::byte* signal, const Vector<T>& start,
+[[gnu::always_inline]] inline void for_each_window(const Steps& plan, const std::byte* signal, const Vector<T>& start,
                                                    i64 begin, i64 end, auto take) {
   constexpr int together = 4;
   const auto tap_at = [&](i64 tap) __attribute__((always_inline)) {
-    return vector_at<T>(job.filter, Mirrored ? job.taps - 1 - tap : tap);
+    return vector_at<T>(plan.filter, Mirrored ? plan.taps - 1 - tap : tap);
   };
   i64 step = begin;
-  for (; job.ids == nullptr && step + together <= end; step += together) {
+  for (; plan.ids == nullptr && step + together <= end; step += together) {
     Vector<T> sums[together] = {start, start, start, start};
-    for (i64 tap = 0; tap < job.taps; ++tap) {
+    for (i64 tap = 0; tap < plan.taps; ++tap) {
       const Vector<T> weight = tap_at(tap);
 #pragma GCC unroll 4
       for (int i = 0; i < together; ++i) sums[i] += weight * vector_at<T>(signal, step + tap + i);
@@ -41,8 +41,8 @@ template <class T, bool Mirrored>
   }
   for (; step < end; ++step) {
     Vector<T> sum = start;
-    for (i64 tap = 0; tap < job.taps; ++tap) {
-      if (job.ids != nullptr && job.ids[step + tap] != job.ids[step + (Mirrored ? 0 : job.taps - 1)]) continue;
+    for (i64 tap = 0; tap < plan.taps; ++tap) {
+      if (plan.ids != nullptr && plan.ids[step + tap] != plan.ids[step + (Mirrored ? 0 : plan.taps - 1)]) continue;
       sum += tap_at(tap) * vector_at<T>(signal, step + tap);
     }
     take(step, sum);
@@ -50,22 +50,22 @@ template <class T, bool Mirrored>
 }
 
 template <class T>
-void clear_outputs_of_negative_ids(const Steps& job, i64 count) {
-  for (i64 step = 0; job.ids != nullptr && step < count; ++step) {
-    if (job.ids[step + job.taps - 1] < 0) store<T>(0, job.outputs + step * vector_bytes);
+void clear_outputs_of_negative_ids(const Steps& plan, i64 count) {
+  for (i64 step = 0; plan.ids != nullptr && step < count; ++step) {
+    if (plan.ids[step + plan.taps - 1] < 0) store<T>(0, plan.outputs + step * vector_bytes);
   }
 }
 
 template <class T>
 void filter_steps(const Steps& given) {
-  const Steps job = given;  // which no store can change
+  const Steps plan = given;  // which no store can change
   const auto take = [&](i64 step, const Vector<T>& sum)
-                        __attribute__((always_inline)) { store<T>(sum, job.outputs + step * vector_bytes); };
-  for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), 0, job.count, take);
-  if (job.activation != Activation::identity) {
-    finish<T>({.epilogue = {.activation = job.activation}, .sums = job.outputs, .count = job.count});
+                        __attribute__((always_inline)) { store<T>(sum, plan.outputs + step * vector_bytes); };
+  for_each_window<T, false>(plan, plan.signal, vector_at<T>(plan.filter, plan.taps), 0, plan.count, take);
+  if (plan.activation != Activation::identity) {
+    finish<T>({.epilogue = {.activation = plan.activation}, .sums = plan.outputs, .count = plan.count});
   }
-  clear_outputs_of_negative_ids<T>(job, job.count);
+  clear_outputs_of_negative_ids<T>(plan, plan.count);
 }
 
 /// Adds `term(t)` for t from `begin` to `end` to the vector at `to`, in four sums that hide each other's latency.
@@ -82,17 +82,17 @@ template <class T>
 
 /// Turns the gradient of the outputs into that of their sums.
 template <class T>
-[[gnu::always_inline]] inline void multiply_by_slopes(const Steps& job) {
+[[gnu::always_inline]] inline void multiply_by_slopes(const Steps& plan) {
   constexpr i64 most = 64;
   alignas(vector_bytes) std::byte slopes[most * vector_bytes];
-  for (i64 first = 0, end = job.count + job.ahead; first < end; first += most) {
+  for (i64 first = 0, end = plan.count + plan.ahead; first < end; first += most) {
     const i64 count = end - first < most ? end - first : most;
     const auto take = [&](i64 step, const Vector<T>& sum)
                           __attribute__((always_inline)) { store<T>(sum, slopes + (step - first) * vector_bytes); };
-    for_each_window<T, false>(job, job.signal, vector_at<T>(job.filter, job.taps), first, first + count, take);
-    finish<T>({.epilogue = {.activation = job.activation, .derivative = true}, .sums = slopes, .count = count});
+    for_each_window<T, false>(plan, plan.signal, vector_at<T>(plan.filter, plan.taps), first, first + count, take);
+    finish<T>({.epilogue = {.activation = plan.activation, .derivative = true}, .sums = slopes, .count = count});
     for (i64 step = 0; step < count; ++step) {
-      std::byte* const gradient = job.outputs + (first + step) * vector_bytes;
+      std::byte* const gradient = plan.outputs + (first + step) * vector_bytes;
       store<T>(load<T>(gradient) * vector_at<T>(slopes, step), gradient);
     }
   }
@@ -100,25 +100,25 @@ template <class T>
 
 template <class T>
 void differentiate_steps(const Steps& given) {
-  const Steps job = given;
-  const i64 history = job.taps - 1;
-  const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(job.outputs, step); };
-  if (job.activation != Activation::identity) multiply_by_slopes<T>(job);
-  clear_outputs_of_negative_ids<T>(job, job.count + job.ahead);
+  const Steps plan = given;
+  const i64 history = plan.taps - 1;
+  const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(plan.outputs, step); };
+  if (plan.activation != Activation::identity) multiply_by_slopes<T>(plan);
+  clear_outputs_of_negative_ids<T>(plan, plan.count + plan.ahead);
 
-  for (i64 tap = 0; tap < job.taps; ++tap) {
+  for (i64 tap = 0; tap < plan.taps; ++tap) {
     const auto term = [&](i64 step) __attribute__((always_inline)) {
       const bool counts =
-          job.ids == nullptr || (job.ids[step + tap] == job.ids[step + history] && job.ids[step + history] >= 0);
-      return counts ? gradient(step) * vector_at<T>(job.signal, step + tap) : 0;
+          plan.ids == nullptr || (plan.ids[step + tap] == plan.ids[step + history] && plan.ids[step + history] >= 0);
+      return counts ? gradient(step) * vector_at<T>(plan.signal, step + tap) : 0;
     };
-    add_terms<T>(job.sums + tap * vector_bytes, job.padding > tap ? job.padding - tap : 0, job.count, term);
+    add_terms<T>(plan.sums + tap * vector_bytes, plan.padding > tap ? plan.padding - tap : 0, plan.count, term);
   }
-  add_terms<T>(job.sums + job.taps * vector_bytes, 0, job.count, gradient);
+  add_terms<T>(plan.sums + plan.taps * vector_bytes, 0, plan.count, gradient);
 
   const auto take = [&](i64 step, const Vector<T>& sum)
-                        __attribute__((always_inline)) { store<T>(sum, job.signal + step * vector_bytes); };
-  for_each_window<T, true>(job, job.outputs - history * vector_bytes, 0, 0, history + job.count, take);
+                        __attribute__((always_inline)) { store<T>(sum, plan.signal + step * vector_bytes); };
+  for_each_window<T, true>(plan, plan.outputs - history * vector_bytes, 0, 0, history + plan.count, take);
 }
 
 }  // namespace

@@ -1,0 +1,1 @@
+"""Each operator in PyTorch: its schema, its derivatives and its public function."""

@@ -1,0 +1,123 @@
+"""What it takes to define a PyTorch operator, so that tracers and fake tensors see it, and to call one.
+
+Saved programs name the operators. So a schema and its meaning must not change: add a new one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from chanwise import _core
+from chanwise._arrays.call import is_channels_last
+from chanwise._arrays.libraries import PYTORCH
+from chanwise.torch._ops.flops import register_flops
+from chanwise.torch._ops.jit_trace import trace_operator
+from chanwise.torch._ops.recipe import install_kernel
+
+_Key: Any = torch._C.DispatchKey
+AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
+
+library: Any = torch.library.Library("chanwise", "DEF")
+
+# A second pool would ignore torch.set_num_threads, and its idle threads would spin against PyTorch's.
+_core.use_torch_threads()
+
+if torch.version.hip is not None:  # its "cuda" devices are AMD cards
+    _core.use_hip()
+
+
+def check_tensors(required: dict[str, Any], **optional: Any) -> None:
+    for name, tensor in (required | optional).items():
+        if (tensor is not None or name in required) and not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+
+
+def refuse_quantized(name: str, tensor: Tensor) -> None:
+    if tensor.is_quantized:
+        raise ValueError(f"{name} is quantized, and its scale would be lost: call its dequantize() or int_repr()")
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether chanwise runs on its device, and can read its memory."""
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
+
+
+def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] | None = None) -> Any:
+    """`fake` gives the results' shapes and layouts, for meta tensors too. `translate` gives the kernel's recipe."""
+
+    def checked(*arguments: Any) -> Any:
+        # One meta tensor among real ones leads here, and the result would be memory that nothing has written.
+        devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on different devices: {' and '.join(sorted(devices))}")
+        return fake(*arguments)
+
+    name = library.define(schema)
+    torch.library.register_fake(f"chanwise::{name}", checked, lib=library)
+    register_flops(name)
+    operator = getattr(torch.ops.chanwise, name).default
+    if translate is not None:
+        install_kernel(operator, translate)
+    operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
+    if operator.written:
+        library.impl(operator, lambda *arguments: _overwrite(operator, arguments), "ADInplaceOrView")
+        library.impl(operator, lambda *arguments: _with_negations_resolved(operator, arguments), "Negative")
+    return operator
+
+
+def _with_negations_resolved(operator: Any, arguments: Sequence[Any]) -> Any:
+    """PyTorch's own way takes an operator's result for the tensor that it wrote, and copies that back."""
+    resolved = tree_map_only(Tensor, Tensor.resolve_neg, arguments)
+    results = operator(*resolved)
+    for index in operator.written:
+        for given, copy in zip(tree_leaves(arguments[index]), tree_leaves(resolved[index]), strict=True):
+            if given is not copy:
+                given.copy_(copy)
+    return results
+
+
+def _overwrite(operator: Any, arguments: Sequence[Any]) -> Any:
+    """Runs an in-place operator, and tells autograd, so that it refuses a backward pass that needs the old values."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        results = operator._op(*arguments)
+    for index in operator.written:
+        if (written := arguments[index]) is not None:
+            torch._C._increment_version((written,) if isinstance(written, Tensor) else written)
+    return results
+
+
+def dispatch(operator: Any, *arguments: Any) -> Any:
+    """Calls one of our operators. What its kernel refuses is a ValueError, which newer releases of PyTorch forget.
+
+    An eager call of an in-place operator skips autograd, but for the version of what it writes.
+    """
+    try:
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        if torch._C._is_tracing():
+            return trace_operator(operator, arguments)
+        # That skips the way out of the dispatcher to the same function, and back in.
+        return _overwrite(operator, arguments) if operator.written else operator._op(*arguments)
+    except RuntimeError as error:
+        if str(error) == _core.last_torch_refusal():
+            raise ValueError(str(error)) from None
+        raise
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The tensors, of which all but the first may be None, as autocast would hand them to a convolution."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type) or tensors[0].is_meta:
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+
+
+def empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:
+    image: Tensor = PYTORCH.empty(x, shape, is_channels_last(x.shape, x.stride()))
+    return image

@@ -1,0 +1,140 @@
+// The descriptions of causal convolution and its decoding step. docs/causal.md explains their fields.
+#include "core/fields.h"
+#include "ops/causal/problem.h"
+#include "ops/draw.h"
+
+namespace chanwise {
+namespace {
+
+using namespace depthwise::causal;
+
+void convolution_options(Fields& fields, Causal& problem) {
+  bool backward = problem.gradients.has_value();
+  fields.choice("pass", backward, direction_names);
+  fields.require("pass", backward || !problem.gradients, "takes no gradients");
+  if (backward) made(problem.gradients);
+  fields.choice("activation", problem.activation, activation_names);
+}
+
+void update_options(Fields& fields, CausalUpdate& problem) {
+  fields.choice("activation", problem.activation, activation_names);
+}
+
+// The operands that both problems have.
+void filtering_shapes(Fields& fields, auto& problem, Format format) {
+  const Dims input = fields.sizes("input", problem.input.sizes);
+  fields.require("input", input.size() == 3, "expected batch x channels x steps");
+  const i64 taps = fields.required_count("filter", size_on(problem.weight, 1), 1);
+  const DType dtype = fields.dtype("weight.dtype", problem.weight, format.dtype);
+  fields.view("input", problem.input, format.dense(input));
+  fields.view("weight", problem.weight, View::dense(dtype, {input[1], taps}));
+  fields.view("output", problem.output, format.dense(input));
+  fields.view("bias", problem.bias, View::dense(dtype, {input[1]}));
+}
+
+void indices(Fields& fields, const std::string& name, std::optional<View>& view, const Dims& sizes) {
+  fields.view(name, made(view), View::dense(fields.dtype(name + ".dtype", made(view), DType::int32), sizes));
+}
+
+void flagged_indices(Fields& fields, const std::string& name, std::optional<View>& view, const Dims& sizes) {
+  bool present = view.has_value();
+  fields.flag(name, present);
+  if (present) indices(fields, name, view, sizes);
+}
+
+void convolution_shapes(Fields& fields, Causal& problem, Format format) {
+  filtering_shapes(fields, problem, format);
+  const Dims& input = problem.input.sizes;
+  const View& weight = problem.weight;
+  const auto sequences =
+      fields.count("sequences", problem.cu_seqlens ? std::optional(problem.cu_seqlens->sizes[0] - 1) : std::nullopt, 0);
+  if (sequences) indices(fields, "cu_seqlens", problem.cu_seqlens, {*sequences + 1});
+  flagged_indices(fields, "seq_idx", problem.seq_idx, {input[0], input[2]});
+
+  DType dtype = state_dtype_of(problem);
+  fields.choice("state.dtype", dtype, dtype_names, format.dtype);
+  const View states = View::dense(dtype, {sequences.value_or(input[0]), input[1], weight.sizes[1] - 1}, format.layout);
+  fields.view("initial_states", problem.initial_states, states);
+  fields.view("final_states", problem.final_states, states);
+  if (auto& gradients = problem.gradients) {
+    fields.view("grad_input", gradients->input, format.dense(input));
+    fields.view("grad_weight", gradients->weight, View::dense(weight.dtype, weight.sizes));
+    if (problem.bias) fields.view("grad_bias", made(gradients->bias), View::dense(weight.dtype, {input[1]}));
+    fields.view("grad_initial_states", gradients->initial_states, states);
+  }
+}
+
+void update_shapes(Fields& fields, CausalUpdate& problem, Format format) {
+  filtering_shapes(fields, problem, format);
+  const Dims& input = problem.input.sizes;
+  const i64 slots = fields.required_count("slots", size_on(problem.state, 2), 0);
+  const auto rows = fields.count("rows", problem.state_indices ? size_on(problem.state, 0) : std::nullopt, 0);
+  format.dtype = fields.dtype("state.dtype", problem.state, format.dtype);
+  fields.view("state", problem.state, format.dense({rows.value_or(input[0]), input[1], slots}));
+  flagged_indices(fields, "cache_seqlens", problem.cache_seqlens, {input[0]});
+  if (rows) indices(fields, "state_indices", problem.state_indices, {input[0]});
+}
+
+// Returns the taps.
+std::int64_t draw_causal_filter(Draw& draw) {
+  draw.floating_type();
+  draw.maybe(4, "weight.dtype=float32");
+  draw.maybe(2, "bias=yes");
+  draw.pick_activation(is_smooth);
+  return draw.per_axis("filter", 1, {1, 2, 3, 4, 4, 4, 7, 16, 19})[0];
+}
+
+void draw_causal(Draw& draw) {
+  const bool packed = draw.form.one_in(4);
+  draw.text << " input=" << (packed ? 1 : draw.images()) << 'x' << draw.channels() << 'x' << draw.extent(700);
+  if (packed) draw.text << " sequences=" << draw.size.between(1, 12);
+  draw_causal_filter(draw);
+  const bool backward = draw.maybe(2, "pass=backward");
+  const bool has_ids = !packed && draw.maybe(4, "seq_idx=yes");
+  if (has_ids || packed) draw.maybe(3, has_ids ? "seq_idx.dtype=int64" : "cu_seqlens.dtype=int64");
+  if (draw.maybe(2, "initial_states=yes")) {
+    if (backward) draw.maybe(2, "grad_initial_states=yes");
+    draw.maybe(4, "state.dtype=float32");
+  }
+  if (!has_ids) draw.maybe(2, "final_states=yes");
+}
+
+void draw_causal_update(Draw& draw) {
+  const std::int64_t batch = draw.images();
+  draw.text << " input=" << batch << 'x' << draw.channels() << 'x' << draw.size.among({1, 1, 2, 7});
+  const std::int64_t taps = draw_causal_filter(draw);
+  draw.text << " slots=" << taps + draw.form.between(-1, 3);
+  draw.maybe(4, "state.dtype=float32");
+  if (draw.maybe(2, "cache_seqlens=yes")) draw.maybe(3, "cache_seqlens.dtype=int64");
+  if (draw.form.one_in(2)) {
+    draw.text << " rows=" << batch + draw.size.between(0, 9);
+    draw.maybe(3, "state_indices.dtype=int64");
+  }
+}
+
+}  // namespace
+
+template <>
+Description<Causal> description_of() {
+  return {.name = "causal",
+          .roles = convolution_roles,
+          .keys =
+              "pass input filter bias activation seq_idx sequences initial_states final_states grad_initial_states "
+              "dtype weight.dtype state.dtype layout",
+          .options = convolution_options,
+          .shapes = convolution_shapes,
+          .gradients = "backward",
+          .draws = {draw_causal}};
+}
+
+template <>
+Description<CausalUpdate> description_of() {
+  return {.name = "causal_update",
+          .roles = update_roles,
+          .keys = "input filter bias activation slots cache_seqlens rows dtype weight.dtype state.dtype layout",
+          .options = update_options,
+          .shapes = update_shapes,
+          .draws = {draw_causal_update}};
+}
+
+}  // namespace chanwise

@@ -1,0 +1,158 @@
+// The GPU schedules of the causal problems.
+//
+// A streaming kernel knows nothing of states: it takes every sequence to start from zeros. The general kernels then
+// compute the few steps at the ends of each sequence that states affect, and the states themselves.
+#include <algorithm>
+
+#include "ops/causal/problem.h"
+#include "ops/depthwise/epilogue.h"
+#include "ops/shared/cost.h"
+#include "ops/shared/partial_sums.h"
+#include "ops/shared/streaming/task.h"
+
+namespace chanwise::depthwise::causal {
+namespace {
+
+// The convolution without its sequences and states.
+Depthwise plain_form_of(const Causal& problem) {
+  return {.pass = problem.gradients ? Pass::grad_weight : Pass::forward,
+          .input = problem.input,
+          .weight = rearranged(problem.weight, {0, -1, 1}),
+          .output = problem.output,
+          .bias = problem.bias,
+          .window = {.pad_before = {problem.weight.sizes[1] - 1}},
+          .epilogue = {.activation = problem.activation}};
+}
+
+PartialSums sums_of(const CausalGradients& gradients) {
+  const Filters filters = filters_of(gradients.weight, gradients.bias);
+  const i64 taps = gradients.weight.sizes[1];
+  return {.geometry = {.axes = {{}, {}, {.taps = taps}},
+                       .weight = {.channel = filters.channel, .spatial = {0, 0, filters.tap}},
+                       .bias_stride = filters.bias},
+          .filters = gradients.weight.sizes[0],
+          .taps = taps,
+          .results = taps + (filters.has_bias ? 1 : 0)};
+}
+
+// Makes the launch that adds up the parts, if there are several, write to a causal problem's gradients.
+void redirect_sums(const PartialSums& sums, Schedule& schedule) {
+  if (sums.parts > 1) schedule.launches.back().pointers = {grad_weight_slot, grad_bias_slot, workspace_slot};
+}
+
+// A launch with a thread for each of `count` items.
+Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const auto& parameters,
+                 std::vector<Slot> pointers) {
+  Launch launch{.kernel = kernel,
+                .blocks = static_cast<u32>(std::min<i64>(ceil_div(count, block_threads), most_looping_blocks)),
+                .threads = block_threads,
+                .parameters = bytes_of(parameters)};
+  launch.kernel.constants.push_back({"Element", problem.input.dtype});
+  launch.kernel.constants.push_back({"Weight", problem.weight.dtype});
+  launch.kernel.constants.push_back({"State", state_dtype_of(problem)});
+  add_epilogue({.epilogue = {.activation = problem.activation}}, launch);
+  launch.pointers = std::move(pointers);
+  return launch;
+}
+
+// Index arithmetic bounds the general kernels, at about 60 instructions for each tap that a thread visits.
+double general_us(const Gpu& gpu, double visits) { return issue_us(60 * visits, gpu); }
+
+// The taps that the gradient of one output visits.
+double visits_per_gradient(const Causal& problem) {
+  return problem.activation == Activation::identity ? 1 : 1 + static_cast<double>(problem.weight.sizes[1]);
+}
+
+void add_steps(const Causal& problem, const Convolution& shape, const Gpu& gpu, Schedule& schedule) {
+  const i64 count = (shape.positions() + shape.state_positions()) * shape.channels;
+  if (count == 0) return;
+  const bool backward = problem.gradients.has_value();
+  schedule.launches.push_back(
+      launch_of(problem, {"ops/causal/general.cu", "causal_steps", {{"BACKWARD", backward}}}, count, shape,
+                {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, final_states_slot, seq_idx_slot,
+                 cu_seqlens_slot, grad_input_slot, grad_initial_states_slot}));
+  const double visits = 4 + static_cast<double>(shape.taps) * (backward ? visits_per_gradient(problem) : 1);
+  schedule.estimate_us += general_us(gpu, static_cast<double>(count) * visits);
+}
+
+// Puts the launch first, ahead of the one that adds up the parts.
+void add_weight_gradient(const Causal& problem, const WeightGradient& p, const Gpu& gpu, Schedule& schedule) {
+  const i64 results = p.sums.filters * p.sums.results;
+  schedule.launches.insert(
+      schedule.launches.begin(),
+      launch_of(problem, {"ops/causal/general.cu", "causal_weight_gradient", {{"BACKWARD", true}}},
+                32 * results * (p.sums.parts - p.first_part), p,
+                {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, seq_idx_slot, cu_seqlens_slot,
+                 grad_weight_slot, grad_bias_slot, workspace_slot}));
+  const auto terms = static_cast<double>(results) * static_cast<double>(p.convolution.terms() + 32);
+  schedule.estimate_us += general_us(gpu, terms * (3 + visits_per_gradient(problem)));
+}
+
+}  // namespace
+
+Verdict plan_general(const Causal& problem, const Request& request) {
+  const Gpu& gpu = *request.gpu;
+  const Convolution shape = shape_of(problem);
+  Schedule schedule;
+  if (problem.gradients && shape.channels > 0) {
+    PartialSums sums = sums_of(*problem.gradients);
+    // Enough warps to fill the card, if that leaves each thread a few terms.
+    const i64 wanted =
+        std::min(ceil_div(i64{128} * gpu.multiprocessors, sums.filters * sums.results), shape.terms() / 256);
+    sums.parts = static_cast<int>(std::clamp<i64>(wanted, 1, most_parts(sums, problem.weight.dtype, request)));
+    add_up_parts(sums, problem.weight.dtype, schedule);
+    redirect_sums(sums, schedule);
+    add_weight_gradient(problem, {.convolution = shape, .sums = sums}, gpu, schedule);
+  }
+  add_steps(problem, shape, gpu, schedule);
+  return std::vector{schedule};
+}
+
+Verdict plan_streaming(const Causal& problem, const Request& request) {
+  Convolution ends = shape_of(problem);
+  ends.ends_only = true;
+  streaming::Task task{.problem = plain_form_of(problem),
+                       .pointers = {input_slot, weight_slot, output_slot, bias_slot},
+                       .masked = problem.seq_idx || problem.cu_seqlens};
+  if (problem.gradients) {
+    task.pointers.insert(task.pointers.end(), {grad_input_slot, grad_weight_slot, grad_bias_slot});
+    task.sums = sums_of(*problem.gradients);
+    task.grad_input = problem.gradients->input;
+    task.first_output = task.masked ? 0 : static_cast<int>(ends.head());
+    task.spare_parts = ends.terms() > 0 ? 1 : 0;
+  }
+  task.pointers.push_back(workspace_slot);
+
+  return streaming::plan(task, request, [&](Schedule& schedule, const streaming::WorkspaceMap& map) {
+    const Gpu& gpu = *request.gpu;
+    redirect_sums(map.sums, schedule);
+    if (task.spare_parts > 0) add_weight_gradient(problem, {ends, map.sums, map.sums.parts - 1}, gpu, schedule);
+    add_steps(problem, ends, gpu, schedule);
+    if (!task.masked) return;
+    const TapMasks masks{ends, streaming::mask_pitch(ends.steps), map.masks_offset};
+    const i64 count = ends.images * masks.row_pitch;
+    schedule.launches.insert(schedule.launches.begin(),
+                             launch_of(problem, {"ops/causal/tap_masks.cu", "causal_tap_masks"}, count, masks,
+                                       {seq_idx_slot, cu_seqlens_slot, workspace_slot}));
+    schedule.estimate_us += general_us(gpu, static_cast<double>(count * ends.taps));
+  });
+}
+
+Verdict plan_update(const CausalUpdate& problem, const Request& request) {
+  const Update shape = shape_of(problem);
+  const int unrolled_taps = shape.taps <= streaming::most_taps ? static_cast<int>(shape.taps) : 0;
+  const Kernel kernel{
+      "ops/causal/update.cu",
+      "causal_update",
+      {{"TAPS", unrolled_taps}, {"ONE_STEP", shape.steps == 1}, {"RING", problem.cache_seqlens && shape.slots > 0}}};
+  const i64 count = shape.images * shape.channels;
+  const double visits =
+      static_cast<double>(shape.steps) * static_cast<double>(shape.taps) + static_cast<double>(shape.slots);
+  return std::vector{Schedule{.launches = {launch_of(problem, kernel, count, shape,
+                                                     {input_slot, weight_slot, output_slot, bias_slot, state_slot,
+                                                      cache_seqlens_slot, state_indices_slot})},
+                              .estimate_us = general_us(*request.gpu, static_cast<double>(count) * visits),
+                              .fast = true}};
+}
+
+}  // namespace chanwise::depthwise::causal

@@ -1,0 +1,88 @@
+// What the plan layer and the planners need to know about the causal problems.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "chanwise/causal.h"
+#include "core/line.h"
+#include "ops/causal/shape_parameters.h"
+#include "ops/depthwise/problem.h"
+#include "ops/operator.h"
+
+namespace chanwise {
+
+void validate(const Causal& problem);
+void validate(const CausalUpdate& problem);
+
+// These take a valid problem.
+Work work_of(const Causal& problem);
+Work work_of(const CausalUpdate& problem);
+std::span<const Algorithm<Causal>> algorithms_for(const Causal& problem);
+std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& problem);
+
+namespace depthwise::causal {
+
+inline bool is_forward(const Causal& problem) { return !problem.gradients; }
+
+// Both problems begin with the input, weight, output and bias, in the slots of any depthwise problem.
+inline constexpr auto convolution_roles = std::to_array<Role<Causal>>({
+    {"input", field<&Causal::input>, {.batch = true, .channel = true}},
+    {"weight", field<&Causal::weight>, {.channel = true}},
+    {"output", field<&Causal::output>, {.batch = true, .channel = true}, is_forward},
+    {"bias", field<&Causal::bias>, {.channel = true}},
+    {"initial_states", field<&Causal::initial_states>, {.batch = true, .channel = true}},
+    {"final_states", field<&Causal::final_states>, {.batch = true, .channel = true}, is_forward},
+    {"seq_idx", field<&Causal::seq_idx>, {.batch = true}},
+    {"cu_seqlens", field<&Causal::cu_seqlens>},
+    {"grad_input", field<&Causal::gradients, &CausalGradients::input>, {.batch = true, .channel = true}, always},
+    {"grad_weight", field<&Causal::gradients, &CausalGradients::weight>, {.channel = true}, always},
+    {"grad_bias", field<&Causal::gradients, &CausalGradients::bias>, {.channel = true}, always},
+    {"grad_initial_states",
+     field<&Causal::gradients, &CausalGradients::initial_states>,
+     {.batch = true, .channel = true},
+     always},
+});
+inline constexpr Slot initial_states_slot = slot_of(convolution_roles, "initial_states");
+inline constexpr Slot final_states_slot = slot_of(convolution_roles, "final_states");
+inline constexpr Slot seq_idx_slot = slot_of(convolution_roles, "seq_idx");
+inline constexpr Slot cu_seqlens_slot = slot_of(convolution_roles, "cu_seqlens");
+inline constexpr Slot grad_input_slot = slot_of(convolution_roles, "grad_input");
+inline constexpr Slot grad_weight_slot = slot_of(convolution_roles, "grad_weight");
+inline constexpr Slot grad_bias_slot = slot_of(convolution_roles, "grad_bias");
+inline constexpr Slot grad_initial_states_slot = slot_of(convolution_roles, "grad_initial_states");
+
+inline constexpr auto update_roles = std::to_array<Role<CausalUpdate>>({
+    {"input", field<&CausalUpdate::input>, {.batch = true, .channel = true}},
+    {"weight", field<&CausalUpdate::weight>, {.channel = true}},
+    {"output", field<&CausalUpdate::output>, {.batch = true, .channel = true}, always},
+    {"bias", field<&CausalUpdate::bias>, {.channel = true}},
+    {"state", field<&CausalUpdate::state>, {.batch = true, .channel = true}, always},
+    {"cache_seqlens", field<&CausalUpdate::cache_seqlens>, {.batch = true}},
+    {"state_indices", field<&CausalUpdate::state_indices>, {.batch = true}},
+});
+inline constexpr Slot state_slot = slot_of(update_roles, "state");
+inline constexpr Slot cache_seqlens_slot = slot_of(update_roles, "cache_seqlens");
+inline constexpr Slot state_indices_slot = slot_of(update_roles, "state_indices");
+
+/// The input's type, if there are no states.
+DType state_dtype_of(const Causal& problem);
+DType state_dtype_of(const CausalUpdate& problem);
+
+/// An entry of an array of indices in the host's memory.
+inline i64 index_at(const void* indices, bool is_int64, i64 offset) {
+  return is_int64 ? static_cast<const std::int64_t*>(indices)[offset] : static_cast<const int*>(indices)[offset];
+}
+
+Convolution shape_of(const Causal& problem);
+Update shape_of(const CausalUpdate& problem);
+Filters filters_of(const View& weight, const std::optional<View>& bias);
+
+Verdict plan_reference(const Causal& problem, const Request& request);
+Verdict plan_reference(const CausalUpdate& problem, const Request& request);
+Verdict plan_general(const Causal& problem, const Request& request);
+Verdict plan_streaming(const Causal& problem, const Request& request);
+Verdict plan_update(const CausalUpdate& problem, const Request& request);
+
+}  // namespace depthwise::causal
+}  // namespace chanwise

@@ -1,0 +1,16 @@
+// The planners of the channel-mixing operators. Each lives in the file or folder of its name.
+#pragma once
+
+#include "ops/dense_conv/gemm/gemm_parameters.h"
+#include "ops/dense_conv/problem.h"
+#include "ops/dense_conv/vector/kernels.h"
+#include "ops/shared/copy.h"
+
+namespace chanwise::dense_conv {
+
+Verdict plan_reference(const DenseConv& problem, const Request& request);
+Verdict plan_general(const DenseConv& problem, const Request& request);
+Verdict plan_gemm(const DenseConv& problem, const Request& request, gemm::Engine engine);
+Verdict plan_vector(const Target& target, const DenseConv& problem);
+
+}  // namespace chanwise::dense_conv

@@ -1,0 +1,34 @@
+"""The types of states and indices in JAX's causal convolution. jax/test_operators.py has its transformations."""
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax", minversion="0.9")
+
+import chanwise.jax as cj  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+from jax.test_util import check_grads  # noqa: E402
+
+
+def test_initial_states_belong_to_the_first_sequence():
+    with jax.enable_x64():
+        ids = jnp.array([[0, 2**32, 2**32, 0]])
+        packed = jax.jit(lambda x, w, states: cj.causal_conv(x, w, initial_states=states, seq_idx=ids))
+        arrays = jnp.arange(1.0, 5).reshape(1, 4, 1), jnp.ones((3, 1)), jnp.array([[[8.0], [16.0]]])
+        assert packed(*arrays).ravel().tolist() == [25, 2, 5, 4]
+        check_grads(packed, arrays, order=2)
+
+
+def test_states_keep_a_dtype_of_their_own():
+    x, w = jnp.ones((1, 1, 2), jnp.bfloat16), jnp.ones((3, 2), jnp.bfloat16)
+    state = jnp.full((1, 2, 2), 1 + 2**-20, jnp.float32)
+
+    def convolve(state):
+        return cj.causal_conv(x, w, initial_states=state, return_final_states=True)
+
+    results, tangents = jax.jvp(convolve, [state], [state])
+    for y, new_state in results, cj.causal_conv_update(x, state, w):
+        assert y.dtype == x.dtype and y.tolist() == [[[3, 3]]]
+        np.testing.assert_array_equal(new_state, [[[1 + 2**-20] * 2, [1, 1]]])
+    assert [tangent.dtype for tangent in tangents] == [x.dtype, state.dtype]
+    assert jax.grad(lambda state: convolve(state)[1].sum())(state).tolist() == [[[0, 0], [1, 1]]]
