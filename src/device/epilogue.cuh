@@ -7,25 +7,11 @@
 //            RESIDUAL    whether there is a residual
 #pragma once
 
-#include "device/activation.h"
+#include "device/activation.cuh"
 #include "device/arithmetic.h"
 #include "device/epilogue.h"
-#include "device/ptx.cuh"
 
 namespace chanwise {
-
-/// The arithmetic of activation.h, for one thread.
-template <class T>
-struct ThreadMath {
-  using Real = T;
-  using Value = T;
-
-  __device__ static T where(bool condition, T yes, T no) { return condition ? yes : no; }
-  __device__ static T sigmoid(T v) { return reciprocal(1 + exponential(-v)); }
-  __device__ static T exponential(T v) { return chanwise::exponential(v); }
-  __device__ static T reciprocal(T v) { return chanwise::reciprocal(v); }
-  __device__ static T erfc(T v) { return error_complement(v); }
-};
 
 using ActivationRow = activations::Row<ACTIVATION>;
 inline constexpr bool has_activation = !is_same<ActivationRow, activations::Identity>;

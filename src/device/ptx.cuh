@@ -98,6 +98,21 @@ __device__ inline float absolute(float value) { return fabsf(value); }
 __device__ inline double absolute(double value) { return fabs(value); }
 __device__ inline double square_root(double value) { return sqrt(value); }
 
+/// A NaN stays one. From sm_80 on each is one instruction, rather than a comparison and a selection.
+#if __CUDA_ARCH__ >= 800
+__device__ inline float at_least(float value, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+__device__ inline float at_most(float value, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+#else
+__device__ inline float at_least(float value, float bound) { return value < bound ? bound : value; }
+__device__ inline float at_most(float value, float bound) { return bound < value ? bound : value; }
+#endif
+
 /// sum += a * b if two labels are equal, as a comparison and a predicated instruction. The compiler would select.
 __device__ inline void multiply_add_if_equal(float& sum, float a, float b, u32 left, u32 right) {
   asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f32 %0, %1, %2, %0;}"

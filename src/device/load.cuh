@@ -1,0 +1,47 @@
+// What a kernel does to an element between its load and its products. Each stage holds one channel's numbers, in the
+// type of the sums. Padding is zero after a stage, so a kernel zeroes absent elements again if the stage `moves_zero`.
+#pragma once
+
+#include "device/activation.cuh"
+
+namespace chanwise {
+
+/// The prologue: activation(x * scale + shift) * gate. `Load<T>` does nothing.
+template <class T, int Activation = 0, bool Scaled = false, bool Gated = false>
+struct Load {
+  static constexpr bool moves_zero = Scaled || Activation != 0;
+
+  T scale = 1;
+  T shift = 0;
+
+  /// The activation's argument.
+  [[nodiscard]] __device__ T argument(T x) const { return Scaled ? x * scale + shift : x; }
+
+  __device__ T operator()(T x, T gate = 1) const {
+    const T value = curve_at<Activation>(argument(x)).value;
+    return Gated ? value * gate : value;
+  }
+
+  // From the gradient of the result, those of the activation's argument and of the gate.
+  [[nodiscard]] __device__ T argument_gradient(T change, T x, T gate = 1) const {
+    return times_slope<Activation>(Gated ? change * gate : change, argument(x));
+  }
+  [[nodiscard]] __device__ T gate_gradient(T change, T x) const {
+    return change * curve_at<Activation>(argument(x)).value;
+  }
+};
+
+/// Backward: the gradient of a batch norm's input z, from that of activation(z * scale + shift). The last two numbers
+/// are the share of the batch's statistics.
+template <class T, int Activation = 0>
+struct NormGradientLoad {
+  Load<T, Activation, true> norm;
+  T slope = 0;
+  T offset = 0;
+
+  __device__ T operator()(T change, T z) const {
+    return norm.argument_gradient(change, z) * norm.scale + (z * slope + offset);
+  }
+};
+
+}  // namespace chanwise
