@@ -4,18 +4,26 @@
 //
 // For each line and algorithm it takes the BEST schedules of lowest estimate, and OTHERS drawn from the rest, favouring
 // low ones. A row of the table is: problem, algorithm, rank, estimated and measured microseconds, schedule.
+//
+//   chanwise_sweep --replay CARD WEIGHT... < table.tsv
+//
+// prints each row's estimate with these values in place of the cost weights, and needs no GPU. fit_costs.py calls it.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <iostream>
+#include <map>
 #include <random>
 #include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "core/line.h"
+#include "ops/shared/cost_weights.h"
 #include "plan/choice.h"
 #include "plan/timing.h"
+#include "runtime/cards.h"
 #include "runtime/gpu/runtime.h"
 
 namespace chanwise {
@@ -23,6 +31,7 @@ namespace {
 
 // An algorithm whose estimate is this many times the lowest is left out.
 constexpr double hopeless = 1.7;
+constexpr std::size_t considered = 1000;  // schedules of each algorithm
 
 struct Subject {
   Problem problem;
@@ -32,7 +41,6 @@ struct Subject {
 
 // Chooses the trials and compiles their kernels.
 void prepare(Subject& subject, std::size_t best, std::size_t others) {
-  constexpr std::size_t considered = 20000;
   for (const Offer& offer :
        offers_for(subject.problem, &gpu::describe(Device::cuda()), {.allow_split = true}, considered)) {
     const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
@@ -81,12 +89,45 @@ void sweep(std::size_t best, std::size_t others) {
   for (const Subject& subject : subjects) measure(subject);
 }
 
+// A schedule that has dropped out of those considered gets NaN.
+void replay(std::string_view card, std::span<char*> values) {
+  const auto known = std::ranges::find(known_cards(), card, &Gpu::name);
+  if (known == known_cards().end() || values.size() != cost_weights.size()) {
+    throw std::invalid_argument("--replay takes a card such as h100, and a value for each cost weight");
+  }
+  std::vector<double> weights;
+  for (const char* value : values) weights.push_back(std::stod(value));
+  Gpu gpu = *known;
+  gpu.cost_weights = weights;
+
+  std::map<std::pair<std::string, std::string>, std::map<std::string, double>> planned;
+  std::cout.precision(9);
+  for (std::string row; std::getline(std::cin >> std::ws, row);) {
+    const auto cells = split(row, '\t');
+    const auto [entry, is_new] = planned.try_emplace({std::string(cells.at(0)), std::string(cells.at(1))});
+    auto& [key, estimates] = *entry;
+    if (is_new) {
+      const auto offers =
+          offers_for(parse_problem(key.first), &gpu, {.algorithm = key.second, .allow_split = true}, 2 * considered);
+      if (const auto* schedules = std::get_if<std::vector<Schedule>>(&offers.front().verdict)) {
+        for (const Schedule& schedule : *schedules) estimates.emplace(schedule.label, schedule.estimate_us);
+      }
+    }
+    std::cout << estimates.try_emplace(std::string(cells.at(5)), NAN).first->second << '\n';
+  }
+}
+
 }  // namespace
 }  // namespace chanwise
 
 int main(int count, char** arguments) try {
+  const std::span given(arguments, count);
+  if (count > 2 && std::string_view(given[1]) == "--replay") {
+    chanwise::replay(given[2], given.subspan(3));
+    return 0;
+  }
   if (count != 3) throw std::invalid_argument("usage: chanwise_sweep BEST OTHERS < problem-lines");
-  chanwise::sweep(std::stoul(arguments[1]), std::stoul(arguments[2]));
+  chanwise::sweep(std::stoul(given[1]), std::stoul(given[2]));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,6 +1,7 @@
 // What a planner knows about a card.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "chanwise/tensor.h"
@@ -16,7 +17,8 @@ struct Gpu {
   double cycles_per_us = 0;  // the multiprocessors' peak clock
   double bytes_per_us = 0;   // device memory's peak rate
   int threads_per_multiprocessor = 2048;
-  std::string amd_architecture;  // such as gfx90a
+  std::string amd_architecture;          // such as gfx90a
+  std::span<const double> cost_weights;  // in place of those of ops/shared/cost_weights.h, unless empty
 
   [[nodiscard]] bool is_amd() const { return !amd_architecture.empty(); }
   /// What its kernels are compiled for.

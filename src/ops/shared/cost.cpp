@@ -16,21 +16,27 @@ double soft_max(Limits... limits) {
 
 // On a multiprocessor that has enough warps to keep it busy: its tensor cores, its caches or its four schedulers.
 double cycles(const Demand& demand, const Gpu& gpu) {
+  const CostWeights weights(gpu);
   return soft_max(product_cycles(gpu) * demand.matrix_products,
-                  0.6 * demand.shared_passes + 1.9 * demand.lines + 0.73 * demand.sectors, demand.instructions / 4);
+                  weights["grid.shared_pass"] * demand.shared_passes + weights["grid.line"] * demand.lines +
+                      weights["grid.sector"] * demand.sectors,
+                  demand.instructions / 4);
 }
 
 // For a block that has a multiprocessor to itself, and so waits for its own results.
 double cycles_alone(const Grid& grid, const Gpu& gpu) {
-  constexpr double round_trip = 800;
-  constexpr double bytes_per_cycle = 9;
+  const CostWeights weights(gpu);
+  const double round_trip = weights["grid.round_trip"];
   const Demand& copying = grid.copying;
   const Demand& computing = grid.computing;
-  const double transfer = grid.stages_bytes ? grid.bytes / grid.blocks / bytes_per_cycle : 0;
+  const double transfer = grid.stages_bytes ? grid.bytes / grid.blocks / weights["grid.bytes_per_cycle"] : 0;
   return round_trip * (1 + copying.round_trips) +
-         soft_max(cycles(copying, gpu), 6.25 * copying.instructions / (grid.threads / 32.0), transfer) +
+         soft_max(cycles(copying, gpu), weights["grid.copy_latency"] * copying.instructions / (grid.threads / 32.0),
+                  transfer) +
          soft_max(cycles(computing, gpu), round_trip * computing.round_trips,
-                  (9.4 * computing.matrix_products + 2.9 * computing.instructions) / grid.busy_warps);
+                  (weights["grid.product_latency"] * computing.matrix_products +
+                   weights["grid.instruction_latency"] * computing.instructions) /
+                      grid.busy_warps);
 }
 
 }  // namespace
@@ -75,14 +81,16 @@ double issue_us(double instructions, const Gpu& gpu) {
 }
 
 double estimate_us(const Grid& grid, const Gpu& gpu) {
+  const CostWeights weights(gpu);
   const double blocks = std::ceil(grid.blocks / gpu.multiprocessors);
   const double waves = std::max(blocks / resident_blocks(grid, gpu), 1.0);
   Demand all = grid.copying;
   all += grid.computing;
   const double memory = grid.bytes / gpu.bytes_per_us * gpu.cycles_per_us;
-  const double busy = soft_max(blocks * cycles(all, gpu), memory, 0.6 * cycles_alone(grid, gpu) * std::ceil(waves));
+  const double busy =
+      soft_max(blocks * cycles(all, gpu), memory, weights["grid.exposed"] * cycles_alone(grid, gpu) * std::ceil(waves));
   // Blocks of later waves start at different times, so the card drains as the last ones finish.
-  const double draining = waves > 1 ? 0.1 * busy / waves : 0;
+  const double draining = waves > 1 ? weights["grid.draining"] * busy / waves : 0;
   return launch_us + (busy + draining) / gpu.cycles_per_us;
 }
 

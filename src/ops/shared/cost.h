@@ -1,8 +1,9 @@
 // A model of how long a tiled kernel takes, with which a planner ranks its schedules.
 //
-// Its weights, and the planners' counts of instructions, are fitted to the times of many schedules on an H100.
+// Its weights and the planners' are in cost_weights.h.
 #pragma once
 
+#include "ops/shared/cost_weights.h"
 #include "runtime/gpu.h"
 
 namespace chanwise {

@@ -81,9 +81,6 @@ double mean_steps(const Oriented& problem, int band_rows) {
   });
 }
 
-// A fit to timings: with the same demands, a block whose teams take twice as many channels in turn is 7% slower.
-double round_penalty(int rounds) { return std::pow(rounds / 2.0, 0.1); }
-
 class FilterPlanner {
  public:
   FilterPlanner(const Oriented& problem, Shortlist& shortlist, JobShape shape)
@@ -123,6 +120,7 @@ class FilterPlanner {
 
  private:
   void offer_teams(TilePair tile, int column_jobs, int jobs, double steps) {
+    const CostWeights weights(*problem_.request.gpu);
     const int summands = problem_.summands();
     tile.input_pitches.channel =
         std::max(tile.input_pitches.channel, round_up(ceil_div(tile.output_pitches.channel, summands), block_bytes));
@@ -149,13 +147,14 @@ class FilterPlanner {
                   .resident_threads = shape_.resident_threads,
                   .bytes = problem_.bytes,
                   .stages_bytes = true,
-                  .copying = {.shared_passes = 27 * filter_loads,
-                              .instructions = 145.0 * threads / 32 + 265 * filter_loads,
-                              .round_trips = 0.5 * std::ceil(32 * filter_loads / threads)},
+                  .copying = {.shared_passes = weights["banded.filter_passes"] * filter_loads,
+                              .instructions =
+                                  weights["banded.setup"] * threads / 32 + weights["banded.filter_load"] * filter_loads,
+                              .round_trips = weights["banded.filter_trips"] * std::ceil(32 * filter_loads / threads)},
                   .computing = job_demand(tile, steps) * (all_jobs_ / blocks),
                   .busy_warps = all_jobs_ / blocks / rounds};
         const Copies copies = copies_of(tile, static_cast<int>(first_tile), grid);
-        shortlist_.offer(estimate_us(grid, *problem_.request.gpu) * round_penalty(rounds),
+        shortlist_.offer(estimate_us(grid, *problem_.request.gpu) * std::pow(rounds / 2.0, weights["banded.rounds"]),
                          [&] { return schedule_of(tile.tiling, copies, column_jobs, jobs, grid); });
       }
     }
@@ -174,7 +173,7 @@ class FilterPlanner {
                           Direction direction) {
       TileCopy result = tile_copy(tensor, size, pitches, grid.threads, direction);
       result.layout.offset = offset;
-      grid.copying += demand_of(result, size, grid.threads);
+      grid.copying += demand_of(result, size, grid.threads, CostWeights(*problem_.request.gpu));
       return result;
     };
     const auto addend = [&](const TiledTensor& tensor) {
@@ -189,6 +188,7 @@ class FilterPlanner {
   }
 
   [[nodiscard]] Demand job_demand(const TilePair& tile, double steps) const {
+    const CostWeights weights(*problem_.request.gpu);
     const int sweeps = planes_ * problem_.terms();
     const double passes = sweeps * row_cost_.chunks * std::min<double>(problem_.rows.stride, steps);
     const double row_loads = sweeps * row_cost_.chunks * steps + passes * shape_.rows;
@@ -197,7 +197,9 @@ class FilterPlanner {
     return {.matrix_products = sweeps * row_cost_.products * shape_.rows * steps,
             .shared_passes =
                 4 * tile.input_pitches.conflicts * row_loads + tap_loads + stores * tile.output_pitches.conflicts,
-            .instructions = 125 + 60 * sweeps + 9 * stores + 30 * passes + 12 * row_loads + tap_loads};
+            .instructions = weights["banded.tile"] + weights["banded.sweep"] * sweeps +
+                            weights["banded.store"] * stores + weights["banded.pass"] * passes +
+                            weights["banded.row_load"] * row_loads + tap_loads};
   }
 
   // Blocks that share cache lines run together: those of one tile's channels, or else those of one image.

@@ -91,6 +91,7 @@ class GradientPlanner {
   }
 
   void offer_jobs(TilePair tile, int strip_rows, int groups, double steps) {
+    const CostWeights weights(*problem_.request.gpu);
     const int slots =
         problem_.slice_taps() * static_cast<int>(problem_.height().taps * problem_.width().taps) + tap_groups_;
     // The share of the tiles' columns that lie in the image.
@@ -119,11 +120,11 @@ class GradientPlanner {
                         .resident_threads = shape_.resident_threads(),
                         .bytes = problem_.bytes,
                         .stages_bytes = true,
-                        .copying = {.instructions = 130.0 * warps},
+                        .copying = {.instructions = weights["banded.gradient_setup"] * warps},
                         .computing = job_demand(tile, problem_.terms() * fill * groups / splits, steps) * jobs,
                         .busy_warps = fill * steps / strip_rows * jobs / ceil_div(jobs, warps)};
-          one_tile.copying += demand_of(input, tile.input, 32 * warps);
-          one_tile.copying += demand_of(gradient, tile.output, 32 * warps);
+          one_tile.copying += demand_of(input, tile.input, 32 * warps, weights);
+          one_tile.copying += demand_of(gradient, tile.output, 32 * warps, weights);
           offer_runs(tile.tiling, splits, one_tile, [&](int run, const Grid& grid) {
             return schedule_of({.sums = sums_,
                                 .geometry = problem_.geometry,
@@ -150,6 +151,7 @@ class GradientPlanner {
   }
 
   [[nodiscard]] Demand job_demand(const TilePair& tile, double groups, double steps) const {
+    const CostWeights weights(*problem_.request.gpu);
     const double products = groups * ceil_div(tile.output[column_axis], block_columns) * products_per_block_;
     const double passes =
         std::min(products, groups * ceil_div(tile.input[column_axis], block_columns) * diagonal_sets_ / stride_);
@@ -160,8 +162,10 @@ class GradientPlanner {
     return {.matrix_products = products * steps * shape_.pairs,
             .shared_passes = 4 * tile.input_pitches.conflicts * input_loads +
                              2 * tile.output_pitches.conflicts * gradient_loads + sums,
-            .instructions = diagonal_sets_ * (90 + 85 * groups) + 30 * passes + (21 + 3 * shape_.pairs) * input_loads +
-                            gradient_loads + 1.7 * sums};
+            .instructions = diagonal_sets_ * (weights["banded.diagonal_set"] + weights["banded.group"] * groups) +
+                            weights["banded.pass"] * passes +
+                            (weights["banded.input_load"] + weights["banded.pair"] * shape_.pairs) * input_loads +
+                            gradient_loads + weights["banded.diagonal_sum"] * sums};
   }
 
   // A block takes a run of tiles. Shorter runs fill the card better, but leave more parts to add up.

@@ -112,7 +112,7 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   return copy;
 }
 
-Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads) {
+Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, CostWeights weights) {
   const Direction direction = copy.direction;
   const TileLayout& layout = copy.layout;
   const bool scatters = copy.innermost != column_axis;
@@ -131,10 +131,12 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads) {
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,
-          .instructions = 50 * walks + 7 * walks * round_up(length, batch) + (scatters ? 40 : 5) * shared_accesses +
-                          (copy.parts - 1) * halves / 32,
+          .instructions =
+              weights["banded.walk"] * walks + weights["banded.packet"] * walks * round_up(length, batch) +
+              (scatters ? weights["banded.transposed_access"] : weights["banded.plain_access"]) * shared_accesses +
+              (copy.parts - 1) * halves / 32,
           .lines = runs * std::ceil(run_bytes / 128),
-          .sectors = run_bytes < 32 && direction == Direction::store ? 1.6 * runs : 0,
+          .sectors = run_bytes < 32 && direction == Direction::store ? weights["banded.short_run_sectors"] * runs : 0,
           .round_trips = direction == Direction::load ? waits : 0};
 }
 

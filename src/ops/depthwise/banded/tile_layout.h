@@ -70,6 +70,6 @@ struct TileCopy {
 TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
                    Direction direction);
 
-Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads);
+Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, CostWeights weights);
 
 }  // namespace chanwise

@@ -79,16 +79,20 @@ int staged_pieces(const Depthwise& problem, const March& march) {
   return march.input_row_pieces + (problem.pass == Pass::grad_weight || problem.residual ? pieces : 0);
 }
 
-// A block has a multiprocessor to itself, and takes its steps one after another. The cycles are fitted on an H100.
+// A block has a multiprocessor to itself, and takes its steps one after another.
 double estimate_of(const Depthwise& problem, const March& march, double blocks, const Gpu& gpu) {
+  const CostWeights weights(gpu);
   const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
-  const double fixed = problem.pass == Pass::grad_weight ? 6100 : 4300;
-  const double step =
-      100 + 40 * product_cycles(gpu) * taps + 22 * (march.input_row_pieces + (problem.residual ? pieces / 2 : 0));
+  const double fixed =
+      problem.pass == Pass::grad_weight ? weights["banded_last.gradient_setup"] : weights["banded_last.setup"];
+  const double step = weights["banded_last.step"] + weights["banded_last.tap_products"] * product_cycles(gpu) * taps +
+                      weights["banded_last.piece"] * (march.input_row_pieces + (problem.residual ? pieces / 2 : 0));
   const double waves = std::ceil(blocks / gpu.multiprocessors);
   const double marching = waves * (fixed + (march.band + taps - 1) * step) / gpu.cycles_per_us;
-  const double memory = work_of(problem).bytes * (1.24 + 0.33 * (taps - 1) / march.band) / gpu.bytes_per_us;
-  return launch_us + std::max(marching, memory) + 0.29 * std::min(marching, memory);
+  const double memory = work_of(problem).bytes *
+                        (weights["banded_last.traffic"] + weights["banded_last.reread"] * (taps - 1) / march.band) /
+                        gpu.bytes_per_us;
+  return launch_us + std::max(marching, memory) + weights["banded_last.exposed"] * std::min(marching, memory);
 }
 
 std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const Request& request) {

@@ -41,7 +41,7 @@ struct ThreadWork {
   double steps = 0;
 };
 
-ThreadWork thread_work_of(const Task& task, const Tiling& tiling) {
+ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights weights) {
   const Tile& tile = tiling.tile;
   const Cut& rows = tiling.division.rows;
   const Pace& pace = tile.row_pace;
@@ -68,14 +68,20 @@ ThreadWork thread_work_of(const Task& task, const Tiling& tiling) {
       per_thread.input_rows * tile.window_accesses() + per_thread.output_rows * tile.columns / tile.output_grain;
   const double conversions =
       per_thread.input_rows * tile.window_columns() * tile.channels + per_thread.output_rows * row_values;
-  per_thread.instructions =
-      450 + ((task.writes_images ? 0.52 : 0) + (task.sums_weights ? 0.83 : 0)) * products * task.sum_bytes / 4 +
-      2.4 * accesses + 1.3 * conversions + 15 * per_thread.steps;
+  per_thread.instructions = weights["direct.setup"] +
+                            ((task.writes_images ? weights["direct.product"] : 0) +
+                             (task.sums_weights ? weights["direct.weight_product"] : 0)) *
+                                products * task.sum_bytes / 4 +
+                            weights["direct.access"] * accesses + weights["direct.conversion"] * conversions +
+                            weights["direct.step"] * per_thread.steps;
   if (task.label_bytes > 0) {
-    per_thread.instructions +=
-        1.2 * products / tile.channels + 2.4 * accesses + per_thread.steps * pace.lag() * tile.columns;
+    per_thread.instructions += weights["direct.label_test"] * products / tile.channels +
+                               weights["direct.access"] * accesses + per_thread.steps * pace.lag() * tile.columns;
   }
-  if (skips) per_thread.instructions += layers * row_pairs * (5 + (patch ? 0.85 * tile.column_pace.taps : 0));
+  if (skips)
+    per_thread.instructions +=
+        layers * row_pairs *
+        (weights["direct.row_test"] + (patch ? weights["direct.patch_tap"] * tile.column_pace.taps : 0));
   if (task.sums_weights) per_thread.instructions += per_thread.steps * pace.lag() * row_values;
   return per_thread;
 }
@@ -101,7 +107,8 @@ Grid grid_of(const Tiling& tiling) {
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
   const Division& division = tiling.division;
-  const ThreadWork per_thread = thread_work_of(task, tiling);
+  const CostWeights weights(gpu);
+  const ThreadWork per_thread = thread_work_of(task, tiling, weights);
   const double own_columns = 1.0 * tile.columns * tile.column_pace.stride / tile.column_pace.spread;
   const Footprint input = footprint_of(task, tiling, task.geometry.input, own_columns);
   const Footprint output = footprint_of(task, tiling, task.geometry.output, tile.columns);
@@ -109,29 +116,35 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
 
   // A warp's column of 32 elements fills this many sectors. Loads share theirs through the L1 cache; stores do not.
   const double column_sectors = tile.channels * task.element_bytes;
-  const double input_sectors =
-      per_thread.input_rows * column_sectors * (own_columns + 0.6 * (tile.window_columns() - own_columns));
-  const double output_sectors = task.writes_images ? 1.8 * output_accesses * output.sectors
+  const double input_sectors = per_thread.input_rows * column_sectors *
+                               (own_columns + weights["direct.halo_sectors"] * (tile.window_columns() - own_columns));
+  const double output_sectors = task.writes_images ? weights["direct.store_sectors"] * output_accesses * output.sectors
                                                    : per_thread.output_rows * column_sectors * tile.columns;
-  const Demand warp{.shared_passes = 0.4 * (per_thread.input_rows * tile.window_accesses() * input.lines +
-                                            output_accesses * output.lines),
-                    .instructions = per_thread.instructions,
-                    .sectors = input_sectors + output_sectors};
+  const Demand warp{
+      .shared_passes = weights["direct.line_passes"] *
+                       (per_thread.input_rows * tile.window_accesses() * input.lines + output_accesses * output.lines),
+      .instructions = per_thread.instructions,
+      .sectors = input_sectors + output_sectors};
   const int pieces = ceil_div(division.pieces, tiling.parts * division.workers);  // of one thread
 
   // Device memory is slower for short runs, and the more so if a tall band writes neighbouring ones far apart in time.
   const double run_bytes = std::max(std::min(input.run_bytes, output.run_bytes), 32.0);
-  const double scatter = task.writes_images ? 0.024 * division.rows.length / std::sqrt(run_bytes) : 0;
+  const double scatter =
+      task.writes_images ? weights["direct.scatter"] * division.rows.length / std::sqrt(run_bytes) : 0;
   Grid grid = grid_of(tiling);
-  grid.bytes = task.bytes * (0.9 + 0.1 * reread_share(tiling) + 4.25 / run_bytes + scatter);
+  grid.bytes = task.bytes * (weights["direct.traffic"] + weights["direct.reread"] * reread_share(tiling) +
+                             weights["direct.run_bytes"] / run_bytes + scatter);
   grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
   grid.computing = warp * (pieces * grid.busy_warps);
-  grid.computing.round_trips = pieces * (1 + 1.9 * per_thread.steps / tile.ahead);
+  grid.computing.round_trips = pieces * (1 + weights["direct.step_trips"] * per_thread.steps / tile.ahead);
   const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
-  grid.copying = task.sums_weights ? Demand{.instructions = 7.5 * shared_words, .round_trips = 0.02 * division.workers}
-                                   : Demand{.instructions = 20 * shared_words, .round_trips = 0.3};
+  grid.copying = task.sums_weights ? Demand{.instructions = weights["direct.total_word"] * shared_words,
+                                            .round_trips = weights["direct.worker_trips"] * division.workers}
+                                   : Demand{.instructions = weights["direct.filter_word"] * shared_words,
+                                            .round_trips = weights["direct.filter_trips"]};
   // Each tap's place is worked out once for all lanes, which counts only for a large filter.
-  if (tile.method == Method::patch) grid.copying.instructions += 130 * shared_words / division.lanes.value;
+  if (tile.method == Method::patch)
+    grid.copying.instructions += weights["direct.patch_word"] * shared_words / division.lanes.value;
   return chanwise::estimate_us(grid, gpu) + (task.sums_weights ? adding_us(tiling.parts, task.results, gpu) : 0);
 }
 

@@ -41,20 +41,22 @@ struct ThreadWork {
   double traffic = 1;  // device memory's time, over that of moving each tensor once
 };
 
-ThreadWork thread_work_of(const Workload& work, const Tiling& tiling) {
+ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeights weights) {
   const double history = work.taps - 1;
   const double activation = !work.activated ? 0 : work.backward ? work.taps + 8 : 6;
   const double arithmetic =
       (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) + activation;
   const double results = tiling.channels * (work.taps + 1);
-  const double setup = 70 + 6 * results + (work.backward ? 100 + 2 * results * (6 - tiling.lane_bits) : 0);
+  const double setup = weights["streaming.setup"] + 6 * results +
+                       (work.backward ? weights["streaming.backward_setup"] + 2 * results * (6 - tiling.lane_bits) : 0);
   const i64 segments = tiling.segments_per_part / (tiling.threads >> tiling.lane_bits);
   if (tiling.rows) {
     const auto runs = static_cast<double>(round_up(segments, tiling.depth));
     const double halo = history * (2 + (work.backward ? activation : 0));
     // The share of the warps that hold an end of a row, and so take the careful path as well.
     const double edges = std::min(64 / static_cast<double>(tiling.segments_per_image), 1.0);
-    const double access = work.aligned ? 15 : 45 + 45 * edges;
+    const double access = work.aligned ? weights["streaming.aligned_access"]
+                                       : weights["streaming.shifted_access"] + weights["streaming.edge_access"] * edges;
     return {.instructions = setup + runs * (run_of(work) * arithmetic + halo + work.tensors * access),
             .batches = runs / tiling.depth,
             .lines = runs * work.tensors * (8 + 32 / static_cast<double>(tiling.segments_per_image))};
@@ -64,16 +66,19 @@ ThreadWork thread_work_of(const Workload& work, const Tiling& tiling) {
   const double lanes = 1 << tiling.lane_bits;
   const double run_bytes = lanes * tiling.channels * work.element_bytes;
   // The L2 cache still holds some of what a neighbouring segment has read.
-  const double halo =
-      tiling.segments_per_image > 1 ? 0.3 * (history + overrun_of(work)) / static_cast<double>(length) : 0;
-  return {.instructions = setup + 100 + steps * (tiling.channels * arithmetic + 7 * work.tensors),
+  const double halo = tiling.segments_per_image > 1
+                          ? weights["streaming.reread"] * (history + overrun_of(work)) / static_cast<double>(length)
+                          : 0;
+  return {.instructions =
+              setup + 100 + steps * (tiling.channels * arithmetic + weights["streaming.column_access"] * work.tensors),
           .batches = steps / tiling.depth,
           .lines = steps * (work.tensors * 32 / lanes * std::ceil(run_bytes / 128) + 64 * work.scattered_tensors),
-          .traffic = 1 + halo + 6.25 / std::max(run_bytes, 32.0)};
+          .traffic = 1 + halo + weights["streaming.run_bytes"] / std::max(run_bytes, 32.0)};
 }
 
 double estimate_us(const Workload& work, const Tiling& tiling, const Gpu& gpu) {
-  const ThreadWork per_thread = thread_work_of(work, tiling);
+  const CostWeights weights(gpu);
+  const ThreadWork per_thread = thread_work_of(work, tiling, weights);
   const double warps = tiling.threads / 32.0;
   const Grid grid{.blocks = static_cast<double>(tiling.parts * tiling.groups),
                   .threads = tiling.threads,
@@ -81,9 +86,9 @@ double estimate_us(const Workload& work, const Tiling& tiling, const Gpu& gpu) {
                   .bytes = static_cast<double>(work.images * work.channels) * static_cast<double>(work.steps) *
                            work.tensors * work.element_bytes * per_thread.traffic,
                   .copying = {.round_trips = 0.5},
-                  .computing = {.shared_passes = 1.3 * warps * per_thread.lines,
+                  .computing = {.shared_passes = weights["streaming.line_passes"] * warps * per_thread.lines,
                                 .instructions = warps * per_thread.instructions,
-                                .round_trips = 3.1 * per_thread.batches},
+                                .round_trips = weights["streaming.batch_trips"] * per_thread.batches},
                   .busy_warps = warps};
   return estimate_us(grid, gpu) + (work.backward ? adding_us(tiling.parts, work.channels * (work.taps + 1), gpu) : 0);
 }

@@ -1,0 +1,127 @@
+// The weights of the cost model: what the things that planners count cost on an H100.
+//
+// bench/fit_costs.py fits them to the timings beside it, and can rewrite this table.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string_view>
+
+#include "runtime/gpu.h"
+
+namespace chanwise {
+
+struct CostWeight {
+  std::string_view name;
+  double value;
+};
+
+inline constexpr auto cost_weights = std::to_array<CostWeight>({
+    // Any kernel, in cycles unless said
+    {"grid.shared_pass", 0.6},          // for 128 bytes of shared memory or L1
+    {"grid.line", 1.9},                 // of L2
+    {"grid.sector", 0.73},              // that moves singly between the caches
+    {"grid.round_trip", 800},           // to global memory
+    {"grid.bytes_per_cycle", 9},        // that one block can stage
+    {"grid.copy_latency", 6.25},        // for each instruction of a warp that copies
+    {"grid.product_latency", 9.4},      // for each matrix product of a warp
+    {"grid.instruction_latency", 2.9},  // for each other instruction
+    {"grid.exposed", 0.6},              // the share of a lone block's time that others do not hide
+    {"grid.draining", 0.1},             // the share of a wave that the last blocks add
+    // direct, in instructions of a thread unless said
+    {"direct.setup", 450},
+    {"direct.product", 0.52},         // towards an image
+    {"direct.weight_product", 0.83},  // towards a weight gradient
+    {"direct.access", 2.4},
+    {"direct.conversion", 1.3},
+    {"direct.step", 15},
+    {"direct.label_test", 1.2},
+    {"direct.row_test", 5},         // where rows of padding are skipped
+    {"direct.patch_tap", 0.85},     // read from shared memory
+    {"direct.halo_sectors", 0.6},   // the share of a halo that misses L1
+    {"direct.store_sectors", 1.8},  // for each one stored
+    {"direct.line_passes", 0.4},    // through L1, for each line
+    {"direct.scatter", 0.024},      // traffic, for each row of a band
+    {"direct.traffic", 0.9},        // over that of moving each tensor once
+    {"direct.reread", 0.1},         // the share of a band's halo that misses L2
+    {"direct.run_bytes", 4.25},     // lost on each run
+    {"direct.step_trips", 1.9},     // round trips of a step that is not fetched ahead
+    {"direct.total_word", 7.5},     // summed in shared memory
+    {"direct.worker_trips", 0.02},
+    {"direct.filter_word", 20},  // staged in shared memory
+    {"direct.filter_trips", 0.3},
+    {"direct.patch_word", 130},  // for the place of each tap
+    // banded, in instructions of a warp unless said
+    {"banded.filter_passes", 27},  // through shared memory, for each load of the filter
+    {"banded.setup", 145},
+    {"banded.filter_load", 265},
+    {"banded.filter_trips", 0.5},
+    {"banded.rounds", 0.1},  // the power of the channels that a team takes in turn
+    {"banded.tile", 125},
+    {"banded.sweep", 60},
+    {"banded.store", 9},
+    {"banded.pass", 30},
+    {"banded.row_load", 12},
+    {"banded.gradient_setup", 130},
+    {"banded.diagonal_set", 90},
+    {"banded.group", 85},
+    {"banded.input_load", 21},
+    {"banded.pair", 3},
+    {"banded.diagonal_sum", 1.7},
+    {"banded.walk", 50},  // of a copy
+    {"banded.packet", 7},
+    {"banded.transposed_access", 40},  // to shared memory
+    {"banded.plain_access", 5},
+    {"banded.short_run_sectors", 1.6},
+    // banded_last, in cycles unless said
+    {"banded_last.gradient_setup", 6100},
+    {"banded_last.setup", 4300},
+    {"banded_last.step", 100},
+    {"banded_last.tap_products", 40},  // matrix products for each row of taps
+    {"banded_last.piece", 22},         // that a step copies
+    {"banded_last.traffic", 1.24},     // over that of moving each tensor once
+    {"banded_last.reread", 0.33},      // the share of a band's halo that misses L2
+    {"banded_last.exposed", 0.29},     // the share of the shorter phase that the longer does not hide
+    // streaming, in instructions of a thread unless said
+    {"streaming.setup", 70},
+    {"streaming.backward_setup", 100},
+    {"streaming.aligned_access", 15},
+    {"streaming.shifted_access", 45},
+    {"streaming.edge_access", 45},
+    {"streaming.reread", 0.3},  // the share of a segment's halo that misses L2
+    {"streaming.column_access", 7},
+    {"streaming.run_bytes", 6.25},   // lost on each run
+    {"streaming.line_passes", 1.3},  // through L1, for each line
+    {"streaming.batch_trips", 3.1},  // round trips for each batch of loads
+    // The implicit matrix product, in cycles unless said
+    {"gemm.warpgroup_pair", 140},  // of panels
+    {"gemm.warp_pair", 210},
+    {"gemm.scalar_pair", 2600},
+    {"gemm.panel_from_l2", 200},
+    {"gemm.copy_issue", 30},  // for each panel
+    {"gemm.rewrite_issue", 50},
+    {"gemm.team_issue", 60},
+    {"gemm.round_trip", 1100},
+    {"gemm.setup", 2500},
+    {"gemm.traffic", 1.15},  // over that of moving each tensor once
+});
+
+/// A card's weights, by name. A name that the table lacks does not compile.
+class CostWeights {
+ public:
+  struct Name {
+    consteval Name(const char* name) {
+      while (cost_weights.at(index).name != name) ++index;
+    }
+    std::size_t index = 0;
+  };
+
+  explicit CostWeights(const Gpu& gpu) : own_(gpu.cost_weights) {}
+
+  double operator[](Name name) const { return own_.empty() ? cost_weights[name.index].value : own_[name.index]; }
+
+ private:
+  std::span<const double> own_;
+};
+
+}  // namespace chanwise
