@@ -6,6 +6,10 @@ import pytest
 import torch
 from support import needs_cuda, run_python
 
+# Before JAX starts: four CPU devices to shard over, and a GPU's memory left for the other tests too.
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
 
 def pytest_configure(config):
     """Parallel workers share the cores. Each keeps two threads, so that kernels still divide their work."""

@@ -1,7 +1,6 @@
 """chanwise.jax, against XLA's own convolution and finite differences."""
 
 import contextlib
-import os
 from functools import partial
 
 import numpy as np
@@ -11,9 +10,6 @@ import torch.nn.functional as F
 from definitions import flownet_correlation, region_conv, sampled_correlation
 from support import on_chanwise, table
 
-# Before JAX starts: four CPU devices to shard over, and a GPU's memory left for the other tests too.
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax = pytest.importorskip("jax", minversion="0.9")  # Python 3.10 has no such release
 
 import chanwise.jax as cj  # noqa: E402
