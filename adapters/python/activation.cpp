@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "ops/depthwise/epilogue.h"
+#include "ops/shared/epilogue.h"
 #include "python/module.h"
 
 namespace chanwise::python {
@@ -18,7 +18,7 @@ void bind_activations(nb::module_& module) {
       const auto& [value, slope, curvature, slope_from_value] = formulas_of(activation);
       nb::object bounds = nb::none();
       if (traits_of(activation).is_clamp) {
-        bounds = nb::make_tuple(depthwise::activate(activation, -HUGE_VAL), depthwise::activate(activation, HUGE_VAL));
+        bounds = nb::make_tuple(chanwise::activate(activation, -HUGE_VAL), chanwise::activate(activation, HUGE_VAL));
       }
       rows[traits_of(activation).name] =
           nb::make_tuple(takes_int8(activation), bounds, value, slope, curvature, slope_from_value);

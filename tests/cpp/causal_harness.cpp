@@ -51,8 +51,8 @@ std::vector<Values> magnitudes_of(Problem problem, std::vector<Values> values) {
   if (const auto* backward = std::get_if<Causal>(&problem); activated && backward != nullptr && backward->gradients) {
     Causal forward = *backward;
     forward.gradients.reset();
-    const Values sums = causal_reference(forward, values)[depthwise::output_slot];
-    for (std::size_t i = 0; i < sums.size(); ++i) values[depthwise::output_slot][i] *= 1 + sums[i];
+    const Values sums = causal_reference(forward, values)[causal::output_slot];
+    for (std::size_t i = 0; i < sums.size(); ++i) values[causal::output_slot][i] *= 1 + sums[i];
   }
   return causal_reference(problem, values);
 }

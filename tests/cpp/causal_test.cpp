@@ -146,8 +146,7 @@ TEST(Causal, DisorderedCuSeqlensStayInBounds) {
   for (const Problem& problem : problems_of(
            {.line = "causal input=1x3x40 filter=3 sequences=5 initial_states=yes final_states=yes layout=last"})) {
     std::vector<Values> given = causal_operands(problem, Data::integers);
-    given[depthwise::causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2,
-                                                 39, std::numeric_limits<int>::min(), 41};
+    given[causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2, 39, std::numeric_limits<int>::min(), 41};
     const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
     EXPECT_TRUE(turns_into(problem, choose(problem, nullptr, {}).schedule, Executor::cpu, given,
                            causal_reference(problem, given), any));

@@ -309,7 +309,7 @@ Values quantized_values(const Operand& role, Data data, std::mt19937& random) {
     v *= scales.input_scale * scales.weight_scale;
     if (scales.weight_scales) v *= given[weight_scales_slot][i / (results.size() / sizes[0] / sizes[1]) % sizes[1]];
     if (problem.residual) v += scales.residual_scale * given[residual_slot][i];
-    v = depthwise::activate(problem.epilogue.activation, v);
+    v = chanwise::activate(problem.epilogue.activation, v);
     v = std::clamp(v / scales.output_scale, -128.0, 127.0);
     const double middle = std::floor(v) + 0.5;
     const bool is_exact_tie =

@@ -1,12 +1,11 @@
 #include <array>
 
 #include "ops/causal/problem.h"
-#include "ops/depthwise/vector/vector.h"
+#include "ops/causal/vector/vector.h"
 
 namespace chanwise {
 
 std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
-  using namespace depthwise;
   using namespace causal;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<Causal>>({
@@ -23,7 +22,6 @@ std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
 }
 
 std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& /*problem*/) {
-  using namespace depthwise;
   using namespace causal;
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<CausalUpdate>>({

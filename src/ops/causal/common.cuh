@@ -3,9 +3,9 @@
 
 #include "device/epilogue.cuh"
 #include "ops/causal/shape_parameters.h"
-#include "ops/depthwise/definition.cuh"
+#include "ops/shared/partial_sums.cuh"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 
 template <class T>
 __device__ inline Sum value_at(const T* tensor, i64 offset) {
@@ -32,4 +32,4 @@ __device__ inline i64 take_channel(const Shape& shape, i64& index, i64 positions
 __device__ inline i64 first_thread() { return i64{block_index()} * block_threads + thread_index(); }
 __device__ inline i64 grid_threads() { return i64{block_count()} * block_threads; }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

@@ -6,7 +6,7 @@
 namespace chanwise {
 namespace {
 
-using namespace depthwise::causal;
+using namespace causal;
 
 void convolution_options(Fields& fields, Causal& problem) {
   bool backward = problem.gradients.has_value();

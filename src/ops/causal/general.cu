@@ -5,7 +5,7 @@
 #include "ops/causal/sequences.cuh"
 #include "ops/shared/partial_sums.cuh"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 
 /// One channel of the operands. In the backward pass `output` and `final_states` hold their gradients.
 struct Channel : Sequences {
@@ -113,7 +113,7 @@ extern "C" __global__ void causal_weight_gradient(const __grid_constant__ Weight
                                                   const void* cu_seqlens, Weight* grad_weight, Weight* grad_bias,
                                                   Sum* partial) {
   const Convolution& shape = p.convolution;
-  const PartialSums& sums = p.sums;
+  const FilterSums& sums = p.sums;
   const i64 parts = sums.parts - p.first_part;
   for (i64 job = first_thread() / 32; job < parts * sums.filters * sums.results; job += grid_threads() / 32) {
     i64 part = job;
@@ -141,4 +141,4 @@ extern "C" __global__ void causal_weight_gradient(const __grid_constant__ Weight
   }
 }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

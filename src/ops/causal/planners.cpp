@@ -5,39 +5,24 @@
 #include <algorithm>
 
 #include "ops/causal/problem.h"
-#include "ops/depthwise/epilogue.h"
 #include "ops/shared/cost.h"
+#include "ops/shared/epilogue.h"
 #include "ops/shared/partial_sums.h"
 #include "ops/shared/streaming/task.h"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 namespace {
 
-// The convolution without its sequences and states.
-Depthwise plain_form_of(const Causal& problem) {
-  return {.pass = problem.gradients ? Pass::grad_weight : Pass::forward,
-          .input = problem.input,
-          .weight = rearranged(problem.weight, {0, -1, 1}),
-          .output = problem.output,
-          .bias = problem.bias,
-          .window = {.pad_before = {problem.weight.sizes[1] - 1}},
-          .epilogue = {.activation = problem.activation}};
-}
-
-PartialSums sums_of(const CausalGradients& gradients) {
+FilterSums sums_of(const CausalGradients& gradients) {
   const Filters filters = filters_of(gradients.weight, gradients.bias);
   const i64 taps = gradients.weight.sizes[1];
-  return {.geometry = {.axes = {{}, {}, {.taps = taps}},
-                       .weight = {.channel = filters.channel, .spatial = {0, 0, filters.tap}},
-                       .bias_stride = filters.bias},
-          .filters = gradients.weight.sizes[0],
+  return {.filters = gradients.weight.sizes[0],
           .taps = taps,
-          .results = taps + (filters.has_bias ? 1 : 0)};
-}
-
-// Makes the launch that adds up the parts, if there are several, write to a causal problem's gradients.
-void redirect_sums(const PartialSums& sums, Schedule& schedule) {
-  if (sums.parts > 1) schedule.launches.back().pointers = {grad_weight_slot, grad_bias_slot, workspace_slot};
+          .results = taps + (filters.has_bias ? 1 : 0),
+          .columns = taps,
+          .filter_stride = filters.channel,
+          .tap_strides = {0, 0, filters.tap},
+          .bias_stride = filters.bias};
 }
 
 // A launch with a thread for each of `count` items.
@@ -50,7 +35,7 @@ Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const aut
   launch.kernel.constants.push_back({"Element", problem.input.dtype});
   launch.kernel.constants.push_back({"Weight", problem.weight.dtype});
   launch.kernel.constants.push_back({"State", state_dtype_of(problem)});
-  add_epilogue({.epilogue = {.activation = problem.activation}}, launch);
+  add_epilogue({.activation = problem.activation}, {}, launch.kernel);
   launch.pointers = std::move(pointers);
   return launch;
 }
@@ -95,13 +80,12 @@ Verdict plan_general(const Causal& problem, const Request& request) {
   const Convolution shape = shape_of(problem);
   Schedule schedule;
   if (problem.gradients && shape.channels > 0) {
-    PartialSums sums = sums_of(*problem.gradients);
+    FilterSums sums = sums_of(*problem.gradients);
     // Enough warps to fill the card, if that leaves each thread a few terms.
     const i64 wanted =
         std::min(ceil_div(i64{128} * gpu.multiprocessors, sums.filters * sums.results), shape.terms() / 256);
     sums.parts = static_cast<int>(std::clamp<i64>(wanted, 1, most_parts(sums, problem.weight.dtype, request)));
-    add_up_parts(sums, problem.weight.dtype, schedule);
-    redirect_sums(sums, schedule);
+    add_up_parts(sums, problem.weight.dtype, schedule, grad_weight_slot, grad_bias_slot);
     add_weight_gradient(problem, {.convolution = shape, .sums = sums}, gpu, schedule);
   }
   add_steps(problem, shape, gpu, schedule);
@@ -111,21 +95,30 @@ Verdict plan_general(const Causal& problem, const Request& request) {
 Verdict plan_streaming(const Causal& problem, const Request& request) {
   Convolution ends = shape_of(problem);
   ends.ends_only = true;
-  streaming::Task task{.problem = plain_form_of(problem),
-                       .pointers = {input_slot, weight_slot, output_slot, bias_slot},
-                       .masked = problem.seq_idx || problem.cu_seqlens};
+  streaming::Task task{.input = problem.input,
+                       .output = problem.output,
+                       .weight_dtype = problem.weight.dtype,
+                       .filters = ends.filters,
+                       .taps = ends.taps,
+                       .pad = ends.taps - 1,
+                       .epilogue = {.activation = problem.activation},
+                       .masked = problem.seq_idx || problem.cu_seqlens,
+                       .slots = {.input = input_slot,
+                                 .weight = weight_slot,
+                                 .output = output_slot,
+                                 .bias = bias_slot,
+                                 .grad_input = grad_input_slot,
+                                 .grad_weight = grad_weight_slot,
+                                 .grad_bias = grad_bias_slot}};
   if (problem.gradients) {
-    task.pointers.insert(task.pointers.end(), {grad_input_slot, grad_weight_slot, grad_bias_slot});
     task.sums = sums_of(*problem.gradients);
     task.grad_input = problem.gradients->input;
     task.first_output = task.masked ? 0 : static_cast<int>(ends.head());
     task.spare_parts = ends.terms() > 0 ? 1 : 0;
   }
-  task.pointers.push_back(workspace_slot);
 
   return streaming::plan(task, request, [&](Schedule& schedule, const streaming::WorkspaceMap& map) {
     const Gpu& gpu = *request.gpu;
-    redirect_sums(map.sums, schedule);
     if (task.spare_parts > 0) add_weight_gradient(problem, {ends, map.sums, map.sums.parts - 1}, gpu, schedule);
     add_steps(problem, ends, gpu, schedule);
     if (!task.masked) return;
@@ -155,4 +148,4 @@ Verdict plan_update(const CausalUpdate& problem, const Request& request) {
                               .fast = true}};
 }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

@@ -7,7 +7,7 @@
 namespace chanwise {
 namespace {
 
-using namespace depthwise::causal;
+using namespace causal;
 
 void validate_dense_conv(DType input, const std::string& name, DType other) {
   if (!is_floating(input) || !is_floating(other) || (input == DType::float64) != (other == DType::float64)) {
@@ -74,7 +74,7 @@ Optional signal_of(const View* view) {
 }
 
 Shape filtering_shape_of(const auto& problem) {
-  const depthwise::Signal input = signal_of(&problem.input);
+  const Signal input = signal_of(&problem.input);
   return {.images = problem.input.sizes[0],
           .channels = problem.input.sizes[1],
           .steps = problem.input.sizes[2],
@@ -114,7 +114,7 @@ Work work_of(const Causal& problem) {
 }
 Work work_of(const CausalUpdate& problem) { return work_of_passes(problem, 2, 1); }
 
-namespace depthwise::causal {
+namespace causal {
 
 Filters filters_of(const View& weight, const std::optional<View>& bias) {
   return {.channel = step_of(weight, 0),
@@ -156,5 +156,5 @@ Update shape_of(const CausalUpdate& problem) {
   return shape;
 }
 
-}  // namespace depthwise::causal
+}  // namespace causal
 }  // namespace chanwise

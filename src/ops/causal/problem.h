@@ -7,7 +7,6 @@
 #include "chanwise/causal.h"
 #include "core/line.h"
 #include "ops/causal/shape_parameters.h"
-#include "ops/depthwise/problem.h"
 #include "ops/operator.h"
 
 namespace chanwise {
@@ -21,11 +20,11 @@ Work work_of(const CausalUpdate& problem);
 std::span<const Algorithm<Causal>> algorithms_for(const Causal& problem);
 std::span<const Algorithm<CausalUpdate>> algorithms_for(const CausalUpdate& problem);
 
-namespace depthwise::causal {
+namespace causal {
 
 inline bool is_forward(const Causal& problem) { return !problem.gradients; }
 
-// Both problems begin with the input, weight, output and bias, in the slots of any depthwise problem.
+// Both problems begin with the input, weight, output and bias.
 inline constexpr auto convolution_roles = std::to_array<Role<Causal>>({
     {"input", field<&Causal::input>, {.batch = true, .channel = true}},
     {"weight", field<&Causal::weight>, {.channel = true}},
@@ -43,6 +42,10 @@ inline constexpr auto convolution_roles = std::to_array<Role<Causal>>({
      {.batch = true, .channel = true},
      always},
 });
+inline constexpr Slot input_slot = slot_of(convolution_roles, "input");
+inline constexpr Slot weight_slot = slot_of(convolution_roles, "weight");
+inline constexpr Slot output_slot = slot_of(convolution_roles, "output");
+inline constexpr Slot bias_slot = slot_of(convolution_roles, "bias");
 inline constexpr Slot initial_states_slot = slot_of(convolution_roles, "initial_states");
 inline constexpr Slot final_states_slot = slot_of(convolution_roles, "final_states");
 inline constexpr Slot seq_idx_slot = slot_of(convolution_roles, "seq_idx");
@@ -84,5 +87,5 @@ Verdict plan_general(const Causal& problem, const Request& request);
 Verdict plan_streaming(const Causal& problem, const Request& request);
 Verdict plan_update(const CausalUpdate& problem, const Request& request);
 
-}  // namespace depthwise::causal
+}  // namespace causal
 }  // namespace chanwise

@@ -6,9 +6,9 @@
 
 #include "core/element.h"
 #include "ops/causal/problem.h"
-#include "ops/depthwise/epilogue.h"
+#include "ops/shared/epilogue.h"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 namespace {
 
 using Values = std::vector<double>;
@@ -197,4 +197,4 @@ Verdict plan_reference(const Causal& problem, const Request& /*request*/) {
 
 Verdict plan_reference(const CausalUpdate& problem, const Request& /*request*/) { return on_host(problem, update); }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

@@ -3,7 +3,7 @@
 
 #include "ops/causal/common.cuh"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 
 /// A step, counted from the start of its sequence. A negative one is among the initial states.
 struct Place {
@@ -68,4 +68,4 @@ struct Sequences {
   }
 };
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

@@ -5,7 +5,10 @@
 #include "ops/shared/partial_sums_parameters.h"
 #include "ops/shared/streaming/signal_parameters.h"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
+
+using streaming::Filters;
+using streaming::Signal;
 
 inline constexpr int block_threads = 128;
 
@@ -54,7 +57,7 @@ struct Convolution : Shape {
 
 struct WeightGradient {
   Convolution convolution;
-  PartialSums sums;
+  FilterSums sums;
   int first_part = 0;  // those before it are a streaming kernel's
 };
 
@@ -78,4 +81,4 @@ constexpr i64 slot_of(i64 position, i64 slots) {
   return remainder < 0 ? remainder + slots : remainder;
 }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

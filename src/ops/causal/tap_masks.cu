@@ -6,7 +6,7 @@
 #include "ops/causal/sequences.cuh"
 #include "ops/shared/streaming/stream_parameters.h"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 
 extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, const void* seq_idx,
                                             const void* cu_seqlens, char* workspace) {
@@ -25,4 +25,4 @@ extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, 
   }
 }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

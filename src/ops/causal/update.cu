@@ -3,7 +3,7 @@
 // Limits: none. TAPS is the filter's width if that is short enough to unroll, so that its loads overlap, and else 0.
 #include "ops/causal/common.cuh"
 
-namespace chanwise::depthwise::causal {
+namespace chanwise::causal {
 
 /// A value of the input or of the state. If they have one type, it is one load, with no branch to keep loads apart.
 template <class T>
@@ -64,4 +64,4 @@ extern "C" __global__ void causal_update(const __grid_constant__ Update p, const
   }
 }
 
-}  // namespace chanwise::depthwise::causal
+}  // namespace chanwise::causal

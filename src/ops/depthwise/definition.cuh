@@ -131,4 +131,19 @@ __device__ inline Sum tap_gradient_at(const Geometry& geometry, const Element* i
          widen(load_global(gradient + offset_of(geometry.output, at)));
 }
 
+template <class Index>
+__device__ inline void tap_of(const Geometry& geometry, Index result, Index (&tap)[3]) {
+  tap[2] = take_from(result, geometry.axes[2].taps);
+  tap[1] = take_from(result, geometry.axes[1].taps);
+  tap[0] = result;
+}
+
+/// What the output at `at` adds to a result, which is `tap` or the bias.
+template <class Index, class Mask = Everywhere>
+__device__ inline Sum term_at(const PartialSums& sums, const Element* input, const Element* gradient, Index result,
+                              const Index (&tap)[3], const Position<Index>& at, const Mask& mask = {}) {
+  if (result < sums.taps) return tap_gradient_at(sums.geometry, input, gradient, tap, at, mask);
+  return widen(load_global(gradient + offset_of(sums.geometry.output, at)));
+}
+
 }  // namespace chanwise::depthwise

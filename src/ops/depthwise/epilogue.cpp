@@ -1,54 +1,8 @@
 #include "ops/depthwise/epilogue.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
-
 #include "ops/depthwise/quantization.h"
 
 namespace chanwise::depthwise {
-namespace {
-
-struct Tangent {
-  double value;
-  double slope;
-};
-
-/// From the definitions, and not from device/activation.h, which is tested against this.
-Tangent tangent_at(Activation activation, double v) {
-  using namespace std::numbers;
-  const auto sigmoid = [](double value) { return 1 / (1 + std::exp(-value)); };
-  const auto one_if = [](bool condition) { return condition ? 1.0 : 0.0; };
-  switch (activation) {
-    case Activation::identity:
-      return {v, 1};
-    case Activation::relu:
-      return {std::max(v, 0.0), one_if(v > 0)};
-    case Activation::sigmoid:
-      return {sigmoid(v), sigmoid(v) * sigmoid(-v)};
-    case Activation::hswish:
-      return {v * (std::clamp(v + 3, 0.0, 6.0) / 6), v < -3 ? 0 : v > 3 ? 1 : (2 * v + 3) / 6};
-    case Activation::silu:
-      return {v / (1 + std::exp(-v)), sigmoid(v) * (1 + v * sigmoid(-v))};
-    case Activation::relu6:
-      return {std::clamp(v, 0.0, 6.0), one_if(v > 0 && v < 6)};
-    case Activation::hardtanh:
-      return {std::clamp(v, -1.0, 1.0), one_if(std::abs(v) < 1)};
-    case Activation::leaky_relu:
-      return v > 0 ? Tangent{v, 1} : Tangent{0.01 * v, 0.01};
-    case Activation::gelu: {
-      const double gate = std::erfc(-v / sqrt2) / 2;
-      return {v * gate, gate + v * std::exp(-v * v / 2) * inv_sqrtpi / sqrt2};
-    }
-    case Activation::gelu_tanh: {
-      const double scale = sqrt2 * inv_sqrtpi, tanh = std::tanh(scale * (v + 0.044715 * v * v * v));
-      return {v * (1 + tanh) / 2, (1 + tanh + v * (1 - tanh * tanh) * scale * (1 + 3 * 0.044715 * v * v)) / 2};
-    }
-  }
-  __builtin_unreachable();  // The problem has been validated.
-}
-
-}  // namespace
 
 bool has_full_bias(const Depthwise& problem) { return problem.bias && problem.bias->sizes.size() > 1; }
 
@@ -56,16 +10,12 @@ bool is_fused(const Depthwise& problem) {
   return problem.epilogue != Epilogue{} || problem.residual || has_full_bias(problem) || is_quantized(problem);
 }
 
-double activate(Activation activation, double v) { return tangent_at(activation, v).value; }
-
-double derivative_of(Activation activation, double v) { return tangent_at(activation, v).slope; }
-
 void add_epilogue(const Depthwise& problem, Launch& launch) {
-  launch.kernel.add({{"FUSED", is_fused(problem)},
-                     {"ACTIVATION", static_cast<int>(problem.epilogue.activation)},
-                     {"DERIVATIVE", problem.epilogue.derivative},
-                     {"FULL_BIAS", has_full_bias(problem)},
-                     {"RESIDUAL", problem.residual.has_value()}});
+  add_epilogue(problem.epilogue,
+               {.full_bias = has_full_bias(problem),
+                .residual = problem.residual.has_value(),
+                .quantized = is_quantized(problem)},
+               launch.kernel);
   launch.pointers.push_back(residual_slot);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/depthwise/problem.h"
+#include "ops/shared/epilogue.h"
 
 namespace chanwise::depthwise {
 
@@ -9,10 +10,6 @@ bool has_full_bias(const Depthwise& problem);
 
 /// Whether there is more to do than adding a bias per channel.
 bool is_fused(const Depthwise& problem);
-
-/// In float64, for the references.
-double activate(Activation activation, double v);
-double derivative_of(Activation activation, double v);
 
 /// Appends the constants that device/epilogue.cuh needs, and the residual as the last pointer argument.
 void add_epilogue(const Depthwise& problem, Launch& launch);

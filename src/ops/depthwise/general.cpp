@@ -96,7 +96,7 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                                                 static_cast<double>(positions + general_threads),
                                             gpu)};
   add_regions(problem, schedule.launches.front());
-  add_up_parts(sums, dtype, schedule);
+  add_up_parts(sums, dtype, schedule, weight_slot, bias_slot);
   return schedule;
 }
 

@@ -2,6 +2,7 @@
 // Tiles:  block = one part of the sum of one tap or bias.
 // Limits: none.
 #include "device/index.cuh"
+#include "ops/depthwise/definition.cuh"
 #include "ops/depthwise/general_parameters.h"
 #include "ops/depthwise/regions.cuh"
 #include "ops/shared/partial_sums.cuh"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/shared/partial_sums_parameters.h"
+#include "ops/depthwise/geometry_parameters.h"
 
 namespace chanwise::depthwise {
 

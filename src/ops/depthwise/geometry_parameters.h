@@ -4,6 +4,7 @@
 
 #include "device/axis.h"
 #include "device/epilogue.h"
+#include "ops/shared/partial_sums_parameters.h"
 
 namespace chanwise::depthwise {
 
@@ -32,6 +33,11 @@ struct Geometry {
   Scales scales;
   bool has_weight_scales = false;  // in int8, which multiply alpha
   i64 scale_stride = 0;
+};
+
+/// A weight gradient's parts, with the convolution whose terms they sum.
+struct PartialSums : FilterSums {
+  Geometry geometry;
 };
 
 }  // namespace chanwise::depthwise

@@ -288,6 +288,26 @@ depthwise::Filtering depthwise::filtering_of(const Depthwise& problem) {
   return {geometry, {output_slot, weight_slot, input_slot, bias_slot}};
 }
 
+depthwise::PartialSums depthwise::partial_sums_of(const Depthwise& problem, const Geometry& geometry) {
+  PartialSums sums{{.filters = problem.weight.sizes[0],
+                    .taps = 1,
+                    .dense = true,
+                    .rows = geometry.axes[1].taps,
+                    .columns = geometry.axes[2].taps,
+                    .first_tap = geometry.first_tap,
+                    .filter_stride = geometry.weight.channel,
+                    .bias_stride = geometry.bias_stride},
+                   geometry};
+  for (int axis = 2; axis >= 0; --axis) {
+    sums.dense &= geometry.axes[axis].taps == 1 || geometry.weight.spatial[axis] == sums.taps;
+    sums.tap_strides[axis] = geometry.weight.spatial[axis];
+    sums.taps *= geometry.axes[axis].taps;
+  }
+  sums.dense &= sums.filters == 1 || geometry.weight.channel == sums.taps;
+  sums.results = sums.taps + (problem.bias ? 1 : 0);
+  return sums;
+}
+
 Dims depthwise::label_sizes(const Dims& image) {
   Dims sizes{image[0]};
   for (const std::int64_t size : std::span(image).subspan(2)) sizes.push_back(size);

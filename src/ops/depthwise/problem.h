@@ -76,6 +76,9 @@ struct Filtering {
 };
 Filtering filtering_of(const Depthwise& problem);
 
+/// With one part.
+PartialSums partial_sums_of(const Depthwise& problem, const Geometry& geometry);
+
 /// The sizes of the labels of an input or an output of these sizes.
 Dims label_sizes(const Dims& image);
 

@@ -5,27 +5,16 @@
 #include "device/arithmetic.h"
 #include "ops/shared/cost.h"
 
-namespace chanwise::depthwise {
+namespace chanwise {
 namespace {
 
-std::size_t bytes_per_part(const PartialSums& sums, DType dtype) {
+std::size_t bytes_per_part(const FilterSums& sums, DType dtype) {
   return sums.filters * sums.results * std::max(size_of(dtype), 4);
 }
 
 }  // namespace
 
-PartialSums partial_sums_of(const Depthwise& problem, const Geometry& geometry) {
-  PartialSums sums{.geometry = geometry, .filters = problem.weight.sizes[0], .taps = 1, .dense = true};
-  for (int axis = 2; axis >= 0; --axis) {
-    sums.dense &= geometry.axes[axis].taps == 1 || geometry.weight.spatial[axis] == sums.taps;
-    sums.taps *= geometry.axes[axis].taps;
-  }
-  sums.dense &= sums.filters == 1 || geometry.weight.channel == sums.taps;
-  sums.results = sums.taps + (problem.bias ? 1 : 0);
-  return sums;
-}
-
-int most_parts(const PartialSums& sums, DType dtype, const Request& request) {
+int most_parts(const FilterSums& sums, DType dtype, const Request& request) {
   const std::size_t room = std::min(request.workspace_limit, workspace_allowance);
   return static_cast<int>(std::max<std::size_t>(room / std::max<std::size_t>(bytes_per_part(sums, dtype), 1), 1));
 }
@@ -35,7 +24,7 @@ double adding_us(i64 parts, i64 results, const Gpu& gpu) {
   return parts == 1 ? 0 : 2 * (launch_us + bytes / gpu.bytes_per_us);  // the sums are written, then read
 }
 
-void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule, Slot weight) {
+void add_up_parts(const FilterSums& sums, DType dtype, Schedule& schedule, Slot weight, Slot bias) {
   if (sums.parts == 1) return;
   const int run = adding_threads / adding_teams(sums.parts);
   schedule.workspace_bytes = sums.parts * bytes_per_part(sums, dtype);
@@ -45,7 +34,7 @@ void add_up_parts(const PartialSums& sums, DType dtype, Schedule& schedule, Slot
        .threads = adding_threads,
        .shared_bytes = adding_threads * int{sizeof(double)},
        .parameters = bytes_of(sums),
-       .pointers = {weight, bias_slot, workspace_slot}});
+       .pointers = {weight, bias, workspace_slot}});
 }
 
-}  // namespace chanwise::depthwise
+}  // namespace chanwise

@@ -3,9 +3,9 @@
 // Limits: fewer than 2^31 results, which the bound on the workspace implies.
 #include "ops/shared/partial_sums.cuh"
 
-namespace chanwise::depthwise {
+namespace chanwise {
 
-extern "C" __global__ void add_partial_sums(const __grid_constant__ PartialSums sums, Element* weight, Element* bias,
+extern "C" __global__ void add_partial_sums(const __grid_constant__ FilterSums sums, Element* weight, Element* bias,
                                             Sum* partial) {
   const i64 count = sums.filters * sums.results;
   const int teams = adding_teams(sums.parts);
@@ -34,4 +34,4 @@ extern "C" __global__ void add_partial_sums(const __grid_constant__ PartialSums 
   store_total(sums, {weight, bias, partial}, index, result, total);
 }
 
-}  // namespace chanwise::depthwise
+}  // namespace chanwise

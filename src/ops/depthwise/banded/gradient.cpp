@@ -201,7 +201,7 @@ class GradientPlanner {
                                     .shared_bytes = grid.shared_bytes,
                                     .parameters = bytes_of(p),
                                     .pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot}}}};
-    add_up_parts(p.sums, problem_.problem.input.dtype, schedule);
+    add_up_parts(p.sums, problem_.problem.input.dtype, schedule, weight_slot, bias_slot);
     return schedule;
   }
 

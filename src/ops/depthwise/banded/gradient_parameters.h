@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/depthwise/banded/tiling_parameters.h"
-#include "ops/shared/partial_sums_parameters.h"
+#include "ops/depthwise/geometry_parameters.h"
 
 namespace chanwise::depthwise {
 

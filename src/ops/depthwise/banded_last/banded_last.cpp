@@ -122,7 +122,7 @@ std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const
     launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     schedule.launches = {launch};
     schedule.estimate_us += adding_us(parts, march.sums.filters * march.sums.results, *request.gpu);
-    add_up_parts(march.sums, problem.input.dtype, schedule);
+    add_up_parts(march.sums, problem.input.dtype, schedule, weight_slot, bias_slot);
   } else {
     launch.pointers = filtering_of(problem).pointers;
     add_epilogue(problem, launch);

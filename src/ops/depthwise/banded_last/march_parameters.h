@@ -7,7 +7,7 @@
 #pragma once
 
 #include "device/arithmetic.h"
-#include "ops/shared/partial_sums_parameters.h"
+#include "ops/depthwise/geometry_parameters.h"
 
 namespace chanwise::depthwise::last {
 

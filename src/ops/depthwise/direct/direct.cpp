@@ -240,7 +240,8 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
                                                     .column_sections = Divisor::of(tiling.column_sections),
                                                     .row_sections = Divisor::of(tiling.row_sections),
                                                     .depth_sections = Divisor::of(tiling.depth_sections)});
-    add_up_parts(sums, problem.input.dtype, schedule, task.writes_images ? weight_gradient_slot : weight_slot);
+    add_up_parts(sums, problem.input.dtype, schedule, task.writes_images ? weight_gradient_slot : weight_slot,
+                 bias_slot);
     return schedule;
   }
 

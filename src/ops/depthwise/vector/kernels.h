@@ -7,20 +7,11 @@
 
 #include <cstddef>
 
-#include "chanwise/epilogue.h"
-#include "chanwise/tensor.h"
-#include "device/types.h"
-#include "simd/instruction_set.h"
+#include "ops/shared/vector/kernels.h"
 
 namespace chanwise::depthwise::vector {
 
-inline constexpr int most_lanes = 16;
-
-/// Vectors on three axes, in scratch memory or in an operand whose channels are adjacent.
-struct Grid {
-  std::byte* data = nullptr;
-  i64 steps[3] = {};  // in bytes
-};
+using namespace packing;
 
 /// The taps that meet the signal for one result on an outer axis.
 struct Meeting {
@@ -84,53 +75,8 @@ struct Correlation {
   bool labelled_taps = false;
 };
 
-/// A box of an operand's elements for each lane, and its place in scratch memory.
-struct Transfer {
-  std::byte* memory;
-  DType dtype;
-  int lanes;                // the others are read as zero, and not written
-  bool adjacent;            // whether the lanes fill a vector and lie side by side, so that they need no offsets
-  i64 offsets[most_lanes];  // of the lanes, in bytes
-  i64 sizes[3];
-  i64 strides[3];  // in bytes
-  Grid packed;
-};
-
-/// The epilogue of `count` vectors of sums, in place. Absent operands are null.
-struct Finish {
-  Epilogue epilogue;
-  std::byte* sums;
-  i64 count;
-  const std::byte* bias;
-  bool full_bias;  // else it is one vector
-  const std::byte* residual;
-  /// Only in int8: a vector of what turns a sum and its bias into a result, and the real value of a result of 1.
-  const std::byte* scales;
-  double step;
-};
-
-/// Consecutive steps of a causal convolution, packed. The first `taps` - 1 vectors of the signal are their history.
-struct Steps {
-  i64 count;
-  i64 taps;
-  Activation activation;
-  const std::byte* filter;  // the taps, then the bias
-  std::byte* signal;
-  std::byte* outputs;
-  const int* ids = nullptr;  // the `seq_idx` of each vector of the signal, and of a history's worth after it
-
-  // Only for the backward pass. It takes the outputs' gradient, with zeros for a history's worth on either side,
-  // adds to `sums`, and replaces the history and the steps of the signal by their gradient.
-  i64 ahead = 0;              // how many later steps follow in the signal and the outputs, in place of zeros
-  i64 padding = 0;            // how many of the signal's first vectors are zero padding
-  std::byte* sums = nullptr;  // the gradient of `filter`
-};
-
 /// For one type of sum.
-struct Kernels {
-  DType dtype;
-  int lanes;
-  int vector_bytes;
+struct Kernels : LaneKernels {
   int largest_block;
   /// Takes meetings on the outer axes, and blocks on the inner one.
   void (*correlate)(const Correlation&);
@@ -140,21 +86,9 @@ struct Kernels {
   /// gradient, by the sweeps of the forward pass.
   void (*slide)(const Correlation&);
   void (*slide_gradient)(const Correlation&);
-  void (*filter_steps)(const Steps&);
-  void (*differentiate_steps)(const Steps&);
-  void (*pack)(const Transfer&);  // uint8 and uint32 are labels, which stay integers
-  void (*unpack)(const Transfer&);
-  void (*finish)(const Finish&);
-  /// Adds `parts` consecutive arrays of `count` vectors into the first, and there each lane l to lane l % `width`.
-  void (*total)(std::byte* sums, i64 count, i64 parts, int width);
 };
 
-struct Target {
-  simd::InstructionSet set;
-  Kernels float32;  // for the 16-bit types too
-  Kernels float64;
-};
-
+using Target = TargetOf<Kernels>;
 extern const Target baseline, avx2, avx512;
 
 }  // namespace chanwise::depthwise::vector

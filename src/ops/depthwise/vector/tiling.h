@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "ops/depthwise/vector/cpu_plan.h"
-#include "ops/depthwise/vector/lanes.h"
 #include "ops/depthwise/vector/sweep.h"
+#include "ops/shared/vector/lanes.h"
 
 namespace chanwise::depthwise::vector {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <utility>
 
 #include "core/view.h"
 #include "ops/depthwise/quantization.h"
@@ -46,17 +45,6 @@ bool has_a_better_rival(const Depthwise& problem) {
 }
 
 }  // namespace
-
-const Kernels* kernels_of(const Target& target, DType dtype) {
-  return !is_supported(target.set) ? nullptr : dtype == DType::float64 ? &target.float64 : &target.float32;
-}
-
-Verdict verdict_of(const Kernels& kernels, const Work& work, std::function<void(const Operands&)> run) {
-  // In proportion to the work, so that the widest vectors win whatever the batch.
-  const double multiply_adds_per_us = 4000.0 * kernels.lanes;
-  return std::vector{
-      Schedule{.on_host = std::move(run), .estimate_us = work.multiply_adds / multiply_adds_per_us, .fast = true}};
-}
 
 Verdict plan(const Target& target, const Depthwise& problem) {
   const Kernels* kernels = kernels_of(target, summed_as(problem));

@@ -3,7 +3,7 @@
 
 #include "ops/shared/streaming/filter.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 using Channels = Vector<Element, CHANNELS>;
 
@@ -90,4 +90,4 @@ __device__ inline void walk(int begin, int end, Load load, Compute compute) {
   }
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

@@ -5,7 +5,7 @@
 // is 1.
 #include "ops/shared/streaming/column.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 inline constexpr int overrun = WRITES_STEPS ? history : 0;
 
@@ -79,4 +79,4 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   store_gradients(stream, share, stream.lane_bits, gradients, {grad_weight, grad_bias, workspace});
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

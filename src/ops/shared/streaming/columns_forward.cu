@@ -4,7 +4,7 @@
 // Limits: stride 1, dilation 1, at most 16 taps, padding shorter than the filter. Any strides, if CHANNELS is 1.
 #include "ops/shared/streaming/column.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 extern "C" __global__ void __launch_bounds__(most_threads)
     stream_columns_forward(const __grid_constant__ Forward stream, const Element* input, const Weight* weight,
@@ -57,4 +57,4 @@ extern "C" __global__ void __launch_bounds__(most_threads)
   }
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

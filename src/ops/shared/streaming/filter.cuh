@@ -14,7 +14,7 @@
 #include "ops/shared/partial_sums.cuh"
 #include "ops/shared/streaming/stream_parameters.h"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 inline constexpr int history = TAPS - 1;
 inline constexpr int lag = history - PAD;
@@ -150,4 +150,4 @@ __device__ inline void store_gradients(const Backward& stream, const WorkRange& 
   }
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

@@ -7,7 +7,7 @@
 
 #include "ops/shared/streaming/filter.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 inline constexpr int run = 16 / sizeof(Element);
 
@@ -165,4 +165,4 @@ __device__ inline void store_run(const Rows<Element>& rows, const Run& at, const
   }
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

@@ -4,7 +4,7 @@
 // Limits: stride 1, dilation 1, at most 16 taps, padding shorter than the filter.
 #include "ops/shared/streaming/row_window.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 inline constexpr int g_steps = run + (WRITES_STEPS ? history : 0);
 inline constexpr int x_steps = (has_activation ? g_steps : run) + history;
@@ -93,4 +93,4 @@ extern "C" __global__ void __launch_bounds__(most_threads)
   store_gradients(stream, share, 0, gradient, {grad_weight, grad_bias, workspace});
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

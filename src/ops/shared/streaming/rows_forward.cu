@@ -4,7 +4,7 @@
 // Limits: stride 1, dilation 1, at most 16 taps, padding shorter than the filter.
 #include "ops/shared/streaming/row_window.cuh"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 struct Windows {
   Run at;
@@ -57,4 +57,4 @@ extern "C" __global__ void __launch_bounds__(most_threads)
   }
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

@@ -3,7 +3,7 @@
 
 #include "device/types.h"
 
-namespace chanwise::depthwise {
+namespace chanwise::streaming {
 
 /// The strides, in elements, of a tensor (images, channels, steps). That of an axis of size 1 is 0.
 struct Signal {
@@ -29,4 +29,4 @@ struct Filters {
   }
 };
 
-}  // namespace chanwise::depthwise
+}  // namespace chanwise::streaming

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "device/arithmetic.h"
+#include "device/epilogue.h"
 #include "ops/shared/partial_sums_parameters.h"
 #include "ops/shared/streaming/signal_parameters.h"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 inline constexpr int most_threads = 256;
 inline constexpr int most_taps = 16;
@@ -46,7 +47,7 @@ struct Forward : Stream {
 struct Backward : Stream {
   Track grad_input;      // if the kernel writes one
   int first_output = 0;  // the outputs before this one are left out
-  PartialSums sums;
+  FilterSums sums;
 };
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

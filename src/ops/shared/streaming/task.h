@@ -3,21 +3,35 @@
 
 #include <functional>
 #include <optional>
-#include <vector>
 
-#include "ops/depthwise/problem.h"
+#include "chanwise/epilogue.h"
+#include "ops/algorithm.h"
 #include "ops/shared/streaming/stream_parameters.h"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
+/// Where the operator keeps each operand. Those that a task does not use may stay as they are.
+struct Slots {
+  Slot input = 0, weight = 0, output = 0, bias = 0, residual = 0;
+  Slot grad_input = 0, grad_weight = 0, grad_bias = 0;
+};
+
+/// A filter along the steps of (images, channels, steps), at stride 1, or its gradients.
 struct Task {
-  /// A one-dimensional problem, whose weight may have a type of its own. The weight's gradient may have an activation.
-  Depthwise problem;
-  std::vector<Slot> pointers;  // the kernel's, without the residual
-  bool masked = false;         // whether the workspace holds a TapMask for each output, in rows of `mask_pitch`
+  View input;
+  View output;  // or its gradient
+  DType weight_dtype = DType::float32;
+  Filters filters;
+  i64 taps = 0;
+  i64 pad = 0;        // before the input
+  Epilogue epilogue;  // The weight's gradient takes only an activation.
+  std::optional<View> full_bias;
+  std::optional<View> residual;
+  bool masked = false;  // whether the workspace holds a TapMask for each output, in rows of `mask_pitch`
+  Slots slots;
 
   // For the weight's gradient.
-  PartialSums sums;
+  std::optional<FilterSums> sums;
   std::optional<View> grad_input;  // to be written too; needs an output as long as the input, and causal padding
   int first_output = 0;            // the outputs before this one are left out
   int spare_parts = 0;             // of the sums, after the kernel's own, for another kernel to fill
@@ -28,7 +42,7 @@ constexpr i64 mask_pitch(i64 steps) { return round_up(steps, max_alignment / siz
 
 /// Where a schedule keeps things in its workspace.
 struct WorkspaceMap {
-  PartialSums sums;  // at its start, with the spare parts
+  FilterSums sums;  // at its start, with the spare parts
   i64 masks_offset = 0;
 };
 
@@ -36,4 +50,4 @@ struct WorkspaceMap {
 Verdict plan(const Task& task, const Request& request,
              const std::function<void(Schedule&, const WorkspaceMap&)>& amend = {});
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

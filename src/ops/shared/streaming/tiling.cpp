@@ -9,7 +9,7 @@
 #include "ops/shared/partial_sums.h"
 #include "ops/shared/streaming/stream_parameters.h"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 namespace {
 
 constexpr i64 largest_count = 1 << 30;  // of blocks or segments, so that sums of them fit in an int
@@ -185,4 +185,4 @@ std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu) {
   return tilings.take();
 }
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

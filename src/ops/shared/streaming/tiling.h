@@ -6,7 +6,7 @@
 #include "device/arithmetic.h"
 #include "runtime/gpu.h"
 
-namespace chanwise::depthwise::streaming {
+namespace chanwise::streaming {
 
 /// What the choice of a tiling depends on.
 struct Workload {
@@ -46,4 +46,4 @@ struct Tiling {
 /// The lowest estimate first. Empty if every grid would be too large.
 std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu);
 
-}  // namespace chanwise::depthwise::streaming
+}  // namespace chanwise::streaming

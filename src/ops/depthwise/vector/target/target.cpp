@@ -1,29 +1,15 @@
 // The table of one instruction set, under the rules in simd/simd.h.
 #include "ops/depthwise/vector/target/correlate.h"
-#include "ops/depthwise/vector/target/finish.h"
 #include "ops/depthwise/vector/target/regions.h"
-#include "ops/depthwise/vector/target/steps.h"
-#include "ops/depthwise/vector/target/transfer.h"
 #include "ops/depthwise/vector/target/window.h"
+#include "ops/shared/vector/target/lane_kernels.h"
 
 namespace chanwise::depthwise::vector {
 namespace {
 
 template <class T>
-constexpr Kernels kernels_for{.dtype = sizeof(T) == 8 ? DType::float64 : DType::float32,
-                              .lanes = lanes_of<T>,
-                              .vector_bytes = vector_bytes,
-                              .largest_block = largest_block<T>,
-                              .correlate = correlate<T>,
-                              .correlate_regions = correlate_regions<T>,
-                              .slide = slide<T, false>,
-                              .slide_gradient = slide<T, true>,
-                              .filter_steps = filter_steps<T>,
-                              .differentiate_steps = differentiate_steps<T>,
-                              .pack = transfer<T, true>,
-                              .unpack = transfer<T, false>,
-                              .finish = finish<T>,
-                              .total = total<T>};
+constexpr Kernels kernels_for{lane_kernels_for<T>,  largest_block<T>, correlate<T>,
+                              correlate_regions<T>, slide<T, false>,  slide<T, true>};
 
 }  // namespace
 

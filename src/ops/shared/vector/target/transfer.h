@@ -2,10 +2,10 @@
 // contiguous rows are transposed in registers, and anything else moves element by element.
 #pragma once
 
-#include "ops/depthwise/vector/kernels.h"
+#include "ops/shared/vector/kernels.h"
 #include "simd/simd.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::packing {
 namespace {
 
 using namespace simd;
@@ -162,4 +162,4 @@ void transfer(const Transfer& box) {
 }
 
 }  // namespace
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::packing

@@ -1,15 +1,24 @@
-#include "ops/depthwise/vector/lanes.h"
+#include "ops/shared/vector/lanes.h"
 
-namespace chanwise::depthwise::vector {
+#include <utility>
 
-Grid ones(const Kernels& kernels) {
+namespace chanwise::packing {
+
+Verdict verdict_of(const LaneKernels& kernels, const Work& work, std::function<void(const Operands&)> run) {
+  // In proportion to the work, so that the widest vectors win whatever the batch.
+  const double multiply_adds_per_us = 4000.0 * kernels.lanes;
+  return std::vector{
+      Schedule{.on_host = std::move(run), .estimate_us = work.multiply_adds / multiply_adds_per_us, .fast = true}};
+}
+
+Grid ones(const LaneKernels& kernels) {
   alignas(64) static constinit std::array<float, most_lanes> narrow{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
   alignas(64) static constinit std::array<double, most_lanes / 2> wide{1, 1, 1, 1, 1, 1, 1, 1};
   void* const data = kernels.dtype == DType::float64 ? static_cast<void*>(wide.data()) : narrow.data();
   return {.data = static_cast<std::byte*>(data)};
 }
 
-Lanes::Lanes(const Kernels& kernels, void* data, DType dtype, const i64 (&strides)[3])
+Lanes::Lanes(const LaneKernels& kernels, void* data, DType dtype, const i64 (&strides)[3])
     : kernels_(kernels),
       data_(static_cast<std::byte*>(data)),
       element_bytes_(size_of(dtype)),
@@ -37,4 +46,4 @@ void Lanes::move(void (*kernel)(const Transfer&), const Point& first, const Poin
   kernel(box_);
 }
 
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::packing

@@ -2,11 +2,20 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
-#include "ops/depthwise/geometry_parameters.h"
-#include "ops/depthwise/vector/kernels.h"
+#include "ops/algorithm.h"
+#include "ops/shared/vector/kernels.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::packing {
+
+/// Null if this CPU cannot run them.
+template <class Kernels>
+const Kernels* kernels_of(const TargetOf<Kernels>& target, DType dtype) {
+  return !is_supported(target.set) ? nullptr : dtype == DType::float64 ? &target.float64 : &target.float32;
+}
+
+Verdict verdict_of(const LaneKernels& kernels, const Work& work, std::function<void(const Operands&)> run);
 
 using Point = std::array<i64, 3>;
 
@@ -19,13 +28,13 @@ inline i64 packed_pitch(const Point& sizes) { return sizes[2] + (sizes[2] % 16 =
 
 inline i64 packed_vectors(const Point& sizes) { return sizes[0] * sizes[1] * packed_pitch(sizes); }
 
-inline Grid packed_grid(const Kernels& kernels, std::byte* data, const Point& sizes) {
+inline Grid packed_grid(const LaneKernels& kernels, std::byte* data, const Point& sizes) {
   const i64 row = packed_pitch(sizes) * kernels.vector_bytes;
   return {.data = data, .steps = {sizes[1] * row, row, kernels.vector_bytes}};
 }
 
 /// A signal of ones, with which a correlation sums its taps.
-Grid ones(const Kernels& kernels);
+Grid ones(const LaneKernels& kernels);
 
 inline Grid moved(Grid grid, const Point& by) {
   grid.data += dot(by, grid.steps);
@@ -35,7 +44,7 @@ inline Grid moved(Grid grid, const Point& by) {
 /// Set where the lanes are, and then move boxes, whose first corner counts from there.
 class Lanes {
  public:
-  Lanes(const Kernels& kernels, void* data, DType dtype, const i64 (&strides)[3]);
+  Lanes(const LaneKernels& kernels, void* data, DType dtype, const i64 (&strides)[3]);
 
   /// A vector's worth of channels that lie side by side, from this offset in elements.
   void set_adjacent(i64 offset) {
@@ -67,7 +76,7 @@ class Lanes {
   void move(void (*kernel)(const Transfer&), const Point& first, const Point& sizes, const Grid& packed,
             const Point& directions);
 
-  const Kernels& kernels_;
+  const LaneKernels& kernels_;
   std::byte* data_;
   i64 element_bytes_;
   i64 strides_[3];
@@ -75,4 +84,4 @@ class Lanes {
   Transfer box_;
 };
 
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::packing

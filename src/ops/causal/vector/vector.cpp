@@ -8,15 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "ops/causal/problem.h"
-#include "ops/depthwise/vector/lanes.h"
-#include "ops/depthwise/vector/vector.h"
+#include "ops/causal/vector/vector.h"
+#include "ops/shared/vector/lanes.h"
 #include "runtime/cpu/threads.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::causal::vector {
 namespace {
-
-using namespace causal;
 
 constexpr i64 most_packed_steps = 1 << 16;  // of a filter, or of an update and its state
 constexpr i64 planned_tasks = 64;           // four for each of 16 threads
@@ -382,4 +379,4 @@ Verdict plan(const Target& target, const CausalUpdate& problem) {
   return plan_with(target, problem, problem.state.sizes[2] + problem.input.sizes[2], update);
 }
 
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::causal::vector

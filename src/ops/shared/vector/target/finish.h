@@ -2,10 +2,10 @@
 #pragma once
 
 #include "device/activation.h"
-#include "ops/depthwise/vector/kernels.h"
+#include "ops/shared/vector/kernels.h"
 #include "simd/simd.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::packing {
 namespace {
 
 using namespace simd;
@@ -50,7 +50,7 @@ struct VectorMath {
     return no;
   }
   [[gnu::always_inline]] static Value sigmoid(const Value& v) { return 1 / (1 + exponential(-v)); }
-  [[gnu::always_inline]] static Value exponential(const Value& v) { return vector::exponential<T>(v); }
+  [[gnu::always_inline]] static Value exponential(const Value& v) { return packing::exponential<T>(v); }
   [[gnu::always_inline]] static Value reciprocal(const Value& v) { return 1 / v; }
   [[gnu::always_inline]] static Value erfc(const Value& v) {
     auto lanes = bits_as<Raw<T>>(v);
@@ -106,4 +106,4 @@ void total(std::byte* sums, i64 count, i64 parts, int width) {
 }
 
 }  // namespace
-}  // namespace chanwise::depthwise::vector
+}  // namespace chanwise::packing

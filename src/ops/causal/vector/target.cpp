@@ -2,13 +2,11 @@
 //
 // Lanes:   channels. They share the id of a step, so a tap that does not count is skipped for the whole vector.
 // Order:   by tap, from the bias.
-#pragma once
-
-#include "ops/depthwise/vector/kernels.h"
-#include "ops/depthwise/vector/target/finish.h"
+#include "ops/causal/vector/kernels.h"
+#include "ops/shared/vector/target/lane_kernels.h"
 #include "simd/simd.h"
 
-namespace chanwise::depthwise::vector {
+namespace chanwise::causal::vector {
 namespace {
 
 using namespace simd;
@@ -121,5 +119,12 @@ void differentiate_steps(const Steps& given) {
   for_each_window<T, true>(plan, plan.outputs - history * vector_bytes, 0, 0, history + plan.count, take);
 }
 
+template <class T>
+constexpr Kernels kernels_for{lane_kernels_for<T>, filter_steps<T>, differentiate_steps<T>};
+
 }  // namespace
-}  // namespace chanwise::depthwise::vector
+
+constinit const Target CHANWISE_TARGET{
+    .set = InstructionSet::CHANWISE_TARGET, .float32 = kernels_for<float>, .float64 = kernels_for<double>};
+
+}  // namespace chanwise::causal::vector
