@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "plan/lru_cache.h"
+#include "plan/tuner.h"
 
 namespace chanwise::torch {
 namespace {
@@ -62,9 +63,21 @@ struct KeyWriter {
   void operator()(const auto& number) const { bytes(&number, sizeof number); }
 };
 
+// A recipe with its problems planned.
+struct Planned {
+  Recipe recipe;
+  std::vector<Plan> plans;
+};
+
+std::shared_ptr<const Planned> planned(Recipe recipe, Device device, const Options& options) {
+  std::vector<Plan> plans;
+  plans.reserve(recipe.steps.size());
+  for (const auto& step : recipe.steps) plans.emplace_back(step.first, device, options);
+  return std::make_shared<const Planned>(std::move(recipe), std::move(plans));
+}
+
 void run_operator(const Schema& schema, Boxed* stack) {
-  // Plans are not kept here but in the plan cache, which knows when tuning has retired one.
-  static auto& recipes = *new LruCache<std::string, std::shared_ptr<const Recipe>>(cache_capacity);
+  static auto& cache = *new LruCache<std::string, std::shared_ptr<const Planned>>(cache_capacity);
   const Arguments arguments(stack, schema.types);
   const Device device = device_of(arguments.tensor(0));
   std::array<void*, most_buffers> addresses{};
@@ -72,7 +85,11 @@ void run_operator(const Schema& schema, Boxed* stack) {
   values.reserve(arguments.size());
   std::string key;
   key.reserve(1024);
-  key += schema.name + '(';
+  const Options options = current_options();
+  // Tuning retires the plans that were made before it.
+  KeyWriter{key}(std::array<std::uint64_t, 6>{
+      reinterpret_cast<std::uintptr_t>(&schema), tuning_count(), static_cast<std::uint64_t>(device.kind),
+      static_cast<std::uint64_t>(device.index), options.allow_split, options.batch_invariant});
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     try {
       std::visit(KeyWriter{key}, values.emplace_back(value_of(schema, arguments, index, device, addresses[index])));
@@ -80,22 +97,24 @@ void run_operator(const Schema& schema, Boxed* stack) {
       throw InvalidArgument(schema.arguments[index] + ": " + error.what());
     }
   }
-  const auto recipe = recipes.get(key, [&] { return std::make_shared<const Recipe>(schema.translate(values)); });
+  const auto found = cache.get(key, [&] { return planned(schema.translate(values, device), device, options); });
+  const auto& [recipe, plans] = *found;
 
   std::array<OwnedTensor, most_buffers> tensors;
-  for (std::size_t buffer = arguments.size(); const View& view : recipe->tensors) {
+  for (std::size_t buffer = arguments.size(); const View& view : recipe.tensors) {
     tensors.at(buffer) = allocate(view, device);
     addresses[buffer] = data_of(tensors[buffer].get());
     ++buffer;
   }
-  for (const auto& [problem, buffers] : recipe->steps) {
+  for (std::size_t step = 0; step < plans.size(); ++step) {
+    const std::vector<int>& buffers = recipe.steps[step].second;
     Operands operands{};
     for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
       if (buffers[slot] >= 0) operands.at(slot) = addresses.at(buffers[slot]);
     }
-    run(Plan(problem, device, current_options()), device, operands);
+    run(plans[step], device, operands);
   }
-  for (const int buffer : recipe->results) *stack++ = box(std::move(tensors.at(buffer)));
+  for (const int buffer : recipe.results) *stack++ = box(std::move(tensors.at(buffer)));
 }
 
 // PyTorch's stable interface gives a kernel no context, so each schema needs a function of its own.

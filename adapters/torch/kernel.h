@@ -28,7 +28,7 @@ struct Schema {
   std::vector<Type> types;
   std::vector<bool> written;
   /// Runs once for each distinct list of values. Later calls only look the recipe up, allocate and launch.
-  std::function<Recipe(const std::vector<Value>&)> translate;
+  std::function<Recipe(const std::vector<Value>&, Device)> translate;
 };
 
 /// Gives an operator its kernel, for the rest of the process. Its first argument is a tensor, which settles the device.

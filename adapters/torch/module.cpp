@@ -1,9 +1,11 @@
 // Puts our kernels into PyTorch's dispatcher.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
+#include "plan/forecast.h"
 #include "python/module.h"
 #include "torch/convolution.h"
 #include "torch/kernel.h"
@@ -18,12 +20,12 @@ constexpr std::array<std::string_view, 9> type_names{
     "bool", "int", "float", "str", "Tensor", "List[int]", "List[Tensor]", "Optional[Tensor]", "Optional[List[int]]"};
 
 // `translate` is in python/chanwise/torch/_ops/recipe.py, and gives the fields of a Recipe.
-torch::Recipe recipe_from(nb::handle translate, const std::vector<torch::Value>& values) {
+torch::Recipe recipe_from(nb::handle translate, const std::vector<torch::Value>& values, Device device) {
   using Steps = std::vector<std::pair<Problem, std::vector<int>>>;
   const nb::gil_scoped_acquire gil;
   try {
     auto [tensors, steps, results] = nb::cast<std::tuple<std::vector<View>, Steps, std::vector<int>>>(
-        translate(nb::cast(values, nb::rv_policy::copy)));
+        translate(nb::cast(values, nb::rv_policy::copy), device.is_gpu() ? GpuIndex(device.index) : GpuIndex()));
     return {std::move(tensors), std::move(steps), std::move(results)};
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_ValueError)) throw InvalidArgument(nb::str(error.value()).c_str());
@@ -57,6 +59,12 @@ bool install_override() {
 void bind_torch(nb::module_& module) {
   module.def("install_torch_kernel", install_kernel);
   module.def("install_torch_pack_kernels", torch::install_pack_kernels);
+  module.def(
+      "torch_estimate_us",
+      [](const Problem& problem, GpuIndex gpu) {
+        return forecast(problem, device_of(gpu), torch::current_options()).estimate_us;
+      },
+      nb::arg("problem"), nb::arg("gpu").none(), WithoutGil());
   module.def("count_hand_back", torch::count_hand_back);
   module.def("last_torch_refusal", [] { return torch::last_refusal; });
   module.def("use_torch_threads", torch::use_threads);

@@ -54,7 +54,17 @@ struct Expectation {
   std::string_view name;
   View view;
   bool written;
+  std::int64_t first_byte;  // from its address, like the next
+  std::int64_t end_byte;
 };
+
+// Nearly all pairs lie far apart, and a run may have a hundred of them.
+bool share_memory(const Expectation& a, const Expectation& b, const Operands& operands) {
+  const auto apart = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(operands[b.slot]) -
+                                               reinterpret_cast<std::uintptr_t>(operands[a.slot]));
+  return apart + b.first_byte < a.end_byte && a.first_byte < apart + b.end_byte &&
+         overlap(a.view, operands[a.slot], b.view, operands[b.slot]);
+}
 
 std::vector<Expectation> expectations_of(const Problem& problem) {
   const auto operands = operands_in(problem);
@@ -62,7 +72,13 @@ std::vector<Expectation> expectations_of(const Problem& problem) {
   for (std::size_t slot = 0; slot < operands.size(); ++slot) {
     const auto& [name, view, written] = operands[slot];
     if (element_count(view->sizes) == 0) continue;
-    expectations.push_back({.slot = slot, .name = name, .view = *view, .written = written});
+    const Extent extent = extent_of(*view);
+    expectations.push_back({.slot = slot,
+                            .name = name,
+                            .view = *view,
+                            .written = written,
+                            .first_byte = extent.lowest * size_of(view->dtype),
+                            .end_byte = (extent.highest + 1) * size_of(view->dtype)});
   }
   return expectations;
 }
@@ -135,8 +151,7 @@ void Plan::run(const Operands& operands, void* workspace, void* stream) const {
   for (const Expectation& operand : prepared_->expectations) {
     check_address(operand.name, operands[operand.slot], operand.view.alignment);
     for (const Expectation& other : prepared_->expectations) {
-      if (operand.written && other.slot != operand.slot &&
-          overlap(operand.view, operands[operand.slot], other.view, operands[other.slot])) {
+      if (operand.written && other.slot != operand.slot && share_memory(operand, other, operands)) {
         throw InvalidArgument(std::string(operand.name) + " is written, so it cannot share memory with " +
                               std::string(other.name));
       }

@@ -20,9 +20,9 @@ from chanwise._options.depthwise import refuse_int8
 from chanwise._options.int8_scales import Scales
 from chanwise._options.problem_line import Fields, padding_field
 from chanwise.torch._ops.activations import CURVES, times
-from chanwise.torch._ops.operators import AUTOCAST, autocast, define, empty_in_layout_of, library
+from chanwise.torch._ops.operators import AUTOCAST, autocast, define, dispatch, empty_in_layout_of, library
 from chanwise.torch._ops.recipe import Buffer, Recipe
-from chanwise.torch._ops.transforms import Rules, compute, is_final, register
+from chanwise.torch._ops.transforms import Rules, is_final, register
 
 # Per spatial axis: the stride, the dilation, the padding before, the padding after and the output padding.
 Window = list[int]
@@ -33,6 +33,7 @@ SAME = -1
 # The form is the name of a padding mode or this, which goes only with zero padding.
 TRANSPOSED = "transposed"
 
+_aten: Any = torch.ops.aten
 _FORM = "Tensor? input_labels, Tensor? output_labels, SymInt[] window, str form"
 
 
@@ -105,13 +106,37 @@ def _translate_grad_input(recipe: Recipe, dy: Buffer, w: Buffer, x: Buffer, *for
     return [_gradient(recipe, "grad_input", form, input=recipe.new_like(x), weight=w, output=dy)["input"]]
 
 
-def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
-    *form, with_bias = others
+def _new_weight_gradients(recipe: Recipe, w: Buffer, with_bias: bool) -> tuple[Buffer, Buffer]:
     dtype, shape = w.view.dtype, w.view.shape
     strides = torch.empty_like(torch.empty_strided(shape, w.view.strides, dtype=torch.uint8, device="cpu")).stride()
-    dw, dbias = recipe.new(_core.View(dtype, shape, strides)), recipe.new_like(w, shape[:1] if with_bias else (0,))
+    return recipe.new(_core.View(dtype, shape, strides)), recipe.new_like(w, shape[:1] if with_bias else (0,))
+
+
+def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
+    *form, with_bias = others
+    dw, dbias = _new_weight_gradients(recipe, w, with_bias)
     _gradient(recipe, "grad_weight", form, input=x, weight=dw, output=dy, bias=dbias if with_bias else None)
     return [dw, dbias]
+
+
+def _translate_gradients(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
+    """One pass gives them all where that is faster. Its gradients lie like the tensors that they belong to."""
+    *form, with_bias = others
+    dx, (dw, dbias) = recipe.new_like(x), _new_weight_gradients(recipe, w, with_bias)
+    common = {"output": dy, "input_labels": form[0], "output_labels": form[1]}
+    bias = {"bias": dbias if with_bias else None}
+    passes = {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
+
+    def time_of(way: dict[str, Any]) -> float:
+        return sum(recipe.estimate_us(_fields(*form[2:]) | {"pass": name}, **common, **way[name]) for name in way)
+
+    if form[0] is None and x.view.lies_like(dx.view) and w.view.lies_like(dw.view) and 0 not in x.view.shape:
+        results = {"grad_input": dx._replace(view=x.view), "grad_weight": dw._replace(view=w.view), **bias}
+        joint = {"backward": {"input": x, "weight": w, **results}}
+        passes = min(passes, joint, key=time_of)
+    for name, operands in passes.items():
+        recipe.run(_fields(*form[2:]) | {"pass": name}, **common, **operands)
+    return [dx, dw, dbias]
 
 
 class _Forward(Rules):
@@ -144,7 +169,7 @@ class _Forward(Rules):
         # The scales go on the small tensors where there is a choice.
         scaled, with_bias = _scaled(w, alpha) if needs_x else w, needs_bias and not ctx.full_bias
         if needs_x and needs_w and is_final():
-            dx, dw, dbias = compute(_gradients, (x, dv, scaled, *form, with_bias))
+            dx, dw, dbias = dispatch(_gradients, x, dv, scaled, *form, with_bias)
         else:
             dx = grad_input(dv, scaled, x, *form) if needs_x else None
             dw, dbias = grad_weight(x, dv, w, *form, with_bias) if needs_w else (None, None)
@@ -183,11 +208,11 @@ def _times_slope(ctx: Any, change: Tensor, kept: Sequence[Any]) -> Any:
     x, w, input_labels, output_labels, *extras = kept
     if _needs_only_result(ctx):
         if ctx.activation not in CLAMPS:
-            return torch.ops.aten.sigmoid_backward(change, *extras)
+            return _aten.sigmoid_backward.default(change, *extras)
         low, high = CLAMPS[ctx.activation]
         if high == math.inf:
-            return torch.ops.aten.threshold_backward(change, *extras, low)
-        return torch.ops.aten.hardtanh_backward(change, *extras, low, high)
+            return _aten.threshold_backward.default(change, *extras, low)
+        return _aten.hardtanh_backward.default(change, *extras, low, high)
     # Convolving again costs about as much as storing the argument, and no memory.
     if not ctx.derivative:
         return change * forward(
@@ -248,9 +273,7 @@ class _GradWeight(Rules):
 _gradients = define(
     f"_depthwise_conv_gradients(Tensor x, Tensor dy, Tensor w, {_FORM}, bool with_bias) -> (Tensor, Tensor, Tensor)",
     lambda x, dy, w, *others: (_fake_grad_input(dy, w, x), *_fake_grad_weight(x, dy, w, *others)),
-    lambda recipe, x, dy, w, *others: (
-        _translate_grad_input(recipe, dy, w, x, *others[:-1]) + _translate_grad_weight(recipe, x, dy, w, *others)
-    ),
+    _translate_gradients,
 )
 quantized = define(
     "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "

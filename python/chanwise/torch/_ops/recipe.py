@@ -1,8 +1,8 @@
 """How one of our PyTorch operators says what its kernel does.
 
 Its `translate` function gets a Recipe, then the operator's arguments with a Buffer in place of each tensor, and returns
-the results. It runs once for each distinct set of views and options. adapters/torch/kernel.cpp keeps the recipe, and
-from then on only allocates and launches.
+the results. It runs once for each distinct set of views and options. adapters/torch/kernel.cpp keeps the recipe with
+its plans, and from then on only allocates and launches.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,8 +20,8 @@ class Buffer(NamedTuple):
 
 
 class Recipe:
-    def __init__(self, arguments: int) -> None:
-        self._arguments = arguments
+    def __init__(self, arguments: int, gpu: int | None = None) -> None:
+        self._arguments, self._gpu = arguments, gpu
         self._tensors: list[_core.View] = []
         self._steps: list[tuple[_core.Problem, list[int]]] = []
 
@@ -33,6 +33,11 @@ class Recipe:
         """Dense, in the dtype and layout of `image`."""
         view = image.view
         return self.new(_core.View.dense(view.dtype, view.shape if shape is None else shape, view.has_channels_last))
+
+    def estimate_us(self, fields: Fields, **operands: Buffer | None) -> float:
+        """What `run` would take, for a choice between ways to the same results. It compiles nothing."""
+        views = {name: buffer.view for name, buffer in operands.items() if buffer is not None}
+        return _core.torch_estimate_us(_core.make_problem(line_of(fields), views), self._gpu)
 
     def run(self, fields: Fields, **operands: Buffer | None) -> dict[str, Buffer]:
         """Adds a problem to run. Returns all its operands, with new tensors for the results that were not given."""
@@ -50,8 +55,8 @@ class Recipe:
 
 
 def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) -> None:
-    def fields_for(values: Sequence[Any]) -> tuple[Any, ...]:
-        recipe = Recipe(len(values))
+    def fields_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
+        recipe = Recipe(len(values), gpu)
         arguments = [Buffer(at, value) if isinstance(value, _core.View) else value for at, value in enumerate(values)]
         results = translate(recipe, *arguments)
         return recipe._tensors, recipe._steps, [result.number for result in results]

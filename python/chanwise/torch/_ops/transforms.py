@@ -112,7 +112,8 @@ def _recorder(rules: type[Rules]) -> Any:
                 results = compute(rules.operator, arguments)
         kept = rules.keep(ctx, arguments, results)
         ctx.save_for_backward(*kept)
-        ctx.save_for_forward(*kept)
+        if modes is not None or forward_ad._current_level >= 0:
+            ctx.save_for_forward(*kept)
         return results
 
     def backward(ctx: Any, *gradients: Any) -> Any:
