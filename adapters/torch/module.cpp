@@ -65,6 +65,12 @@ void bind_torch(nb::module_& module) {
         return forecast(problem, device_of(gpu), torch::current_options()).estimate_us;
       },
       nb::arg("problem"), nb::arg("gpu").none(), WithoutGil());
+  module.def(
+      "torch_is_fast",
+      [](const Problem& problem, GpuIndex gpu) {
+        return forecast(problem, device_of(gpu), torch::current_options()).fast;
+      },
+      nb::arg("problem"), nb::arg("gpu").none(), WithoutGil());
   module.def("count_hand_back", torch::count_hand_back);
   module.def("last_torch_refusal", [] { return torch::last_refusal; });
   module.def("use_torch_threads", torch::use_threads);
