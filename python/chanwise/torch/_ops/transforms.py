@@ -112,8 +112,7 @@ def _recorder(rules: type[Rules]) -> Any:
                 results = compute(rules.operator, arguments)
         kept = rules.keep(ctx, arguments, results)
         ctx.save_for_backward(*kept)
-        if modes is not None or forward_ad._current_level >= 0:
-            ctx.save_for_forward(*kept)
+        ctx.save_for_forward(*kept)  # always, as a captured program enters forward mode unseen
         return results
 
     def backward(ctx: Any, *gradients: Any) -> Any:
