@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import chanwise
 import numpy as np
@@ -11,14 +12,14 @@ import onnxruntime
 from chanwise import _core
 from chanwise._bench.cases import suite
 from chanwise._bench.machines import wall_us
-from chanwise._bench.operands import Values
 from chanwise._options.problem_line import views_of
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 CHAIN = 5
 
 
-def onnx_call(x: Values, w: Values, layers: int) -> Callable[[], list[Values]]:
+def onnx_call(x: NDArray[Any], w: NDArray[Any], layers: int) -> Callable[[], list[NDArray[Any]]]:
     """Filters `x` so many times in a row."""
     pads = [taps // 2 for taps in w.shape[2:]] * 2
     nodes = [helper.make_node("Conv", [f"x{i}", "w"], [f"x{i + 1}"], group=len(w), pads=pads) for i in range(layers)]

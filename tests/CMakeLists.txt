@@ -20,7 +20,5 @@ target_link_libraries(chanwise_tests PRIVATE chanwise_emulator chanwise::c GTest
 set_property(SOURCE cpp/c_test.cpp PROPERTY COMPILE_DEFINITIONS PROJECT_VERSION="${PROJECT_VERSION}")
 # The tests spend their time in the library and the emulator, and GoogleTest's macros are slow to optimise.
 target_compile_options(chanwise_tests PRIVATE -Og)
-# This one goes through every element.
-set_source_files_properties(cpp/harness.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(chanwise_tests PRIVATE <gmock/gmock.h> <filesystem> <random> <ranges>)
 add_test(NAME chanwise_tests COMMAND chanwise_tests)

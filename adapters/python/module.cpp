@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_gpu(module);
   bind_pack(module);
   bind_plan(module);
+  bind_checker(module);
   bind_tune(module);
   bind_interrupt(module);
   bind_torch(module);

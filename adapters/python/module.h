@@ -24,6 +24,7 @@ void bind_arrays(nb::module_& module);
 void bind_activations(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_checker(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_interrupt(nb::module_& module);
 void bind_gpu(nb::module_& module);

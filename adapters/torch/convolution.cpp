@@ -90,7 +90,7 @@ struct Taken {
 // The pass, if we should run it.
 std::optional<Taken> if_fast(const Depthwise& problem, Device device, const Options& options = current_options()) {
   const Forecast expected = forecast(problem, device, options);
-  if (!expected.fast && !keeps_invariance(problem, options) && !take_slow_problems) return std::nullopt;
+  if (!expected.fast && !keeps_invariance(problem, options)) return std::nullopt;
   return Taken{problem, expected.estimate_us};
 }
 

@@ -17,7 +17,4 @@ void count_hand_back();
 /// While it is off, they hand every call to PyTorch.
 inline std::atomic<bool> override_is_on = false;
 
-/// Makes them take every depthwise problem, so that tests reach the same code without a GPU.
-inline std::atomic<bool> take_slow_problems = false;
-
 }  // namespace chanwise::torch

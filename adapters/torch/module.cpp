@@ -77,7 +77,6 @@ void bind_torch(nb::module_& module) {
   module.def("install_torch_override", install_override);
   module.def("switch_torch_override", [](bool on) { torch::override_is_on = on; });
   module.def("has_torch_override", [] { return torch::override_is_on.load(); });
-  module.def("take_slow_problems", [](bool take) { torch::take_slow_problems = take; });
 }
 
 }  // namespace chanwise::python

@@ -145,14 +145,14 @@ INSTANTIATE_TEST_SUITE_P(Cpu, CausalVectors, ::testing::ValuesIn(targets()),
 TEST(Causal, DisorderedCuSeqlensStayInBounds) {
   for (const Problem& problem : problems_of(
            {.line = "causal input=1x3x40 filter=3 sequences=5 initial_states=yes final_states=yes layout=last"})) {
-    std::vector<Values> given = causal_operands(problem, Data::integers);
+    std::vector<Values> given = made_up(problem, Data::integers);
     given[causal::cu_seqlens_slot] = {30, std::numeric_limits<int>::max(), 2, 39, std::numeric_limits<int>::min(), 41};
+    const std::vector<Values> wanted = reference_of(std::get<Causal>(problem), given);
     const auto any = [](std::size_t, std::size_t) { return Leeway{1e30, true}; };
-    EXPECT_TRUE(turns_into(problem, choose(problem, nullptr, {}).schedule, Executor::cpu, given,
-                           causal_reference(problem, given), any));
+    EXPECT_TRUE(turns_into(problem, choose(problem, nullptr, {}).schedule, Executor::cpu, given, wanted, any));
     for (const char* algorithm : {"general", "streaming"}) {
       const Schedule schedule = schedules_of(problem, h100, {.algorithm = algorithm}).front();
-      EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, causal_reference(problem, given), any));
+      EXPECT_TRUE(turns_into(problem, schedule, Executor::emulator, given, wanted, any));
     }
   }
 }

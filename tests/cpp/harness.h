@@ -1,4 +1,4 @@
-// Runs a schedule on made-up operands and compares every byte that it wrote with the float64 reference.
+// Runs a schedule in the emulator, on a GPU or on the CPU, and has the library's checker judge it.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -15,16 +15,11 @@
 #include "chanwise/plan.h"
 #include "emulator/card.h"
 #include "ops/algorithm.h"
+#include "plan/checker.h"
 #include "plan/choice.h"
 #include "runtime/gpu/runtime.h"
 
 namespace chanwise::testing {
-
-enum class Data : std::uint8_t {
-  integers,    // Small enough that every sum is exact, so results must be the rounded reference.
-  random,      // Results may be off by the rounding, plus a share of the sum of their terms' magnitudes.
-  non_finite,  // Integers, with a few NaNs and Infs among the activations.
-};
 
 /// The last two are the emulator too.
 enum class Executor : std::uint8_t { emulator, gpu, cpu, amd_wave32, amd_wave64 };
@@ -52,19 +47,17 @@ struct Case {
   const char* line;
 };
 
-using Values = std::vector<double>;  // of an operand, in row-major order
-
 /// Values that the view holds exactly, with the repeats of a broadcast. Only an `activation` gets non-finite ones.
 Values make_values(const View& view, Data data, bool activation, std::mt19937& random);
+
+/// What the schedule leaves in each operand.
+std::vector<Values> results_of(const Problem& problem, const Schedule& schedule, Executor executor,
+                               const std::vector<Values>& given);
 
 struct Leeway {
   double magnitude = 0;  // a share of which a result may be off by
   bool may_be_nan = false;
 };
-
-/// What the schedule leaves in each operand.
-std::vector<Values> results_of(const Problem& problem, const Schedule& schedule, Executor executor,
-                               const std::vector<Values>& given);
 
 /// Whether the schedule turns the operands `given` into those `wanted`, within `leeway(slot, i)` at element i of a
 /// written slot. Memory between and around the operands' elements holds NaN, and must be left alone.
@@ -75,15 +68,6 @@ std::vector<Values> results_of(const Problem& problem, const Schedule& schedule,
 
 ::testing::AssertionResult matches_reference(const Problem& problem, const Schedule& schedule, Data data,
                                              Executor executor, Precision precision = Precision::standard);
-
-/// Its part for the causal problems.
-::testing::AssertionResult matches_causal(Problem problem, const Schedule& schedule, Data data, Executor executor);
-std::vector<Values> causal_operands(const Problem& problem, Data data);
-std::vector<Values> causal_reference(Problem problem, std::vector<Values> values);
-
-inline Precision precision_of(std::string_view algorithm) {
-  return algorithm.ends_with("_split") ? Precision::split : Precision::standard;
-}
 
 /// The algorithm's best schedule meets every kind of data. A few others, drawn from all that its planner lists, meet
 /// exact data, so that tilings which win only on larger problems are covered too. Returns the best.

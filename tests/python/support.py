@@ -13,6 +13,7 @@ import chanwise
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise import _core
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parents[1]
@@ -148,3 +149,13 @@ def with_element(value, *index):
         return tensor
 
     return place
+
+
+def run_instead(monkeypatch, line, other):
+    """Makes the commands plan the other problem in place of this one, so that its results are wrong."""
+    usual, asked = _core.Plan, _core.problem_line(_core.parse_problem(line))
+
+    def plan(problem, *options):
+        return usual(_core.parse_problem(other) if _core.problem_line(problem) == asked else problem, *options)
+
+    monkeypatch.setattr(_core, "Plan", plan)

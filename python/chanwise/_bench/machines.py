@@ -1,6 +1,5 @@
-"""The CPU and a GPU behind one interface: memory, a clock, and the rates that set the floor. No framework is needed."""
+"""The CPU and a GPU behind one interface: a clock, and the rates that set the floor. No framework is needed."""
 
-import ctypes
 import math
 import os
 import time
@@ -11,24 +10,14 @@ from typing import Protocol
 import numpy as np
 
 from chanwise import _core
-from chanwise._bench.operands import Values
 
 # Puts the work of one call, given by its number, on a stream.
 Enqueue = Callable[[int, int], None]
 
 
-class Memory(Protocol):
-    @property
-    def address(self) -> int: ...
-    def upload(self, host_address: int, /) -> None: ...
-    def download(self, host_address: int, /) -> None: ...
-
-
 class Machine(Protocol):
     name: str
     gpu: int | None
-
-    def allocate(self, size: int) -> Memory: ...
 
     def rotations(self, size: float) -> int:
         """How many sets of operands, of `size` bytes each, the timed calls should take turns with."""
@@ -42,24 +31,9 @@ class Machine(Protocol):
         """Multiply-adds per microsecond, and where the figure comes from."""
 
 
-class HostMemory:
-    def __init__(self, size: int) -> None:
-        self._bytes: Values = np.empty(size, np.uint8)
-        self.address = self._bytes.ctypes.data
-
-    def upload(self, host_address: int, /) -> None:
-        ctypes.memmove(self.address, host_address, self._bytes.size)
-
-    def download(self, host_address: int, /) -> None:
-        ctypes.memmove(host_address, self.address, self._bytes.size)
-
-
 class Cpu:
     name = "CPU"
     gpu: int | None = None
-
-    def allocate(self, size: int) -> Memory:
-        return HostMemory(size)
 
     def rotations(self, size: float) -> int:
         return 1
@@ -94,9 +68,6 @@ class Gpu:
         self.gpu: int | None = index
         self.name = self._card.name
 
-    def allocate(self, size: int) -> Memory:
-        return _core.GpuMemory(self._index, size)
-
     def rotations(self, size: float) -> int:
         return min(math.ceil(self._ROTATED_BYTES / size), self._MOST_ROTATIONS)
 
@@ -105,7 +76,7 @@ class Gpu:
 
     def copy_rate(self) -> float:
         size = 512 << 20
-        source, target = self.allocate(size), self.allocate(size)
+        source, target = _core.GpuMemory(self._index, size), _core.GpuMemory(self._index, size)
         return 2 * size / self.time_us(1, lambda _, on: _core.copy_async(target.address, source.address, size, on))
 
     def matrix_rate(self) -> tuple[float, str]:

@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from chanwise import _core
 from chanwise._bench.cases import Case
-from chanwise._bench.expected import Expected
 from chanwise._bench.machines import Machine
-from chanwise._bench.operands import operands_for
-from chanwise._bench.trial import Trial
 
 if TYPE_CHECKING:
     from chanwise._bench.peer import Peer
@@ -58,11 +55,8 @@ class Bench:
         return Result(problem, plan.algorithm, Times(ours_us, floor_us, peer_us))
 
     def _check_and_time(self, problem: _core.Problem, plan: _core.Plan, rotations: int) -> float | None:
-        operands = operands_for(problem)
-        trial = Trial(self.machine, plan, operands, rotations)
-        if Expected(problem, operands, sampled=True).error_of(trial.results(), plan.algorithm) > 1:
-            return None
-        return self.machine.time_us(rotations, trial.enqueue)
+        calls = _core.Calls(_core.Trial(problem, is_timed=True), plan, self.machine.gpu, rotations)
+        return None if calls.check().fault else self.machine.time_us(rotations, calls.enqueue)
 
 
 def _peer_for(machine: Machine) -> "Peer | None":

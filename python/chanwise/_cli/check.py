@@ -7,10 +7,7 @@ from itertools import chain
 from typing import Any
 
 from chanwise import _core
-from chanwise._bench.expected import Expected
-from chanwise._bench.machines import Machine, machine_for
-from chanwise._bench.operands import operands_for
-from chanwise._bench.trial import Trial
+from chanwise._bench.machines import machine_for
 from chanwise._cli import common
 
 _SUMMARY = "compare every algorithm that takes a problem with the float64 reference"
@@ -20,9 +17,9 @@ _EXAMPLES = """
   chanwise check --file log.txt
   chanwise check --random 500 --seed 7
 
-Every element is compared, on random data and again with some NaNs and Infs, and the error is given as
-a share of what the manual allows. The reference is slow, so keep to a few images. Without a problem,
-it checks small ones that reach every algorithm."""
+Every element is compared, on random data and again on integers with some NaNs and Infs, and the error
+is given as a share of what the manual allows. The reference is slow, so keep to a few images. Without a
+problem, it checks small ones that reach every algorithm."""
 
 _PROBLEMS = """
 depthwise input=3x5x29x37 filter=13x13 padding=same bias=yes dtype=float16
@@ -74,19 +71,18 @@ def _problems(options: argparse.Namespace) -> Iterable[_core.Problem]:
     return chain(given, map(_core.random_problem, range(first, first + options.random)))
 
 
-def _errors(problem: _core.Problem, machine: Machine) -> dict[str, float]:
+def _findings(problem: _core.Problem, gpu: int | None) -> dict[str, _core.Finding]:
     """The worst of each algorithm that takes the problem."""
-    candidates = _core.explain(problem, None if machine.gpu is None else _core.describe_gpu(machine.gpu), True)
-    plans = [_core.Plan(problem, machine.gpu, one.algorithm) for one in candidates if not one.refusal]
-    errors: dict[str, float] = {}
-    for non_finite in (False, True):
-        operands = operands_for(problem, non_finite)
-        expected = Expected(problem, operands, sampled=False)
-        for plan in plans:
-            results, name = Trial(machine, plan, operands).results(), plan.algorithm
-            strayed = any(result.differs_around_elements(operands[slot]) for slot, result in results.items())
-            errors[name] = max(errors.get(name, 0), math.inf if strayed else expected.error_of(results, name))
-    return errors
+    candidates = _core.explain(problem, None if gpu is None else _core.describe_gpu(gpu), True)
+    plans = [_core.Plan(problem, gpu, one.algorithm) for one in candidates if not one.refusal]
+    trials = [_core.Trial(problem, non_finite=non_finite) for non_finite in (False, True)]
+    return {
+        plan.algorithm: max(
+            (_core.Calls(trial, plan, gpu).check() for trial in trials),
+            key=lambda finding: (bool(finding.fault), finding.share_of_bound),
+        )
+        for plan in plans
+    }
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -95,13 +91,16 @@ def _run(options: argparse.Namespace) -> int:
     verdicts = []
     for problem in problems:
         line = _core.problem_line(problem)
-        for name, error in _errors(problem, machine).items():
-            verdicts.append(right := error <= 1)
+        for name, finding in _findings(problem, machine.gpu).items():
+            verdicts.append(right := not finding.fault)
+            error = finding.share_of_bound
             if options.json:
                 share = error if math.isfinite(error) else None
                 common.print_json(problem=line, algorithm=name, right=right, share_of_bound=share)
             else:
                 print(f"{'ok' if right else 'WRONG':6}{error:5.0%}  {name:16}{line}", flush=True)
+                if not right:
+                    print(f"{'':13}{finding.fault}", flush=True)
     if not options.json:
         print(f"{machine.name}: {sum(verdicts)} of {len(verdicts)} results are right.")
     return 0 if all(verdicts) else 1

@@ -1,4 +1,4 @@
-// The planners of the channel-mixing operators. Each lives in the file or folder of its name.
+// The planners of the dense convolutions. Each lives in the file or folder of its name.
 #pragma once
 
 #include "ops/dense_conv/gemm/gemm_parameters.h"

@@ -1,4 +1,4 @@
-// A channel-mixing convolution in the form that planners and kernels work on. Strides are in elements, and 0 on an axis
+// A dense convolution in the form that planners and kernels work on. Strides are in elements, and 0 on an axis
 // of size 1.
 #pragma once
 

@@ -10,9 +10,9 @@ namespace chanwise::dense_conv {
 namespace {
 
 // An operand's elements in row-major order.
-class Values {
+class Elements {
  public:
-  Values(const View& view, void* data) : view_(view), data_(data), values_(element_count(view.sizes)) {}
+  Elements(const View& view, void* data) : view_(view), data_(data), values_(element_count(view.sizes)) {}
 
   void read() {
     for (i64 index = 0; index < std::ssize(values_); ++index) values_[index] = stored(index);
@@ -80,11 +80,11 @@ std::vector<Meeting> meetings_of(const DenseConv& problem, std::size_t index) {
 }
 
 void run(const DenseConv& problem, const Operands& operands) {
-  Values x(problem.input, operands[input_slot]);
-  Values w(problem.weight, operands[weight_slot]);
-  Values y(problem.output, operands[output_slot]);
-  Values& result = problem.pass == Pass::forward ? y : problem.pass == Pass::grad_input ? x : w;
-  for (Values* values : {&x, &w, &y}) {
+  Elements x(problem.input, operands[input_slot]);
+  Elements w(problem.weight, operands[weight_slot]);
+  Elements y(problem.output, operands[output_slot]);
+  Elements& result = problem.pass == Pass::forward ? y : problem.pass == Pass::grad_input ? x : w;
+  for (Elements* values : {&x, &w, &y}) {
     if (values != &result) values->read();
   }
   if (problem.affine) x.rectify(*problem.affine, operands);

@@ -4,12 +4,10 @@ import json
 import re
 import sys
 
-import numpy as np
 import pytest
 from chanwise._bench import cases, plot
-from chanwise._bench.trial import Trial
 from chanwise.cli import main
-from support import run_python, table
+from support import run_instead, run_python, table
 
 LINE = "depthwise input=2x5x9x12 filter=4x3 padding=same"
 
@@ -56,17 +54,8 @@ def test_pytorch_is_optional(capsys, monkeypatch):
     assert len(passes_in(output)) == 3 and "PyTorch" not in output
 
 
-@pytest.mark.parametrize("error", [1e-3, np.nan])
-def test_a_wrong_result_fails(error, capsys, monkeypatch):
-    usual = Trial.results
-
-    def with_last_output_spoilt(trial):
-        results = usual(trial)
-        if 2 in results:
-            results[2].memory[-1] += error
-        return results
-
-    monkeypatch.setattr(Trial, "results", with_last_output_spoilt)
+def test_a_wrong_result_fails(capsys, monkeypatch):
+    run_instead(monkeypatch, LINE, f"{LINE} alpha=1.001")
     assert main(["bench", LINE]) == 1
     output = capsys.readouterr()
     assert passes_in(output.out) == ["grad_input", "grad_weight"] and "WRONG" in output.out

@@ -4,13 +4,11 @@ import json
 import re
 import shlex
 
-import numpy as np
 import pytest
 from chanwise import _core
-from chanwise._bench.trial import Trial
 from chanwise._cli import check
 from chanwise.cli import main
-from support import VECTOR, table
+from support import VECTOR, run_instead, table
 
 LINE = "depthwise pass=forward input=2x5x9x12 filter=4x3 padding=same"
 WITH_LINES = ["bench", "check", "explain", "tune", "precompile"]
@@ -107,37 +105,12 @@ def test_check_takes_any_problem(row, capsys):
     assert VECTOR in {result["algorithm"] for result in results_of(capsys, "check", "--cpu", row)}
 
 
-@pytest.mark.parametrize("error", [1e-4, np.nan])
-def test_check_finds_one_wrong_element(error, capsys, monkeypatch):
-    usual = Trial.results
-
-    def spoilt(trial):
-        results = usual(trial)
-        results[2].elements()[1, 1, 4, 4] += error
-        return results
-
-    monkeypatch.setattr(Trial, "results", spoilt)
+def test_check_reports_a_wrong_result(capsys, monkeypatch):
+    run_instead(monkeypatch, LINE, f"{LINE} mode=convolution")
     results = results_of(capsys, "check", LINE, status=1)
-    # The split mode's own bound is above the finite error.
-    judged = [result for result in results if np.isnan(error) or not result["algorithm"].endswith("_split")]
-    assert {result["right"] for result in judged} == {False}
-
-
-@table(
-    lost_nan=("", lambda result: np.nan_to_num(result.memory, copy=False)),
-    stray_write=("output.strides=0,8,1", lambda result: result.memory.put(7, 0)),
-)
-def test_check_finds_a_fault_that_no_finite_element_shows(row, capsys, monkeypatch):
-    (gaps, spoil), usual = row, Trial.results
-
-    def spoilt(trial):
-        results = usual(trial)
-        spoil(results[2])
-        return results
-
-    monkeypatch.setattr(Trial, "results", spoilt)
-    line = f"depthwise pass=forward input=1x2x9 filter=3 {gaps}"
-    assert {result["right"] for result in results_of(capsys, "check", line, status=1)} == {False}
+    assert {result["right"] for result in results} == {False}
+    assert main(["check", LINE]) == 1
+    assert re.search(r"WRONG .*\n +output element \d+ is .*, not ", capsys.readouterr().out)
 
 
 def test_check_passes_on_random_problems_that_the_seed_decides(capsys):

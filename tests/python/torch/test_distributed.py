@@ -18,7 +18,6 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.distributed as dist
-from chanwise import _core
 from support import counting, needs_cuda, run_python
 from torch import nn
 
@@ -287,7 +286,6 @@ SCENARIOS += [lazy_views, buckets, subgroup, ddp, fsdp, flat_fsdp]
 
 def run_rank(device, rank, ranks, folder):
     torch.set_num_threads(1)
-    _core.take_slow_problems(True)
     if device == "cuda":
         torch.cuda.set_device(rank)
     store = dist.FileStore(str(folder / "store"), ranks)

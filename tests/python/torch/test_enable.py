@@ -9,7 +9,6 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
-from chanwise import _core
 from support import (
     STOCK,
     VECTOR,
@@ -29,14 +28,9 @@ from torch import nn
 
 
 @contextlib.contextmanager
-def taking_everything():
-    """The override as it is when every depthwise problem has a fast kernel."""
-    _core.take_slow_problems(True)
-    try:
-        with cw.enabled(), counting() as calls:
-            yield calls
-    finally:
-        _core.take_slow_problems(False)
+def enabled_and_counting():
+    with cw.enabled(), counting() as calls:
+        yield calls
 
 
 def is_enabled():
@@ -105,7 +99,7 @@ def test_results_have_the_values_and_strides_of_stock(device, rank, place_x, pla
     tensors = [place_x(random(2, 3, *[7] * rank)), place_w(random(6, 1, *[3] * rank)), random(6)]
     conv = partial(STOCK[rank], stride=2, padding=2, dilation=2, groups=3)
     dy = random(2, 6, *[4] * rank)
-    with taking_everything() as calls:
+    with enabled_and_counting() as calls:
         results = value_and_gradients(conv, tensors, dy)
     assert sum(calls.values()) == 3 and "torch" not in calls
     assert_rounded_once(results, conv, tensors, dy)
@@ -120,7 +114,7 @@ def test_transposed_results_have_the_values_and_strides_of_stock(device, place_x
     tensors = [place_x(random(2, 3, *[5] * rank)), place_w(random(3, multiplier, *[3] * rank)), random(3 * multiplier)]
     conv = partial(getattr(F, f"conv_transpose{rank}d"), stride=2, padding=1, output_padding=1, groups=3)
     dy = random(2, 3 * multiplier, *[10] * rank)
-    with taking_everything() as calls:
+    with enabled_and_counting() as calls:
         results = value_and_gradients(conv, tensors, dy)
     # A channels-last weight gradient does not keep a channel's filters apart, so it is PyTorch's.
     assert calls.get("torch", 0) == (rank == multiplier == 2 and place_x is channels_last)
@@ -139,7 +133,7 @@ def test_backward_computes_what_the_mask_asks(row, device):
     mask, taken, handed_back = row
     dy, x, w = (torch.randn(s, dtype=torch.float64, device=device) for s in ((2, 3, 4, 4), (2, 3, 6, 6), (3, 1, 3, 3)))
     backward = partial(torch.ops.aten.convolution_backward, dy, x, w, [3], [1], [0], [1], False, [0], 3)
-    with taking_everything() as calls:
+    with enabled_and_counting() as calls:
         gradients = backward(mask)
     assert calls.pop("torch", 0) == handed_back and sum(calls.values()) == taken
     for wanted, got, want in zip(mask, gradients, backward([True] * 3), strict=True):
@@ -159,7 +153,7 @@ def test_other_convolutions_are_handed_back(row, device):
         y = layer(x)
         return y, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
 
-    with taking_everything() as calls:
+    with enabled_and_counting() as calls:
         results = step()
     assert calls == {"torch": 2}
     torch.testing.assert_close(results, step())
@@ -191,7 +185,7 @@ def test_an_invalid_call_raises_the_error_of_pytorch(row, device, capfd):
     x, w = torch.ones(1, 3, 5, 5, device=device), torch.ones(3, 1, 3, 3, device=device)
     with pytest.raises(RuntimeError) as stock:
         row(x, w)
-    with taking_everything(), pytest.raises(RuntimeError) as ours:
+    with enabled_and_counting(), pytest.raises(RuntimeError) as ours:
         row(x, w)
     assert (ours.type, str(ours.value), capfd.readouterr().err) == (stock.type, str(stock.value), "")
 
@@ -240,7 +234,7 @@ def test_the_cpu_leaves_to_pytorch_what_that_does_faster(row):
 def test_no_tensor_outlives_its_call(groups):
     shapes = (1, 3, 5), (3, 1 if groups > 1 else 3, 2), (3,)
     tensors = [torch.randn(shape) for shape in shapes]
-    with taking_everything(), contextlib.suppress(RuntimeError):
+    with enabled_and_counting(), contextlib.suppress(RuntimeError):
         tensors += value_and_gradients(partial(F.conv1d, groups=groups), tensors, torch.randn(1, 3, 4))
     assert len(tensors) == (3 if groups == 2 else 7)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
@@ -251,7 +245,7 @@ def test_no_tensor_outlives_its_call(groups):
 def test_autocast_and_inference_mode(device):
     layer, x = nn.Conv2d(3, 3, 5, groups=3).to(device), torch.randn(2, 3, 8, 8, device=device)
     with torch.inference_mode(), torch.autocast(device, torch.float16):
-        with taking_everything() as calls:
+        with enabled_and_counting() as calls:
             y = layer(x)
         assert torch.equal(y, cw.conv2d(x, layer.weight, layer.bias, groups=3))
     assert y.dtype == torch.float16

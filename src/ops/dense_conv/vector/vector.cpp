@@ -1,4 +1,4 @@
-// The channel-mixing operators on the CPU. A few hundred pixels are packed at a time, with a chunk of their channels.
+// The dense convolutions on the CPU. A few hundred pixels are packed at a time, with a chunk of their channels.
 // Each tap of each tile is then one matrix product, over the pixels at which it meets no padding.
 #include <algorithm>
 #include <vector>
