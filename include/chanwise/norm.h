@@ -1,48 +1,69 @@
-// What a batch norm works out for each channel. With its statistics known, the norm is input * scale + bias:
+// Batch norm with what follows it. docs/norm.md has the definition and the problem line.
 //
-//   scale = gain / sqrt(variance + epsilon),  bias = shift - mean * scale
+//   output = activation(norm(main.input) + norm(branch.input) + residual)
+//   norm(x) = x * scale + shift,  scale = weight / sqrt(variance + epsilon),  shift = bias - mean * scale
 //
-// docs/fused-wgrad.md shows how that makes a whole layer. All operands are dense. The images have a floating-point
-// type, and the others the type in which that is summed: float32 or float64.
+// Images are (N, C) with up to three more axes, and have one floating-point type. That is summed in float32, or in
+// float64 if it is that. Weights, biases, running statistics and their gradients are all of the one type or the other.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
+#include "chanwise/epilogue.h"
 #include "chanwise/tensor.h"
 
 namespace chanwise {
 
-/// What only the forward pass has. All are (C).
-struct NormParameters {
-  View bias;  ///< Written.
-  View mean;
-  View variance;
-  View gain;
-  View shift;
-
-  bool operator==(const NormParameters&) const = default;
+/// Each direction has two steps, which can also run by themselves.
+enum class NormPass : std::uint8_t {
+  forward,     ///< The next two.
+  statistics,  ///< Writes the moments, and updates the running statistics.
+  apply,       ///< Writes the output and its mean.
+  backward,    ///< The next two.
+  sums,        ///< Writes the corrections, and the gradients of the weights, the biases and the residual.
+  grad_input,  ///< Writes the gradients of the inputs.
 };
 
-/// What only the backward pass has. All but the last are (C).
-struct NormGradients {
-  View scale;  ///< Changed in place, into the gain's gradient.
-  View bias;   ///< Read. It is the shift's gradient too.
-  View slope;  ///< Written, like the next: through the statistics, an input's gradient gains input * slope + offset.
-  View offset;
-  std::optional<View> input;  ///< If given, that is added to it. It lies like the input.
+/// One input with its norm.
+struct Normed {
+  View input;
+  /// (4, C), contiguous, in the type of the sums: mean, 1 / sqrt(variance + epsilon), scale and shift.
+  View moments;
+  std::optional<View> weight;  ///< (C), like the next three. Only the statistics step takes them.
+  std::optional<View> bias;
+  std::optional<View> running_mean;
+  std::optional<View> running_var;
+  /// (2, C), like the moments: slope and offset. Through the batch's statistics, an input's gradient gains
+  /// input * slope + offset. The backward steps have it, unless the norm is frozen.
+  std::optional<View> correction;
+  std::optional<View> grad_input;
+  std::optional<View> grad_weight;
+  std::optional<View> grad_bias;
 
-  bool operator==(const NormGradients&) const = default;
+  /// Whether it uses the running statistics, in place of the batch's.
+  bool frozen = false;
+  double momentum = 0.1;
+  double epsilon = 1e-5;
+
+  bool operator==(const Normed&) const = default;
 };
 
-/// The forward pass, with `parameters`, or the backward pass, with `gradients`. `Plan::run` takes the three views, then
-/// the five parameters, then the gradients.
+/// `Plan::run` takes the ten views of `main`, the five below, and the ten of `branch`.
 struct Norm {
-  View input;    ///< (N, C, H, W)
-  View moments;  ///< (2, C): the means and the inverse deviations. The forward pass writes them and the scales.
-  View scale;    ///< (C)
-  std::optional<NormParameters> parameters;
-  std::optional<NormGradients> gradients;
-  double epsilon = 0;
+  NormPass pass = NormPass::forward;
+  Normed main;
+  std::optional<View> output;  ///< The backward steps read its gradient here. The statistics step has none.
+  std::optional<View> mean;    ///< (N, C): of the rounded output over its pixels. Likewise.
+  std::optional<View> residual;
+  std::optional<View> grad_residual;
+  /// Sums over parts of the batch, which a statistics or sums step then adds up without reading any image. They are
+  /// contiguous, in the type of the sums. With g for the gradient of the activation's argument, they are
+  ///   statistics  (3, parts, C): a count, which may be 0, a mean, and the sum of squared deviations from that
+  ///   sums        (2, parts, C): the sum of g, and that of g * (input - mean)
+  std::optional<View> parts;
+  std::optional<Normed> branch;
+  Activation activation = Activation::identity;
 
   bool operator==(const Norm&) const = default;
 };

@@ -91,6 +91,6 @@ struct Axes {
 int alignment_of(const void* data);
 
 /// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
-using Operands = std::array<void*, 16>;
+using Operands = std::array<void*, 32>;
 
 }  // namespace chanwise

@@ -95,14 +95,18 @@ TEST(CInterface, RunsAGradientOnTheNamedAlgorithm) {
   EXPECT_THAT(dx, ElementsAre(1, 3, 3, 2, 3, 7, 7, 4));
 }
 
-TEST(CInterface, RunsANormsSteps) {
-  const auto plan = plan_of("norm input=1x1x1x4 epsilon=1", {});
-  std::vector<float> x(4), moments(2), scale(1), bias(1), mean{6}, variance{3}, gain{4}, shift{1};
-  const std::vector<chanwise_buffer> buffers{
-      {"input", x.data()},   {"moments", moments.data()},   {"scale", scale.data()}, {"bias", bias.data()},
-      {"mean", mean.data()}, {"variance", variance.data()}, {"gain", gain.data()},   {"shift", shift.data()}};
+TEST(CInterface, RunsABatchNorm) {
+  const auto plan = plan_of("norm input=1x1x4 activation=relu momentum=0.75 epsilon=3 running_mean=yes", {});
+  std::vector<float> x{5, 7, 7, 5}, y(4), moments(4), mean{2}, variance{8};
+  const std::vector<chanwise_buffer> buffers{{"input", x.data()},
+                                             {"output", y.data()},
+                                             {"moments", moments.data()},
+                                             {"running_mean", mean.data()},
+                                             {"running_var", variance.data()}};
   ASSERT_EQ(chanwise_plan_run(plan.get(), buffers.data(), buffers.size(), nullptr, nullptr), CHANWISE_OK);
-  EXPECT_THAT((std::array{moments[0], moments[1], scale[0], bias[0]}), ElementsAre(6, 0.5, 2, -11));
+  EXPECT_THAT(y, ElementsAre(0, 0.5, 0.5, 0));
+  EXPECT_THAT(moments, ElementsAre(6, 0.5, 0.5, -3));
+  EXPECT_THAT((std::array{mean[0], variance[0]}), ElementsAre(5, 3));
 }
 
 TEST(CInterface, NamesWhatIsWrongWithAProblem) {

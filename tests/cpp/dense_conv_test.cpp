@@ -8,13 +8,10 @@
 #include <tuple>
 
 #include "cpu_test_support.h"
-#include "emulator/emulator.h"
 #include "harness.h"
 #include "ops/dense_conv/problem.h"
-#include "ops/norm/steps.h"
 #include "runtime/gpu/compiler.h"
 #include "runtime/gpu/runtime.h"
-#include "runtime/gpu/tools.h"
 
 namespace chanwise::testing {
 namespace {
@@ -180,39 +177,6 @@ TEST(DenseConv, AHugeStrideIsLeftToTheGeneralKernel) {
 }
 
 // The Python tests compare the CPU's steps with PyTorch's batch norm.
-class NormSteps : public TestOnExecutor<Executor> {};
-
-TEST_P(NormSteps, MatchThoseOfTheCpu) {
-  constexpr norm::Channels channels{.count = 130, .epsilon = 0.25, .values = 7};
-  for (const Schedule& schedule : {plan_affine(channels, DType::float64), plan_gradients(channels, DType::float64),
-                                   norm::plan_correction({.rows = 5, .columns = 42, .run = 7}, DType::float64, 16),
-                                   norm::plan_correction({.rows = 9, .columns = 25}, DType::float64, 16)}) {
-    std::vector<double> got(8 * 2 * channels.count);
-    for (int index = 0; double& value : got) value = ++index % 17;
-    std::vector<double> wanted = got;
-    const std::size_t bytes = got.size() * sizeof(double);
-    const auto operands_in = [&](void* memory) {
-      Operands operands{};
-      for (std::size_t slot = 0; slot < 8; ++slot) operands[slot] = static_cast<std::byte*>(memory) + slot * bytes / 8;
-      return operands;
-    };
-    schedule.on_host(operands_in(wanted.data()));
-    if (GetParam() == Executor::gpu) {
-      gpu::Memory memory(Device::cuda(), bytes);
-      memory.upload(got.data());
-      gpu::Program(Device::cuda(), schedule.launches).run(operands_in(memory.data()), nullptr, nullptr);
-      memory.download(got.data());
-    } else {
-      const std::array buffers{emulator::Buffer{got.data(), bytes, true}};
-      emulator::run(schedule.launches.front(), operands_in(got.data()), nullptr, buffers);
-    }
-    for (std::size_t i = 0; i < wanted.size(); ++i) ASSERT_NEAR(got[i], wanted[i], 1e-9) << i;
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(Emulated, NormSteps, ::testing::Values(Executor::emulator));
-INSTANTIATE_TEST_SUITE_P(OnGpu, NormSteps, ::testing::Values(Executor::gpu));
-
 TEST(KernelBudget, MatrixProductsNeitherSpillNorWaitForEachOther) {
   for (const Problem& problem : {
            problem_of("input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=float16 layout=last", ""),

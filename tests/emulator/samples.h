@@ -4,7 +4,6 @@
 #include <array>
 #include <vector>
 
-#include "ops/norm/steps.h"
 #include "ops/pack/move.h"
 
 namespace chanwise::testing {
@@ -35,18 +34,13 @@ inline constexpr std::array sample_problems{
     "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 padding=1 dtype=float16",
     "correlation input=4x60x48x64 patch=5 dtype=float16 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
+    "norm input=8x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last",
+    "norm pass=backward input=8x24x7x7 activation=relu grad_bias=yes residual=yes grad_residual=yes branch=yes",
     "correlation input=2x8x12x16 patch=3 dtype=float64 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
 };
 
 /// The kernels that belong to no operator.
-inline std::vector<Launch> sample_steps() {
-  std::vector<Launch> launches = pack::plan_move(std::array<pack::Piece, 1>{}, false);
-  for (const Schedule& step : {norm::plan_affine({}, DType::float16), norm::plan_gradients({}, DType::float16),
-                               norm::plan_correction({}, DType::float16, 16)}) {
-    launches.push_back(step.launches.front());
-  }
-  return launches;
-}
+inline std::vector<Launch> sample_steps() { return pack::plan_move(std::array<pack::Piece, 1>{}, false); }
 
 }  // namespace chanwise::testing

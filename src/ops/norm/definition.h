@@ -1,48 +1,41 @@
 // What a batch norm works out for each channel, between its passes over the images. Both back ends run this.
+//
+// Each term that cancels a large mean is computed from the factor as it is stored, so that rounding that does no harm.
 #pragma once
-
-#include "device/types.h"
 
 namespace chanwise::norm {
 
-struct Channels {
-  i64 count = 0;
-  double epsilon = 0;
-  double values = 0;  // that a channel's statistics come from
-};
+// The rows of the moments, and those of a correction.
+inline constexpr int mean_row = 0, inverse_row = 1, scale_row = 2, shift_row = 3;
+inline constexpr int slope_row = 0, offset_row = 1;
 
-/// Dense images as a matrix whose rows are alike in their channels: images or, with the channels last, pixels.
-struct Matrix {
-  i64 rows = 0;
-  i64 columns = 0;
-  i64 run = 1;  // of columns that share a channel
-};
-
-inline constexpr int thread_rows = 4;
-
-/// The norm is value * scale + bias.
 template <class Sum>
-struct Affine {
-  Sum mean, inverse, scale, bias;
+struct ChannelMoments {
+  Sum rows[4];
 
   /// `inverse` is that of the standard deviation.
-  static constexpr Affine of(Sum mean, Sum inverse, Sum gain, Sum shift) {
-    return {mean, inverse, gain * inverse, shift - mean * (gain * inverse)};
+  static constexpr ChannelMoments of(double mean, double inverse, double weight, double bias) {
+    const auto scale = static_cast<Sum>(weight * inverse);
+    return {{static_cast<Sum>(mean), static_cast<Sum>(inverse), scale, static_cast<Sum>(bias - mean * scale)}};
   }
 };
 
-/// Each value has moved the statistics too, which adds value * slope + offset to its gradient.
 template <class Sum>
-struct Gradients {
-  Sum gain, slope, offset;
+struct ChannelCorrection {
+  Sum rows[2];
 
-  /// From the gradients of the scale and the bias.
-  static constexpr Gradients of(const Channels& channels, const Affine<Sum>& affine, Sum of_scale, Sum of_bias) {
-    const Sum gain = (of_scale - affine.mean * of_bias) * affine.inverse;
-    const Sum share = -affine.scale / static_cast<Sum>(channels.values);
-    const Sum slope = share * affine.inverse * gain;
-    return {gain, slope, share * of_bias - slope * affine.mean};
+  /// From the sums of the gradient and of its products with the input's distance from the mean, over `count` values.
+  static constexpr ChannelCorrection of(const ChannelMoments<Sum>& moments, double sum, double centered, double count) {
+    const double inverse = moments.rows[inverse_row], mean = moments.rows[mean_row];
+    const double share = count > 0 ? -moments.rows[scale_row] / count : 0;
+    const auto slope = static_cast<Sum>(share * inverse * inverse * centered);
+    return {{slope, static_cast<Sum>(share * sum - slope * mean)}};
   }
 };
+
+/// A running statistic after a batch.
+constexpr double moved_towards(double running, double batch, double momentum) {
+  return (1 - momentum) * running + momentum * batch;
+}
 
 }  // namespace chanwise::norm

@@ -1,0 +1,81 @@
+// A thread's place in its block, and how the block adds up its threads' sums, in a fixed order.
+#pragma once
+
+#include "device/store.cuh"
+#include "ops/norm/streaming/walk_parameters.h"
+
+namespace chanwise::norm {
+
+using Sum = decltype(widen(Element{}));
+
+struct PlainSum {
+  Sum sum = 0;
+
+  __device__ void merge(const PlainSum& other) { sum += other.sum; }
+};
+
+// Each calls `visit` with the number of each field, and the field.
+template <class Visit>
+__device__ inline void each_field(PlainSum& sums, const Visit& visit) {
+  visit(0, sums.sum);
+}
+template <class Visit>
+__device__ inline void each_field(GradientSums<Sum>& sums, const Visit& visit) {
+  visit(0, sums.sum);
+  visit(1, sums.centered);
+}
+template <class Visit>
+__device__ inline void each_field(Moments<Sum>& sums, const Visit& visit) {
+  visit(0, sums.count);
+  visit(1, sums.mean);
+  visit(2, sums.squares);
+}
+
+struct Place {
+  int lane, level;
+
+  __device__ explicit Place(const Block& block) {
+    const int inner = block.rows_are_neighbours ? block.depth : block.lanes;
+    const int major = thread_index() / inner, minor = thread_index() - major * inner;
+    lane = block.rows_are_neighbours ? major : minor;
+    level = block.rows_are_neighbours ? minor : major;
+  }
+};
+
+/// All threads take part. The first of each team calls `use` with a slot and its total: for slot s of the first
+/// THREADS / team, that is thread s * team.
+template <class Sums, int Width, class Use>
+__device__ inline void add_up_block(const Block& block, Sums (&own)[Width], const Use& use) {
+  const auto address = [&](int field, int column, int thread) {
+    return ((field * Width + column) * block.pitch + thread) * static_cast<int>(sizeof(Sum));
+  };
+#pragma unroll
+  for (int column = 0; column < Width; ++column) {
+    each_field(own[column], [&](int field, Sum value) { store_shared(address(field, column, thread_index()), value); });
+  }
+  sync_block();
+
+  const int member = thread_index() & (block.team - 1), teams = THREADS / block.team;
+  const int entries = block.depth * block.span.value;
+  for (int first = 0; first < block.slots; first += teams) {
+    const int slot = first + thread_index() / block.team;
+    Sums total{};
+#pragma unroll 2
+    for (int entry = slot < block.slots ? member : entries; entry < entries; entry += block.team) {
+      int level = entry;
+      const int column = slot * block.span.value + block.span.take_from(level), lane = column / Width;
+      const int thread = block.rows_are_neighbours ? lane * block.depth + level : level * block.lanes + lane;
+      Sums one;
+      each_field(one, [&](int field, Sum& value) { value = load_shared<Sum>(address(field, column % Width, thread)); });
+      total.merge(one);
+    }
+    for (int distance = block.team / 2; distance > 0; distance /= 2) {
+      Sums other = total;
+      each_field(other, [&](int /*field*/, Sum& value) { value = exchange_lanes(value, distance); });
+      total.merge(other);
+    }
+    if (member == 0 && slot < block.slots) use(slot, total);
+  }
+}
+
+}  // namespace chanwise::norm

@@ -1,0 +1,297 @@
+// The GPU's planner. Each direction is a pass that sums, a small launch that adds up its parts, and a pass that writes.
+//
+// The first pass walks down from the end of the tensors, which whatever wrote them has left in the L2 cache. The second
+// walks up from their start, which the first has left there.
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "ops/norm/algorithms.h"
+#include "ops/norm/streaming/tiling.h"
+#include "ops/shared/copy.h"
+#include "ops/shared/cost.h"
+
+namespace chanwise::norm {
+namespace {
+
+constexpr int finish_threads = 256;
+
+// What the schedules of a problem differ in.
+struct Style {
+  int summing_threads;
+  int writing_turns;
+  int unroll;
+  bool descends;
+};
+
+constexpr auto styles = std::to_array<Style>({
+    {512, 0, 4, true},
+    {256, 0, 4, true},
+    {512, 1, 4, true},
+    {512, 2, 4, true},
+    {512, 4, 4, true},
+    {512, 0, 4, false},
+    {512, 0, 2, true},
+    {512, 4, 2, true},
+});
+
+// Sums over parts of the batch, as (fields, groups, count, channels).
+struct Parts {
+  Slot slot = workspace_slot;
+  i64 count = 0;
+};
+
+class Planner {
+ public:
+  Planner(Norm problem, const Request& request, Style style)
+      : problem_(std::move(problem)), request_(request), style_(style) {
+    for (Slot slot = 0; slot < std::ssize(slots_); ++slot) slots_[slot] = slot;
+  }
+
+  Schedule plan() && {
+    if (shape_.channels == 0) return {.fast = true};
+    pack_images();
+    for (const Side& side : sides_of(problem_)) {
+      if (has_statistics(problem_)) add_statistics(side);
+    }
+    if (has_apply(problem_)) add_apply();
+    if (has_sums(problem_)) add_sums();
+    if (has_grad_input(problem_)) {
+      if (problem_.grad_residual) slots_[output_slot] = slots_[grad_residual_slot];
+      problem_ = after_sums(problem_);
+      add_gradient();
+    }
+    run_before(schedule_, unpacking_);
+    unpacking_.label = schedule_.label;
+    unpacking_.fast = true;
+    return std::move(unpacking_);
+  }
+
+ private:
+  View* view(Slot slot) { return roles[slot].field(problem_, false); }
+  [[nodiscard]] bool reads_images() const { return !problem_.parts && shape_.values() > 0; }
+
+  Slot reserve(i64 count, DType dtype) {
+    const Slot slot = workspace_slot_at(schedule_.workspace_bytes);
+    schedule_.workspace_bytes += round_up<i64>(count * size_of(dtype), workspace_grain);
+    return slot;
+  }
+
+  // Images that the kernels cannot take pass through the workspace.
+  void pack_images() {
+    for (Slot slot = 0; reads_images() && slot < std::ssize(roles); ++slot) {
+      View* const image = roles[slot].axes.batch && slot != mean_slot ? view(slot) : nullptr;
+      if (image == nullptr || is_streamable(*image, channels_inside_)) continue;
+      const Located given{*image, slot};
+      *image = View::dense(dtype_, image->sizes, channels_inside_ ? Layout::channels_last : Layout::channels_first);
+      slots_[slot] = reserve(element_count(image->sizes), dtype_);
+      if (roles[slot].is_written != nullptr && roles[slot].is_written(problem_)) {
+        run_before(plan_copy({*image, slots_[slot]}, given, request_), unpacking_);
+      } else {
+        run_before(plan_copy(given, {*image, slots_[slot]}, request_), schedule_);
+      }
+    }
+  }
+
+  // Appends a launch that walks over those of its `operands` that are images, and `sums` times stores parts.
+  std::vector<Parts> add_walk(Kernel kernel, const std::vector<Slot>& operands, int fields, int sums) {
+    const bool is_first_pass = fields > 1;
+    std::vector<View> images;
+    bool aligned = true, by_image = kernel.entry != "norm_statistics" && problem_.mean;
+    for (const Slot slot : operands) {
+      if (view(slot) == nullptr || slot == mean_slot) continue;
+      if (roles[slot].axes.batch) images.push_back(*view(slot));
+      if (!roles[slot].axes.batch) aligned = aligned && view(slot)->alignment == max_alignment;
+    }
+    const Matrix matrix = matrix_of(shape_, images, channels_inside_, by_image);
+
+    // Up to two images take 64 registers, and more take 128.
+    const bool is_light = is_forward(problem_) && images.size() <= 2;
+    const int threads = is_first_pass ? style_.summing_threads : 256;
+    const int unroll = problem_.branch && !is_forward(problem_) ? 2 : style_.unroll;
+    const Footprint footprint{.threads = threads,
+                              .resident_blocks = (is_light ? 1024 : 512) / threads,
+                              .unroll = matrix.grain * size_of(dtype_) <= 4 ? 2 * unroll : unroll,
+                              .images = static_cast<int>(images.size()),
+                              .fields = fields,
+                              .turns = fields == 0 ? style_.writing_turns : 0};
+    auto [walk, estimate_us] = tiling_of(matrix, footprint, request_);
+    walk.descending = is_first_pass && style_.descends;
+
+    const auto steps = [&](Slot slot) {
+      return view(slot) != nullptr && std::ranges::count(operands, slot) > 0 ? matrix.steps_of(*view(slot)) : Steps{};
+    };
+    const Streams streams{
+        .walk = walk,
+        .input = steps(operands.front()),
+        .branch = steps(branch_slots + input_slot),
+        .residual = steps(residual_slot),
+        .output = steps(output_slot),
+        .results = {steps(is_first_pass ? grad_residual_slot : grad_input_slot), steps(branch_slots + grad_input_slot)},
+        .mean_image = step_of(*view_in(problem_.mean), 0),
+        .mean_channel = step_of(*view_in(problem_.mean), 1),
+        .per_pixel = 1 / static_cast<double>(shape_.pixels)};
+    i64 largest = (walk.turns + 1) * walk.parts * footprint.unroll * walk.block.depth;
+    for (const View& image : images) largest = std::max(largest, std::abs(matrix.steps_of(image).row));
+    kernel.add({{"Element", dtype_},
+                {"THREADS", threads},
+                {"RESIDENT_BLOCKS", footprint.resident_blocks},
+                {"GRAIN", matrix.grain},
+                {"WIDTH", matrix.width()},
+                {"CONSECUTIVE", aligned && matrix.run == 1 && matrix.fold == 1},
+                {"UNROLL", footprint.unroll},
+                {"WIDE_INDICES", largest > std::numeric_limits<int>::max()}});
+    Launch launch{.kernel = std::move(kernel),
+                  .blocks = static_cast<u32>(i64{walk.tiles} * walk.parts * walk.groups),
+                  .threads = threads,
+                  .shared_bytes = fields * matrix.width() * walk.block.pitch * size_of(sum_type_),
+                  .parameters = bytes_of(streams)};
+    for (const Slot slot : operands) launch.pointers.push_back(slots_[slot]);
+    std::vector<Parts> parts;
+    for (int index = 0; index < sums; ++index) {
+      const i64 count = i64{walk.groups} * walk.parts * matrix.fold;
+      const bool is_used = index == 0 || problem_.branch;
+      parts.push_back({reserve(is_used ? fields * count * shape_.channels : 0, sum_type_), count});
+      launch.pointers.push_back(parts.back().slot);
+    }
+    schedule_.launches.push_back(std::move(launch));
+    schedule_.estimate_us += estimate_us;
+    schedule_.label += (schedule_.label.empty() ? "" : ",") + std::to_string(walk.block.lanes) + "x" +
+                       std::to_string(walk.block.depth) + "x" + std::to_string(footprint.unroll) +
+                       (walk.descending ? "-" : "+") + std::to_string(walk.parts);
+    return parts;
+  }
+
+  // Appends a launch that adds up parts. Its last arguments are the optional `vectors`.
+  void add_finish(std::string_view entry, Finish finish, const Parts& parts, std::vector<Slot> pointers,
+                  const std::vector<Slot>& vectors, i64 groups = 1) {
+    finish.parts = parts.count / groups;
+    finish.channels = static_cast<int>(shape_.channels);
+    // One batch of loads for each thread, unless that would leave less than half a sector of each part to a block.
+    const auto depth = static_cast<int>(
+        std::bit_ceil(static_cast<u64>(std::clamp<i64>(ceil_div(finish.parts, finish_batch), 1, finish_threads / 4))));
+    finish.block = block_of(finish_threads, finish_threads / depth, depth, 1, 1);
+    finish.tiles = ceil_div(finish.channels, finish.block.lanes);
+    DType parameter = sum_type_;
+    pointers.insert(pointers.begin(), parts.slot);
+    for (int index = 0; const Slot slot : vectors) {
+      pointers.push_back(slot);
+      if (const View* vector = view(slot)) {
+        finish.present[index] = true;
+        finish.steps[index] = step_of(*vector, 0);
+        parameter = vector->dtype;
+      }
+      ++index;
+    }
+    schedule_.launches.push_back(
+        {.kernel = {.file = "ops/norm/streaming/finish.cu",
+                    .entry = entry,
+                    .constants = {{"Element", dtype_}, {"Parameter", parameter}, {"THREADS", finish_threads}}},
+         .blocks = static_cast<u32>(finish.tiles * groups),
+         .threads = finish_threads,
+         .shared_bytes = 3 * finish.block.pitch * size_of(sum_type_),
+         .parameters = bytes_of(finish),
+         .pointers = std::move(pointers)});
+    schedule_.estimate_us += launch_us;
+  }
+
+  [[nodiscard]] Parts given_parts() const { return {parts_slot, problem_.parts ? problem_.parts->sizes[1] : 0}; }
+
+  // One of those that compute the activation's argument, and the operands that they start with.
+  [[nodiscard]] Kernel kernel_of(std::string_view file, std::string_view entry) const {
+    return {.file = file,
+            .entry = entry,
+            .constants = {{"ACTIVATION", static_cast<int>(problem_.activation)},
+                          {"BRANCH", problem_.branch.has_value()},
+                          {"RESIDUAL", problem_.residual.has_value()},
+                          {"MEAN", problem_.mean.has_value()}}};
+  }
+  static std::vector<Slot> sources_and(std::initializer_list<Slot> others) {
+    std::vector<Slot> slots{
+        input_slot, branch_slots + input_slot, moments_slot, branch_slots + moments_slot, residual_slot, output_slot};
+    slots.insert(slots.end(), others);
+    return slots;
+  }
+
+  void add_statistics(const Side& side) {
+    const auto& [norm, first] = side;
+    const Kernel kernel{.file = "ops/norm/streaming/statistics.cu", .entry = "norm_statistics"};
+    const Parts parts =
+        reads_images() && !norm.frozen ? add_walk(kernel, {first + input_slot}, 3, 1)[0] : given_parts();
+    add_finish("norm_finish_statistics", {.frozen = norm.frozen, .momentum = norm.momentum, .epsilon = norm.epsilon},
+               parts, {first + moments_slot},
+               {first + weight_slot, first + bias_slot, first + running_mean_slot, first + running_var_slot});
+  }
+
+  void add_apply() {
+    const Kernel kernel = kernel_of("ops/norm/streaming/apply.cu", "norm_apply");
+    const Parts parts = reads_images() ? add_walk(kernel, sources_and({}), problem_.mean ? 1 : 0, 1)[0] : given_parts();
+    if (!problem_.mean || shape_.images == 0) return;
+    const Finish finish{.steps = {step_of(*problem_.mean, 0), step_of(*problem_.mean, 1)},
+                        .count = static_cast<double>(shape_.pixels)};
+    add_finish("norm_finish_mean", finish, parts, {mean_slot}, {}, shape_.images);
+  }
+
+  void add_sums() {
+    const std::vector<Side> sides = sides_of(problem_);
+    std::vector<Parts> parts(2, given_parts());
+    if (reads_images() && (problem_.grad_residual || std::ranges::any_of(sides, &Side::needs_sums))) {
+      Kernel kernel = kernel_of("ops/norm/streaming/sums.cu", "norm_sums");
+      kernel.add({{"GRAD_RESIDUAL", problem_.grad_residual.has_value()}});
+      parts = add_walk(kernel, sources_and({mean_slot, grad_residual_slot}), 2, 2);
+    }
+    for (const Side& side : sides) {
+      const auto& [norm, first] = side;
+      if (!side.needs_sums()) continue;
+      add_finish("norm_finish_sums", {.frozen = norm.frozen, .count = static_cast<double>(shape_.values())},
+                 parts[first == 0 ? 0 : 1], {first + moments_slot, first + correction_slot},
+                 {first + grad_weight_slot, first + grad_bias_slot});
+    }
+  }
+
+  void add_gradient() {
+    if (!reads_images()) return;
+    Kernel kernel = kernel_of("ops/norm/streaming/gradient.cu", "norm_gradient");
+    kernel.add({{"CORRECTED", updates_main(problem_)}, {"BRANCH_CORRECTED", updates_branch(problem_)}});
+    add_walk(kernel,
+             sources_and({mean_slot, correction_slot, branch_slots + correction_slot, grad_input_slot,
+                          branch_slots + grad_input_slot}),
+             0, 0);
+  }
+
+  Norm problem_;  // with the views of its packed images
+  const Request& request_;
+  Style style_;
+  Shape shape_ = shape_of(problem_);
+  DType dtype_ = problem_.main.input.dtype;
+  DType sum_type_ = sum_type_of(dtype_);
+  bool channels_inside_ = has_channels_inside(problem_.main.input);
+  std::array<Slot, roles.size()> slots_{};  // where each operand is
+  Schedule schedule_, unpacking_;
+};
+
+}  // namespace
+
+Verdict plan_streaming(const Norm& problem, const Request& request) {
+  constexpr i64 most_count = std::numeric_limits<int>::max();
+  const Shape shape = shape_of(problem);
+  if (shape.channels > most_count / max_alignment || (shape.images > most_count && shape.pixels > 1)) {
+    return Refusal{Reason::size, "takes fewer than 2^27 channels and 2^31 images"};
+  }
+  std::vector<Schedule> schedules;
+  for (const Style& style : styles) {
+    if (schedules.size() == request.schedules) break;
+    Schedule schedule = Planner(problem, request, style).plan();
+    if (schedule.workspace_bytes > request.workspace_limit) continue;
+    if (std::ranges::count(schedules, schedule.label, &Schedule::label) > 0) continue;
+    // The estimate does not tell the styles apart, so their order does.
+    if (!schedules.empty()) schedule.estimate_us = std::max(schedule.estimate_us, schedules.back().estimate_us);
+    schedules.push_back(std::move(schedule));
+  }
+  if (schedules.empty()) return Refusal{Reason::workspace, "needs a workspace for its partial sums"};
+  return schedules;
+}
+
+}  // namespace chanwise::norm

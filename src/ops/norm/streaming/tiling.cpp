@@ -1,0 +1,192 @@
+#include "ops/norm/streaming/tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "ops/shared/cost.h"
+
+namespace chanwise::norm {
+namespace {
+
+constexpr int fewest_threads = 256;  // of any block, which must hold all of a channel's lanes
+constexpr int sector_bytes = 32;
+constexpr int line_bytes = 128;
+
+// Bounds the rounding errors of a thread's sums.
+constexpr i64 most_thread_rows = 2048;
+
+// The widest grain, at most `matrix.grain`, at which every lane of every image is aligned.
+int aligned_grain(const Matrix& matrix, std::span<const View> images, i64 contiguous) {
+  i64 grain = std::gcd<i64>(matrix.grain, contiguous);
+  for (const View& image : images) {
+    const Steps steps = matrix.steps_of(image);
+    for (const i64 step : {steps.group, steps.row, steps.lane, i64{image.alignment / size_of(image.dtype)}}) {
+      grain = std::gcd(grain, step);
+    }
+  }
+  return static_cast<int>(grain);
+}
+
+Matrix with_pixels_as_rows(Matrix matrix, const Shape& shape, std::span<const View> images, bool by_image) {
+  const auto all = [&](const auto& holds) { return std::ranges::all_of(images, holds); };
+  const bool is_tall = !by_image && all([&](const View& image) {
+    return shape.images == 1 || shape.pixels == 1 || step_of(image, 0) == shape.pixels * *pixel_step_of(image);
+  });
+  matrix.groups = is_tall ? 1 : shape.images;
+  matrix.rows = is_tall ? shape.values() : shape.pixels;
+  // A row takes as many pixels as make whole vectors.
+  if (all([&](const View& image) { return matrix.steps_of(image).row == shape.channels; })) {
+    matrix.fold =
+        static_cast<int>(std::gcd<i64>(matrix.rows, matrix.grain / std::gcd<i64>(matrix.grain, shape.channels)));
+  }
+  matrix.rows /= matrix.fold;
+  matrix.grain = aligned_grain(matrix, images, shape.channels * matrix.fold);
+  matrix.lanes = shape.channels * matrix.fold / matrix.grain;
+  return matrix;
+}
+
+std::optional<Matrix> with_images_as_rows(Matrix matrix, const Shape& shape, std::span<const View> images) {
+  const auto has_gaps = [&](const View& image) { return shape.channels > 1 && step_of(image, 1) != shape.pixels; };
+  if (std::ranges::any_of(images, has_gaps)) return std::nullopt;
+  matrix.kind = Matrix::Rows::images;
+  matrix.groups = 1;
+  matrix.rows = shape.images;
+  matrix.run = shape.pixels;
+  matrix.grain = aligned_grain(matrix, images, shape.channels * shape.pixels);
+  matrix.lanes = shape.channels * shape.pixels / matrix.grain;
+  if (matrix.run / std::gcd<i64>(matrix.run, matrix.grain) > fewest_threads) return std::nullopt;
+  return matrix;
+}
+
+Matrix with_vectors_as_rows(Matrix matrix, const Shape& shape, std::span<const View> images) {
+  matrix.kind = Matrix::Rows::vectors;
+  matrix.groups = shape.images;
+  matrix.lanes = shape.channels;
+  matrix.run = matrix.grain = aligned_grain(matrix, images, shape.pixels);
+  matrix.rows = shape.pixels / matrix.grain;
+  return matrix;
+}
+
+double share_used(i64 whole, i64 part) {
+  return static_cast<double>(whole) / static_cast<double>(round_up(whole, part));
+}
+
+// Memory sets the pace, as long as enough loads are in flight.
+double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& walk, const Gpu& gpu) {
+  constexpr double share_of_peak = 0.9;
+  constexpr double saturating_share = 0.6;  // of the loads that can be in flight
+  const Block& block = walk.block;
+  const int piece_bytes = matrix.grain * size_of(matrix.dtype);
+  const int run_bytes = (block.rows_are_neighbours ? block.depth : block.lanes) * piece_bytes;
+  const double waste = walk.tiles == 1 && !block.rows_are_neighbours ? 0
+                       : run_bytes % line_bytes == 0                 ? 0.2 * sector_bytes
+                       : run_bytes % sector_bytes == 0               ? 0.5 * sector_bytes
+                                                                     : sector_bytes;
+  const auto all_parts = static_cast<double>(walk.parts) * walk.groups;
+  const double image_bytes = static_cast<double>(walk.groups * walk.rows * walk.lanes) * piece_bytes;
+  const double part_bytes = all_parts * walk.slots * footprint.fields * size_of(sum_type_of(matrix.dtype));
+  const double streaming_us =
+      footprint.images * image_bytes * (1 + waste / run_bytes) / (share_of_peak * gpu.bytes_per_us);
+
+  const double busy = share_used(walk.lanes, block.lanes) * block.lanes * block.depth / footprint.threads *
+                      share_used(walk.rows, i64{footprint.unroll} * block.depth);
+  const double waves = all_parts * walk.tiles / (gpu.multiprocessors * footprint.resident_blocks);
+  const double last = waves - std::floor(waves);
+  const auto slowness = [&](double fill) { return std::max(1.0, saturating_share / fill) * (1.1 - 0.1 * fill); };
+  const double stretch = (std::floor(waves) * slowness(busy) + (last > 0 ? last * slowness(last * busy) : 0)) / waves;
+  const double block_us = footprint.fields > 0 ? 1 : 0.1;  // at its start and its end, when it moves nothing
+  return launch_us + streaming_us * stretch + std::ceil(waves) * block_us + 4 * part_bytes / gpu.bytes_per_us;
+}
+
+std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) {
+  std::vector<Block> blocks;
+  if (matrix.kind == Matrix::Rows::vectors) {
+    for (int depth = 4; depth <= footprint.threads; depth *= 2) {
+      blocks.push_back(block_of(footprint.threads, footprint.threads / depth, depth, 1, 1));
+      blocks.back().rows_are_neighbours = true;
+    }
+    return blocks;
+  }
+  const auto unit = static_cast<int>(matrix.run / std::gcd<i64>(matrix.run, matrix.grain));  // has whole channels
+  const auto span = static_cast<int>(matrix.run * matrix.width() / matrix.grain);
+  for (int lanes = unit; lanes <= std::min<i64>(footprint.threads, matrix.lanes); lanes += unit) {
+    blocks.push_back(block_of(footprint.threads, lanes, footprint.threads / lanes, matrix.width(), span));
+  }
+  return blocks;
+}
+
+}  // namespace
+
+Steps Matrix::steps_of(const View& image) const {
+  const i64 image_step = step_of(image, 0);
+  if (kind == Rows::images) return {.row = image_step, .lane = grain};
+  if (kind == Rows::vectors) return {.group = image_step, .row = grain, .lane = step_of(image, 1)};
+  const bool has_pixels = element_count(sizes_from(image.sizes, 2)) > 1;
+  return {.group = groups > 1 ? image_step : 0,
+          .row = fold * (has_pixels ? *pixel_step_of(image) : image_step),
+          .lane = grain};
+}
+
+bool is_streamable(const View& image, bool channels_inside) {
+  const std::optional<i64> pixel_step = pixel_step_of(image);
+  return channels_inside ? pixel_step && (image.sizes[1] == 1 || step_of(image, 1) == 1) : pixel_step == 1;
+}
+
+Matrix matrix_of(const Shape& shape, std::span<const View> images, bool channels_inside, bool by_image) {
+  const DType dtype = images.front().dtype;
+  const Matrix blank{.dtype = dtype, .grain = max_alignment / size_of(dtype), .channels = shape.channels};
+  if (channels_inside) return with_pixels_as_rows(blank, shape, images, by_image);
+  // Either way, a thread should have several rows.
+  const Matrix planes = with_vectors_as_rows(blank, shape, images);
+  const auto batch = by_image ? std::nullopt : with_images_as_rows(blank, shape, images);
+  return batch && batch->rows * batch->grain * 8 >= planes.rows * planes.grain / 8 ? *batch : planes;
+}
+
+Block block_of(int threads, int lanes, int depth, int width, int span) {
+  const int slots = lanes * width / span;
+  const auto team = static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(threads / slots, 1, 32))));
+  // Lone threads read a lane's columns side by side, and teams read rows.
+  const int padding = team == 1 ? 4 : 1;
+  return {.lanes = lanes,
+          .depth = depth,
+          .span = Divisor::of(span),
+          .slots = slots,
+          .team = team,
+          .pitch = threads + padding};
+}
+
+Tiling tiling_of(const Matrix& matrix, const Footprint& footprint, const Request& request) {
+  const Gpu& gpu = *request.gpu;
+  constexpr int usual_batch = 64;
+  Walk walk{.rows = matrix.rows,
+            .lanes = matrix.lanes,
+            .groups = request.batch_invariant ? usual_batch : static_cast<int>(matrix.groups),
+            .slots = static_cast<int>(matrix.channels * matrix.fold),
+            .channels = Divisor::of(static_cast<int>(matrix.channels))};
+  Tiling best{.estimate_us = std::numeric_limits<double>::infinity()};
+  for (const Block& block : blocks_for(matrix, footprint)) {
+    walk.block = block;
+    walk.tiles = static_cast<int>(ceil_div(matrix.lanes, block.lanes));
+    walk.batches = ceil_div(matrix.rows, i64{footprint.unroll} * block.depth);
+    const i64 columns = i64{walk.tiles} * walk.groups;
+    for (const i64 waves : {1, 2, 3, 4, 8}) {
+      const i64 wanted = footprint.turns > 0 ? ceil_div(walk.batches, footprint.turns)
+                                             : waves * gpu.multiprocessors * footprint.resident_blocks / columns;
+      const i64 fewest = footprint.fields > 0 ? ceil_div(walk.batches * footprint.unroll, most_thread_rows) : 1;
+      walk.parts = static_cast<int>(std::clamp(std::min(wanted, most_looping_blocks / columns), fewest, walk.batches));
+      walk.turns = ceil_div(walk.batches, walk.parts);
+      // Blocks that all run at once then sweep the memory together, as those that come one after another do anyway.
+      walk.interleaved = waves == 1 && footprint.turns == 0;
+      if (!walk.interleaved) walk.parts = static_cast<int>(ceil_div(walk.batches, walk.turns));
+      const double estimate = walk_us(matrix, footprint, walk, gpu);
+      if (estimate < best.estimate_us) best = {.walk = walk, .estimate_us = estimate};
+    }
+  }
+  best.walk.groups = static_cast<int>(matrix.groups);
+  return best;
+}
+
+}  // namespace chanwise::norm

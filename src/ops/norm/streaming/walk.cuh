@@ -1,0 +1,120 @@
+// A thread's walk down the rows of its lane. walk_parameters.h has the terms.
+//
+// Constants: THREADS, RESIDENT_BLOCKS
+//            GRAIN        elements in a lane
+//            WIDTH        GRAIN, or 1 if a lane has one channel
+//            CONSECUTIVE  whether a lane's channels are consecutive, so that their numbers load as aligned vectors
+//            UNROLL       rows that a thread loads before it uses one
+#pragma once
+
+#include "device/index.cuh"
+#include "device/vector.cuh"
+#include "ops/norm/definition.h"
+#include "ops/norm/streaming/block_sums.cuh"
+
+namespace chanwise::norm {
+
+using Piece = Vector<Element, GRAIN>;
+
+/// The column of a lane's element.
+constexpr int column_of(int element) { return WIDTH == 1 ? 0 : element; }
+
+/// A number for each of a lane's columns.
+struct PerColumn {
+  Sum values[WIDTH] = {};
+
+  __device__ Sum operator[](int element) const { return values[column_of(element)]; }
+};
+
+/// One lane of an operand.
+template <class T>
+struct Lane {
+  T* first;
+  Index step;
+
+  [[nodiscard]] __device__ Piece load(Index row, bool present) const {
+    return Piece::load(first + i64{row} * step, present);
+  }
+  __device__ void store(Index row, const Piece& piece) const { piece.store(first + i64{row} * step); }
+};
+
+class Walker {
+ public:
+  __device__ explicit Walker(const Walk& walk) : walk_(walk), place_(walk.block) {
+    u32 number = walk.descending ? block_count() - 1 - block_index() : block_index();
+    tile_ = static_cast<int>(take_from(number, walk.tiles));
+    part_ = static_cast<int>(take_from(number, walk.parts));
+    group_ = static_cast<int>(number);
+    lane_ = i64{tile_} * walk.block.lanes + place_.lane;
+    is_idle_ = place_.lane >= walk.block.lanes || place_.level >= walk.block.depth || lane_ >= walk.lanes;
+  }
+
+  [[nodiscard]] __device__ int group() const { return group_; }
+
+  template <class T>
+  [[nodiscard]] __device__ Lane<T> lane_of(T* operand, const Steps& steps) const {
+    return {operand + group_ * steps.group + lane_ * steps.lane, static_cast<Index>(steps.row)};
+  }
+
+  /// An idle thread gets a valid one too.
+  [[nodiscard]] __device__ int channel(int column) const {
+    if (CONSECUTIVE) return (is_idle_ ? 0 : static_cast<int>(lane_) * WIDTH) + column;
+    int slot = tile_ * walk_.block.slots + walk_.block.span.quotient(place_.lane * WIDTH + column);
+    return walk_.channels.take_from(slot);
+  }
+
+  /// From a row of the moments, or of a correction.
+  [[nodiscard]] __device__ PerColumn numbers(const Sum* table, int row) const {
+    constexpr int run = CONSECUTIVE ? lesser<int>(WIDTH, 16 / sizeof(Sum)) : 1;
+    PerColumn numbers;
+#pragma unroll
+    for (int column = 0; column < WIDTH; column += run) {
+      const auto vector = Vector<Sum, run>::load(table + i64{row} * walk_.channels.value + channel(column));
+#pragma unroll
+      for (int i = 0; i < run; ++i) numbers.values[column + i] = vector[i];
+    }
+    return numbers;
+  }
+
+  /// Calls `use(row, load(row, true))` for each of the thread's rows. `load(row, false)` must access nothing.
+  template <class Fetch, class Use>
+  __device__ void each_row(const Fetch& load, const Use& use) const {
+    if (is_idle_) return;
+    const auto rows = static_cast<Index>(walk_.rows), turns = static_cast<Index>(walk_.turns);
+    const Index depth = walk_.block.depth, batch_rows = UNROLL * depth;
+    Index step = (walk_.interleaved ? walk_.parts : 1) * batch_rows;
+    Index first = (walk_.interleaved ? part_ : part_ * turns) * batch_rows + place_.level;
+    if (walk_.descending) first += (turns - 1) * step, step = -step;
+#pragma unroll 1
+    for (Index turn = 0; turn < turns; ++turn, first += step) {
+      decltype(load(first, true)) loaded[UNROLL];
+#pragma unroll
+      for (int i = 0; i < UNROLL; ++i) loaded[i] = load(first + i * depth, first + i * depth < rows);
+#pragma unroll
+      for (int i = 0; i < UNROLL; ++i) {
+        if (first + i * depth < rows) use(first + i * depth, loaded[i]);
+      }
+    }
+  }
+
+  /// Adds up the block's sums, and stores them as its part of (fields, groups, parts, slots).
+  template <class Sums>
+  __device__ void store_part(Sums (&own)[WIDTH], Sum* parts) const {
+    const i64 field_step = i64{walk_.groups} * walk_.parts * walk_.slots;
+    const int first = tile_ * walk_.block.slots;
+    Sum* const part = parts + (i64{group_} * walk_.parts + part_) * walk_.slots + first;
+    add_up_block(walk_.block, own, [&](int slot, Sums total) {
+      if (first + slot >= walk_.slots) return;
+      each_field(total, [&](int field, Sum value) { store_global(part + field * field_step + slot, value); });
+    });
+  }
+
+ private:
+  const Walk& walk_;
+  Place place_;
+  int tile_, part_, group_;
+  i64 lane_;
+  bool is_idle_;
+};
+
+}  // namespace chanwise::norm
