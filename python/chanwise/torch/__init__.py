@@ -8,6 +8,7 @@ if torch.__version__ < "2.11.0.dev0":
 from chanwise._arrays.pack import pack_offsets
 from chanwise.torch import nn, quantization
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
+from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.causal import causal_conv
 from chanwise.torch._ops.causal_update import causal_conv_update
 from chanwise.torch._ops.correlation import correlation, correlation_sample
@@ -33,6 +34,7 @@ from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [
     "all_reduce_gradients",
+    "batch_norm",
     "broadcast_parameters",
     "causal_conv",
     "causal_conv_update",

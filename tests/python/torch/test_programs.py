@@ -331,6 +331,20 @@ def test_a_meta_weight_with_a_real_input_raises(route, device):
         route.ours(x, w.to("meta"), bias)
 
 
+def norm_samples(x):
+    """Only compiled code calls these, and no saved program."""
+    weight, moments = torch.rand(3).to(x).requires_grad_(), torch.rand(4, 3).to(x)
+    samples = {}
+    for name, count in (("_batch_norm", 1), ("_batch_norm_pair", 2)):
+        for suffix, training in (("", False), ("_update", True)):
+            norms = [(x, *(torch.rand(3).to(x) for _ in range(2)), weight, None, training, 0.1, 1e-5) for _ in range(count)]
+            samples[name + suffix] = *sum(norms, ()), x, "silu", training
+        norm = x.detach(), moments, weight.detach(), True
+        samples[name + "_grad"] = x.detach(), None, None, *norm * count, "silu", 1
+    schemas = {name: str(getattr(torch.ops.chanwise, name).default._schema) for name in samples}
+    return {schemas[name].removeprefix("chanwise::"): arguments for name, arguments in samples.items()}
+
+
 def operator_samples(device):
     """By the operator's schema, which saved programs rely on."""
     x, w, bias = operands(device)
@@ -427,10 +441,7 @@ def operator_samples(device):
             0.0,
             False,
         ),
-        "_norm_relu(Tensor x, Tensor mean, Tensor variance, Tensor gain, Tensor shift, float eps) "
-        "-> (Tensor, Tensor, Tensor, Tensor)": (image, *[factors] * 4, 1e-5),
-        "_norm_relu_grad(Tensor x, Tensor dt, Tensor moments, Tensor scale, Tensor bias, bool of_batch) "
-        "-> (Tensor, Tensor, Tensor)": (image, image, factors.repeat(2, 1), factors, factors, True),
+        **norm_samples(a),
         "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
         "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
         "float y_scale, bool gives_sums) -> Tensor": (

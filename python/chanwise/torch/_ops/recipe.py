@@ -25,6 +25,10 @@ class Recipe:
         self._tensors: list[_core.View] = []
         self._steps: list[tuple[_core.Problem, list[int]]] = []
 
+    @property
+    def is_for_gpu(self) -> bool:
+        return self._gpu is not None
+
     def new(self, view: _core.View) -> Buffer:
         self._tensors.append(view)
         return Buffer(self._arguments + len(self._tensors) - 1, view)

@@ -1,0 +1,149 @@
+"""The operators behind `batch_norm`. There is one for each number of norms, as each argument costs CPU time.
+
+Forward, an operator takes F.batch_norm's arguments for each norm, and gives the result, its mean and each norm's
+moments. Backward it gives the gradients of each norm's input, weight and bias, and then the residual's. A result that
+is not wanted is empty.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chanwise import _core
+from chanwise._arrays.call import is_channels_last
+from chanwise._options.problem_line import Fields
+from chanwise.torch._ops.operators import define, empty_in_layout_of
+from chanwise.torch._ops.recipe import Buffer, Recipe
+
+SIDE = 8  # arguments of one norm
+_PREFIXES = "", "branch_"
+
+# The bits of `wanted`.
+INPUTS, RESIDUAL = 1, 2
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _groups(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [values[at : at + size] for at in range(0, len(values), size)]
+
+
+def _empty_result(x: Tensor, on_gpu: bool, parameters: Sequence[torch.dtype | None]) -> Tensor:
+    """With the strides of PyTorch's. Only its own GPU kernels keep any order of the axes, and cuDNN does not."""
+    suits_cudnn = x.ndim > 2 and x.dtype != torch.bfloat16 and all(one == sum_dtype(x.dtype) for one in parameters)
+    if on_gpu and not suits_cudnn:
+        return torch.empty_like(x)
+    last = x.ndim > 3 and is_channels_last(x.shape, x.stride())
+    if on_gpu and x.ndim > 3 and not last:  # cuDNN also goes by the strides of axes with one element
+        last = torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
+    formats = torch.channels_last, torch.channels_last_3d
+    return torch.empty_like(x, memory_format=formats[x.ndim - 4] if last else torch.contiguous_format)
+
+
+def _mean_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return shape[0], shape[1], *[1] * (len(shape) - 2)
+
+
+def as_matrix(mean: Buffer) -> Buffer:
+    """A mean over the pixels, without their axes."""
+    view = mean.view
+    return mean._replace(view=_core.View(view.dtype, view.shape[:2], view.strides[:2], view.alignment))
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, _, _, weight, bias, *_, gives_mean = arguments
+    y = _empty_result(x, x.is_cuda, [None if one is None else one.dtype for one in (weight, bias)])
+    moments = [x.new_empty(4, x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(len(arguments) // SIDE)]
+    return y, x.new_empty(_mean_shape(x.shape) if gives_mean else 0), *moments
+
+
+def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[str, Buffer | None]]:
+    """The fields and the operands of a problem, for F.batch_norm's arguments."""
+    *buffers, training, momentum, eps = norm
+    names = "input", "running_mean", "running_var", "weight", "bias"
+    fields = {f"{prefix}frozen": not training, f"{prefix}momentum": momentum, f"{prefix}epsilon": eps}
+    return fields, {prefix + name: buffer for name, buffer in zip(names, buffers, strict=True)}
+
+
+def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer]:
+    *norms, residual, activation, gives_mean = arguments
+    fields: Fields = {"": "norm", "activation": activation}
+    operands: dict[str, Buffer | None] = {"residual": residual}
+    for prefix, norm in zip(_PREFIXES, _groups(norms, SIDE), strict=False):
+        own_fields, own_operands = forward_terms(norm, prefix)
+        fields, operands = fields | own_fields, operands | own_operands
+    view = norms[0].view
+    dtype, *parameters = (one and getattr(torch, one.view.dtype.name) for one in (norms[0], *norms[3:5]))
+    x = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="meta")
+    y = recipe.new(_core.View(view.dtype, view.shape, _empty_result(x, recipe.is_for_gpu, parameters).stride(), 16))
+    mean = recipe.new(_core.View.dense(view.dtype, _mean_shape(view.shape) if gives_mean else (0,)))
+    results = recipe.run(fields, **operands, output=y, mean=as_matrix(mean) if gives_mean else None)
+    return [y, mean, *(results[f"{prefix}moments"] for prefix in _PREFIXES[: len(norms) // SIDE])]
+
+
+def _fake_backward(dy: Tensor, dmean: Tensor | None, residual: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+    *norms, _, wanted = others
+
+    def image(like: Tensor, bit: int) -> Tensor:
+        return empty_in_layout_of(like, like.shape) if wanted & bit else like.new_empty(0)
+
+    gradients = []
+    for x, _, parameter, _ in _groups(norms, 4):
+        like, size = (x, 0) if parameter is None else (parameter, x.shape[1])
+        gradients += [image(x, INPUTS), like.new_empty(size), like.new_empty(size)]
+    return *gradients, image(norms[0], RESIDUAL)
+
+
+def _translate_backward(recipe: Recipe, dy: Buffer, dmean: Buffer | None, residual: Buffer | None, *others: Any) -> Any:
+    *norms, activation, wanted = others
+    fields: Fields = {"": "norm", "pass": "backward" if wanted & INPUTS else "sums", "activation": activation}
+    operands = {"output": dy, "mean": dmean and as_matrix(dmean), "residual": residual}
+    gradients = []
+
+    def add(name: str, like: Buffer | None) -> None:
+        gradients.append(recipe.new_like(dy, (0,)) if like is None else recipe.new_like(like))
+        operands[name] = like and gradients[-1]
+
+    for prefix, (x, moments, parameter, training) in zip(_PREFIXES, _groups(norms, 4), strict=False):
+        fields[f"{prefix}frozen"] = not training
+        operands |= {f"{prefix}input": x, f"{prefix}moments": moments}
+        add(f"{prefix}grad_input", x if wanted & INPUTS else None)
+        add(f"{prefix}grad_weight", parameter)
+        add(f"{prefix}grad_bias", parameter)
+    add("grad_residual", norms[0] if wanted & RESIDUAL else None)
+    recipe.run(fields, **operands)
+    return gradients
+
+
+def _define_forward(has_branch: bool, updates: bool) -> Any:
+    sets = iter("abcd")  # of aliases
+
+    def norm(prefix: str) -> str:
+        mean, variance = (f"Tensor({next(sets)}!)?" if updates else "Tensor?" for _ in range(2))
+        return (
+            f"Tensor {prefix}x, {mean} {prefix}running_mean, {variance} {prefix}running_var, Tensor? {prefix}weight, "
+            f"Tensor? {prefix}bias, bool {prefix}training, float {prefix}momentum, float {prefix}eps"
+        )
+
+    name = "_batch_norm" + "_pair" * has_branch + "_update" * updates
+    norms, results = ", ".join(map(norm, _PREFIXES[: 1 + has_branch])), ", ".join(["Tensor"] * (3 + has_branch))
+    schema = f"{name}({norms}, Tensor? residual, str activation, bool gives_mean) -> ({results})"
+    return define(schema, _fake_forward, _translate_forward)
+
+
+def _define_backward(has_branch: bool) -> Any:
+    """A `parameter` asks for the gradients of the weight and the bias, in its dtype."""
+    prefixes = _PREFIXES[: 1 + has_branch]
+    norms = ", ".join(f"Tensor {p}x, Tensor {p}moments, Tensor? {p}parameter, bool {p}training" for p in prefixes)
+    name, results = "_batch_norm" + "_pair" * has_branch + "_grad", ", ".join(["Tensor"] * (3 * len(prefixes) + 1))
+    schema = f"{name}(Tensor dy, Tensor? dmean, Tensor? residual, {norms}, str activation, int wanted) -> ({results})"
+    return define(schema, _fake_backward, _translate_backward)
+
+
+# By whether there is a branch, and whether running statistics change.
+FORWARD = {(branch, updates): _define_forward(branch, updates) for branch in (False, True) for updates in (False, True)}
+BACKWARD = {branch: _define_backward(branch) for branch in (False, True)}
