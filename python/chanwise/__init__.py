@@ -3,6 +3,7 @@
 from pathlib import Path as _Path
 
 from chanwise import _core, _wheels
+from chanwise._arrays.batch_norm import batch_norm, batch_norm_grad
 from chanwise._arrays.causal import causal_conv, causal_conv_grad, causal_conv_update
 from chanwise._arrays.correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._arrays.dense_conv import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
@@ -14,6 +15,8 @@ from chanwise._arrays.sliding_window import fold, sliding_window, sliding_window
 from chanwise._tune import tune
 
 __all__ = [
+    "batch_norm",
+    "batch_norm_grad",
     "causal_conv",
     "causal_conv_grad",
     "causal_conv_update",

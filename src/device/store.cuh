@@ -25,7 +25,7 @@ struct Moments {
   __device__ void merge(const Moments& other) {
     const T total = count + other.count;
     const T distance = other.mean - mean;
-    const T share = other.count > 0 ? other.count / total : 0;
+    const T share = count > 0 ? other.count * reciprocal(total) : 1;
     squares += other.squares + distance * share * count * distance;
     mean += distance * share;
     count = total;
@@ -47,7 +47,7 @@ struct ShiftedSums {
 
   [[nodiscard]] __device__ Moments<T> moments(int count) const {
     if (count == 0) return {};
-    const T distance = sum / count;
+    const T distance = sum * reciprocal(static_cast<T>(count));
     const T spread = squares - distance * sum;
     return {static_cast<T>(count), pivot + distance, spread < 0 ? 0 : spread};
   }

@@ -337,7 +337,9 @@ def norm_samples(x):
     samples = {}
     for name, count in (("_batch_norm", 1), ("_batch_norm_pair", 2)):
         for suffix, training in (("", False), ("_update", True)):
-            norms = [(x, *(torch.rand(3).to(x) for _ in range(2)), weight, None, training, 0.1, 1e-5) for _ in range(count)]
+            norms = [
+                (x, *(torch.rand(3).to(x) for _ in range(2)), weight, None, training, 0.1, 1e-5) for _ in range(count)
+            ]
             samples[name + suffix] = *sum(norms, ()), x, "silu", training
         norm = x.detach(), moments, weight.detach(), True
         samples[name + "_grad"] = x.detach(), None, None, *norm * count, "silu", 1

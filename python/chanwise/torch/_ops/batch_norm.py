@@ -80,7 +80,9 @@ def is_recorded() -> bool:
     return is_transformed() or is_tracing() or is_exporting()
 
 
-def kernels_take(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any) -> bool:
+def kernels_take(
+    x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
+) -> bool:
     """All other arguments of a norm go to PyTorch, which computes the result or raises its own error."""
     if not (isinstance(x, Tensor) and has_kernels(x) and 2 <= x.ndim <= 5 and x.dtype in _FLOATING):
         return False

@@ -35,8 +35,8 @@ struct Place {
   int lane, level;
 
   __device__ explicit Place(const Block& block) {
-    const int inner = block.rows_are_neighbours ? block.depth : block.lanes;
-    const int major = thread_index() / inner, minor = thread_index() - major * inner;
+    int major = thread_index();
+    const int minor = block.neighbours.take_from(major);
     lane = block.rows_are_neighbours ? major : minor;
     level = block.rows_are_neighbours ? minor : major;
   }
@@ -55,13 +55,14 @@ __device__ inline void add_up_block(const Block& block, Sums (&own)[Width], cons
   }
   sync_block();
 
-  const int member = thread_index() & (block.team - 1), teams = THREADS / block.team;
+  int team = thread_index();
+  const int member = block.team.take_from(team), teams = block.team.quotient(THREADS);
   const int entries = block.depth * block.span.value;
   for (int first = 0; first < block.slots; first += teams) {
-    const int slot = first + thread_index() / block.team;
+    const int slot = first + team;
     Sums total{};
-#pragma unroll 2
-    for (int entry = slot < block.slots ? member : entries; entry < entries; entry += block.team) {
+#pragma unroll 1
+    for (int entry = slot < block.slots ? member : entries; entry < entries; entry += block.team.value) {
       int level = entry;
       const int column = slot * block.span.value + block.span.take_from(level), lane = column / Width;
       const int thread = block.rows_are_neighbours ? lane * block.depth + level : level * block.lanes + lane;
@@ -69,7 +70,7 @@ __device__ inline void add_up_block(const Block& block, Sums (&own)[Width], cons
       each_field(one, [&](int field, Sum& value) { value = load_shared<Sum>(address(field, column % Width, thread)); });
       total.merge(one);
     }
-    for (int distance = block.team / 2; distance > 0; distance /= 2) {
+    for (int distance = block.team.value / 2; distance > 0; distance /= 2) {
       Sums other = total;
       each_field(other, [&](int /*field*/, Sum& value) { value = exchange_lanes(value, distance); });
       total.merge(other);

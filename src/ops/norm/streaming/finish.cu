@@ -11,9 +11,9 @@ class Finisher {
  public:
   __device__ explicit Finisher(const Finish& finish)
       : finish_(finish),
-        group_(static_cast<int>(block_index() / finish.tiles)),
-        first_(static_cast<int>(block_index() % finish.tiles) * finish.block.lanes),
-        channel_(lesser(first_ + thread_index() / finish.block.team, finish.channels - 1)) {}
+        group_(finish.tiles.quotient(static_cast<int>(block_index()))),
+        first_((static_cast<int>(block_index()) - group_ * finish.tiles.value) * finish.block.lanes),
+        channel_(lesser(first_ + finish.block.team.quotient(thread_index()), finish.channels - 1)) {}
 
   [[nodiscard]] __device__ int group() const { return group_; }
   /// The one whose total this thread may get.
@@ -38,7 +38,7 @@ class Finisher {
   __device__ void add_up(const Sum* parts, const Use& use) const {
     const Block& block = finish_.block;
     const Place place(block);
-    const i64 field_step = block_count() / finish_.tiles * finish_.parts * finish_.channels;
+    const i64 field_step = finish_.groups * finish_.parts * finish_.channels;
     const Sum* const own = parts + group_ * finish_.parts * finish_.channels + first_ + place.lane;
     Sums total[1] = {};
 #pragma unroll 1

@@ -133,8 +133,9 @@ class Planner {
         .mean_image = step_of(*view_in(problem_.mean), 0),
         .mean_channel = step_of(*view_in(problem_.mean), 1),
         .per_pixel = 1 / static_cast<double>(shape_.pixels)};
-    i64 largest = (walk.turns + 1) * walk.parts * footprint.unroll * walk.block.depth;
-    for (const View& image : images) largest = std::max(largest, std::abs(matrix.steps_of(image).row));
+    i64 largest = (walk.turns + 1) * walk.parts.value * footprint.unroll * walk.block.depth;
+    for (const View& image : images)
+      largest = std::max(largest, std::abs(matrix.steps_of(image).row) * size_of(dtype_));
     kernel.add({{"Element", dtype_},
                 {"THREADS", threads},
                 {"RESIDENT_BLOCKS", footprint.resident_blocks},
@@ -144,14 +145,14 @@ class Planner {
                 {"UNROLL", footprint.unroll},
                 {"WIDE_INDICES", largest > std::numeric_limits<int>::max()}});
     Launch launch{.kernel = std::move(kernel),
-                  .blocks = static_cast<u32>(i64{walk.tiles} * walk.parts * walk.groups),
+                  .blocks = static_cast<u32>(i64{walk.tiles.value} * walk.parts.value * walk.groups),
                   .threads = threads,
                   .shared_bytes = fields * matrix.width() * walk.block.pitch * size_of(sum_type_),
                   .parameters = bytes_of(streams)};
     for (const Slot slot : operands) launch.pointers.push_back(slots_[slot]);
     std::vector<Parts> parts;
     for (int index = 0; index < sums; ++index) {
-      const i64 count = i64{walk.groups} * walk.parts * matrix.fold;
+      const i64 count = i64{walk.groups} * walk.parts.value * matrix.fold;
       const bool is_used = index == 0 || problem_.branch;
       parts.push_back({reserve(is_used ? fields * count * shape_.channels : 0, sum_type_), count});
       launch.pointers.push_back(parts.back().slot);
@@ -160,20 +161,20 @@ class Planner {
     schedule_.estimate_us += estimate_us;
     schedule_.label += (schedule_.label.empty() ? "" : ",") + std::to_string(walk.block.lanes) + "x" +
                        std::to_string(walk.block.depth) + "x" + std::to_string(footprint.unroll) +
-                       (walk.descending ? "-" : "+") + std::to_string(walk.parts);
+                       (walk.descending ? "-" : "+") + std::to_string(walk.parts.value);
     return parts;
   }
 
   // Appends a launch that adds up parts. Its last arguments are the optional `vectors`.
   void add_finish(std::string_view entry, Finish finish, const Parts& parts, std::vector<Slot> pointers,
-                  const std::vector<Slot>& vectors, i64 groups = 1) {
-    finish.parts = parts.count / groups;
+                  const std::vector<Slot>& vectors) {
+    finish.parts = parts.count / finish.groups;
     finish.channels = static_cast<int>(shape_.channels);
     // One batch of loads for each thread, unless that would leave less than half a sector of each part to a block.
     const auto depth = static_cast<int>(
         std::bit_ceil(static_cast<u64>(std::clamp<i64>(ceil_div(finish.parts, finish_batch), 1, finish_threads / 4))));
     finish.block = block_of(finish_threads, finish_threads / depth, depth, 1, 1);
-    finish.tiles = ceil_div(finish.channels, finish.block.lanes);
+    finish.tiles = Divisor::of(ceil_div(finish.channels, finish.block.lanes));
     DType parameter = sum_type_;
     pointers.insert(pointers.begin(), parts.slot);
     for (int index = 0; const Slot slot : vectors) {
@@ -189,7 +190,7 @@ class Planner {
         {.kernel = {.file = "ops/norm/streaming/finish.cu",
                     .entry = entry,
                     .constants = {{"Element", dtype_}, {"Parameter", parameter}, {"THREADS", finish_threads}}},
-         .blocks = static_cast<u32>(finish.tiles * groups),
+         .blocks = static_cast<u32>(finish.tiles.value * finish.groups),
          .threads = finish_threads,
          .shared_bytes = 3 * finish.block.pitch * size_of(sum_type_),
          .parameters = bytes_of(finish),
@@ -229,9 +230,10 @@ class Planner {
     const Kernel kernel = kernel_of("ops/norm/streaming/apply.cu", "norm_apply");
     const Parts parts = reads_images() ? add_walk(kernel, sources_and({}), problem_.mean ? 1 : 0, 1)[0] : given_parts();
     if (!problem_.mean || shape_.images == 0) return;
-    const Finish finish{.steps = {step_of(*problem_.mean, 0), step_of(*problem_.mean, 1)},
+    const Finish finish{.groups = static_cast<int>(shape_.images),
+                        .steps = {step_of(*problem_.mean, 0), step_of(*problem_.mean, 1)},
                         .count = static_cast<double>(shape_.pixels)};
-    add_finish("norm_finish_mean", finish, parts, {mean_slot}, {}, shape_.images);
+    add_finish("norm_finish_mean", finish, parts, {mean_slot}, {});
   }
 
   void add_sums() {

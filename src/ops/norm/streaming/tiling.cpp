@@ -81,11 +81,11 @@ double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& wal
   const Block& block = walk.block;
   const int piece_bytes = matrix.grain * size_of(matrix.dtype);
   const int run_bytes = (block.rows_are_neighbours ? block.depth : block.lanes) * piece_bytes;
-  const double waste = walk.tiles == 1 && !block.rows_are_neighbours ? 0
-                       : run_bytes % line_bytes == 0                 ? 0.2 * sector_bytes
-                       : run_bytes % sector_bytes == 0               ? 0.5 * sector_bytes
-                                                                     : sector_bytes;
-  const auto all_parts = static_cast<double>(walk.parts) * walk.groups;
+  const double waste = walk.tiles.value == 1 && !block.rows_are_neighbours ? 0
+                       : run_bytes % line_bytes == 0                       ? 0.2 * sector_bytes
+                       : run_bytes % sector_bytes == 0                     ? 0.5 * sector_bytes
+                                                                           : sector_bytes;
+  const auto all_parts = static_cast<double>(walk.parts.value) * walk.groups;
   const double image_bytes = static_cast<double>(walk.groups * walk.rows * walk.lanes) * piece_bytes;
   const double part_bytes = all_parts * walk.slots * footprint.fields * size_of(sum_type_of(matrix.dtype));
   const double streaming_us =
@@ -93,7 +93,7 @@ double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& wal
 
   const double busy = share_used(walk.lanes, block.lanes) * block.lanes * block.depth / footprint.threads *
                       share_used(walk.rows, i64{footprint.unroll} * block.depth);
-  const double waves = all_parts * walk.tiles / (gpu.multiprocessors * footprint.resident_blocks);
+  const double waves = all_parts * walk.tiles.value / (gpu.multiprocessors * footprint.resident_blocks);
   const double last = waves - std::floor(waves);
   const auto slowness = [&](double fill) { return std::max(1.0, saturating_share / fill) * (1.1 - 0.1 * fill); };
   const double stretch = (std::floor(waves) * slowness(busy) + (last > 0 ? last * slowness(last * busy) : 0)) / waves;
@@ -107,6 +107,7 @@ std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) 
     for (int depth = 4; depth <= footprint.threads; depth *= 2) {
       blocks.push_back(block_of(footprint.threads, footprint.threads / depth, depth, 1, 1));
       blocks.back().rows_are_neighbours = true;
+      blocks.back().neighbours = Divisor::of(depth);
     }
     return blocks;
   }
@@ -152,9 +153,10 @@ Block block_of(int threads, int lanes, int depth, int width, int span) {
   const int padding = team == 1 ? 4 : 1;
   return {.lanes = lanes,
           .depth = depth,
+          .neighbours = Divisor::of(lanes),
           .span = Divisor::of(span),
           .slots = slots,
-          .team = team,
+          .team = Divisor::of(team),
           .pitch = threads + padding};
 }
 
@@ -169,18 +171,18 @@ Tiling tiling_of(const Matrix& matrix, const Footprint& footprint, const Request
   Tiling best{.estimate_us = std::numeric_limits<double>::infinity()};
   for (const Block& block : blocks_for(matrix, footprint)) {
     walk.block = block;
-    walk.tiles = static_cast<int>(ceil_div(matrix.lanes, block.lanes));
-    walk.batches = ceil_div(matrix.rows, i64{footprint.unroll} * block.depth);
-    const i64 columns = i64{walk.tiles} * walk.groups;
+    walk.tiles = Divisor::of(static_cast<int>(ceil_div(matrix.lanes, block.lanes)));
+    const i64 batches = ceil_div(matrix.rows, i64{footprint.unroll} * block.depth);
+    const i64 columns = i64{walk.tiles.value} * walk.groups;
+    const i64 fewest = footprint.fields > 0 ? ceil_div(batches * footprint.unroll, most_thread_rows) : 1;
     for (const i64 waves : {1, 2, 3, 4, 8}) {
-      const i64 wanted = footprint.turns > 0 ? ceil_div(walk.batches, footprint.turns)
+      const i64 wanted = footprint.turns > 0 ? ceil_div(batches, footprint.turns)
                                              : waves * gpu.multiprocessors * footprint.resident_blocks / columns;
-      const i64 fewest = footprint.fields > 0 ? ceil_div(walk.batches * footprint.unroll, most_thread_rows) : 1;
-      walk.parts = static_cast<int>(std::clamp(std::min(wanted, most_looping_blocks / columns), fewest, walk.batches));
-      walk.turns = ceil_div(walk.batches, walk.parts);
+      const i64 parts = std::clamp(std::min(wanted, most_looping_blocks / columns), fewest, batches);
+      walk.turns = ceil_div(batches, parts);
       // Blocks that all run at once then sweep the memory together, as those that come one after another do anyway.
       walk.interleaved = waves == 1 && footprint.turns == 0;
-      if (!walk.interleaved) walk.parts = static_cast<int>(ceil_div(walk.batches, walk.turns));
+      walk.parts = Divisor::of(static_cast<int>(walk.interleaved ? parts : ceil_div(batches, walk.turns)));
       const double estimate = walk_us(matrix, footprint, walk, gpu);
       if (estimate < best.estimate_us) best = {.walk = walk, .estimate_us = estimate};
     }

@@ -30,21 +30,23 @@ struct PerColumn {
 template <class T>
 struct Lane {
   T* first;
-  Index step;
+  Index step;  // in bytes, which makes an address one instruction
 
-  [[nodiscard]] __device__ Piece load(Index row, bool present) const {
-    return Piece::load(first + i64{row} * step, present);
+  [[nodiscard]] __device__ T* address(Index row) const {
+    using Byte = Choose<is_same<T, Element>, char, const char>;
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + i64{row} * step);
   }
-  __device__ void store(Index row, const Piece& piece) const { piece.store(first + i64{row} * step); }
+
+  [[nodiscard]] __device__ Piece load(Index row, bool present) const { return Piece::load(address(row), present); }
+  __device__ void store(Index row, const Piece& piece) const { piece.store(address(row)); }
 };
 
 class Walker {
  public:
   __device__ explicit Walker(const Walk& walk) : walk_(walk), place_(walk.block) {
-    u32 number = walk.descending ? block_count() - 1 - block_index() : block_index();
-    tile_ = static_cast<int>(take_from(number, walk.tiles));
-    part_ = static_cast<int>(take_from(number, walk.parts));
-    group_ = static_cast<int>(number);
+    group_ = static_cast<int>(walk.descending ? block_count() - 1 - block_index() : block_index());
+    tile_ = walk.tiles.take_from(group_);
+    part_ = walk.parts.take_from(group_);
     lane_ = i64{tile_} * walk.block.lanes + place_.lane;
     is_idle_ = place_.lane >= walk.block.lanes || place_.level >= walk.block.depth || lane_ >= walk.lanes;
   }
@@ -53,7 +55,8 @@ class Walker {
 
   template <class T>
   [[nodiscard]] __device__ Lane<T> lane_of(T* operand, const Steps& steps) const {
-    return {operand + group_ * steps.group + lane_ * steps.lane, static_cast<Index>(steps.row)};
+    return {opaque(operand + group_ * steps.group + lane_ * steps.lane),
+            opaque(static_cast<Index>(steps.row * i64{sizeof(T)}))};
   }
 
   /// An idle thread gets a valid one too.
@@ -82,7 +85,7 @@ class Walker {
     if (is_idle_) return;
     const auto rows = static_cast<Index>(walk_.rows), turns = static_cast<Index>(walk_.turns);
     const Index depth = walk_.block.depth, batch_rows = UNROLL * depth;
-    Index step = (walk_.interleaved ? walk_.parts : 1) * batch_rows;
+    Index step = (walk_.interleaved ? walk_.parts.value : 1) * batch_rows;
     Index first = (walk_.interleaved ? part_ : part_ * turns) * batch_rows + place_.level;
     if (walk_.descending) first += (turns - 1) * step, step = -step;
 #pragma unroll 1
@@ -100,9 +103,9 @@ class Walker {
   /// Adds up the block's sums, and stores them as its part of (fields, groups, parts, slots).
   template <class Sums>
   __device__ void store_part(Sums (&own)[WIDTH], Sum* parts) const {
-    const i64 field_step = i64{walk_.groups} * walk_.parts * walk_.slots;
+    const i64 field_step = i64{walk_.groups} * walk_.parts.value * walk_.slots;
     const int first = tile_ * walk_.block.slots;
-    Sum* const part = parts + (i64{group_} * walk_.parts + part_) * walk_.slots + first;
+    Sum* const part = parts + (i64{group_} * walk_.parts.value + part_) * walk_.slots + first;
     add_up_block(walk_.block, own, [&](int slot, Sums total) {
       if (first + slot >= walk_.slots) return;
       each_field(total, [&](int field, Sum value) { store_global(part + field * field_step + slot, value); });

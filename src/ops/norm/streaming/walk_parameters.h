@@ -20,9 +20,10 @@ struct Block {
   int lanes = 1;
   int depth = 1;                     // how many rows it takes side by side
   bool rows_are_neighbours = false;  // whether neighbouring threads take neighbouring rows, rather than lanes
+  Divisor neighbours;                // how many: the depth or the lanes
   Divisor span;                      // columns in a slot
   int slots = 1;
-  int team = 1;   // threads that add up one slot: a power of two, within a warp
+  Divisor team;   // threads that add up one slot: a power of two, within a warp
   int pitch = 0;  // between columns in shared memory, in sums
 };
 
@@ -31,10 +32,10 @@ struct Walk {
   Block block;
   i64 rows = 0;
   i64 lanes = 0;
-  i64 batches = 0;
+
   i64 turns = 0;  // batches for each part
-  int tiles = 0;
-  int parts = 0;
+  Divisor tiles;
+  Divisor parts;
   int groups = 0;
   int slots = 0;  // in a row: a multiple of the channels
   Divisor channels;
@@ -60,7 +61,8 @@ struct Finish {
   Block block;
   i64 parts = 0;
   int channels = 0;
-  int tiles = 0;
+  int groups = 1;
+  Divisor tiles;
   /// Of the kernel's optional vectors, in the order of its arguments; or the mean's two.
   i64 steps[4] = {};
   bool present[4] = {};

@@ -73,7 +73,7 @@ void write_correction(const Side& side, std::span<const double> parts, const Ope
   auto* const corrections = static_cast<Sum*>(operands[first + correction_slot]);
   for (i64 channel = 0; channel < channels; ++channel) {
     ChannelMoments<Sum> moments{};
-    for (i64 row = 0; Sum& value : moments.rows) value = table[row++ * channels + channel];
+    for (i64 row = 0; Sum & value : moments.rows) value = table[row++ * channels + channel];
     of_weights.write(channel, centered[channel] * moments.rows[inverse_row]);
     of_biases.write(channel, sums[channel]);
     if (norm.frozen) continue;

@@ -87,7 +87,11 @@ def test_each_rank_and_layout(device, row):
     plain=lambda x: {},
     residual=lambda x: {"residual": last(x.cos()).requires_grad_()},
     mean=lambda x: {"return_mean": True},
-    all=lambda x: {"branch": norm_for(x.sin(), affine=False), "residual": x.cos().requires_grad_(), "return_mean": True},
+    all=lambda x: {
+        "branch": norm_for(x.sin(), affine=False),
+        "residual": x.cos().requires_grad_(),
+        "return_mean": True,
+    },
     frozen_branch=lambda x: {"branch": norm_for(x.sin(), training=False)},
 )
 def test_each_form(device, row, training, activation):
@@ -145,7 +149,11 @@ def test_errors_are_those_of_pytorch(row):
 def test_its_own_options_are_checked_before_any_statistic_moves():
     main = norm_for(images("cpu"))
     mean = main[1].clone()
-    for error, options in ((ValueError, {"activation": "elu"}), (TypeError, {"branch": main[:3]}), (TypeError, {"residual": 1})):
+    for error, options in (
+        (ValueError, {"activation": "elu"}),
+        (TypeError, {"branch": main[:3]}),
+        (TypeError, {"residual": 1}),
+    ):
         with pytest.raises(error, match=next(iter(options))):
             cw.batch_norm(*main, **options)
     assert torch.equal(main[1], mean)

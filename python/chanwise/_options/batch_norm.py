@@ -1,0 +1,16 @@
+"""The options of a batch norm, as the fields of its problems."""
+
+from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.choices import check_choice
+from chanwise._options.geometry import real
+from chanwise._options.problem_line import Fields
+
+
+def statistics_fields(running_mean: object, running_var: object, training: bool, momentum: float, eps: float) -> Fields:
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError("running_mean and running_var must both be given or, in training, both be None")
+    return {"": "norm", "frozen": not training, "momentum": real("momentum", momentum), "epsilon": real("eps", eps)}
+
+
+def apply_fields(activation: Activation) -> Fields:
+    return {"": "norm", "activation": check_choice("activation", activation, ACTIVATIONS)}
