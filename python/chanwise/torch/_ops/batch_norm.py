@@ -209,7 +209,7 @@ def differentiable_gradients(
     trainings: Sequence[bool],
     epsilons: Sequence[float],
 ) -> list[Tensor]:
-    """The backward operator's results, in PyTorch's operations. `saved` has each norm's input, weight, bias and moments."""
+    """The backward operator's results in PyTorch's operations, from each norm's input, weight, bias and moments."""
     wide, axes, shape = sum_dtype(dy.dtype), (0, *range(2, dy.ndim)), (-1, *[1] * (dy.ndim - 2))
     argument: Any = 0 if residual is None else residual.to(wide)
     sides = []

@@ -30,11 +30,12 @@ struct PerColumn {
 template <class T>
 struct Lane {
   T* first;
-  Index step;  // in bytes, which makes an address one instruction
+  Index step;  // in bytes
 
+  /// One instruction, if the compiler cannot widen the factors beforehand.
   [[nodiscard]] __device__ T* address(Index row) const {
     using Byte = Choose<is_same<T, Element>, char, const char>;
-    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + i64{row} * step);
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + i64{opaque(row)} * opaque(step));
   }
 
   [[nodiscard]] __device__ Piece load(Index row, bool present) const { return Piece::load(address(row), present); }
@@ -56,7 +57,7 @@ class Walker {
   template <class T>
   [[nodiscard]] __device__ Lane<T> lane_of(T* operand, const Steps& steps) const {
     return {opaque(operand + group_ * steps.group + lane_ * steps.lane),
-            opaque(static_cast<Index>(steps.row * i64{sizeof(T)}))};
+            static_cast<Index>(steps.row * i64{sizeof(T)})};
   }
 
   /// An idle thread gets a valid one too.

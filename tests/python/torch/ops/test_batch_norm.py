@@ -139,7 +139,7 @@ def test_what_the_kernels_cannot_join_is_added_afterwards(device):
 )
 def test_errors_are_those_of_pytorch(row):
     main = row(*norm_for(images("cpu")))
-    with pytest.raises(Exception) as expected:  # noqa: PT011
+    with pytest.raises(Exception) as expected:
         F.batch_norm(*main)
     with pytest.raises(expected.type) as found:
         cw.batch_norm(*main)
