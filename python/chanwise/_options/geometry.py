@@ -1,5 +1,6 @@
 """The stride, padding and dilation arguments, in all the forms that callers may write them."""
 
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -23,6 +24,12 @@ def integers(name: str, value: Any) -> list[int]:
     if any(abs(item) >= 2**63 for item in values):
         raise ValueError(f"{name} must fit in 64 bits, but is {value!r}")
     return values
+
+
+def real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
+        raise TypeError(f"{name} must be a number, but is {value!r}")
+    return TO_REAL.get(type(value), float)(value)
 
 
 def is_plain(value: Any, rank: int) -> bool:

@@ -1,12 +1,11 @@
 """The scales of an int8 convolution, for every array library."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 from chanwise._options.activations import INT8_ACTIVATIONS
 from chanwise._options.choices import check_choice
-from chanwise._options.geometry import TO_REAL
+from chanwise._options.geometry import real
 
 
 class Scales(NamedTuple):
@@ -43,8 +42,6 @@ def check_int8(name: str, dtype: Any) -> None:
 
 
 def _scale_of(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
-        raise TypeError(f"{name} must be a number, but is {value!r}")
-    if not 0 < (scale := TO_REAL.get(type(value), float)(value)) < math.inf:
+    if not 0 < (scale := real(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite and positive, but is {scale}")
     return scale
