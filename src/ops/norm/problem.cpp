@@ -38,8 +38,8 @@ void check_side(const Norm& problem, const Side& side) {
   if (norm.correction) check_contiguous(*norm.correction, first + correction_slot);
 
   const DType dtype = problem.main.input.dtype;
-  const View& parameter = any_parameter(norm);
-  if (&parameter != &absent_view() && parameter.dtype != dtype && parameter.dtype != sum_type_of(dtype)) {
+  const View parameter = any_parameter(norm);
+  if (!parameter.sizes.empty() && parameter.dtype != dtype && parameter.dtype != sum_type_of(dtype)) {
     throw InvalidArgument("weight, bias and the running statistics must have the input's dtype, or that of its sums");
   }
   if (!std::isfinite(norm.momentum)) throw InvalidArgument("momentum must be finite");
@@ -62,12 +62,12 @@ Shape shape_of(const Norm& problem) {
   return {.images = sizes[0], .channels = sizes[1], .pixels = element_count(sizes_from(sizes, 2))};
 }
 
-const View& any_parameter(const Normed& norm) {
+View any_parameter(const Normed& norm) {
   for (const auto* view :
        {&norm.weight, &norm.bias, &norm.running_mean, &norm.running_var, &norm.grad_weight, &norm.grad_bias}) {
     if (*view && !(*view)->sizes.empty()) return **view;
   }
-  return absent_view();
+  return {};
 }
 
 bool has_channels_inside(const View& image) {

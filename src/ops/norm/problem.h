@@ -100,8 +100,8 @@ Shape shape_of(const Norm& problem);
 /// The type in which `dtype` is summed.
 inline DType sum_type_of(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
-/// The first of its weights, biases, running statistics and their gradients, which all have one type.
-const View& any_parameter(const Normed& norm);
+/// The first of its weights, biases, running statistics and their gradients, which all have one type; or no sizes.
+View any_parameter(const Normed& norm);
 
 /// Whether the channels of an image lie closer together than its pixels, or it has just one pixel.
 bool has_channels_inside(const View& image);

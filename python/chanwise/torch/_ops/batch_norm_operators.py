@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from chanwise import _core
-from chanwise._arrays.call import is_channels_last
 from chanwise._options.problem_line import Fields
 from chanwise.torch._ops.operators import define, empty_in_layout_of
 from chanwise.torch._ops.recipe import Buffer, Recipe
@@ -37,11 +37,8 @@ def _empty_result(x: Tensor, on_gpu: bool, parameters: Sequence[torch.dtype | No
     suits_cudnn = x.ndim > 2 and x.dtype != torch.bfloat16 and all(one == sum_dtype(x.dtype) for one in parameters)
     if on_gpu and not suits_cudnn:
         return torch.empty_like(x)
-    last = x.ndim > 3 and is_channels_last(x.shape, x.stride())
-    if on_gpu and x.ndim > 3 and not last:  # cuDNN also goes by the strides of axes with one element
-        last = torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
-    formats = torch.channels_last, torch.channels_last_3d
-    return torch.empty_like(x, memory_format=formats[x.ndim - 4] if last else torch.contiguous_format)
+    is_plain = not on_gpu and x.is_contiguous()  # whatever the strides of its axes with one element
+    return torch.empty_like(x, memory_format=torch.contiguous_format if is_plain else suggest_memory_format(x))
 
 
 def _mean_shape(shape: Sequence[int]) -> tuple[int, ...]:

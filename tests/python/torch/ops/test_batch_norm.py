@@ -120,8 +120,9 @@ def test_narrow_types_are_as_accurate_as_pytorch(device, dtype, wide_parameters)
 
 
 def test_what_the_kernels_cannot_join_is_added_afterwards(device):
-    x = images(device, dtype=torch.float32)
-    check(norm_for(x.clone()), activation="relu", residual=x[:1].double().requires_grad_())
+    x = images(device)
+    check(norm_for(x.clone()), residual=x.float())
+    check(norm_for(x.clone()), activation="relu", residual=x[:1].cos().requires_grad_())
     main = norm_for(x.clone())
     check(main, calls=4, branch=(x.cos().requires_grad_(), *main[1:3], None, None, *main[5:]))
     check(norm_for(x[:0].clone()), calls=0, activation="relu")
