@@ -43,7 +43,7 @@ TEST(RandomProblems, ReachEveryAlgorithmOfEveryOperator) {
     }
   }
   EXPECT_EQ(accepting, offered);
-  EXPECT_EQ(accepting.rbegin()->first, Problem(FusedWgrad{}).index());  // a norm has no draws
+  EXPECT_EQ(accepting.rbegin()->first, std::variant_size_v<Problem> - 1);
 }
 
 TEST(Cpu, RandomProblemsMatchTheReference) {

@@ -12,6 +12,16 @@
 namespace chanwise::norm {
 namespace {
 
+// A sum of a whole channel's terms, whose own rounding errors would exceed those of the float64 kernels.
+class Total {
+ public:
+  void operator+=(double term) { sum_ += term; }
+  operator double() const { return static_cast<double>(sum_); }  // NOLINT(google-explicit-constructor)
+
+ private:
+  long double sum_ = 0;
+};
+
 class Channel {
  public:
   Channel(const Norm& problem, const Operands& data)
@@ -56,7 +66,7 @@ class Channel {
       // Without parts, each value is one.
       const auto count_of = [&](i64 at) { return get(parts_slot, at, 1); };
       const auto mean_of = [&](i64 at) { return problem_.parts ? get(parts_slot, parts() + at) : get(side.first, at); };
-      double count = 0, sum = 0, squares = 0;
+      Total count, sum, squares;
       for (i64 at = 0; at < parts(); ++at) count += count_of(at), sum += count_of(at) * mean_of(at);
       const double batch_mean = count > 0 ? sum / count : 0;
       for (i64 at = 0; at < parts(); ++at) {
@@ -86,7 +96,7 @@ class Channel {
 
   void apply() const {
     for (i64 image = 0; image < shape_.images; ++image) {
-      double sum = 0;
+      Total sum;
       for (i64 at = image * shape_.pixels; at < (image + 1) * shape_.pixels; ++at) {
         set(output_slot, at, activate(problem_.activation, argument(at)));
         sum += get(output_slot, at);
@@ -105,7 +115,7 @@ class Channel {
   void take_sums(const Side& side) const {
     const Slot first = side.first, moments = first + moments_slot;
     const double mean = get(moments, mean_row), inverse = get(moments, inverse_row);
-    double sum = 0, centered = 0;
+    Total sum, centered;
     for (i64 at = 0; at < parts(); ++at) {
       const double term = problem_.parts ? get(parts_slot, at) : gradient(at);
       sum += term;
