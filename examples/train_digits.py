@@ -1,4 +1,4 @@
-"""Trains a small large-filter network on handwritten digits twice, from the same seed: without and with chanwise.
+"""Trains a small large-filter network on handwritten digits from one seed: on PyTorch, under enable(), and accelerated.
 
     python examples/train_digits.py
 
@@ -7,6 +7,7 @@ Needs PyTorch and scikit-learn, which ships the images.
 
 import argparse
 import contextlib
+import copy
 import time
 from collections import Counter
 
@@ -95,17 +96,23 @@ def main() -> None:
         f"{steps} steps on {SIDE}x{SIDE} digits, filters {FILTERS}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}"
     )
 
-    for name, context in (("PyTorch", contextlib.nullcontext), ("chanwise", cw.enabled)):
+    ways = (
+        ("PyTorch", contextlib.nullcontext, False),
+        ("enable()", cw.enabled, False),
+        ("accelerate()", contextlib.nullcontext, True),
+    )
+    for name, context, accelerated in ways:
         with context():
-            train(model := network(), images, labels, 1)  # loads or compiles the kernels
-            accuracy_of(model, images, labels)
             torch.manual_seed(0)
-            model = network()
+            model = cw.accelerate(network()) if accelerated else network()
+            train(twin := copy.deepcopy(model), images, labels, 1)  # traces, and loads or compiles the kernels
+            accuracy_of(twin, images, labels)
+            torch.manual_seed(0)
             calls_before, start = Counter(chanwise.counters()), time.perf_counter()
             train(model, images, labels, steps)
             accuracy = accuracy_of(model, images, labels)
             seconds, calls = time.perf_counter() - start, Counter(chanwise.counters()) - calls_before
-        print(f"{name:8}  test accuracy {accuracy:6.1%}  {seconds:5.1f} s  counters {dict(calls)}")
+        print(f"{name:12}  test accuracy {accuracy:6.1%}  {seconds:5.1f} s  counters {dict(calls)}")
 
 
 if __name__ == "__main__":

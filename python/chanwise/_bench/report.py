@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from chanwise._bench.measure import Bench, Rows, Times
 from chanwise._options.problem_line import pass_of
+from chanwise._terminal import print_wide
 
 
 def heading(bench: Bench) -> str:
@@ -40,11 +40,7 @@ def print_table(rows: Rows, with_peer: bool) -> None:
         is_model = rows[0][0].count is not None
         summary = _figures(_combined(timed, sum if is_model else geometric_mean))
         grid.add_row("all layers" if is_model else "geometric mean", "", "", *summary[: len(titles)], style="bold")
-
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 120  # A pipe has no width, and rich's guess of 80 columns would squeeze the table.
-    console.print(grid)
+    print_wide(grid)
 
 
 def _figures(times: Times | None) -> list[str]:

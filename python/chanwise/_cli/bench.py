@@ -12,6 +12,7 @@ from chanwise._bench.cases import SUITES, Case, cases_of, suite
 from chanwise._bench.machines import machine_for
 from chanwise._bench.measure import Bench, Result
 from chanwise._cli import common
+from chanwise._terminal import with_progress
 
 _SUMMARY = "check and time convolutions, beside the floor and PyTorch"
 _EXAMPLES = """
@@ -60,7 +61,7 @@ def _run(options: argparse.Namespace) -> int:
     bench = Bench(machine_for(gpu), options.split)
     if not options.json:
         print(report.heading(bench), flush=True)
-    rows = [(case, bench.measure_all(case)) for case in common.with_progress(cases, "Checking and timing")]
+    rows = [(case, bench.measure_all(case)) for case in with_progress(cases, "Checking and timing")]
     if options.json:
         for case, results in rows:
             for result in results:

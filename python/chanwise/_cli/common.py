@@ -5,17 +5,12 @@ import json
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
-
-from rich.console import Console
-from rich.progress import track
+from collections.abc import Callable
+from typing import Any
 
 from chanwise import _core
 from chanwise._cli import interrupt
 from chanwise._problem_list import ProblemList, read_list
-
-_Item = TypeVar("_Item")
 
 _LONGEST_QUOTED = 1000
 
@@ -137,11 +132,6 @@ def card_of(options: argparse.Namespace) -> _core.Gpu | None:
 
 def add_split(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", action="store_true", help="allow float32 on tensor cores, as PyTorch's default does")
-
-
-def with_progress(items: Sequence[_Item], activity: str) -> Iterable[_Item]:
-    console = Console(stderr=True)
-    return track(items, activity, console=console, transient=True, disable=not console.is_terminal)
 
 
 def print_json(**fields: Any) -> None:

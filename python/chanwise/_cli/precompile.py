@@ -1,14 +1,13 @@
 """`chanwise precompile`"""
 
 import argparse
-import os
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from chanwise import _core
 from chanwise._cli import common
+from chanwise._precompile import side_by_side
 
 _SUMMARY = "compile the kernels of problems ahead of time, with or without the GPU"
 _EXAMPLES = """
@@ -16,8 +15,6 @@ _EXAMPLES = """
   CHANWISE_CACHE_DIR=kernels CHANWISE_NO_COMPILE=1 ./server
 
 A program that uses the folder needs no compiler for these problems."""
-
-_BATCH = 1024  # a pool holds all the problems that it is given
 
 
 def add_to(commands: Any) -> None:
@@ -45,17 +42,12 @@ def _run(options: argparse.Namespace) -> int:
             {"architecture": card.architecture, "nvrtc": version},
         )
 
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        batches = (problems[start : start + _BATCH] for start in range(0, len(problems), _BATCH))
-        counts = (pool.map(lambda problem: _core.precompile(problem, card, folder), batch) for batch in batches)
-        for line, count in zip(problems.lines, chain.from_iterable(counts), strict=True):
+    with contextlib.closing(side_by_side(lambda problem: _core.precompile(problem, card, folder), problems)) as counts:
+        for line, count in zip(problems.lines, counts, strict=True):
             if options.json:
                 common.print_json(problem=line, **made, new_kernels=count)
             else:
                 print(f"{count:2} new  {line}", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
     if not options.json:
         print(f"Saved in {folder}, for {card.target} and {driver} or newer")
     return 0

@@ -7,6 +7,8 @@ if torch.__version__ < "2.11.0.dev0":
 
 from chanwise._arrays.pack import pack_offsets
 from chanwise.torch import nn, quantization
+from chanwise.torch._accelerate.explain import explain
+from chanwise.torch._accelerate.model import accelerate
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.causal import causal_conv
@@ -33,6 +35,7 @@ from chanwise.torch._rewrite.fuse import fuse
 from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [
+    "accelerate",
     "all_reduce_gradients",
     "batch_norm",
     "broadcast_parameters",
@@ -51,6 +54,7 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "explain",
     "fold",
     "fold_batch_norm",
     "fuse",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from chanwise import _core
+from chanwise.torch._accelerate import inductor
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +65,7 @@ def switched(on: bool) -> Iterator[None]:
 
 def _switch(on: bool) -> None:
     _core.switch_torch_override(on and _is_installed())
+    inductor.follow_switch()
 
 
 @functools.cache

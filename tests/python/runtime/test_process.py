@@ -48,9 +48,9 @@ def test_the_example_reaches_the_same_accuracy_with_and_without_chanwise():
     on_gpu = torch.cuda.is_available()
     result = run_python(ROOT / "examples/train_digits.py", *([] if on_gpu else ["--steps=4"]))
     assert result.returncode == 0, result.stderr
-    stock, ours = map(float, re.findall(r"accuracy +([\d.]+)%", result.stdout))
+    stock, *ours = map(float, re.findall(r"accuracy +([\d.]+)%", result.stdout))
     if on_gpu:
-        assert min(stock, ours) > 97 and abs(stock - ours) < 1.5
+        assert min(stock, *ours) > 97 and all(abs(stock - one) < 1.5 for one in ours)
         assert ("'banded'" in result.stdout) == (torch.cuda.get_device_capability() >= (8, 0))
     else:
-        assert stock == ours and f"'{VECTOR}'" in result.stdout
+        assert ours == [stock] * 2 and f"'{VECTOR}'" in result.stdout

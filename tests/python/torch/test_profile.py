@@ -1,6 +1,7 @@
 """cw.profile"""
 
 import copy
+import threading
 
 import chanwise.torch as cw
 import pytest
@@ -70,3 +71,18 @@ def test_a_model_without_such_layers(capsys):
     assert "no depthwise convolution" in capsys.readouterr().out
     with pytest.raises(TypeError, match=r"^model must be"):
         cw.profile(torch.relu, torch.ones(1))
+
+
+def test_it_times_the_whole_step_in_three_ways(device, capsys):
+    model, x = network().to(device), torch.randn(4, 3, 32, 32, device=device)
+    steps = cw.profile(model, x).steps
+    assert list(steps) == ["PyTorch", "enable()", "accelerate()"]
+    assert all(step.time_us > 0 and (device == "cpu" or step.peak_bytes > x.nbytes) for step in steps.values())
+    assert "forward and backward" in capsys.readouterr().out and cw.explain(model) == []
+
+
+def test_a_model_that_cannot_be_copied_still_gets_its_layers_timed(capsys):
+    model = network().eval()
+    model.lock = threading.Lock()
+    rows = cw.profile(model, torch.randn(1, 3, 8, 8))
+    assert len(rows) == 2 and rows.steps == {} and "cannot be copied" in capsys.readouterr().out

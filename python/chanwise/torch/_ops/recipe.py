@@ -5,8 +5,11 @@ the results. It runs once for each distinct set of views and options. adapters/t
 its plans, and from then on only allocates and launches.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from chanwise import _core
 from chanwise._options.problem_line import Fields, line_of
@@ -58,6 +61,23 @@ class Recipe:
         return buffers
 
 
+translations: dict[Any, Callable[..., tuple[Any, ...]]] = {}  # by operator
+
+
+def problems_of(operator: Any, arguments: Sequence[Any], gpu: int | None) -> list[_core.Problem]:
+    """What a call would run. Its tensors may be fake."""
+    if operator not in translations:
+        return []
+    values = [_view_of(value) if isinstance(value, Tensor) else value for value in arguments]
+    values += [argument.default_value for argument in operator._schema.arguments[len(values) :]]
+    return [problem for problem, _ in translations[operator](values, gpu)[1]]
+
+
+def _view_of(tensor: Tensor) -> _core.View:
+    alignment = math.gcd(16, int(tensor.storage_offset()) * tensor.itemsize)
+    return _core.View(_core.DType[str(tensor.dtype).removeprefix("torch.")], tensor.shape, tensor.stride(), alignment)
+
+
 def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) -> None:
     def fields_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
         recipe = Recipe(len(values), gpu)
@@ -65,5 +85,6 @@ def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) ->
         results = translate(recipe, *arguments)
         return recipe._tensors, recipe._steps, [result.number for result in results]
 
+    translations[operator] = fields_for
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]
     _core.install_torch_kernel(operator._opname, schema, fields_for)

@@ -1,0 +1,273 @@
+"""Has Dynamo turn one call of a module's `forward` into a graph and its guards.
+
+It uses only Dynamo's tracer, and not the frame hook of `torch.compile`. So no code of the user's is marked, cached or
+run, a failure leaves nothing behind, and the recompile limits and stances of the user's own `torch.compile` are apart.
+"""
+
+import builtins
+import contextlib
+import dis
+import gc
+import inspect
+import logging
+import os
+import sysconfig
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame, guards, pgo, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import CompileContext, CompileId, compile_context
+
+import chanwise
+from chanwise import _core
+from chanwise.torch._accelerate.graphs import Graph, Refusal
+from chanwise.torch._accelerate.kernels import compile_kernels
+from chanwise.torch._accelerate.rules import rewrite
+from chanwise.torch._accelerate.surroundings import global_hooks
+
+compile_lock = convert_frame.compile_lock
+
+_SETTINGS = {
+    # Where Dynamo's default departs from eager mode.
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "enable_dynamo_decompositions": False,
+    "capture_autograd_function": False,
+    "capture_func_transforms": False,
+    "specialize_float": True,
+    "replay_side_effects": True,
+    # Guards that it would leave out.
+    "guard_nn_modules": True,
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # What the user may have set for their own compiles.
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "automatic_dynamic_shapes_mark_as": "dynamic",
+    "verify_correctness": False,
+    "compiled_autograd": False,
+    "reorderable_logging_functions": set(),
+    "ignore_logging_functions": set(),
+    "side_effect_replay_policy": "silent",
+}
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, chanwise))
+
+
+def _forward(module: Any, args: Any, kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+def capture(scope: dict[str, Any], sizes: dict[Any, Any]) -> Graph | Refusal:
+    """The caller holds `compile_lock`. `sizes` is for Dynamo's notes on this module's earlier calls."""
+    if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return Refusal("Dynamo is switched off", holds_for_children=True)
+    with _leaving_no_garbage():
+        try:
+            with _quietly(), _as_in_eager_mode(), _remembering(sizes):
+                return _capture(scope)
+        except Exception as error:
+            return Refusal(_cause_of(error))
+
+
+def _capture(scope: dict[str, Any]) -> Graph | Refusal:
+    graphs: list[fx.GraphModule] = []
+    inputs: list[Any] = []
+    names = {"__name__": __name__, "__builtins__": vars(builtins)}
+
+    def backend(graph: fx.GraphModule, examples: list[Any]) -> Any:
+        graphs.append(graph)
+        inputs.extend(examples)
+        return _forward  # only its name is kept
+
+    code = _forward.__code__
+    traced = convert_frame.compile_frame(code, names, dict(scope), vars(builtins), (), backend, True, set())  # type: ignore[arg-type]
+    output: Any = traced.tracer_output.output_graph
+    if reason := _departure(output, graphs, inputs):
+        return Refusal(reason)
+    if not graphs or not (decisions := rewrite(graphs[0], inductor=False)):
+        return Refusal("it has nothing to fuse", nothing_to_fuse=True)
+
+    (graph,) = graphs
+    checks = _Guards(code, output, scope["module"])
+    with contextlib.suppress(Exception):  # each kernel would then be compiled when it is first needed
+        compile_kernels(graph)
+    convert_frame._clear_fake_mode_weakrefs(output._old_fake_mode)  # `swap_tensors` refuses a tensor that has any
+    graph.recompile()
+    run = types.FunctionType(traced.bytecode, names | {graph.meta["backend_id"]: _bare(graph)})
+    return Graph(checks.fits, checks.misfit, run, decisions)
+
+
+def _bare(graph: fx.GraphModule) -> Any:
+    """The graph's code, without the example values and all of the tracer that they refer to."""
+    constants = {node.target: getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")}
+    function: Any = graph.forward
+    return types.MethodType(function.__func__, types.SimpleNamespace(**constants))  # type: ignore[arg-type]
+
+
+def _departure(output: Any, graphs: list[fx.GraphModule], inputs: list[Any]) -> str | None:
+    """How running the graph could differ from running the code."""
+    effects = output.side_effects
+    for changed in effects._get_modified_vars():
+        if isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            return f"it changes a {changed.python_type_name()}"
+    if output.random_calls:
+        return "it draws from Python's random"
+    if effects.tensor_hooks or output.backward_state:
+        return "it puts a hook on a tensor"
+    for code in output.traced_code:
+        if code in eval_frame.always_optimize_code_objects and not _is_library(code):
+            return f"{code.co_name} is already compiled"
+        if not _is_library(code) and _has_try(code):
+            return f"{code.co_name} handles exceptions"
+    for node in (node for graph in graphs for node in graph.graph.nodes):
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return "it has a checkpoint" if "checkpoint" in node.target.name() else f"it calls {node.target.name()}"
+        if node.op == "call_module":
+            return f"Dynamo cannot look into {node.target}"
+        if node.meta.get("unbacked_bindings"):
+            return "a size or a number in it depends on the data"
+    for value in inputs:
+        if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
+            return f"it works on a {type(value).__name__}"
+    return None
+
+
+def _is_library(code: types.CodeType) -> bool:
+    path = code.co_filename
+    is_standard = path.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in path
+    return is_standard or path.startswith(_LIBRARIES)
+
+
+def _has_try(code: types.CodeType) -> bool:
+    """A graph would not catch what its operators raise. The handler of a `with` block does not count."""
+    names = [instruction.opname for instruction in dis.get_instructions(code)]
+    return "SETUP_FINALLY" in names or names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
+
+
+def _cause_of(error: Exception) -> str:
+    cause = str(getattr(error, "gb_type", None) or error).strip().partition("\n")[0] or type(error).__name__
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(_LIBRARIES)]
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return f"Dynamo stops{place}: {cause}"
+
+
+class _Guards(guards.CheckFunctionManager):
+    """Dynamo's, and those that it lacks: on global hooks, the classes' `forward`, and the switch of `enable()`."""
+
+    def __init__(self, code: types.CodeType, output: Any, module: torch.nn.Module) -> None:
+        self._is_valid = True
+        # These say nothing once the hooks themselves are guarded, and are a seventh of all.
+        output.guards.inner -= {guard for guard in output.guards if guard.name.endswith("_hooks_with_kwargs")}
+        super().__init__(code, output)
+        self._forwards = [(kind, kind.forward) for kind in {type(one) for one in module.modules()}]
+        self._was_enabled = _core.has_torch_override()
+        self._global_hooks = global_hooks() if module._modules else []
+
+    def invalidate(self, obj_str: str) -> None:
+        """An object that a guard knows by its address has died."""
+        self._is_valid = False
+
+    def fits(self, scope: dict[str, Any]) -> bool:
+        if not self._is_valid or self._was_enabled != _core.has_torch_override() or any(self._global_hooks):
+            return False
+        for kind, forward in self._forwards:
+            if kind.forward is not forward:
+                return False
+        return self.guard_manager.check(scope)
+
+    def misfit(self, scope: dict[str, Any]) -> str:
+        return next(iter(self.guard_manager.check_verbose(scope).verbose_code_parts), "")
+
+
+class _TracingStates(dict[Any, Any]):
+    """Answers `is_compiling()` and its like. Only the libraries hear the truth: a model must take its eager path."""
+
+    def __getitem__(self, function: Any) -> Any:
+        asker = InstructionTranslator.current_tx().output.current_tx.f_code
+        return super().__getitem__(function) and _is_library(asker)
+
+
+@contextlib.contextmanager
+def _as_in_eager_mode() -> Iterator[None]:
+    config = torch._dynamo.config
+    states = _TracingStates(torch_variables.tracing_state_functions())
+    with (
+        config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
+        mock.patch.object(torch_variables, "tracing_state_functions", lambda: states),
+        mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set)),
+        # Its wrapper restores every random generator, which starts CUDA and would rewind other threads' draws.
+        mock.patch.object(convert_frame, "trace_frame", _isolated(inspect.unwrap(convert_frame.trace_frame))),
+        compile_context(CompileContext(CompileId(frame_id=0, frame_compile_id=0))),
+        utils.get_metrics_context(),
+        utils.dynamo_timed("chanwise.accelerate"),
+        utils._disable_saved_tensors_hooks_during_tracing(),
+    ):
+        yield
+
+
+def _isolated(trace: Any) -> Any:
+    def isolated(*args: Any, **kwargs: Any) -> Any:
+        with (
+            torch._C._PreserveDispatchKeyGuard(),
+            utils.maybe_disable_inference_mode(),
+            utils.maybe_disable_inference_mode_for_fake_prop(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            torch_function_mode_stack_state_mgr,
+        ):
+            return trace(*args, **kwargs)
+
+    return isolated
+
+
+@contextlib.contextmanager
+def _remembering(sizes: dict[Any, Any]) -> Iterator[None]:
+    """Dynamo keeps by code object which sizes have varied, and all modules share `_forward`."""
+    states, key = pgo.get_code_state(), pgo.CodeId.make(_forward.__code__)
+    states[key] = sizes.setdefault(key, pgo.CodeState())
+    try:
+        yield
+    finally:
+        states.pop(key, None)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """What the operators have to warn of, they say when they run. The logs that TORCH_LOGS asks for stay."""
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno < logging.WARNING
+
+    names = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] == "torch"]
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for handler in {handler for name in names for handler in logging.getLogger(name).handlers}:
+            handler.addFilter(is_wanted)
+            stack.callback(handler.removeFilter, is_wanted)
+        yield
+
+
+@contextlib.contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """The tracer's cycles hold the call's tensors. Setting the older objects aside makes the collection quick."""
+    if may_freeze := gc.get_freeze_count() == 0:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        if may_freeze:
+            gc.unfreeze()
