@@ -1,0 +1,96 @@
+"""Depthwise convolutions, with the norms and activations on both sides."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from chanwise import _core
+from chanwise._arrays.call import is_channels_last
+from chanwise._options.activations import CLAMPS
+from chanwise.torch._accelerate.rules.block import Block, Call
+from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_of, has_channels_last, why_slow
+from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, activation_after, calls
+from chanwise.torch._accelerate.rules.norms import Ending, Norm, endings_of, norm_of, sums_of
+from chanwise.torch._ops.depthwise_block import depthwise_block
+from chanwise.torch._ops.depthwise_functional import depthwise_conv
+from chanwise.torch._rewrite.nodes import example_of, sole_user
+from torch import Tensor, fx
+
+# The kernels for wider filters cannot norm what they load, so the backward pass would have to run that norm again.
+_WIDEST_WITH_NORM_BEFORE = 7
+
+
+class _Opening(NamedTuple):
+    """What comes before a convolution in its block."""
+
+    nodes: tuple[fx.Node, ...] = ()
+    norm: Norm | None = None
+    activation: str = "identity"
+
+
+def _openings_of(conv: Conv) -> Iterator[_Opening]:
+    value, y = conv.source, example_of(conv.node)
+    gains = max(conv.taps) <= _WIDEST_WITH_NORM_BEFORE or not y.requires_grad
+    if gains and sole_user(value) is not None and example_of(value).dtype == y.dtype:
+        for norm in filter(None, map(norm_of, (value, *value.all_input_nodes))):
+            activation, nodes = activation_after(norm.node)
+            if (norm.node, *nodes)[-1] is value:
+                yield _Opening((norm.node, *nodes), norm, activation)
+    yield _Opening()
+
+
+def _closings_of(conv: Conv, opening: _Opening) -> Iterator[tuple[Norm | None, Ending]]:
+    last = conv.nodes[-1]
+    if (norm := norm_of(sole_user(last))) is not None and norm.source is last:
+        # A norm that is part of a sum adds the rest in its own pass.
+        is_in_sum = any(one.branch or one.residual for one in sums_of(norm))
+        if not is_in_sum and not (opening.norm and opening.norm.shares_statistics(norm)):
+            yield from ((norm, one._replace(nodes=(norm.node, *one.nodes))) for one in endings_of(norm.node))
+    activation, nodes = activation_after(last)
+    # For the slope of any other activation, the backward pass would convolve again. That loses what was gained, unless
+    # the activation also lets the convolution take a slice.
+    gains = activation in CLAMPS or not example_of(last).requires_grad or last is not conv.node
+    if nodes and gains and opening.norm is None:
+        yield None, Ending(nodes, nodes[-1], activation)
+    yield None, Ending((), last)
+
+
+def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
+    if (plain := conv_of(node)) is None:
+        return
+    reason = why_slow(plain)
+    for conv in forms_of(plain):
+        for opening in _openings_of(conv):
+            for norm, ending in _closings_of(conv, opening):
+                if calls(node, *CONVOLUTIONS) or len(opening.nodes + conv.nodes + ending.nodes) > 1:  # or it is ours
+                    yield _block_of(opening, conv, norm, ending, inductor, reason)
+
+
+def _block_of(opening: _Opening, conv: Conv, norm: Norm | None, ending: Ending, inductor: bool, reason: Any) -> Block:
+    nodes, options = (*opening.nodes, *conv.nodes, *ending.nodes), ending.options
+    is_even = all(before == after for before, after in conv.padding)
+    padding = tuple(before for before, _ in conv.padding) if is_even else conv.padding
+    options |= {"stride": conv.stride, "padding": padding, "dilation": conv.dilation}
+    source: Any = opening.norm.source if opening.norm else conv.source
+    # Our result lies like the input. PyTorch's may not: it also looks at the weight, and makes a signal contiguous.
+    is_last, may_differ = has_channels_last(conv.node), len(conv.taps) == 1 or has_channels_last(conv.weight)
+    if has_channels_last(source) != is_last or (may_differ and not inductor):
+        source = Call(_with_channels, source, is_last)
+    words, kept = ["depthwise", *["batch norm"] * (norm is not None), *ending.words], conv.kept
+    if opening.norm is not None:
+        options |= {"before": opening.norm.arguments, "activation_before": opening.activation}
+        words, kept = ["batch norm", *[opening.activation] * (len(opening.nodes) > 1), *words], []
+    if norm is not None:
+        options["after"] = norm.arguments
+    elif ending.activation in CLAMPS and ending.activation != "relu":  # PyTorch keeps the argument of those
+        kept = [*kept, ending.result]
+    if len(nodes) == 1 and _core.has_torch_override() and not inductor:  # Inductor would choose another layout for it
+        reason = reason or "it has nothing to fuse with, and enable() runs it with less CPU overhead"
+    call = Call(depthwise_block if opening.norm or norm else depthwise_conv, source, conv.weight, conv.bias, **options)
+    return Block(" + ".join(words), nodes, ending.results(call), kept, reason=reason)
+
+
+def _with_channels(x: Tensor, last: bool) -> Tensor:
+    """Runs in the graph. It copies only what has its channels at the other end."""
+    if is_channels_last(x.shape, x.stride()) == last:
+        return x
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x.contiguous()

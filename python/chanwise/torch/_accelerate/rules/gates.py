@@ -1,0 +1,139 @@
+"""Products with a gate: two halves of a tensor, squeeze-and-excitation, and a scaled branch with its residual."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from chanwise.torch._accelerate.rules.block import Block, Call
+from chanwise.torch._accelerate.rules.convolutions import is_depthwise
+from chanwise.torch._accelerate.rules.examples import (
+    REARRANGEMENTS,
+    always_equal,
+    arguments_of,
+    calls,
+    fusable_activation,
+    is_product,
+    is_tensor,
+    other_operand,
+    permutation_of,
+    source_of,
+    traced_shape,
+)
+from chanwise.torch._ops.gate import gate, glu
+from chanwise.torch._rewrite.nodes import example_of, is_addition, readers_of, sole_user
+from torch import fx
+
+_INDUCTORS = "Inductor fuses it with its neighbours"
+# PyTorch's backward pass keeps their result, where ours keeps their argument.
+_KEEP_RESULT = ("relu", "sigmoid", "tanh")
+
+
+class Parts(NamedTuple):
+    """Tensors that are all the equal parts of one."""
+
+    whole: fx.Node
+    dim: int
+    order: tuple[int, ...]  # which part each is
+    nodes: tuple[fx.Node, ...]
+
+
+def parts_of(values: Sequence[Any]) -> Parts | None:
+    if not all(calls(one, "getitem") and is_tensor(one) for one in values):
+        return None
+    cut: Any = values[0].args[0]
+    is_split = calls(cut, "chunk", "split", "tensor_split") and len(example_of(cut)) == len(values)
+    if any(one.args[0] is not cut for one in values) or not (is_split or is_tensor(cut)):
+        return None
+    whole = source_of(cut) if is_split else cut
+    full, part = example_of(whole), example_of(values[0])
+    axes = [
+        axis
+        for axis, sizes in enumerate(zip(full.shape, part.shape, strict=False))
+        if not always_equal(*zip(sizes, strict=True))
+    ]
+    if len(axes) != 1 or not isinstance(size := part.shape[dim := axes[0]], int):
+        return None
+    if not always_equal(full.shape, (*part.shape[:dim], size * len(values), *part.shape[dim + 1 :])):
+        return None
+    # However the parts were cut, their strides and offsets tell which they are.
+    places = [
+        (*part.shape, *full.stride(), full.storage_offset() + i * size * full.stride(dim)) for i in range(len(values))
+    ]
+    views = [(*one.shape, *one.stride(), one.storage_offset()) for one in map(example_of, values)]
+    order = tuple(next((i for i, place in enumerate(places) if always_equal(place, view)), -1) for view in views)
+    if sorted(order) != list(range(len(values))) or not all(one._is_view() for one in map(example_of, values)):
+        return None
+    return Parts(whole, dim, order, (*[cut] * is_split, *values))
+
+
+def follows_depthwise(value: fx.Node) -> bool:
+    while calls(value, *REARRANGEMENTS) and "fused" not in value.meta:
+        value = source_of(value)
+    return is_depthwise(value)
+
+
+def _advice(source: fx.Node, result: fx.Node, inductor: bool) -> str | None:
+    """Next to a convolution of ours, Inductor has nothing to fuse a gate with."""
+    is_alone = follows_depthwise(source) or any(map(is_depthwise, readers_of(result)))
+    return _INDUCTORS if inductor and not is_alone else None
+
+
+def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
+    if calls(node, "glu") and is_tensor(x := source_of(node)) and isinstance(dim := arguments_of(node, dim=-1)[0], int):
+        call = Call(glu, x, "sigmoid", dim % example_of(x).ndim)
+        yield Block("gated halves", (node,), {node: call}, reason=_advice(x, node, inductor))
+    if not is_product(node) or node.args[0] is node.args[1]:
+        return
+    factors = sorted(node.all_input_nodes, key=lambda one: not (fusable_activation(one) and sole_user(one)))
+    for first, second in (factors, factors[::-1]):
+        if traced_shape(second) == traced_shape(node):
+            yield from _gates(node, first, second, inductor)
+
+
+def _gates(product: fx.Node, a: Any, b: fx.Node, inductor: bool) -> Iterator[Block]:
+    """activation(a) * b"""
+    nodes: tuple[fx.Node, ...] = (product,)
+    activation = "identity"
+    if calls(a, "expand", "expand_as") and sole_user(a):
+        nodes, a = (a, *nodes), source_of(a)
+    if (name := fusable_activation(a)) and sole_user(a):
+        nodes, a, activation = (a, *nodes), source_of(a), name
+    if (parts := parts_of((a, b))) is not None:
+        call, reason = (
+            Call(glu, parts.whole, activation, parts.dim, parts.order[0] == 0),
+            _advice(parts.whole, product, inductor),
+        )
+        yield Block("gated halves", (*parts.nodes, *nodes), {product: call}, reason=reason)
+    if a is b or not (_is_scale(a, b) or (traced_shape(a) == traced_shape(b) and activation != "identity")):
+        return
+    needs_a, needs_b = (example_of(one).requires_grad for one in (a, b))
+    keeps_a = needs_b if activation == "identity" else needs_a and activation not in _KEEP_RESULT
+    kept, leader = [a] * (not keeps_a) + [b] * (not needs_a), b if product.args[0] is b else None
+    block = Block("gate", nodes, {product: Call(gate, a, b, activation)}, kept, leader=leader)
+    yield from _with_residual(block, inductor)
+    if needs_a or activation != "identity":
+        yield dataclasses.replace(block, reason=_advice(b, product, inductor))
+
+
+def _is_scale(a: fx.Node, b: fx.Node) -> bool:
+    """Whether `a` has one value for each image or channel of `b`, or for both."""
+    shape = traced_shape(b)
+    varying = {axis for axis, size in enumerate(traced_shape(a), len(shape) - example_of(a).ndim) if size != 1}
+    return len(shape) > 2 and example_of(a).ndim > 0 and (varying <= {0, 1} or varying <= {0, len(shape) - 1})
+
+
+def _with_residual(block: Block, inductor: bool) -> Iterator[Block]:
+    """The product may have its axes reordered before it is added."""
+    nodes, user = [block.place], sole_user(block.place)
+    if (order := permutation_of(user)) is not None and user is not None:
+        nodes, user = [*nodes, user], sole_user(user)
+    if user is None or not is_addition(user) or not is_tensor(other := other_operand(user, nodes[-1])):
+        return
+    if traced_shape(other) != traced_shape(nodes[-1]):
+        return
+    residual = other if order is None else Call("permute", other, [order.index(axis) for axis in range(len(order))])
+    call = Call(gate, *block.results[block.place].arguments, residual=residual)
+    result = call if order is None else Call("permute", call, order)
+    leader = other if user.args[0] is other else block.leader if order is None else None
+    replaced, reason = (*block.nodes, *nodes[1:], user), _INDUCTORS if inductor else None
+    yield Block("gate + residual", replaced, {user: result}, block.kept, leader=leader, reason=reason)
