@@ -16,6 +16,7 @@
 #include "chanwise/causal.h"
 #include "chanwise/correlation.h"
 #include "chanwise/depthwise.h"
+#include "chanwise/depthwise_block.h"
 #include "chanwise/device.h"
 #include "chanwise/error.h"
 #include "chanwise/fused_wgrad.h"
@@ -28,8 +29,8 @@
 namespace chanwise {
 
 /// One pass of one operator. This list is the registry of operators, and later releases add to it.
-using Problem =
-    std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad, Norm>;
+using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad,
+                             Norm, DepthwiseBlock>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

@@ -8,6 +8,7 @@ from chanwise._arrays.causal import causal_conv, causal_conv_grad, causal_conv_u
 from chanwise._arrays.correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
 from chanwise._arrays.dense_conv import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._arrays.depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
+from chanwise._arrays.depthwise_block import depthwise_block, depthwise_block_grad
 from chanwise._arrays.pack import pack, pack_offsets, unpack, unpack_into
 from chanwise._arrays.pad import pad, pad_grad
 from chanwise._arrays.quantized_depthwise import quantized_depthwise
@@ -25,6 +26,8 @@ __all__ = [
     "correlation_sample",
     "correlation_sample_grad",
     "counters",
+    "depthwise_block",
+    "depthwise_block_grad",
     "depthwise_conv",
     "depthwise_conv_grad_input",
     "depthwise_conv_grad_weight",

@@ -15,6 +15,7 @@ struct Traits {
   const char* name;        // PyTorch's, by which chanwise.torch finds the function and the layer
   bool is_clamp = false;   // whether it only keeps v within bounds
   bool is_smooth = false;  // whether its slope has no jump
+  bool keeps_zero = true;  // whether its value at 0 is 0
 };
 
 /// A value that is NaN for a NaN, and its first two derivatives. At a corner they are PyTorch's.
@@ -63,7 +64,7 @@ struct Relu {
 };
 
 struct Sigmoid {
-  static constexpr Traits traits{.name = "sigmoid", .is_smooth = true};
+  static constexpr Traits traits{.name = "sigmoid", .is_smooth = true, .keeps_zero = false};
   template <class M>
   static constexpr Curve<M> at(Value<M> v) {
     const auto s = M::sigmoid(v), slope = s * M::sigmoid(-v);

@@ -22,6 +22,13 @@ struct Load {
     return Gated ? value * gate : value;
   }
 
+  /// Without a gate, for an `x` that is 0 unless it is `present`. So is the result, as a rule at no cost.
+  [[nodiscard]] __device__ T padded(T x, bool present) const {
+    if constexpr (Scaled) multiply_add_if(present, x, x, scale, shift);
+    const T value = curve_at<Activation>(x).value;
+    return activations::Row<Activation>::traits.keeps_zero || present ? value : 0;
+  }
+
   // From the gradient of the result, those of the activation's argument and of the gate.
   [[nodiscard]] __device__ T argument_gradient(T change, T x, T gate = 1) const {
     return times_slope<Activation>(Gated ? change * gate : change, argument(x));
@@ -32,15 +39,20 @@ struct Load {
 };
 
 /// Backward: the gradient of a batch norm's input z, from that of activation(z * scale + shift). The last two numbers
-/// are the share of the batch's statistics.
-template <class T, int Activation = 0>
+/// are the share of the batch's statistics, which a frozen norm lacks.
+template <class T, int Activation = 0, bool Corrected = true>
 struct NormGradientLoad {
   Load<T, Activation, true> norm;
   T slope = 0;
   T offset = 0;
 
-  __device__ T operator()(T change, T z) const {
-    return norm.argument_gradient(change, z) * norm.scale + (z * slope + offset);
+  /// Unless it is `present`, both must be 0, and so is the result.
+  __device__ T operator()(T change, T z, bool present = true) const {
+    const Flow<T> flow = flow_through<Activation>(change, norm.argument(z));
+    if constexpr (!Corrected) return flow.passes ? flow.value * norm.scale : 0;
+    multiply_add_if(present, z, z, slope, offset);
+    multiply_add_if(flow.passes, z, flow.value, norm.scale, z);
+    return z;
   }
 };
 

@@ -41,6 +41,11 @@ __device__ inline float at_least(float value, float bound) { return value < boun
 __device__ inline float at_most(float value, float bound) { return bound < value ? bound : value; }
 
 template <class T>
+__device__ inline void multiply_add_if(bool wanted, T& to, T a, T b, T c) {
+  if (wanted) to = a * b + c;
+}
+
+template <class T>
 __device__ inline void multiply_add_if_equal(T& sum, T a, T b, u32 left, u32 right) {
   if (left == right) sum += a * b;
 }

@@ -113,6 +113,16 @@ __device__ inline float at_least(float value, float bound) { return value < boun
 __device__ inline float at_most(float value, float bound) { return bound < value ? bound : value; }
 #endif
 
+/// to = a * b + c if `wanted`, as one predicated instruction. The compiler would add a selection.
+__device__ inline void multiply_add_if(bool wanted, float& to, float a, float b, float c) {
+  asm("{.reg .pred p; setp.ne.u32 p, %4, 0; @p fma.rn.f32 %0, %1, %2, %3;}"
+      : "+f"(to)
+      : "f"(a), "f"(b), "f"(c), "r"(+wanted));
+}
+__device__ inline void multiply_add_if(bool wanted, double& to, double a, double b, double c) {
+  if (wanted) to = a * b + c;
+}
+
 /// sum += a * b if two labels are equal, as a comparison and a predicated instruction. The compiler would select.
 __device__ inline void multiply_add_if_equal(float& sum, float a, float b, u32 left, u32 right) {
   asm("{.reg .pred p; setp.eq.u32 p, %3, %4; @p fma.rn.f32 %0, %1, %2, %0;}"

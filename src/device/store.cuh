@@ -1,5 +1,5 @@
 // What a kernel does with a result between its epilogue and its store: a gate, and sums for a neighbouring batch norm.
-// The sums are of rounded results, which are what the norm's other passes read.
+// Moments are of the rounded results, which are what the norm's other passes read.
 #pragma once
 
 #include "device/activation.cuh"
@@ -62,6 +62,11 @@ struct GradientSums {
   __device__ void add(T gradient, T distance) {
     sum += gradient;
     centered += gradient * distance;
+  }
+
+  __device__ void add(const Flow<T>& gradient, T distance) {
+    multiply_add_if(gradient.passes, sum, gradient.value, T{1}, sum);
+    multiply_add_if(gradient.passes, centered, gradient.value, distance, centered);
   }
 
   __device__ void merge(const GradientSums& other) {

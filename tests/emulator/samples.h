@@ -20,6 +20,8 @@ inline constexpr std::array sample_problems{
     "depthwise input=8x32x9x28x28 filter=3x3x3 padding=1 bias=yes pass=grad_weight",
     "depthwise input=8x32x28x28 filter=3x3 padding=1 bias=yes dtype=float16 layout=last pass=backward",
     "depthwise input=8x32x28x28 filter=7x7 padding=3 bias=yes residual=yes activation=hswish dtype=int8",
+    "depthwise_block input=8x32x28x28 filter=3x3 padding=1 before=relu6 after=silu dtype=bfloat16 layout=last",
+    "depthwise_block input=8x32x28x28 filter=3x3 padding=1 before=relu6 after=silu mean=yes pass=backward",
     "causal input=2x64x999 filter=4 bias=yes activation=silu seq_idx=yes dtype=bfloat16",
     "causal input=2x64x999 filter=4 initial_states=yes dtype=bfloat16 weight.dtype=float32 pass=backward",
     "causal input=2x64x999 filter=4 final_states=yes layout=last",

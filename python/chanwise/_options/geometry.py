@@ -79,4 +79,6 @@ def padding_ends(padding: Padding, name: str = "padding") -> tuple[list[int], li
 
 
 def _items(value: Any) -> Any:
+    if isinstance(value, int):  # which may be a symbol, whose attributes Dynamo cannot ask for
+        return (value,)
     return value if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0 else (value,)

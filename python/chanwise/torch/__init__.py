@@ -15,6 +15,7 @@ from chanwise.torch._ops.causal import causal_conv
 from chanwise.torch._ops.causal_update import causal_conv_update
 from chanwise.torch._ops.correlation import correlation, correlation_sample
 from chanwise.torch._ops.dense_conv import fused_wgrad, local_share
+from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import (
     conv1d,
     conv2d,
@@ -50,6 +51,7 @@ __all__ = [
     "convert",
     "correlation",
     "correlation_sample",
+    "depthwise_block",
     "depthwise_conv",
     "disable",
     "enable",

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/depthwise/algorithms.h"
+#include "ops/shared/steps.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -13,21 +14,6 @@ namespace {
 Verdict amended(Verdict verdict, auto change) {
   if (auto* schedules = std::get_if<std::vector<Schedule>>(&verdict)) std::ranges::for_each(*schedules, change);
   return verdict;
-}
-
-// Makes the schedule find its first three operands in these slots of the caller's.
-void rewire(Schedule& schedule, const std::array<Slot, 3>& slots) {
-  for (Launch& launch : schedule.launches) {
-    for (Slot& slot : launch.pointers) {
-      if (slot >= 0 && slot < std::ssize(slots)) slot = slots[slot];
-    }
-  }
-  if (!schedule.on_host) return;
-  schedule.on_host = [run = std::move(schedule.on_host), slots](const Operands& given) {
-    Operands operands = given;
-    std::ranges::transform(slots, operands.begin(), [&](Slot slot) { return given[slot]; });
-    run(operands);
-  };
 }
 
 Verdict rewired(Verdict verdict, const std::array<Slot, 3>& slots) {

@@ -35,6 +35,11 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"direct.access", 2.4},
     {"direct.conversion", 1.3},
     {"direct.step", 15},
+    {"direct.stage", 2},  // for an element that passes through one, beside its activation
+    {"direct.clamp", 2},
+    {"direct.curve", 6},
+    {"direct.norm_gradient", 3},
+    {"direct.sums", 2},
     {"direct.label_test", 1.2},
     {"direct.row_test", 5},         // where rows of padding are skipped
     {"direct.patch_tap", 0.85},     // read from shared memory

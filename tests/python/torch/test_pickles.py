@@ -49,6 +49,7 @@ def paths_in(data):
     depthwise_3d=(lambda: cw.nn.DepthwiseConv3d(4, 3), {"chanwise.torch.nn.DepthwiseConv3d"}),
     local_share=(lambda: cw.nn.LocalShare2d(4, 4, 3), {"chanwise.torch.nn.LocalShare2d"}),
     batch_norm_act=(lambda: cw.nn.BatchNormAct(4), {"chanwise.torch.nn.BatchNormAct"}),
+    depthwise_block=(lambda: cw.nn.DepthwiseBlock(nn.Conv2d(4, 4, 3, groups=4)), {"chanwise.torch.nn.DepthwiseBlock"}),
     norm_relu_conv=(lambda: cw.nn.NormReluConv2d(4, 4, 3), {"chanwise.torch.nn.NormReluConv2d"}),
     float_layer=(float_layer, {FLOAT}),
     qat_layer=(lambda: QatConv(float_layer()), {QAT, OBSERVER}),

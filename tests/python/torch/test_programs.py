@@ -343,6 +343,14 @@ def norm_samples(x):
             samples[name + suffix] = *sum(norms, ()), x, "silu", training
         norm = x.detach(), moments, weight.detach(), True
         samples[name + "_grad"] = x.detach(), None, None, *norm * count, "silu", 1
+    w, window = torch.rand(3, 1, 3, 3).to(x).requires_grad_(), [1, 1, 1, 1, 0] * 2
+    for suffix, training in (("", False), ("_update", True)):
+        norms = [
+            (*(torch.rand(3).to(x) for _ in range(2)), weight, None, training, 0.1, 1e-5, "silu") for _ in range(2)
+        ]
+        samples["_depthwise_block" + suffix] = x, w, None, *sum(norms, ()), window, training, True
+    image, norm = x.detach(), (moments, weight.detach(), True, "silu")
+    samples["_depthwise_block_grad"] = image, image, w.detach(), None, image, *norm * 2, window, True
     schemas = {name: str(getattr(torch.ops.chanwise, name).default._schema) for name in samples}
     return {schemas[name].removeprefix("chanwise::"): arguments for name, arguments in samples.items()}
 

@@ -41,7 +41,7 @@ def _empty_result(x: Tensor, on_gpu: bool, parameters: Sequence[torch.dtype | No
     return torch.empty_like(x, memory_format=torch.contiguous_format if is_plain else suggest_memory_format(x))
 
 
-def _mean_shape(shape: Sequence[int]) -> tuple[int, ...]:
+def mean_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return shape[0], shape[1], *[1] * (len(shape) - 2)
 
 
@@ -55,7 +55,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, _, _, weight, bias, *_, gives_mean = arguments
     y = _empty_result(x, x.is_cuda, [None if one is None else one.dtype for one in (weight, bias)])
     moments = [x.new_empty(4, x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(len(arguments) // SIDE)]
-    return y, x.new_empty(_mean_shape(x.shape) if gives_mean else 0), *moments
+    return y, x.new_empty(mean_shape(x.shape) if gives_mean else 0), *moments
 
 
 def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[str, Buffer | None]]:
@@ -77,7 +77,7 @@ def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer]:
     dtype, *parameters = (one and getattr(torch, one.view.dtype.name) for one in (norms[0], *norms[3:5]))
     x = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="meta")
     y = recipe.new(_core.View(view.dtype, view.shape, _empty_result(x, recipe.is_for_gpu, parameters).stride(), 16))
-    mean = recipe.new(_core.View.dense(view.dtype, _mean_shape(view.shape) if gives_mean else (0,)))
+    mean = recipe.new(_core.View.dense(view.dtype, mean_shape(view.shape) if gives_mean else (0,)))
     results = recipe.run(fields, **operands, output=y, mean=as_matrix(mean) if gives_mean else None)
     return [y, mean, *(results[f"{prefix}moments"] for prefix in _PREFIXES[: len(norms) // SIDE])]
 

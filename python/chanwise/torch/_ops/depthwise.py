@@ -44,9 +44,8 @@ def _forward_under_autocast(*arguments: Any) -> Any:
         return _Forward.operator(*tensors, *arguments[4:])
 
 
-def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
-    """Works out the shape in Python, because sizes may be symbols."""
-    window, form = others[4:6]
+def output_shape(x: Tensor, w: Tensor, window: Window, form: str) -> list[int]:
+    """Worked out in Python, because sizes may be symbols."""
     shape = [x.shape[0], w.shape[0]]
     for axis in range(2, x.ndim):
         stride, dilation, before, after, extra = window[5 * (axis - 2) :][:5]
@@ -57,7 +56,11 @@ def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
             shape.append((x.shape[axis] + stride - 1) // stride)
         else:
             shape.append((x.shape[axis] - 1 - shrinkage) // stride + 1)
-    return empty_in_layout_of(x, shape)
+    return shape
+
+
+def _fake_forward(x: Tensor, w: Tensor, *others: Any) -> Tensor:
+    return empty_in_layout_of(x, output_shape(x, w, *others[4:6]))
 
 
 def _fake_quantized(x: Tensor, w: Tensor, *others: Any) -> Tensor:
@@ -74,7 +77,7 @@ def _fake_grad_weight(x: Tensor, dy: Tensor, w: Tensor, *others: Any) -> tuple[T
     return torch.empty_like(w), w.new_empty(w.shape[0] if with_bias else 0)
 
 
-def _fields(window: Window, form: str) -> Fields:
+def fields_of(window: Window, form: str) -> Fields:
     stride, dilation, before, after, extra = (tuple(window[field::5]) for field in range(5))
     padding = "same" if before[:1] == (SAME,) else padding_field(before, after)
     fields = {"": "depthwise", "stride": stride, "dilation": dilation, "padding": padding}
@@ -84,7 +87,7 @@ def _fields(window: Window, form: str) -> Fields:
 def _translate_forward(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, z: Any, *others: Any) -> list[Buffer]:
     refuse_int8(x.view)
     input_labels, output_labels, window, form, *epilogue = others
-    fields = _fields(window, form) | dict(
+    fields = fields_of(window, form) | dict(
         zip(("activation", "alpha", "beta", "gamma", "derivative"), epilogue, strict=True)
     )
     labels = {"input_labels": input_labels, "output_labels": output_labels}
@@ -93,20 +96,20 @@ def _translate_forward(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, z: Any, 
 
 def _translate_quantized(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, z: Any, *others: Any) -> list[Buffer]:
     w_scales, window, form, activation, *scales, gives_sums = others
-    fields = _fields(window, form) | Scales(*scales)._asdict()
+    fields = fields_of(window, form) | Scales(*scales)._asdict()
     fields |= {"activation": activation, "output.dtype": "int32" if gives_sums else "int8"}
     return [recipe.run(fields, input=x, weight=w, bias=bias, residual=z, weight_scales=w_scales)["output"]]
 
 
 def _gradient(recipe: Recipe, name: str, form: Sequence[Any], **operands: Buffer | None) -> dict[str, Buffer]:
-    return recipe.run(_fields(*form[2:]) | {"pass": name}, input_labels=form[0], output_labels=form[1], **operands)
+    return recipe.run(fields_of(*form[2:]) | {"pass": name}, input_labels=form[0], output_labels=form[1], **operands)
 
 
 def _translate_grad_input(recipe: Recipe, dy: Buffer, w: Buffer, x: Buffer, *form: Any) -> list[Buffer]:
     return [_gradient(recipe, "grad_input", form, input=recipe.new_like(x), weight=w, output=dy)["input"]]
 
 
-def _new_weight_gradients(recipe: Recipe, w: Buffer, with_bias: bool) -> tuple[Buffer, Buffer]:
+def new_weight_gradients(recipe: Recipe, w: Buffer, with_bias: bool) -> tuple[Buffer, Buffer]:
     dtype, shape = w.view.dtype, w.view.shape
     strides = torch.empty_like(torch.empty_strided(shape, w.view.strides, dtype=torch.uint8, device="cpu")).stride()
     return recipe.new(_core.View(dtype, shape, strides)), recipe.new_like(w, shape[:1] if with_bias else (0,))
@@ -114,7 +117,7 @@ def _new_weight_gradients(recipe: Recipe, w: Buffer, with_bias: bool) -> tuple[B
 
 def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
     *form, with_bias = others
-    dw, dbias = _new_weight_gradients(recipe, w, with_bias)
+    dw, dbias = new_weight_gradients(recipe, w, with_bias)
     _gradient(recipe, "grad_weight", form, input=x, weight=dw, output=dy, bias=dbias if with_bias else None)
     return [dw, dbias]
 
@@ -122,20 +125,20 @@ def _translate_grad_weight(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *ot
 def _translate_gradients(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *others: Any) -> list[Buffer]:
     """One pass gives them all where that is faster. Its gradients lie like the tensors that they belong to."""
     *form, with_bias = others
-    dx, (dw, dbias) = recipe.new_like(x), _new_weight_gradients(recipe, w, with_bias)
+    dx, (dw, dbias) = recipe.new_like(x), new_weight_gradients(recipe, w, with_bias)
     common = {"output": dy, "input_labels": form[0], "output_labels": form[1]}
     bias = {"bias": dbias if with_bias else None}
     passes = {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
 
     def time_of(way: dict[str, Any]) -> float:
-        return sum(recipe.estimate_us(_fields(*form[2:]) | {"pass": name}, **common, **way[name]) for name in way)
+        return sum(recipe.estimate_us(fields_of(*form[2:]) | {"pass": name}, **common, **way[name]) for name in way)
 
     if form[0] is None and x.view.lies_like(dx.view) and w.view.lies_like(dw.view) and 0 not in x.view.shape:
         results = {"grad_input": dx._replace(view=x.view), "grad_weight": dw._replace(view=w.view), **bias}
         joint = {"backward": {"input": x, "weight": w, **results}}
         passes = min(passes, joint, key=time_of)
     for name, operands in passes.items():
-        recipe.run(_fields(*form[2:]) | {"pass": name}, **common, **operands)
+        recipe.run(fields_of(*form[2:]) | {"pass": name}, **common, **operands)
     return [dx, dw, dbias]
 
 

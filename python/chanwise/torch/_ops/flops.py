@@ -63,6 +63,16 @@ def _depthwise_gradients(*arguments: Any, result: Any) -> int:
     return 2 * _depthwise_grad_weight(*arguments, result=result)
 
 
+@_counts("_depthwise_block", "_depthwise_block_update")
+def _block_forward(x: Shape, w: Shape, *_: Any, result: Any) -> int:
+    return _depthwise_pass(x, w, result[0], form="zeros")
+
+
+@_counts("_depthwise_block_grad")
+def _block_gradients(dy: Shape, x: Shape, w: Shape, *_: Any, result: Any) -> int:
+    return 2 * _depthwise_pass(x, w, dy, form="zeros")
+
+
 @_counts("_causal_conv", "_causal_conv_into", "_causal_conv_update")
 def _causal_forward(x: Shape, w: Shape, *_: Any, result: Any) -> int:
     return prod(x) * w[-1]

@@ -4,7 +4,7 @@ Saved programs name the operators. So a schema and its meaning must not change: 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -102,9 +102,14 @@ def dispatch(operator: Any, *arguments: Any) -> Any:
         # That skips the way out of the dispatcher to the same function, and back in.
         return _overwrite(operator, arguments) if operator.written else operator._op(*arguments)
     except RuntimeError as error:
-        if str(error) == _core.last_torch_refusal():
-            raise ValueError(str(error)) from None
-        raise
+        reraise(error)
+
+
+def reraise(error: RuntimeError) -> NoReturn:
+    """As a ValueError, if it is a kernel's refusal."""
+    if str(error) == _core.last_torch_refusal():
+        raise ValueError(str(error)) from None
+    raise error
 
 
 def autocast(*tensors: Any) -> Sequence[Any]:

@@ -34,21 +34,24 @@ __device__ __forceinline__ void add_to_bias(Totals& totals, const Window& gradie
 }
 
 __device__ __forceinline__ void take_piece(Totals& totals, const GradientParameters& p, const Piece& piece, int channel,
-                                           const Sum* taps, const Element* input, const Element* gradient,
-                                           Element* grad_input) {
+                                           ThreadStages& stages, const Sum* taps, const Element* input,
+                                           const Element* gradient, Element* grad_input) {
   const Geometry& geometry = p.sums.geometry;
-  const Source source(geometry, p.division, piece);
+  stages.enter_image(p.stages, piece.image, channel);
+  const Source source(geometry, p.division, piece, stages);
   const OutputRows<const Element, OUTPUT_PITCH> input_rows(input, geometry.output, piece, channel);
   const OutputRows<Element, OUTPUT_PITCH> result_rows(grad_input, geometry.output, piece, channel);
   Feed<AHEAD, 1> feed(source, 0, [&](int /*layer*/) { return source.layer(gradient, channel, 0); });
-  FetchedRow fetched[AHEAD][ROW_SPREAD];
-  unrolled<AHEAD * ROW_SPREAD>([&](auto row) { input_rows.fetch(fetched[row / ROW_SPREAD][row % ROW_SPREAD], row); });
+  StagedRow<InputLoads> fetched[AHEAD][ROW_SPREAD];
+  unrolled<AHEAD * ROW_SPREAD>(
+      [&](auto row) { input_rows.fetch(fetched[row / ROW_SPREAD][row % ROW_SPREAD], stages.inputs, row); });
 
   Values<COLUMNS> sums[open_rows] = {};
   Values<COLUMNS> inputs[open_rows] = {};
+  FetchedRow saved_inputs[open_rows] = {};  // as they were before the prologue
   const int first_own_step = piece.rows.first_output / ROW_SPREAD - piece.rows.first_input;
   const int own_steps = ceil_div(piece.rows.outputs, ROW_SPREAD);
-  feed.begin();
+  feed.begin(0);
   int step = 0;
 #pragma unroll 1
   while (step < own_steps + lag) {
@@ -57,15 +60,17 @@ __device__ __forceinline__ void take_piece(Totals& totals, const GradientParamet
       unrolled<lag * ROW_SPREAD>([&](auto slot) {
         sums[slot] = sums[slot + ROW_SPREAD];
         inputs[slot] = inputs[slot + ROW_SPREAD];
+        saved_inputs[slot] = saved_inputs[slot + ROW_SPREAD];
       });
       unrolled<ROW_SPREAD>([&](auto row) {
         sums[lag * ROW_SPREAD + row] = {};
-        fetched[turn][row].widen_into(inputs[lag * ROW_SPREAD + row].at);
-        input_rows.fetch(fetched[turn][row], (step + AHEAD) * ROW_SPREAD + row);
+        saved_inputs[lag * ROW_SPREAD + row] = fetched[turn][row].values;
+        input_rows.widen(fetched[turn][row], inputs[lag * ROW_SPREAD + row].at, stages.inputs, step * ROW_SPREAD + row);
+        input_rows.fetch(fetched[turn][row], stages.inputs, (step + AHEAD) * ROW_SPREAD + row);
       });
       feed.take_step(turn, step, [&](const Window& window, int /*row*/, int /*layer*/, bool exists) {
         add_window(sums, window, 0, taps);
-        if (static_cast<u32>(step - first_own_step) < own_steps) add_to_bias(totals, window);
+        if (SUMS_BIAS && static_cast<u32>(step - first_own_step) < own_steps) add_to_bias(totals, window);
         unrolled<open_rows>([&](auto slot) {
           constexpr int tap = row_pace.tap_between(decltype(slot)::value - lag * ROW_SPREAD, 0);
           if constexpr (tap >= 0) {
@@ -74,7 +79,11 @@ __device__ __forceinline__ void take_piece(Totals& totals, const GradientParamet
           }
         });
       });
-      unrolled<ROW_SPREAD>([&](auto slot) { result_rows.store(top_row + slot, sums[slot].at); });
+      unrolled<ROW_SPREAD>([&](auto slot) {
+        const int row = top_row + slot;
+        result_rows.store(row, sums[slot].at);
+        if constexpr (SUMS) stages.add(row, result_rows.columns_in(row), sums[slot].at, saved_inputs[slot]);
+      });
       ++step;
     });
   }
@@ -83,19 +92,23 @@ __device__ __forceinline__ void take_piece(Totals& totals, const GradientParamet
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     direct_backward(const __grid_constant__ GradientParameters p, const Element* input, const Element* weight,
                     const Element* gradient, Element* grad_input, Element* grad_weight, Element* grad_bias,
-                    Sum* partial) {
+                    Sum* partial, const Element* saved_output, const Element* mean_gradient, const Sum* before,
+                    const Sum* after, const Sum* correction, Sum* parts) {
   int part = static_cast<int>(block_index());
   const ThreadPosition position(p.division, part);
+  ThreadStages stages({saved_output, mean_gradient, before, after, correction}, gradient);
+  if (position.is_taken(p.division)) stages.read(p.stages, position.channel());
   stage_filters(p.sums.geometry, p.division, weight, position);
   Totals totals = {};
   if (position.is_taken(p.division)) {
     const Taps<filter_sums> taps(position, 0);
     for_each_piece(p, position, part, [&](const Piece& piece) {
-      take_piece(totals, p, piece, position.channel(), taps.at, input, gradient, grad_input);
+      take_piece(totals, p, piece, position.channel(), stages, taps.at, input, gradient, grad_input);
     });
   }
   sync_block();  // the totals take the filters' place
   store_totals(totals, p, position, {}, part, {grad_weight, grad_bias, partial});
+  if constexpr (SUMS) store_sums(stages, 0, p.stages, p.division, position, part, parts);
 }
 
 }  // namespace chanwise::depthwise::direct

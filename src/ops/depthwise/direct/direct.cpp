@@ -107,7 +107,7 @@ Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channel
   return grains;
 }
 
-Task task_of(const Depthwise& problem, Geometry geometry, const Request& request) {
+Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, const Request& request) {
   const auto channels = static_cast<int>(geometry.channels * geometry.multiplier / geometry.summands);
   // The output's layout decides, unless it is a gradient that is broadcast over the channels.
   const bool channels_inner = (geometry.output.channel != 0 ? geometry.output : geometry.input).channel == 1;
@@ -119,6 +119,11 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
     swap_rows_and_columns(geometry);
   const DType dtype = problem.weight.dtype;
   const PartialSums sums = partial_sums_of(problem, geometry);
+  const auto bytes_in = [&](const View& view) {
+    return static_cast<double>(element_count(view.sizes)) * size_of(dtype);
+  };
+  const int more_outputs = !stages.norm_gradient ? 0 : problem.pass == Pass::grad_weight ? 2 : 1;
+  const bool reads_input = stages.sums && problem.pass == Pass::grad_input;
   return {.geometry = geometry,
           .writes_images = problem.pass != Pass::grad_weight,
           .sums_weights = problem.pass == Pass::grad_weight || problem.pass == Pass::backward,
@@ -126,12 +131,15 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Request& request
           .channels = channels,
           .element_bytes = size_of(dtype),
           .sum_bytes = std::max(size_of(dtype), 4),
-          .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)},
+          .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)} + int{reads_input},
           .label_bytes = problem.regions ? size_of(problem.regions->input.dtype) : 0,
           .most_parts = most_parts(sums, dtype, request),
           .results = sums.filters * sums.results,
-          .bytes = work_of(problem).bytes,
-          .grains = grains_of(problem, geometry, channels)};
+          .bytes = work_of(problem).bytes + (reads_input ? bytes_in(problem.input) : 0) +
+                   more_outputs * bytes_in(problem.output),
+          .grains = grains_of(problem, geometry, channels),
+          .stages = stages,
+          .filters_gradient = stages.any() && (problem.pass == Pass::grad_input || problem.pass == Pass::backward)};
 }
 
 // One tile and one height of band put each result through the same instructions. Those that suit a usual batch serve
@@ -207,6 +215,9 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     launch.kernel.add(constants);
   };
 
+  add_stages(problem, task.stages, launch.kernel);
+  const StageParameters stages = stage_parameters_of(problem, task.stages, tiling.parts);
+
   if (task.writes_images) {
     const Staging staging = tile.staging();
     launch.kernel.add({{"SUMMANDS", static_cast<int>(task.geometry.summands)},
@@ -233,13 +244,17 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     }
     add_regions(problem, launch);
+    launch.pointers.insert(launch.pointers.end(),
+                           {saved_output_slot, mean_gradient_slot, moments_before_slot, moments_after_slot,
+                            correction_slot, task.writes_images ? parts_slot : kept_gradient_slot});
     PartialSums sums = partial_sums_of(problem, task.geometry);
     sums.parts = tiling.parts;
     launch.parameters = bytes_of(GradientParameters{.sums = sums,
                                                     .division = tiling.division,
                                                     .column_sections = Divisor::of(tiling.column_sections),
                                                     .row_sections = Divisor::of(tiling.row_sections),
-                                                    .depth_sections = Divisor::of(tiling.depth_sections)});
+                                                    .depth_sections = Divisor::of(tiling.depth_sections),
+                                                    .stages = stages});
     add_up_parts(sums, problem.input.dtype, schedule, task.writes_images ? weight_gradient_slot : weight_slot,
                  bias_slot);
     return schedule;
@@ -252,13 +267,31 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
   } else {
     select("ops/depthwise/direct/march.cu", "direct_march", {{"AHEAD", tile.ahead}});
   }
-  launch.parameters = bytes_of(
-      FilterParameters{.geometry = task.geometry, .division = tiling.division, .has_bias = problem.bias.has_value()});
+  launch.parameters = bytes_of(FilterParameters{
+      .geometry = task.geometry, .division = tiling.division, .has_bias = problem.bias.has_value(), .stages = stages});
   launch.pointers = filtering_of(problem).pointers;
   add_epilogue(problem, launch);
   add_quantization(problem, launch);
   add_regions(problem, launch);
+  if (tile.method == Method::patch) return schedule;
+  launch.pointers.insert(launch.pointers.end(),
+                         {moments_before_slot, moments_after_slot, saved_input_slot, parts_slot});
   return schedule;
+}
+
+Geometry geometry_for(const Depthwise& problem) {
+  return problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+}
+
+// As many as the request wants, the lowest estimate first.
+std::vector<Tiling> best_tilings(const Task& task, const std::vector<Tile>& tiles, const Request& request) {
+  std::vector<Tiling> tilings;
+  for (const Tile& tile : tiles) add_tilings(task, tile, *request.gpu, tilings);
+  if (request.batch_invariant && task.writes_images) keep_batch_invariant(task, tiles, *request.gpu, tilings);
+  const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));
+  std::ranges::partial_sort(tilings, tilings.begin() + count, {}, &Tiling::estimate_us);
+  tilings.resize(count);
+  return tilings;
 }
 
 }  // namespace
@@ -277,24 +310,30 @@ bool can_join_gradients(const Depthwise& problem) {
 
 Verdict plan_direct(const Depthwise& problem, const Request& request) {
   using namespace direct;
-  const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+  const Geometry geometry = geometry_for(problem);
   if (const auto refusal = refusal_of(problem, geometry)) return *refusal;
 
   if (problem.pass == Pass::backward && (request.batch_invariant || !can_join_gradients(problem)))
     return Refusal{Reason::form, "takes the gradients singly"};
 
-  const Task task = task_of(problem, geometry, request);
+  const Task task = task_of(problem, geometry, {}, request);
   const std::vector<Tile> tiles = tiles_for(task);
   if (tiles.empty()) return Refusal{Reason::window, "needs a row of the filter to fit in registers"};
-  std::vector<Tiling> tilings;
-  for (const Tile& tile : tiles) add_tilings(task, tile, *request.gpu, tilings);
-  if (request.batch_invariant && task.writes_images) keep_batch_invariant(task, tiles, *request.gpu, tilings);
-  if (tilings.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
-
-  const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));
-  std::ranges::partial_sort(tilings, tilings.begin() + count, {}, &Tiling::estimate_us);
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : std::span(tilings).first(count)) schedules.push_back(schedule_of(problem, task, tiling));
+  for (const Tiling& tiling : best_tilings(task, tiles, request))
+    schedules.push_back(schedule_of(problem, task, tiling));
+  if (schedules.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
+  return schedules;
+}
+
+std::vector<StagedSchedule> plan_direct_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
+  using namespace direct;
+  const Geometry geometry = geometry_for(problem);
+  if (refusal_of(problem, geometry) || (problem.pass == Pass::backward && !can_join_gradients(problem))) return {};
+  const Task task = task_of(problem, geometry, stages, request);
+  std::vector<StagedSchedule> schedules;
+  for (const Tiling& tiling : best_tilings(task, tiles_for(task), request))
+    schedules.push_back({schedule_of(problem, task, tiling), stages.sums ? tiling.parts : 0});
   return schedules;
 }
 

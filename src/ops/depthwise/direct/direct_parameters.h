@@ -3,6 +3,7 @@
 
 #include "device/arithmetic.h"
 #include "ops/depthwise/geometry_parameters.h"
+#include "ops/depthwise/stage_parameters.h"
 
 namespace chanwise::depthwise::direct {
 
@@ -67,6 +68,7 @@ struct FilterParameters {
   Geometry geometry;
   Division division;
   bool has_bias = false;
+  StageParameters stages;
 };
 
 /// A block sums one section of the filters: some of the rows and columns, at one depth or at all.
@@ -76,6 +78,7 @@ struct GradientParameters {
   Divisor column_sections;
   Divisor row_sections;
   Divisor depth_sections;
+  StageParameters stages;
 };
 
 /// The distance in shared memory, in bytes, between the filters of neighbouring lanes: an odd number of 16-byte reads,

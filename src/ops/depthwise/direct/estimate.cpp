@@ -1,7 +1,9 @@
 // How long a direct kernel takes.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "core/activation.h"
 #include "ops/depthwise/direct/task.h"
 #include "ops/shared/partial_sums.h"
 
@@ -41,6 +43,21 @@ struct ThreadWork {
   double steps = 0;
 };
 
+// For each element of the windows, and for each of the output's shape.
+std::pair<double, double> stage_instructions(const Task& task, CostWeights weights) {
+  const Stages& stages = task.stages;
+  const auto through = [&](bool present, Activation activation, double more = 0) {
+    const double own = traits_of(activation).is_clamp ? weights["direct.clamp"] : weights["direct.curve"];
+    return present ? weights["direct.stage"] + more + (activation == Activation::identity ? 0 : own) : 0;
+  };
+  const double input = through(stages.prologue, stages.before);
+  const double gradient = through(stages.norm_gradient, stages.after, weights["direct.norm_gradient"]);
+  const double store =
+      through(stages.normalizes, stages.after) +
+      through(stages.sums, task.filters_gradient ? stages.before : Activation::identity, weights["direct.sums"]);
+  return task.filters_gradient ? std::pair(gradient, input + store) : std::pair(input, gradient + store);
+}
+
 ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights weights) {
   const Tile& tile = tiling.tile;
   const Cut& rows = tiling.division.rows;
@@ -59,9 +76,12 @@ ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights we
   const bool skips = patch || tile.method == Method::gradient;
   const double row_pairs = skips ? outputs * pace.taps / pace.spread * inside : inputs * pace.taps / pace.stride;
 
-  ThreadWork per_thread{.input_rows = layers * inputs,
-                        .output_rows = outputs * (int{task.writes_images} + int{task.sums_weights} + task.addends),
-                        .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
+  const bool saved_windows = task.stages.norm_gradient && task.filters_gradient;
+  const int stage_rows = task.stages.norm_gradient && !task.filters_gradient ? 2 : 0;  // read, and written
+  ThreadWork per_thread{
+      .input_rows = layers * inputs * (saved_windows ? 2 : 1),
+      .output_rows = outputs * (int{task.writes_images} + int{task.sums_weights} + task.addends + stage_rows),
+      .steps = patch ? layers * inputs : outputs / pace.spread + pace.lag()};
   const double row_values = tile.columns * tile.channels;
   const double products = layers * row_pairs * tile.column_pace.taps * row_values / tile.column_pace.spread;
   const double accesses =
@@ -83,6 +103,9 @@ ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights we
         layers * row_pairs *
         (weights["direct.row_test"] + (patch ? weights["direct.patch_tap"] * tile.column_pace.taps : 0));
   if (task.sums_weights) per_thread.instructions += per_thread.steps * pace.lag() * row_values;
+  const auto [on_windows, on_rows] = stage_instructions(task, weights);
+  per_thread.instructions +=
+      on_windows * layers * inputs * tile.window_columns() * tile.channels + on_rows * outputs * row_values;
   return per_thread;
 }
 

@@ -3,7 +3,7 @@
 // Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS by COLUMN_TAPS.
 //         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
-// Limits: one row of a section and the columns under it must fit in registers.
+// Limits: one row of a section and the columns under it must fit in registers. With stages there is one section.
 #include "ops/depthwise/direct/totals.cuh"
 #include "ops/depthwise/regions.cuh"
 
@@ -28,29 +28,32 @@ __device__ __forceinline__ void add_products(Totals& totals, int first_tap, cons
 }
 
 __device__ __forceinline__ void add_piece(Totals& totals, const GradientParameters& p, const Element* input,
-                                          const Element* gradient, const Regions& regions, const Piece& piece,
-                                          int channel, int first_depth) {
+                                          const Element* gradient, Element* kept_gradient, const Regions& regions,
+                                          const Piece& piece, ThreadStages& stages, int channel, int first_depth) {
   const Geometry& geometry = p.sums.geometry;
-  const Source source(geometry, p.division, piece, regions.input);
+  stages.enter_image(p.stages, piece.image, channel);
+  const Source source(geometry, p.division, piece, stages, regions.input);
   const OutputLabels labels(regions.output, geometry, piece);
   const OutputRows<const Element, OUTPUT_PITCH> gradient_rows(gradient, geometry.output, piece, channel);
+  const OutputRows<Element, OUTPUT_PITCH> kept_rows(kept_gradient, geometry.output, piece, channel);
   Feed<AHEAD, DEPTH_TAPS> feed(source, 0,
                                [&](int tap) { return source.layer(input, channel / MULTIPLIER, first_depth + tap); });
-  FetchedRow fetched[AHEAD];
+  StagedRow<GradientLoads> fetched[AHEAD];
   FetchedLabels fetched_labels[AHEAD];
   const auto fetch = [&](int turn, int row) {
-    gradient_rows.fetch(fetched[turn], row);
+    gradient_rows.fetch(fetched[turn], stages.gradients, row);
     labels.fetch(fetched_labels[turn], row);
   };
   unrolled<AHEAD>([&](auto turn) { fetch(turn, turn); });
 
   Values<COLUMNS> gradients[lag + 1] = {};  // the latest rows, the oldest first
-  const auto widen_newest = [&](int turn) {
-    fetched[turn].widen_into(gradients[lag].at);
+  const auto widen_newest = [&](int turn, int row) {
+    gradient_rows.widen(fetched[turn], gradients[lag].at, stages.gradients, row);
+    if constexpr (NORM_GRADIENT) kept_rows.store(row, gradients[lag].at);
     fetched_labels[turn].widen_into(gradients[lag].labels);
   };
-  widen_newest(0);
-  feed.begin();
+  widen_newest(0, 0);
+  feed.begin(0);
   const int end_step = greater(piece.rows.outputs, ceil_div(source.end_row, ROW_STRIDE));
   int step = 0;
 #pragma unroll 1
@@ -58,7 +61,8 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
     unrolled<AHEAD>([&](auto turn) {
       fetch(turn, step + AHEAD);
 #pragma unroll
-      for (int i = 0; i < COLUMNS * CHANNELS; ++i) totals[i % CHANNELS][section_taps] += gradients[lag].at[i];
+      for (int i = 0; SUMS_BIAS && i < COLUMNS * CHANNELS; ++i)
+        totals[i % CHANNELS][section_taps] += gradients[lag].at[i];
       feed.take_step(turn, step, [&](const Window& window, auto row, auto depth_tap, bool exists) {
         if (!exists) return;
         unrolled<lag + 1>([&](auto slot) {
@@ -69,7 +73,7 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
         });
       });
       unrolled<lag>([&](auto slot) { gradients[slot] = gradients[slot + 1]; });
-      widen_newest((turn + 1) % AHEAD);
+      widen_newest((turn + 1) % AHEAD, step + 1);
       ++step;
     });
   }
@@ -77,8 +81,9 @@ __device__ __forceinline__ void add_piece(Totals& totals, const GradientParamete
 
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     direct_gradient(const __grid_constant__ GradientParameters p, const Element* input, const Element* gradient,
-                    Element* weight, Element* bias, Sum* partial, const Label* input_labels,
-                    const Label* output_labels) {
+                    Element* weight, Element* bias, Sum* partial, const Label* input_labels, const Label* output_labels,
+                    const Element* saved_output, const Element* mean_gradient, const Sum* before, const Sum* after,
+                    const Sum* correction, Element* kept_gradient) {
   const Division& division = p.division;
   int part = static_cast<int>(block_index());
   const Section section{.first_column = p.column_sections.take_from(part) * COLUMN_TAPS,
@@ -87,11 +92,13 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   const ThreadPosition position(division, part);
   Totals totals = {};
   if (position.is_taken(division)) {
+    ThreadStages stages({saved_output, mean_gradient, before, after, correction}, gradient);
+    stages.read(p.stages, position.channel());
     for_each_piece(p, position, part, [&](Piece piece) {
       piece.columns.first_input += section.first_column * COLUMN_DILATION * piece.columns.step;
       piece.rows.first_input += section.first_row * piece.rows.step;
-      add_piece(totals, p, input, gradient, {p.sums.geometry, input_labels, output_labels}, piece, position.channel(),
-                section.first_depth);
+      add_piece(totals, p, input, gradient, kept_gradient, {p.sums.geometry, input_labels, output_labels}, piece,
+                stages, position.channel(), section.first_depth);
     });
   }
   store_totals(totals, p, position, section, part, {weight, bias, partial});

@@ -1,24 +1,18 @@
 // Where a piece's rows lie in the tensors that it reads and writes.
 #pragma once
 
-#include "ops/depthwise/direct/row.cuh"
+#include "ops/depthwise/direct/stages.cuh"
 
 namespace chanwise::depthwise::direct {
 
 constexpr int window_columns = column_pace.end_input(COLUMNS);
 using Window = Values<window_columns>;
-using FetchedRow = Fetched<Elements, OUTPUT_GRAIN, 0, COLUMNS>;
 using FetchedLabels = Fetched<Labels, OUTPUT_GRAIN, 0, COLUMNS, !MASKED>;
-using OutputColumns = Presence<COLUMNS, OUTPUT_GRAIN>;
+using WindowLoads = Choose<BACKWARD, GradientLoads, InputLoads>;
 
 struct FetchedWindow {
-  Fetched<Elements, INPUT_GRAIN, column_pace.first_input(), window_columns> values;
+  Staged<WindowLoads, INPUT_GRAIN, column_pace.first_input(), window_columns> values;
   Fetched<Labels, INPUT_GRAIN, column_pace.first_input(), window_columns, !MASKED> labels;
-
-  __device__ __forceinline__ void widen_into(Window& window) const {
-    values.widen_into(window.at);
-    labels.widen_into(window.labels);
-  }
 };
 
 /// The column of the window that an output column meets at a tap, or -1 if that falls between two spread inputs.
@@ -45,9 +39,13 @@ class Source {
   int first_row = 0;
   int end_row;
 
-  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece,
+  __device__ Source(const Geometry& geometry, const Division& division, const Piece& piece, const ThreadStages& stages,
                     const Label* labels = nullptr)
-      : end_row(row_pace.end_input(piece.rows.outputs)), geometry_(geometry), division_(division), piece_(piece) {
+      : end_row(row_pace.end_input(piece.rows.outputs)),
+        geometry_(geometry),
+        division_(division),
+        piece_(piece),
+        loads_(stages.of_windows()) {
     if constexpr (MASKED) {
       labels_ = opaque(
           labels + offset_of(geometry.input_labels,
@@ -82,9 +80,9 @@ class Source {
         opaque(zero_padded ? layer.origin + i64{row} * (row_stride * piece_.rows.step)
                            : layer.origin + i64{mapped(division_.rows, piece_.rows, row)} * row_stride);
     const Columns columns = columns_.in_row(has(layer, row));
-    window.values.fetch(columns, [&](int column) {
+    window.values.fetch(loads_, columns, start, [&](int column) {
       const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns, column);
-      return start + i64{place} * INPUT_PITCH;
+      return i64{place} * INPUT_PITCH;
     });
     if constexpr (MASKED) {
       const Label* labels =
@@ -92,6 +90,12 @@ class Source {
       window.labels.fetch(columns,
                           [&](int column) { return labels + i64{column} * COLUMN_PHASES * INPUT_LABEL_PITCH; });
     }
+  }
+
+  __device__ __forceinline__ void widen(const FetchedWindow& fetched, Window& window, const Layer& layer,
+                                        int row) const {
+    fetched.values.widen_into(window.at, loads_, [&] { return columns_.in_row(has(layer, row)); });
+    fetched.labels.widen_into(window.labels);
   }
 
  private:
@@ -104,6 +108,7 @@ class Source {
   const Geometry& geometry_;
   const Division& division_;
   const Piece& piece_;
+  const WindowLoads& loads_;
   Columns columns_;
   const Label* labels_ = nullptr;
 };
@@ -122,7 +127,7 @@ class Feed {
   }
 
   /// Waits for the first row.
-  __device__ __forceinline__ void begin() { fetched_[0].widen_into(window_); }
+  __device__ __forceinline__ void begin(int first_step) { widen(0, first_step); }
 
   /// Calls `use(window, row, layer, exists)` for each row of a step. `turn` counts the steps taken, modulo `Ahead`.
   template <class Use>
@@ -133,7 +138,7 @@ class Feed {
       const int place = turn * step_windows + index;
       fetch(place, step + Ahead);
       use(window_, row, layer, source_.has(layers_[layer], step * ROW_STRIDE + row));
-      fetched_[(place + 1) % places].widen_into(window_);
+      widen((place + 1) % places, step + (index + 1) / step_windows);
     });
   }
 
@@ -143,6 +148,10 @@ class Feed {
 
   __device__ __forceinline__ void fetch(int place, int step) {
     source_.fetch(fetched_[place], layers_[place % Layers], step * ROW_STRIDE + place % step_windows / Layers);
+  }
+
+  __device__ __forceinline__ void widen(int place, int step) {
+    source_.widen(fetched_[place], window_, layers_[place % Layers], step * ROW_STRIDE + place % step_windows / Layers);
   }
 
   const Source& source_;
@@ -168,6 +177,16 @@ class OutputRows {
   __device__ __forceinline__ void fetch(Row& fetched, int row) const {
     T* const start = start_of(row);
     fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
+  }
+
+  /// For a row that passes through a stage.
+  template <class Loads>
+  __device__ __forceinline__ void fetch(StagedRow<Loads>& fetched, const Loads& loads, int row) const {
+    fetched.fetch(loads, columns_in(row), start_of(row), [](int column) { return column * column_pitch; });
+  }
+  template <class Loads>
+  __device__ __forceinline__ void widen(const StagedRow<Loads>& fetched, Sum* to, const Loads& loads, int row) const {
+    fetched.widen_into(to, loads, [&] { return columns_in(row); });
   }
 
   template <class Value>

@@ -2,6 +2,7 @@
 // Tiles:  thread = a patch of ROWS by COLUMNS outputs of one channel. It loads each input row once, and for each of its
 //         output rows reads the row of taps that joins the two from shared memory. Rows of padding are skipped.
 // Limits: one row of taps and the columns under it must fit in registers, and a lane's filter in shared memory.
+//         It takes no stages.
 #include "ops/depthwise/direct/filtering.cuh"
 #include "ops/depthwise/direct/sink.cuh"
 
@@ -45,9 +46,10 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   stage_filters(p.geometry, p.division, weight, position);
   const Piece piece(p.division, block * p.division.workers + position.worker);
   if (!position.is_taken(p.division) || !piece.has_outputs(p.geometry)) return;
-  const Source source(p.geometry, p.division, piece, input_labels);
+  ThreadStages none({}, nullptr);
+  const Source source(p.geometry, p.division, piece, none, input_labels);
   const OutputLabels labels(output_labels, p.geometry, piece);
-  const Sink sink(p, piece, position.channel(), output, bias, residual, weight_scales);
+  const Sink sink(p, piece, position.channel(), output, bias, residual, weight_scales, none);
 
   Values<COLUMNS> sums[ROWS];
   unrolled<ROWS>([&](auto row) {
@@ -61,14 +63,14 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
     FetchedWindow fetched;
     Window window;
     source.fetch(fetched, origin, source.first_row);
-    fetched.widen_into(window);
+    source.widen(fetched, window, origin, source.first_row);
 #pragma unroll 1
     for (int input_row = source.first_row; input_row < source.end_row; ++input_row) {
       source.fetch(fetched, origin, input_row + 1);
       for_rows_that_meet(input_row, [&](auto row, int tap) {
         add_filtered(sums[row], window, Taps<COLUMN_TAPS>(position, layer * FILTER_LAYER + tap * FILTER_ROW));
       });
-      fetched.widen_into(window);
+      source.widen(fetched, window, origin, input_row + 1);
     }
   }
   unrolled<ROWS>([&](auto row) { sink.store(row, sums[row]); });

@@ -10,17 +10,21 @@ namespace chanwise::depthwise::direct {
 struct Addends {
   FetchedRow bias;
   FetchedRow residual;
+  FetchedRow saved_input;  // for the sums of a backward pass
 };
 
 /// Turns finished sums into outputs.
 class Sink {
  public:
   __device__ Sink(const FilterParameters& p, const Piece& piece, int channel, Result* output, const Bias* bias,
-                  const Element* residual, const float* weight_scales)
+                  const Element* residual, const float* weight_scales, ThreadStages& stages,
+                  const Element* saved_input = nullptr)
       : scales_(p.geometry.scales),
+        stages_(stages),
         output_(output, p.geometry.output, piece, channel),
         full_bias_(reinterpret_cast<const Element*>(bias), p.geometry.full_bias, piece, channel),
-        residual_(residual, p.geometry.residual, piece, channel) {
+        residual_(residual, p.geometry.residual, piece, channel),
+        saved_input_(saved_input, p.geometry.output, piece, channel) {
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) {
       finishers_[i] = Finisher::of(p.geometry, p.has_bias ? bias : nullptr, weight_scales, channel + i);
@@ -38,6 +42,7 @@ class Sink {
   __device__ __forceinline__ void fetch(Addends& addends, int row) const {
     if constexpr (FULL_BIAS) full_bias_.fetch(addends.bias, row);
     if constexpr (RESIDUAL) residual_.fetch(addends.residual, row);
+    if constexpr (BACKWARD && SUMS) saved_input_.fetch(addends.saved_input, row);
   }
 
   __device__ __forceinline__ void store(int row, const Values<COLUMNS>& sums, const Addends& addends) const {
@@ -50,8 +55,10 @@ class Sink {
     for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
       results[i] = FUSED ? finishers_[i % CHANNELS](scales_, sums.at[i], bias.at[i], residual.at[i])
                          : static_cast<Finished>(sums.at[i]);
+      if constexpr (NORMALIZES) results[i] = static_cast<Finished>(stages_.normalized(i % CHANNELS, results[i]));
     }
     output_.store(row, results);
+    if constexpr (SUMS) stages_.add(row, output_.columns_in(row), results, addends.saved_input);
   }
 
   __device__ __forceinline__ void store(int row, const Values<COLUMNS>& sums) const {
@@ -62,9 +69,11 @@ class Sink {
 
  private:
   const Scales& scales_;
+  ThreadStages& stages_;
   OutputRows<Result, OUTPUT_PITCH> output_;
   OutputRows<const Element, BIAS_PITCH> full_bias_;
   OutputRows<const Element, RESIDUAL_PITCH> residual_;
+  OutputRows<const Element, OUTPUT_PITCH> saved_input_;
   Finisher finishers_[CHANNELS];
 };
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ops/depthwise/direct/direct_parameters.h"
-#include "ops/depthwise/problem.h"
+#include "ops/depthwise/stages.h"
 #include "ops/shared/cost.h"
 
 namespace chanwise::depthwise::direct {
@@ -33,6 +33,10 @@ struct Task {
   i64 results = 0;      // of a weight gradient
   double bytes = 0;
   Grains grains;
+  Stages stages;
+
+  /// Whether the windows hold dy, and the rows of the output's shape x or dx. It is set only with stages.
+  bool filters_gradient = false;
 };
 
 enum class Method : std::uint8_t { march, patch, gradient, backward };

@@ -67,6 +67,13 @@ int taps_held(const Task& task, const Tile& tile) {
   return tile.channels * layers_of(task, tile) * rows * tile.column_pace.taps;
 }
 
+// The numbers that the stages keep for each channel.
+int stage_numbers(const Task& task) {
+  const Stages& stages = task.stages;
+  return (stages.prologue || (stages.sums && task.filters_gradient) ? 2 : 0) + (stages.normalizes ? 2 : 0) +
+         (stages.norm_gradient ? 4 + int{stages.mean_gradient.has_value()} : 0) + (stages.sums ? 3 : 0);
+}
+
 // The factors are a fit to what NVRTC 13 allots for sm_90.
 int registers_of(const Task& task, const Tile& tile) {
   const auto words = [&](int columns, int grain) {
@@ -75,19 +82,23 @@ int registers_of(const Task& task, const Tile& tile) {
   const Pace& pace = tile.row_pace;
   const bool patch = tile.method == Method::patch;
   const int windows = tile.ahead * (patch ? 1 : pace.stride) * layers_of(task, tile);
-  const int output_rows = tile.ahead * (task.addends + int{task.sums_weights}) * pace.spread;
-  const int in_flight = windows * words(tile.window_columns(), std::min(tile.input_grain, 2)) +
+  // A norm's gradient needs the saved output beside dy.
+  const int saved_windows = task.stages.norm_gradient && task.filters_gradient ? windows : 0;
+  const bool saves_rows = task.stages.norm_gradient && !task.filters_gradient;
+  const int output_rows = tile.ahead * (task.addends + int{task.sums_weights} + int{saves_rows}) * pace.spread +
+                          (task.stages.sums && task.sums_weights ? pace.lag() * pace.spread : 0);
+  const int in_flight = (windows + saved_windows) * words(tile.window_columns(), std::min(tile.input_grain, 2)) +
                         output_rows * words(tile.columns, tile.output_grain);
   const int rows = patch ? tile.rows : ceil_div(pace.span(), pace.stride);
   const int sums = passes_of(tile) * (taps_held(task, tile) + tile.channels * rows * tile.columns) +
-                   tile.channels * tile.window_columns();
+                   tile.channels * (tile.window_columns() + stage_numbers(task));
   const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
   const int row_labels = tile.window_columns() + tile.columns;
   const int labels = task.label_bytes == 0 ? 0 : tile.window_columns() + rows * tile.columns + windows * row_labels + 6;
   return labels +
          static_cast<int>((tile.method == Method::gradient ? 1.1 : 1.0) * sums * task.sum_bytes / 4 +
                           1.25 * in_flight) +
-         5 * windows + mapped_columns + 16;
+         5 * windows + mapped_columns + (task.stages.any() ? 26 : 16);
 }
 
 int products_of(const Task& task, const Tile& tile) {
@@ -109,7 +120,8 @@ bool is_one_row(const Task& task) { return task.geometry.axes[1].input == 1 && t
 // smaller than one only by taking single columns. Under a filter of one column, neighbours share no inputs.
 std::vector<int> columns_across_channels(const Task& task) {
   if (task.channels * task.element_bytes < 32) return {4, 1};
-  if (task.sums_weights && task.writes_images) return {4, 2};
+  // Stages leave registers for fewer channels, and make a halo dearer.
+  if (task.sums_weights && task.writes_images && !task.stages.any()) return {4, 2};
   if (task.geometry.axes[2].taps == 1) return {2, 1};
   return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
 }
@@ -129,8 +141,7 @@ std::vector<int> columns_along_rows(const Task& task, i64 taps) {
 
 // Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
 // loads in flight than from resident warps, and under a filter of one column a step has very few.
-Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
-  const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
+Tile with_loads_ahead(const Task& task, Tile tile, i64 taps, int registers) {
   tile.ahead = taps > few_taps ? 2 : 3;
   if (task.channels_inner && tile.column_pace.taps == 1 && taps > 4) tile.ahead = task.sums_weights ? 4 : 8;
   if (is_one_row(task)) tile.ahead = 1;
@@ -152,7 +163,13 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
   for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
     for (const int columns : task.channels_inner ? columns_across_channels(task) : columns_along_rows(task, taps)) {
       const Tile tile = tile_of(task, method, channels, is_signal ? 1 : columns);
-      const bool offered = offer(task, with_loads_ahead(task, tile, taps), tiles);
+      const Tile deep = with_loads_ahead(
+          task, tile, taps, task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers);
+      const bool offered = offer(task, deep, tiles);
+      // With stages, instructions may set the pace, and then more warps help.
+      const Tile light = with_loads_ahead(task, tile, taps, twelve_warp_registers);
+      if (task.stages.any() && light.ahead < deep.ahead && registers_of(task, light) <= twelve_warp_registers)
+        offer(task, light, tiles);
       roomy = roomy || (offered && registers_of(task, tile) <= twelve_warp_registers);
       if (is_signal || (roomy && columns == 8 && !task.channels_inner)) break;
     }
@@ -193,7 +210,7 @@ void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {
 
 std::vector<Tile> tiles_for(const Task& task) {
   std::vector<Tile> tiles;
-  if (offer_marches(task, tiles) || (task.sums_weights && task.writes_images)) return tiles;
+  if (offer_marches(task, tiles) || (task.sums_weights && task.writes_images) || task.stages.any()) return tiles;
   // What is left is barely worth trying, so the kernels for large filters compete with it.
   for (const int columns : {8, 4}) (task.sums_weights ? offer_sections : offer_patches)(task, columns, tiles);
   return tiles;

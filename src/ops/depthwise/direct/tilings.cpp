@@ -62,7 +62,8 @@ int shared_bytes_of(const Task& task, const Tiling& tiling) {
   const int totals = tiling.threads * (tile.channels * (taps + 1) | 1) * task.sum_bytes;
   const int sums = static_cast<int>(task.geometry.summands) * tile.depth_taps * tile.staging().layer;
   const int filters = tiling.division.lanes.value * filter_pitch(sums * task.sum_bytes);
-  return std::max(task.sums_weights ? totals : 0, task.writes_images ? filters : 0);
+  const int moments = tiling.threads * (3 * tile.channels | 1) * task.sum_bytes;
+  return std::max({task.sums_weights ? totals : 0, task.writes_images ? filters : 0, task.stages.sums ? moments : 0});
 }
 
 // The blocks of a weight gradient take several pieces each, to keep the partial sums few.
@@ -111,6 +112,7 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
         if (tiling.shared_bytes > gpu.shared_bytes_per_block) continue;
         tiling.parts = parts_of(task, tiling, gpu);
         if (tiling.blocks() > most_blocks || (task.sums_weights && tiling.parts > task.most_parts)) continue;
+        if (task.stages.sums && 3.0 * tiling.parts * task.channels * task.sum_bytes > workspace_allowance) continue;
         tiling.estimate_us = estimate_us(task, tiling, gpu);
         tilings.push_back(tiling);
       }

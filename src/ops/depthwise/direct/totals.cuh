@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/depthwise/direct/operands.cuh"
+#include "ops/depthwise/direct/workers.cuh"
 #include "ops/shared/partial_sums.cuh"
 
 namespace chanwise::depthwise::direct {
@@ -30,40 +31,15 @@ __device__ __forceinline__ void for_each_piece(const GradientParameters& p, cons
   }
 }
 
-/// Adds up the totals of the block's workers in a fixed order, through shared memory.
+/// Adds up the totals of the block's workers, and stores them.
 __device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p,
                                              const ThreadPosition& position, const Section& section, int part,
                                              const Gradients& to) {
-  constexpr int count = CHANNELS * (section_taps + 1);
-  constexpr int thread_bytes = (count | 1) * sizeof(Sum);  // odd, to spread the threads over the banks
-#pragma unroll
-  for (int i = 0; i < count; ++i) {
-    store_shared(thread_index() * thread_bytes + i * sizeof(Sum),
-                 totals[i / (section_taps + 1)][i % (section_taps + 1)]);
-  }
-  sync_block();
-
   const PartialSums& sums = p.sums;
-  const int lanes = p.division.lanes.value;
   const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
   const auto filter_columns = static_cast<int>(sums.geometry.axes[2].taps);
-  const int jobs = lesser(lanes, p.division.groups - position.first_group) * count;
-  int team_bits = 0;  // Threads that would be idle share a job.
-  while (team_bits < 5 && jobs << (team_bits + 1) <= thread_count()) ++team_bits;
-  const int team = 1 << team_bits;
-  const int member = thread_index() & (team - 1);
-#pragma unroll 1
-  for (int first_job = 0; first_job < jobs; first_job += thread_count()) {
-    const int job = first_job + (thread_index() >> team_bits);
-    const int workers = job < jobs ? p.division.workers : 0;
-    const int first = job / count * thread_bytes + job % count * sizeof(Sum);
-    Sum total = 0;
-#pragma unroll 4
-    for (int worker = member; worker < workers; worker += team)
-      total += load_shared<Sum>(first + worker * lanes * thread_bytes);
-#pragma unroll 1
-    for (int distance = team / 2; distance > 0; distance /= 2) total += exchange_lanes(total, distance);
-    if (job >= jobs || member > 0) continue;
+  const auto own = [&](int index) { return totals[index / (section_taps + 1)][index % (section_taps + 1)]; };
+  add_up_workers<CHANNELS*(section_taps + 1)>(p.division, position, own, [&](int job, Sum total) {
     const int filter = position.first_group * CHANNELS + job / (section_taps + 1);
     const int tap = job % (section_taps + 1);
     const int column = section.first_column + tap % COLUMN_TAPS;
@@ -74,7 +50,7 @@ __device__ __forceinline__ void store_totals(const Totals& totals, const Gradien
     const bool is_first = section.first_column + section.first_row + section.first_depth == 0;
     const bool wanted = is_bias ? result < sums.results && is_first : row < filter_rows && column < filter_columns;
     if (wanted) store_part(sums, to, part, filter, result, total);
-  }
+  });
 }
 
 }  // namespace chanwise::depthwise::direct

@@ -1,0 +1,54 @@
+"""The options of a depthwise block, as the fields of its problems."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.batch_norm import statistics_fields
+from chanwise._options.choices import check_choice
+from chanwise._options.depthwise import form_of
+from chanwise._options.geometry import Padding, PerAxis
+from chanwise._options.problem_line import Fields
+
+SIDES = "before", "after"
+VECTORS = "running_mean", "running_var", "weight", "bias"
+
+
+class Norm(NamedTuple):
+    """The arguments of a batch norm after its input."""
+
+    running_mean: Any
+    running_var: Any
+    weight: Any
+    bias: Any
+    training: bool
+    momentum: float
+    eps: float
+
+
+def check_norm(side: str, norm: Any) -> None:
+    if norm is not None and (not isinstance(norm, tuple | list) or len(norm) != len(Norm._fields)):
+        raise TypeError(f"{side} must be None or a tuple ({', '.join(Norm._fields)})")
+
+
+def norms_of(before: Sequence[Any] | None, after: Sequence[Any] | None) -> dict[str, Norm]:
+    """Those that are present, by their side."""
+    given = dict(zip(SIDES, (before, after), strict=True))
+    for side, norm in given.items():
+        check_norm(side, norm)
+    return {side: Norm(*norm) for side, norm in given.items() if norm is not None}
+
+
+def block_fields(
+    norms: dict[str, Norm], activations: Sequence[Activation], stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> Fields:
+    form = form_of(stride, padding, dilation, "correlation", "zeros", False, 0)
+    fields: Fields = {"": "depthwise_block"} | {key: form[key] for key in ("stride", "dilation", "padding")}
+    for side, name, activation in zip(SIDES, ("activation_before", "activation"), activations, strict=True):
+        check_choice(name, activation, ACTIVATIONS)
+        if (norm := norms.get(side)) is not None:
+            own = statistics_fields(*norm[:2], norm.training, norm.momentum, norm.eps)
+            fields |= {side: activation} | {f"{side}_{key}": value for key, value in own.items() if key}
+        elif activation != "identity":
+            raise ValueError(f"{name} needs a norm {side} the convolution")
+    return fields

@@ -1,0 +1,116 @@
+// Depthwise blocks against the reference: in the emulator, on a GPU where there is one, and on the CPU. A fixed bug
+// adds a row.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "harness.h"
+#include "ops/depthwise/block/problem.h"
+#include "plan/problem.h"
+#include "runtime/gpu/compiler.h"
+
+namespace chanwise::testing {
+namespace {
+
+struct BlockCase {
+  const char* name;
+  const char* line;
+  const char* stages;  // how the label of the schedule under test starts
+};
+
+// The bounds are tight in float32, and in 16 bits only where the norm after is frozen.
+// clang-format off
+constexpr auto block_cases = std::to_array<BlockCase>({
+    {"forward_last", "input=3x12x13x10 filter=3x3 padding=1 before=relu6 before_weight=yes before_bias=yes before_running_mean=yes after=silu after_bias=yes after_running_mean=yes convolved=yes mean=yes layout=last", "prologue sums"},
+    {"forward_first", "input=2x3x19x24 filter=5x5 padding=2 stride=2 bias=yes before=sigmoid after=relu dtype=float16", "prologue sums"},
+    {"forward_frozen", "input=2x8x9x11 filter=3x3 padding=2:0x1 before=relu before_frozen=yes before_bias=yes after=hswish after_frozen=yes after_weight=yes layout=last", "prologue normalizes"},
+    {"joint_last", "pass=backward input=3x12x13x10 filter=3x3 padding=1 before=relu6 before_weight=yes after=silu after_weight=yes after_bias=yes mean=yes layout=last", "norm_gradient prologue sums"},
+    {"joint_stride_2", "pass=backward input=2x24x14x17 filter=3x3 padding=1 stride=2 bias=yes before=relu6 before_bias=yes before_weight=yes after=relu6 after_frozen=yes dtype=bfloat16 layout=last", "norm_gradient prologue sums"},
+    {"split_first", "pass=backward input=2x3x18x20 filter=5x5 padding=2 bias=yes before=silu before_weight=yes after=relu mean=yes", "norm_gradient prologue sums"},
+    {"gradient_of_other_layout", "pass=backward input=2x4x9x8 filter=3x3 padding=1 before=hardtanh after=identity layout=last output.strides=0,1,0,4", "prologue sums"},
+    {"input_of_other_layout", "pass=backward input=2x4x37 filter=4 padding=3:0 dilation=2 before=gelu after=relu input.strides=400,80,-2 dtype=float64", "norm_gradient prologue"},
+});
+// clang-format on
+
+Problem block_of(const std::string& line) { return parse_problem("depthwise_block " + line); }
+
+std::vector<Schedule> fused_schedules(const Problem& problem, Executor executor, std::string_view stages) {
+  auto schedules = std::get<std::vector<Schedule>>(
+      offers_for(problem, card_of(executor), {.algorithm = "block_fused"}, SIZE_MAX).front().verdict);
+  std::erase_if(schedules, [&](const Schedule& schedule) { return !schedule.label.starts_with(stages); });
+  return schedules;
+}
+
+class BlockKernels : public TestOnExecutor<std::tuple<Executor, BlockCase>> {};
+
+TEST_P(BlockKernels, MatchTheReference) {
+  const auto& [executor, row] = GetParam();
+  const Problem problem = block_of(row.line);
+  const std::vector<Schedule> schedules = fused_schedules(problem, executor, row.stages);
+  // A label with a plus is of two kernels.
+  const bool is_joint = std::string_view(row.name).starts_with("joint");
+  const auto best = std::ranges::find_if(
+      schedules, [&](const Schedule& one) { return !is_joint || one.label.find('+') == std::string::npos; });
+  ASSERT_NE(best, schedules.end());
+  for (const Data data : {Data::integers, Data::random, Data::non_finite})
+    EXPECT_TRUE(matches_reference(problem, *best, data, executor));
+  if (executor != Executor::gpu) return;
+  check_schedules(problem, "block_fused", executor);
+  check_schedules(problem, "block_separate", executor);
+}
+
+auto blocks_on(Executor executor) {
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(block_cases));
+}
+std::string block_name(const ::testing::TestParamInfo<BlockKernels::ParamType>& info) {
+  return std::get<BlockCase>(info.param).name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, BlockKernels, blocks_on(Executor::emulator), block_name);
+INSTANTIATE_TEST_SUITE_P(OnGpu, BlockKernels, blocks_on(Executor::gpu), block_name);
+
+TEST(CpuBlocks, MatchTheReference) {
+  for (const BlockCase& row : block_cases) check_schedules(block_of(row.line), "block_separate", Executor::cpu);
+}
+
+class BlockStatistics : public TestOnExecutor<Executor> {};
+
+// In float32, a sum of squares would have no correct digit.
+TEST_P(BlockStatistics, SurviveALargeMean) {
+  const Problem problem = block_of("input=4x4x30x30 filter=1x1 bias=yes after=identity after_epsilon=0 layout=last");
+  std::vector<Values> given = made_up(problem, Data::integers);
+  given[block::weight_slot] = {1, 1, 1, 1};
+  given[block::bias_slot] = {0, 0x1p10, 0x1p16, -0x1p20};
+  const Schedule schedule = fused_schedules(problem, GetParam(), "sums").front();
+  const Values got = results_of(problem, schedule, GetParam(), given)[block::after.moments];
+  const Values wanted = reference_of(std::get<DepthwiseBlock>(problem), given)[block::after.moments];
+  for (int channel = 0; channel < 4; ++channel) {
+    // The merged means are themselves rounded to float32, with steps of up to an eighth here.
+    const double step = 0x1p-23 * (std::abs(given[block::bias_slot][channel]) + 4);
+    EXPECT_NEAR(got[channel], wanted[channel], 4 * step);
+    EXPECT_NEAR(got[4 + channel] / wanted[4 + channel], 1, 0x1p-20 + step / 16);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, BlockStatistics, ::testing::Values(Executor::emulator));
+INSTANTIATE_TEST_SUITE_P(OnGpu, BlockStatistics, ::testing::Values(Executor::gpu));
+
+TEST(KernelBudget, CommonBlocksAreFusedAndDoNotSpill) {
+  for (const std::string line : {"input=128x144x56x56 filter=3x3 padding=1 before=relu6 after=relu6",
+                                 "input=128x144x56x56 filter=5x5 padding=2 stride=2 before=silu after=silu mean=yes"}) {
+    for (const Problem& problem : all_passes(block_of(line + " convolved=yes dtype=bfloat16 layout=last"))) {
+      const Choice choice = choose(problem, &h100, {}, std::nullopt);
+      EXPECT_EQ(choice.algorithm, "block_fused") << to_string(problem);
+      for (const Launch& launch : choice.schedule.launches) {
+        if (!launch.kernel.entry.starts_with("direct")) continue;
+        EXPECT_EQ(gpu::compile(launch.kernel, h100).spill_bytes, 0) << line << " " << choice.schedule.label;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace chanwise::testing
