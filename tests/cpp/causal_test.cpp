@@ -34,6 +34,7 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "no_sequences", "causal input=1x3x5 filter=3 sequences=0 bias=yes"},
     {"general", "no_steps", "causal input=2x3x0 filter=3 initial_states=yes final_states=yes"},
     {"general", "no_channels", "causal input=2x0x5 filter=3"},
+    {"general", "gated", "causal input=1x3x40 filter=3 dilation=2 bias=yes activation=silu sequences=4 initial_states=yes final_states=yes input_gate=yes output_gate=yes residual=yes adds_input=yes"},
 
     {"streaming", "rows", "causal input=3x2x520 filter=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"streaming", "rows_states", "causal input=3x2x43 filter=4 bias=yes initial_states=yes final_states=yes dtype=float16"},
@@ -53,6 +54,14 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "columns_relu6", "causal input=3x24x49 filter=1 bias=yes activation=relu6 dtype=float16 weight.dtype=float32 layout=last"},
     {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
     {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
+    {"streaming", "columns_gated", "causal input=2x16x70 filter=3 input_gate=yes output_gate=yes dtype=bfloat16 weight.dtype=float32 layout=last input.strides=3360,1,48"},
+    {"streaming", "columns_dilated", "causal input=2x6x71 filter=4 dilation=3 activation=silu adds_input=yes initial_states=yes final_states=yes layout=last"},
+    {"streaming", "columns_dilated_gated", "causal input=5x2x45 filter=3 dilation=4 bias=yes seq_idx=yes input_gate=yes output_gate=yes residual=yes layout=last"},
+    {"streaming", "rows_gated", "causal input=2x2x139 filter=3 bias=yes activation=silu input_gate=yes output_gate=yes output_gate.alignment=2 residual=yes initial_states=yes dtype=float16"},
+    {"streaming", "rows_dilated", "causal input=2x2x136 filter=4 dilation=3 adds_input=yes seq_idx=yes dtype=bfloat16"},
+    {"streaming", "rows_far_apart", "causal input=2x2x140 filter=3 dilation=16 activation=silu input_gate=yes initial_states=yes final_states=yes"},
+    {"streaming", "rows_far_apart_unaligned", "causal input=1x2x150 filter=3 dilation=11 sequences=3 output_gate=yes dtype=float16"},
+    {"streaming", "dilation_beyond_the_end", "causal input=2x2x9 filter=3 dilation=20 initial_states=yes final_states=yes"},
 
     {"update", "one_step", "causal_update input=3x50x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"update", "more_steps_than_slots", "causal_update input=3x5x7 filter=4 slots=3 layout=last"},
@@ -63,6 +72,7 @@ constexpr auto cases = std::to_array<Case>({
     {"update", "wide_indices", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 cache_seqlens.dtype=int64 state_indices.dtype=int64 state.dtype=float16"},
     {"update", "sigmoid", "causal_update input=9x3x2 filter=4 slots=5 rows=12 activation=sigmoid"},
     {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
+    {"update", "gated", "causal_update input=9x3x4 filter=3 dilation=2 slots=5 cache_seqlens=yes rows=12 input_gate=yes output_gate=yes residual=yes"},
     {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
 });
 
@@ -74,6 +84,7 @@ constexpr auto cpu_lines = std::to_array({
     "causal input=1x17x600 filter=70 sequences=2 final_states=yes layout=last",
     "causal input=1x16x3000 filter=2 sequences=90 initial_states=yes final_states=yes",
     "causal input=3x18x600 filter=9 activation=silu seq_idx=yes seq_idx.dtype=int64 initial_states=yes",
+    "causal input=1x18x700 filter=3 dilation=40 sequences=3 initial_states=yes final_states=yes input_gate=yes output_gate=yes adds_input=yes layout=last",
     "causal input=2x3x0 filter=3 seq_idx=yes initial_states=yes",
     "causal input=0x3x5 filter=3 bias=yes",
     "causal_update input=70x33x1 filter=4 slots=4 layout=last state.strides=132,1,33",
@@ -197,6 +208,8 @@ TEST(Causal, ErrorsNameTheirCause) {
   const std::vector<std::pair<const char*, const char*>> rows{
       {"causal input=2x3 filter=4", "batch x channels x steps"},
       {"causal input=2x3x9 filter=0", "at least 1"},
+      {"causal input=2x3x9 filter=4 dilation=0", "dilation must be from 1"},
+      {"causal_update input=2x3x1 filter=4 dilation=3 slots=8", "at least 9 slots"},
       {"causal input=2x3x9 filter=4 dtype=int32", "floating-point"},
       {"causal input=2x3x9 filter=4 weight.dtype=float64", "float64 mixes with no other"},
       {"causal input=2x3x9 filter=4 seq_idx=yes final_states=yes", "seq_idx goes with neither"},

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "device/epilogue.cuh"
+#include "device/load.cuh"
+#include "device/store.cuh"
 #include "ops/causal/shape_parameters.h"
 #include "ops/shared/partial_sums.cuh"
 
@@ -11,6 +13,17 @@ template <class T>
 __device__ inline Sum value_at(const T* tensor, i64 offset) {
   return widen(load_global(tensor + offset));
 }
+
+using InputStage = Load<Sum, 0, false, INPUT_GATE>;
+using OutputStage = Store<Sum, OUTPUT_GATE>;
+
+/// An element of a signal that only some kernels have.
+template <bool Present>
+__device__ inline Sum value_if(const Element* tensor, i64 offset) {
+  return Present ? value_at(tensor, offset) : 0;
+}
+
+__device__ inline i64 dilation_of(const Shape& shape) { return DILATED ? shape.dilation : 1; }
 
 __device__ inline i64 load_index(const void* indices, bool is_int64, i64 offset) {
   if (is_int64) return load_global(static_cast<const i64*>(indices) + offset);

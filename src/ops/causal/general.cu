@@ -15,13 +15,29 @@ struct Channel : Sequences {
   const Weight* bias;
   const State* initial_states;
   const State* final_states;
+  const Element* input_gate;
+  const Element* output_gate;
   i64 channel;
 
-  [[nodiscard]] __device__ i64 history() const { return shape.taps - 1; }
+  [[nodiscard]] __device__ i64 history() const { return shape.history; }
   [[nodiscard]] __device__ Sum tap(i64 index) const { return value_at(weight, shape.filters.offset(channel, index)); }
 
+  /// How many steps before an output a tap lies.
+  [[nodiscard]] __device__ i64 lag_of(i64 tap) const { return history() - tap * dilation_of(shape); }
+
+  template <bool Present = true>
+  [[nodiscard]] __device__ Sum read(const Element* tensor, const Signal& signal, const Place& place) const {
+    return value_if<Present>(tensor, place.offset_in(signal, channel));
+  }
+  __device__ void write(Element* tensor, const Signal& signal, const Place& place, Sum value) const {
+    store_global(tensor + place.offset_in(signal, channel), narrow<Element>(value));
+  }
+
+  /// What the filter meets.
   [[nodiscard]] __device__ Sum x(const Place& place) const {
-    if (place.step >= 0) return value_at(input, place.offset_in(shape.input, channel));
+    if (place.step >= 0) {
+      return InputStage{}(read(input, shape.input, place), read<INPUT_GATE>(input_gate, shape.input_gate, place));
+    }
     if (!shape.initial_states.present) return 0;
     return value_at(initial_states, shape.initial_states.offset(place.sequence, channel, history() + place.step));
   }
@@ -30,7 +46,7 @@ struct Channel : Sequences {
     Sum sum = bias_of(shape.filters, bias, channel);
 #pragma unroll 1
     for (i64 index = 0; index < shape.taps; ++index) {
-      const i64 source = place.step - history() + index;
+      const i64 source = place.step - lag_of(index);
       if (sees(place, source)) sum += tap(index) * x(place.at(source));
     }
     return sum;
@@ -38,11 +54,35 @@ struct Channel : Sequences {
 
   /// The gradient of that.
   [[nodiscard]] __device__ Sum g(const Place& place) const {
-    const Sum dy = value_at(output, place.offset_in(shape.output, channel));
+    const Sum dy = OutputStage{}.result_gradient(read(output, shape.output, place),
+                                                 read<OUTPUT_GATE>(output_gate, shape.output_gate, place));
     return has_activation ? dy * activation_derivative(before_activation(place)) : dy;
   }
 
-  /// The gradient of an input or an initial state.
+  [[nodiscard]] __device__ Sum activated(const Place& place) const {
+    return has_output(place) ? activate(before_activation(place)) : 0;
+  }
+
+  [[nodiscard]] __device__ Sum y(const Place& place, const Element* residual) const {
+    Sum value = OutputStage{}(activated(place), read<OUTPUT_GATE>(output_gate, shape.output_gate, place));
+    if (LATE_RESIDUAL) value += read(residual, shape.residual, place);
+    return ADDS_INPUT ? value + read(input, shape.input, place) : value;
+  }
+
+  __device__ void write_gradients(const Place& place, Element* grad_input, Element* grad_input_gate,
+                                  Element* grad_output_gate) const {
+    const Sum change = has_output(place) ? dx(place) : 0;
+    const Sum own = read<INPUT_GATE>(input, shape.input, place);
+    const Sum dy = read < ADDS_INPUT || OUTPUT_GATE > (output, shape.output, place);
+    const Sum through =
+        InputStage{}.argument_gradient(change, own, read<INPUT_GATE>(input_gate, shape.input_gate, place));
+    write(grad_input, shape.grad_input, place, ADDS_INPUT ? through + dy : through);
+    if (INPUT_GATE) write(grad_input_gate, shape.grad_input_gate, place, InputStage{}.gate_gradient(change, own));
+    if (OUTPUT_GATE)
+      write(grad_output_gate, shape.grad_output_gate, place, OutputStage{}.gate_gradient(dy, activated(place)));
+  }
+
+  /// The gradient of what the filter meets, at a step or an initial state.
   [[nodiscard]] __device__ Sum dx(const Place& place) const {
     const i64 slot = place.step - (place.length - history());
     Sum sum = shape.final_states.present && slot >= 0
@@ -50,7 +90,7 @@ struct Channel : Sequences {
                   : 0;
 #pragma unroll 1
     for (i64 index = 0; index < shape.taps; ++index) {
-      const Place reader = place.at(place.step + history() - index);
+      const Place reader = place.at(place.step + lag_of(index));
       if (has_output(reader) && shares_id(reader, place.step)) sum += tap(index) * g(reader);
     }
     return sum;
@@ -60,7 +100,7 @@ struct Channel : Sequences {
   [[nodiscard]] __device__ Sum term(const Place& place, i64 result) const {
     if (!has_output(place)) return 0;
     if (result == shape.taps) return g(place);
-    const i64 source = place.step - history() + result;
+    const i64 source = place.step - lag_of(result);
     return sees(place, source) ? g(place) * x(place.at(source)) : 0;
   }
 
@@ -75,26 +115,35 @@ struct Channel : Sequences {
   }
 };
 
-// Writes the output and the final states or, with BACKWARD, the gradients of the input and the initial states.
+// Writes the output and the final states or, with BACKWARD, the gradients of all signals and the initial states.
 extern "C" __global__ void causal_steps(const __grid_constant__ Convolution shape, const Element* input,
                                         const Weight* weight, Element* output, const Weight* bias,
                                         const State* initial_states, State* final_states, const void* seq_idx,
-                                        const void* cu_seqlens, Element* grad_input, State* grad_initial_states) {
+                                        const void* cu_seqlens, Element* grad_input, State* grad_initial_states,
+                                        const Element* input_gate, const Element* output_gate, const Element* residual,
+                                        Element* grad_input_gate, Element* grad_output_gate) {
   const i64 positions = shape.positions() + shape.state_positions();
   for (i64 next = first_thread(); next < positions * shape.channels; next += grid_threads()) {
     i64 index = next;
     const i64 channel = take_channel(shape, index, positions);
-    const Channel operands{
-        {shape, seq_idx, cu_seqlens}, input, weight, output, bias, initial_states, final_states, channel};
+    const Channel operands{{shape, seq_idx, cu_seqlens},
+                           input,
+                           weight,
+                           output,
+                           bias,
+                           initial_states,
+                           final_states,
+                           input_gate,
+                           output_gate,
+                           channel};
     if (index < shape.positions()) {
       const Place place = operands.place_of(index, shape.head(), shape.tail());
       if (shape.ends_only && !place.is_inside()) continue;
-      Sum value = 0;
-      if (operands.has_output(place))
-        value = BACKWARD ? operands.dx(place) : activate(operands.before_activation(place));
-      store_global(BACKWARD ? grad_input + place.offset_in(shape.grad_input, channel)
-                            : output + place.offset_in(shape.output, channel),
-                   narrow<Element>(value));
+      if constexpr (BACKWARD) {
+        operands.write_gradients(place, grad_input, grad_input_gate, grad_output_gate);
+      } else {
+        operands.write(output, shape.output, place, operands.y(place, residual));
+      }
     } else {
       i64 sequence = index - shape.positions();
       const i64 slot = take_from(sequence, operands.history());
@@ -111,7 +160,7 @@ extern "C" __global__ void causal_weight_gradient(const __grid_constant__ Weight
                                                   const Weight* weight, const Element* grad_output, const Weight* bias,
                                                   const State* initial_states, const void* seq_idx,
                                                   const void* cu_seqlens, Weight* grad_weight, Weight* grad_bias,
-                                                  Sum* partial) {
+                                                  Sum* partial, const Element* input_gate, const Element* output_gate) {
   const Convolution& shape = p.convolution;
   const FilterSums& sums = p.sums;
   const i64 parts = sums.parts - p.first_part;
@@ -119,8 +168,16 @@ extern "C" __global__ void causal_weight_gradient(const __grid_constant__ Weight
     i64 part = job;
     const i64 result = take_from(part, sums.results);
     const i64 channel = take_from(part, sums.filters);
-    const Channel operands{
-        {shape, seq_idx, cu_seqlens}, input, weight, grad_output, bias, initial_states, nullptr, channel};
+    const Channel operands{{shape, seq_idx, cu_seqlens},
+                           input,
+                           weight,
+                           grad_output,
+                           bias,
+                           initial_states,
+                           nullptr,
+                           input_gate,
+                           output_gate,
+                           channel};
 
     // Sums of short runs keep the rounding error small however many terms a thread has.
     constexpr int run = 256;

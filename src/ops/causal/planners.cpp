@@ -35,6 +35,12 @@ Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const aut
   launch.kernel.constants.push_back({"Element", problem.input.dtype});
   launch.kernel.constants.push_back({"Weight", problem.weight.dtype});
   launch.kernel.constants.push_back({"State", state_dtype_of(problem)});
+  const Shape shape = shape_of(problem);
+  launch.kernel.add({{"DILATED", shape.dilation > 1},
+                     {"INPUT_GATE", shape.input_gate.present},
+                     {"OUTPUT_GATE", shape.output_gate.present},
+                     {"LATE_RESIDUAL", shape.residual.present},
+                     {"ADDS_INPUT", shape.adds_input}});
   add_epilogue({.activation = problem.activation}, {}, launch.kernel);
   launch.pointers = std::move(pointers);
   return launch;
@@ -52,10 +58,11 @@ void add_steps(const Causal& problem, const Convolution& shape, const Gpu& gpu, 
   const i64 count = (shape.positions() + shape.state_positions()) * shape.channels;
   if (count == 0) return;
   const bool backward = problem.gradients.has_value();
-  schedule.launches.push_back(
-      launch_of(problem, {"ops/causal/general.cu", "causal_steps", {{"BACKWARD", backward}}}, count, shape,
-                {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, final_states_slot, seq_idx_slot,
-                 cu_seqlens_slot, grad_input_slot, grad_initial_states_slot}));
+  schedule.launches.push_back(launch_of(
+      problem, {"ops/causal/general.cu", "causal_steps", {{"BACKWARD", backward}}}, count, shape,
+      {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, final_states_slot, seq_idx_slot,
+       cu_seqlens_slot, grad_input_slot, grad_initial_states_slot, convolution_gates.input_gate,
+       convolution_gates.output_gate, convolution_gates.residual, grad_input_gate_slot, grad_output_gate_slot}));
   const double visits = 4 + static_cast<double>(shape.taps) * (backward ? visits_per_gradient(problem) : 1);
   schedule.estimate_us += general_us(gpu, static_cast<double>(count) * visits);
 }
@@ -63,12 +70,12 @@ void add_steps(const Causal& problem, const Convolution& shape, const Gpu& gpu, 
 // Puts the launch first, ahead of the one that adds up the parts.
 void add_weight_gradient(const Causal& problem, const WeightGradient& p, const Gpu& gpu, Schedule& schedule) {
   const i64 results = p.sums.filters * p.sums.results;
-  schedule.launches.insert(
-      schedule.launches.begin(),
-      launch_of(problem, {"ops/causal/general.cu", "causal_weight_gradient", {{"BACKWARD", true}}},
-                32 * results * (p.sums.parts - p.first_part), p,
-                {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, seq_idx_slot, cu_seqlens_slot,
-                 grad_weight_slot, grad_bias_slot, workspace_slot}));
+  schedule.launches.insert(schedule.launches.begin(),
+                           launch_of(problem, {"ops/causal/general.cu", "causal_weight_gradient", {{"BACKWARD", true}}},
+                                     32 * results * (p.sums.parts - p.first_part), p,
+                                     {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot,
+                                      seq_idx_slot, cu_seqlens_slot, grad_weight_slot, grad_bias_slot, workspace_slot,
+                                      convolution_gates.input_gate, convolution_gates.output_gate}));
   const auto terms = static_cast<double>(results) * static_cast<double>(p.convolution.terms() + 32);
   schedule.estimate_us += general_us(gpu, terms * (3 + visits_per_gradient(problem)));
 }
@@ -102,18 +109,31 @@ Verdict plan_streaming(const Causal& problem, const Request& request) {
                        .taps = ends.taps,
                        .pad = ends.taps - 1,
                        .epilogue = {.activation = problem.activation},
+                       .residual = ends.residual.present ? problem.residual : std::nullopt,
+                       .dilation = problem.dilation,
+                       .input_gate = problem.input_gate,
+                       .output_gate = problem.output_gate,
+                       .late_residual = ends.residual.present,
+                       .adds_input = problem.adds_input,
                        .masked = problem.seq_idx || problem.cu_seqlens,
                        .slots = {.input = input_slot,
                                  .weight = weight_slot,
                                  .output = output_slot,
                                  .bias = bias_slot,
+                                 .residual = convolution_gates.residual,
+                                 .input_gate = convolution_gates.input_gate,
+                                 .output_gate = convolution_gates.output_gate,
                                  .grad_input = grad_input_slot,
                                  .grad_weight = grad_weight_slot,
-                                 .grad_bias = grad_bias_slot}};
+                                 .grad_bias = grad_bias_slot,
+                                 .grad_input_gate = grad_input_gate_slot,
+                                 .grad_output_gate = grad_output_gate_slot}};
   if (problem.gradients) {
     task.sums = sums_of(*problem.gradients);
     task.grad_input = problem.gradients->input;
-    task.first_output = task.masked ? 0 : static_cast<int>(ends.head());
+    task.grad_input_gate = problem.gradients->input_gate;
+    task.grad_output_gate = problem.gradients->output_gate;
+    task.skips_head = !task.masked && ends.head() > 0;
     task.spare_parts = ends.terms() > 0 ? 1 : 0;
   }
 
@@ -143,7 +163,8 @@ Verdict plan_update(const CausalUpdate& problem, const Request& request) {
       static_cast<double>(shape.steps) * static_cast<double>(shape.taps) + static_cast<double>(shape.slots);
   return std::vector{Schedule{.launches = {launch_of(problem, kernel, count, shape,
                                                      {input_slot, weight_slot, output_slot, bias_slot, state_slot,
-                                                      cache_seqlens_slot, state_indices_slot})},
+                                                      cache_seqlens_slot, state_indices_slot, update_gates.input_gate,
+                                                      update_gates.output_gate, update_gates.residual})},
                               .estimate_us = general_us(*request.gpu, static_cast<double>(count) * visits),
                               .fast = true}};
 }

@@ -9,7 +9,9 @@ namespace {
 
 using namespace causal;
 
-void validate_dense_conv(DType input, const std::string& name, DType other) {
+constexpr i64 largest_dilation = 1 << 30;
+
+void validate_mixing(DType input, const std::string& name, DType other) {
   if (!is_floating(input) || !is_floating(other) || (input == DType::float64) != (other == DType::float64)) {
     throw InvalidArgument("input has dtype " + name_of(input, dtype_names) + " and " + name + " " +
                           name_of(other, dtype_names) +
@@ -20,6 +22,12 @@ void validate_dense_conv(DType input, const std::string& name, DType other) {
 void validate_indices(const std::string& name, const std::optional<View>& view) {
   if (view && view->dtype != DType::int32 && view->dtype != DType::int64) {
     throw InvalidArgument(name + " has dtype " + name_of(view->dtype, dtype_names) + ", but must have int32 or int64");
+  }
+}
+
+void validate_gradient(const std::string& name, const std::optional<View>& view, const std::optional<View>& gradient) {
+  if (view.has_value() != gradient.has_value()) {
+    throw InvalidArgument("grad_" + name + " must be given exactly if " + name + " is");
   }
 }
 
@@ -34,9 +42,9 @@ void validate_filtering(const auto& problem) {
     throw InvalidArgument("weight (" + join(weight.sizes) + ") must be " + std::to_string(input.sizes[1]) +
                           " channels x (at least 1 tap)");
   }
-  span_of(weight.sizes[1], 1);
-  validate_dense_conv(input.dtype, "weight", weight.dtype);
-  validate_dense_conv(input.dtype, "the state", state_dtype_of(problem));
+  history_of(weight.sizes[1], problem.dilation);
+  validate_mixing(input.dtype, "weight", weight.dtype);
+  validate_mixing(input.dtype, "the state", state_dtype_of(problem));
 }
 
 i64 sequences_of(const Causal& problem) {
@@ -57,10 +65,16 @@ void validate_sequences(const Causal& problem) {
   }
 }
 
+int gates_of(const auto& problem) { return int{problem.input_gate.has_value()} + int{problem.output_gate.has_value()}; }
+
 Work work_of_passes(const auto& problem, int signals, int products) {
   const auto elements = static_cast<double>(element_count(problem.input.sizes));
   return {.bytes = signals * elements * size_of(problem.input.dtype),
           .multiply_adds = products * elements * static_cast<double>(problem.weight.sizes[1])};
+}
+
+Work forward_work_of(const auto& problem) {
+  return work_of_passes(problem, 2 + gates_of(problem) + int{problem.residual.has_value()}, 1);
 }
 
 Optional signal_of(const View* view) {
@@ -79,8 +93,13 @@ Shape filtering_shape_of(const auto& problem) {
           .channels = problem.input.sizes[1],
           .steps = problem.input.sizes[2],
           .taps = problem.weight.sizes[1],
+          .dilation = problem.dilation,
+          .history = history_of(problem.weight.sizes[1], problem.dilation),
           .input = input,
           .output = signal_of(&problem.output),
+          .input_gate = signal_of(view_in(problem.input_gate)),
+          .output_gate = signal_of(view_in(problem.output_gate)),
+          .residual = signal_of(view_in(problem.residual)),
           .filters = filters_of(problem.weight, problem.bias),
           .channels_last = std::abs(input.channel) < std::abs(input.step)};
 }
@@ -92,15 +111,16 @@ void validate(const Causal& problem) {
   validate_sequences(problem);
   validate_indices("seq_idx", problem.seq_idx);
   validate_indices("cu_seqlens", problem.cu_seqlens);
-  if (problem.gradients && problem.gradients->bias.has_value() != problem.bias.has_value()) {
-    throw InvalidArgument("grad_bias must be given exactly if bias is");
-  }
+  if (!problem.gradients) return;
+  validate_gradient("bias", problem.bias, problem.gradients->bias);
+  validate_gradient("input_gate", problem.input_gate, problem.gradients->input_gate);
+  validate_gradient("output_gate", problem.output_gate, problem.gradients->output_gate);
 }
 
 void validate(const CausalUpdate& problem) {
   validate_filtering(problem);
   const Dims& state = problem.state.sizes;
-  const i64 history = problem.weight.sizes[1] - 1;
+  const i64 history = history_of(problem.weight.sizes[1], problem.dilation);
   if (state.size() != 3 || state[2] < history) {
     throw InvalidArgument("state (" + join(state) + ") must be rows x channels x (at least " + std::to_string(history) +
                           " slots)");
@@ -110,11 +130,18 @@ void validate(const CausalUpdate& problem) {
 }
 
 Work work_of(const Causal& problem) {
-  return problem.gradients ? work_of_passes(problem, 3, 2) : work_of_passes(problem, 2, 1);
+  return problem.gradients ? work_of_passes(problem, 3 + 2 * gates_of(problem), 2) : forward_work_of(problem);
 }
-Work work_of(const CausalUpdate& problem) { return work_of_passes(problem, 2, 1); }
+Work work_of(const CausalUpdate& problem) { return forward_work_of(problem); }
 
 namespace causal {
+
+i64 history_of(i64 taps, i64 dilation) {
+  if (dilation < 1 || dilation > largest_dilation) {
+    throw InvalidArgument("dilation must be from 1 to 2^30, but is " + std::to_string(dilation));
+  }
+  return span_of(taps, dilation) - 1;
+}
 
 Filters filters_of(const View& weight, const std::optional<View>& bias) {
   return {.channel = step_of(weight, 0),
@@ -134,6 +161,7 @@ DType state_dtype_of(const CausalUpdate& problem) { return problem.state.dtype; 
 
 Convolution shape_of(const Causal& problem) {
   Convolution shape{filtering_shape_of(problem)};
+  shape.adds_input = problem.adds_input;
   shape.sequences = sequences_of(problem);
   shape.initial_states = signal_of(view_in(problem.initial_states));
   shape.final_states = signal_of(view_in(problem.final_states));
@@ -142,6 +170,9 @@ Convolution shape_of(const Causal& problem) {
   if (problem.gradients) {
     shape.grad_input = signal_of(&problem.gradients->input);
     shape.grad_initial_states = signal_of(view_in(problem.gradients->initial_states));
+    shape.grad_input_gate = signal_of(view_in(problem.gradients->input_gate));
+    shape.grad_output_gate = signal_of(view_in(problem.gradients->output_gate));
+    shape.residual = {};
   }
   return shape;
 }

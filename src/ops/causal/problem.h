@@ -41,6 +41,17 @@ inline constexpr auto convolution_roles = std::to_array<Role<Causal>>({
      field<&Causal::gradients, &CausalGradients::initial_states>,
      {.batch = true, .channel = true},
      always},
+    {"input_gate", field<&Causal::input_gate>, {.batch = true, .channel = true}},
+    {"output_gate", field<&Causal::output_gate>, {.batch = true, .channel = true}},
+    {"residual", field<&Causal::residual>, {.batch = true, .channel = true}},
+    {"grad_input_gate",
+     field<&Causal::gradients, &CausalGradients::input_gate>,
+     {.batch = true, .channel = true},
+     always},
+    {"grad_output_gate",
+     field<&Causal::gradients, &CausalGradients::output_gate>,
+     {.batch = true, .channel = true},
+     always},
 });
 inline constexpr Slot input_slot = slot_of(convolution_roles, "input");
 inline constexpr Slot weight_slot = slot_of(convolution_roles, "weight");
@@ -54,6 +65,8 @@ inline constexpr Slot grad_input_slot = slot_of(convolution_roles, "grad_input")
 inline constexpr Slot grad_weight_slot = slot_of(convolution_roles, "grad_weight");
 inline constexpr Slot grad_bias_slot = slot_of(convolution_roles, "grad_bias");
 inline constexpr Slot grad_initial_states_slot = slot_of(convolution_roles, "grad_initial_states");
+inline constexpr Slot grad_input_gate_slot = slot_of(convolution_roles, "grad_input_gate");
+inline constexpr Slot grad_output_gate_slot = slot_of(convolution_roles, "grad_output_gate");
 
 inline constexpr auto update_roles = std::to_array<Role<CausalUpdate>>({
     {"input", field<&CausalUpdate::input>, {.batch = true, .channel = true}},
@@ -63,10 +76,29 @@ inline constexpr auto update_roles = std::to_array<Role<CausalUpdate>>({
     {"state", field<&CausalUpdate::state>, {.batch = true, .channel = true}, always},
     {"cache_seqlens", field<&CausalUpdate::cache_seqlens>, {.batch = true}},
     {"state_indices", field<&CausalUpdate::state_indices>, {.batch = true}},
+    {"input_gate", field<&CausalUpdate::input_gate>, {.batch = true, .channel = true}},
+    {"output_gate", field<&CausalUpdate::output_gate>, {.batch = true, .channel = true}},
+    {"residual", field<&CausalUpdate::residual>, {.batch = true, .channel = true}},
 });
 inline constexpr Slot state_slot = slot_of(update_roles, "state");
 inline constexpr Slot cache_seqlens_slot = slot_of(update_roles, "cache_seqlens");
 inline constexpr Slot state_indices_slot = slot_of(update_roles, "state_indices");
+
+/// Both problems have these, in different slots.
+struct GateSlots {
+  Slot input_gate;
+  Slot output_gate;
+  Slot residual;
+
+  static consteval GateSlots of(const auto& roles) {
+    return {slot_of(roles, "input_gate"), slot_of(roles, "output_gate"), slot_of(roles, "residual")};
+  }
+};
+inline constexpr GateSlots convolution_gates = GateSlots::of(convolution_roles);
+inline constexpr GateSlots update_gates = GateSlots::of(update_roles);
+
+/// How many steps before an output its first tap lies.
+i64 history_of(i64 taps, i64 dilation);
 
 /// The input's type, if there are no states.
 DType state_dtype_of(const Causal& problem);

@@ -2,6 +2,7 @@
 // out behind its history, and filtered there.
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "core/element.h"
@@ -26,6 +27,7 @@ struct Row {
   [[nodiscard]] i64 index(i64 step) const {
     return data != nullptr ? index_at(data, dtype == DType::int64, first + step * stride) : 0;
   }
+  [[nodiscard]] double factor(i64 step) const { return data != nullptr ? get(step) : 1; }
   void set(i64 step, double value) const {
     if (data != nullptr) write_element(dtype, data, first + step * stride, value);
   }
@@ -56,9 +58,10 @@ class Memory {
 struct Filter {
   Values taps;
   double bias = 0;
+  i64 dilation = 1;
 
   static Filter of(const Memory& memory, const Shape& shape, i64 channel) {
-    Filter filter{.bias = memory.row(bias_slot, 0, shape.filters.bias).get(channel)};
+    Filter filter{.bias = memory.row(bias_slot, 0, shape.filters.bias).get(channel), .dilation = shape.dilation};
     memory.row(weight_slot, shape.filters.offset(channel, 0), shape.filters.tap).append_to(filter.taps, shape.taps);
     return filter;
   }
@@ -66,24 +69,50 @@ struct Filter {
   [[nodiscard]] double at(const Values& signal, i64 first, auto counts) const {
     double sum = bias;
     for (i64 tap = 0; tap < std::ssize(taps); ++tap) {
-      if (counts(tap)) sum += taps[tap] * signal[first + tap];
+      if (counts(tap)) sum += taps[tap] * signal[first + tap * dilation];
     }
     return sum;
+  }
+};
+
+// What surrounds the convolution of one channel of one image.
+struct Gates {
+  Row input;
+  Row input_gate;
+  Row output_gate;
+  Row residual;
+  bool adds_input;
+
+  static Gates of(const Memory& memory, const Shape& shape, GateSlots slots, i64 image, i64 channel, i64 begin = 0) {
+    return {memory.row(input_slot, shape.input, image, channel, begin),
+            memory.row(slots.input_gate, shape.input_gate, image, channel, begin),
+            memory.row(slots.output_gate, shape.output_gate, image, channel, begin),
+            memory.row(slots.residual, shape.residual, image, channel, begin), shape.adds_input};
+  }
+
+  void append_to(Values& signal, i64 count) const {
+    for (i64 step = 0; step < count; ++step) signal.push_back(input.get(step) * input_gate.factor(step));
+  }
+
+  [[nodiscard]] double output(i64 step, double activated) const {
+    double value = activated * output_gate.factor(step);
+    if (residual.data != nullptr) value += residual.get(step);
+    return adds_input ? value + input.get(step) : value;
   }
 };
 
 class Reference {
  public:
   Reference(const Causal& problem, const Operands& operands)
-      : problem_(problem), shape_(shape_of(problem)), memory_(problem, operands), history_(shape_.taps - 1) {}
+      : problem_(problem), shape_(shape_of(problem)), memory_(problem, operands), history_(shape_.history) {}
 
   void run() {
     for (i64 channel = 0; channel < shape_.channels; ++channel) {
       filter_ = Filter::of(memory_, shape_, channel);
       gradient_ = {.taps = Values(shape_.taps)};
       if (problem_.cu_seqlens) {
-        const Row result = result_row(0, channel, 0);
-        for (i64 step = 0; step < shape_.steps; ++step) result.set(step, 0);
+        const Values zeros(shape_.steps);
+        write_steps(0, channel, 0, zeros, zeros);
       }
       for (i64 sequence = 0; sequence < shape_.sequences; ++sequence) run_sequence(sequence, channel);
       if (!problem_.gradients) continue;
@@ -95,9 +124,24 @@ class Reference {
   }
 
  private:
-  [[nodiscard]] Row result_row(i64 image, i64 channel, i64 begin) const {
-    return problem_.gradients ? memory_.row(grad_input_slot, shape_.grad_input, image, channel, begin)
-                              : memory_.row(output_slot, shape_.output, image, channel, begin);
+  // From the convolution's results, and in the backward pass the gradient of what it filters.
+  void write_steps(i64 image, i64 channel, i64 begin, const Values& activated, std::span<const double> grad_signal) {
+    const auto row = [&](Slot slot, const Signal& signal) { return memory_.row(slot, signal, image, channel, begin); };
+    const Gates gates = Gates::of(memory_, shape_, convolution_gates, image, channel, begin);
+    const Row output = row(output_slot, shape_.output);
+    const Row grad_input = row(grad_input_slot, shape_.grad_input);
+    const Row grad_input_gate = row(grad_input_gate_slot, shape_.grad_input_gate);
+    const Row grad_output_gate = row(grad_output_gate_slot, shape_.grad_output_gate);
+    for (i64 step = 0; step < std::ssize(activated); ++step) {
+      if (!problem_.gradients) {
+        output.set(step, gates.output(step, activated[step]));
+        continue;
+      }
+      grad_input.set(step,
+                     grad_signal[step] * gates.input_gate.factor(step) + (gates.adds_input ? output.get(step) : 0));
+      grad_input_gate.set(step, grad_signal[step] * gates.input.get(step));
+      grad_output_gate.set(step, output.get(step) * activated[step]);
+    }
   }
 
   void run_sequence(i64 sequence, i64 channel) {
@@ -111,37 +155,43 @@ class Reference {
     const Row final_states = memory_.row(final_states_slot, shape_.final_states, sequence, channel);
     Values signal;
     memory_.row(initial_states_slot, shape_.initial_states, sequence, channel).append_to(signal, history_);
-    memory_.row(input_slot, shape_.input, image, channel, begin).append_to(signal, length);
+    const Gates gates = Gates::of(memory_, shape_, convolution_gates, image, channel, begin);
+    gates.append_to(signal, length);
 
+    const i64 dilation = shape_.dilation;
+    Values activated(length);
     Values grad_signal(signal.size());
     for (i64 step = 0; step < length; ++step) {
       const auto same_id = [&](i64 tap) {
-        return ids.index(std::max<i64>(step - history_ + tap, 0)) == ids.index(step);
+        return ids.index(std::max<i64>(step - history_ + tap * dilation, 0)) == ids.index(step);
       };
-      const auto counts = [&](i64 tap) { return same_id(tap) && (step + tap >= history_ || problem_.initial_states); };
+      const auto counts = [&](i64 tap) {
+        return same_id(tap) && (step + tap * dilation >= history_ || problem_.initial_states);
+      };
       const bool padding = ids.index(step) < 0;
       const double sum = filter_.at(signal, step, counts);
-      if (!problem_.gradients) {
-        output.set(step, padding ? 0 : activate(problem_.activation, sum));
-      } else if (!padding) {
-        const double gradient = output.get(step) * derivative_of(problem_.activation, sum);
+      activated[step] = padding ? 0 : activate(problem_.activation, sum);
+      if (problem_.gradients && !padding) {
+        const double gradient =
+            output.get(step) * gates.output_gate.factor(step) * derivative_of(problem_.activation, sum);
         gradient_.bias += gradient;
         for (i64 tap = 0; tap < shape_.taps; ++tap) {
-          if (counts(tap)) gradient_.taps[tap] += gradient * signal[step + tap];
-          if (same_id(tap)) grad_signal[step + tap] += gradient * filter_.taps[tap];
+          if (counts(tap)) gradient_.taps[tap] += gradient * signal[step + tap * dilation];
+          if (same_id(tap)) grad_signal[step + tap * dilation] += gradient * filter_.taps[tap];
         }
       }
     }
 
-    if (!problem_.gradients) {
-      for (i64 slot = 0; slot < history_; ++slot) final_states.set(slot, signal[length + slot]);
-      return;
-    }
-    const Row grad_input = result_row(image, channel, begin);
     const Row grad_states = memory_.row(grad_initial_states_slot, shape_.grad_initial_states, sequence, channel);
-    for (i64 slot = 0; slot < history_; ++slot) grad_signal[length + slot] += final_states.get(slot);
+    for (i64 slot = 0; slot < history_; ++slot) {
+      if (problem_.gradients) {
+        grad_signal[length + slot] += final_states.get(slot);
+      } else {
+        final_states.set(slot, signal[length + slot]);
+      }
+    }
     for (i64 slot = 0; slot < history_; ++slot) grad_states.set(slot, grad_signal[slot]);
-    for (i64 step = 0; step < length; ++step) grad_input.set(step, grad_signal[history_ + step]);
+    write_steps(image, channel, begin, activated, std::span(grad_signal).subspan(history_));
   }
 
   const Causal& problem_;
@@ -159,9 +209,10 @@ void update(const CausalUpdate& problem, const Operands& operands) {
     const Filter filter = Filter::of(memory, shape, channel);
     for (i64 image = 0; image < shape.images; ++image) {
       const Row output = memory.row(output_slot, shape.output, image, channel);
+      const Gates gates = Gates::of(memory, shape, update_gates, image, channel);
       const i64 row = problem.state_indices ? memory.row(state_indices_slot, shape.state_indices).index(image) : image;
       if (row < 0 || row >= shape.rows) {
-        for (i64 step = 0; step < shape.steps; ++step) output.set(step, 0);
+        for (i64 step = 0; step < shape.steps; ++step) output.set(step, gates.output(step, 0));
         continue;
       }
       const Row state = memory.row(state_slot, shape.state, row, channel);
@@ -169,11 +220,11 @@ void update(const CausalUpdate& problem, const Operands& operands) {
       const i64 oldest = shape.slots > 0 ? slot_of(position, shape.slots) : 0;
       Values signal;
       for (i64 age = 0; age < shape.slots; ++age) signal.push_back(state.get(slot_of(oldest + age, shape.slots)));
-      memory.row(input_slot, shape.input, image, channel).append_to(signal, shape.steps);
+      gates.append_to(signal, shape.steps);
 
       for (i64 step = 0; step < shape.steps; ++step) {
-        const double sum = filter.at(signal, shape.slots + step - (shape.taps - 1), [](i64 /*tap*/) { return true; });
-        output.set(step, activate(problem.activation, sum));
+        const double sum = filter.at(signal, shape.slots + step - shape.history, [](i64 /*tap*/) { return true; });
+        output.set(step, gates.output(step, activate(problem.activation, sum)));
       }
       const i64 new_oldest = problem.cache_seqlens ? oldest + shape.steps : 0;
       for (i64 age = 0; age < shape.slots; ++age) {

@@ -12,22 +12,28 @@ using streaming::Signal;
 
 inline constexpr int block_threads = 128;
 
+/// An operand that may be absent. An array of indices has one channel, and if it has one axis that is `step`.
+struct Optional : Signal {
+  bool present = false;
+  bool is_int64 = false;  // for indices, which are int32 otherwise
+};
+
 /// What convolution and update have in common.
 struct Shape {
   i64 images = 0;
   i64 channels = 0;
   i64 steps = 0;
   i64 taps = 0;
+  i64 dilation = 1;
+  i64 history = 0;  // the steps from the first tap to the last
   Signal input;
   Signal output;
+  Optional input_gate;
+  Optional output_gate;
+  Optional residual;
   Filters filters;
+  bool adds_input = false;
   bool channels_last = false;  // whether neighbouring threads take neighbouring channels
-};
-
-/// An operand that may be absent. An array of indices has one channel, and if it has one axis that is `step`.
-struct Optional : Signal {
-  bool present = false;
-  bool is_int64 = false;  // for indices, which are int32 otherwise
 };
 
 struct Convolution : Shape {
@@ -38,18 +44,20 @@ struct Convolution : Shape {
   Optional cu_seqlens;
   Optional grad_input;
   Optional grad_initial_states;
+  Optional grad_input_gate;
+  Optional grad_output_gate;
   /// The general kernels leave out every step whose result no state affects, for a streaming kernel has done those.
   bool ends_only = false;
 
   /// The steps at the start of a sequence that its initial states affect, and those at its end that the gradient of
   /// its final states does.
-  [[nodiscard]] constexpr i64 head() const { return initial_states.present ? taps - 1 : 0; }
-  [[nodiscard]] constexpr i64 tail() const { return grad_input.present && final_states.present ? taps - 1 : 0; }
+  [[nodiscard]] constexpr i64 head() const { return initial_states.present ? history : 0; }
+  [[nodiscard]] constexpr i64 tail() const { return grad_input.present && final_states.present ? history : 0; }
 
   /// How many values of a channel's output or input gradient the general kernel writes, and how many of its states.
   [[nodiscard]] constexpr i64 positions() const { return ends_only ? sequences * (head() + tail()) : images * steps; }
   [[nodiscard]] constexpr i64 state_positions() const {
-    return (grad_input.present ? grad_initial_states : final_states).present ? sequences * (taps - 1) : 0;
+    return (grad_input.present ? grad_initial_states : final_states).present ? sequences * history : 0;
   }
   /// How many outputs of a channel the general kernel sums for the weight's gradient.
   [[nodiscard]] constexpr i64 terms() const { return ends_only ? sequences * head() : images * steps; }

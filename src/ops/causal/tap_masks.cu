@@ -18,7 +18,7 @@ extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, 
     streaming::TapMask mask = 0;
     if (sequences.has_output(place) && place.step >= shape.head()) {
       for (int tap = 0; tap < shape.taps; ++tap) {
-        if (sequences.sees(place, place.step - (shape.taps - 1) + tap)) mask |= 1 << tap;
+        if (sequences.sees(place, place.step - shape.history + tap * dilation_of(shape))) mask |= 1 << tap;
       }
     }
     store_global(masks + index, mask);

@@ -17,7 +17,8 @@ __device__ inline Sum either(bool is_new, const Element* input, i64 in_input, co
 
 extern "C" __global__ void causal_update(const __grid_constant__ Update p, const Element* input, const Weight* weight,
                                          Element* output, const Weight* bias, State* state, const void* cache_seqlens,
-                                         const void* state_indices) {
+                                         const void* state_indices, const Element* input_gate,
+                                         const Element* output_gate, const Element* residual) {
   const i64 taps = TAPS > 0 ? TAPS : p.taps;
   const i64 steps = ONE_STEP ? 1 : p.steps;
   for (i64 next = first_thread(); next < p.images * p.channels; next += grid_threads()) {
@@ -25,12 +26,18 @@ extern "C" __global__ void causal_update(const __grid_constant__ Update p, const
     const i64 channel = take_from(image, p.channels);
     const Element* x = input + p.input.offset(image, channel);
     Element* y = output + p.output.offset(image, channel);
+    const auto write = [&](i64 step, Sum activated) {
+      Sum value =
+          OutputStage{}(activated, value_if<OUTPUT_GATE>(output_gate, p.output_gate.offset(image, channel, step)));
+      if (LATE_RESIDUAL) value += value_at(residual, p.residual.offset(image, channel, step));
+      store_global(y + step * p.output.step, narrow<Element>(value));
+    };
     const i64 row = p.state_indices.present
                         ? load_index(state_indices, p.state_indices.is_int64, image * p.state_indices.step)
                         : image;
-    if (row < 0 || row >= p.rows) {
+    if (row < 0 || row >= p.rows || (INPUT_GATE && steps == 0)) {
 #pragma unroll 1
-      for (i64 step = 0; step < steps; ++step) store_global(y + step * p.output.step, narrow<Element>(0));
+      for (i64 step = 0; step < steps; ++step) write(step, 0);
       continue;
     }
 
@@ -40,7 +47,9 @@ extern "C" __global__ void causal_update(const __grid_constant__ Update p, const
     State* slots = state + p.state.offset(row, channel);
     const auto value_of = [&](i64 step) {  // for a step from -slots on
       const i64 slot = now + step + (now + step < 0 ? p.slots : 0);
-      return either(step >= 0, x, step * p.input.step, slots, slot * p.state.step);
+      const Sum value = either(step >= 0, x, step * p.input.step, slots, slot * p.state.step);
+      const Sum gate = value_if<INPUT_GATE>(input_gate, p.input_gate.offset(image, channel, greater<i64>(step, 0)));
+      return InputStage{}(value, step >= 0 ? gate : 1);
     };
 
 #pragma unroll 1
@@ -48,9 +57,9 @@ extern "C" __global__ void causal_update(const __grid_constant__ Update p, const
       Sum sum = bias_of(p.filters, bias, channel);
 #pragma unroll(TAPS > 0 ? TAPS : 4)
       for (i64 tap = 0; tap < taps; ++tap) {
-        sum += value_at(weight, p.filters.offset(channel, tap)) * value_of(step - (taps - 1) + tap);
+        sum += value_at(weight, p.filters.offset(channel, tap)) * value_of(step - (taps - 1 - tap) * dilation_of(p));
       }
-      store_global(y + step * p.output.step, narrow<Element>(activate(sum)));
+      write(step, activate(sum));
     }
 
     // The last `slots` steps stay. In a ring the old ones among them are in place already.

@@ -9,10 +9,12 @@ namespace chanwise::causal::vector {
 
 using namespace packing;
 
-/// Consecutive steps of a causal convolution, packed. The first `taps` - 1 vectors of the signal are their history.
+/// Consecutive steps of a causal convolution, packed. The first `history` vectors of the signal are their history.
 struct Steps {
   i64 count;
   i64 taps;
+  i64 dilation;
+  i64 history;
   Activation activation;
   const std::byte* filter;  // the taps, then the bias
   std::byte* signal;
@@ -30,6 +32,8 @@ struct Steps {
 struct Kernels : LaneKernels {
   void (*filter_steps)(const Steps&);
   void (*differentiate_steps)(const Steps&);
+  void (*multiply)(std::byte* vectors, const std::byte* factors, i64 count);
+  void (*add)(std::byte* vectors, const std::byte* terms, i64 count);
 };
 
 using Target = TargetOf<Kernels>;

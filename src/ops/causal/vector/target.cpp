@@ -1,4 +1,5 @@
-// Causal convolution of packed steps: outputs[t] = activation(bias + sum over k of filter[k] * signal[t + k]).
+// Causal convolution of packed steps: outputs[t] = activation(bias + sum over k of filter[k] * signal[t + k * d]),
+// for a dilation d.
 //
 // Lanes:   channels. They share the id of a step, so a tap that does not count is skipped for the whole vector.
 // Order:   by tap, from the bias.
@@ -16,9 +17,9 @@ template <class T>
   return load<T>(vectors + index * vector_bytes);
 }
 
-/// Calls `take(t, sum)` for the windows from `begin` to `end`. In the window of t, tap k meets `signal[t + k]` and has
-/// the id `ids[t + k]`, which must be that of the last tap. `Mirrored` reverses the filter, and so compares with the
-/// first.
+/// Calls `take(t, sum)` for the windows from `begin` to `end`. In the window of t, tap k meets `signal[t + k * d]` and
+/// has the id at that place, which must be that of the last tap. `Mirrored` reverses the filter, and so compares with
+/// the first.
 template <class T, bool Mirrored>
 [[gnu::always_inline]] inline void for_each_window(const Steps& plan, const std::byte* signal, const Vector<T>& start,
                                                    i64 begin, i64 end, auto take) {
@@ -32,7 +33,7 @@ template <class T, bool Mirrored>
     for (i64 tap = 0; tap < plan.taps; ++tap) {
       const Vector<T> weight = tap_at(tap);
 #pragma GCC unroll 4
-      for (int i = 0; i < together; ++i) sums[i] += weight * vector_at<T>(signal, step + tap + i);
+      for (int i = 0; i < together; ++i) sums[i] += weight * vector_at<T>(signal, step + tap * plan.dilation + i);
     }
 #pragma GCC unroll 4
     for (int i = 0; i < together; ++i) take(step + i, sums[i]);
@@ -40,8 +41,9 @@ template <class T, bool Mirrored>
   for (; step < end; ++step) {
     Vector<T> sum = start;
     for (i64 tap = 0; tap < plan.taps; ++tap) {
-      if (plan.ids != nullptr && plan.ids[step + tap] != plan.ids[step + (Mirrored ? 0 : plan.taps - 1)]) continue;
-      sum += tap_at(tap) * vector_at<T>(signal, step + tap);
+      if (plan.ids != nullptr && plan.ids[step + tap * plan.dilation] != plan.ids[step + (Mirrored ? 0 : plan.history)])
+        continue;
+      sum += tap_at(tap) * vector_at<T>(signal, step + tap * plan.dilation);
     }
     take(step, sum);
   }
@@ -50,7 +52,7 @@ template <class T, bool Mirrored>
 template <class T>
 void clear_outputs_of_negative_ids(const Steps& plan, i64 count) {
   for (i64 step = 0; plan.ids != nullptr && step < count; ++step) {
-    if (plan.ids[step + plan.taps - 1] < 0) store<T>(0, plan.outputs + step * vector_bytes);
+    if (plan.ids[step + plan.history] < 0) store<T>(0, plan.outputs + step * vector_bytes);
   }
 }
 
@@ -99,18 +101,19 @@ template <class T>
 template <class T>
 void differentiate_steps(const Steps& given) {
   const Steps plan = given;
-  const i64 history = plan.taps - 1;
+  const i64 history = plan.history;
   const auto gradient = [&](i64 step) __attribute__((always_inline)) { return vector_at<T>(plan.outputs, step); };
   if (plan.activation != Activation::identity) multiply_by_slopes<T>(plan);
   clear_outputs_of_negative_ids<T>(plan, plan.count + plan.ahead);
 
   for (i64 tap = 0; tap < plan.taps; ++tap) {
+    const i64 place = tap * plan.dilation;
     const auto term = [&](i64 step) __attribute__((always_inline)) {
       const bool counts =
-          plan.ids == nullptr || (plan.ids[step + tap] == plan.ids[step + history] && plan.ids[step + history] >= 0);
-      return counts ? gradient(step) * vector_at<T>(plan.signal, step + tap) : 0;
+          plan.ids == nullptr || (plan.ids[step + place] == plan.ids[step + history] && plan.ids[step + history] >= 0);
+      return counts ? gradient(step) * vector_at<T>(plan.signal, step + place) : 0;
     };
-    add_terms<T>(plan.sums + tap * vector_bytes, plan.padding > tap ? plan.padding - tap : 0, plan.count, term);
+    add_terms<T>(plan.sums + tap * vector_bytes, plan.padding > place ? plan.padding - place : 0, plan.count, term);
   }
   add_terms<T>(plan.sums + plan.taps * vector_bytes, 0, plan.count, gradient);
 
@@ -119,8 +122,17 @@ void differentiate_steps(const Steps& given) {
   for_each_window<T, true>(plan, plan.outputs - history * vector_bytes, 0, 0, history + plan.count, take);
 }
 
+template <class T, bool Multiplies>
+void combine(std::byte* vectors, const std::byte* others, i64 count) {
+  for (i64 index = 0; index < count; ++index) {
+    const Vector<T> own = vector_at<T>(vectors, index), other = vector_at<T>(others, index);
+    store<T>(Multiplies ? own * other : own + other, vectors + index * vector_bytes);
+  }
+}
+
 template <class T>
-constexpr Kernels kernels_for{lane_kernels_for<T>, filter_steps<T>, differentiate_steps<T>};
+constexpr Kernels kernels_for{lane_kernels_for<T>, filter_steps<T>, differentiate_steps<T>, combine<T, true>,
+                              combine<T, false>};
 
 }  // namespace
 

@@ -5,144 +5,16 @@
 // Tasks:   a range of groups, for a part of the pieces. Neither depends on the number of threads.
 #include <algorithm>
 #include <cstring>
-#include <utility>
 #include <vector>
 
+#include "ops/causal/vector/packer.h"
 #include "ops/causal/vector/vector.h"
-#include "ops/shared/vector/lanes.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::causal::vector {
 namespace {
 
 constexpr i64 most_packed_steps = 1 << 16;  // of a filter, or of an update and its state
-constexpr i64 planned_tasks = 64;           // four for each of 16 threads
-
-// What is the same in every run of a problem.
-struct Division {
-  const Kernels* kernels;
-  DType dtype;
-  DType weight_dtype;
-  DType state_dtype;
-  Activation activation;
-  i64 groups;
-  i64 groups_per_range;
-  i64 piece_steps;
-  double cycles;
-
-  static Division of(const auto& problem, const Shape& shape, const Kernels& kernels) {
-    const i64 groups = ceil_div(shape.channels, kernels.lanes);
-    // Where channels are last, groups take turns on a few steps, so that memory is read in runs of 1 KiB.
-    const i64 together = shape.channels_last ? 1024 / (kernels.lanes * size_of(problem.input.dtype)) : 1;
-    return {.kernels = &kernels,
-            .dtype = problem.input.dtype,
-            .weight_dtype = problem.weight.dtype,
-            .state_dtype = state_dtype_of(problem),
-            .activation = problem.activation,
-            .groups = groups,
-            .groups_per_range = std::clamp<i64>(groups, 1, shape.taps <= 64 ? together : 1),
-            .piece_steps = std::max<i64>(shape.channels_last ? 32 : 256, 4 * shape.taps),
-            .cycles = work_of(problem).multiply_adds / kernels.lanes * (1 + 16.0 / static_cast<double>(shape.taps))};
-  }
-
-  [[nodiscard]] i64 ranges() const { return ceil_div(groups, groups_per_range); }
-  [[nodiscard]] i64 parts(i64 pieces) const { return std::clamp<i64>(pieces, 1, ceil_div(planned_tasks, ranges())); }
-};
-
-// One thread's view of the operands, and its scratch memory: the filters of a range, then a signal, then outputs.
-class Packer {
- public:
-  Packer(const Division& division, const Shape& shape, const Operands& operands, i64 most_steps)
-      : division_(division), kernels_(*division.kernels), shape_(shape), operands_(operands), history_(shape.taps - 1) {
-    thread_local cpu::Scratch scratch;
-    const i64 filters = division.groups_per_range * (shape.taps + 1);
-    filters_ = scratch.reserve((filters + 2 * (most_steps + 2 * history_)) * kernels_.vector_bytes);
-    signal_ = after(filters_, filters);
-    outputs_ = after(signal_, most_steps + 3 * history_);
-  }
-
-  // Calls `visit(piece)` with each group of the task in turn as the present one.
-  void for_each_piece(i64 task, i64 pieces, auto visit) {
-    const i64 parts = division_.parts(pieces);
-    const i64 first = task / parts * division_.groups_per_range;
-    const i64 end = std::min(first + division_.groups_per_range, division_.groups);
-    if (std::exchange(first_group_, first) != first) {
-      for (group_ = first; group_ < end; ++group_) {
-        clear(after(filter(), shape_.taps), 1);
-        move_filter(&Packer::pack, weight_slot, bias_slot, shape_.filters, filter());
-      }
-    }
-    for (i64 piece = pieces * (task % parts) / parts; piece < pieces * (task % parts + 1) / parts; ++piece) {
-      for (group_ = first; group_ < end; ++group_) visit(piece);
-    }
-  }
-
- protected:
-  // The present group's steps in one image of an operand.
-  struct Row {
-    Slot slot;
-    Signal strides;
-    i64 image = 0;
-  };
-  using Move = void (Packer::*)(const Row&, i64, i64, std::byte*) const;
-
-  void pack(const Row& row, i64 first, i64 count, std::byte* to) const {
-    lanes_of(row).pack({0, 0, first}, {1, 1, count}, packed_grid(kernels_, to, {1, 1, count}));
-  }
-  void unpack(const Row& row, i64 first, i64 count, std::byte* from) const {
-    lanes_of(row).unpack({0, 0, first}, {1, 1, count}, packed_grid(kernels_, from, {1, 1, count}));
-  }
-  void move_filter(Move move, Slot weight, Slot bias, const Filters& strides, std::byte* packed) const {
-    (this->*move)({weight, {.channel = strides.channel, .step = strides.tap}}, 0, shape_.taps, packed);
-    if (strides.has_bias) (this->*move)({bias, {.channel = strides.bias}}, 0, 1, after(packed, shape_.taps));
-  }
-  void clear(std::byte* vectors, i64 count) const { std::memset(vectors, 0, count * kernels_.vector_bytes); }
-
-  [[nodiscard]] std::byte* after(std::byte* vectors, i64 count) const {
-    return vectors + count * kernels_.vector_bytes;
-  }
-  [[nodiscard]] std::byte* filter() const { return after(filters_, (group_ - first_group_) * (shape_.taps + 1)); }
-  [[nodiscard]] Steps steps_of(std::byte* signal, i64 count) const {
-    return {.count = count,
-            .taps = shape_.taps,
-            .activation = division_.activation,
-            .filter = filter(),
-            .signal = signal,
-            .outputs = outputs_};
-  }
-
-  const Division& division_;
-  const Kernels& kernels_;
-  const Shape& shape_;
-  const Operands& operands_;
-  const i64 history_;
-  std::byte* signal_;
-  std::byte* outputs_;  // with room for a history on either side
-  i64 group_ = 0;
-
- private:
-  [[nodiscard]] DType dtype_of(Slot slot) const {
-    if (slot == input_slot || slot == output_slot || slot == grad_input_slot) return division_.dtype;
-    const bool of_filter =
-        slot == weight_slot || slot == bias_slot || slot == grad_weight_slot || slot == grad_bias_slot;
-    return of_filter ? division_.weight_dtype : division_.state_dtype;
-  }
-
-  [[nodiscard]] Lanes lanes_of(const Row& row) const {
-    Lanes lanes(kernels_, operands_[row.slot], dtype_of(row.slot), {0, 0, row.strides.step});
-    const i64 first = group_ * kernels_.lanes;
-    const auto count = static_cast<int>(std::min<i64>(kernels_.lanes, shape_.channels - first));
-    if (row.strides.channel == 1 && count == kernels_.lanes) {
-      lanes.set_adjacent(row.strides.offset(row.image, first));
-    } else {
-      lanes.set(count, [&](int lane) { return row.strides.offset(row.image, first + lane); });
-    }
-    return lanes;
-  }
-
-  std::byte* filters_;
-  i64 first_group_ = -1;
-};
 
 struct Piece {
   i64 sequence;  // negative for steps that are in none
@@ -151,6 +23,8 @@ struct Piece {
   i64 length;  // of the sequence
   i64 begin;   // in the sequence
   i64 count;
+
+  [[nodiscard]] i64 first() const { return origin + begin; }  // in the image
 };
 
 // They never overlap, whatever `cu_seqlens` holds. An empty sequence has one, for its states.
@@ -180,36 +54,48 @@ std::vector<Piece> pieces_of(const Convolution& shape, i64 piece_steps, const Op
 class Convolver : public Packer {
  public:
   Convolver(const Division& division, const Convolution& shape, const Operands& operands)
-      : Packer(division, shape, operands, division.piece_steps), all_(shape) {}
+      : Packer(division, shape, convolution_gates, operands, division.piece_steps), all_(shape) {}
 
   void convolve(const Piece& piece) {
-    const Row output{output_slot, all_.output, piece.image};
-    if (piece.sequence < 0) return write_zeros(output, piece);
-    kernels_.filter_steps(pack_signal(piece, 0));
-    unpack(output, piece.origin + piece.begin, piece.count, outputs_);
-    if (all_.final_states.present && piece.begin + piece.count == piece.length) {
+    if (piece.sequence < 0) {
+      clear(outputs_, piece.count);
+    } else {
+      kernels_.filter_steps(pack_signal(piece, 0));
+    }
+    write_outputs(piece.image, piece.first(), piece.count);
+    if (all_.final_states.present && piece.sequence >= 0 && piece.begin + piece.count == piece.length) {
       unpack({final_states_slot, all_.final_states, piece.sequence}, 0, history_, after(signal_, piece.count));
     }
   }
 
   // Adds to the present group's filter gradient, which is among `sums` at a distance of `pitch` vectors per group.
   void differentiate(const Piece& piece, std::byte* sums, i64 pitch) {
-    const Row grad_input{grad_input_slot, all_.grad_input, piece.image};
-    if (piece.sequence < 0) return write_zeros(grad_input, piece);
+    if (piece.sequence < 0) {
+      clear(outputs_, piece.count);
+      if (all_.output_gate.present) write_output_gate_gradient(piece);
+      clear(signal_, piece.count);
+      return write_input_gradients(piece, signal_);
+    }
     const i64 left = piece.length - piece.begin;
     Steps steps = pack_signal(piece, std::min(history_, left - piece.count));
     steps.sums = after(sums, group_ * pitch);
+    if (all_.output_gate.present) {
+      kernels_.filter_steps(steps);
+      write_output_gate_gradient(piece);
+    }
     clear(after(outputs_, -history_), history_);
-    pack({output_slot, all_.output, piece.image}, piece.origin + piece.begin, piece.count + steps.ahead, outputs_);
+    pack({output_slot, all_.output, piece.image}, piece.first(), piece.count + steps.ahead, outputs_);
+    if (all_.output_gate.present) {
+      multiply(outputs_, {gates_.output_gate, all_.output_gate, piece.image}, piece.first(), piece.count + steps.ahead);
+    }
     clear(after(outputs_, piece.count + steps.ahead), history_ - steps.ahead);
     kernels_.differentiate_steps(steps);
 
     // The final states are the signal's vectors from `left` on.
     if (const i64 count = history_ + piece.count - left; all_.final_states.present && count > 0) {
-      pack({final_states_slot, all_.final_states, piece.sequence}, 0, count, outputs_);
-      kernels_.finish({.sums = after(signal_, left), .count = count, .residual = outputs_});
+      add(after(signal_, left), {final_states_slot, all_.final_states, piece.sequence}, 0, count);
     }
-    unpack(grad_input, piece.origin + piece.begin, piece.count, after(signal_, history_));
+    write_input_gradients(piece, after(signal_, history_));
     if (all_.grad_initial_states.present && piece.begin == 0) {
       unpack({grad_initial_states_slot, all_.grad_initial_states, piece.sequence}, 0, history_, signal_);
     }
@@ -222,9 +108,22 @@ class Convolver : public Packer {
   }
 
  private:
-  void write_zeros(const Row& row, const Piece& piece) {
-    clear(outputs_, piece.count);
-    unpack(row, piece.origin + piece.begin, piece.count, outputs_);
+  // From the activation's results.
+  void write_output_gate_gradient(const Piece& piece) const {
+    multiply(outputs_, {output_slot, all_.output, piece.image}, piece.first(), piece.count);
+    unpack({grad_output_gate_slot, all_.grad_output_gate, piece.image}, piece.first(), piece.count, outputs_);
+  }
+
+  // From the gradient of what the filter meets.
+  void write_input_gradients(const Piece& piece, std::byte* changes) const {
+    if (all_.input_gate.present) {
+      pack({input_slot, all_.input, piece.image}, piece.first(), piece.count, outputs_);
+      kernels_.multiply(outputs_, changes, piece.count);
+      unpack({grad_input_gate_slot, all_.grad_input_gate, piece.image}, piece.first(), piece.count, outputs_);
+      multiply(changes, {gates_.input_gate, all_.input_gate, piece.image}, piece.first(), piece.count);
+    }
+    if (all_.adds_input) add(changes, {output_slot, all_.output, piece.image}, piece.first(), piece.count);
+    unpack({grad_input_slot, all_.grad_input, piece.image}, piece.first(), piece.count, changes);
   }
 
   // Only a sequence's first piece reaches into its initial states, because the others begin a filter's length in.
@@ -237,9 +136,9 @@ class Convolver : public Packer {
     } else {
       clear(signal_, steps.padding = before);
     }
-    const i64 first = piece.origin + piece.begin - history_;
+    const i64 first = piece.first() - history_;
     const i64 end = history_ + piece.count + ahead;
-    pack({input_slot, all_.input, piece.image}, first + before, end - before, after(signal_, before));
+    pack_input(piece.image, first + before, end - before, after(signal_, before));
     if (all_.seq_idx.present && piece.count > 0) steps.ids = pack_ids(piece, end);
     return steps;
   }
@@ -270,16 +169,15 @@ class Convolver : public Packer {
 class Updater : public Packer {
  public:
   Updater(const Division& division, const Update& shape, const Operands& operands)
-      : Packer(division, shape, operands, shape.slots + shape.steps), all_(shape) {}
+      : Packer(division, shape, update_gates, operands, shape.slots + shape.steps), all_(shape) {}
 
   void update(i64 image) {
-    const Row output{output_slot, all_.output, image};
     const Optional& rows = all_.state_indices;
     const Row state{state_slot, all_.state,
                     rows.present ? index_at(operands_[state_indices_slot], rows.is_int64, image * rows.step) : image};
     if (state.image < 0 || state.image >= all_.rows) {
       clear(outputs_, all_.steps);
-      return unpack(output, 0, all_.steps, outputs_);
+      return write_outputs(image, 0, all_.steps);
     }
     // A ring gives only the history and takes only the new steps. Any other state moves as a whole.
     const Optional& positions = all_.cache_seqlens;
@@ -289,9 +187,9 @@ class Updater : public Packer {
     const i64 read = ring ? history_ : all_.slots;
     const i64 written = ring ? std::min(all_.steps, all_.slots) : all_.slots;
     move_slots(&Updater::pack, state, position - read, read, signal_);
-    pack({input_slot, all_.input, image}, 0, all_.steps, after(signal_, read));
+    pack_input(image, 0, all_.steps, after(signal_, read));
     kernels_.filter_steps(steps_of(after(signal_, read - history_), all_.steps));
-    unpack(output, 0, all_.steps, outputs_);
+    write_outputs(image, 0, all_.steps);
     move_slots(&Updater::unpack, state, ring ? position + all_.steps - written : 0, written,
                after(signal_, read + all_.steps - written));
   }
@@ -369,7 +267,7 @@ Verdict plan_with(const Target& target, const auto& problem, i64 packed_steps, a
 Verdict plan(const Target& target, const Causal& problem) {
   const auto& gradients = problem.gradients;
   const Filters gradient = gradients ? filters_of(gradients->weight, gradients->bias) : Filters{};
-  return plan_with(target, problem, problem.weight.sizes[1],
+  return plan_with(target, problem, history_of(problem.weight.sizes[1], problem.dilation) + 1,
                    [gradient](const Division& division, const Convolution& shape, const Operands& operands) {
                      convolve(division, shape, gradient, operands);
                    });

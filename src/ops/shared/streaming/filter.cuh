@@ -7,9 +7,15 @@
 //   dx[t - history] = sum over k of w[k] * g[t - k]                dw[k] = sum over t of g[t] * x[t - history + k]
 //
 // A tap that does not count is skipped, not multiplied by zero, so that a NaN stays in its sequence.
+//
+// A causal filter may have more. With a dilation, neighbouring taps lie SPACING places apart in a window. With
+// INPUT_GATE, x is the input times that gate. With OUTPUT_GATE, the activation's result is multiplied by that gate, and
+// so is dy. After that, LATE_RESIDUAL adds the residual and ADDS_INPUT the input.
 #pragma once
 
 #include "device/epilogue.cuh"
+#include "device/load.cuh"
+#include "device/store.cuh"
 #include "device/vector.cuh"
 #include "ops/shared/partial_sums.cuh"
 #include "ops/shared/streaming/stream_parameters.h"
@@ -18,8 +24,25 @@ namespace chanwise::streaming {
 
 inline constexpr int history = TAPS - 1;
 inline constexpr int lag = history - PAD;
+inline constexpr int reach = history * SPACING;  // in a window, from the first tap to the last
 inline constexpr u32 all_taps = (1U << TAPS) - 1;
 static_assert(TAPS <= most_taps && lag >= 0 && lag <= history);
+
+using InputStage = Load<float, 0, false, INPUT_GATE>;
+using OutputStage = Store<float, OUTPUT_GATE>;
+
+/// The output, from the epilogue's result. Operands that the kernel does not take are ignored.
+__device__ inline float gated_output(float result, float gate, float residual, float input) {
+  float y = OutputStage{}(result, gate);
+  if (LATE_RESIDUAL) y += residual;
+  return ADDS_INPUT ? y + input : y;
+}
+
+/// The input's gradient, from dx.
+__device__ inline float gated_gradient(float dx, float input, float gate, float dy) {
+  const float through = InputStage{}.argument_gradient(dx, input, gate);
+  return ADDS_INPUT ? through + dy : through;
+}
 
 __device__ inline bool is_within(int step, int steps) { return static_cast<u32>(step) < static_cast<u32>(steps); }
 
@@ -52,7 +75,7 @@ struct Filter {
   [[nodiscard]] __device__ float sum(float total, const float* x, u32 mask) const {
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) {
-      if (has_bit(mask, tap)) total += taps[tap] * x[tap];
+      if (has_bit(mask, tap)) total += taps[tap] * x[tap * SPACING];
     }
     return total;
   }
@@ -69,12 +92,17 @@ struct Filter {
     return dy * activation_derivative(sum(bias, x, mask));
   }
 
+  /// The gradient of the output's gate at t, from x[t - history] on.
+  [[nodiscard]] __device__ float gate_gradient(float dy, const float* x, u32 mask) const {
+    return OutputStage{}.gate_gradient(dy, mask != 0 ? activate(sum(bias, x, mask)) : 0);
+  }
+
   /// dx[t - history], from g and the masks of t - history on.
   [[nodiscard]] __device__ float input_gradient(const float* g, const u32* masks) const {
     float total = 0;
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) {
-      if (!MASKED || has_bit(masks[history - tap], tap)) total += taps[tap] * g[history - tap];
+      if (!MASKED || has_bit(masks[reach - tap * SPACING], tap)) total += taps[tap] * g[reach - tap * SPACING];
     }
     return total;
   }
@@ -87,7 +115,7 @@ struct FilterGradient {
   __device__ void add_taps(float g, const float* x, u32 mask) {
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) {
-      if (has_bit(mask, tap)) sums[tap] += g * x[tap];
+      if (has_bit(mask, tap)) sums[tap] += g * x[tap * SPACING];
     }
   }
   __device__ void add_bias(float g) { sums[TAPS] += g; }

@@ -17,6 +17,9 @@ namespace {
 
 constexpr i64 largest_extent = 1 << 30;
 
+// From the signal's length on, only the last tap meets it. A single tap has no use for a dilation.
+i64 dilation_of(const Task& task) { return task.taps == 1 ? 1 : std::min(task.dilation, task.input.sizes[2]); }
+
 std::optional<Refusal> refusal_of(const Task& task) {
   if (task.input.dtype == DType::float64 || !is_floating(task.input.dtype)) {
     return Refusal{Reason::dtype, "needs float16, bfloat16 or float32"};
@@ -27,6 +30,9 @@ std::optional<Refusal> refusal_of(const Task& task) {
   }
   if (std::max({task.input.sizes[2], task.output.sizes[2], task.input.sizes[1]}) > largest_extent) {
     return Refusal{Reason::size, "needs at most 2^30 channels and steps"};
+  }
+  if (task.taps * dilation_of(task) > largest_extent / 2) {
+    return Refusal{Reason::window, "needs a filter that spans at most 2^29 steps"};
   }
   return std::nullopt;
 }
@@ -61,12 +67,14 @@ class Planner {
                   .channels = channels_,
                   .steps = outputs_ + (backward_ ? task_.taps - 1 - task_.pad : 0),
                   .taps = static_cast<int>(task_.taps),
+                  .dilation = static_cast<int>(dilation_of(task_)),
                   .element_bytes = element_bytes,
                   .backward = backward_,
                   .writes_steps = !backward_ || task_.grad_input,
                   .activated = task_.epilogue.activation != Activation::identity &&
                                !traits_of(task_.epilogue.activation).is_clamp,
                   .masked = task_.masked,
+                  .gates = int{task_.input_gate.has_value()} + int{task_.output_gate.has_value()},
                   .rows = true,
                   .aligned = true,
                   .channel_grain = std::gcd(run, static_cast<int>(channels_)),
@@ -83,9 +91,11 @@ class Planner {
     };
     admit(task_.input);
     admit(task_.output);
-    for (const auto* view : {&task_.grad_input, &task_.residual, &task_.full_bias}) {
+    for (const auto* view : {&task_.grad_input, &task_.residual, &task_.full_bias, &task_.input_gate,
+                             &task_.output_gate, &task_.grad_input_gate, &task_.grad_output_gate}) {
       if (*view) admit(**view);
     }
+    work.aligned = work.aligned && (work.dilation <= run || work.dilation % run == 0);
     return work;
   }
 
@@ -97,13 +107,16 @@ class Planner {
     launch.pointers = {slots.input, slots.weight, slots.output, slots.bias};
     if (backward_) {
       launch.pointers.insert(launch.pointers.end(),
-                             {slots.grad_input, slots.grad_weight, slots.grad_bias, workspace_slot});
+                             {slots.grad_input, slots.grad_weight, slots.grad_bias, workspace_slot, slots.input_gate,
+                              slots.output_gate, slots.grad_input_gate, slots.grad_output_gate});
       const int sums_per_warp = (tiling.channels << tiling.lane_bits) * (work.taps + 1);
       launch.shared_bytes = tiling.threads / 32 * sums_per_warp * int{sizeof(float)};
-      launch.parameters =
-          bytes_of(Backward{stream(tiling, map), track_of(task_.grad_input), task_.first_output, map.sums});
+      const int first_output = task_.skips_head ? (work.taps - 1) * (tiling.rows ? work.dilation : 1) : 0;
+      launch.parameters = bytes_of(Backward{stream(tiling, map), track_of(task_.grad_input), first_output, map.sums,
+                                            track_of(task_.grad_input_gate), track_of(task_.grad_output_gate)});
     } else {
-      launch.pointers.insert(launch.pointers.end(), {workspace_slot, slots.residual});
+      launch.pointers.insert(launch.pointers.end(),
+                             {workspace_slot, slots.residual, slots.input_gate, slots.output_gate});
       const Epilogue& epilogue = task_.epilogue;
       launch.parameters = bytes_of(Forward{stream(tiling, map),
                                            track_of(task_.full_bias),
@@ -119,20 +132,29 @@ class Planner {
                                              : Kernel{"ops/shared/streaming/rows_forward.cu", "stream_rows_forward"})
                     : backward_ ? Kernel{"ops/shared/streaming/columns_backward.cu", "stream_columns_backward"}
                                 : Kernel{"ops/shared/streaming/columns_forward.cu", "stream_columns_forward"};
+    const int run = max_alignment / work.element_bytes;
     kernel.constants = {{"Element", task_.input.dtype},
                         {"Weight", task_.weight_dtype},
                         {"TAPS", work.taps},
                         {"PAD", static_cast<int>(task_.pad)},
+                        {"DILATED", work.dilation > (tiling.rows ? run : 1)},
+                        {"SPACING", tiling.rows ? std::min(work.dilation, run) : 1},
+                        {"INPUT_GATE", task_.input_gate.has_value()},
+                        {"OUTPUT_GATE", task_.output_gate.has_value()},
+                        {"LATE_RESIDUAL", task_.late_residual},
+                        {"ADDS_INPUT", task_.adds_input},
                         {"MASKED", work.masked},
                         {"WRITES_STEPS", work.writes_steps},
                         {"DEPTH", tiling.depth},
                         tiling.rows ? Constant{"ALIGNED", work.aligned} : Constant{"CHANNELS", tiling.channels}};
-    add_epilogue(task_.epilogue, {.full_bias = task_.full_bias.has_value(), .residual = task_.residual.has_value()},
+    add_epilogue(task_.epilogue,
+                 {.full_bias = task_.full_bias.has_value(), .residual = task_.residual && !task_.late_residual},
                  kernel);
     return kernel;
   }
 
   [[nodiscard]] Stream stream(const Tiling& tiling, const WorkspaceMap& map) const {
+    const auto dilation = static_cast<int>(dilation_of(task_));
     const i64 pitch = mask_pitch(outputs_);
     return {.input = track_of(task_.input),
             .output = track_of(task_.output),
@@ -142,10 +164,13 @@ class Planner {
             .channels = static_cast<int>(channels_),
             .groups = Divisor::of(static_cast<int>(tiling.groups)),
             .segments_per_image = Divisor::of(static_cast<int>(tiling.segments_per_image)),
-            .segments = static_cast<int>(images_ * tiling.segments_per_image),
+            .segments = static_cast<int>(images_ * (tiling.rows ? 1 : dilation) * tiling.segments_per_image),
             .segments_per_part = static_cast<int>(tiling.segments_per_part),
             .segment_steps = static_cast<int>(tiling.segment_steps),
-            .lane_bits = tiling.lane_bits};
+            .lane_bits = tiling.lane_bits,
+            .input_gate = track_of(task_.input_gate),
+            .output_gate = track_of(task_.output_gate),
+            .dilation = Divisor::of(dilation)};
   }
 
   const Task& task_;
@@ -186,9 +211,10 @@ Verdict plan(const Task& task, const Request& request,
   std::vector<Schedule> schedules;
   for (const Tiling& tiling : tilings_for(work, *request.gpu)) {
     if (schedules.size() == request.schedules) break;
-    Schedule& schedule = schedules.emplace_back(Schedule{.label = label_of(tiling),
-                                                         .estimate_us = tiling.estimate_us,
-                                                         .fast = work.rows || work.scattered_tensors == 0});
+    Schedule& schedule = schedules.emplace_back(
+        Schedule{.label = label_of(tiling),
+                 .estimate_us = tiling.estimate_us,
+                 .fast = (work.rows && (tiling.rows || work.dilation == 1)) || work.scattered_tensors == 0});
     WorkspaceMap map{.sums = task.sums.value_or(FilterSums{})};
     if (work.backward) {
       map.sums.parts = static_cast<int>(tiling.parts) + task.spare_parts;

@@ -90,11 +90,6 @@ class RowWindow {
     return vectors_[place_of(index) / run].widened(place_of(index) % run);
   }
 
-  __device__ void widen_into(float (&values)[Count]) const {
-#pragma unroll
-    for (int index = 0; index < Count; ++index) values[index] = widened(index);
-  }
-
  private:
   using Piece = Vector<T, run>;
   static constexpr int most_shift = ALIGNED ? Offset - floor_div(Offset, run) * run : run - 1;
@@ -151,11 +146,50 @@ class RowWindow {
   int shift_ = 0;
 };
 
-/// Writes the part of a run that lies in its row.
+/// With DILATED, the taps are further apart than a run is long, so a window has a piece of the row for each. Otherwise
+/// SPACING is the dilation.
+__device__ inline int dilation_of(const Stream& stream) { return DILATED ? stream.dilation.value : SPACING; }
+
+/// How many steps this place in a TapWindow lies past its first.
+__device__ inline int distance_of(const Stream& stream, int index) {
+  return DILATED ? index / run * dilation_of(stream) + index % run : index;
+}
+
+/// What a run's taps meet. `First` is the offset of the first, and `Further` how many follow, in dilations.
+template <class T, int First, int Further, bool Used = true>
+class TapWindow {
+ public:
+  __device__ void request(const Stream& stream, const Rows<const T>& rows, const Run& at) {
+#pragma unroll
+    for (int index = 0; index < piece_count; ++index) {
+      pieces_[index].request(rows, {at.image, at.start + (DILATED ? (First + index) * dilation_of(stream) : 0)});
+    }
+  }
+
+  __device__ void settle() {
+#pragma unroll
+    for (auto& piece : pieces_) piece.settle();
+  }
+
+  __device__ T operator[](int index) const { return pieces_[index / piece_steps][index % piece_steps]; }
+  [[nodiscard]] __device__ float widened(int index) const {
+    return pieces_[index / piece_steps].widened(index % piece_steps);
+  }
+
+ private:
+  static_assert(!DILATED || SPACING == run);
+  static constexpr int piece_count = DILATED ? Further + 1 : 1;
+  static constexpr int piece_steps = DILATED ? run : run + Further * SPACING;
+
+  RowWindow<T, DILATED ? 0 : First * SPACING, piece_steps, Used> pieces_[piece_count];
+};
+
+/// Writes the part of a run that lies in its row. `Leads` tells whether these are the rows that runs are aligned in.
+template <bool Leads = true>
 __device__ inline void store_run(const Rows<Element>& rows, const Run& at, const float (&values)[run]) {
   const auto vector = Vector<Element, run>::rounded(values);
   Element* row = rows[at.image];
-  if (ALIGNED || (at.start >= 0 && at.start + run <= rows.steps())) {
+  if (ALIGNED || (at.start >= 0 && at.start + run <= rows.steps() && (Leads || phase_of(row, at.start) == 0))) {
     vector.store(row + at.start);
   } else {
 #pragma unroll

@@ -36,6 +36,10 @@ struct Stream {
   int segments_per_part = 0;
   int segment_steps = 0;
   int lane_bits = 0;  // 2^lane_bits neighbouring threads share a segment, each with its own channels
+
+  Track input_gate;  // if the kernel takes one
+  Track output_gate;
+  Divisor dilation;
 };
 
 struct Forward : Stream {
@@ -48,6 +52,8 @@ struct Backward : Stream {
   Track grad_input;      // if the kernel writes one
   int first_output = 0;  // the outputs before this one are left out
   FilterSums sums;
+  Track grad_input_gate;
+  Track grad_output_gate;
 };
 
 }  // namespace chanwise::streaming

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <iterator>
 
 #include "chanwise/tensor.h"
 #include "ops/shared/cost.h"
@@ -21,16 +22,30 @@ bool gives_all_gradients(const Workload& work) { return work.backward && work.wr
 int overrun_of(const Workload& work) { return gives_all_gradients(work) ? work.taps - 1 : 0; }
 int run_of(const Workload& work) { return max_alignment / work.element_bytes; }
 
+// How many places of a row's window lie between the first tap and the last.
+int reach_of(const Workload& work) { return (work.taps - 1) * std::min(work.dilation, run_of(work)); }
+
+// How many separate pieces of a row that window holds.
+int pieces_of(const Workload& work) { return work.dilation > run_of(work) ? work.taps : 1; }
+
+// The columns kernels walk along each phase of a dilated filter as along an image.
+Workload in_phases(Workload work) {
+  work.images *= work.dilation;
+  work.steps = ceil_div(work.steps, work.dilation);
+  work.dilation = 1;
+  return work;
+}
+
 // The counts of registers and instructions are read off the code for sm_90.
 int registers_of(const Workload& work, const Tiling& tiling) {
-  const int loaded = work.tensors - int{work.writes_steps} + int{work.masked};
+  const int loaded = work.tensors - int{work.writes_steps} - (work.backward ? work.gates : 0) + int{work.masked};
   if (tiling.rows) {
-    const int vectors = 1 + ceil_div(work.taps - 1, run_of(work)) + int{!work.aligned};
-    return 16 + work.taps * (work.backward ? 4 : 2) + 4 * vectors * loaded * tiling.depth;
+    const int vectors = 1 + ceil_div(reach_of(work), run_of(work)) + (work.aligned ? 0 : pieces_of(work));
+    return 16 + work.taps * (work.backward ? 3 : 1) + (reach_of(work) + 1) + 4 * vectors * loaded * tiling.depth;
   }
   const int words = ceil_div(tiling.channels * work.element_bytes, 4);
   return 16 + tiling.channels * (work.taps * (gives_all_gradients(work) ? 5 : 2) + 1) +
-         words * (tiling.depth * loaded + work.taps);
+         words * (tiling.depth * loaded + work.taps * (1 + work.gates)) + (work.backward ? 8 : 4) * work.gates;
 }
 
 // What one thread does.
@@ -44,20 +59,21 @@ struct ThreadWork {
 ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeights weights) {
   const double history = work.taps - 1;
   const double activation = !work.activated ? 0 : work.backward ? work.taps + 8 : 6;
-  const double arithmetic =
-      (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) + activation;
+  const double arithmetic = (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
+                            activation + (work.backward ? 5 : 2) * work.gates;
   const double results = tiling.channels * (work.taps + 1);
   const double setup = weights["streaming.setup"] + 6 * results +
                        (work.backward ? weights["streaming.backward_setup"] + 2 * results * (6 - tiling.lane_bits) : 0);
   const i64 segments = tiling.segments_per_part / (tiling.threads >> tiling.lane_bits);
   if (tiling.rows) {
     const auto runs = static_cast<double>(round_up(segments, tiling.depth));
-    const double halo = history * (2 + (work.backward ? activation : 0));
+    const double halo = reach_of(work) * (2 + (work.backward ? activation : 0));
     // The share of the warps that hold an end of a row, and so take the careful path as well.
     const double edges = std::min(64 / static_cast<double>(tiling.segments_per_image), 1.0);
     const double access = work.aligned ? weights["streaming.aligned_access"]
                                        : weights["streaming.shifted_access"] + weights["streaming.edge_access"] * edges;
-    return {.instructions = setup + runs * (run_of(work) * arithmetic + halo + work.tensors * access),
+    return {.instructions =
+                setup + runs * (run_of(work) * arithmetic + halo + (work.tensors + pieces_of(work) - 1) * access),
             .batches = runs / tiling.depth,
             .lines = runs * work.tensors * (8 + 32 / static_cast<double>(tiling.segments_per_image))};
   }
@@ -130,10 +146,7 @@ class Tilings {
     }
   }
 
-  std::vector<Tiling> take() {
-    std::ranges::stable_sort(tilings_, {}, &Tiling::estimate_us);
-    return std::move(tilings_);
-  }
+  std::vector<Tiling> take() { return std::move(tilings_); }
 
  private:
   // A thread walks along part of an image, or along several whole ones.
@@ -178,11 +191,17 @@ class Tilings {
 }  // namespace
 
 std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu) {
-  Tilings tilings(workload, gpu);
+  // A dilated filter's windows may be too long for any thread's registers.
+  const bool rows = workload.rows && (workload.dilation == 1 || registers_of(workload, {.rows = true}) <= 255);
+  const Workload phases = in_phases(workload);
+  Tilings by_columns(phases, gpu), by_rows(workload, gpu);
   // A block of the rows kernels has one channel, so it is mostly idle if that has only a few runs.
-  if (!workload.rows || workload.images * ceil_div(workload.steps, run_of(workload)) < 16) tilings.add_columns();
-  if (workload.rows) tilings.add_rows();
-  return tilings.take();
+  if (!rows || workload.images * ceil_div(workload.steps, run_of(workload)) < 16) by_columns.add_columns();
+  if (rows) by_rows.add_rows();
+  std::vector<Tiling> tilings = by_columns.take();
+  std::ranges::copy(by_rows.take(), std::back_inserter(tilings));
+  std::ranges::stable_sort(tilings, {}, &Tiling::estimate_us);
+  return tilings;
 }
 
 }  // namespace chanwise::streaming

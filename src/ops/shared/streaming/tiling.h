@@ -14,11 +14,13 @@ struct Workload {
   i64 channels = 0;
   i64 steps = 0;  // that the threads must cover in each image
   int taps = 0;
+  int dilation = 1;
   int element_bytes = 0;
   bool backward = false;
   bool writes_steps = false;  // an output or an input gradient
   bool activated = false;
   bool masked = false;
+  int gates = 0;              // whose gradients a backward pass writes
   int tensors = 0;            // of the signal's size, read or written
   bool rows = false;          // whether the steps of all those are contiguous
   bool aligned = false;       // whether their rows also start and end on 16 bytes
@@ -34,7 +36,7 @@ struct Tiling {
   int threads = 0;
   int lane_bits = 0;
   i64 segment_steps = 0;
-  i64 segments_per_image = 0;
+  i64 segments_per_image = 0;  // or, for the columns of a dilated filter, per phase of one
   i64 segments_per_part = 0;
   i64 parts = 0;
   i64 groups = 0;
