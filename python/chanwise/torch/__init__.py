@@ -10,8 +10,9 @@ from chanwise.torch import nn, quantization
 from chanwise.torch._accelerate.explain import explain
 from chanwise.torch._accelerate.model import accelerate
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
+from chanwise.torch._ops import causal_plain as _causal_plain  # noqa: F401 (It defines operators.)
 from chanwise.torch._ops.batch_norm import batch_norm
-from chanwise.torch._ops.causal import causal_conv
+from chanwise.torch._ops.causal import causal_conv, gated_causal_conv
 from chanwise.torch._ops.causal_update import causal_conv_update
 from chanwise.torch._ops.correlation import correlation, correlation_sample
 from chanwise.torch._ops.dense_conv import fused_wgrad, local_share
@@ -61,6 +62,7 @@ __all__ = [
     "fold_batch_norm",
     "fuse",
     "fused_wgrad",
+    "gated_causal_conv",
     "local_share",
     "merge_branches",
     "nn",

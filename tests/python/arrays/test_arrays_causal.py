@@ -108,3 +108,21 @@ def test_errors_name_the_argument(row):
 def test_only_the_activations_that_run_are_offered(row, activation):
     with pytest.raises(ValueError, match=f'^activation must be "identity", "relu", .*, but is {activation!r}$'):
         row(random(2, 3, 9), random(3, 4), activation=activation)
+
+
+@pytest.mark.parametrize("own_residual", [False, True])
+def test_gates_and_residual_are_those_of_pytorch(own_residual):
+    (x, before, after, other, dy), w = random(5, 2, 3, 9), random(3, 3)
+
+    def options(x, before, after, other):
+        return {"dilation": 2, "input_gate": before, "output_gate": after, "residual": x if own_residual else other}
+
+    given = options(x, before, after, other)
+    dx, dw, _, _, *dgates = chanwise.causal_conv_grad(dy, x, w, **given)
+    steps = chanwise.causal_conv_update(x, np.zeros((2, 3, 4), np.float32), w, **given)
+    results = [chanwise.causal_conv(x, w, **given), steps, dw, dx, *dgates]
+
+    weight, *leaves = (torch.from_numpy(array).requires_grad_() for array in (w, x, before, after))
+    y = cw.causal_conv(leaves[0], weight, **options(*leaves, torch.from_numpy(other)))
+    wants = [y, y, *torch.autograd.grad(y, [weight, *leaves], torch.from_numpy(dy))]
+    torch.testing.assert_close(list(map(torch.from_numpy, results)), wants)

@@ -32,3 +32,20 @@ def test_states_keep_a_dtype_of_their_own():
         np.testing.assert_array_equal(new_state, [[[1 + 2**-20] * 2, [1, 1]]])
     assert [tangent.dtype for tangent in tangents] == [x.dtype, state.dtype]
     assert jax.grad(lambda state: convolve(state)[1].sum())(state).tolist() == [[[0, 0], [1, 1]]]
+
+
+@pytest.mark.parametrize("own_residual", [False, True])
+def test_dilation_gates_and_residual(own_residual):
+    def options(x, before, after, other):
+        return {"dilation": 2, "input_gate": before, "output_gate": after, "residual": x if own_residual else other}
+
+    with jax.enable_x64():
+        random = np.random.default_rng(0)
+        w, signals = jnp.array(random.normal(size=(2, 3))), tuple(map(jnp.array, random.normal(size=(4, 2, 5, 3))))
+        convolve = jax.jit(lambda w, x, *others: cj.causal_conv(x, w, **options(x, *others)))
+        x, before, after, other = signals
+        padded = jnp.pad(x * before, ((0, 0), (2, 0), (0, 0)))
+        want = (w[0] * padded[:, :5] + w[1] * padded[:, 2:]) * after + (x if own_residual else other)
+        np.testing.assert_allclose(convolve(w, *signals), want)
+        np.testing.assert_allclose(cj.causal_conv_update(x, jnp.zeros((2, 2, 3)), w, **options(*signals))[0], want)
+        check_grads(convolve, (w, *signals), order=1 if own_residual else 2)

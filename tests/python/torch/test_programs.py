@@ -375,6 +375,7 @@ def operator_samples(device):
         torch.randn(1, 2, 1, 3, 1, 1, 4).to(x),
         [1] * 4 + [0] * 4,
     )
+    gates = "Tensor? input_gate, Tensor? output_gate"
     causal_operands = "Tensor x, Tensor w, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, Tensor? cu_seqlens"
     return {
         "_pack(Tensor[] tensors, SymInt[]? offsets) -> Tensor": ([factors, tiled], [0, 3, 4, 28]),
@@ -416,6 +417,37 @@ def operator_samples(device):
         ),
         "_causal_conv_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
         "Tensor? state_indices, str activation) -> Tensor": (*inputs[:2], *inputs[3:], None, None, "silu"),
+        f"_causal_conv1d({causal_operands}, {gates}, Tensor? residual, str activation, bool with_final_states, "
+        "int dilation, bool adds_input, bool joined) -> (Tensor, Tensor)": (
+            (
+                torch.stack([x, y, x], 2).detach().requires_grad_(),
+                taps,
+                bias,
+                *[None] * 5,
+                y,
+                "silu",
+                True,
+                2,
+                False,
+                True,
+            )
+        ),
+        f"_causal_conv1d_grad({causal_operands}, {gates}, Tensor dy, Tensor? dfinal_states, str activation, "
+        "int dilation, bool adds_input, bool joined) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)": (
+            (*inputs[:2], *[None] * 4, *[inputs[2]] * 3, None, "silu", 2, True, False)
+        ),
+        "_causal_conv1d_into(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, Tensor? initial_states, "
+        f"Tensor(b!)? final_states, Tensor? seq_idx, Tensor? cu_seqlens, {gates}, Tensor? residual, str activation, "
+        "int dilation, bool adds_input) -> ()": (*inputs[:2], new[0], *[None] * 5, *[inputs[2]] * 3, "silu", 2, False),
+        "_causal_conv1d_grad_into(Tensor x, Tensor w, Tensor dy, Tensor? bias, Tensor? initial_states, "
+        "Tensor? dfinal_states, Tensor? seq_idx, Tensor? cu_seqlens, Tensor(a!) dx, Tensor(b!) dw, "
+        f"Tensor(c!)? dbias, Tensor(d!)? dinitial_states, {gates}, Tensor(e!)? dinput_gate, Tensor(f!)? doutput_gate, "
+        "str activation, int dilation, bool adds_input) -> ()": (
+            (*inputs, None, None, None, *new, inputs[2], None, new[0].clone(), None, "silu", 1, True)
+        ),
+        "_causal_conv1d_update(Tensor x, Tensor w, Tensor? bias, Tensor(a!) state, Tensor? cache_seqlens, "
+        "Tensor? state_indices, str activation, int dilation=1, Tensor? input_gate=None, Tensor? output_gate=None, "
+        "Tensor? residual=None) -> Tensor": (*inputs[:2], *inputs[3:], None, None, "silu", 1, inputs[2]),
         "_correlation(Tensor a, Tensor b, SymInt[] pairs, bool difference, bool mean) -> Tensor": (a, b, *comparison),
         "_correlation_grad(Tensor a, Tensor b, Tensor dy, SymInt[] pairs, bool difference, bool mean, bool of_a, "
         "bool of_b) -> (Tensor, Tensor)": (a, b, volume, *comparison, True, False),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chanwise.torch._ops import causal, causal_update
+from chanwise.torch._ops import causal, causal_passes, causal_update
 
 
 def causal_conv1d_fwd_function(
@@ -17,7 +17,8 @@ def causal_conv1d_fwd_function(
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if that is given."""
     wanted = final_states_out is not None
-    y, final_states = causal.forward(x, weight, bias, initial_states, seq_idx, None, _name_of(silu_activation), wanted)
+    operands = causal_passes.Operands(x, weight, bias, initial_states, seq_idx, None)
+    y, final_states = causal_passes.forward(operands, _name_of(silu_activation), wanted)
     if final_states is not None and final_states_out is not None:
         causal.store_states(final_states, final_states_out)
     return y
@@ -36,19 +37,13 @@ def causal_conv1d_bwd_function(
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, weight, bias and initial_states. The first goes into `dx` if that is given."""
-    return causal.backward(
-        x,
-        weight,
-        bias,
-        initial_states,
-        seq_idx,
-        None,
+    operands, activation = (
+        causal_passes.Operands(x, weight, bias, initial_states, seq_idx, None),
         _name_of(silu_activation),
-        dout,
-        dfinal_states,
-        return_dinitial_states,
-        dx,
     )
+    return causal_passes.backward(
+        operands, dout, dfinal_states, activation, return_dinitial_states, out=(None, None, dx)
+    )[:4]
 
 
 @torch.no_grad()

@@ -74,13 +74,14 @@ def _block_gradients(dy: Shape, x: Shape, w: Shape, *_: Any, result: Any) -> int
 
 
 @_counts("_causal_conv", "_causal_conv_into", "_causal_conv_update")
+@_counts("_causal_conv1d", "_causal_conv1d_into", "_causal_conv1d_update")
 def _causal_forward(x: Shape, w: Shape, *_: Any, result: Any) -> int:
-    return prod(x) * w[-1]
+    return prod(x[:2]) * prod(x[2:][-1:]) * w[-1]  # x may lack the steps, or hold its gates on an axis before them
 
 
-@_counts("_causal_conv_grad", "_causal_conv_grad_into")
+@_counts("_causal_conv_grad", "_causal_conv_grad_into", "_causal_conv1d_grad", "_causal_conv1d_grad_into")
 def _causal_gradients(x: Shape, w: Shape, *_: Any, result: Any) -> int:
-    return 2 * prod(x) * w[-1]
+    return 2 * _causal_forward(x, w, result=result)
 
 
 @_counts("_correlation")

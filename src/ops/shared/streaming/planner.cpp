@@ -18,7 +18,7 @@ namespace {
 constexpr i64 largest_extent = 1 << 30;
 
 // From the signal's length on, only the last tap meets it. A single tap has no use for a dilation.
-i64 dilation_of(const Task& task) { return task.taps == 1 ? 1 : std::min(task.dilation, task.input.sizes[2]); }
+i64 dilation_of(const Task& task) { return task.taps == 1 ? 1 : std::min<i64>(task.dilation, task.input.sizes[2]); }
 
 std::optional<Refusal> refusal_of(const Task& task) {
   if (task.input.dtype == DType::float64 || !is_floating(task.input.dtype)) {
