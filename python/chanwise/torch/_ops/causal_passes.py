@@ -74,8 +74,10 @@ def _empty_states(operands: Operands, dilation: int, like: Tensor | None) -> Ten
             f"x {tuple(x.shape)} must be (batch, channels, steps), and w {tuple(w.shape)} (channels, taps)"
         )
     sequences = x.shape[0] if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
-    shape = sequences, (w.shape[1] - 1) * dilation, x.shape[1]
-    return x.new_empty(shape, dtype=(x if like is None else like).dtype).mT
+    channels, history = x.shape[1], (w.shape[1] - 1) * dilation
+    # No view, since autograd would not let a decoding step overwrite that.
+    strides, dtype = (channels * history, 1, channels), (x if like is None else like).dtype
+    return x.new_empty_strided((sequences, channels, history), strides, dtype=dtype)
 
 
 def _laid_out_like(x: Tensor, other: Tensor | None) -> Tensor | None:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from causal_checks import assert_close, assert_same_function, randn
 from chanwise.torch import causal_conv, causal_conv_update, gated_causal_conv
 from support import VECTOR, channels_last, counting, dense, middle_channels, table
-from test_causal import assert_close, assert_same_function, randn
 
 
 def stock(x, w, bias=None, states=None, dilation=1):
