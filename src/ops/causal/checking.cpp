@@ -56,6 +56,8 @@ Expected expect_results(const Kind& problem, Data data, const std::vector<Values
     if (problem.gradients) {
       Causal forward = linear;
       forward.gradients.reset();
+      forward.output_gate = forward.residual = std::nullopt;
+      forward.adds_input = false;
       const Values sums = reference_of(forward, terms)[output_slot];
       for (std::size_t i = 0; i < sums.size(); ++i) terms[output_slot][i] *= 1 + sums[i];
     }
