@@ -20,6 +20,8 @@
 #include "chanwise/device.h"
 #include "chanwise/error.h"
 #include "chanwise/fused_wgrad.h"
+#include "chanwise/gate.h"
+#include "chanwise/layer_norm.h"
 #include "chanwise/local_share.h"
 #include "chanwise/norm.h"
 #include "chanwise/pad.h"
@@ -30,7 +32,7 @@ namespace chanwise {
 
 /// One pass of one operator. This list is the registry of operators, and later releases add to it.
 using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad,
-                             Norm, DepthwiseBlock>;
+                             Norm, DepthwiseBlock, LayerNorm, Gate, Glu>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

@@ -9,6 +9,8 @@ from chanwise._arrays.correlation import correlation, correlation_grad, correlat
 from chanwise._arrays.dense_conv import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._arrays.depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
 from chanwise._arrays.depthwise_block import depthwise_block, depthwise_block_grad
+from chanwise._arrays.gate import gate, gate_grad, glu, glu_grad
+from chanwise._arrays.layer_norm import layer_norm, layer_norm_grad
 from chanwise._arrays.pack import pack, pack_offsets, unpack, unpack_into
 from chanwise._arrays.pad import pad, pad_grad
 from chanwise._arrays.quantized_depthwise import quantized_depthwise
@@ -33,8 +35,14 @@ __all__ = [
     "depthwise_conv_grad_weight",
     "fold",
     "fused_wgrad",
+    "gate",
+    "gate_grad",
     "get_include",
     "get_library_dir",
+    "glu",
+    "glu_grad",
+    "layer_norm",
+    "layer_norm_grad",
     "local_share",
     "local_share_grad_input",
     "local_share_grad_weight",

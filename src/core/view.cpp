@@ -207,6 +207,23 @@ View with_axis(const View& view, std::size_t axis) {
   return wider;
 }
 
+View broadcast_to(const View& view, const Dims& sizes) {
+  View wider = view;
+  wider.sizes = sizes;
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) wider.strides[axis] = step_of(view, axis);
+  return wider;
+}
+
+std::vector<std::int64_t> offsets_of(const View& view) {
+  std::vector<std::int64_t> offsets(element_count(view.sizes));
+  std::size_t known = 1;
+  for (std::size_t axis = view.sizes.size(); axis-- > 0 && !offsets.empty();) {
+    const std::size_t period = known;
+    for (; known < period * view.sizes[axis]; ++known) offsets[known] = offsets[known - period] + view.strides[axis];
+  }
+  return offsets;
+}
+
 bool lie_alike(const View& a, const View& b) {
   for (std::size_t axis = 0; axis < a.sizes.size(); ++axis) {
     if (step_of(a, axis) != step_of(b, axis)) return false;

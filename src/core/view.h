@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "chanwise/tensor.h"
 
@@ -80,6 +81,12 @@ View rearranged(const View& view, const Dims& axes);
 
 /// The view with a new axis of one element, which counts as contiguous.
 View with_axis(const View& view, std::size_t axis);
+
+/// The view with these sizes, where its axes of one element repeat that.
+View broadcast_to(const View& view, const Dims& sizes);
+
+/// The offset of each element from the first, in row-major order.
+std::vector<std::int64_t> offsets_of(const View& view);
 
 /// Whether two views of one shape have their elements at the same offsets.
 bool lie_alike(const View& a, const View& b);

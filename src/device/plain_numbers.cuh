@@ -53,6 +53,8 @@ __device__ inline void multiply_add_if_equal(T& sum, T a, T b, u32 left, u32 rig
 __device__ inline float exponential(float value) { return __builtin_expf(value); }
 __device__ inline float reciprocal(float value) { return 1 / value; }
 __device__ inline double reciprocal(double value) { return 1 / value; }
+__device__ inline float reciprocal_root(float value) { return 1 / __builtin_sqrtf(value); }
+__device__ inline double reciprocal_root(double value) { return 1 / __builtin_sqrt(value); }
 
 template <class T>
 __device__ inline T narrow(decltype(widen(T{})) value) {

@@ -148,6 +148,8 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 __device__ inline double reciprocal(double value) { return 1 / value; }
+__device__ inline float reciprocal_root(float value) { return rsqrtf(value); }
+__device__ inline double reciprocal_root(double value) { return 1 / sqrt(value); }
 
 /// Rounds to nearest, ties to even.
 template <class T>

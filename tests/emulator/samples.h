@@ -42,6 +42,10 @@ inline constexpr std::array sample_problems{
     "norm pass=backward input=8x24x7x7 activation=relu grad_bias=yes residual=yes grad_residual=yes branch=yes",
     "correlation input=2x8x12x16 patch=3 dtype=float64 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
+    "layer_norm input=8x96x28x28 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32",
+    "layer_norm input=8x48x28x28 weight=yes grad_weight=yes grad_bias=yes dtype=float16 pass=backward",
+    "gate input=8x96x28x28 gate=8x96x1x1 activation=sigmoid dtype=bfloat16 layout=last pass=backward",
+    "glu input=8x510x16x16 activation=gelu dtype=float16",
 };
 
 /// The kernels that belong to no operator.

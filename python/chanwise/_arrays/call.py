@@ -77,6 +77,10 @@ class Call:
     def read_optional(self, name: str, array: Any) -> _core.Array | None:
         return None if array is None else self.read(name, array)
 
+    def dtype_name_of(self, name: str, array: Any) -> str | None:
+        """That of a result, if the caller has given its array."""
+        return None if array is None else self._borrow(name, array, True).view.dtype.name
+
     def write(self, name: str, array: Any) -> _core.Array:
         self._given[name] = self._borrow(name, array, True)
         self._written.append(name)

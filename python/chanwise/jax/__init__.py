@@ -9,7 +9,9 @@ from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._dense_conv import fused_wgrad, local_share
 from chanwise.jax._depthwise import depthwise_conv, quantized_depthwise
+from chanwise.jax._gate import gate, glu
 from chanwise.jax._gather import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.jax._layer_norm import layer_norm
 
 __all__ = [
     "causal_conv",
@@ -19,6 +21,9 @@ __all__ = [
     "depthwise_conv",
     "fold",
     "fused_wgrad",
+    "gate",
+    "glu",
+    "layer_norm",
     "local_share",
     "pad",
     "quantized_depthwise",

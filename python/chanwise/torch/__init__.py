@@ -26,7 +26,9 @@ from chanwise.torch._ops.depthwise_functional import (
     conv_transpose3d,
     depthwise_conv,
 )
+from chanwise.torch._ops.gate import gate, glu
 from chanwise.torch._ops.gather_functional import fold, pad, sliding_window, sliding_window_transpose, unfold
+from chanwise.torch._ops.layer_norm import layer_norm
 from chanwise.torch._ops.pack import pack, unpack, unpack_into
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch._override import disable, enable, enabled
@@ -62,7 +64,10 @@ __all__ = [
     "fold_batch_norm",
     "fuse",
     "fused_wgrad",
+    "gate",
     "gated_causal_conv",
+    "glu",
+    "layer_norm",
     "local_share",
     "merge_branches",
     "nn",

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chanwise._options.activations import ACTIVATIONS, CLAMPS, Activation, Function, curves_in
+from chanwise.torch._ops.operators import widened
 
 CURVES = curves_in(where=torch.where, full_like=torch.full_like, sigmoid=torch.sigmoid, exp=torch.exp, erfc=torch.erfc)
 
@@ -78,4 +79,4 @@ def _clamp_within(bounds: tuple[Any, ...]) -> Activation | None:
 
 def times(change: Tensor, derivative: Function, v: Tensor) -> Any:
     """change * derivative(v). Powers of `v` may be beyond the range of float16."""
-    return (change * derivative(v.to(torch.promote_types(v.dtype, torch.float32)))).to(change.dtype)
+    return (change * derivative(widened(v))).to(change.dtype)

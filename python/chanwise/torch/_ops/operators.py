@@ -20,6 +20,10 @@ from chanwise.torch._ops.recipe import install_kernel
 _Key: Any = torch._C.DispatchKey
 AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 
+MOST_AXES = 8  # of an operand
+# The dtypes that the floating-point kernels take, with their names.
+FLOATING = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
+
 library: Any = torch.library.Library("chanwise", "DEF")
 
 # A second pool would ignore torch.set_num_threads, and its idle threads would spin against PyTorch's.
@@ -121,6 +125,11 @@ def autocast(*tensors: Any) -> Sequence[Any]:
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the dtype in which kernels sum it."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def empty_in_layout_of(x: Tensor, shape: Any) -> Tensor:

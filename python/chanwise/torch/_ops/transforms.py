@@ -59,9 +59,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_differentiated() -> bool:
+    """In a backward pass, whether that may itself be differentiated or mapped."""
+    return torch.is_grad_enabled() or is_transformed()
+
+
 def is_final() -> bool:
     """Whether nothing will differentiate, map or compile a call, so that `compute` may make it."""
-    return not (torch.is_grad_enabled() or is_transformed() or torch.compiler.is_compiling())
+    return not (is_differentiated() or torch.compiler.is_compiling())
 
 
 def register(rules: type[Rules]) -> Callable[..., Any]:

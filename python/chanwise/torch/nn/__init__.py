@@ -3,6 +3,7 @@
 from chanwise.torch.nn._batch_norm import BatchNormAct
 from chanwise.torch.nn._depthwise import DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d
 from chanwise.torch.nn._depthwise_block import DepthwiseBlock
+from chanwise.torch.nn._layer_norm import LayerNorm
 from chanwise.torch.nn._local_share import LocalShare2d
 from chanwise.torch.nn._norm_relu_conv import NormReluConv2d
 
@@ -12,6 +13,7 @@ __all__ = [
     "DepthwiseConv1d",
     "DepthwiseConv2d",
     "DepthwiseConv3d",
+    "LayerNorm",
     "LocalShare2d",
     "NormReluConv2d",
 ]
