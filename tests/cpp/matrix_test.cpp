@@ -17,22 +17,22 @@ namespace {
 
 // clang-format off
 constexpr auto cases = std::to_array<Case>({
-    {"streaming", "convnext", "layer_norm input=3x96x7x9 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32"},
-    {"streaming", "several_warps", "layer_norm input=5x1520 weight=yes dtype=float16 output.dtype=float32"},
-    {"streaming", "channels_first", "layer_norm input=2x44x6x20 weight=yes bias=yes dtype=float16"},
-    {"streaming", "odd_sizes", "layer_norm input=3x37x5x3 bias=yes epsilon=0.001 dtype=float64"},
-    {"streaming", "transposing", "layer_norm input=2x24x5x7 weight=yes bias=yes input.strides=1000,-40,8,1 weight.strides=2 layout=last"},
-    {"streaming", "beyond_registers", "layer_norm input=3x20001 weight=yes bias=yes"},
-    {"streaming", "empty_batch", "layer_norm input=0x8x3x5 weight=yes bias=yes"},
+    {"layer_norm", "convnext", "layer_norm input=3x96x7x9 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32"},
+    {"layer_norm", "several_warps", "layer_norm input=5x1520 weight=yes dtype=float16 output.dtype=float32"},
+    {"layer_norm", "channels_first", "layer_norm input=2x44x6x20 weight=yes bias=yes dtype=float16"},
+    {"layer_norm", "odd_sizes", "layer_norm input=3x37x5x3 bias=yes epsilon=0.001 dtype=float64"},
+    {"layer_norm", "transposing", "layer_norm input=2x24x5x7 weight=yes bias=yes input.strides=1000,-40,8,1 weight.strides=2 layout=last"},
+    {"layer_norm", "beyond_registers", "layer_norm input=3x20001 weight=yes bias=yes"},
+    {"layer_norm", "empty_batch", "layer_norm input=0x8x3x5 weight=yes bias=yes"},
 
-    {"streaming", "gate", "gate input=3x40x9x7 activation=gelu residual=yes dtype=bfloat16 layout=last"},
-    {"streaming", "excitation", "gate input=3x72x19x7 gate=3x72x1x1 activation=sigmoid dtype=float16 layout=last"},
-    {"streaming", "excitation_first", "gate input=3x5x23x28 gate=3x5x1x1 activation=hswish"},
-    {"streaming", "layer_scale", "gate input=9x24x9x9 gate=1x24x1x1 residual=yes dtype=bfloat16 gate.dtype=float32 residual.dtype=float32 layout=last"},
-    {"streaming", "pixel_gate", "gate input=2x70x5x3 gate=2x1x5x3 activation=relu6 input.strides=1,-2,500,150 dtype=float64"},
-    {"streaming", "no_pixels", "gate input=2x3x0 gate=2x3x1"},
-    {"streaming", "odd_halves", "glu input=2x510x3x5 activation=silu gate_first=yes dtype=bfloat16 layout=last"},
-    {"streaming", "glu", "glu input=3x6x100 dtype=float16"},
+    {"gate", "gate", "gate input=3x40x9x7 activation=gelu residual=yes dtype=bfloat16 layout=last"},
+    {"gate", "excitation", "gate input=3x72x19x7 gate=3x72x1x1 activation=sigmoid dtype=float16 layout=last"},
+    {"gate", "excitation_first", "gate input=3x5x23x28 gate=3x5x1x1 activation=hswish"},
+    {"gate", "layer_scale", "gate input=9x24x9x9 gate=1x24x1x1 residual=yes dtype=bfloat16 gate.dtype=float32 residual.dtype=float32 layout=last"},
+    {"gate", "pixel_gate", "gate input=2x70x5x3 gate=2x1x5x3 activation=relu6 input.strides=1,-2,500,150 dtype=float64"},
+    {"gate", "no_pixels", "gate input=2x3x0 gate=2x3x1"},
+    {"gate", "odd_halves", "glu input=2x510x3x5 activation=silu gate_first=yes dtype=bfloat16 layout=last"},
+    {"gate", "glu", "glu input=3x6x100 dtype=float16"},
 });
 // clang-format on
 
@@ -67,7 +67,9 @@ TEST_P(MatrixVectors, MatchTheReference) {
                                  "gate input=40x3x50 gate=1x3x1 dtype=float16", "glu input=2x4200x3 layout=last"};
   for (const Case& row : cases) lines.emplace_back(row.line);
   for (const std::string& line : lines) {
-    for (const Problem& problem : all_passes(parse_problem(line))) check_schedules(problem, GetParam(), Executor::cpu);
+    const std::string algorithm =
+        (line.starts_with("layer_norm") ? "layer_norm" : "gate") + GetParam().substr(GetParam().find('_'));
+    for (const Problem& problem : all_passes(parse_problem(line))) check_schedules(problem, algorithm, Executor::cpu);
   }
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from chanwise._options.correlation import KEYS, Comparison
 from chanwise._options.problem_line import Fields, axis_values, padding_pairs
+from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.correlation import pad_pixels
 
 Expression = Callable[..., Tensor]
@@ -20,6 +21,10 @@ def expression_of(fields: Fields, rank: int) -> Expression | None:
         return _correlation(fields)
     if fields[""] == "norm":
         return None
+    if fields[""] == "layer_norm":
+        return _layer_norm(fields)
+    if fields[""] in ("gate", "glu"):
+        return _gate(fields)
     if fields[""] == "pad":
         return _pad(fields, rank)
     ends = padding_pairs(fields, 2)
@@ -39,6 +44,31 @@ def _correlation(fields: Fields) -> Expression:
     )
     measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
     return lambda a, b: comparison.by_definition(measure, [a], [b], pad_pixels, torch.stack)
+
+
+def _layer_norm(fields: Fields) -> Expression:
+    """With parameters of another dtype it runs in float32, as under autocast."""
+    names, result = [name for name in ("weight", "bias") if name in fields], fields.get("output.dtype", fields["dtype"])
+
+    def forward(x: Tensor, *given: Tensor) -> Tensor:
+        x, parameters = x.to(given[0].dtype) if given else x, dict(zip(names, given, strict=True))
+        y = F.layer_norm(x.movedim(1, -1), x.shape[1:2], parameters.get("weight"), parameters.get("bias"))
+        return y.to(getattr(torch, result))
+
+    return forward
+
+
+def _gate(fields: Fields) -> Expression:
+    if fields[""] == "glu" and not fields.keys() & {"activation", "gate_first"}:
+        return lambda x: F.glu(x, 1)
+
+    def forward(b: Tensor, a: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = activate(fields.get("activation", "sigmoid" if fields[""] == "glu" else "identity"), a) * b
+        return y if residual is None else y + residual
+
+    return (
+        forward if fields[""] == "gate" else lambda x: forward(*x.chunk(2, 1)[:: -1 if "gate_first" in fields else 1])
+    )
 
 
 def _pad(fields: Fields, rank: int) -> Expression | None:

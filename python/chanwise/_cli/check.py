@@ -39,6 +39,9 @@ depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
 correlation input=2x40x13x22 patch=9 mean=yes dtype=float16
 correlation input=1x19x12x17 patch=5 patch_dilation=2 window=3 stride=2 padding=1 layout=last
 correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat16
+layer_norm input=3x96x7x9 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32
+gate input=3x40x9x12 gate=3x40x1x1 residual=yes activation=sigmoid dtype=float16 layout=last
+glu input=2x10x9x12 activation=gelu
 sliding_window input=2x5x9x12 window=3 padding=1 dilation=1x2 innermost=positions dtype=float16
 pad input=2x3x7x9 padding=0x0x2:-1x3 mode=reflect
 pad input=5x12 padding=2 value=-3 dtype=int8

@@ -23,12 +23,12 @@ Verdict as_task(const Kind& problem, const Request& request) {
 template <class Kind>
 constexpr auto list = std::to_array<Algorithm<Kind>>({
 #ifdef __x86_64__
-    {"vector_avx512", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<avx512>>},
-    {"vector_avx2", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<avx2>>},
+    {"gate_avx512", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<avx512>>},
+    {"gate_avx2", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<avx2>>},
 #endif
-    {"vector_baseline", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<baseline>>},
+    {"gate_baseline", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_on<baseline>>},
     {"reference", Device::Kind::cpu, {.batch_invariant = true}, as_task<Kind, plan_reference>},
-    {"streaming", Device::Kind::cuda, {.batch_invariant = true}, as_task<Kind, plan_streaming>},
+    {"gate", Device::Kind::cuda, {.batch_invariant = true}, as_task<Kind, plan_streaming>},
 });
 
 Work work_of(const Task& task) {

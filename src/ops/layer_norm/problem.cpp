@@ -38,12 +38,12 @@ std::span<const Algorithm<LayerNorm>> algorithms_for(const LayerNorm& /*problem*
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<LayerNorm>>({
 #ifdef __x86_64__
-      {"vector_avx512", cpu, {.batch_invariant = true}, plan_on<avx512>},
-      {"vector_avx2", cpu, {.batch_invariant = true}, plan_on<avx2>},
+      {"layer_norm_avx512", cpu, {.batch_invariant = true}, plan_on<avx512>},
+      {"layer_norm_avx2", cpu, {.batch_invariant = true}, plan_on<avx2>},
 #endif
-      {"vector_baseline", cpu, {.batch_invariant = true}, plan_on<baseline>},
+      {"layer_norm_baseline", cpu, {.batch_invariant = true}, plan_on<baseline>},
       {"reference", cpu, {.batch_invariant = true}, plan_reference},
-      {"streaming", cuda, {.batch_invariant = true}, plan_streaming},
+      {"layer_norm", cuda, {.batch_invariant = true}, plan_streaming},
   });
   return list;
 }

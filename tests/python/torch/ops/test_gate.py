@@ -28,7 +28,7 @@ def assert_matches(ours, stock, tensors):
     dy = torch.randn_like(plain)
     with counting() as calls:
         results = value_and_gradients(ours, tensors, dy)
-    assert calls == {"streaming" if dy.is_cuda else VECTOR: 2}
+    assert calls == {"gate" if dy.is_cuda else VECTOR.replace("vector", "gate"): 2}
     assert results[0].stride() == plain.stride()
     wanted = value_and_gradients(stock, [tensor.double() for tensor in tensors], dy.double())
     for got, want, like in zip(results, wanted, (plain, *tensors), strict=True):

@@ -53,7 +53,7 @@ def test_matches_pytorch_with_a_kernel_for_each_pass(row, device):
     tensors, dy = (place(x), weight, bias), torch.randn(shape, device=device, dtype=result)
     with counting() as calls:
         results = value_and_gradients(lambda *given: cw.layer_norm(*given, 1e-3, dim=dim, dtype=result), tensors, dy)
-    assert calls == {VECTOR if device == "cpu" else "streaming": 2}
+    assert calls == {"layer_norm" if dy.is_cuda else VECTOR.replace("vector", "layer_norm"): 2}
     assert_near(results, tensors, dy, eps=1e-3, dim=dim)
 
 
