@@ -140,7 +140,8 @@ class Bounds {
   [[nodiscard]] Reach reach_of(const Side& side, Slot input) const {
     if (!(problem_.*side.norm)) return {};
     const auto at = [&](int row) {
-      return std::abs(values_[side.moments][row * problem_.convolution.input.sizes[1] + channel_]);
+      const double value = values_[side.moments][row * problem_.convolution.input.sizes[1] + channel_];
+      return std::isfinite(value) ? std::abs(value) : 0;
     };
     const double scale = at(depthwise::scale_row), inverse = at(depthwise::mean_row + 1),
                  mean = at(depthwise::mean_row);
