@@ -1,4 +1,4 @@
-// The CPU's kernels, of which each instruction set has a table. Each takes one segment: a few hundred neighbouring
+// The CPU's kernels, of which each instruction set has a table. Each takes one segment: up to a thousand neighbouring
 // elements, as sums, with a number from each per-channel table for each of them. So no kernel knows of layouts.
 // Only plain data crosses this interface: see simd/simd.h.
 #pragma once
@@ -26,7 +26,7 @@ struct Kernels {
   /// Adds the input's distances from the pivots, and their squares.
   void (*add_deviations)(const T* input, const T* pivots, T* sums, T* squares, i64 count);
   void (*activate)(const Terms<T>& terms, T* output, i64 count);
-  /// The gradient of the argument, from that of the output plus `from_mean`.
+  /// The gradient of the argument, from that of the output plus `from_mean`, which may be null.
   void (*differentiate)(const Terms<T>& terms, const T* change, const T* from_mean, T* gradient, i64 count);
   /// Adds that, and its products with the input's distances from the means.
   void (*add_gradient)(const T* gradient, const T* input, const T* means, T* sums, T* centered, i64 count);

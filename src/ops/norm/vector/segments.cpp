@@ -55,21 +55,6 @@ Image::Image(const View& view, void* data, const Segments& segments, const simd:
       channel_step_(step_of(view, 1)),
       pixel_step_(pixel_step_of(view)) {}
 
-bool Image::is_contiguous(const Segment& segment) const {
-  return (segment.channels == 1 || channel_step_ == (channels_inside_ ? 1 : segment.pixels)) &&
-         (segment.pixels == 1 || pixel_step_ == (channels_inside_ ? segment.channels : 1));
-}
-
-std::byte* Image::address(const Segment& segment, i64 channel, i64 pixel) const {
-  const i64 within = pixel_step_ ? (segment.pixel + pixel) * *pixel_step_ : pixel_offset(*view_, segment.pixel + pixel);
-  return data_ + (segment.image * image_step_ + (segment.channel + channel) * channel_step_ + within) * size_;
-}
-
-void* Image::in_place(const Segment& segment) const {
-  const bool fits = size_ == kernels_.sum_bytes && segment.count() % segment_grain == 0 && is_contiguous(segment);
-  return fits ? address(segment, 0, 0) : nullptr;
-}
-
 void Image::move(decltype(simd::RowKernels::load) how, const Segment& segment, void* sums) const {
   const i64 sum_bytes = kernels_.sum_bytes;
   const auto sums_from = [&](i64 element) {

@@ -48,7 +48,7 @@ template <class T, class Row>
   using Math = simd::VectorMath<T>;
   for (i64 at = 0; at < count; at += lanes_of<T>) {
     const Vector<T> slope = Row::template at<Math>(argument_at(terms, at)).slope;
-    const Vector<T> whole = get(change + at) + get(from_mean + at);
+    const Vector<T> whole = from_mean != nullptr ? get(change + at) + get(from_mean + at) : get(change + at);
     put(gradient + at, Row::traits.is_clamp ? Math::where(slope > 0, whole, 0) : whole * slope);
   }
 }

@@ -41,61 +41,59 @@ class Worker {
 
   void start(i64 task) {
     part_ = task / segments_.tiles;
-    tile_ = task % segments_.tiles;
-    begin_ = part_ * segments_.per_task;
-    end_ = std::min(begin_ + segments_.per_task, segments_.shape.images * segments_.per_image);
-    first_ = segments_.at(tile_, begin_);
+    const i64 number = part_ * segments_.per_task;
+    count_ = std::min(segments_.per_task, segments_.shape.images * segments_.per_image - number);
+    first_ = segments_.at(task % segments_.tiles, number);
   }
 
   void take_statistics(int side, double* parts) {
     // The mean of the first segment is so near the task's that the squares hardly cancel.
-    Buffer& pivots = means_[0];
-    Buffer& copy = copies_[0];
-    copy.fill(0);
-    inputs_[side]->load(first_, copy.data());
-    Totals centers = totals_of(copy);
-    for (double& center : centers) center = static_cast<T>(center / static_cast<double>(first_.pixels));
-    spread(pivots, [&](i64 channel) { return static_cast<T>(centers[channel]); });
-    sums_[0].fill(0);
-    sums_[1].fill(0);
+    Buffer &pivots = means_[0], &copy = copies_[0];
+    double *const counts = field_of(parts, 0), *const means = field_of(parts, 1), *const squares = field_of(parts, 2);
+    inputs_[side]->load(first_, sums_[0].data());
+    flush(sums_[0], means);
+    for (i64 at = 0; at < first_.channels; ++at) {
+      numbers_[at] = static_cast<T>(std::exchange(means[at], 0) / static_cast<double>(first_.pixels));
+    }
+    spread(numbers_.data(), pivots);
     double count = 0;
-    for (i64 number = begin_; number < end_; ++number) {
-      const Segment segment = segments_.at(tile_, number);
+    each_segment([&](const Segment& segment) {
       const T* const input = read(inputs_[side], segment, copy);
       pad(copy, segment, pivots);
       kernels_.add_deviations(input, pivots.data(), sums_[0].data(), sums_[1].data(), segment.count());
       count += static_cast<double>(segment.pixels);
+    });
+    flush(sums_[0], means);
+    flush(sums_[1], squares);
+    for (i64 at = 0; at < first_.channels; ++at) {
+      const double distance = means[at] / count;
+      counts[at] = count;
+      squares[at] = std::max(squares[at] - means[at] * distance, 0.0);
+      means[at] = numbers_[at] + distance;
     }
-    const Totals sums = totals_of(sums_[0]), squares = totals_of(sums_[1]);
-    store_field(parts, 0, [&](i64) { return count; });
-    store_field(parts, 1, [&](i64 channel) { return centers[channel] + sums[channel] / count; });
-    store_field(parts, 2, [&](i64 at) { return std::max(squares[at] - sums[at] * sums[at] / count, 0.0); });
   }
 
   void apply() {
     spread_affine();
-    Totals totals{};
-    sums_[0].fill(0);
-    for (i64 number = begin_; number < end_; ++number) {
-      const Segment segment = segments_.at(tile_, number);
+    std::vector<double> totals(problem_.mean ? first_.channels : 0);
+    i64 pending = 0;
+    each_segment([&](const Segment& segment) {
       write(output_, segment, [&](T* output) { kernels_.activate(terms_of(segment), output, segment.count()); });
-      if (!problem_.mean) continue;
+      if (!problem_.mean) return;
       output_->add(segment, sums_[0].data());
-      const i64 done = number % segments_.per_image + 1;
-      if (done < segments_.per_image && done % summed_segments != 0) continue;
-      totals = totals_of(sums_[0], totals);
-      sums_[0].fill(0);
-      for (i64 channel = 0; done == segments_.per_image && channel < segment.channels; ++channel) {
-        write_element(problem_.mean->dtype, step_.operands[mean_slot], mean_offset(segment, channel),
-                      std::exchange(totals[channel], 0) / static_cast<double>(segments_.shape.pixels));
-      }
-    }
+      const bool ends_image = segment.pixel + segment.pixels == segments_.shape.pixels;
+      if (++pending % summed_segments == 0 || ends_image) flush(sums_[0], totals.data());
+      if (!ends_image) return;
+      for (i64 at = 0; at < segment.channels; ++at)
+        numbers_[at] = static_cast<T>(std::exchange(totals[at], 0) / pixels_);
+      move_mean(&simd::RowKernels::store, segment);
+      pending = 0;
+    });
   }
 
   void take_sums(const std::array<double*, 2>& parts) {
     spread_affine();
-    for (int side = 0; side < sides_; ++side) spread_row(means_[side], side, moments_slot, mean_row);
-    for (Buffer& sums : sums_) sums.fill(0);
+    for (int side = 0; side < sides_; ++side) spread(row_of(side, moments_slot, mean_row), means_[side]);
     const std::optional<Image> of_residual = step_.image(grad_residual_slot);
     each_gradient([&](const Segment& segment, const Terms<T>& terms) {
       pad(gradient_, segment, zeros);
@@ -106,10 +104,7 @@ class Worker {
       }
       if (of_residual) of_residual->store(segment, gradient_.data());
     });
-    for (int field = 0; field < 2 * sides_; ++field) {
-      const Totals totals = totals_of(sums_[field]);
-      store_field(parts[field / 2], field % 2, [&](i64 channel) { return totals[channel]; });
-    }
+    for (int field = 0; field < 2 * sides_; ++field) flush(sums_[field], field_of(parts[field / 2], field % 2));
   }
 
   void write_gradients() {
@@ -117,8 +112,8 @@ class Worker {
     const std::array corrected{updates_main(problem_), updates_branch(problem_)};
     const std::array results{step_.image(grad_input_slot), step_.image(branch_slots + grad_input_slot)};
     for (int side = 0; side < sides_; ++side) {
-      if (corrected[side]) spread_row(slopes_[side], side, correction_slot, slope_row);
-      if (corrected[side]) spread_row(offsets_[side], side, correction_slot, offset_row);
+      if (corrected[side]) spread(row_of(side, correction_slot, slope_row), slopes_[side]);
+      if (corrected[side]) spread(row_of(side, correction_slot, offset_row), offsets_[side]);
     }
     each_gradient([&](const Segment& segment, const Terms<T>& terms) {
       for (int side = 0; side < sides_; ++side) {
@@ -132,35 +127,45 @@ class Worker {
 
  private:
   struct alignas(64) Buffer : std::array<T, segment_length> {};
-  using Totals = std::array<double, segment_length>;  // of the tile's channels
   static constexpr Buffer zeros{};
 
-  void spread(Buffer& table, const auto& value_of) const {
-    segments_.each_element(first_.channels, [&](i64 element, i64 channel) { table[element] = value_of(channel); });
+  void each_segment(const auto& visit) const {
+    Segment segment = first_;
+    for (i64 left = count_; left > 0; --left, segments_.advance(segment)) visit(segment);
   }
+
+  void spread(const T* numbers, Buffer& table) const { segments_.spread(numbers, first_.channels, table.data()); }
   [[nodiscard]] const T* row_of(int side, Slot slot, int row) const {
     return static_cast<const T*>(step_.operands[side * branch_slots + slot]) + row * segments_.shape.channels +
            first_.channel;
   }
-  void spread_row(Buffer& table, int side, Slot slot, int row) const {
-    spread(table, [numbers = row_of(side, slot, row)](i64 channel) { return numbers[channel]; });
-  }
   void spread_affine() {
-    for (int side = 0; side < sides_; ++side) spread_row(scales_[side], side, moments_slot, scale_row);
-    const T *shift = row_of(0, moments_slot, shift_row), *other = row_of(sides_ - 1, moments_slot, shift_row);
-    spread(shift_, [&](i64 channel) { return sides_ == 1 ? shift[channel] : shift[channel] + other[channel]; });
+    for (int side = 0; side < sides_; ++side) {
+      spread(row_of(side, moments_slot, scale_row), scales_[side]);
+      const T* const shifts = row_of(side, moments_slot, shift_row);
+      for (i64 at = 0; at < first_.channels; ++at) numbers_[at] = side == 0 ? shifts[at] : numbers_[at] + shifts[at];
+    }
+    spread(numbers_.data(), shift_);
   }
 
-  [[nodiscard]] Totals totals_of(const Buffer& sums, Totals totals = {}) const {
-    segments_.each_element(first_.channels, [&](i64 element, i64 channel) { totals[channel] += sums[element]; });
-    return totals;
+  // Adds the sums to their channels' totals, and leaves them 0.
+  void flush(Buffer& sums, double* totals) const {
+    segments_.add_up(sums.data(), first_.channels, totals);
+    std::fill_n(sums.begin(), round_up<i64>(first_.channels * segments_.pixels, segment_grain), 0);
   }
-  void store_field(double* parts, int field, const auto& value_of) const {
-    double* const own = parts + field * step_.field_size() + part_ * segments_.shape.channels + first_.channel;
-    for (i64 channel = 0; channel < first_.channels; ++channel) own[channel] = value_of(channel);
+  // The task's place in it.
+  [[nodiscard]] double* field_of(double* parts, int field) const {
+    return parts + field * step_.field_size() + part_ * segments_.shape.channels + first_.channel;
   }
-  [[nodiscard]] i64 mean_offset(const Segment& segment, i64 channel) const {
-    return segment.image * mean_steps_[0] + (segment.channel + channel) * mean_steps_[1];
+  // Between `numbers_` and the segment's channels of the mean.
+  void move_mean(auto simd::RowKernels::*how, const Segment& segment) {
+    const View& view = *problem_.mean;
+    const i64 size = size_of(view.dtype),
+              offset = segment.image * step_of(view, 0) + segment.channel * step_of(view, 1);
+    const simd::Row elements{static_cast<std::byte*>(step_.operands[mean_slot]) + offset * size,
+                             step_of(view, 1) * size};
+    (step_.rows.of(view.dtype).*how)({reinterpret_cast<std::byte*>(numbers_.data()), sizeof(T)}, elements,
+                                     segment.channels);
   }
 
   static const T* read(const std::optional<Image>& image, const Segment& segment, Buffer& copy) {
@@ -189,27 +194,25 @@ class Worker {
 
   // Leaves the gradient of each segment's arguments in `gradient_`, for `use`.
   void each_gradient(const auto& use) {
-    for (i64 number = begin_; number < end_; ++number) {
-      const Segment segment = segments_.at(tile_, number);
-      if (problem_.mean && (number == begin_ || segment.pixel == 0)) {
-        for (i64 channel = 0; channel < segment.channels; ++channel) {
-          const double whole =
-              read_element(problem_.mean->dtype, step_.operands[mean_slot], mean_offset(segment, channel));
-          result_[channel] = static_cast<T>(whole / static_cast<double>(segments_.shape.pixels));
-        }
-        spread(from_mean_, [&](i64 channel) { return result_[channel]; });
+    i64 image = -1;
+    each_segment([&](const Segment& segment) {
+      if (problem_.mean && std::exchange(image, segment.image) != segment.image) {
+        move_mean(&simd::RowKernels::load, segment);
+        for (i64 at = 0; at < segment.channels; ++at) numbers_[at] /= static_cast<T>(pixels_);
+        spread(numbers_.data(), from_mean_);
       }
       const Terms<T> terms = terms_of(segment);
-      kernels_.differentiate(terms, read(output_, segment, gradient_), from_mean_.data(), gradient_.data(),
-                             segment.count());
+      kernels_.differentiate(terms, read(output_, segment, gradient_), problem_.mean ? from_mean_.data() : nullptr,
+                             gradient_.data(), segment.count());
       use(segment, terms);
-    }
+    });
   }
 
   std::array<Buffer, 2> scales_{}, means_{}, slopes_{}, offsets_{};
   Buffer shift_{}, from_mean_{}, gradient_{}, result_{};
   std::array<Buffer, 3> copies_{};  // of the inputs and the residual
-  std::array<Buffer, 4> sums_{};
+  std::array<Buffer, 4> sums_{};    // which are 0 between tasks
+  Buffer numbers_{};                // of the tile's channels
 
   const Step<T>& step_;
   const Norm& problem_ = step_.problem;
@@ -217,8 +220,8 @@ class Worker {
   const Kernels<T>& kernels_ = step_.kernels;
   std::array<std::optional<Image>, 2> inputs_{step_.image(input_slot), step_.image(branch_slots + input_slot)};
   std::optional<Image> residual_ = step_.image(residual_slot), output_ = step_.image(output_slot);
-  std::array<i64, 2> mean_steps_{step_of(*view_in(problem_.mean), 0), step_of(*view_in(problem_.mean), 1)};
-  i64 tile_ = 0, part_ = 0, begin_ = 0, end_ = 0;
+  double pixels_ = static_cast<double>(segments_.shape.pixels);
+  i64 part_ = 0, count_ = 0;  // of the task, and of its segments
   Segment first_{};
   int sides_ = problem_.branch ? 2 : 1;
 };
