@@ -13,6 +13,13 @@ template <class T>
 [[gnu::always_inline]] inline Vector<T> get(const T* data) {
   return simd::load<T>(reinterpret_cast<const std::byte*>(data));
 }
+// For an image. The CPU's own prefetcher stops at each page's end, and while a segment's later kernels run.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> stream(const T* data) {
+  constexpr std::uintptr_t ahead = 4096;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + ahead), 0, 2);
+  return get(data);
+}
 template <class T>
 [[gnu::always_inline]] inline void put(T* data, const Vector<T>& values) {
   simd::store<T>(values, reinterpret_cast<std::byte*>(data));
@@ -21,7 +28,7 @@ template <class T>
 template <class T>
 void add_deviations(const T* input, const T* pivots, T* sums, T* squares, i64 count) {
   for (i64 at = 0; at < count; at += lanes_of<T>) {
-    const Vector<T> distance = get(input + at) - get(pivots + at);
+    const Vector<T> distance = stream(input + at) - get(pivots + at);
     put(sums + at, get(sums + at) + distance);
     put(squares + at, get(squares + at) + distance * distance);
   }
@@ -29,9 +36,9 @@ void add_deviations(const T* input, const T* pivots, T* sums, T* squares, i64 co
 
 template <class T>
 [[gnu::always_inline]] inline Vector<T> argument_at(const Terms<T>& terms, i64 at) {
-  Vector<T> v = get(terms.inputs[0] + at) * get(terms.scales[0] + at) + get(terms.shift + at);
-  if (terms.inputs[1] != nullptr) v += get(terms.inputs[1] + at) * get(terms.scales[1] + at);
-  return terms.residual != nullptr ? v + get(terms.residual + at) : v;
+  Vector<T> v = stream(terms.inputs[0] + at) * get(terms.scales[0] + at) + get(terms.shift + at);
+  if (terms.inputs[1] != nullptr) v += stream(terms.inputs[1] + at) * get(terms.scales[1] + at);
+  return terms.residual != nullptr ? v + stream(terms.residual + at) : v;
 }
 
 // These two take a copy of the terms, which no store can change.
@@ -48,7 +55,7 @@ template <class T, class Row>
   using Math = simd::VectorMath<T>;
   for (i64 at = 0; at < count; at += lanes_of<T>) {
     const Vector<T> slope = Row::template at<Math>(argument_at(terms, at)).slope;
-    const Vector<T> whole = from_mean != nullptr ? get(change + at) + get(from_mean + at) : get(change + at);
+    const Vector<T> whole = from_mean != nullptr ? stream(change + at) + get(from_mean + at) : stream(change + at);
     put(gradient + at, Row::traits.is_clamp ? Math::where(slope > 0, whole, 0) : whole * slope);
   }
 }
