@@ -5,6 +5,7 @@ import jax
 if jax.__version_info__ < (0, 9):
     raise ImportError(f"chanwise.jax needs JAX 0.9 or newer, and so Python 3.11, but this is JAX {jax.__version__}")
 
+from chanwise.jax._batch_norm import batch_norm
 from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._dense_conv import fused_wgrad, local_share
@@ -14,6 +15,7 @@ from chanwise.jax._gather import fold, pad, sliding_window, sliding_window_trans
 from chanwise.jax._layer_norm import layer_norm
 
 __all__ = [
+    "batch_norm",
     "causal_conv",
     "causal_conv_update",
     "correlation",

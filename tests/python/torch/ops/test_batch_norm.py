@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from definitions import ACTIVATIONS
-from support import table
+from support import needs_cuda, table
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -117,6 +117,20 @@ def test_narrow_types_are_as_accurate_as_pytorch(device, dtype, wide_parameters)
     for ours, theirs, right in zip(got, want, exact, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - right).norm() <= 1.5 * (theirs - right).norm() + 2**-21 * right.norm()
+
+
+@needs_cuda
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_more_than_two_to_the_31_elements(layout):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB")
+    x = torch.empty(2, 8, 12000, 12000, dtype=torch.bfloat16, device="cuda", memory_format=layout)
+    x[0], x[1] = 3, 7
+    y = cw.batch_norm(x.requires_grad_(), None, None, None, bias := x.new_zeros(8).requires_grad_(), True)
+    assert [float(bound) for image in y.detach() for bound in (image.amin(), image.amax())] == [-1, -1, 1, 1]
+    dx, dbias = torch.autograd.grad(y, [x, bias], x.detach())
+    assert max(-dx.amin(), dx.amax()) < 1e-4
+    assert_close(dbias, torch.full_like(dbias, 10 * 12000**2))
 
 
 def test_what_the_kernels_cannot_join_is_added_afterwards(device):
