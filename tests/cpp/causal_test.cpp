@@ -63,6 +63,9 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "rows_far_apart_unaligned", "causal input=1x2x150 filter=3 dilation=11 sequences=3 output_gate=yes dtype=float16"},
     {"streaming", "dilation_beyond_the_end", "causal input=2x2x9 filter=3 dilation=20 initial_states=yes final_states=yes"},
 
+    {"depthwise", "long_filter", "causal input=2x3x150 filter=21 bias=yes final_states=yes weight.strides=1,-3"},
+    {"depthwise", "dilated", "causal input=2x8x50 filter=3 dilation=7 dtype=float16 layout=last"},
+
     {"update", "one_step", "causal_update input=3x50x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"update", "more_steps_than_slots", "causal_update input=3x5x7 filter=4 slots=3 layout=last"},
     {"update", "ring", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 bias=yes"},
@@ -202,6 +205,27 @@ TEST(Causal, ShortFiltersStreamAndDecodingIsOneLaunch) {
   }
   const Problem update = parse_problem("causal_update input=64x768x1 filter=4 slots=4 cache_seqlens=yes rows=99");
   EXPECT_EQ(choose(update, &h100, {}).schedule.launches.size(), 1);
+}
+
+TEST(Causal, DilatedGatedAndLongFiltersHaveFastKernels) {
+  for (const std::string words :
+       {"filter=3 input_gate=yes output_gate=yes weight.dtype=float32",
+        "filter=4 dilation=3 activation=silu adds_input=yes seq_idx=yes",
+        "filter=7 dilation=9 bias=yes weight.dtype=float32", "filter=3 dilation=512 residual=yes",
+        "filter=16 dilation=64", "filter=32 bias=yes", "filter=128"}) {
+    for (const char* more : {"", " layout=last", " pass=backward", " layout=last pass=backward"}) {
+      const Choice choice = choose(parse_problem("causal input=8x768x4001 dtype=bfloat16 " + words + more), &h100, {});
+      EXPECT_NE(choice.algorithm, "general") << words << more;
+      EXPECT_TRUE(choice.schedule.fast) << words << more;
+    }
+  }
+}
+
+TEST(Causal, ALongFilterGoesOnFromItsStates) {
+  const Problem problem =
+      parse_problem("causal input=2x3x90 filter=21 activation=silu initial_states=yes final_states=yes");
+  const Schedule schedule = schedules_of(problem, h100, {.algorithm = "depthwise"}).front();
+  EXPECT_TRUE(matches_reference(problem, schedule, Data::random, Executor::emulator));
 }
 
 TEST(Causal, ErrorsNameTheirCause) {

@@ -17,6 +17,7 @@ std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
       {"reference", cpu, {.batch_invariant = true}, plan_reference},
       {"general", cuda, {.batch_invariant = true}, plan_general},
       {"streaming", cuda, {}, plan_streaming},
+      {"depthwise", cuda, {}, plan_depthwise},
   });
   return list;
 }

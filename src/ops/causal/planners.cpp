@@ -1,13 +1,16 @@
 // The GPU schedules of the causal problems.
 //
-// A streaming kernel knows nothing of states: it takes every sequence to start from zeros. The general kernels then
-// compute the few steps at the ends of each sequence that states affect, and the states themselves.
+// Streaming and depthwise kernels know nothing of states: they take every sequence to start from zeros. The general
+// kernels then compute the few steps at the ends of each sequence that states affect, and the states themselves.
 #include <algorithm>
+#include <array>
 
+#include "chanwise/depthwise.h"
 #include "ops/causal/problem.h"
 #include "ops/shared/cost.h"
 #include "ops/shared/epilogue.h"
 #include "ops/shared/partial_sums.h"
+#include "ops/shared/steps.h"
 #include "ops/shared/streaming/task.h"
 
 namespace chanwise::causal {
@@ -80,6 +83,42 @@ void add_weight_gradient(const Causal& problem, const WeightGradient& p, const G
   schedule.estimate_us += general_us(gpu, terms * (3 + visits_per_gradient(problem)));
 }
 
+std::optional<Refusal> depthwise_refusal_of(const Causal& problem, const Convolution& shape) {
+  if (shape.taps <= streaming::most_taps && shape.dilation == 1) {
+    return Refusal{Reason::window, "needs more than 16 taps, or a dilation"};
+  }
+  if (problem.weight.dtype != problem.input.dtype) return Refusal{Reason::dtype, "needs a weight of the input's dtype"};
+  if (element_count(problem.input.sizes) == 0 || shape.history > 1 << 24) {
+    return Refusal{Reason::size, "needs a non-empty input, and a filter that spans at most 2^24 steps"};
+  }
+  if (problem.seq_idx || problem.cu_seqlens || problem.input_gate || problem.output_gate || shape.residual.present ||
+      problem.adds_input) {
+    return Refusal{Reason::form, "takes no sequences, gates or residual"};
+  }
+  if (problem.gradients && (problem.activation != Activation::identity || problem.initial_states)) {
+    return Refusal{Reason::form, "takes no activation or initial states in the backward pass"};
+  }
+  return std::nullopt;
+}
+
+// A pass of the convolution without its states, on these views, which `slots` has in the same order.
+std::optional<Schedule> depthwise_pass(Pass pass, const Causal& problem, const View& input, const View& weight,
+                                       const std::optional<View>& bias, std::array<Slot, 3> slots,
+                                       const Request& request) {
+  const Depthwise plain{
+      .pass = pass,
+      .input = input,
+      .weight = rearranged(weight, {0, -1, 1}),
+      .output = problem.output,
+      .bias = bias,
+      .window = {.dilation = {problem.dilation}, .pad_before = {history_of(weight.sizes[1], problem.dilation)}},
+      .epilogue = {.activation = problem.activation}};
+  return plan_step(
+      plain,
+      slots_of<Depthwise>({{"input", slots[0]}, {"weight", slots[1]}, {"bias", slots[2]}, {"output", output_slot}}),
+      request);
+}
+
 }  // namespace
 
 Verdict plan_general(const Causal& problem, const Request& request) {
@@ -149,6 +188,25 @@ Verdict plan_streaming(const Causal& problem, const Request& request) {
                                        {seq_idx_slot, cu_seqlens_slot, workspace_slot}));
     schedule.estimate_us += general_us(gpu, static_cast<double>(count * ends.taps));
   });
+}
+
+Verdict plan_depthwise(const Causal& problem, const Request& request) {
+  Convolution ends = shape_of(problem);
+  ends.ends_only = true;
+  if (const auto refusal = depthwise_refusal_of(problem, ends)) return *refusal;
+  std::optional<Schedule> schedule;
+  if (const auto& to = problem.gradients) {
+    schedule = in_turn(std::array{depthwise_pass(Pass::grad_input, problem, to->input, problem.weight, {},
+                                                 {grad_input_slot, weight_slot, unused_slot}, request),
+                                  depthwise_pass(Pass::grad_weight, problem, problem.input, to->weight, to->bias,
+                                                 {input_slot, grad_weight_slot, grad_bias_slot}, request)});
+  } else {
+    schedule = depthwise_pass(Pass::forward, problem, problem.input, problem.weight, problem.bias,
+                              {input_slot, weight_slot, bias_slot}, request);
+  }
+  if (!schedule) return Refusal{Reason::size, "needs a problem that a depthwise kernel takes"};
+  add_steps(problem, ends, *request.gpu, *schedule);
+  return std::vector{*schedule};
 }
 
 Verdict plan_update(const CausalUpdate& problem, const Request& request) {

@@ -13,7 +13,7 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS
 from chanwise._options.causal import check_dilation
 from chanwise._options.choices import check_choice
-from chanwise.torch._ops.causal import INDEX_DTYPES, causal_conv, sizes_of
+from chanwise.torch._ops.causal import INDEX_DTYPES, causal_conv, has_channels_last, in_layout_of, sizes_of
 from chanwise.torch._ops.operators import check_tensors, define, dispatch, library
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import is_transformed
@@ -117,8 +117,7 @@ def update_through(
 
     y = y.squeeze(2) if x.ndim == 2 else y
     y = y if output_gate is None else y * output_gate
-    y = (y if residual is None else y + residual).to(x.dtype)
-    return y.mT.contiguous().mT if _has_channels_last(x) else y.contiguous()
+    return in_layout_of(x, (y if residual is None else y + residual).to(x.dtype))
 
 
 def _check(
@@ -151,12 +150,8 @@ def _autograd_kernel(*arguments: Any) -> Any:
         return update_operator(*arguments)
 
 
-def _has_channels_last(x: Tensor) -> bool:
-    return x.ndim == 3 and x.stride(1) < x.stride(2)
-
-
 def _fake(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.mT.shape).mT if _has_channels_last(x) else x.new_empty(x.shape)
+    return x.new_empty(x.mT.shape).mT if has_channels_last(x) else x.new_empty(x.shape)
 
 
 def _translate(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, state: Buffer, *others: Any) -> list[Buffer]:

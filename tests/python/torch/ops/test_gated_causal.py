@@ -23,6 +23,7 @@ def stock_block(x, w, bias=None):
     last=((2, 24, 70), 3, 1, torch.bfloat16, channels_last),
     first=((2, 3, 136), 4, 3, torch.float16, dense),
     far_apart=((2, 3, 200), 3, 32, torch.float32, middle_channels),
+    long_filter=((2, 16, 900), 20, 2, torch.bfloat16, channels_last),
     shorter_than_history=((2, 8, 5), 4, 2, torch.float32, channels_last),
 )
 def test_everything_at_once(device, row):
@@ -41,7 +42,7 @@ def test_everything_at_once(device, row):
 
     with counting() as calls:
         assert_same_function(ours, theirs, [x, w, bias, states, before, after.contiguous(), residual])
-    assert calls == {"streaming" if x.is_cuda else VECTOR: 2}
+    assert calls == {VECTOR if x.is_cpu else "streaming" if taps <= 16 else "depthwise": 2}
 
 
 @pytest.mark.parametrize("place", [dense, channels_last])
