@@ -8,23 +8,20 @@ Each of the other modules is a rule, whose `blocks_at` proposes the blocks aroun
 A rule only matches. Every condition on memory, order and results is checked in `block`, for all rules alike.
 """
 
-import contextlib
-import importlib
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+from torch import fx
+
+from chanwise.torch._accelerate.rules import causal, depthwise, gates, layer_norms, norms
 from chanwise.torch._accelerate.rules.block import Block, Replacer
 from chanwise.torch._accelerate.rules.tidying import Autocast, current_autocast, note_autocast, tidy
 from chanwise.torch._rewrite.nodes import name_of
-from torch import fx
 
 # A convolution takes the norms and gates next to it, before those are fused by themselves.
-_RULES = []
-for _name in ("layer_norms", "causal", "depthwise", "norms", "gates"):
-    with contextlib.suppress(ImportError):
-        _RULES.append(importlib.import_module(f"{__name__}.{_name}").blocks_at)
+_RULES = (layer_norms.blocks_at, causal.blocks_at, depthwise.blocks_at, norms.blocks_at, gates.blocks_at)
 # The higher-order operators that run their subgraph as it stands.
 _WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 

@@ -7,9 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate
+
 from chanwise.torch._accelerate.rules.examples import (
     CONVOLUTIONS,
-    FLOATING,
     always_equal,
     calls,
     hints,
@@ -17,7 +22,7 @@ from chanwise.torch._accelerate.rules.examples import (
     source_of,
 )
 from chanwise.torch._accelerate.rules.tidying import autocast_at
-from chanwise.torch._ops.operators import has_kernels
+from chanwise.torch._ops.operators import FLOATING, has_kernels
 from chanwise.torch._rewrite.nodes import (
     between,
     example_of,
@@ -30,11 +35,6 @@ from chanwise.torch._rewrite.nodes import (
     readers_of,
     storages_of,
 )
-from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.node import map_aggregate
 
 # Below this, a call's CPU overhead is all that counts, and PyTorch's is lower.
 _LEAST_ELEMENTS = 1024

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_of, why_slow
 from chanwise.torch._accelerate.rules.examples import (
@@ -16,7 +18,6 @@ from chanwise.torch._accelerate.rules.examples import (
 from chanwise.torch._accelerate.rules.gates import parts_of
 from chanwise.torch._ops.causal import causal_conv, gated_causal_conv
 from chanwise.torch._rewrite.nodes import example_of, is_addition, sole_user
-from torch import fx
 
 _MOST_TAPS = 16  # that the streaming kernels hold in registers
 
@@ -84,7 +85,8 @@ def _blocks_of(conv: Conv, factors: tuple[fx.Node, ...], closing: _Closing) -> I
     def block(replaced: tuple[fx.Node, ...], call: Call) -> Block:
         call = Call("contiguous", call) if leader is None else call  # as the result of PyTorch's convolution is
         call = Call("transpose", call, 1, 2) if closing.is_transposed else call
-        return Block(kind, replaced, {result: call}, kept, leader=leader, reason=why_slow(conv))
+        other = None if leader in replaced else leader  # a part lies like the whole
+        return Block(kind, replaced, {result: call}, kept, leader=other, reason=why_slow(conv))
 
     weight, bias = (_as(one, example_of(conv.node).dtype) for one in (conv.weight, conv.bias))
     weight = Call("squeeze", weight, 1)

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._options.problem_line import line_of, padding_field
 from chanwise.torch._accelerate.rules.examples import (
     CONVOLUTIONS,
-    FLOATING,
     always_equal,
     arguments_of,
     calls,
@@ -20,9 +22,8 @@ from chanwise.torch._accelerate.rules.examples import (
     traced_shape,
 )
 from chanwise.torch._accelerate.rules.tidying import autocast_at
+from chanwise.torch._ops.operators import FLOATING
 from chanwise.torch._rewrite.nodes import example_of, sole_user
-from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 class Conv(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor, fx
+
 from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._options.activations import CLAMPS
@@ -13,7 +15,6 @@ from chanwise.torch._accelerate.rules.norms import Ending, Norm, endings_of, nor
 from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import depthwise_conv
 from chanwise.torch._rewrite.nodes import example_of, sole_user
-from torch import Tensor, fx
 
 # The kernels for wider filters cannot norm what they load, so the backward pass would have to run that norm again.
 _WIDEST_WITH_NORM_BEFORE = 7

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from chanwise.torch._rewrite.nodes import activation_of, example_of, input_of, inputs_of, name_of, readers_of, sole_user
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-FLOATING = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
+from chanwise.torch._rewrite.nodes import activation_of, example_of, input_of, inputs_of, name_of, readers_of, sole_user
+
 HALVES = (torch.float16, torch.bfloat16)
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import is_depthwise
 from chanwise.torch._accelerate.rules.examples import (
@@ -21,7 +23,6 @@ from chanwise.torch._accelerate.rules.examples import (
 )
 from chanwise.torch._ops.gate import gate, glu
 from chanwise.torch._rewrite.nodes import example_of, is_addition, readers_of, sole_user
-from torch import fx
 
 _INDUCTORS = "Inductor fuses it with its neighbours"
 # PyTorch's backward pass keeps their result, where ours keeps their argument.

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
+
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.examples import (
     CONVOLUTIONS,
@@ -22,7 +24,6 @@ from chanwise.torch._accelerate.rules.gates import follows_depthwise
 from chanwise.torch._accelerate.rules.tidying import autocast_at
 from chanwise.torch._ops.layer_norm import layer_norm
 from chanwise.torch._rewrite.nodes import example_of, is_addition, sole_user
-from torch import fx
 
 
 class _LayerNorm(NamedTuple):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import fx
+
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.examples import (
     HALVES,
@@ -21,7 +23,6 @@ from chanwise.torch._accelerate.rules.examples import (
 )
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._rewrite.nodes import example_of, is_addition, readers_of, sole_user, storages_of
-from torch import fx
 
 
 class Norm(NamedTuple):

@@ -5,10 +5,11 @@ import itertools
 from typing import Any, TypeAlias
 
 import torch
+from torch import fx
+
 from chanwise.torch._accelerate.rules.examples import arguments_of, calls, is_cast, is_tensor, source_of
 from chanwise.torch._ops.operators import has_kernels
 from chanwise.torch._rewrite.nodes import example_of, is_in_place, is_opaque, name_of, storages_of
-from torch import fx
 
 Autocast: TypeAlias = dict[str, torch.dtype | None]  # for each type of device, None while it is off
 
