@@ -75,3 +75,39 @@ def test_an_absent_or_old_pytorch_is_named_without_a_traceback(script, change, c
     result = run_python("-c", start, "run", script)
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert cause in result.stderr and 'pip install "torch>=2.11"' in result.stderr
+
+
+ACCELERATED = """
+import multiprocessing, pickle, torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.Identity())
+
+    def forward(self, x):
+        print(end="")
+        return nn.Tanh()(self.layers[:2](x))
+
+def report():
+    model, x = Net(), torch.randn(4, 8, 32, 32)
+    model(x)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.autograd.profiler.profile() as profile:
+        model(x)
+    names = [event.key for event in profile.key_averages()]
+    more = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
+    print("aten::batch_norm" in names, more, b"chanwise" in pickle.dumps(model), flush=True)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=report)
+    child.start()
+    child.join()
+"""
+
+
+def test_accelerate_reaches_a_childs_model_and_traces_it_once(tmp_path):
+    (tmp_path / "train.py").write_text(ACCELERATED)
+    result = run_python("-m", "chanwise", "run", "--accelerate", tmp_path / "train.py")
+    assert result.stdout == "False 0 False\n", result.stderr

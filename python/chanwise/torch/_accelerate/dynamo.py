@@ -6,12 +6,10 @@ run, a failure leaves nothing behind, and the recompile limits and stances of th
 
 import builtins
 import contextlib
-import dis
 import gc
 import inspect
 import logging
 import os
-import sysconfig
 import threading
 import types
 import warnings
@@ -21,16 +19,15 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame, guards, pgo, utils
+from torch._dynamo import convert_frame, guards, pgo, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables import torch as torch_variables
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 
-import chanwise
 from chanwise import _core
+from chanwise.torch._accelerate.departures import OURS, cause_of, departures_of
 from chanwise.torch._accelerate.graphs import Graph, Refusal
 from chanwise.torch._accelerate.kernels import compile_kernels
 from chanwise.torch._accelerate.rules import rewrite
@@ -45,6 +42,8 @@ _SETTINGS = {
     "enable_dynamo_decompositions": False,
     "capture_autograd_function": False,
     "capture_func_transforms": False,
+    "capture_profiler_record_function": True,
+    "do_not_emit_runtime_asserts": True,
     "specialize_float": True,
     "replay_side_effects": True,
     # Guards that it would leave out.
@@ -63,7 +62,6 @@ _SETTINGS = {
     "ignore_logging_functions": set(),
     "side_effect_replay_policy": "silent",
 }
-_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, chanwise))
 
 
 def _forward(module: Any, args: Any, kwargs: Any) -> Any:
@@ -76,27 +74,27 @@ def capture(scope: dict[str, Any], sizes: dict[Any, Any]) -> Graph | Refusal:
         return Refusal("Dynamo is switched off", holds_for_children=True)
     with _leaving_no_garbage():
         try:
-            with _quietly(), _as_in_eager_mode(), _remembering(sizes):
+            with _quietly(), _as_in_eager_mode(), _remembering(sizes), _into_fsdp(scope["module"]):
                 return _capture(scope)
         except Exception as error:
-            return Refusal(_cause_of(error))
+            return Refusal(cause_of(error))
 
 
 def _capture(scope: dict[str, Any]) -> Graph | Refusal:
     graphs: list[fx.GraphModule] = []
-    inputs: list[Any] = []
+    departures: list[str] = []
     names = {"__name__": __name__, "__builtins__": vars(builtins)}
 
     def backend(graph: fx.GraphModule, examples: list[Any]) -> Any:
         graphs.append(graph)
-        inputs.extend(examples)
+        departures.extend(departures_of(InstructionTranslator.current_tx().output, graph, examples))
         return _forward  # only its name is kept
 
     code = _forward.__code__
     traced = convert_frame.compile_frame(code, names, dict(scope), vars(builtins), (), backend, True, set())  # type: ignore[arg-type]
     output: Any = traced.tracer_output.output_graph
-    if reason := _departure(output, graphs, inputs):
-        return Refusal(reason)
+    if departures:
+        return Refusal(departures[0])
     if not graphs or not (decisions := rewrite(graphs[0], inductor=False)):
         return Refusal("it has nothing to fuse", nothing_to_fuse=True)
 
@@ -117,62 +115,15 @@ def _bare(graph: fx.GraphModule) -> Any:
     return types.MethodType(function.__func__, types.SimpleNamespace(**constants))  # type: ignore[arg-type]
 
 
-def _departure(output: Any, graphs: list[fx.GraphModule], inputs: list[Any]) -> str | None:
-    """How running the graph could differ from running the code."""
-    effects = output.side_effects
-    for changed in effects._get_modified_vars():
-        if isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting):
-            return f"it changes a {changed.python_type_name()}"
-    if output.random_calls:
-        return "it draws from Python's random"
-    if effects.tensor_hooks or output.backward_state:
-        return "it puts a hook on a tensor"
-    for code in output.traced_code:
-        if code in eval_frame.always_optimize_code_objects and not _is_library(code):
-            return f"{code.co_name} is already compiled"
-        if not _is_library(code) and _has_try(code):
-            return f"{code.co_name} handles exceptions"
-    for node in (node for graph in graphs for node in graph.graph.nodes):
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            return "it has a checkpoint" if "checkpoint" in node.target.name() else f"it calls {node.target.name()}"
-        if node.op == "call_module":
-            return f"Dynamo cannot look into {node.target}"
-        if node.meta.get("unbacked_bindings"):
-            return "a size or a number in it depends on the data"
-    for value in inputs:
-        if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
-            return f"it works on a {type(value).__name__}"
-    return None
-
-
-def _is_library(code: types.CodeType) -> bool:
-    path = code.co_filename
-    is_standard = path.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in path
-    return is_standard or path.startswith(_LIBRARIES)
-
-
-def _has_try(code: types.CodeType) -> bool:
-    """A graph would not catch what its operators raise. The handler of a `with` block does not count."""
-    names = [instruction.opname for instruction in dis.get_instructions(code)]
-    return "SETUP_FINALLY" in names or names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
-
-
-def _cause_of(error: Exception) -> str:
-    cause = str(getattr(error, "gb_type", None) or error).strip().partition("\n")[0] or type(error).__name__
-    frames = [frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(_LIBRARIES)]
-    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    return f"Dynamo stops{place}: {cause}"
-
-
 class _Guards(guards.CheckFunctionManager):
-    """Dynamo's, and those that it lacks: on global hooks, the classes' `forward`, and the switch of `enable()`."""
+    """Dynamo's, and those that it lacks: on global hooks, the classes' methods, and the switch of `enable()`."""
 
     def __init__(self, code: types.CodeType, output: Any, module: torch.nn.Module) -> None:
         self._is_valid = True
         # These say nothing once the hooks themselves are guarded, and are a seventh of all.
         output.guards.inner -= {guard for guard in output.guards if guard.name.endswith("_hooks_with_kwargs")}
         super().__init__(code, output)
-        self._forwards = [(kind, kind.forward) for kind in {type(one) for one in module.modules()}]
+        self._methods = [(kind, kind.forward, kind.__call__) for kind in {type(one) for one in module.modules()}]
         self._was_enabled = _core.has_torch_override()
         self._global_hooks = global_hooks() if module._modules else []
 
@@ -183,8 +134,8 @@ class _Guards(guards.CheckFunctionManager):
     def fits(self, scope: dict[str, Any]) -> bool:
         if not self._is_valid or self._was_enabled != _core.has_torch_override() or any(self._global_hooks):
             return False
-        for kind, forward in self._forwards:
-            if kind.forward is not forward:
+        for kind, forward, call in self._methods:
+            if kind.forward is not forward or kind.__call__ is not call:
                 return False
         return self.guard_manager.check(scope)
 
@@ -193,11 +144,11 @@ class _Guards(guards.CheckFunctionManager):
 
 
 class _TracingStates(dict[Any, Any]):
-    """Answers `is_compiling()` and its like. Only the libraries hear the truth: a model must take its eager path."""
+    """Answers `is_compiling()` and its like. A model must take its eager path, so only we and `nn.Module` hear yes."""
 
     def __getitem__(self, function: Any) -> Any:
-        asker = InstructionTranslator.current_tx().output.current_tx.f_code
-        return super().__getitem__(function) and _is_library(asker)
+        asker = InstructionTranslator.current_tx().output.current_tx.f_code.co_filename
+        return super().__getitem__(function) and (asker.startswith(OURS) or asker == torch.nn.modules.module.__file__)
 
 
 @contextlib.contextmanager
@@ -241,6 +192,16 @@ def _remembering(sizes: dict[Any, Any]) -> Iterator[None]:
         yield
     finally:
         states.pop(key, None)
+
+
+@contextlib.contextmanager
+def _into_fsdp(module: torch.nn.Module) -> Iterator[None]:
+    """Dynamo refuses the views of a flat parameter by a flag that only it reads. With all guards on, they are safe."""
+    with contextlib.ExitStack() as stack:
+        for one in module.modules():
+            if vars(one).get("_fsdp_use_orig_params") is False:
+                stack.enter_context(mock.patch.object(one, "_fsdp_use_orig_params", True))
+        yield
 
 
 @contextlib.contextmanager

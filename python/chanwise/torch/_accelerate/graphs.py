@@ -58,8 +58,8 @@ def no_new_graphs() -> Iterator[None]:
 class Graphs:
     def __init__(self) -> None:
         self._graphs: list[Graph] = []
-        # A capture that fails leaves no guards, so its refusal holds for a whole mode.
-        self._refusals: dict[tuple[bool, bool], Refusal] = {}
+        # A capture that fails leaves no guards, so its refusal holds for all calls of its kind.
+        self._refusals: dict[tuple[Any, ...], Refusal] = {}
         self._sizes: dict[Any, Any] = {}  # what Dynamo has seen vary
         self._calls = self._captures = 0
 
@@ -74,7 +74,7 @@ class Graphs:
         for graph in tuple(self._graphs):
             if graph.fits(scope):
                 return graph
-        if refusal := self._refusals.get(_mode_of(scope["module"])):
+        if refusal := self._refusals.get(_kind_of(scope)):
             refusal.uses += 1
         elif not _thread.may_capture or self._captures >= _MOST_GRAPHS + self._calls // _CALLS_FOR_ONE_MORE:
             return _TOO_MANY
@@ -88,21 +88,21 @@ class Graphs:
                 return found
             self._captures += 1
             if number := self._changing_number(scope):
-                return self.refuse(scope["module"], Refusal(f"{number} keeps changing"))
+                return self.refuse(scope, Refusal(f"{number} keeps changing"))
             found = dynamo.capture(scope, self._sizes)
             if isinstance(found, Refusal):
-                return self.refuse(scope["module"], found)
+                return self.refuse(scope, found)
             self._graphs[:] = [*self._graphs, found][-_MOST_GRAPHS:]
             return found
 
-    def refuse(self, module: nn.Module, refusal: Refusal) -> Refusal:
-        self._refusals[_mode_of(module)] = refusal
+    def refuse(self, scope: dict[str, Any], refusal: Refusal) -> Refusal:
+        self._refusals[_kind_of(scope)] = refusal
         return refusal
 
     def reconsider(self, refusal: Refusal) -> None:
         """The user's code has raised. If the refusal dates from that call, it may only have been the input's fault."""
         if refusal.uses == 0:
-            self._refusals = {mode: other for mode, other in self._refusals.items() if other is not refusal}
+            self._refusals = {kind: other for kind, other in self._refusals.items() if other is not refusal}
 
     def _changing_number(self, scope: dict[str, Any]) -> str | None:
         """A Python number that now has its third value, such as a rate on a schedule."""
@@ -114,8 +114,9 @@ class Graphs:
         return name and re.sub(r"\._modules\['(\w+)'\]", r".\1", re.sub(r"L\['(\w+)'\]", r"\1", name))
 
 
-def _mode_of(module: nn.Module) -> tuple[bool, bool]:
-    return module.training, torch.is_grad_enabled()
+def _kind_of(scope: dict[str, Any]) -> tuple[Any, ...]:
+    kinds = [one.device if type(one) is torch.Tensor else type(one) for one in scope["args"]]
+    return scope["module"].training, torch.is_grad_enabled(), *kinds, *scope["kwargs"]
 
 
 _TOO_MANY = Refusal("it has been called in too many different ways", holds_for_children=True)

@@ -19,6 +19,7 @@ def follow_switch() -> None:
         return
     present = config.pre_grad_custom_pass
     if _core.has_torch_override() != isinstance(present, Fusion):
+        importlib.import_module("torch._inductor.custom_graph_pass").CustomGraphPass.register(Fusion)
         config.pre_grad_custom_pass = present.before if isinstance(present, Fusion) else Fusion(present)
 
 
@@ -29,17 +30,24 @@ class Fusion:
         self.before = before
 
     def __call__(self, graph: Any) -> None:
-        from chanwise.torch._accelerate.inductor_pass import fuse
+        from chanwise.torch._accelerate import inductor_pass
 
-        if self.before is not None:
-            self.before(graph)
-        fuse(graph.owning_module)
+        for other in self._others():
+            other(graph)
+        inductor_pass.fuse(graph.owning_module)
 
     def uuid(self) -> Any:
-        from chanwise.torch._accelerate.inductor_pass import source_hash
+        from chanwise.torch._accelerate import inductor_pass
 
-        before = getattr(self.before, "uuid", lambda: None)() if self.before is not None else ""
-        return before if before is None else (source_hash(), before)
+        others = [getattr(other, "uuid", lambda: None)() for other in self._others()]
+        if None in others:
+            return None
+        if hasattr(sys.modules[_CONFIG], "pre_grad_pass_timing"):  # such a release skips the pass if its cache hits
+            inductor_pass.guard_on_switch()
+        return inductor_pass.source_hash(), *others
+
+    def _others(self) -> list[Any]:
+        return list(self.before) if isinstance(self.before, list | tuple) else [self.before] * (self.before is not None)
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

@@ -7,28 +7,43 @@ from typing import Any
 from torch import fx
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, TracingContext
+from torch._guards import Guard
 from torch._inductor import ir, lowering
 from torch._inductor.custom_graph_pass import get_hash_for_files
 from torch._inductor.virtualized import V
 
 from chanwise import _core
+from chanwise.torch._accelerate.kernels import is_ours
 from chanwise.torch._accelerate.rules import rewrite
 from chanwise.torch._ops.recipe import translations
 
 
 def fuse(graph: fx.GraphModule) -> None:
+    output = _dynamo_output()
+    if output is None or not _core.has_torch_override():
+        return  # Without Dynamo, as in AOTInductor, no guard could follow disable().
+    if any(graph is one for one in output.nn_modules.values()):
+        return  # a subgraph, which the rules reach from the top
+    if any(decision.reason is None for decision in rewrite(graph, inductor=True)):
+        guard_on_switch()
+        for operator in translations:
+            _register(operator)
+        for node in filter(is_ours, graph.graph.nodes):  # AOTAutograd caches no graph with an unknown function
+            node.meta |= {"is_wrapped": True, "user_cache_hash": source_hash().hex()}
+
+
+def guard_on_switch() -> None:
+    """After `disable()`, Dynamo will not run the code that it is now compiling."""
+    if (output := _dynamo_output()) is not None:
+        output.guards.add(Guard(GlobalStateSource(), _while_enabled))
+
+
+def _dynamo_output() -> Any:
     try:
         output = InstructionTranslator.current_tx().output
     except AttributeError:
-        return  # Without Dynamo, as in AOTInductor, no guard could follow disable().
-    is_subgraph = any(graph is one for one in output.nn_modules.values())  # which the rules reach from the top
-    if is_subgraph or output.export or not _core.has_torch_override():
-        return
-    if any(decision.reason is None for decision in rewrite(graph, inductor=True)):
-        TracingContext.get().guards_context.dynamo_guards.add(Guard(GlobalStateSource(), _while_enabled))
-        for operator in translations:
-            _register(operator)
+        return None
+    return None if output.export else output
 
 
 def _while_enabled(builder: Any, guard: Guard) -> None:

@@ -18,7 +18,7 @@ from chanwise.torch._ops.recipe import problems_of
 
 
 def compile_kernels(graph: fx.GraphModule) -> None:
-    nodes = [node for node in graph.graph.nodes if _is_ours(node) and _gpu_of(node) is not None]
+    nodes = [node for node in graph.graph.nodes if is_ours(node) and _gpu_of(node) is not None]
     if not nodes or torch.cuda.is_current_stream_capturing():  # when other threads may not load anything
         return
     allow_split = PYTORCH.allows_split()
@@ -68,7 +68,7 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _is_ours(node: fx.Node) -> bool:
+def is_ours(node: fx.Node) -> bool:
     return node.op == "call_function" and "chanwise" in str(getattr(node.target, "__module__", ""))
 
 

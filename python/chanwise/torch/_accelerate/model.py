@@ -83,10 +83,11 @@ def _attach_within(module: nn.Module) -> None:
 def _may_gain(module: nn.Module) -> bool:
     if getattr(module._call_impl, "__func__", None) is not nn.Module._call_impl:
         return False
-    if isinstance(module, _ConvNd) and not module._modules:
-        return module.groups > 1 or type(module).__module__ != _ConvNd.__module__
-    is_stock_layer = not module._modules and type(module).__module__.startswith("torch.nn.")
-    return not is_stock_layer or isinstance(module, _BatchNorm | nn.LayerNorm | nn.GLU)
+    return bool(module._modules) or _is_fusable_layer(module) or not type(module).__module__.startswith("torch.nn.")
+
+
+def _is_fusable_layer(module: nn.Module) -> bool:
+    return module.groups > 1 if isinstance(module, _ConvNd) else isinstance(module, _BatchNorm | nn.LayerNorm | nn.GLU)
 
 
 def _set_call(module: nn.Module, call: "_Call | None") -> None:
@@ -141,11 +142,11 @@ class _Forward:
         if self._hooks:
             found: Graph | Refusal = _HOOKED
         elif any(surroundings.is_compiled(one, _Call) for one in inner):
-            found = self.graphs.refuse(module, Refusal("a part of it is already compiled"))
+            found = self.graphs.refuse(scope, Refusal("a part of it is already compiled"))
         else:
             found = self.graphs.capture(scope)
 
-        if isinstance(found, Refusal) and found.nothing_to_fuse:
+        if isinstance(found, Refusal) and found.nothing_to_fuse and not any(map(_is_fusable_layer, inner)):
             for one in inner:  # so that they cost nothing
                 if (forward := forward_of(one)) and forward.latest is None:
                     _detach(one)
