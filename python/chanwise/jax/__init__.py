@@ -10,6 +10,7 @@ from chanwise.jax._causal import causal_conv, causal_conv_update
 from chanwise.jax._correlation import correlation, correlation_sample
 from chanwise.jax._dense_conv import fused_wgrad, local_share
 from chanwise.jax._depthwise import depthwise_conv, quantized_depthwise
+from chanwise.jax._depthwise_block import depthwise_block
 from chanwise.jax._gate import gate, glu
 from chanwise.jax._gather import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.jax._layer_norm import layer_norm
@@ -20,6 +21,7 @@ __all__ = [
     "causal_conv_update",
     "correlation",
     "correlation_sample",
+    "depthwise_block",
     "depthwise_conv",
     "fold",
     "fused_wgrad",
