@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "core/activation.h"
 #include "ops/causal/problem.h"
 
 namespace chanwise::causal {
@@ -68,6 +69,11 @@ Expected expect_results(const Kind& problem, Data data, const std::vector<Values
     for (std::size_t i = 0; double& magnitude : expected.magnitudes[slot]) {
       magnitude += std::abs(expected.wanted[slot][i++]);
     }
+  }
+  // A gate makes sums so large that an activation's tail is zero in float32, and zero times infinity is NaN.
+  const bool is_gated = problem.input_gate || problem.output_gate;
+  for (std::size_t slot = 0; is_gated && !traits_of(problem.activation).is_clamp && slot < given.size(); ++slot) {
+    for (const double value : expected.wanted[slot]) expected.may_be_nan[slot].push_back(std::isinf(value));
   }
   return expected;
 }

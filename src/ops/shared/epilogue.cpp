@@ -39,8 +39,10 @@ Tangent tangent_at(Activation activation, double v) {
       return {v * gate, gate + v * std::exp(-v * v / 2) * inv_sqrtpi / sqrt2};
     }
     case Activation::gelu_tanh: {
-      const double scale = sqrt2 * inv_sqrtpi, tanh = std::tanh(scale * (v + 0.044715 * v * v * v));
-      return {v * (1 + tanh) / 2, (1 + tanh + v * (1 - tanh * tanh) * scale * (1 + 3 * 0.044715 * v * v)) / 2};
+      // (1 + tanh(u)) / 2 is sigmoid(2 * u), which keeps its precision in the tail.
+      const double scale = 2 * sqrt2 * inv_sqrtpi, argument = scale * (v + 0.044715 * v * v * v);
+      const double gate = sigmoid(argument);
+      return {v * gate, gate * (1 + v * sigmoid(-argument) * scale * (1 + 3 * 0.044715 * v * v))};
     }
   }
   __builtin_unreachable();  // The problem has been validated.
