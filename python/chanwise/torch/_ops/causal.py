@@ -78,7 +78,7 @@ def causal_conv(
     optional = {"bias": bias, "initial_states": initial_states, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
     check_tensors({"x": x, "w": w}, **optional, input_gate=input_gate, output_gate=output_gate, residual=residual)
     adds_input = residual is x
-    signals = [x, input_gate, output_gate, None if adds_input else residual]
+    signals: list[Any] = [x, input_gate, output_gate, None if adds_input else residual]
     if packed := cu_seqlens is not None and x.ndim == 2:
         signals = [None if signal is None else signal[None] for signal in signals]
     options = _options(activation, return_final_states, dilation)

@@ -143,8 +143,9 @@ def _operands_of(tensors: Sequence[Any], joined: bool) -> Operands:
 
 
 def _pure_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    residual, *options, joined = arguments[8:]
-    y, final_states = forward(_operands_of(arguments, joined), *options, residual=residual)
+    residual, activation, with_final_states, dilation, adds_input, joined = arguments[8:]
+    operands = _operands_of(arguments, joined)
+    y, final_states = forward(operands, activation, with_final_states, dilation, adds_input, residual)
     return y, y.new_empty(0) if final_states is None else final_states
 
 
