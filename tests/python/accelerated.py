@@ -27,7 +27,7 @@ class Net(nn.Module):
 
 
 def images(device="cpu", batch=4, side=32):
-    return torch.randn(batch, 8, side, side, device=device)
+    return torch.randn(batch, 8, side, side, device=device, requires_grad=True)
 
 
 def pair(model):

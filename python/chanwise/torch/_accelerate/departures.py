@@ -41,9 +41,12 @@ def cause_of(error: Exception) -> str:
 
 
 def _of_effects(output: Any) -> Iterator[str]:
-    """Dynamo would replay these out of order, and trace again whenever a counter has moved."""
+    """Dynamo replays changes after the graph. That will do for an argument, such as a cache, but not for lasting state:
+    it would trace again whenever a counter has moved.
+    """
     for changed in output.side_effects._get_modified_vars():
-        if isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+        is_old = isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+        if is_old and not getattr(changed.source, "name", "").startswith(("L['args']", "L['kwargs']")):
             yield f"it changes a {changed.python_type_name()}"
     if output.random_calls:
         yield "it draws from Python's random"

@@ -19,9 +19,9 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, guards, pgo, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo import convert_frame, guards, mark_static_address, pgo, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
@@ -34,6 +34,7 @@ from chanwise.torch._accelerate.rules import rewrite
 from chanwise.torch._accelerate.surroundings import global_hooks
 
 compile_lock = convert_frame.compile_lock
+_call_function = InstructionTranslatorBase.call_function
 
 _SETTINGS = {
     # Where Dynamo's default departs from eager mode.
@@ -112,7 +113,7 @@ def _bare(graph: fx.GraphModule) -> Any:
     """The graph's code, without the example values and all of the tracer that they refer to."""
     constants = {node.target: getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")}
     function: Any = graph.forward
-    return types.MethodType(function.__func__, types.SimpleNamespace(**constants))  # type: ignore[arg-type]
+    return types.MethodType(function.__func__, types.SimpleNamespace(**constants))
 
 
 class _Guards(guards.CheckFunctionManager):
@@ -159,6 +160,7 @@ def _as_in_eager_mode() -> Iterator[None]:
         config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
         mock.patch.object(torch_variables, "tracing_state_functions", lambda: states),
         mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set)),
+        mock.patch.object(InstructionTranslatorBase, "call_function", _call_or_note),
         # Its wrapper restores every random generator, which starts CUDA and would rewind other threads' draws.
         mock.patch.object(convert_frame, "trace_frame", _isolated(inspect.unwrap(convert_frame.trace_frame))),
         compile_context(CompileContext(CompileId(frame_id=0, frame_compile_id=0))),
@@ -167,6 +169,23 @@ def _as_in_eager_mode() -> Iterator[None]:
         utils._disable_saved_tensors_hooks_during_tracing(),
     ):
         yield
+
+
+def _call_or_note(tracer: Any, function: Any, args: Any, kwargs: Any) -> None:
+    """Eager paths, above all in transformers, make two calls that Dynamo refuses. The graph makes them as they are."""
+    fields = vars(function.realize())
+    logger, name = getattr(fields.get("obj"), "value", None), fields.get("name")
+    if isinstance(logger, logging.Logger) and name in ("warning_once", "info_once"):
+        real = getattr(logger, name)
+    elif (real := fields.get("fn", fields.get("value"))) is not mark_static_address:
+        _call_function(tracer, function, args, kwargs)
+        return
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        real(*args, **kwargs)
+
+    tracer.output.create_proxy("call_function", note, *utils.proxy_args_kwargs(args, kwargs))
+    tracer.push(ConstantVariable.create(None))
 
 
 def _isolated(trace: Any) -> Any:

@@ -30,13 +30,13 @@ def _rows_of(module: nn.Module, path: str) -> Iterator[Decision]:
     def within(name: str) -> str:
         return f"{path}.{name}".strip(".")
 
-    forward = forward_of(module)
-    if forward and isinstance(forward.latest, Graph):
-        for decision in forward.latest.decisions:
+    latest = forward.latest if (forward := forward_of(module)) else None
+    if isinstance(latest, Graph):
+        for decision in latest.decisions:
             yield decision._replace(layers=tuple(map(within, decision.layers)) or (path,))
         return
-    if forward and forward.latest:
-        yield Decision(_OWN_CODE, (path,), forward.latest.reason)
+    if latest is not None:
+        yield Decision(_OWN_CODE, (path,), latest.reason)
     for name, child in module.named_children():
         yield from _rows_of(child, within(name))
 

@@ -56,7 +56,7 @@ def _both_passes(function: Any, args: Any, kwargs: Any) -> None:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, gpu: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.gpu = gpu
         self.problems: dict[str, _core.Problem] = {}
 

@@ -24,32 +24,25 @@ def runs_ours(model, x):
     return any(event.key.startswith("chanwise::") for event in profile.key_averages())
 
 
-def test_compiled_code_follows_the_switch_also_when_it_comes_from_the_cache(device):
-    stock, x = block().to(device), images(device)
+def test_compiled_code_keeps_inductors_layout_is_cached_and_follows_the_switch(device):
+    layers = nn.Conv2d(8, 8, 1, bias=False), block(), nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)
+    stock, x = nn.Sequential(*layers, nn.Conv2d(8, 8, 1, bias=False)).to(device), images(device)
     for _ in range(2):
-        torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
         model = torch.compile(copy.deepcopy(stock), fullgraph=True)
-        with cw.enabled():
-            results = step(model, x)
+        with cw.enabled(), config.patch(force_layout_optimization=True):
+            results, (forward, backward) = run_and_get_code(step, model, x)  # which resets Dynamo first
     assert_same(results, step(stock, x))
     assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
+    for code in (forward, backward):
+        ours = code[code.index("= torch.ops.chanwise") : code.rindex("= torch.ops.chanwise")]
+        assert "(8192, 1, 256, 8)" in ours and "(8192, 1024, 32, 1)" not in ours
+
     with cw.enabled(), torch.compiler.set_stance("fail_on_recompile"):
-        assert runs_ours(model, x.requires_grad_())
+        assert runs_ours(model, x)
     with counting() as calls, torch.compiler.set_stance("eager_on_recompile"):
         assert not runs_ours(model, x)
     assert not calls
-
-
-def test_our_layers_take_the_layout_of_the_dense_convolutions_around_them(device):
-    stock = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), block(), block(), nn.Conv2d(8, 8, 1, bias=False)).to(device)
-    model, x = torch.compile(copy.deepcopy(stock)), images(device)
-    with cw.enabled(), config.patch(force_layout_optimization=True, fx_graph_cache=False):
-        results, (forward, backward) = run_and_get_code(step, model, x)
-    assert_same(results, step(stock, x))
-    for code in (forward, backward):
-        ours = code[code.index("= torch.ops.chanwise") : code.rindex("= torch.ops.chanwise")]
-        assert "(8192, 1, 256, 8)" in code and "(8192, 1024, 32, 1)" not in ours
 
 
 class Counting:
@@ -75,7 +68,7 @@ import sys, chanwise.torch as cw
 cw.enable()
 assert "torch._inductor" not in sys.modules and "torch._dynamo" not in sys.modules
 from torch._inductor import config
-assert config.pre_grad_custom_pass.uuid()
+assert config.pre_grad_custom_pass is not None
 cw.disable()
 assert config.pre_grad_custom_pass is None
 """

@@ -173,7 +173,7 @@ def test_a_cuda_graph_replays_a_whole_step(warm_ups):
             run(model), run(stock)
     with torch.cuda.graph(graph, stream=stream):
         results = run(model)
-    x.normal_()
+    x.detach().normal_()
     graph.replay()
     assert_same(results, run(stock))
     assert is_fused(model, x)

@@ -20,6 +20,8 @@ from support import counting, on_chanwise, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+LOGGER = logging.getLogger(__name__)
+
 
 def test_it_keeps_the_model_and_can_be_undone(device):
     model, x = Net().to(device), images(device)
@@ -237,6 +239,23 @@ def test_a_transformer_keeps_its_fast_path_which_zeroes_the_padding():
     (stock, model), x, mask = pair(encoder), torch.randn(2, 80, 8), torch.arange(80) >= torch.tensor([[80], [50]])
     with torch.no_grad():
         assert_same([model(x, None, mask)], [stock(x, None, mask)])
+
+
+def test_a_cache_among_the_arguments_and_a_notice_leave_one_graph(monkeypatch):
+    notices = []
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda self, text: notices.append(text), raising=False)
+
+    def fills(self, x, cache):
+        cache["y"] = self.block(x)
+        if not torch.compiler.is_compiling():
+            LOGGER.warning_once("slow")
+            torch._dynamo.mark_static_address(cache["y"])
+        return cache["y"]
+
+    model = cw.accelerate(Net(fills))
+    for cache in ({}, {}):
+        assert model(images(), cache) is cache["y"] and cache["y"]._dynamo_static_input_type
+    assert notices == ["slow"] * 2 and [row.reason for row in cw.explain(model)] == [None]
 
 
 def test_a_patched_forward_is_followed(monkeypatch):
