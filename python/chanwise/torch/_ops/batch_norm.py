@@ -16,8 +16,6 @@ from chanwise.torch._ops.operators import check_tensors, dispatch, has_kernels, 
 from chanwise.torch._ops.transforms import is_transformed
 
 _FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# By the number of norms, where the results of the backward operator belong among the arguments of `_BatchNorm`.
-_PLACES = {1: (2, 5, 6, -3), 2: (2, 5, 6, 2 + SIDE, 5 + SIDE, 6 + SIDE, -3)}
 
 
 def batch_norm(
@@ -47,21 +45,33 @@ def batch_norm(
         check_tensors({"residual": residual})
     if branch is not None and (not isinstance(branch, tuple | list) or len(branch) != SIDE):
         raise TypeError(f"branch must be a tuple of the {SIDE} arguments of F.batch_norm")
-    if is_recorded() or not kernels_take(*main):
+    if is_recorded() or (running_mean is not None and _is_learnt(running_mean, running_var)):
         return _unfused(F.batch_norm(*main), activation, residual, branch, return_mean)
     if (residual is not None and not _is_like(residual, input)) or (branch is not None and not _joins(branch, main)):
         return _unfused(batch_norm(*main), activation, residual, branch, return_mean)
 
-    arguments = (*main, *(branch or ()), residual, activation, return_mean)
-    updates = (training and running_mean is not None) or (branch is not None and branch[5] and branch[1] is not None)
-    operator = FORWARD[branch is not None, updates]
-    if torch.compiler.is_compiling():
-        results = operator(*arguments)
-    elif torch.is_grad_enabled():
-        return _record(operator, False, *arguments)
+    updates = training is True and running_mean is not None
+    if branch is None:
+        operator, arguments = FORWARD[False, updates], (*main, residual, activation, return_mean)
     else:
-        results = compute(operator, arguments)
-    return (results[0], results[1]) if return_mean else results[0]
+        operator = FORWARD[True, updates or (branch[5] and branch[1] is not None)]
+        arguments = *main, *branch, residual, activation, return_mean
+    if torch.compiler.is_compiling() or type(input) is not Tensor or type(training) is not bool:
+        if kernels_take(*main):
+            results = operator(*arguments) if torch.compiler.is_compiling() else _record(operator, arguments, True)
+            return (results[0], results[1]) if return_mean else results[0]
+    else:
+        # The operator checks each set of shapes only once, and before it writes anything.
+        try:
+            return _record(operator, arguments, False)
+        except (RuntimeError, ValueError):
+            if kernels_take(*main):
+                raise
+    return _unfused(F.batch_norm(*main), activation, residual, branch, return_mean)
+
+
+def _is_learnt(mean: Any, variance: Any) -> bool:
+    return getattr(mean, "requires_grad", False) or getattr(variance, "requires_grad", False)
 
 
 def arguments_of(norm: Any) -> tuple[Any, ...]:
@@ -102,13 +112,13 @@ def kernels_take(
                 dtype = vector.dtype
             elif vector.dtype != dtype:
                 return False
-    if mean is not None and (mean.requires_grad or variance.requires_grad or mean is variance):
+    if mean is not None and (_is_learnt(mean, variance) or mean is variance):
         return False
     return dtype is None or dtype == x.dtype or dtype == sum_dtype(x.dtype)
 
 
 def _is_like(other: Any, x: Tensor) -> bool:
-    if not (isinstance(other, Tensor) and has_kernels(other)):
+    if not (isinstance(x, Tensor) and isinstance(other, Tensor) and has_kernels(other)):
         return False
     return other.shape == x.shape and other.dtype == x.dtype and other.device == x.device
 
@@ -139,18 +149,24 @@ def compute(operator: Any, arguments: Sequence[Any]) -> Any:
         return operator._op(*arguments)
 
 
+def _record(operator: Any, arguments: Sequence[Any], returns_all: bool) -> Any:
+    """Runs the operator under autograd. Unless `returns_all`, it returns only what `batch_norm` does."""
+    call = operator, arguments, returns_all
+    if len(arguments) < 2 * SIDE:
+        return _apply(call, arguments[0], arguments[3], arguments[4], arguments[-3])
+    return _apply(call, arguments[0], *arguments[3:5], arguments[SIDE], *arguments[SIDE + 3 : SIDE + 5], arguments[-3])
+
+
 class _BatchNorm(torch.autograd.function._SingleLevelFunction):
-    """Its arguments are the operator, whether to return all of that one's results, and that one's arguments."""
+    """After the call, it takes the tensors whose gradients the backward operator gives, in that order."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Any, returns_all: bool, *arguments: Any) -> Any:
+    def forward(ctx: Any, call: Any, *tensors: Any) -> Any:
+        operator, arguments, returns_all = call
         results = compute(operator, arguments)
-        *sides, residual, activation, gives_mean = arguments
-        saved = [residual if activation != "identity" else None]
-        for at in range(0, len(sides), SIDE):
-            saved += sides[at], sides[at + 3], sides[at + 4], results[2 + at // SIDE]
-        ctx.save_for_backward(*saved)
-        ctx.options = activation, gives_mean, sides[5::SIDE], sides[7::SIDE]
+        activation, gives_mean = arguments[-2:]
+        ctx.save_for_backward(*tensors[:-1], None if activation == "identity" else tensors[-1], *results[2:])
+        ctx.options = activation, gives_mean, arguments[5::SIDE], arguments[7::SIDE]
         if returns_all:
             ctx.mark_non_differentiable(*results[2 if gives_mean else 1 :])
             return results
@@ -158,33 +174,32 @@ class _BatchNorm(torch.autograd.function._SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, *others: Tensor) -> Any:
-        (residual, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         activation, gives_mean, trainings, epsilons = ctx.options
-        dmean = others[0] if gives_mean else None
+        dmean, has_branch = others[0] if gives_mean else None, len(trainings) > 1
         if torch.is_grad_enabled() or is_transformed():
-            found = differentiable_gradients(dy, dmean, residual, saved, activation, trainings, epsilons)
+            norms = (*saved[:3], saved[7], *saved[3:6], saved[8]) if has_branch else (*saved[:3], saved[4])
+            residual = saved[3 * len(trainings)]
+            found = differentiable_gradients(dy, dmean, residual, norms, activation, trainings, epsilons)
         else:
             passes_through = activation == "identity" and dmean is None
-            arguments, wanted = [dy, dmean, residual], RESIDUAL if needs[-3] and not passes_through else 0
-            for side, training in enumerate(trainings):
-                (x, weight, bias, moments), at = saved[4 * side : 4 * side + 4], 2 + SIDE * side
-                parameter = weight if needs[at + 3] else bias if needs[at + 4] else None
-                arguments += x, moments, parameter, training
-                wanted |= INPUTS if needs[at] else 0
-            found = dispatch(BACKWARD[len(trainings) > 1], *arguments, activation, wanted)
-            if passes_through:
-                found = *found[:-1], dy
-        gradients: list[Tensor | None] = [None] * len(needs)
-        for place, gradient in zip(_PLACES[len(trainings)], found, strict=True):
-            if needs[place]:
-                gradients[place] = gradient
-        return tuple(gradients)
+            wanted = INPUTS * (needs[1] or (has_branch and needs[4])) + RESIDUAL * (needs[-1] and not passes_through)
+            parameter = saved[1] if needs[2] else saved[2] if needs[3] else None
+            if has_branch:
+                other = saved[3], saved[8], saved[4] if needs[5] else saved[5] if needs[6] else None, trainings[1]
+                arguments: Any = saved[6], saved[0], saved[7], parameter, trainings[0], *other
+            else:
+                arguments = saved[3], saved[0], saved[4], parameter, trainings[0]
+            found = dispatch(BACKWARD[has_branch], dy, dmean, *arguments, activation, wanted)
+            if passes_through and needs[-1]:
+                found = [*found[:-1], dy]
+        return None, *[gradient if needed else None for gradient, needed in zip(found, needs[1:], strict=True)]
 
 
-_record = _BatchNorm.apply
+_apply = _BatchNorm.apply
 
 for _operator in FORWARD.values():
-    library.impl(_operator, lambda *arguments, operator=_operator: _record(operator, True, *arguments), "Autograd")
+    library.impl(_operator, lambda *arguments, operator=_operator: _record(operator, arguments, True), "Autograd")
 
 
 def plain_norm(saved: Sequence[Any], training: bool, eps: float) -> tuple[Tensor, ...]:

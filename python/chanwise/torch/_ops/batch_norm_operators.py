@@ -74,6 +74,8 @@ def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer]:
         own_fields, own_operands = forward_terms(norm, prefix)
         fields, operands = fields | own_fields, operands | own_operands
     view = norms[0].view
+    if 0 in view.shape or norms[7] == 0 or (norms[1] is None) != (norms[2] is None):
+        raise ValueError("PyTorch has its own rules for an empty input, an eps of 0 and a lone running statistic")
     dtype, *parameters = (one and getattr(torch, one.view.dtype.name) for one in (norms[0], *norms[3:5]))
     x = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="meta")
     y = recipe.new(_core.View(view.dtype, view.shape, _empty_result(x, recipe.is_for_gpu, parameters).stride(), 16))

@@ -18,24 +18,14 @@ namespace {
 
 constexpr int finish_threads = 256;
 
-// What the schedules of a problem differ in.
+// What the schedules of a problem differ in. The first style is the best on an H100, on average.
 struct Style {
-  int summing_threads;
-  int writing_turns;
-  int unroll;
-  bool descends;
+  bool widens;     // whether a long pass that sums has blocks of 512 threads, which halve its parts
+  int turns;       // for a block of a long pass that only writes. Short blocks reach 10% more of the memory's rate.
+  int mean_turns;  // and of one that also sums the mean
 };
 
-constexpr auto styles = std::to_array<Style>({
-    {512, 0, 4, true},
-    {256, 0, 4, true},
-    {512, 1, 4, true},
-    {512, 2, 4, true},
-    {512, 4, 4, true},
-    {512, 0, 4, false},
-    {512, 0, 2, true},
-    {512, 4, 2, true},
-});
+constexpr auto styles = std::to_array<Style>({{true, 1, 0}, {true, 1, 4}, {true, 2, 2}, {false, 0, 8}});
 
 // Sums over parts of the batch, as (fields, groups, count, channels).
 struct Parts {
@@ -109,16 +99,23 @@ class Planner {
 
     // Up to two images take 64 registers, and more take 128.
     const bool is_light = is_forward(problem_) && images.size() <= 2;
-    const int threads = is_first_pass ? style_.summing_threads : 256;
-    const int unroll = problem_.branch && !is_forward(problem_) ? 2 : style_.unroll;
+    const bool is_long = shape_.values() * shape_.channels * size_of(dtype_) >= i64{48} << 20;
+    const int threads = is_first_pass && is_long && !by_image && style_.widens ? 512 : 256;
+    const bool consecutive = aligned && matrix.run == 1 && matrix.fold == 1;
+    // A thread that gathers its numbers singly, or has twice as many, needs more rows to pay for them.
+    const int turns =
+        style_.turns * (by_image || (!consecutive && matrix.width() > 1) ? 2 : 1) * (problem_.branch ? 4 : 1);
+    const int unroll = problem_.branch && !is_forward(problem_) ? 2 : 4;
     const Footprint footprint{.threads = threads,
                               .resident_blocks = (is_light ? 1024 : 512) / threads,
                               .unroll = matrix.grain * size_of(dtype_) <= 4 ? 2 * unroll : unroll,
                               .images = static_cast<int>(images.size()),
                               .fields = fields,
-                              .turns = fields == 0 ? style_.writing_turns : 0};
+                              .turns = is_first_pass ? 0
+                                       : fields == 0 ? turns
+                                                     : style_.mean_turns};
     auto [walk, estimate_us] = tiling_of(matrix, footprint, request_);
-    walk.descending = is_first_pass && style_.descends;
+    walk.descending = is_first_pass;
 
     const auto steps = [&](Slot slot) {
       return view(slot) != nullptr && std::ranges::count(operands, slot) > 0 ? matrix.steps_of(*view(slot)) : Steps{};
@@ -141,7 +138,7 @@ class Planner {
                 {"RESIDENT_BLOCKS", footprint.resident_blocks},
                 {"GRAIN", matrix.grain},
                 {"WIDTH", matrix.width()},
-                {"CONSECUTIVE", aligned && matrix.run == 1 && matrix.fold == 1},
+                {"CONSECUTIVE", consecutive},
                 {"UNROLL", footprint.unroll},
                 {"WIDE_INDICES", largest > std::numeric_limits<int>::max()}});
     Launch launch{.kernel = std::move(kernel),

@@ -168,6 +168,10 @@ Tiling tiling_of(const Matrix& matrix, const Footprint& footprint, const Request
             .groups = request.batch_invariant ? usual_batch : static_cast<int>(matrix.groups),
             .slots = static_cast<int>(matrix.channels * matrix.fold),
             .channels = Divisor::of(static_cast<int>(matrix.channels))};
+  const i64 resident = i64{gpu.multiprocessors} * footprint.resident_blocks;
+  // A walk this short is over sooner if each block starts just once.
+  const bool is_short = walk.groups * walk.rows * walk.lanes <= 4 * resident * footprint.threads * footprint.unroll;
+  const int turns = is_short ? 0 : footprint.turns;
   Tiling best{.estimate_us = std::numeric_limits<double>::infinity()};
   for (const Block& block : blocks_for(matrix, footprint)) {
     walk.block = block;
@@ -176,12 +180,11 @@ Tiling tiling_of(const Matrix& matrix, const Footprint& footprint, const Request
     const i64 columns = i64{walk.tiles.value} * walk.groups;
     const i64 fewest = footprint.fields > 0 ? ceil_div(batches * footprint.unroll, most_thread_rows) : 1;
     for (const i64 waves : {1, 2, 3, 4, 8}) {
-      const i64 wanted = footprint.turns > 0 ? ceil_div(batches, footprint.turns)
-                                             : waves * gpu.multiprocessors * footprint.resident_blocks / columns;
+      const i64 wanted = turns > 0 ? ceil_div(batches, turns) : waves * resident / columns;
       const i64 parts = std::clamp(std::min(wanted, most_looping_blocks / columns), fewest, batches);
       walk.turns = ceil_div(batches, parts);
       // Blocks that all run at once then sweep the memory together, as those that come one after another do anyway.
-      walk.interleaved = waves == 1 && footprint.turns == 0;
+      walk.interleaved = waves == 1 && turns == 0;
       walk.parts = Divisor::of(static_cast<int>(walk.interleaved ? parts : ceil_div(batches, walk.turns)));
       const double estimate = walk_us(matrix, footprint, walk, gpu);
       if (estimate < best.estimate_us) best = {.walk = walk, .estimate_us = estimate};

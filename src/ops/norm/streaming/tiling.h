@@ -37,7 +37,7 @@ struct Footprint {
   int unroll = 0;
   int images = 0;  // that it reads or writes
   int fields = 0;  // that it sums for each channel
-  int turns = 0;   // for each block, or 0 for what the estimate prefers
+  int turns = 0;   // for each block, or 0 for as many as let all blocks run in a few waves
 };
 
 struct Tiling {

@@ -150,6 +150,13 @@ def test_what_the_kernels_cannot_join_is_added_afterwards(device):
     one_statistic=lambda x, mean, variance, *others: (x, mean, None, *others),
     no_statistics=lambda x, *_: (x, None, None),
     epsilon=lambda *main: (*main[:-1], -1.0),
+    no_epsilon=lambda *main: (*main[:-1], 0.0),
+    only_variance=lambda x, mean, *others: (x, None, *others),
+    learnt_mean=lambda x, mean, *others: (x, mean.requires_grad_(), *others),
+    column=lambda x, mean, variance, weight, *others: (x, mean, variance, weight.expand(2, -1), *others),
+    list_weight=lambda x, mean, variance, weight, *others: (x, mean, variance, weight.tolist(), *others),
+    meta_weight=lambda x, mean, variance, weight, *others: (x, mean, variance, weight[1:].to("meta"), *others),
+    number_for_training=lambda *main: (*main[:5], 1),
     momentum=lambda *main: (*main[:-2], None, 1e-5),
 )
 def test_errors_are_those_of_pytorch(row):
