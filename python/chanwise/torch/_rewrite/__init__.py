@@ -5,6 +5,7 @@ What can be joined is decided on a `torch.fx` graph, whoever made it:
     layers, nodes      what a layer, and a node, is known to compute
     rules              which nodes make one convolution
     filter, merging    the arithmetic of that, and where merged filters are faster
+    passes, streaming  which others make one pass over a large tensor, and the calls that do so
 
 The graphs come from reading the model's code, which never runs it:
 

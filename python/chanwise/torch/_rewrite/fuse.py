@@ -17,8 +17,9 @@ from chanwise.torch._stored import add_folds, keep_layout, layout_of
 
 
 def fuse(model: nn.Module, example: Any = None, *, verbose: bool = False) -> nn.Module:
-    """A copy of the model for inference, with batch norms folded, parallel filters merged where that is faster, and
-    residuals and activations moved into the depthwise convolutions before them. It keeps its class and its code.
+    """A copy of the model for inference, with batch norms folded, parallel filters merged where that is faster,
+    residuals and activations moved into the convolutions beside them, and layer norms and gates on chanwise's kernels.
+    It keeps its class and its code.
 
     Args:
         model: On the device and in the type that it will run with. It is left as it was.
@@ -58,13 +59,21 @@ def _report(
     }.values():
         joined |= set(map(layer_of, join.nodes)) | {node.meta["place"] for node in join.nodes}
         for branch in branches_of(join, images):
-            fields = done.setdefault(branch.filter.layer, [branch.story])
-            fields[0] = branch.story if len(branch.terms) > 1 else fields[0]
-            fields += _norms_of(branch)
-        fields += _epilogue_of(join)
+            parts = done.setdefault(branch.filter.layer, [branch.story])
+            parts[0] = branch.story if len(branch.terms) > 1 else parts[0]
+            parts += _norms_of(branch)
+        parts += _epilogue_of(join)
 
     reasons = dict(swaps.reasons)
     others: dict[str, None] = {}
+    streamed = {}
+    for one in (one for plan in [*plans.values()][::-1] for one in plan.passes):
+        if isinstance(conv := layer_of(one.nodes[0]), CONVS):
+            streamed[conv] = one.story
+        else:
+            others[f"The {one.story}{at(one.nodes[-1].meta['place'])}: one pass"] = None
+    for conv, story in streamed.items():
+        done.setdefault(conv, ["x".join(map(str, conv.kernel_size))]).append(story)
     for module, plan in plans.items():
         if plan.failure and any(isinstance(one, CONVS) and is_depthwise(one) for one in module.children()):
             others[f"{names[module] or 'The model'}: keeps its residuals and activations, since {plan.failure}"] = None
@@ -77,8 +86,8 @@ def _report(
                 ] = None
     for module, name in names.items():
         if module in done:
-            story, *fields = done[module]
-            yield f"{name}: {story}{', with ' * bool(fields)}{', '.join(fields)}"
+            story, *parts = done[module]
+            yield f"{name}: {story}{', with ' * bool(parts)}{', '.join(parts)}"
         elif module not in joined and (module in reasons or is_norm(module)):
             obstacle = swaps.uses.obstacles.get(module, "is not called by any code that was followed")
             reason, place = reasons.get(module, (f"it {obstacle}", ""))

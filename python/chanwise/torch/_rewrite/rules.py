@@ -65,6 +65,11 @@ class Join:
         return bool(zeros and sole_user(addend)) and all(node.args == addend.args for node in zeros)
 
     @property
+    def reach(self) -> tuple[fx.Node, ...]:
+        """The nodes that a shortcut must see to make it."""
+        return (*self.nodes, *self.addends * self.only_adds_zeros)
+
+    @property
     def has_branches(self) -> bool:
         return len({term.source for term in self.terms}) < len(self.terms)
 

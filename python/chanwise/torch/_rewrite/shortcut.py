@@ -6,9 +6,9 @@ call checks.
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,10 +16,11 @@ from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
 from chanwise.torch._ops.jit_trace import is_tracing
-from chanwise.torch._rewrite.layers import CONVS, is_depthwise
+from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_stock
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
 from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
+from chanwise.torch._rewrite.passes import Pass, passes_in
 from chanwise.torch._rewrite.rules import Join, Rules, branches_of
 from chanwise.torch._rewrite.stand_ins import Zeros
 from chanwise.torch._rewrite.step import Step, like_input
@@ -31,6 +32,16 @@ Steps = list[tuple[Callable[..., Tensor], fx.Node]]  # each with its input
 _SHORTCUTS: "weakref.WeakValueDictionary[int, Shortcut]" = weakref.WeakValueDictionary()
 _MOST_PROGRAMS = 4  # an attribute that changes with each call must not cost a reading each time
 _OPTIONS = ("stride", "padding", "dilation", "padding_mode", "groups", "activation", "alpha", "beta", "eps")
+_FUNCTION_ATTRIBUTES = (
+    "__wrapped__",
+    "__code__",
+    "__name__",
+    "__qualname__",
+    "__annotations__",
+    "__globals__",
+    "__closure__",
+)
+_ACTIVATION_OPTIONS = ("min_val", "max_val", "negative_slope", "approximate")
 
 
 @dataclass(eq=False)
@@ -54,24 +65,25 @@ class Program:
 
 
 class Plan:
-    """The joins that only this module's `forward` can make, since they reach beyond any one of its children."""
+    """The joins and passes that only this module's `forward` can make, since they reach beyond any one of its children."""
 
     def __init__(self, module: nn.Module, kinds: Kinds | None = None, *, weights: bool = True) -> None:
         self.weights, self.failure = weights, ""
         self.joins: list[Join] = []
+        self.passes: list[Pass] = []
         self.reasons: dict[fx.Node, str] = {}
         self.reading = first = OnePath()
         try:
-            self.reasons, joins = _joins_in(first.read(module, kinds), weights)
-            if opened := _to_open(joins, first):
+            self.reasons, joins, passes = _joins_in(first.read(module, kinds), weights)
+            if opened := _to_open([*joins, *passes], first):
                 self.reading = OnePath(first, opened)
-                self.joins = _joins_in(self.reading.read(module, kinds), weights)[1]
+                _, self.joins, self.passes = _joins_in(self.reading.read(module, kinds), weights)
         except Unreadable as error:
             self.failure = str(error)
         taken = {node for join in self.joins for node in join.nodes}
         # No layer computes one of timm's norms without its activation.
         if any(not node.meta.get("is_whole", True) and node not in taken for node in self.reading.graph.nodes):
-            self.joins = []
+            self.joins, self.passes = [], []
 
     def needs_weights(self, join: Join) -> bool:
         return self.weights and (bool(join.norms) or join.has_branches)
@@ -91,7 +103,7 @@ class Shortcut:
 
     def __getattr__(self, name: str) -> Any:
         """To `inspect` and the exporters it looks like the module's own."""
-        if name not in ("__wrapped__", "__code__", "__name__", "__qualname__", "__annotations__"):
+        if name not in _FUNCTION_ATTRIBUTES:
             raise AttributeError(name)
         own = type(self.module).forward.__get__(self.module)
         return own if name == "__wrapped__" else getattr(own, name)
@@ -129,17 +141,19 @@ class Shortcut:
             for layer in filter(lambda one: one is not None, map(layer_of, join.nodes)):
                 reading.rely_on_bare(layer)
                 reading.rely_on_code(layer)
+                _rely_on_options(reading, layer, _ACTIVATION_OPTIONS)
                 if not (plan.needs_weights(join) or (isinstance(layer, CONVS) and is_depthwise(layer))):
                     continue  # it is called as it is, or gives zeros whatever its options
-                for name in (*_OPTIONS, *["training"] * bool(join.norms)):
-                    if name in vars(layer):
-                        reading.rely_on(layer, name)
+                _rely_on_options(reading, layer, (*_OPTIONS, *["training"] * bool(join.norms)))
                 if plan.needs_weights(join):
                     for name, tensor in (layer._parameters | layer._buffers).items():
                         reading.rely_on(layer, name)
                         tensors += [] if tensor is None else [tensor]
+        for layer in [layer_of(node) for one in plan.passes for node in one.nodes if layer_of(node) is not None]:
+            reading.rely_on_bare(layer)
+            _rely_on_options(reading, layer, _OPTIONS + _ACTIVATION_OPTIONS)
         inputs = [node.name for node in graph.find_nodes(op="placeholder")]
-        run = reading.code.function(inputs, _lines(plan, steps)) if plan.joins else None
+        run = reading.code.function(inputs, [*_lines(_statements(plan, steps))]) if plan.joins or plan.passes else None
         return Program(kinds, reading.checker(), list(reading.hookless), run, tensors, _versions(tensors))
 
     def steps(self, join: Join, needs_weights: bool) -> Steps:
@@ -170,14 +184,15 @@ class Shortcut:
 
 
 def add_shortcuts(model: nn.Module, images: Mapping[nn.Module, Image]) -> dict[nn.Module, Plan]:
-    """Gives one to each module that gains from it, and returns the plans of all that have convolutions in them."""
+    """Gives one to each module that gains from it, and returns the plans of all that might have."""
     plans = {}
     for module in model.modules():
         parts = list(module.modules())
         is_code = type(module).forward is not nn.Module.forward and not isinstance(module, (*CONVS, Layer))
-        if is_code and "forward" not in vars(module) and any(isinstance(one, (*CONVS, Zeros)) for one in parts):
+        can_gain = isinstance(module, nn.LayerNorm) or any(isinstance(one, (*CONVS, Zeros)) for one in parts)
+        if is_code and can_gain and "forward" not in vars(module) and not is_stock(module):
             plans[module] = plan = Plan(module)
-            if plan.joins:
+            if plan.joins or plan.passes:
                 shortcut = Shortcut(module, {one: tuple(images[one]) for one in parts if one in images})
                 vars(module).update(
                     forward=shortcut, _replicate_for_data_parallel=functools.partial(_replica_of, module)
@@ -206,7 +221,15 @@ def _prepare(key: int, kinds: Kinds) -> None:
 vars(_prepare)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does, which imports Dynamo
 
 
-def _joins_in(graph: fx.Graph, weights: bool) -> tuple[dict[fx.Node, str], list[Join]]:
+def _rely_on_options(reading: OnePath, layer: nn.Module, names: Sequence[str]) -> None:
+    for name in names:
+        if name in vars(layer):
+            reading.rely_on(layer, name)
+
+
+def _joins_in(graph: fx.Graph, weights: bool) -> tuple[dict[fx.Node, str], list[Join], list[Pass]]:
+    """Passes come only with `weights`, so a compiler, an exporter and autograd see PyTorch's operations there."""
+
     def is_wanted(join: Join) -> bool:
         if len(join.addends) > 1 or not all(isinstance(one, fx.Node) for one in join.addends):
             return False
@@ -217,16 +240,17 @@ def _joins_in(graph: fx.Graph, weights: bool) -> tuple[dict[fx.Node, str], list[
         return bool(join.norms or join.addends) or join.activation != "identity" or len(join.terms) > 1
 
     rules = Rules(graph, weights=weights)
-    return rules.reasons, list(rules.largest(is_wanted))
+    joins = list(rules.largest(is_wanted))
+    return rules.reasons, joins, list(passes_in(graph, joins)) if weights else []
 
 
-def _to_open(joins: list[Join], reading: OnePath) -> set[nn.Module | None]:
+def _to_open(joins: list[Join | Pass], reading: OnePath) -> set[nn.Module | None]:
     """The modules that this one's joins run through, and so on for their joins, since it bypasses their shortcuts."""
     owners = {join: [None, *(one.module for one in _common_calls(join))][-1] for join in joins}
     opened: set[nn.Module | None] = {owner for owner in owners.values() if owner is None}
     while True:
         own = [join for join, owner in owners.items() if owner in opened]
-        nodes = {node for join in own for node in (*join.nodes, *join.addends * join.only_adds_zeros)}
+        nodes = {node for join in own for node in join.reach}
         needed = {call.module for node in nodes for call in node.meta["calls"]}
         needed |= {call.module for call in reading.followed if _is_passed_within(call.result, nodes)}
         if needed <= opened:
@@ -234,7 +258,7 @@ def _to_open(joins: list[Join], reading: OnePath) -> set[nn.Module | None]:
         opened |= needed
 
 
-def _common_calls(join: Join) -> list[Call]:
+def _common_calls(join: Join | Pass) -> list[Call]:
     return [call for call in join.nodes[0].meta["calls"] if all(call in node.meta["calls"] for node in join.nodes)]
 
 
@@ -242,37 +266,54 @@ def _is_passed_within(value: Any, nodes: set[fx.Node]) -> bool:
     return isinstance(value, fx.Node) and value in nodes and next(iter(value.users), None) in nodes
 
 
-def _lines(plan: Plan, steps: Mapping[fx.Node, Steps]) -> list[str]:
-    """The body of the program. It lets go of each value after its last use."""
+class _Statement(NamedTuple):
+    node: fx.Node  # that it assigns
+    code: str
+    reads: Sequence[fx.Node]
+    otherwise: Sequence["_Statement"] = ()  # what runs if it gives None
+
+
+def _statements(plan: Plan, steps: Mapping[fx.Node, Steps]) -> list[_Statement]:
     name, joins = plan.reading.code.name, {node: join for join in plan.joins for node in join.nodes}
-    statements: list[tuple[str, list[fx.Node]]] = []
+    statements: list[_Statement] = []
     for node in plan.reading.graph.nodes:
         if node in steps:
             residual = next(iter(joins[node].addends), None)
             for step, source in steps[node]:
                 reads = [source] if residual is None else [source, residual]
-                statements.append((f"{node.name} = {name(step)}({', '.join(map(name, reads))})", reads))
+                statements.append(_Statement(node, f"{name(step)}({', '.join(map(name, reads))})", reads))
                 residual = node
         elif node.op == "output":
-            statements.append((f"return {name(node.args[0])}", node.all_input_nodes))
+            statements.append(_Statement(node, name(node.args[0]), node.all_input_nodes))
         elif node.op != "placeholder" and node not in joins:
-            fields = list(map(name, node.args))
+            arguments = list(map(name, node.args))
             if node.op == "call_method":
-                callee = fields.pop(0) + ("" if node.target == "__call__" else f".{node.target}")
+                callee = arguments.pop(0) + ("" if node.target == "__call__" else f".{node.target}")
             else:
                 callee = name(node.target if layer_of(node) is None else layer_of(node))
-            fields += (f"{key}={name(value)}" for key, value in node.kwargs.items())
-            statements.append((f"{node.name} = {callee}({', '.join(fields)})", node.all_input_nodes))
-    last = {one: index for index, (_, reads) in enumerate(statements) for one in reads}
-    lines = []
-    for index, (text, reads) in enumerate(statements):
-        done = [
-            one.name
-            for one in dict.fromkeys(reads)
-            if last[one] == index and not text.startswith(("return", f"{one.name} "))
-        ]
-        lines.append(f"{text}; del {', '.join(done)}" if done else text)
-    return lines
+            arguments += (f"{key}={name(value)}" for key, value in node.kwargs.items())
+            statements.append(_Statement(node, f"{callee}({', '.join(arguments)})", node.all_input_nodes))
+        for one in (one for one in plan.passes if one.nodes[-1] is node):
+            own = [statement for statement in statements if statement.node in one.nodes]
+            reads = [read for statement in own for read in statement.reads if read not in one.nodes]
+            statements = [statement for statement in statements if statement.node not in one.nodes]
+            statements.append(_Statement(node, f"{name(one.function)}(*{name(one.arguments)})", reads, own))
+    return statements
+
+
+def _lines(statements: Sequence[_Statement], kept: Sequence[fx.Node] = ()) -> Iterator[str]:
+    """The body of a program. It lets go of each value after its last use, unless that is `kept`."""
+    last = {one: index for index, statement in enumerate(statements) for one in statement.reads}
+    for index, (node, code, reads, otherwise) in enumerate(statements):
+        if node.op == "output":
+            yield f"return {code}"
+            return
+        yield f"{node.name} = {code}"
+        if otherwise:
+            yield f"if {node.name} is None:"
+            yield from (f"    {line}" for line in _lines(otherwise, reads))
+        if done := [one.name for one in dict.fromkeys(reads) if last[one] == index and one not in (node, *kept)]:
+            yield f"del {', '.join(done)}"
 
 
 def _has_global_hooks() -> bool:

@@ -32,10 +32,10 @@ class Step:
         layer: Any,
         activation: Activation,
         *,
-        input_leads: bool,
-        residual_leads: bool,
-        input_widens: bool,
-        residual_widens: bool,
+        input_leads: bool = False,
+        residual_leads: bool = False,
+        input_widens: bool = False,
+        residual_widens: bool = False,
     ) -> None:
         """An operand leads if it gives the sum its layout, and widens if the sum is promoted to its type."""
         self.layer, self.activation = layer, activation

@@ -1,0 +1,145 @@
+"""Which nodes, of those that no join has taken, one of the calls in `streaming` may stand for."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from chanwise._options.activations import Activation
+from chanwise.torch._rewrite import streaming
+from chanwise.torch._rewrite.layers import ignores_autocast, is_depthwise, is_stock
+from chanwise.torch._rewrite.lookalikes import is_metadata
+from chanwise.torch._rewrite.nodes import (
+    Role,
+    activation_of,
+    input_of,
+    is_addition,
+    is_in_place,
+    is_undisturbed,
+    layer_of,
+    role_of,
+    sole_user,
+)
+from chanwise.torch._rewrite.rules import Join
+
+_PRODUCTS = (operator.mul, torch.mul, "mul")
+_NORM_DEFAULTS = {"input": None, "normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5}
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """A call that gives the value of the last of some nodes, or else None, and then they run after all."""
+
+    story: str
+    nodes: tuple[fx.Node, ...]  # of which only the last is used outside
+    function: Callable[..., Tensor | None]
+    arguments: tuple[Any, ...]
+
+    @property
+    def reach(self) -> tuple[fx.Node, ...]:
+        return self.nodes
+
+
+def passes_in(graph: fx.Graph, joins: Sequence[Join]) -> Iterator[Pass]:
+    """They share no nodes with each other or the joins, but for one that follows a pass and holds it and a join."""
+    taken = {node for join in joins for node in join.nodes}
+    starting = {join.nodes[0]: join for join in joins}
+    for node in graph.nodes:
+        for one in (*_of_dense(node), *_of_product(node), *_of_layer_norm(node)):
+            if taken.isdisjoint(one.nodes) and is_undisturbed(one.nodes[0], one.nodes[-1]):
+                taken.update(one.nodes)
+                yield one
+                if (reader := sole_user(one.nodes[-1])) in starting:
+                    yield from _into_depthwise(one, starting[reader])
+                break
+
+
+def _is_dense(node: fx.Node) -> bool:
+    conv = layer_of(node)
+    is_call = role_of(node) is Role.CONV and input_of(node) is not None
+    return is_call and not is_depthwise(conv) and not ignores_autocast(conv)
+
+
+def _sum_after(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The addition that alone reads it and overwrites nothing else, and its other operand."""
+    if (total := sole_user(node)) is None or not is_addition(total):
+        return None
+    other = total.args[total.args[0] is node]
+    return (
+        (total, other) if isinstance(other, fx.Node) and not (is_in_place(total) and total.args[0] is other) else None
+    )
+
+
+def _activation_after(node: fx.Node) -> tuple[fx.Node, Activation] | None:
+    user = sole_user(node)
+    return (user, name) if user is not None and (name := activation_of(user)) else None
+
+
+def _of_dense(node: fx.Node) -> Iterator[Pass]:
+    if not _is_dense(node):
+        return
+    conv = layer_of(node)
+    choices: list[tuple[tuple[fx.Node, ...], fx.Node | None]] = [((node,), None)]
+    if added := _sum_after(node):
+        choices.insert(0, ((node, added[0]), added[1]))
+    for nodes, residual in choices:
+        endings: list[tuple[tuple[fx.Node, ...], Activation]] = [((), "identity")]
+        if activated := _activation_after(nodes[-1]):
+            endings.insert(0, (activated[:1], activated[1]))
+        for last, activation in endings:
+            parts = ["residual"] * (residual is not None) + [activation] * bool(last)
+            if conv.bias is not None or len(parts) == 2:
+                story = " and ".join(["bias"] * (conv.bias is not None) + parts)
+                yield Pass(
+                    f"its {story} in one pass",
+                    nodes + last,
+                    streaming.Dense(conv, activation),
+                    (node.args[0], residual),
+                )
+
+
+def _into_depthwise(first: Pass, join: Join) -> Iterator[Pass]:
+    """Where the pass is a dense convolution and the join a depthwise one, each with only an activation."""
+    nodes, conv = first.nodes + join.nodes, layer_of(join.nodes[0])
+    if not (isinstance(dense := first.function, streaming.Dense) and isinstance(conv, nn.modules.conv._ConvNd)):
+        return
+    is_chain = len(first.nodes) == len(join.nodes) == 2 and activation_of(nodes[1]) and activation_of(nodes[3])
+    is_plain = is_depthwise(conv) and not ignores_autocast(conv) and conv.padding_mode == "zeros"
+    if is_chain and is_plain and is_undisturbed(nodes[0], nodes[-1]):
+        both = functools.partial(dense.into_depthwise, conv, join.activation)
+        yield Pass(f"its {dense.activation} in the next depthwise layer", nodes, both, first.arguments[:1])
+
+
+def _of_product(node: fx.Node) -> Iterator[Pass]:
+    if node.op == "call_module" or node.target not in _PRODUCTS or node.kwargs or len(node.args) != 2:
+        return
+    if not all(isinstance(one, fx.Node) and not is_metadata(one) for one in node.args):
+        return
+    factors: list[Any] = list(node.args)
+    activations: list[Activation] = ["identity", "identity"]
+    nodes = [node]
+    for index, factor in enumerate(factors):
+        if sole_user(factor) and (name := activation_of(factor)) and not is_in_place(factor) and len(nodes) == 1:
+            factors[index], activations[index], nodes = factor.args[0], name, [factor, node]
+    product = functools.partial(streaming.product, *activations)
+    if added := _sum_after(node):
+        yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1], is_in_place(added[0])))
+    yield Pass("product", tuple(nodes), product, tuple(factors))
+    yield Pass("product", (node,), functools.partial(streaming.product, "identity", "identity"), node.args)
+
+
+def _of_layer_norm(node: fx.Node) -> Iterator[Pass]:
+    layer = layer_of(node)
+    if type(layer) is nn.LayerNorm and is_stock(layer) and input_of(node) is not None:
+        yield Pass("layer norm", (node,), streaming.call_layer_norm, (layer, node.args[0]))
+    elif node.target is nn.LayerNorm.forward and len(node.args) == 2:
+        yield Pass("layer norm", (node,), streaming.call_layer_norm, node.args)
+    elif node.target is F.layer_norm:
+        given = _NORM_DEFAULTS | dict(zip(_NORM_DEFAULTS, node.args, strict=False)) | node.kwargs
+        if len(given) == len(_NORM_DEFAULTS) >= len(node.args):
+            yield Pass("layer norm", (node,), streaming.layer_norm, tuple(given.values()))
