@@ -19,7 +19,7 @@ namespace {
 constexpr std::array<std::string_view, 9> type_names{
     "bool", "int", "float", "str", "Tensor", "List[int]", "List[Tensor]", "Optional[Tensor]", "Optional[List[int]]"};
 
-// `translate` is in python/chanwise/torch/_ops/recipe.py, and gives the fields of a Recipe.
+// `translate` is in python/chanwise/torch/_ops/recipe.py, and gives a Recipe's tensors, steps and results.
 torch::Recipe recipe_from(nb::handle translate, const std::vector<torch::Value>& values, Device device) {
   using Steps = std::vector<std::pair<Problem, std::vector<int>>>;
   const nb::gil_scoped_acquire gil;

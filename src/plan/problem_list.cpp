@@ -45,7 +45,7 @@ std::vector<std::string_view> entries_in(std::string_view line) {
   return entries;
 }
 
-// A log holds whatever else the program wrote, too, and that may begin with a field such as "pad".
+// A log holds whatever else the program wrote, too, and that may begin with a word such as "pad".
 bool is_problem_among_output(std::string_view line) {
   const bool has_input = contains(line, " input=");
   const bool has_filter = contains(line, " filter=");

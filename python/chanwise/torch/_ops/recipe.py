@@ -79,7 +79,7 @@ def _view_of(tensor: Tensor) -> _core.View:
 
 
 def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) -> None:
-    def fields_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
+    def steps_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
         recipe = Recipe(len(values), gpu)
         arguments = [Buffer(at, value) if isinstance(value, _core.View) else value for at, value in enumerate(values)]
         results = translate(recipe, *arguments)
@@ -87,4 +87,4 @@ def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) ->
 
     translations[operator] = fields_for
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]
-    _core.install_torch_kernel(operator._opname, schema, fields_for)
+    _core.install_torch_kernel(operator._opname, schema, steps_for)

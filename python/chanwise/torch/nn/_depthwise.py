@@ -81,8 +81,8 @@ class _DepthwiseConv(Layer):
         defaults = {"multiplier": 1, "dilation": (1,) * self._rank, "padding_mode": "zeros", "activation": "identity"}
         defaults |= {"stride": (1,) * self._rank, "padding": 0, "alpha": 1, "beta": 1, "gamma": 1}
         changed = [name for name in ("multiplier", *_OPTIONS) if getattr(self, name) != defaults[name]]
-        fields = [str(self.channels), *(f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed))]
-        return ", ".join(fields if self.bias is not None else [*fields, "bias=False"])
+        parts = [str(self.channels), *(f"{name}={getattr(self, name)!r}" for name in ("kernel_size", *changed))]
+        return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
 
 
 class DepthwiseConv1d(_DepthwiseConv):

@@ -117,8 +117,8 @@ class Conv(KeepsFloat32):
         is_before = not rounds_output or self.activation == "hswish"
         return (self.activation, "identity") if is_before else ("identity", self.activation)
 
-    def _error(self, fields: str) -> ValueError:
-        return ValueError(f"layer {self.name!r} {fields}" if self.name else f"the layer {fields}")
+    def _error(self, fault: str) -> ValueError:
+        return ValueError(f"layer {self.name!r} {fault}" if self.name else f"the layer {fault}")
 
     def _saved_numbers(self) -> dict[str, Tensor]:
         """The attributes that a state dict holds. They are tensors, as the tools for state dicts expect."""
