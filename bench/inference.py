@@ -21,7 +21,7 @@ import torch
 from models import replknet
 from torch import Tensor, nn
 
-NAMES = ["replknet", "mobilenetv3_large_100", "efficientnet_b0"]
+NAMES = ["replknet", "mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0", "convnext_tiny"]
 CHECKED_IMAGES = 8
 LEAST_PASSES, LEAST_SECONDS = 3, 0.3
 

@@ -32,11 +32,7 @@ void bind_gpu(nb::module_& module) {
             new (self) gpu::Memory(device_of(gpu), bytes, stream ? std::optional(pointer_at(*stream)) : std::nullopt);
           },
           "gpu"_a, "size"_a, "stream"_a = nb::none(), WithoutGil())
-      .def_prop_ro("address", [](const gpu::Memory& memory) { return address_of(memory.data()); })
-      .def(
-          "upload", [](gpu::Memory& memory, Address host) { memory.upload(pointer_at(host)); }, WithoutGil())
-      .def(
-          "download", [](const gpu::Memory& memory, Address host) { memory.download(pointer_at(host)); }, WithoutGil());
+      .def_prop_ro("address", [](const gpu::Memory& memory) { return address_of(memory.data()); });
 
   module.def("add_library_folder", [](const nb::bytes& folder) { add_library_folder(folder.c_str()); });
   module.def("find_compiler", [](const Gpu& card) {

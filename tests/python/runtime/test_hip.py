@@ -103,9 +103,11 @@ def test_memory_copies_and_timing_leave_the_current_card_alone(on_amd):
     script = """
 given, back = np.arange(9.0), np.zeros(9)
 first, second = _core.GpuMemory(1, given.nbytes), _core.GpuMemory(1, given.nbytes)
-first.upload(given.ctypes.data)
+ctypes.memmove(first.address, given.ctypes.data, given.nbytes)
 _core.copy_async(second.address, first.address, given.nbytes, 0)
-second.download(back.ctypes.data)
+ctypes.memmove(back.ctypes.data, second.address, given.nbytes)
+# Its kernels do nothing, so the input comes back as it went, and the result unwritten.
+assert _core.Calls(_core.Trial(problem), _core.Plan(problem, 1, ""), 1).check().fault.startswith("output element 0")
 with pytest.raises(ZeroDivisionError):
     _core.time_us(1, 1, lambda call, stream: 1 / 0)
 with pytest.raises(RuntimeError, match="hipMallocAsync failed.*hipErrorOutOfMemory. Free some"):

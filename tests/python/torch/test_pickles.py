@@ -13,7 +13,7 @@ from torch import nn
 HOOK = "chanwise.torch.quantization._models._check_layers"
 STEPS = {f"chanwise.torch.quantization._observer.{name}" for name in ("_begin_step", "_end_step")}
 LAYOUT = {f"chanwise.torch._stored.{name}" for name in ("Layout", "Part", "Norm", "upgrade_state")}
-SHORTCUT = {f"chanwise.torch._rewrite.shortcut.{name}" for name in ("Shortcut", "_replica_of")}
+SHORTCUT = {f"chanwise.torch._rewrite.shortcut.{name}" for name in ("Shortcut", "_replica_of", "_scriptable")}
 FOLDED, ADOPTED, ZEROS = (f"chanwise.torch._rewrite.stand_ins.{name}" for name in ("Folded", "Adopted", "Zeros"))
 FLOAT, QAT, INT8, OBSERVER = (
     f"chanwise.torch.quantization.{name}" for name in ("FloatConv", "QatConv", "Int8Conv", "Observer")

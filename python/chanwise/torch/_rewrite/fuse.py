@@ -70,7 +70,7 @@ def _report(
     for one in (one for plan in [*plans.values()][::-1] for one in plan.passes):
         if isinstance(conv := layer_of(one.nodes[0]), CONVS):
             streamed[conv] = one.story
-        else:
+        elif one.story:
             others[f"The {one.story}{at(one.nodes[-1].meta['place'])}: one pass"] = None
     for conv, story in streamed.items():
         done.setdefault(conv, ["x".join(map(str, conv.kernel_size))]).append(story)

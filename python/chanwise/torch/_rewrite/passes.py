@@ -35,7 +35,7 @@ _NORM_DEFAULTS = {"input": None, "normalized_shape": None, "weight": None, "bias
 class Pass:
     """A call that gives the value of the last of some nodes, or else None, and then they run after all."""
 
-    story: str
+    story: str  # empty if only the tensors can tell whether it gains anything
     nodes: tuple[fx.Node, ...]  # of which only the last is used outside
     function: Callable[..., Tensor | None]
     arguments: tuple[Any, ...]
@@ -129,8 +129,9 @@ def _of_product(node: fx.Node) -> Iterator[Pass]:
     product = functools.partial(streaming.product, *activations)
     if added := _sum_after(node):
         yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1], is_in_place(added[0])))
-    yield Pass("product", tuple(nodes), product, tuple(factors))
-    yield Pass("product", (node,), functools.partial(streaming.product, "identity", "identity"), node.args)
+    if len(nodes) > 1:
+        yield Pass("gate", tuple(nodes), product, tuple(factors))
+    yield Pass("", (node,), functools.partial(streaming.product, "identity", "identity"), node.args)
 
 
 def _of_layer_norm(node: fx.Node) -> Iterator[Pass]:

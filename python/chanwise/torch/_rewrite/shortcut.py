@@ -16,7 +16,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
 from chanwise.torch._ops.jit_trace import is_tracing
-from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_stock
+from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_stock, twin_of
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
 from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
@@ -32,15 +32,6 @@ Steps = list[tuple[Callable[..., Tensor], fx.Node]]  # each with its input
 _SHORTCUTS: "weakref.WeakValueDictionary[int, Shortcut]" = weakref.WeakValueDictionary()
 _MOST_PROGRAMS = 4  # an attribute that changes with each call must not cost a reading each time
 _OPTIONS = ("stride", "padding", "dilation", "padding_mode", "groups", "activation", "alpha", "beta", "eps")
-_FUNCTION_ATTRIBUTES = (
-    "__wrapped__",
-    "__code__",
-    "__name__",
-    "__qualname__",
-    "__annotations__",
-    "__globals__",
-    "__closure__",
-)
 _ACTIVATION_OPTIONS = ("min_val", "max_val", "negative_slope", "approximate")
 
 
@@ -103,7 +94,7 @@ class Shortcut:
 
     def __getattr__(self, name: str) -> Any:
         """To `inspect` and the exporters it looks like the module's own."""
-        if name not in _FUNCTION_ATTRIBUTES:
+        if name not in ("__wrapped__", "__code__", "__name__", "__qualname__", "__annotations__"):
             raise AttributeError(name)
         own = type(self.module).forward.__get__(self.module)
         return own if name == "__wrapped__" else getattr(own, name)
@@ -197,13 +188,25 @@ def add_shortcuts(model: nn.Module, images: Mapping[nn.Module, Image]) -> dict[n
                 vars(module).update(
                     forward=shortcut, _replicate_for_data_parallel=functools.partial(_replica_of, module)
                 )
+                for one in (model, module):
+                    vars(one)["__prepare_scriptable__"] = functools.partial(_scriptable, one)
     return plans
 
 
 def remove_shortcuts(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop("__prepare_scriptable__", None)
         if isinstance(vars(module).get("forward"), Shortcut):
             del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
+
+
+def _scriptable(module: nn.Module) -> nn.Module:
+    """What torch.jit.script compiles in its place: the same layers and tensors, with their own code."""
+    twins = {one: twin_of(one) for one in module.modules()}
+    for twin in twins.values():
+        twin._modules.update({name: twins[child] for name, child in twin._modules.items() if child is not None})
+    remove_shortcuts(twins[module])
+    return twins[module]  # type: ignore[no-any-return]
 
 
 def _replica_of(module: nn.Module) -> nn.Module:

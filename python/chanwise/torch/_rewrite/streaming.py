@@ -69,7 +69,7 @@ class Dense:
         )
 
     def takes(self, x: Any, residual: Any, least: int) -> bool:
-        is_large = type(x) is Tensor and x.numel() * self.growth >= least
+        is_large = type(x) is Tensor and x.numel() * self.growth >= least and 1 not in x.shape[1:]
         return is_large and self.step.takes_one_pass(x, self.layer.weight, residual)
 
 
