@@ -56,7 +56,7 @@ class Program:
 
 
 class Plan:
-    """The joins and passes that only this module's `forward` can make, since they reach beyond any one of its children."""
+    """The joins and passes that only this module's `forward` can make, as they reach beyond any one child."""
 
     def __init__(self, module: nn.Module, kinds: Kinds | None = None, *, weights: bool = True) -> None:
         self.weights, self.failure = weights, ""
