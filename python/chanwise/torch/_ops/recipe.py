@@ -85,6 +85,6 @@ def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) ->
         results = translate(recipe, *arguments)
         return recipe._tensors, recipe._steps, [result.number for result in results]
 
-    translations[operator] = fields_for
+    translations[operator] = steps_for
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]
     _core.install_torch_kernel(operator._opname, schema, steps_for)
