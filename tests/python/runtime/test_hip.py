@@ -106,8 +106,8 @@ first, second = _core.GpuMemory(1, given.nbytes), _core.GpuMemory(1, given.nbyte
 ctypes.memmove(first.address, given.ctypes.data, given.nbytes)
 _core.copy_async(second.address, first.address, given.nbytes, 0)
 ctypes.memmove(back.ctypes.data, second.address, given.nbytes)
-# Its kernels do nothing, so the input comes back as it went, and the result unwritten.
-assert _core.Calls(_core.Trial(problem), _core.Plan(problem, 1, ""), 1).check().fault.startswith("output element 0")
+cropped = _core.parse_problem("pad input=9 padding=-9:0")  # its operands go there and back, but it needs no kernel
+assert not _core.Calls(_core.Trial(cropped), _core.Plan(cropped, 1, ""), 1).check().fault
 with pytest.raises(ZeroDivisionError):
     _core.time_us(1, 1, lambda call, stream: 1 / 0)
 with pytest.raises(RuntimeError, match="hipMallocAsync failed.*hipErrorOutOfMemory. Free some"):

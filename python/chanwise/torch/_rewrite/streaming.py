@@ -60,11 +60,13 @@ class Dense:
         if not self.takes(x, None, VERY_LARGE) or (x.stride(1) != 1 and has_channels_last(conv.weight)):
             return None
         y = layer._conv_forward(x, layer.weight, None)
+        # Two norms with the very same tensors would run apart.
+        mean, variance, *others = _adding(None, y, conv.out_channels)
         return depthwise_block(  # type: ignore[no-any-return]
             *(y, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation),
             before=_adding(layer.bias, y),
             activation_before=self.activation,
-            after=_adding(None, y, conv.out_channels),
+            after=(mean.detach(), variance.detach(), *others),
             activation=activation,
         )
 
@@ -122,15 +124,15 @@ def _is_floating_beside(one: Any, x: Tensor) -> bool:
 
 def _lies_along(a: Tensor, b: Tensor) -> bool:
     """Whether `a` broadcasts to `b`, and their product has the same strides whichever comes first."""
+    if not 0 < a.ndim <= b.ndim or 1 in b.shape[1:]:
+        return False
     if a.shape == b.shape:
         return a.stride() == b.stride()
-    if not 0 < a.ndim <= b.ndim or not a.is_contiguous() or 1 in b.shape[1:]:
-        return False
     sizes = (1,) * (b.ndim - a.ndim) + tuple(a.shape)
     if any(own not in (1, whole) for own, whole in zip(sizes, b.shape, strict=True)):
         return False
     steps = [step for own, step in zip(sizes, b.stride(), strict=True) if own > 1]
-    return steps == sorted(steps, reverse=True) and b.stride(0) == max(b.stride())
+    return a.is_contiguous() and steps == sorted(steps, reverse=True) and b.stride(0) == max(b.stride())
 
 
 def _convolved_dtype(x: Tensor) -> torch.dtype:

@@ -200,8 +200,8 @@ def test_the_report_names_them(capsys):
 
 @table(
     mobilenet=("mobilenetv2_035", {"depthwise_block": 17}),
-    efficientnet=("test_efficientnet", {"gate": 1}),
-    convnext=("test_convnext", {"layer_norm": 10, "gate": 5}),
+    efficientnet=("test_efficientnet", {"gate": 2}),
+    convnext=("test_convnext", {"layer_norm": 14, "gate": 9}),
 )
 def test_timms_models(row, all_are_large):
     model = trained(pytest.importorskip("timm").create_model(row[0])).to(memory_format=LAST)
