@@ -4,6 +4,8 @@
 #include <atomic>
 #include <memory>
 
+#include "core/view.h"
+#include "device/arithmetic.h"
 #include "plan/lru_cache.h"
 #include "plan/tuner.h"
 
@@ -13,6 +15,7 @@ namespace {
 constexpr std::size_t cache_capacity = 4096;  // that of the plan cache
 constexpr std::size_t most_schemas = 64;
 constexpr std::size_t most_buffers = 32;
+constexpr std::size_t scratch_alignment = 512;  // that of PyTorch's allocator
 
 std::array<const Schema*, most_schemas> schemas{};
 
@@ -63,18 +66,26 @@ struct KeyWriter {
   void operator()(const auto& number) const { bytes(&number, sizeof number); }
 };
 
-// A recipe with its problems planned.
+// A recipe with its problems planned. An allocation takes as long as half a launch, so the workspace and all tensors
+// that are no results share one, which begins with the workspace.
 struct Planned {
+  Planned(Recipe given, std::size_t arguments, Device device, const Options& options) : recipe(std::move(given)) {
+    for (const auto& step : recipe.steps) {
+      scratch_bytes = std::max(scratch_bytes, plans.emplace_back(step.first, device, options).workspace_bytes());
+    }
+    for (auto buffer = static_cast<int>(arguments); const View& view : recipe.tensors) {
+      std::optional<std::size_t>& offset = offsets.emplace_back();
+      if (std::ranges::count(recipe.results, buffer++) > 0 || element_count(view.sizes) == 0) continue;
+      offset = round_up(scratch_bytes, scratch_alignment);
+      scratch_bytes = *offset + (extent_of(view).highest + 1) * size_of(view.dtype);
+    }
+  }
+
   Recipe recipe;
   std::vector<Plan> plans;
+  std::vector<std::optional<std::size_t>> offsets;  // of the recipe's tensors that lie in the scratch memory
+  std::size_t scratch_bytes = 0;
 };
-
-std::shared_ptr<const Planned> planned(Recipe recipe, Device device, const Options& options) {
-  std::vector<Plan> plans;
-  plans.reserve(recipe.steps.size());
-  for (const auto& step : recipe.steps) plans.emplace_back(step.first, device, options);
-  return std::make_shared<const Planned>(std::move(recipe), std::move(plans));
-}
 
 void run_operator(const Schema& schema, Boxed* stack) {
   static auto& cache = *new LruCache<std::string, std::shared_ptr<const Planned>>(cache_capacity);
@@ -97,22 +108,31 @@ void run_operator(const Schema& schema, Boxed* stack) {
       throw InvalidArgument(schema.arguments[index] + ": " + error.what());
     }
   }
-  const auto found = cache.get(key, [&] { return planned(schema.translate(values, device), device, options); });
-  const auto& [recipe, plans] = *found;
+  const auto found = cache.get(key, [&] {
+    return std::make_shared<const Planned>(schema.translate(values, device), arguments.size(), device, options);
+  });
+  const auto& [recipe, plans, offsets, scratch_bytes] = *found;
 
+  const OwnedTensor scratch = scratch_bytes > 0 ? allocate_workspace(scratch_bytes, device) : nullptr;
+  auto* const memory = static_cast<std::byte*>(scratch ? data_of(scratch.get()) : nullptr);
   std::array<OwnedTensor, most_buffers> tensors;
-  for (std::size_t buffer = arguments.size(); const View& view : recipe.tensors) {
-    tensors.at(buffer) = allocate(view, device);
-    addresses[buffer] = data_of(tensors[buffer].get());
-    ++buffer;
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    const std::size_t buffer = arguments.size() + index;
+    if (const auto& offset = offsets[index]) {
+      addresses.at(buffer) = memory + *offset;
+    } else {
+      tensors.at(buffer) = allocate(recipe.tensors[index], device);
+      addresses[buffer] = data_of(tensors[buffer].get());
+    }
   }
+  void* const stream = current_stream(device);
   for (std::size_t step = 0; step < plans.size(); ++step) {
     const std::vector<int>& buffers = recipe.steps[step].second;
     Operands operands{};
     for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
       if (buffers[slot] >= 0) operands.at(slot) = addresses.at(buffers[slot]);
     }
-    run(plans[step], device, operands);
+    plans[step].run(operands, memory, stream);
   }
   for (const int buffer : recipe.results) *stack++ = box(std::move(tensors.at(buffer)));
 }
