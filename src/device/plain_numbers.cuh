@@ -36,7 +36,6 @@ __device__ inline T opaque(T value) {
 
 __device__ inline float absolute(float value) { return __builtin_fabsf(value); }
 __device__ inline double absolute(double value) { return __builtin_fabs(value); }
-__device__ inline double square_root(double value) { return __builtin_sqrt(value); }
 __device__ inline float at_least(float value, float bound) { return value < bound ? bound : value; }
 __device__ inline float at_most(float value, float bound) { return bound < value ? bound : value; }
 

@@ -96,7 +96,6 @@ __device__ inline T* opaque(T* address) {
 
 __device__ inline float absolute(float value) { return fabsf(value); }
 __device__ inline double absolute(double value) { return fabs(value); }
-__device__ inline double square_root(double value) { return sqrt(value); }
 
 /// A NaN stays one. From sm_80 on each is one instruction, rather than a comparison and a selection.
 #if __CUDA_ARCH__ >= 800

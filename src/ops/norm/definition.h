@@ -24,10 +24,12 @@ template <class Sum>
 struct ChannelCorrection {
   Sum rows[2];
 
-  /// From the sums of the gradient and of its products with the input's distance from the mean, over `count` values.
-  static constexpr ChannelCorrection of(const ChannelMoments<Sum>& moments, double sum, double centered, double count) {
+  /// From the sums of the gradient and of its products with the input's distance from the mean. `per_value`
+  /// is one over the number of their terms.
+  static constexpr ChannelCorrection of(const ChannelMoments<Sum>& moments, double sum, double centered,
+                                        double per_value) {
     const double inverse = moments.rows[inverse_row], mean = moments.rows[mean_row];
-    const double share = count > 0 ? -moments.rows[scale_row] / count : 0;
+    const double share = -moments.rows[scale_row] * per_value;
     const auto slope = static_cast<Sum>(share * inverse * inverse * centered);
     return {{slope, static_cast<Sum>(share * sum - slope * mean)}};
   }

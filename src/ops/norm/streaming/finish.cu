@@ -1,6 +1,6 @@
 // Adds up the parts of each channel in a fixed order, and works out what follows from the totals.
 // Tiles:  block = a few channels; thread = every few parts of one of them. These kernels are a chain of latencies, so
-//         all of a thread's loads start before it waits for any.
+//         all of a thread's loads start before it waits for any, and nothing is divided.
 // Limits: a block has at most one channel for each team.
 #include "ops/norm/definition.h"
 #include "ops/norm/streaming/block_sums.cuh"
@@ -76,14 +76,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Parameter weight = finisher.read(0, weights), bias = finisher.read(1, biases);
   const Parameter running_mean = finisher.read(2, means), running_variance = finisher.read(3, variances);
   finisher.add_up<Moments<Sum>>(parts, [&](const Moments<Sum>& batch) {
-    const double count = batch.count, squares = batch.squares;
-    const double mean = finish.frozen ? widen(running_mean) : batch.mean;
-    const double variance = finish.frozen ? widen(running_variance) : squares / greater(count, 1.0);
-    finisher.write_rows(moments, ChannelMoments<Sum>::of(mean, 1 / square_root(variance + finish.epsilon),
-                                                         finish.present[0] ? widen(weight) : 1, widen(bias)));
+    const auto [count, batch_mean, squares] = batch;
+    const Sum mean = finish.frozen ? widen(running_mean) : batch_mean;
+    const Sum variance = finish.frozen ? widen(running_variance) : squares * reciprocal(greater<Sum>(count, 1));
+    const Sum inverse = reciprocal_root(variance + static_cast<Sum>(finish.epsilon));
+    finisher.write_rows(moments,
+                        ChannelMoments<Sum>::of(mean, inverse, finish.present[0] ? widen(weight) : 1, widen(bias)));
     if (count == 0) return;
     finisher.write(2, means, moved_towards(widen(running_mean), mean, finish.momentum));
-    finisher.write(3, variances, moved_towards(widen(running_variance), squares / (count - 1), finish.momentum));
+    finisher.write(3, variances,
+                   moved_towards(widen(running_variance), squares * reciprocal(count - 1), finish.momentum));
   });
 }
 
@@ -100,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     finisher.write(0, of_weights, sums.centered * own.rows[inverse_row]);
     finisher.write(1, of_biases, sums.sum);
     if (finish.frozen) return;
-    finisher.write_rows(correction, ChannelCorrection<Sum>::of(own, sums.sum, sums.centered, finish.count));
+    finisher.write_rows(correction, ChannelCorrection<Sum>::of(own, sums.sum, sums.centered, finish.per_value));
   });
 }
 
@@ -109,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Finisher finisher(finish);
   finisher.add_up<PlainSum>(parts, [&](const PlainSum& total) {
     store_global(means + finisher.group() * finish.steps[0] + finisher.channel() * finish.steps[1],
-                 narrow<Element>(total.sum / static_cast<Sum>(finish.count)));
+                 narrow<Element>(static_cast<Sum>(total.sum * finish.per_value)));
   });
 }
 

@@ -167,9 +167,9 @@ class Planner {
                   const std::vector<Slot>& vectors) {
     finish.parts = parts.count / finish.groups;
     finish.channels = static_cast<int>(shape_.channels);
-    // One batch of loads for each thread, unless that would leave less than half a sector of each part to a block.
+    // One batch of loads for each thread, unless that would leave a block a single channel.
     const auto depth = static_cast<int>(
-        std::bit_ceil(static_cast<u64>(std::clamp<i64>(ceil_div(finish.parts, finish_batch), 1, finish_threads / 4))));
+        std::bit_ceil(static_cast<u64>(std::clamp<i64>(ceil_div(finish.parts, finish_batch), 1, finish_threads / 2))));
     finish.block = block_of(finish_threads, finish_threads / depth, depth, 1, 1);
     finish.tiles = Divisor::of(ceil_div(finish.channels, finish.block.lanes));
     DType parameter = sum_type_;
@@ -229,7 +229,7 @@ class Planner {
     if (!problem_.mean || shape_.images == 0) return;
     const Finish finish{.groups = static_cast<int>(shape_.images),
                         .steps = {step_of(*problem_.mean, 0), step_of(*problem_.mean, 1)},
-                        .count = static_cast<double>(shape_.pixels)};
+                        .per_value = 1 / static_cast<double>(shape_.pixels)};
     add_finish("norm_finish_mean", finish, parts, {mean_slot}, {});
   }
 
@@ -244,7 +244,8 @@ class Planner {
     for (const Side& side : sides) {
       const auto& [norm, first] = side;
       if (!side.needs_sums()) continue;
-      add_finish("norm_finish_sums", {.frozen = norm.frozen, .count = static_cast<double>(shape_.values())},
+      add_finish("norm_finish_sums",
+                 {.frozen = norm.frozen, .per_value = 1 / static_cast<double>(std::max<i64>(shape_.values(), 1))},
                  parts[first == 0 ? 0 : 1], {first + moments_slot, first + correction_slot},
                  {first + grad_weight_slot, first + grad_bias_slot});
     }

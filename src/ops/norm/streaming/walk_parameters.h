@@ -67,7 +67,7 @@ struct Finish {
   i64 steps[4] = {};
   bool present[4] = {};
   bool frozen = false;
-  double count = 0;  // of the values in a sum
+  double per_value = 0;  // one over the number of values in a sum
   double momentum = 0;
   double epsilon = 0;
 };

@@ -77,8 +77,8 @@ void write_correction(const Side& side, std::span<const double> parts, const Ope
     of_weights.write(channel, centered[channel] * moments.rows[inverse_row]);
     of_biases.write(channel, sums[channel]);
     if (norm.frozen) continue;
-    const double count = static_cast<double>(elements) / static_cast<double>(channels);
-    const auto correction = ChannelCorrection<Sum>::of(moments, sums[channel], centered[channel], count);
+    const double per_value = 1 / static_cast<double>(std::max<i64>(elements / channels, 1));
+    const auto correction = ChannelCorrection<Sum>::of(moments, sums[channel], centered[channel], per_value);
     for (i64 row = 0; const Sum value : correction.rows) corrections[row++ * channels + channel] = value;
   }
 }
