@@ -126,7 +126,7 @@ def _of_product(node: fx.Node) -> Iterator[Pass]:
     for index, factor in enumerate(factors):
         if sole_user(factor) and (name := activation_of(factor)) and not is_in_place(factor) and len(nodes) == 1:
             factors[index], activations[index], nodes = factor.args[0], name, [factor, node]
-    product = functools.partial(streaming.product, *activations)
+    product = functools.partial(streaming.product, activations[0], activations[1])
     if added := _sum_after(node):
         yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1], is_in_place(added[0])))
     if len(nodes) > 1:

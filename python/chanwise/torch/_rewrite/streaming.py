@@ -136,7 +136,7 @@ def _lies_along(a: Tensor, b: Tensor) -> bool:
 
 
 def _convolved_dtype(x: Tensor) -> torch.dtype:
-    return autocast(x.new_empty(0))[0].dtype if torch._C._is_any_autocast_enabled() else x.dtype  # type: ignore[no-any-return]
+    return autocast(x.new_empty(0))[0].dtype if torch._C._is_any_autocast_enabled() else x.dtype
 
 
 def _adding(bias: Tensor | None, x: Tensor, channels: int = 0) -> tuple[Any, ...]:
