@@ -50,6 +50,7 @@ def batch_norm(
     if (residual is not None and not _is_like(residual, input)) or (branch is not None and not _joins(branch, main)):
         return _unfused(batch_norm(*main), activation, residual, branch, return_mean)
 
+    arguments: tuple[Any, ...]
     updates = training is True and running_mean is not None
     if branch is None:
         operator, arguments = FORWARD[False, updates], (*main, residual, activation, return_mean)
@@ -196,7 +197,7 @@ class _BatchNorm(torch.autograd.function._SingleLevelFunction):
         return None, *[gradient if needed else None for gradient, needed in zip(found, needs[1:], strict=True)]
 
 
-_apply = _BatchNorm.apply
+_apply = _BatchNorm.apply  # type: ignore[attr-defined]
 
 for _operator in FORWARD.values():
     library.impl(_operator, lambda *arguments, operator=_operator: _record(operator, arguments, True), "Autograd")

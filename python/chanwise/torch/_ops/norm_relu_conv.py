@@ -18,7 +18,7 @@ from chanwise.torch._ops.operators import AUTOCAST, autocast, dispatch
 def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:
     if x.ndim != 4 or x.shape[1] != norm.num_features:
         raise ValueError(f"input must be (batch, {norm.num_features}, height, width), but has shape {tuple(x.shape)}")
-    arguments = x, *arguments_of(norm)
+    arguments: Any = x, *arguments_of(norm)
     if not kernels_take(*arguments):
         return conv.forward(F.batch_norm(*arguments).relu())
     _, mean, variance, gain, shift, *options = arguments

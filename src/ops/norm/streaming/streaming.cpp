@@ -35,8 +35,8 @@ struct Parts {
 
 class Planner {
  public:
-  Planner(Norm problem, const Request& request, Style style)
-      : problem_(std::move(problem)), request_(request), style_(style) {
+  Planner(const Norm& problem, const Request& request, Style style)
+      : problem_(problem), request_(request), style_(style) {
     for (Slot slot = 0; slot < std::ssize(slots_); ++slot) slots_[slot] = slot;
   }
 

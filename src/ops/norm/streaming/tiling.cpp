@@ -127,7 +127,7 @@ Steps Matrix::steps_of(const View& image) const {
   if (kind == Rows::vectors) return {.group = image_step, .row = grain, .lane = step_of(image, 1)};
   const bool has_pixels = element_count(sizes_from(image.sizes, 2)) > 1;
   return {.group = groups > 1 ? image_step : 0,
-          .row = fold * (has_pixels ? *pixel_step_of(image) : image_step),
+          .row = fold * (has_pixels ? pixel_step_of(image).value_or(0) : image_step),
           .lane = grain};
 }
 

@@ -73,7 +73,7 @@ void write_correction(const Side& side, std::span<const double> parts, const Ope
   auto* const corrections = static_cast<Sum*>(operands[first + correction_slot]);
   for (i64 channel = 0; channel < channels; ++channel) {
     ChannelMoments<Sum> moments{};
-    for (i64 row = 0; Sum & value : moments.rows) value = table[row++ * channels + channel];
+    for (i64 row = 0; Sum& value : moments.rows) value = table[row++ * channels + channel];
     of_weights.write(channel, centered[channel] * moments.rows[inverse_row]);
     of_biases.write(channel, sums[channel]);
     if (norm.frozen) continue;
@@ -86,8 +86,9 @@ void write_correction(const Side& side, std::span<const double> parts, const Ope
 }  // namespace
 
 std::vector<double> given_parts(const Norm& problem, const Operands& operands) {
-  std::vector<double> parts(problem.parts ? element_count(problem.parts->sizes) : 0);
-  for (i64 at = 0; double& value : parts) value = read_element(problem.parts->dtype, operands[parts_slot], at++);
+  const View& view = *view_in(problem.parts);
+  std::vector<double> parts(element_count(view.sizes));
+  for (i64 at = 0; double& value : parts) value = read_element(view.dtype, operands[parts_slot], at++);
   return parts;
 }
 

@@ -50,7 +50,8 @@ class Worker {
     // The mean of the first segment is so near the task's that the squares hardly cancel.
     Buffer &pivots = means_[0], &copy = copies_[0];
     double *const counts = field_of(parts, 0), *const means = field_of(parts, 1), *const squares = field_of(parts, 2);
-    inputs_[side]->load(first_, sums_[0].data());
+    const Image& image = *inputs_[side];  // NOLINT(bugprone-unchecked-optional-access)
+    image.load(first_, sums_[0].data());
     flush(sums_[0], means);
     for (i64 at = 0; at < first_.channels; ++at) {
       numbers_[at] = static_cast<T>(std::exchange(means[at], 0) / static_cast<double>(first_.pixels));
@@ -158,8 +159,8 @@ class Worker {
     return parts + field * step_.field_size() + part_ * segments_.shape.channels + first_.channel;
   }
   // Between `numbers_` and the segment's channels of the mean.
-  void move_mean(auto simd::RowKernels::*how, const Segment& segment) {
-    const View& view = *problem_.mean;
+  void move_mean(auto simd::RowKernels::* how, const Segment& segment) {
+    const View& view = *view_in(problem_.mean);
     const i64 size = size_of(view.dtype),
               offset = segment.image * step_of(view, 0) + segment.channel * step_of(view, 1);
     const simd::Row elements{static_cast<std::byte*>(step_.operands[mean_slot]) + offset * size,
@@ -175,6 +176,7 @@ class Worker {
     return copy.data();
   }
   void write(const std::optional<Image>& image, const Segment& segment, const auto& compute) {
+    if (!image) return;
     void* const own = image->in_place(segment);
     compute(own != nullptr ? static_cast<T*>(own) : result_.data());
     if (own == nullptr) image->store(segment, result_.data());
