@@ -23,7 +23,9 @@ constexpr std::array layers{
 };
 
 Problem in_batch_of(int images, std::string layer) {
-  return parse_problem(layer.replace(layer.find('N'), 1, std::to_string(images)));
+  for (auto at = layer.find('N'); at != std::string::npos; at = layer.find('N'))
+    layer.replace(at, 1, std::to_string(images));
+  return parse_problem(layer);
 }
 
 Choice invariant_choice(const Problem& problem, const Gpu& gpu) {
@@ -91,7 +93,9 @@ TEST_P(Invariant, TheLastImageHasTheBitsThatItHasAlone) {
 auto all_on(Executor executor) {
   std::vector<const char*> all(layers.begin(), layers.end());
   all.insert(all.end(), {"sliding_window input=Nx3x7x5 window=3 padding=1 innermost=positions pass=backward",
-                         "pad input=Nx3x5x4 padding=0x0x2x2 mode=reflect layout=last pass=backward"});
+                         "pad input=Nx3x5x4 padding=0x0x2x2 mode=reflect layout=last pass=backward",
+                         "layer_norm input=Nx40x5x4 weight=yes layout=last",
+                         "gate input=Nx40x5x60 gate=Nx40x1x1 layout=last pass=backward"});
   return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(all));
 }
 

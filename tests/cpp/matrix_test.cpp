@@ -57,6 +57,34 @@ auto all_on(Executor executor) {
 INSTANTIATE_TEST_SUITE_P(Emulated, MatrixKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, MatrixKernels, all_on(Executor::gpu), name_of);
 
+// The emulator has no room for operands that need them.
+TEST(MatrixIndices, WideOnesGiveTheSameResults) {
+  for (const char* line : {"layer_norm input=3x5x7 grad_weight=yes pass=backward", "glu input=3x6x7",
+                           "gate input=3x5x7 gate=1x5x1 pass=backward"}) {
+    const Problem problem = parse_problem(line);
+    Schedule schedule = choose(problem, &h100, {}).schedule;
+    std::ranges::find(schedule.launches.front().kernel.constants, "WIDE_INDICES", &Constant::name)->value = true;
+    EXPECT_TRUE(matches_reference(problem, schedule, Data::random, Executor::emulator));
+  }
+}
+
+// On so small a card, each block of the backward pass takes several tiles.
+TEST(MatrixBlocks, SumSeveralTilesWithinAnyWorkspace) {
+  Gpu card = h100;
+  card.multiprocessors = 1;
+  for (const std::size_t limit : {std::size_t{0}, Options{}.workspace_limit}) {
+    for (const char* line : {"layer_norm input=3000x8 grad_weight=yes grad_bias=yes pass=backward",
+                             "gate input=3000x8 gate=1x8 pass=backward"}) {
+      const Schedule schedule = choose(parse_problem(line), &card, {.workspace_limit = limit}).schedule;
+      EXPECT_LE(schedule.workspace_bytes, limit);
+      EXPECT_TRUE(matches_reference(parse_problem(line), schedule, Data::random, Executor::emulator));
+    }
+  }
+  const Problem in_rounds =
+      parse_problem("layer_norm input=9x20001 weight=yes grad_weight=yes grad_bias=yes pass=backward");
+  EXPECT_TRUE(matches_reference(in_rounds, choose(in_rounds, &card, {}).schedule, Data::random, Executor::emulator));
+}
+
 class MatrixVectors : public OnEachTarget {};
 
 TEST_P(MatrixVectors, MatchTheReference) {

@@ -310,6 +310,22 @@ OTHER_OPERATORS = {
         lambda a, b: cj.pad(cj.pad(a * b, [0, (2, -1), 1, 0], "reflect"), [0, 0, 0, (1, 0)], value=2.5),
         lambda a, b: F.pad(F.pad(a * b, (1, 1, 2, -1), "reflect").movedim(1, -1), (1, 0), value=2.5),
     ),
+    "layer_norm": (
+        lambda a, b: cj.layer_norm(a, b[0, 0, 0], b[1, 0, 0], 0.1),
+        lambda a, b: F.layer_norm(a.movedim(1, -1), (3,), b[0, :, 0, 0], b[1, :, 0, 0], 0.1),
+    ),
+    "excitation": (
+        lambda a, b: cj.gate(a[:, :1, :1], b, "sigmoid", residual=a),
+        lambda a, b: (a[..., :1, :1].sigmoid() * b + a).movedim(1, -1),
+    ),
+    "layer_scale": (
+        lambda a, b: cj.layer_norm(cj.gate(a.mean((0, 1, 2)), b), b.mean((0, 1, 2))),
+        lambda a, b: F.layer_norm(a.mean((0, 2, 3)) * b.movedim(1, -1), (3,), b.mean((0, 2, 3))),
+    ),
+    "glu": (
+        lambda a, b: cj.glu(jnp.concatenate([a, b], -1), "gelu", gate_first=True),
+        lambda a, b: (F.gelu(a) * b).movedim(1, -1),
+    ),
     "regions": (
         lambda a, b: cj.depthwise_conv(
             a, b[0, :3, :3, :, None], padding=1, regions=[(a[..., 0] > 0).astype("uint8")] * 2
@@ -329,7 +345,12 @@ def test_the_other_operators(row):
     assert_close(jax.vmap(ours)(*stacks), np.stack([ours(*pair) for pair in zip(*stacks, strict=True)]))
 
 
-@table(**{name: OTHER_OPERATORS[name][0] for name in ("product", "difference", "transpose", "pad")})
+@table(
+    **{
+        name: OTHER_OPERATORS[name][0]
+        for name in ("product", "difference", "transpose", "pad", "excitation", "layer_scale")
+    }
+)
 def test_the_other_operators_on_a_sharded_batch(row):
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
     images = random((4, 6, 7, 3), (4, 6, 7, 3))

@@ -50,6 +50,7 @@ def paths_in(data):
     local_share=(lambda: cw.nn.LocalShare2d(4, 4, 3), {"chanwise.torch.nn.LocalShare2d"}),
     batch_norm_act=(lambda: cw.nn.BatchNormAct(4), {"chanwise.torch.nn.BatchNormAct"}),
     depthwise_block=(lambda: cw.nn.DepthwiseBlock(nn.Conv2d(4, 4, 3, groups=4)), {"chanwise.torch.nn.DepthwiseBlock"}),
+    layer_norm=(lambda: cw.nn.LayerNorm(4), {"chanwise.torch.nn.LayerNorm"}),
     norm_relu_conv=(lambda: cw.nn.NormReluConv2d(4, 4, 3), {"chanwise.torch.nn.NormReluConv2d"}),
     float_layer=(float_layer, {FLOAT}),
     qat_layer=(lambda: QatConv(float_layer()), {QAT, OBSERVER}),

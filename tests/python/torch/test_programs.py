@@ -355,6 +355,30 @@ def norm_samples(x):
     return {schemas[name].removeprefix("chanwise::"): arguments for name, arguments in samples.items()}
 
 
+def layer_norm_and_gate_samples(x):
+    weight, half = torch.rand(3).to(x).requires_grad_(), x[:1].detach()
+    factors, image, parameter = torch.rand(3, 1, 1).to(x).requires_grad_(), x.detach(), weight.detach()
+    return {
+        "_layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, int dim, str dtype) -> Tensor": (
+            (x, weight, None, 1e-5, 1, str(x.dtype).removeprefix("torch."))
+        ),
+        "_layer_norm_grad(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, float eps, int dim, bool of_weight) "
+        "-> (Tensor, Tensor, Tensor)": (image, parameter, parameter, image, 1e-5, 1, False),
+        "_gate(Tensor a, Tensor b, Tensor? residual, str activation) -> Tensor": (factors, x, x, "silu"),
+        "_gate_grad(Tensor a, Tensor b, Tensor dy, str activation) -> (Tensor, Tensor)": (
+            (factors.detach(), image, image, "silu")
+        ),
+        "_glu(Tensor x, str activation, int dim, bool gate_first) -> Tensor": (x, "gelu", 0, True),
+        "_glu_grad(Tensor x, Tensor dy, str activation, int dim, bool gate_first) -> Tensor": (
+            image,
+            half,
+            "gelu",
+            0,
+            True,
+        ),
+    }
+
+
 def operator_samples(device):
     """By the operator's schema, which saved programs rely on."""
     x, w, bias = operands(device)
@@ -484,6 +508,7 @@ def operator_samples(device):
             False,
         ),
         **norm_samples(a),
+        **layer_norm_and_gate_samples(a),
         "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
         "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
         "float y_scale, bool gives_sums) -> Tensor": (

@@ -107,11 +107,6 @@ def test_compiles_with_dynamic_sizes(device):
         results = value_and_gradients(compiled, tensors, dy)
     assert sum(calls.values()) == 2
     assert_near(results, tensors, dy)
-    for operator, arguments in (
-        (torch.ops.chanwise._layer_norm, (*tensors, 1e-5, 1, "float64")),
-        (torch.ops.chanwise._layer_norm_grad, (tensors[0], weight, None, dy, 1e-5, 1, True)),
-    ):
-        torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
 
 
 @table(
