@@ -7,24 +7,24 @@
 
 namespace chanwise::gate {
 
-/// results = factors * values + addends. With `per_line`, each line has one factor.
+/// Operands that are absent are null. With `input_gradient` it is the backward pass.
 template <class T>
-struct Product {
+struct Block {
   matrix::BlockSize size;
-  matrix::Lines<T> results;
-  matrix::Lines<T> factors;
-  matrix::Lines<T> values;
-  matrix::Lines<T> addends;  // or null
-  bool per_line;
+  matrix::Lines<T> input;
+  matrix::Lines<T> gate;
+  matrix::Lines<T> residual;
+  matrix::Lines<T> output;  // or its gradient
+  matrix::Lines<T> input_gradient;
+  matrix::Lines<T> gate_gradient;
 };
 
 template <class T>
 struct Kernels {
-  /// Replaces the gates by their activations, and multiplies any `changes` by their slopes. It takes whole vectors.
-  void (*activate)(int activation, T* gates, T* changes, i64 count);
-  void (*multiply)(const Product<T>&);
-  /// Sets the results' first line to the sums of the products: one for each line, or else those across the lines.
-  void (*sum_products)(const Product<T>&);
+  void (*elementwise)(const Block<T>&, int activation);
+  /// The gate is one line, which is activated already: a factor for each line of the block, or else for each place
+  /// along them. Backward, the factors' gradients are added to the line of `gate_gradient`.
+  void (*broadcast)(const Block<T>&, bool per_line);
 };
 
 struct Target {

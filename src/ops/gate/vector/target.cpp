@@ -1,4 +1,5 @@
-// The table of one instruction set, under the rules in simd/simd.h.
+// The table of one instruction set, under the rules in simd/simd.h. Kernels take a copy of their block, which no store
+// can change.
 #include "device/activation.h"
 #include "ops/gate/vector/kernels.h"
 #include "simd/math.h"
@@ -7,82 +8,91 @@
 namespace chanwise::gate {
 namespace {
 
-using simd::for_vectors;
 using simd::Vector;
 
+/// A vector of a block, in any of its operands.
+template <class T, class Lanes>
+struct Place {
+  i64 line;
+  i64 at;
+  Lanes lanes;
+
+  [[nodiscard]] Vector<T> load(const matrix::Lines<T>& from) const {
+    return lanes.load(from.data + line * from.pitch + at);
+  }
+  void store(const Vector<T>& values, const matrix::Lines<T>& to) const {
+    lanes.store(values, to.data + line * to.pitch + at);
+  }
+};
+
+template <class T>
+void for_places(i64 line, i64 length, const auto& body) {
+  simd::for_vectors<T>(0, length,
+                       [&]<class Lanes>(i64 at, const Lanes& lanes) { body(Place<T, Lanes>{line, at, lanes}); });
+}
+
+/// Stores the output or the input's gradient. Backward, it returns the gradient of the factor.
+template <class T, bool Backward>
+Vector<T> apply(const Block<T>& block, const auto& place, const Vector<T>& factor) {
+  const Vector<T> x = place.load(block.input);
+  if constexpr (Backward) {
+    const Vector<T> dy = place.load(block.output);
+    place.store(factor * dy, block.input_gradient);
+    return x * dy;
+  } else {
+    place.store(block.residual.data != nullptr ? factor * x + place.load(block.residual) : factor * x, block.output);
+    return 0;
+  }
+}
+
 template <class T, class Row, bool Backward>
-[[gnu::flatten]] void activate_with(T* gates, T* changes, i64 count) {
-  const simd::AllLanes<T> lanes;
-  for (i64 at = 0; at < count; at += simd::lanes_of<T>) {
-    const auto curve = Row::template at<simd::VectorMath<T>>(lanes.load(gates + at));
-    lanes.store(curve.value, gates + at);
-    if constexpr (Backward) {
-      Vector<T> change = lanes.load(changes + at) * curve.slope;
+[[gnu::flatten]] void elementwise_with(const Block<T> block) {
+  for (i64 line = 0; line < block.size.lines; ++line) {
+    for_places<T>(line, block.size.length, [&](const auto& place) {
+      const auto curve = Row::template at<simd::VectorMath<T>>(place.load(block.gate));
+      Vector<T> change = apply<T, Backward>(block, place, curve.value) * curve.slope;
       if constexpr (Row::traits.is_clamp) where(curve.slope == 0, change) = 0;
-      lanes.store(change, changes + at);
-    }
+      if constexpr (Backward) place.store(change, block.gate_gradient);
+    });
   }
 }
 
 template <class T>
-void activate(int activation, T* gates, T* changes, i64 count) {
+void elementwise(const Block<T>& block, int activation) {
   activations::All::visit(activation, [&]<class Row>(Row) {
-    if constexpr (!is_same<Row, activations::Identity>) {
-      (changes != nullptr ? activate_with<T, Row, true> : activate_with<T, Row, false>)(gates, changes, count);
-    }
+    (block.input_gradient.data != nullptr ? elementwise_with<T, Row, true> : elementwise_with<T, Row, false>)(block);
   });
 }
 
-template <class T>
-T* line_of(const matrix::Lines<T>& lines, i64 line) {
-  return lines.data + line * lines.pitch;
-}
-
-template <class T, bool PerLine, bool Adds>
-[[gnu::flatten]] void multiply_with(const Product<T> product) {
-  for (i64 line = 0; line < product.size.lines; ++line) {
-    T* const results = line_of(product.results, line);
-    const T *const factors = line_of(product.factors, line), *const values = line_of(product.values, line);
-    const T* const addends = line_of(product.addends, line);
-    const Vector<T> shared = PerLine ? product.factors.data[line] : 0;
-    for_vectors<T>(0, product.size.length, [&](i64 at, const auto& lanes) {
-      const Vector<T> result = (PerLine ? shared : lanes.load(factors + at)) * lanes.load(values + at);
-      lanes.store(Adds ? result + lanes.load(addends + at) : result, results + at);
-    });
-  }
-}
-
-template <class T>
-void multiply(const Product<T>& product) {
-  if (product.addends.data != nullptr) {
-    (product.per_line ? multiply_with<T, true, true> : multiply_with<T, false, true>)(product);
-  } else {
-    (product.per_line ? multiply_with<T, true, false> : multiply_with<T, false, false>)(product);
-  }
-}
-
-template <class T>
-[[gnu::flatten]] void sum_products(const Product<T>& product) {
-  const auto term = [&](i64 line, i64 at, const auto& lanes) {
-    return lanes.load(line_of(product.factors, line) + at) * lanes.load(line_of(product.values, line) + at);
-  };
-  if (product.per_line) {
-    for (i64 line = 0; line < product.size.lines; ++line) {
+template <class T, bool PerLine, bool Backward>
+[[gnu::flatten]] void broadcast_with(const Block<T> block) {
+  for (i64 line = 0; line < block.size.lines; ++line) {
+    if constexpr (PerLine) {
+      const Vector<T> factor = block.gate.data[line];
       Vector<T> sum = 0;
-      for_vectors<T>(0, product.size.length, [&](i64 at, const auto& lanes) { sum += term(line, at, lanes); });
-      product.results.data[line] = reduce(sum);
+      for_places<T>(line, block.size.length,
+                    [&](const auto& place) { sum += apply<T, Backward>(block, place, factor); });
+      if constexpr (Backward) block.gate_gradient.data[line] += reduce(sum);
+    } else {
+      for_places<T>(line, block.size.length, [&](const auto& place) {
+        const Vector<T> term = apply<T, Backward>(block, place, place.load(block.gate));
+        if constexpr (Backward) place.store(place.load(block.gate_gradient) + term, block.gate_gradient);
+      });
     }
-  } else {
-    for_vectors<T>(0, product.size.length, [&](i64 at, const auto& lanes) {
-      Vector<T> sum = 0;
-      for (i64 line = 0; line < product.size.lines; ++line) sum += term(line, at, lanes);
-      lanes.store(sum, product.results.data + at);
-    });
   }
 }
 
 template <class T>
-constexpr Kernels<T> kernels_for{activate<T>, multiply<T>, sum_products<T>};
+void broadcast(const Block<T>& block, bool per_line) {
+  if (block.input_gradient.data != nullptr) {
+    (per_line ? broadcast_with<T, true, true> : broadcast_with<T, false, true>)(block);
+  } else {
+    (per_line ? broadcast_with<T, true, false> : broadcast_with<T, false, false>)(block);
+  }
+}
+
+template <class T>
+constexpr Kernels<T> kernels_for{elementwise<T>, broadcast<T>};
 
 }  // namespace
 

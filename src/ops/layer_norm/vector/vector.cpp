@@ -12,9 +12,11 @@ namespace chanwise::layer_norm {
 namespace {
 
 constexpr i64 block_elements = 4096;  // so that three blocks fit the L1 cache
-constexpr i64 block_pixels = 64;      // with the channels first: whole cache lines, in every type
 constexpr i64 most_tasks = 256;
 constexpr i64 most_terms = 64;  // of a sum in the kernels' type, before it moves to float64
+
+// With the channels first: whole cache lines in every type, and as many as let the blocks fit the L2 cache.
+i64 plane_pixels(i64 channels) { return 64 * std::clamp<i64>(512 / channels, 1, 4); }
 
 template <class T>
 class CpuPlan {
@@ -26,7 +28,7 @@ class CpuPlan {
         kernels_(kernels),
         channels_(problem.input.sizes[1]),
         cut_(arrangement_.matrix.rows,
-             arrangement_.row_major ? std::min(block_elements / channels_, most_terms) : block_pixels),
+             arrangement_.row_major ? std::min(block_elements / channels_, most_terms) : plane_pixels(channels_)),
         tasks_(std::min(ceil_div(cut_.pieces() * cut_.length(), arrangement_.row_major ? 16 : 256), most_tasks)) {}
 
   [[nodiscard]] bool fits() const {

@@ -71,7 +71,7 @@ class Blocks {
     return arrangement_.row_major ? BlockSize{rows_.count, columns_.count} : BlockSize{columns_.count, rows_.count};
   }
 
-  /// Dense room for an operand's block, which ends with a whole vector.
+  /// Dense room for an operand's block.
   [[nodiscard]] Lines<T> scratch(int operand) const {
     return {scratch_ + operand * capacity_, walk_of(operand).size.length};
   }
