@@ -20,6 +20,27 @@ struct Place {
   [[nodiscard]] __device__ Index offset(int operand) const { return column.offset(operand) + row.offset(operand); }
 };
 
+/// Adds up the sums of each column of threads in a fixed tree, for the thread at its top. All threads take part.
+__device__ void sum_down(const matrix::Thread& thread, Sum (&sums)[run_columns]) {
+  const auto place = [&](int i, int below) {
+    return (i * THREADS + thread_index() + below * (ROW_MAJOR ? thread.across : 1)) * int{sizeof(Sum)};
+  };
+  for (int left = thread.down; left > 1;) {
+    const int kept = (left + 1) / 2;
+    if (thread.y >= kept && thread.y < left) {
+#pragma unroll
+      for (int i = 0; i < run_columns; ++i) store_shared(place(i, 0), sums[i]);
+    }
+    sync_block();
+    if (thread.y + kept < left) {
+#pragma unroll
+      for (int i = 0; i < run_columns; ++i) sums[i] += load_shared<Sum>(place(i, kept));
+    }
+    left = kept;
+  }
+  sync_block();
+}
+
 }  // namespace
 
 extern "C" __global__ __launch_bounds__(THREADS) void broadcast_gate(const __grid_constant__ Parameters parameters,
@@ -71,7 +92,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void broadcast_gate(const __gri
     }
 
     if constexpr (BACKWARD) {
-      thread.sum_down(sums);
+      sum_down(thread, sums);
       if (thread.y > 0 || !column.present) continue;
 #pragma unroll
       for (int i = 0; i < run_columns; ++i) {

@@ -23,11 +23,11 @@ class Planner {
         width_(matrix::widest_run(arrangement_)),
         run_bytes_(width_ * arrangement_.widest_element()) {}
 
-  /// The first has about 32 bytes of each operand on their way, for each thread.
+  /// The first has up to 16 bytes of each operand on their way, for each thread.
   [[nodiscard]] std::vector<Schedule> elementwise() const {
     std::vector<Schedule> schedules;
-    const int usual = std::min(32 / run_bytes_, 8);
-    for (const int runs : {usual, usual / 2, 2 * usual}) {
+    const int usual = std::min(16 / run_bytes_, task_.is_backward() ? 4 : 8);
+    for (const int runs : {usual, 2 * usual}) {
       const Parameters parameters{.matrix = arrangement_.matrix,
                                   .tiles = ceil_div(arrangement_.matrix.columns.count, runs * threads * width_)};
       schedules.push_back({.label = "elementwise" + number_word("runs", runs),
@@ -105,8 +105,12 @@ class Planner {
     const double blocks = static_cast<double>(parameters.tiles) * parameters.parts;
     const double waves = std::max(blocks / (resident * gpu.multiprocessors), 1.0);
     const double block_us = trip_us * (static_cast<double>(trips) + (task_.is_backward() ? 1 : 0.3));
-    const int segment = (arrangement_.row_major ? parameters.across : parameters.down) * run_bytes_;
-    const double streaming_us = memory_us() * (1 + 16.0 / segment);
+    const int lanes = arrangement_.row_major ? parameters.across : parameters.down;
+    const int segment = lanes * width_ * size_of(arrangement_.dtype(input_slot));
+    const double scattering = lanes * width_ >= arrangement_.inner().sizes[0] ? 0 : 12.0 / segment;
+    // Blocks that live long drift apart in memory. On an H100 that costs a squeeze-and-excitation up to 15%.
+    const double drifting = 0.15 * static_cast<double>(trips - 1) / static_cast<double>(trips + 5);
+    const double streaming_us = memory_us() * (1 + scattering + drifting);
     // The last blocks leave the card partly idle.
     const double draining_us = waves > 1 ? 0.5 * block_us : 0;
     return launch_us + std::hypot(streaming_us, 0.7 * waves * block_us) + draining_us +
@@ -118,7 +122,7 @@ class Planner {
     launch.pointers.push_back(workspace_slot);
     launch.shifts.push_back(0);
     const DType dtype = arrangement_.dtype(gate_slot);
-    if (task_.is_backward()) launch.shared_bytes = launch.threads * run_columns() * std::max(size_of(dtype), 4);
+    if (task_.is_backward()) launch.shared_bytes = threads * run_columns() * std::max(size_of(dtype), 4);
     Schedule schedule{.label = "broadcast" + number_word("across", parameters.across) +
                                number_word("down", parameters.down) + number_word("parts", parameters.parts),
                       .launches = {launch},

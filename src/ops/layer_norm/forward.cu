@@ -11,6 +11,7 @@ extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void layer_nor
   for (auto tile = static_cast<Index>(block_index()); tile < parameters.tiles; tile += block_count()) {
     const Pixels pixels(parameters, tile);
     matrix::Run<input_slot, Element> x[RUNS];
+    if constexpr (WHOLE) pixels.load(x, input, 0);
     Normalizer normalizer(pixels, x, input);
 
     Sum sums[2][run_rows] = {};

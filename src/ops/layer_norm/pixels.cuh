@@ -22,6 +22,7 @@ using matrix::Sum;
 
 inline constexpr int threads = ACROSS * DOWN;
 inline constexpr int round_columns = RUNS * ACROSS * run_columns;
+inline constexpr bool team_spans_warps = ACROSS > 1 && (ROW_MAJOR ? ACROSS : threads) > 32;
 
 template <int Operand>
 using ParameterRun = matrix::Run<Operand, Parameter, run_columns>;
@@ -98,7 +99,7 @@ struct Pixels {
       for (int apart = 1; apart < lanes; apart *= 2) sum += exchange_lanes(sum, apart * step);
     };
     each(add_lanes);
-    if constexpr (lanes < ACROSS) {
+    if constexpr (team_spans_warps) {
       each([](Sum& sum, int place) { store_shared((place + thread_index()) * sizeof(Sum), sum); });
       sync_block();
       // Each lane takes some of the warps, at its own place in them.
@@ -125,10 +126,10 @@ struct Normalizer {
   Sum scales[run_rows];
   Sum shifts[run_rows];
 
-  /// The first sweep. If the team holds all channels, `x` keeps them.
+  /// The first sweep. If the team holds all channels, `x` has them already.
   __device__ Normalizer(const Pixels& pixels, matrix::Run<input_slot, Element> (&x)[RUNS], const Element* input) {
     pixels.for_rounds([&](Index first) {
-      pixels.load(x, input, first);
+      if constexpr (!WHOLE) pixels.load(x, input, first);
 #pragma unroll
       for (int i = 0; i < RUNS * WIDTH; ++i) pivots[0][row_in_run(i % WIDTH)] += x[i / WIDTH][i % WIDTH];
     });

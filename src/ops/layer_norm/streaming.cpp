@@ -31,7 +31,9 @@ class Planner {
         request_(request),
         arrangement_(arrangement_of(problem)),
         backward_(!is_forward(problem)),
-        sum_bytes_(std::max(size_of(problem.input.dtype), 4)),
+        input_bytes_(size_of(problem.input.dtype)),
+ output_bytes_(size_of(problem.output.dtype)),
+ sum_bytes_(std::max(input_bytes_, 4)),
         channels_(problem.input.sizes[1]) {}
 
   /// For each shape of a block, the fewest runs that hold all channels, or else as many as fit its registers.
@@ -43,7 +45,7 @@ class Planner {
         for (int across = 1; across <= threads; across *= 2) {
           Tile tile{.width = width, .runs = 0, .across = across, .down = threads / across};
           for (const int runs : {1, 2, 3, 4, 6, 8, 12, 16}) {
-            if (is_whole(tile) || registers_of({.width = width, .runs = runs}) > most_registers) break;
+            if (is_whole(tile) || !fits({width, runs, across, tile.down})) break;
             tile.runs = runs;
           }
           // In rounds, a block takes no more pixels than make up a cache line, so that they stay in the L2 cache.
@@ -56,33 +58,33 @@ class Planner {
     return tiles;
   }
 
-  /// Its time over that of the memory.
+  /// Its time over that of the memory. The numbers follow sweeps of 96 to 4,096 channels on an H100.
   [[nodiscard]] double slowdown_of(const Tile& tile) const {
     const Gpu& gpu = *request_.gpu;
     const bool row_major = arrangement_.row_major;
-    const int input_bytes = size_of(problem_.input.dtype), output_bytes = size_of(problem_.output.dtype);
-    const int read_bytes = input_bytes + (backward_ ? output_bytes : 0);
-    const double bytes = input_bytes + output_bytes + (backward_ ? input_bytes : 0);
+    const int read_bytes = input_bytes_ + (backward_ ? output_bytes_ : 0);
+    const double bytes = input_bytes_ + output_bytes_ + (backward_ ? input_bytes_ : 0);
     const double sweeps = is_whole(tile) ? 1 : 3;
     const double values = tile.runs * tile.width * std::min(static_cast<double>(channels_) / columns_of(tile), 1.0);
     const double cycles = values * bytes * gpu.multiprocessors * gpu.cycles_per_us / gpu.bytes_per_us;  // of a thread
 
-    const int lanes = row_major ? std::min(tile.across, 32) : std::clamp(32 / tile.down, 1, tile.across);
-    const int exchanges = std::countr_zero(static_cast<unsigned>(lanes));
+    const int lanes = team_lanes(tile), exchanges = std::countr_zero(static_cast<unsigned>(lanes));
     const int per_sum = lanes < tile.across ? 4 * exchanges + 4 + 2 * tile.across / lanes / lanes : 2 * exchanges;
     const double instructions = 60 + tile.runs * (12 * sweeps + tile.width * (backward_ ? 17 : 9)) +
                                 rows_of(tile) * (backward_ ? 5 : 3) * (per_sum + 3);
-    const double issuing = instructions / 128 / cycles;
+    const double issuing = 0.7 * instructions / 128 / cycles;
+    const double bytes_in_flight = resident_blocks_of(tile) * tile.threads() * values * read_bytes;
+    const double waiting = (backward_ && !copies_ahead(tile) ? 16384 : 8192) * sweeps / bytes_in_flight;
 
-    // A multiprocessor needs some 32 KB on their way from memory, and a thread loads for about half of its time.
-    const double waiting = 16384 * sweeps / (resident_blocks_of(tile) * tile.threads() * values * read_bytes);
-    const int segment = (row_major ? tile.across : tile.down) * tile.width * std::min(input_bytes, output_bytes);
-    const double scattering =
-        row_major && tile.runs == 1 ? 0 : (row_major ? 0.03 : 0.15) * std::max(128.0 / segment - 1, 0.0);
-    const double barriers = lanes < tile.across ? 1e-4 * tile.threads() : 0;
+    // A warp's access should take at least two sectors from each place.
+    const int segment = (row_major ? tile.across : tile.down) * tile.width * std::min(input_bytes_, output_bytes_);
+    const double scattering = row_major && tile.runs == 1 ? 0 : 0.14 * std::max(64.0 / segment - 1, 0.0);
+    // A thread that holds more makes a small problem too few blocks.
+    const double coarseness = 0.012 * std::max(tile.runs - 3, 0);
+    const double barriers = lanes < tile.across ? 4e-4 * tile.threads() : 0;
     // Each block of the backward pass leaves a part to add up.
-    const double parts = backward_ ? 2.0 / tile.threads() : 0;
-    return std::hypot(1 + scattering + 0.25 * (sweeps - 1), issuing, waiting) + barriers + parts;
+    const double parts = backward_ ? std::min(0.01 * static_cast<double>(channels_), 10.0) / tile.threads() : 0;
+    return std::hypot(1 + scattering + 0.5 * (sweeps - 1), issuing, waiting) + coarseness + barriers + parts;
   }
 
   [[nodiscard]] std::optional<Schedule> schedule_of(const Tile& tile) const {
@@ -107,9 +109,6 @@ class Planner {
       }
       blocks = parameters.sums.parts = even_part(parameters.tiles, most);
     }
-    const int shared_sums =
-        std::max((backward_ ? 4 : 2) * rows_of(tile), has_sums ? 2 * tile.width / rows_of(tile) : 0);
-    const bool shares = has_sums || tile.across * (arrangement_.row_major ? 1 : tile.down) > 32;
     Launch launch{.kernel = {.file = backward_ ? "ops/layer_norm/backward.cu" : "ops/layer_norm/forward.cu",
                              .entry = backward_ ? "layer_norm_backward" : "layer_norm_forward",
                              .constants = {{"Element", problem_.input.dtype},
@@ -122,10 +121,11 @@ class Planner {
                                            {"RESIDENT_BLOCKS", resident_blocks_of(tile)},
                                            {"WEIGHT", problem_.weight.has_value()},
                                            {"BIAS", problem_.bias.has_value()},
-                                           {"SUMS", has_sums}}},
+                                           {"SUMS", has_sums},
+{"AHEAD", copies_ahead(tile)}}},
                   .blocks = static_cast<u32>(blocks),
                   .threads = tile.threads(),
-                  .shared_bytes = shares ? shared_sums * tile.threads() * sum_bytes_ : 0,
+                  .shared_bytes = shared_bytes_of(tile),
                   .parameters = bytes_of(parameters)};
     add_tensors(arrangement_, tile.width, (backward_ ? input_gradient_slot : output_slot) + 1, launch);
     if (backward_) {
@@ -147,14 +147,40 @@ class Planner {
   [[nodiscard]] int columns_of(const Tile& tile) const { return tile.across * tile.runs * tile.width / rows_of(tile); }
   [[nodiscard]] bool is_whole(const Tile& tile) const { return columns_of(tile) >= channels_; }
 
+  /// How many of a team's threads are in one warp.
+  [[nodiscard]] int team_lanes(const Tile& tile) const {
+    return std::clamp(arrangement_.row_major ? 32 : 32 / tile.down, 1, tile.across);
+  }
+
+  /// An asynchronous copy takes a run in one access of at least a word.
+  [[nodiscard]] bool copies_ahead(const Tile& tile) const {
+    return backward_ && is_whole(tile) && tile.width * std::min(input_bytes_, output_bytes_) >= 4 &&
+           !is_scattered(arrangement_, input_slot, tile.width) && !is_scattered(arrangement_, output_slot, tile.width);
+  }
+
   [[nodiscard]] int registers_of(const Tile& tile) const {
     const int values = tile.runs * tile.width, rows = rows_of(tile);
     const int sums = backward_ ? 2 * values + 2 * values / rows + 5 * rows : values + 4 * rows + 2 * tile.width / rows;
-    return 22 + tile.runs + sums * sum_bytes_ / 4;
+    return 22 + (arrangement_.row_major ? 1 : 3) * tile.runs + sums * sum_bytes_ / 4;
+  }
+
+  /// For the teams' exchanges and the next tile, and afterwards for the block's sums.
+  [[nodiscard]] int shared_bytes_of(const Tile& tile) const {
+    const int exchanges = team_lanes(tile) < tile.across ? (backward_ ? 4 : 2) * rows_of(tile) * sum_bytes_ : 0;
+    const int ahead = copies_ahead(tile) ? tile.runs * tile.width * (input_bytes_ + output_bytes_) : 0;
+    const int sums = backward_ ? columns_of(tile) / tile.across * sum_bytes_ : 0;
+    return std::max((exchanges + ahead) * tile.threads(), sums * (tile.threads() + 1));
+  }
+
+  [[nodiscard]] bool fits(const Tile& tile) const {
+    return registers_of(tile) <= most_registers && shared_bytes_of(tile) <= request_.gpu->shared_bytes_per_block;
   }
 
   [[nodiscard]] int resident_blocks_of(const Tile& tile) const {
-    return std::min(resident_threads(registers_of(tile)), request_.gpu->threads_per_multiprocessor) / tile.threads();
+    return resident_blocks({.threads = tile.threads(),
+                            .shared_bytes = shared_bytes_of(tile),
+                            .resident_threads = resident_threads(registers_of(tile))},
+                           *request_.gpu);
   }
 
   [[nodiscard]] FilterSums sums() const {
@@ -172,6 +198,8 @@ class Planner {
   const Request& request_;
   matrix::Arrangement arrangement_;
   bool backward_;
+  int input_bytes_;
+  int output_bytes_;
   int sum_bytes_;
   i64 channels_;
 };

@@ -111,12 +111,16 @@ int widest_run(const Arrangement& arrangement) {
   return std::clamp(width, 1, max_alignment / arrangement.widest_element());
 }
 
+bool is_scattered(const Arrangement& arrangement, int operand, int width) {
+  return arrangement.tensors[operand] &&
+         grain_in(arrangement, operand) < std::min(width, max_alignment / size_of(arrangement.dtype(operand)));
+}
+
 void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch) {
   int scattered = 0;
   for (int operand = 0; operand < operands; ++operand) {
     const Tensor& tensor = *arrangement.tensors[arrangement.tensors[operand] ? operand : 0];
-    const int access = std::min(width, max_alignment / size_of(tensor.view.dtype));
-    if (arrangement.tensors[operand] && grain_in(arrangement, operand) < access) scattered |= 1 << operand;
+    if (is_scattered(arrangement, operand, width)) scattered |= 1 << operand;
     launch.pointers.push_back(tensor.slot);
     launch.shifts.push_back(tensor.shift);
   }

@@ -85,29 +85,6 @@ struct Thread {
   int down;
   int x = ROW_MAJOR ? thread_index() % across : thread_index() / down;
   int y = ROW_MAJOR ? thread_index() / across : thread_index() % down;
-
-  /// Adds up the values of each column of threads in a fixed tree, for the thread at its top. All threads take part.
-  /// It takes as much shared memory as the block has values.
-  template <int Count>
-  __device__ void sum_down(Sum (&values)[Count]) const {
-    const auto place = [&](int i, int below) {
-      return (i * across * down + thread_index() + below * (ROW_MAJOR ? across : 1)) * int{sizeof(Sum)};
-    };
-    for (int left = down; left > 1;) {
-      const int kept = (left + 1) / 2;
-      if (y >= kept && y < left) {
-#pragma unroll
-        for (int i = 0; i < Count; ++i) store_shared(place(i, 0), values[i]);
-      }
-      sync_block();
-      if (y + kept < left) {
-#pragma unroll
-        for (int i = 0; i < Count; ++i) values[i] += load_shared<Sum>(place(i, kept));
-      }
-      left = kept;
-    }
-    if (down > 1) sync_block();
-  }
 };
 
 }  // namespace chanwise::matrix

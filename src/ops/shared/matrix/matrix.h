@@ -41,6 +41,9 @@ Arrangement arrange(const Tensors& tensors, int leader, std::bitset<most_axes> r
 /// The longest run along the innermost axis that is one access in every tensor that is contiguous there.
 int widest_run(const Arrangement& arrangement);
 
+/// Whether such a run of this tensor takes an access for each element.
+bool is_scattered(const Arrangement& arrangement, int operand, int width);
+
 /// Gives a launch the constants of matrix.cuh, and the pointers of the first `operands` tensors.
 void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch);
 
