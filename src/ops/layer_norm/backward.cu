@@ -1,7 +1,8 @@
 // With n the normalized input and g = dy * weight, from one reading of x and dy:
 //   dx = (g - mean(g) - n * mean(g * n)) / deviation,  dweight = sum of dy * n,  dbias = sum of dy
 // The moments are worked out again, which costs less than the memory's time.
-// Tiles:  block = every few tiles of pixels.cuh. A thread sums its channels' gradients over all of them, and the block's
+// Tiles:  block = every few tiles of pixels.cuh. A thread sums its channels' gradients over all of them, and the
+// block's
 //         sums are a part.
 // Limits: unless WHOLE, several tiles need several parts.
 //
@@ -31,9 +32,11 @@ __device__ void store_sums(const Parameters& parameters, const GradientsOf<Param
   for (int column = thread_index(); column < round_columns && first + column < layout.filters; column += threads) {
     const int run = column / (ACROSS * run_columns), x = column / run_columns % ACROSS;
     const int top = (run * run_columns + column % run_columns) * pitch + (ROW_MAJOR ? x : x * DOWN);
-    Sum total = add ? load_global(gradients.partial + (part * layout.filters + first + column) * layout.results + result) : 0;
+    Sum total =
+        add ? load_global(gradients.partial + (part * layout.filters + first + column) * layout.results + result) : 0;
 #pragma unroll 16
-    for (int y = 0; y < DOWN; ++y) total += load_shared<Sum>((top + (ROW_MAJOR ? y * ACROSS : (y + x) % DOWN)) * sizeof(Sum));
+    for (int y = 0; y < DOWN; ++y)
+      total += load_shared<Sum>((top + (ROW_MAJOR ? y * ACROSS : (y + x) % DOWN)) * sizeof(Sum));
     store_part(layout, gradients, part, first + column, result, total);
   }
   sync_block();
@@ -43,7 +46,8 @@ struct Totals {
   ChannelSums of_weight = {};
   ChannelSums of_bias = {};
 
-  __device__ void store(const Parameters& parameters, const GradientsOf<Parameter>& gradients, Index first, bool add) const {
+  __device__ void store(const Parameters& parameters, const GradientsOf<Parameter>& gradients, Index first,
+                        bool add) const {
     const auto taps = static_cast<Index>(parameters.sums.taps);
     if (taps > 0) store_sums(parameters, gradients, first, of_weight, 0, add);
     if (taps < parameters.sums.results) store_sums(parameters, gradients, first, of_bias, taps, add);

@@ -32,8 +32,8 @@ class Planner {
         arrangement_(arrangement_of(problem)),
         backward_(!is_forward(problem)),
         input_bytes_(size_of(problem.input.dtype)),
- output_bytes_(size_of(problem.output.dtype)),
- sum_bytes_(std::max(input_bytes_, 4)),
+        output_bytes_(size_of(problem.output.dtype)),
+        sum_bytes_(std::max(input_bytes_, 4)),
         channels_(problem.input.sizes[1]) {}
 
   /// For each shape of a block, the fewest runs that hold all channels, or else as many as fit its registers.
@@ -122,7 +122,7 @@ class Planner {
                                            {"WEIGHT", problem_.weight.has_value()},
                                            {"BIAS", problem_.bias.has_value()},
                                            {"SUMS", has_sums},
-{"AHEAD", copies_ahead(tile)}}},
+                                           {"AHEAD", copies_ahead(tile)}}},
                   .blocks = static_cast<u32>(blocks),
                   .threads = tile.threads(),
                   .shared_bytes = shared_bytes_of(tile),
