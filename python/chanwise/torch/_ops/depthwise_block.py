@@ -69,8 +69,8 @@ def depthwise_block(
             return batch_norm(y, *after, activation=activation, return_mean=return_mean)
         return _finished(y, activation, return_mean)
 
-    first = _NO_NORM if before is None else (*before, activation_before)
-    second = _NO_NORM if after is None else (*after, activation)
+    first: Any = _NO_NORM if before is None else (*before, activation_before)
+    second: Any = _NO_NORM if after is None else (*after, activation)
     operator = FORWARD[(first[4] and first[0] is not None) or (second[4] and second[0] is not None)]
     records, gives_mean = torch.is_grad_enabled(), return_mean and after is not None
     arguments = source, w, bias, *first, *second, window, gives_mean, records and after is not None
@@ -138,7 +138,7 @@ class _DepthwiseBlock(torch.autograd.function._SingleLevelFunction):
         return tuple(gradients)
 
 
-_record = _DepthwiseBlock.apply
+_record = _DepthwiseBlock.apply  # type: ignore[attr-defined]
 
 for _operator in FORWARD.values():
     library.impl(_operator, lambda *arguments, operator=_operator: _record(operator, True, *arguments), "Autograd")

@@ -112,7 +112,9 @@ void draw_block(Draw& draw) {
 }
 
 void check_norm(const Block& problem, const Side& side, const View& input) {
-  const BlockNorm& norm = *(problem.*side.norm);
+  const std::optional<BlockNorm>& given = problem.*side.norm;
+  if (!given) return;
+  const BlockNorm& norm = *given;
   if (is_backward(problem) && (norm.running_mean || norm.running_var))
     throw InvalidArgument("the backward pass takes no running statistics");
   Norm step = step_of(norm, is_forward(problem) ? NormPass::statistics : NormPass::sums, input);
@@ -168,8 +170,8 @@ void validate(const DepthwiseBlock& problem) {
   if (!problem.after && (problem.convolved || problem.mean))
     throw InvalidArgument("convolved and mean need a norm after the convolution");
   if (problem.after && block::is_backward(problem) && !problem.convolved) throw InvalidArgument("convolved is missing");
-  if (problem.before) block::check_norm(problem, block::before, given.input);
-  if (problem.after) block::check_norm(problem, block::after, given.output);
+  block::check_norm(problem, block::before, given.input);
+  block::check_norm(problem, block::after, given.output);
 }
 
 // The passes over its images that no schedule can spare.

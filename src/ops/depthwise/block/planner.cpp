@@ -37,7 +37,7 @@ std::optional<View> common_view(View view, const View& other) {
   return lie_alike(view, other) ? std::optional(view) : std::nullopt;
 }
 
-bool needs_sums(const BlockNorm& norm) { return !norm.frozen || norm.weight || norm.bias; }
+bool needs_sums(const std::optional<BlockNorm>& norm) { return norm && (!norm->frozen || norm->weight || norm->bias); }
 
 std::string label_of(const Stages& stages) {
   return std::string(stages.norm_gradient ? "norm_gradient " : "") + (stages.prologue ? "prologue " : "") +
@@ -53,7 +53,8 @@ class Planner {
         algorithm_(algorithm),
         input_{problem.convolution.input, input_slot},
         output_{problem.convolution.output, output_slot},
-        convolved_(problem.convolved ? Image{*problem.convolved, convolved_slot} : output_) {}
+        convolved_(problem.convolved ? Image{*problem.convolved, convolved_slot} : output_),
+        weight_gradient_(problem.grad_weight.value_or(problem.convolution.weight)) {}
 
   /// Adds the schedules whose kernels have these stages, unless one of them does not apply.
   void offer(Stages stages) {
@@ -90,13 +91,12 @@ class Planner {
 
   void offer_backward(Stages stages) {
     // The gradient of the convolution's input lies in the block's, until the norm before turns it into that.
-    const Image result{*problem_.grad_input, grad_input_slot};
+    const Image result{problem_.grad_input.value_or(input_.view), grad_input_slot};
     const std::optional<View> beside_input = common_view(result.view, input_.view);
-    stages.sums = stages.prologue && needs_sums(*problem_.before) && beside_input;
+    stages.sums = stages.prologue && needs_sums(problem_.before) && beside_input;
     Steps first;
     Image gradient = output_;
-    if (problem_.after && needs_sums(*problem_.after))
-      first.push_back(norm_step(after, NormPass::sums, convolved_, output_));
+    if (needs_sums(problem_.after)) first.push_back(norm_step(after, NormPass::sums, convolved_, output_));
     if (stages.norm_gradient) {
       const std::optional<View> beside_saved = common_view(output_.view, convolved_.view);
       if (!problem_.after || !beside_saved) return;
@@ -113,14 +113,13 @@ class Planner {
       Steps steps = first;
       if (second != nullptr) steps.emplace_back(*second);
       steps.emplace_back(main.schedule);
-      if (problem_.before && needs_sums(*problem_.before))
-        steps.push_back(norm_step(before, NormPass::sums, input_, result, main.parts));
+      if (needs_sums(problem_.before)) steps.push_back(norm_step(before, NormPass::sums, input_, result, main.parts));
       if (problem_.before) steps.push_back(norm_step(before, NormPass::grad_input, input_, result, 0, result));
       keep(steps, label_of(stages) + main.schedule.label + (second != nullptr ? " + " + second->label : ""), main.parts,
            source, gradient);
     };
     const std::optional<View> both = common_view(source.view, result.view);
-    if (both && lie_alike(problem_.convolution.weight, *problem_.grad_weight)) {
+    if (both && lie_alike(problem_.convolution.weight, weight_gradient_)) {
       for (const StagedSchedule& joint : convolutions(Pass::backward, stages, {*both, source.slot}, gradient))
         finish(joint, nullptr);
     }
@@ -154,7 +153,7 @@ class Planner {
   [[nodiscard]] std::optional<Schedule> norm_step(const Side& side, NormPass pass, const Image& input,
                                                   const std::optional<Image>& output = {}, int parts = 0,
                                                   const std::optional<Image>& result = {}) const {
-    Norm step = step_of(*(problem_.*side.norm), pass, input.view);
+    Norm step = step_of((problem_.*side.norm).value_or(BlockNorm{}), pass, input.view);
     if (parts > 0) {
       step.parts = sums_in(parts);
     } else if (output) {
@@ -193,8 +192,8 @@ class Planner {
     Depthwise step = depthwise::in_pass(problem_.convolution, pass);
     step.input = input.view;
     step.output = output.view;
-    if (pass == Pass::grad_weight) step.weight = *problem_.grad_weight;
-    if (pass == Pass::backward) step.weight = *common_view(step.weight, *problem_.grad_weight);
+    if (pass == Pass::grad_weight) step.weight = weight_gradient_;
+    if (pass == Pass::backward) step.weight.alignment = std::min(step.weight.alignment, weight_gradient_.alignment);
     std::vector<Slot> slots =
         slots_of<Depthwise>({{"input", input.slot},
                              {"weight", pass == Pass::grad_weight ? grad_weight_slot : weight_slot},
@@ -249,6 +248,7 @@ class Planner {
   Image input_;
   Image output_;
   Image convolved_;  // the output, where nothing keeps it
+  View weight_gradient_;
   std::vector<Schedule> schedules_;
 };
 
