@@ -19,19 +19,18 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, guards, mark_static_address, pgo, utils
+from torch._dynamo import convert_frame, mark_static_address, pgo, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 
-from chanwise import _core
 from chanwise.torch._accelerate.departures import OURS, cause_of, departures_of
 from chanwise.torch._accelerate.graphs import Graph, Refusal
+from chanwise.torch._accelerate.guards import Guards
 from chanwise.torch._accelerate.kernels import compile_kernels
 from chanwise.torch._accelerate.rules import rewrite
-from chanwise.torch._accelerate.surroundings import global_hooks
 
 compile_lock = convert_frame.compile_lock
 _call_function = InstructionTranslatorBase.call_function
@@ -100,13 +99,13 @@ def _capture(scope: dict[str, Any]) -> Graph | Refusal:
         return Refusal("it has nothing to fuse", nothing_to_fuse=True)
 
     (graph,) = graphs
-    checks = _Guards(code, output, scope["module"])
+    checks = Guards(code, output, scope["module"])
     with contextlib.suppress(Exception):  # each kernel would then be compiled when it is first needed
         compile_kernels(graph)
     convert_frame._clear_fake_mode_weakrefs(output._old_fake_mode)  # `swap_tensors` refuses a tensor that has any
     graph.recompile()
     run = types.FunctionType(traced.bytecode, names | {graph.meta["backend_id"]: _bare(graph)})
-    return Graph(checks.fits, checks.misfit, run, decisions)
+    return Graph(checks, run, decisions)
 
 
 def _bare(graph: fx.GraphModule) -> Any:
@@ -114,34 +113,6 @@ def _bare(graph: fx.GraphModule) -> Any:
     constants = {node.target: getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")}
     function: Any = graph.forward
     return types.MethodType(function.__func__, types.SimpleNamespace(**constants))
-
-
-class _Guards(guards.CheckFunctionManager):
-    """Dynamo's, and those that it lacks: on global hooks, the classes' methods, and the switch of `enable()`."""
-
-    def __init__(self, code: types.CodeType, output: Any, module: torch.nn.Module) -> None:
-        self._is_valid = True
-        # These say nothing once the hooks themselves are guarded, and are a seventh of all.
-        output.guards.inner -= {guard for guard in output.guards if guard.name.endswith("_hooks_with_kwargs")}
-        super().__init__(code, output)
-        self._methods = [(kind, kind.forward, kind.__call__) for kind in {type(one) for one in module.modules()}]
-        self._was_enabled = _core.has_torch_override()
-        self._global_hooks = global_hooks() if module._modules else []
-
-    def invalidate(self, obj_str: str) -> None:
-        """An object that a guard knows by its address has died."""
-        self._is_valid = False
-
-    def fits(self, scope: dict[str, Any]) -> bool:
-        if not self._is_valid or self._was_enabled != _core.has_torch_override() or any(self._global_hooks):
-            return False
-        for kind, forward, call in self._methods:
-            if kind.forward is not forward or kind.__call__ is not call:
-                return False
-        return self.guard_manager.check(scope)
-
-    def misfit(self, scope: dict[str, Any]) -> str:
-        return next(iter(self.guard_manager.check_verbose(scope).verbose_code_parts), "")
 
 
 class _TracingStates(dict[Any, Any]):

@@ -6,12 +6,16 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from chanwise.torch._accelerate.rules import Decision
+from chanwise.torch._accelerate.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from chanwise.torch._accelerate.guards import Guards
 
 # Training and evaluation each take one graph for the first size, and one or two for all others.
 _MOST_GRAPHS = 8
@@ -23,8 +27,7 @@ _CALLS_FOR_ONE_MORE = 1000
 class Graph:
     """A module's `forward`, rewritten. A scope holds the `module`, `args` and `kwargs` of a call."""
 
-    fits: Callable[[dict[str, Any]], bool]
-    misfit: Callable[[dict[str, Any]], str]  # the guard that fails
+    guards: "Guards"
     run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
     decisions: list[Decision]
 
@@ -61,6 +64,8 @@ class Graphs:
         # A capture that fails leaves no guards, so its refusal holds for all calls of its kind.
         self._refusals: dict[tuple[Any, ...], Refusal] = {}
         self._sizes: dict[Any, Any] = {}  # what Dynamo has seen vary
+        # The graph that last fitted, the layers as they then were, and how often in a row its guards had to tell.
+        self._latest: tuple[Graph | None, Snapshot | None, int] = None, None, 0
         self._calls = self._captures = 0
 
     def for_copy(self) -> "Graphs":
@@ -72,7 +77,7 @@ class Graphs:
     def find(self, scope: dict[str, Any]) -> Graph | Refusal | None:
         self._calls += 1
         for graph in tuple(self._graphs):
-            if graph.fits(scope):
+            if graph.guards.pass_beyond_snapshot(scope) and self._fits_layers(graph, scope):
                 return graph
         if refusal := self._refusals.get(_kind_of(scope)):
             refusal.uses += 1
@@ -104,11 +109,28 @@ class Graphs:
         if refusal.uses == 0:
             self._refusals = {kind: other for kind, other in self._refusals.items() if other is not refusal}
 
+    def _fits_layers(self, graph: Graph, scope: dict[str, Any]) -> bool:
+        latest, snapshot, in_a_row = self._latest
+        if latest is graph and snapshot is not None and snapshot.holds(scope["module"]):
+            return True
+        if not graph.guards.pass_on_layers(scope):
+            if latest is graph:
+                self._latest = None, None, 0
+            return False
+        # A snapshot costs more than the guards. So take ever fewer if they do not last, and none if graphs alternate.
+        in_a_row = in_a_row + 1 if latest is graph else 1
+        self._latest = (
+            graph,
+            Snapshot(scope["module"]) if in_a_row > 1 and in_a_row.bit_count() == 1 else None,
+            in_a_row,
+        )
+        return True
+
     def _changing_number(self, scope: dict[str, Any]) -> str | None:
         """A Python number that now has its third value, such as a rate on a schedule."""
         values = collections.defaultdict(set)
         for graph in self._graphs:
-            if found := re.match(r"(.*) == (-?\d\S*)", graph.misfit(scope)):
+            if found := re.match(r"(.*) == (-?\d\S*)", graph.guards.first_failure(scope)):
                 values[found[1]].add(found[2])
         name = next((name for name, seen in values.items() if len(seen) > 1), None)
         return name and re.sub(r"\._modules\['(\w+)'\]", r".\1", re.sub(r"L\['(\w+)'\]", r"\1", name))

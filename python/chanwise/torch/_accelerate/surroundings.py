@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext
 
 from chanwise.torch._ops.transforms import is_transformed
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def is_unusual() -> bool:
@@ -40,13 +40,13 @@ def is_compiled(module: nn.Module, ours: type) -> bool:
 
 
 def global_hooks() -> list[Any]:
-    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+    return [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 
 
 def hooks_of(modules: Sequence[nn.Module]) -> Any:
     """The first dictionary with hooks that a call of one of these would run, or None."""
     tables = global_hooks() if modules else []
-    tables += [getattr(module, name) for module in modules for name in _HOOKS]
+    tables += [getattr(module, name) for module in modules for name in HOOKS]
     return next(filter(None, tables), None)
 
 

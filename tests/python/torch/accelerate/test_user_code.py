@@ -16,6 +16,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerated import Net, assert_same, assert_same_steps, block, captures, images, is_fused, pair, step
+from chanwise.torch._accelerate.model import forward_of
+from chanwise.torch._accelerate.snapshot import Snapshot
 from support import counting, on_chanwise, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -258,6 +260,52 @@ def test_a_cache_among_the_arguments_and_a_notice_leave_one_graph(monkeypatch):
     assert notices == ["slow"] * 2 and [row.reason for row in cw.explain(model)] == [None]
 
 
+@table(
+    attribute=lambda layer: setattr(layer, "eps", 0.5),
+    mode=lambda layer: layer.eval(),
+    hook=lambda layer: layer.register_forward_pre_hook(print),
+    hook_table=lambda layer: setattr(layer, "_forward_hooks", {0: print}),
+    method=lambda layer: setattr(layer, "forward", print),
+    kind=lambda layer: setattr(layer, "__class__", nn.InstanceNorm2d),
+    parameter=lambda layer: setattr(layer, "bias", None),
+    frozen=lambda layer: layer.weight.requires_grad_(False),
+    data=lambda layer: setattr(layer.weight, "data", layer.weight.data.double()),
+    child=lambda layer: layer.add_module("child", nn.Identity()),
+)
+def test_a_snapshot_notices_any_change_to_a_layer(row):
+    snapshot = Snapshot(model := Net())
+    model(images()).sum().backward()
+    assert snapshot.holds(model)
+    row(model.block[3])
+    assert not snapshot.holds(model)
+
+
+def test_changes_are_followed_once_a_snapshot_stands_in_for_the_guards():
+    def scales(self, x):
+        return self.block(x) * self.scale
+
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * self.factors[0]
+
+    stock, x = Net(scales), images()
+    stock.scale, stock.block[4] = 1, Scale()
+    stock.block[4].factors = [1.0]
+    models = pair(stock)
+    changes = [
+        lambda model: model.block[4].factors.__setitem__(0, 2.0),
+        lambda model: setattr(model, "scale", 3),
+        lambda model: setattr(model.block[0], "eps", 0.5),
+        lambda model: setattr(model, "block", model.block[:2]),
+    ]
+    for change in changes:
+        assert_same_steps(*models, x), assert_same_steps(*models, x)
+        assert forward_of(models[1]).graphs._latest[1].holds(models[1])
+        for model in models:
+            change(model)
+    assert_same_steps(*models, x)
+
+
 def test_a_patched_forward_is_followed(monkeypatch):
     (stock, model), x = pair(Net()), images()
     assert_same_steps(stock, model, x)
@@ -346,7 +394,7 @@ def test_nothing_outlives_its_last_reference():
     model, x = cw.accelerate(Net()), images()
     gc.disable()
     try:
-        model(x)
+        model(x), model(x), model(x)
         weight = model.block[2].weight
         torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().clone()))  # refuses a tensor that is referred to
         references = [weakref.ref(one) for one in (model, weight, x)]

@@ -1,0 +1,61 @@
+"""A quick proof that a module's layers are as they were, in place of most of Dynamo's guards.
+
+Those walk a tree with some twenty nodes for each layer. That takes milliseconds for a large model.
+"""
+
+import gc
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from chanwise.torch._accelerate.surroundings import HOOKS
+
+_TABLES = "_modules", "_parameters", "_buffers", *HOOKS
+_SOURCE = re.compile(r"L\['module'\]((?:\._modules\['[^']+'\])+)(?:\.(\w+)(\[[^\]]+\])?)?")
+
+
+class Snapshot:
+    """It leaves out the module's own attributes, among which it is kept."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = list(module.modules())[1:]
+        self._types = list(map(type, self._layers))
+        self._tables = [table for one in self._layers for table in (vars(one), *map(vars(one).get, _TABLES))]
+        self._values = gc.get_referents(module._modules, *self._tables)
+        self._tensors = [one for one in self._values if type(one) in (torch.Tensor, nn.Parameter) and _is_dense(one)]
+        guards: Any = torch._C._dynamo.guards
+        self._metadata = guards.TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def holds(self, module: nn.Module) -> bool:
+        values = gc.get_referents(module._modules, *self._tables)
+        return (
+            len(values) == len(self._values)
+            and all(map(operator.is_, values, self._values))
+            and list(map(type, self._layers)) == self._types
+            and self._metadata.check(*self._tensors)
+        )
+
+
+def covers(module: nn.Module, source: str) -> bool:
+    """Whether a guard on this source cannot fail while a snapshot holds."""
+    if not (found := _SOURCE.fullmatch(source)):
+        return False
+    path, name, index = found.groups()
+    for child in re.findall("'([^']+)'", path):
+        module = module._modules[child]  # type: ignore[assignment]
+    if name in _TABLES:
+        return index is None or name not in HOOKS
+    return (name in (None, "__dict__") and index is None) or _is_constant(vars(module).get(name, module))
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
