@@ -154,7 +154,7 @@ def _is_fresh(value: Any) -> bool:
 
 def is_opaque(node: fx.Node) -> bool:
     """Whether it may do anything, such as to switch autocast or to write to any tensor."""
-    if "fused" in node.meta:
+    if "fused" in node.meta or (_package_of(node), name_of(node)) == ("chanwise", "note"):  # which logs a message
         return False
     if (layer := layer_of(node)) is not None:
         return not (is_stock(layer) or is_quantised(layer)) and role_of(node) in (None, Role.OWN_CONV)

@@ -41,7 +41,8 @@ def _openings_of(conv: Conv) -> Iterator[_Opening]:
 
 def _closings_of(conv: Conv, opening: _Opening) -> Iterator[tuple[Norm | None, Ending]]:
     last = conv.nodes[-1]
-    if (norm := norm_of(sole_user(last))) is not None and norm.source is last:
+    keeps_layout = len(conv.taps) > 1 or not has_channels_last(conv.node)  # PyTorch's norm may turn a signal
+    if keeps_layout and (norm := norm_of(sole_user(last))) is not None and norm.source is last:
         # A norm that is part of a sum adds the rest in its own pass.
         is_in_sum = any(one.branch or one.residual for one in sums_of(norm))
         if not is_in_sum and not (opening.norm and opening.norm.shares_statistics(norm)):

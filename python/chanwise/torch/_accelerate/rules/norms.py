@@ -151,7 +151,6 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
         if node.target is F.batch_norm:
             yield Block("batch norm", (node,), {node: Call(None)}, reason="its arguments are unusual")
         return
-    reason = "Inductor fuses a norm in evaluation mode itself" if inductor and not norm.is_training else None
     for one in reversed(sums_of(norm)):
         addends: dict[str, Any] = {"residual": one.residual} if one.residual else {}
         if one.branch:
@@ -160,4 +159,13 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
             call = Call(batch_norm, one.norm.source, *one.norm.arguments, **addends, **ending.options)
             kept = [one.residual] if one.residual and ending.activation != "identity" else []
             kind = " + ".join(["batch norm", *addends, *ending.words])
+            reason = None if norm.is_training else _advice(node, bool(addends or ending.nodes), inductor)
             yield Block(kind, (*one.nodes, *ending.nodes), ending.results(call), kept, leader=one.leader, reason=reason)
+
+
+def _advice(node: fx.Node, has_neighbours: bool, inductor: bool) -> str | None:
+    """In evaluation mode, a norm only scales and shifts."""
+    if inductor:
+        return "Inductor fuses a norm in evaluation mode itself"
+    is_slower = example_of(node).is_cpu and not has_neighbours
+    return "it has nothing to fuse with, and PyTorch's is as fast on the CPU" if is_slower else None

@@ -1,0 +1,530 @@
+"""Which blocks the rules fuse, and that a program sees no difference."""
+
+import copy
+import functools
+
+import chanwise.torch as cw
+import pytest
+import torch
+import torch.nn.functional as F
+from chanwise.torch._accelerate import rules
+from rewritten import C, Program, Rewritten, assert_alike, assert_same, observe, shaken
+from support import channels_last, table
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+INVERTED = "batch norm + relu6 + depthwise + batch norm + silu"
+
+
+def run(code, device="cpu", rank=2, layout=torch.clone, dtype=torch.float64, **options):
+    shape = {1: (3, C, 50), 2: (3, C, 9, 10), 3: (2, C, 4, 5, 6)}[rank]
+    x, r = (layout(torch.randn(shape, device=device, dtype=dtype)) for _ in range(2))
+    return assert_same(shaken(Program(code, rank)).to(device, dtype), x, r, **options)
+
+
+def autocast(device):
+    """With a tolerance of a few roundings to bfloat16, for programs without kinks."""
+    context = functools.partial(torch.autocast, device, torch.bfloat16)
+    return {"device": device, "dtype": torch.float32, "context": context, "tolerance": 4 * 2**-7}
+
+
+def inverted(m, x, r):
+    return F.silu(m.b(m.dw(F.relu6(m.a(x), inplace=True))))
+
+
+def resnet(m, x, r):
+    y = m.a(m.pw(x))
+    y += m.b(m.pw(r))
+    y.relu_()
+    return y
+
+
+def mobileone(m, x, r):
+    y = m.a(m.dw(x)) + 0 + m.b(x)
+    y += m.c(m.large(x))
+    y += m.d(m.pw(x))
+    return F.gelu(y)
+
+
+def excited(m, x, r):
+    y = F.silu(m.a(m.dw(x)))
+    return y * m.pw(y.mean((2, 3), keepdim=True)).sigmoid()
+
+
+def pooled(m, x, r):
+    y = m.a(x).relu()
+    means = F.adaptive_avg_pool2d(y, 1)
+    return y * F.hardsigmoid(m.pw(means)).expand_as(y), m.pw(means)
+
+
+def convnext(m, x, r):
+    y = m.linear(m.ln(m.dw(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+    return y.mul(m.gain.reshape(1, -1, 1, 1)) + r
+
+
+def channels_first_norm(m, x, r):
+    x = m.pw(x)
+    u = x.mean(1, keepdim=True)
+    s = (x - u).pow(2).mean(1, keepdim=True)
+    return m.gain[:, None, None] * ((x - u) / torch.sqrt(s + 1e-6)) + m.shift[:, None, None]
+
+
+def var_mean_norm(m, x, r):
+    s, u = torch.var_mean(x := m.pw(x), dim=1, unbiased=False, keepdim=True)
+    return (x - u) * torch.rsqrt(s + 1e-6)
+
+
+def token_norm(m, x, r):
+    x = m.pw(x).flatten(2).mT
+    return (x - x.mean(-1, keepdim=True)) / torch.sqrt(
+        x.var(-1, keepdim=True, unbiased=False) + 1e-5
+    ) * m.gain + m.shift
+
+
+def halves(m, x, r):
+    a, b = m.twice(x).chunk(2, 1)
+    return F.gelu(a) * b
+
+
+def sliced_halves(m, x, r):
+    y = m.twice(x)
+    return y[:, :C] * F.silu(y[:, C:])
+
+
+def plain_halves(m, x, r):
+    a, b = torch.split(m.twice(x), C, dim=1)
+    return b * a
+
+
+def dropped_path(m, x, r):
+    y = m.a(x)
+    mask = y.new_empty(len(y), 1, 1, 1).bernoulli_(0.7)
+    mask.div_(0.7)
+    return y * mask + r
+
+
+def permuted_residual(m, x, r):
+    y = m.gain * m.linear(x.permute(0, 2, 3, 1))
+    return y.permute(0, 3, 1, 2) + r
+
+
+def swish(m, x, r):
+    y = m.a(x)
+    return y * y.sigmoid()
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+@table(
+    inverted=(inverted, [INVERTED]),
+    same_padding=(lambda m, x, r: m.b(m.strided(F.pad(m.a(x), (0, 1, 1, 1)))), ["batch norm + depthwise + batch norm"]),
+    residual=(lambda m, x, r: F.relu(r + m.a(m.pw(r))), ["batch norm + residual + relu"]),
+    resnet=(resnet, ["batch norm + branch + relu"]),
+    mobileone=(mobileone, ["depthwise", "batch norm + branch", "depthwise", "batch norm + residual + branch + gelu"]),
+    excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
+    pooled=(pooled, ["batch norm + relu + mean", "gate"]),
+    convnext=(convnext, ["depthwise", "layer norm", "gate + residual"]),
+    channels_first_norm=(channels_first_norm, ["layer norm"]),
+    halves=(halves, ["depthwise", "gated halves"]),
+)
+def test_blocks_of_images(row, layout, device):
+    assert run(row[0], device, layout=layout).fused == row[1]
+
+
+@table(
+    evaluation=(lambda m, x, r: m.frozen(m.dw(x)).relu(), ["depthwise + batch norm + relu"]),
+    no_parameters=(lambda m, x, r: F.hardswish(m.bare(x)), ["batch norm + hswish"]),
+    through_nothing=(lambda m, x, r: F.dropout(m.a(x).to(x.dtype), 0.0).relu(), ["batch norm + relu"]),
+    swish=(swish, ["batch norm + silu"]),
+    flat_mean=(lambda m, x, r: m.a(x).mean((-1, -2)), ["batch norm + mean"]),
+    other_mean=(lambda m, x, r: m.a(x).mean((1, 2)), ["batch norm"]),
+    residual_after=(lambda m, x, r: m.a(x).relu() + r, ["batch norm + relu"]),
+    broadcast_addend=(lambda m, x, r: (m.a(x) + r[:1]).relu(), ["batch norm"]),
+    scaled_addend=(lambda m, x, r: torch.add(m.a(x), r, alpha=2), ["batch norm"]),
+    clamped=(lambda m, x, r: m.dw(x).relu(), ["depthwise + relu"]),
+    curved=(lambda m, x, r: F.gelu(m.dw(x)), ["depthwise"]),
+    curved_for_inference=(torch.no_grad()(lambda m, x, r: F.gelu(m.dw(x))), ["depthwise + gelu"]),
+    wide_filter=(lambda m, x, r: m.b(m.wide(m.a(x))), ["batch norm", "depthwise + batch norm"]),
+    multiplier=(lambda m, x, r: m.twice(m.a(x)), ["batch norm + depthwise"]),
+    permuted_residual=(permuted_residual, ["gate + residual"]),
+    reflected=(lambda m, x, r: m.a(m.valid(F.pad(x, (1, 2, 1, 2), "reflect"))), ["depthwise + batch norm"]),
+    cropped=(lambda m, x, r: m.valid(F.pad(m.a(x), (-1, 2, 0, 0))), ["batch norm", "depthwise"]),
+    padded_with_ones=(lambda m, x, r: m.valid(F.pad(m.a(x), (1, 1), value=1)), ["batch norm", "depthwise"]),
+    var_mean_norm=(var_mean_norm, ["layer norm"]),
+    token_norm=(token_norm, ["layer norm"]),
+    sliced_halves=(sliced_halves, ["depthwise", "gated halves"]),
+    plain_halves=(plain_halves, ["depthwise", "gated halves"]),
+    two_tensors=(lambda m, x, r: F.silu(x) * r, ["gate"]),
+    dropped_path=(dropped_path, ["batch norm", "gate + residual"]),
+)
+def test_other_spellings(row, device):
+    assert run(row[0], device).fused == row[1]
+
+
+def lfm2(m, x, r):
+    before, after, value = m.thrice(x).chunk(3, 1)
+    return after * m.causal(before * value)[..., : x.shape[-1]]
+
+
+def canon(m, x, r):
+    tokens = x.mT.contiguous()
+    return tokens + F.silu(m.dilated(tokens.transpose(1, 2))[..., :-4]).transpose(1, 2)
+
+
+@table(
+    lfm2=(lfm2, ["causal depthwise + input gate + output gate"]),
+    canon=(canon, ["causal depthwise + silu + residual"]),
+    padded=(lambda m, x, r: x + m.valid(F.pad(m.pw(x), (3, 0))), ["causal depthwise + residual"]),
+    gates=(lambda m, x, r: m.causal(x * r)[:, :, :-2] * r, ["causal depthwise + input gate + output gate"]),
+    mamba=(lambda m, x, r: F.silu(m.causal(m.pw(x))[..., :50]), ["depthwise + silu"]),
+    bare_slice=(lambda m, x, r: m.causal(x)[..., :50], ["depthwise"]),
+    other_end=(lambda m, x, r: x + m.causal(x)[..., 2:], ["depthwise"]),
+    conformer=(lambda m, x, r: F.silu(m.a(m.large(F.glu(torch.cat([x, r], 1), 1)))), None),
+)
+def test_blocks_of_signals(row, device):
+    assert run(row[0], device, rank=1).fused == (row[1] or ["gated halves", "depthwise + batch norm + silu"])
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_result_lies_as_the_weight_and_the_input_have_it(rank, device):
+    program = shaken(Program(lambda m, x, r: (inverted(m, x, r), m.large(r)), rank)).to(device, torch.float64)
+    x = torch.randn(4, C, *[64 // 2**rank] * rank, device=device, dtype=torch.float64)
+    inputs = (x, channels_last(x))
+    for weight in program.dw.weight, program.large.weight:
+        weight.data = channels_last(weight.data)
+    fused = assert_same(program, *inputs).fused
+    assert (fused[0], fused[-1]) == (INVERTED if rank > 1 else "batch norm + relu6 + depthwise", "depthwise")
+
+
+def test_a_convolution_without_a_fast_kernel_is_left(device):
+    model = nn.Sequential(nn.Conv2d(C, C, 3, stride=(2**21, 1), groups=C), nn.BatchNorm2d(C)).to(device, torch.float64)
+    rewritten = assert_same(model, torch.randn(3, C, 3, 50, device=device, dtype=torch.float64))
+    assert rewritten.fused == ["batch norm"] and "no fast kernel" in rewritten.reasons
+
+
+def test_our_own_layer_takes_its_neighbours(device):
+    model = nn.Sequential(nn.BatchNorm2d(C), cw.nn.DepthwiseConv2d(C, 3, padding=1), nn.BatchNorm2d(C), nn.ReLU())
+    x = torch.randn(3, C, 9, 9, device=device, dtype=torch.float64)
+    assert assert_same(shaken(model).to(x), x).fused == ["batch norm + depthwise + batch norm + relu"]
+
+
+def test_volumes(device):
+    assert run(inverted, device, rank=3).fused == [INVERTED]
+
+
+def inner_result(m, x, r):
+    y = m.a(m.dw(x))
+    return y, y.relu()
+
+
+def overwrites_input(m, x, r):
+    r += m.a(x)
+    return r.relu_()
+
+
+def overwrites_view(m, x, r):
+    y = r * 2
+    part = y[:]
+    part += m.a(x)
+    return y
+
+
+def overwritten_after_use(m, x, r):
+    y = m.a(x)
+    z = y * 2
+    return z, y.relu_()
+
+
+def residual_changes_between(m, x, r):
+    z = r * 2
+    y = m.a(x) + z
+    z.add_(1)
+    return y.relu(), z
+
+
+def residual_changes_later(m, x, r):
+    z = r * 2
+    y = F.silu(m.a(x) + z)
+    return y, z.add_(1)
+
+
+def result_changes_later(m, x, r):
+    y = F.relu6(m.a(m.dw(x)))
+    y[:, :2] = 0
+    return y, F.relu6(m.dw(r)).mul_(2)
+
+
+def result_changes_before_mean(m, x, r):
+    y = F.silu(m.a(x))
+    y[0] = 1
+    return y.mean((2, 3))
+
+
+def input_changes_between(m, x, r):
+    with torch.no_grad():
+        y = m.a(x)
+        x.mul_(2)
+        return y.relu()
+
+
+def statistics_read_between(m, x, r):
+    y = m.a(x)
+    mean = m.a.running_mean * 1
+    return y.relu(), mean
+
+
+def shared_norm_between(m, x, r):
+    y = m.a(x)
+    z = m.a(r * 3 + 1)
+    return F.silu(z), y.relu()
+
+
+def counter_read(m, x, r):
+    count = m.a.num_batches_tracked + 0
+    return m.b(m.a(x)), count, m.a.num_batches_tracked + 0
+
+
+def gradients_end(m, x, r):
+    y = m.a(x)
+    with torch.no_grad():
+        return y.relu()
+
+
+def reshaped_in_place(m, x, r):
+    y = m.a(x)
+    return y.transpose_(2, 3).relu()
+
+
+def half_overwritten(m, x, r):
+    with torch.no_grad():
+        a, b = x.chunk(2, 1)
+        return F.silu(a, inplace=True) * b
+
+
+def gate_changes_later(m, x, r):
+    a = m.pw(x)
+    y = a.sigmoid() * r
+    return y, a.mul_(2)
+
+
+@table(
+    inner_result=(inner_result, ["depthwise + batch norm"]),
+    overwrites_input=(overwrites_input, ["batch norm"]),
+    overwrites_view=(overwrites_view, ["batch norm"]),
+    overwritten_after_use=(overwritten_after_use, ["batch norm"]),
+    residual_changes_between=(residual_changes_between, ["batch norm + residual"]),
+    residual_changes_later=(residual_changes_later, ["batch norm + residual"]),
+    result_changes_later=(result_changes_later, ["depthwise + batch norm + relu6", "depthwise"]),
+    result_changes_before_mean=(result_changes_before_mean, ["batch norm + silu"]),
+    input_changes_between=(input_changes_between, ["batch norm"]),
+    statistics_read_between=(statistics_read_between, ["batch norm"]),
+    shared_norm_between=(shared_norm_between, ["batch norm", "batch norm + silu"]),
+    shared_norm_in_sum=(lambda m, x, r: m.a(x) + m.a(r + 1), ["batch norm", "batch norm + residual"]),
+    shared_norm_around=(lambda m, x, r: m.a(m.dw(m.a(x))), ["batch norm + depthwise", "batch norm"]),
+    doubled=(lambda m, x, r: (y := m.a(x)) + y, ["batch norm"]),
+    counter_read=(counter_read, ["batch norm", "batch norm"]),
+    gradients_end=(gradients_end, ["batch norm"]),
+    reshaped_in_place=(reshaped_in_place, []),
+    half_overwritten=(half_overwritten, []),
+    gate_changes_later=(gate_changes_later, []),
+    other_layout_first=(lambda m, x, r: r.mT.contiguous().mT + m.a(x), ["batch norm"]),
+)
+def test_hazards(row):
+    assert run(row[0]).fused == row[1]
+
+
+def test_the_caller_may_overwrite_a_residual_before_the_backward_pass():
+    rewritten = run(lambda m, x, r: F.silu(m.a(x) + r), afterwards=lambda results, inputs: inputs[1].mul_(2))
+    assert rewritten.fused == ["batch norm + residual"]
+
+
+@table(inverted=inverted, halves=halves, convnext=convnext, activated=lambda m, x, r: F.relu6(m.dw(x)))
+def test_the_caller_may_overwrite_a_result_before_the_backward_pass(row):
+    assert run(row, afterwards=lambda results, inputs: results[0].mul_(2)).fused
+
+
+def test_clamp_keeps_its_gradient_at_the_bound():
+    program, x = Program(lambda m, x, r: m.a(x).clamp(min=0)).double(), torch.randn(3, C, 9, 9).double()
+    nn.init.zeros_(program.a.weight)
+    assert assert_same(program, x, x).fused == ["batch norm"]
+
+
+def autocast_ends(m, x, r):
+    y = m.ln(x.permute(0, 2, 3, 1))
+    with torch.autocast(x.device.type, enabled=False):
+        return m.linear(y), m.a(m.dw(r))
+
+
+def autocast_begins(m, x, r):
+    with torch.autocast(x.device.type, enabled=False):
+        y = m.ln(m.a(x).permute(0, 2, 3, 1))
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return m.linear(y), m.b(m.dw(r))
+
+
+@table(
+    inverted=(lambda m, x, r: F.silu(m.b(m.dw(F.silu(m.a(m.pw(x)))))), [INVERTED.replace("relu6", "silu")]),
+    wider_residual=(lambda m, x, r: m.a(m.pw(x)) + r, ["batch norm"]),
+    cast=(lambda m, x, r: m.pw(m.ln(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)), ["layer norm + cast"]),
+    seen=(lambda m, x, r: (y := m.ln(x.permute(0, 2, 3, 1)), m.linear(y)), ["layer norm"]),
+    ends=(autocast_ends, ["layer norm", "depthwise + batch norm"]),
+    begins=(autocast_begins, ["batch norm", "layer norm + cast", "depthwise + batch norm"]),
+    excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
+)
+def test_autocast(row, device):
+    assert run(row[0], **autocast(device)).fused == row[1]
+
+
+def test_under_autocast_an_optimizer_may_step_before_the_backward_pass(device):
+    for code, rank in ((lfm2, 1), (excited, 2)):
+        program, x = Program(code, rank).to(device), torch.randn(3, C, *[50] * rank, device=device)
+        with torch.autocast(device, torch.bfloat16):
+            y = Rewritten(program).call(x, x)
+        with torch.no_grad():
+            program.dw.weight.zero_(), program.causal.weight.zero_()
+        y.sum().backward()
+        assert (program.causal if rank == 1 else program.dw).weight.grad.any()
+
+
+def sized(m, x, r):
+    y = m.a(x)
+    height = y.shape[2]
+    y = F.relu6(y, inplace=True)
+    y = m.b(m.strided(F.pad(y, (0, y.shape[3] % 2, 0, height % 2))))
+    return y.flatten(2).view(len(y), C, y.shape[2], -1)
+
+
+@table(sized=(sized, 2), excited=(excited, 2), halves=(halves, 2), convnext=(convnext, 2), lfm2=(lfm2, 1))
+def test_symbolic_sizes_stay_symbolic(row):
+    code, rank = row
+    with torch._dynamo.config.patch(specialize_float=True):
+        static, program = run(code, rank=rank), Program(code, rank).double()
+        rewritten = Rewritten(program, dynamic=True)
+        for shape in ((3, C, 12, 14), (5, C, 11, 17)):
+            x, r = torch.randn(2, *shape[: rank + 2]).double()
+            torch.testing.assert_close(rewritten.call(x.clone(), r.clone()), program(x, r))
+    assert len(rewritten.graphs) == 1 and rewritten.fused == static.fused
+
+
+def test_symbolic_floats():
+    assert run(excited, dynamic=True).fused == ["depthwise + batch norm + silu + mean", "gate"]
+
+
+def test_inside_a_checkpoint():
+    def code(m, x, r):
+        return checkpoint(lambda x: F.silu(m.frozen(m.dw(m.bare(x)))), x, use_reentrant=False) * 2
+
+    assert run(code).fused == ["batch norm + depthwise + batch norm + silu"]
+
+
+def test_a_hook_sees_and_changes_what_it_did():
+    program, x = shaken(Program(inverted)).double(), torch.randn(3, C, 9, 9).double()
+    program.dw.register_forward_hook(lambda module, inputs, y: y * y)
+    assert assert_same(program, x, x).fused == ["batch norm + relu6 + depthwise", "batch norm + silu"]
+
+
+def test_one_call_counts_the_batches_of_all_norms():
+    (graph,) = run(mobileone).graphs
+    targets = [node.target for node in graph.graph.nodes]
+    assert targets.count(torch._foreach_add_) == 1 and "add_" not in targets
+
+
+def test_a_decision_names_its_layers():
+    model = nn.Sequential(nn.Identity(), nn.Sequential(nn.BatchNorm2d(C), nn.ReLU())).double()
+    assert assert_same(model, torch.randn(3, C, 9, 9).double()).decisions == [
+        ("batch norm + relu", ("1.0", "1.1"), None)
+    ]
+
+
+def test_under_enable_a_lone_convolution_is_ours_already():
+    with cw.enabled():
+        rewritten = Rewritten(nn.Conv2d(C, C, 3, groups=C))
+        rewritten.call(torch.randn(3, C, 9, 9))
+    assert not rewritten.fused and "enable()" in rewritten.reasons
+
+
+@table(
+    transformer=(lambda m, x, r: m.ln((x + r).permute(0, 2, 3, 1)), []),
+    evaluation=(lambda m, x, r: m.frozen(m.pw(x)).relu(), []),
+    convnext=(convnext, ["depthwise", "layer norm"]),
+    swiglu=(lambda m, x, r: F.silu(m.pw(x)) * r, []),
+)
+def test_inductor_keeps_what_it_fuses_better(row):
+    rewritten = run(row[0], inductor=True)
+    assert rewritten.fused == row[1] and "Inductor" in rewritten.reasons
+
+
+@table(
+    alone=(lambda: torch.randn(3, C, 9, 9), "as fast"),
+    small=(lambda: torch.randn(2, C, 3, 3), "too small"),
+    meta=(lambda: torch.randn(3, C, 9, 9, device="meta"), "device"),
+    subclass=(lambda: _two_tensors(torch.randn(3, C, 9, 9)), "subclass"),
+)
+def test_other_tensors_are_left_alone(row):
+    x = row[0]()
+    rewritten = Rewritten(nn.BatchNorm2d(C, device=x.device).eval())
+    assert type(rewritten.call(x)) is type(x) and not rewritten.fused and row[1] in rewritten.reasons
+
+
+def test_sizes_that_depend_on_data_are_left_alone():
+    def code(m, x, r):
+        picked = x[r[:, 0, 0, 0] < 9]
+        return picked.sigmoid() * picked.cos()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        rewritten = run(code)
+    assert not rewritten.fused and "depend on data" in rewritten.reasons
+
+
+def test_a_graph_that_the_rules_misread_runs_as_it_is(monkeypatch):
+    monkeypatch.setattr(rules.norms, "sums_of", None)
+    norm, x, decisions = nn.BatchNorm2d(C).eval(), torch.randn(3, C, 9, 9), []
+
+    def backend(graph, _):
+        decisions.extend(rules.rewrite(graph, inductor=False))
+        return graph.forward
+
+    assert torch.equal(torch.compile(lambda x: norm(x), backend=backend)(x), norm(x))
+    assert "could not read" in decisions[0].reason
+
+
+def _two_tensors(x):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    return TwoTensor(x, x.clone())
+
+
+def test_a_subclass_that_overrides_functions_keeps_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    program, x = Program(inverted), torch.randn(3, C, 9, 9).as_subclass(Tagged)
+    y = Rewritten(program).call(x, x)
+    assert type(y) is Tagged
+    torch.testing.assert_close(y, program(x, x))
+
+
+@table(
+    norm=lambda m, x, r: m.a(x.double()),
+    convolution=lambda m, x, r: m.dw(x.bfloat16()),
+    layer_norm=lambda m, x, r: m.ln(x.double().permute(0, 2, 3, 1)),
+)
+def test_mixed_dtypes_raise_as_before(row):
+    program, x = Program(row), torch.randn(3, C, 9, 9)
+    for call in (program, Rewritten(program).call):
+        with pytest.raises(RuntimeError, match="type"):
+            call(x, x)
+
+
+def checkpointed(m, x, r):
+    return checkpoint(excited, m, inverted(m, x, r), r, use_reentrant=False) + resnet(m, x, r)
+
+
+@table(checkpointed=(checkpointed, 2), convnext=(convnext, 2), lfm2=(lfm2, 1), canon=(canon, 1))
+def test_the_rewritten_graph_goes_through_aot_autograd(row):
+    """As it does on its way to Inductor. There a checkpoint updates the statistics once, with the rules or without."""
+    program, x = shaken(Program(*row)).double(), torch.randn(3, C, *[100 // row[1] ** 3] * row[1]).double()
+    twin = copy.deepcopy(program)
+    expected = observe(program, torch.compile(lambda *inputs: program(*inputs), backend="aot_eager"), (x, x))
+    rewritten = Rewritten(twin, inductor=True, then="aot_eager")
+    assert_alike(observe(twin, rewritten.call, (x, x)), expected)
+    assert rewritten.fused
