@@ -385,6 +385,52 @@ def test_under_autocast_an_optimizer_may_step_before_the_backward_pass(device):
         assert (program.causal if rank == 1 else program.dw).weight.grad.any()
 
 
+def _casts_in(rewritten):
+    return [len(node.args) - 1 for node in rewritten.graphs[0].graph.nodes if node.target is rules.casts.cast_all]
+
+
+def shared_weight(m, x, r):
+    return m.thrice(m.pw(m.pw(m.dw(m.large(x)))))
+
+
+def unused_layer(m, x, r):
+    m.linear(x.movedim(1, -1)), m.pw(x).detach()
+    return m.thrice(m.a(m.dw(x)))
+
+
+def wider_between(m, x, r):
+    x = m.pw(m.dw(x))
+    with torch.autocast(x.device.type, enabled=False):
+        return m.thrice(m.large(x.float()))
+
+
+@table(
+    chain=(convnext, [4]),
+    with_a_mean=(excited, [4]),
+    shared_weight=(shared_weight, [5]),
+    unused_layer=(unused_layer, [4]),
+    wider_between=(wider_between, [4]),
+    two_results=(lambda m, x, r: (m.pw(m.dw(x)), m.thrice(r)), []),
+)
+def test_one_call_casts_many_weights(row, device):
+    assert _casts_in(run(row[0], **autocast(device))) == row[1]
+
+
+def test_weights_that_are_cast_together_have_the_gradients_of_single_casts(device):
+    weights = [channels_last(torch.randn(4, 3, 2, size, device=device)).requires_grad_() for size in (1, 2, 3)]
+
+    def derivatives(cast):
+        y = sum((one**3).sum() for one in cast()[:2])
+        first = torch.autograd.grad(y, weights, create_graph=True, allow_unused=True)
+        mapped = torch.autograd.grad(y, weights[0], y.new_ones(2), retain_graph=True, is_grads_batched=True)
+        every = torch.autograd.grad(sum(one.square().sum() for one in cast()), weights)
+        return cast(), first, mapped, every, torch.autograd.grad(first[0].sum(), weights[0])
+
+    together = derivatives(lambda: rules.casts.cast_all(torch.bfloat16, *weights))
+    single = derivatives(lambda: [one.bfloat16() for one in weights])
+    torch.testing.assert_close(together, single, rtol=0, atol=0, check_stride=True)
+
+
 def sized(m, x, r):
     y = m.a(x)
     height = y.shape[2]

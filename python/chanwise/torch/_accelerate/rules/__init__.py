@@ -3,6 +3,7 @@
     examples, convolutions    what a node's fake result and arguments tell
     tidying                   takes out of the way what would keep layers apart
     block                     proves that a fused call does what its nodes did, and puts it in their place
+    casts                     gives the weights of many layers autocast's dtype at once
 
 Each of the other modules is a rule, whose `blocks_at` proposes the blocks around a node, the largest first.
 A rule only matches. Every condition on memory, order and results is checked in `block`, for all rules alike.
@@ -17,6 +18,7 @@ from torch import fx
 
 from chanwise.torch._accelerate.rules import causal, depthwise, gates, layer_norms, norms
 from chanwise.torch._accelerate.rules.block import Block, Replacer
+from chanwise.torch._accelerate.rules.casts import batch_casts
 from chanwise.torch._accelerate.rules.tidying import Autocast, current_autocast, note_autocast, tidy
 from chanwise.torch._rewrite.nodes import name_of
 
@@ -56,6 +58,8 @@ def _rewrite(module: fx.GraphModule, inductor: bool, autocast: Autocast) -> list
         for node in list(graph.nodes):
             if not node._erased and (decision := _decide(node, rule(node, inductor), replacer)):
                 decisions.append((node, decision))
+    if not inductor:
+        batch_casts(graph)
     module.recompile()
     # A layer that one rule had to leave may have been taken by a later one.
     kept = [(node, one) for node, one in decisions if one.reason is None or not node._erased]

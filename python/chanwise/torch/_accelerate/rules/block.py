@@ -170,7 +170,7 @@ class Replacer:
 
     @staticmethod
     def retype(nodes: Sequence[fx.Node], result: Tensor) -> None:
-        with _faking_like(result), torch.enable_grad():
+        with faking_like(result), torch.enable_grad():
             for node in nodes:
                 node.meta["example_value"] = example_of(node).to(result.dtype)
 
@@ -223,7 +223,7 @@ def _sized_like(node: fx.Node, query: fx.Node, block: Block) -> Any:
 
 
 @contextlib.contextmanager
-def _faking_like(example: Any) -> Iterator[None]:
+def faking_like(example: Any) -> Iterator[None]:
     """Adds no guards, and leaves in no cache a result that would have needed one."""
     mode = example.fake_mode
     with contextlib.ExitStack() as stack:
@@ -238,7 +238,8 @@ def _faking_like(example: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _faking(block: Block) -> Iterator[None]:
     example, dtype = example_of(block.place), autocast_at(block.place)
-    with _faking_like(example), torch.no_grad(), torch.autocast(example.device.type, dtype, dtype is not None, False):
+    autocast = torch.autocast(example.device.type, dtype, dtype is not None, False)
+    with faking_like(example), autocast, torch.set_grad_enabled(example.requires_grad):
         yield
 
 
