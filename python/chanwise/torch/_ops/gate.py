@@ -28,7 +28,7 @@ def gate(a: Tensor, b: Tensor, activation: Activation = "identity", *, residual:
     check_choice("activation", activation, ACTIVATIONS)
     dtypes = {a.dtype, b.dtype, b.dtype if residual is None else residual.dtype}
     if (dtypes <= _NARROW or dtypes == _WIDE) and 0 < b.ndim <= MOST_AXES and has_kernels(b):
-        y: Tensor = _gate(a, b, residual, activation)
+        y: Tensor = checked_gate(a, b, residual, activation)
         return y
     y = activate(activation, a) * b
     return y if residual is None else y + residual
@@ -43,7 +43,7 @@ def glu(x: Tensor, activation: Activation = "sigmoid", dim: int = 1, gate_first:
     check_choice("activation", activation, ACTIVATIONS)
     dim = axis_of(dim, x.ndim)
     if x.dtype in FLOATING and x.ndim <= MOST_AXES and has_kernels(x):
-        y: Tensor = _glu(x, activation, dim, gate_first)
+        y: Tensor = checked_glu(x, activation, dim, gate_first)
         return y
     _halved(x.shape, dim)
     return gate(*_halves(x, dim, gate_first), activation)
@@ -217,5 +217,6 @@ class _Glu(Rules):
         return _change(activation, *_halves(kept[0], *cut), *_halves(tangents[0], *cut)).to(kept[0].dtype)
 
 
-_gate = register(_Gate)
-_glu = register(_Glu)
+# For a caller that has made the checks of `gate` or `glu`. They take the arguments of the schemas.
+checked_gate = register(_Gate)
+checked_glu = register(_Glu)

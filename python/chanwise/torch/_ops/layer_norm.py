@@ -41,7 +41,7 @@ def layer_norm(
     dim = axis_of(dim, x.ndim)
     if x.ndim > MOST_AXES or not has_kernels(x):
         return _affine(_normalized(x, eps, dim)[0], weight, bias, dim).to(dtype)
-    y: Tensor = _forward(x, weight, bias, eps, dim, FLOATING[dtype])
+    y: Tensor = checked_layer_norm(x, weight, bias, eps, dim, FLOATING[dtype])
     return y
 
 
@@ -153,4 +153,5 @@ class _Forward(Rules):
         )
 
 
-_forward = register(_Forward)
+# For a caller that has made the checks of `layer_norm`. It takes the arguments of the schema.
+checked_layer_norm = register(_Forward)
