@@ -34,7 +34,6 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "no_sequences", "causal input=1x3x5 filter=3 sequences=0 bias=yes"},
     {"general", "no_steps", "causal input=2x3x0 filter=3 initial_states=yes final_states=yes"},
     {"general", "no_channels", "causal input=2x0x5 filter=3"},
-    {"general", "gated", "causal input=1x3x40 filter=3 dilation=2 bias=yes activation=silu sequences=4 initial_states=yes final_states=yes input_gate=yes output_gate=yes residual=yes adds_input=yes"},
 
     {"streaming", "rows", "causal input=3x2x520 filter=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"streaming", "rows_states", "causal input=3x2x43 filter=4 bias=yes initial_states=yes final_states=yes dtype=float16"},
@@ -54,17 +53,6 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "columns_relu6", "causal input=3x24x49 filter=1 bias=yes activation=relu6 dtype=float16 weight.dtype=float32 layout=last"},
     {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
     {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
-    {"streaming", "columns_gated", "causal input=2x16x70 filter=3 input_gate=yes output_gate=yes dtype=bfloat16 weight.dtype=float32 layout=last input.strides=3360,1,48"},
-    {"streaming", "columns_dilated", "causal input=2x6x71 filter=4 dilation=3 activation=silu adds_input=yes initial_states=yes final_states=yes layout=last"},
-    {"streaming", "columns_dilated_gated", "causal input=5x2x45 filter=3 dilation=4 bias=yes seq_idx=yes input_gate=yes output_gate=yes residual=yes layout=last"},
-    {"streaming", "rows_gated", "causal input=2x2x139 filter=3 bias=yes activation=silu input_gate=yes output_gate=yes output_gate.alignment=2 residual=yes initial_states=yes dtype=float16"},
-    {"streaming", "rows_dilated", "causal input=2x2x136 filter=4 dilation=3 adds_input=yes seq_idx=yes dtype=bfloat16"},
-    {"streaming", "rows_far_apart", "causal input=2x2x140 filter=3 dilation=16 activation=silu input_gate=yes initial_states=yes final_states=yes"},
-    {"streaming", "rows_far_apart_unaligned", "causal input=1x2x150 filter=3 dilation=11 sequences=3 output_gate=yes dtype=float16"},
-    {"streaming", "dilation_beyond_the_end", "causal input=2x2x9 filter=3 dilation=20 initial_states=yes final_states=yes"},
-
-    {"depthwise", "long_filter", "causal input=2x3x150 filter=21 bias=yes final_states=yes weight.strides=1,-3"},
-    {"depthwise", "dilated", "causal input=2x8x50 filter=3 dilation=7 dtype=float16 layout=last"},
 
     {"update", "one_step", "causal_update input=3x50x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"update", "more_steps_than_slots", "causal_update input=3x5x7 filter=4 slots=3 layout=last"},
@@ -75,8 +63,23 @@ constexpr auto cases = std::to_array<Case>({
     {"update", "wide_indices", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 cache_seqlens.dtype=int64 state_indices.dtype=int64 state.dtype=float16"},
     {"update", "sigmoid", "causal_update input=9x3x2 filter=4 slots=5 rows=12 activation=sigmoid"},
     {"update", "long_filter", "causal_update input=6x3x2 filter=21 slots=23 rows=7 state.strides=1,-7,21 dtype=float64"},
-    {"update", "gated", "causal_update input=9x3x4 filter=3 dilation=2 slots=5 cache_seqlens=yes rows=12 input_gate=yes output_gate=yes residual=yes"},
     {"update", "no_slots", "causal_update input=2x3x2 filter=1 slots=0 cache_seqlens=yes dtype=float16"},
+});
+
+// Nothing that these add depends on the width of a warp.
+constexpr auto further_cases = std::to_array<Case>({
+    {"general", "gated", "causal input=1x3x40 filter=3 dilation=2 bias=yes activation=silu sequences=4 initial_states=yes final_states=yes input_gate=yes output_gate=yes residual=yes adds_input=yes"},
+    {"streaming", "columns_gated", "causal input=2x16x70 filter=3 input_gate=yes output_gate=yes dtype=bfloat16 weight.dtype=float32 layout=last input.strides=3360,1,48"},
+    {"streaming", "columns_dilated", "causal input=2x6x71 filter=4 dilation=3 activation=silu adds_input=yes initial_states=yes final_states=yes layout=last"},
+    {"streaming", "columns_dilated_gated", "causal input=5x2x45 filter=3 dilation=4 bias=yes seq_idx=yes input_gate=yes output_gate=yes residual=yes layout=last"},
+    {"streaming", "rows_gated", "causal input=2x2x139 filter=3 bias=yes activation=silu input_gate=yes output_gate=yes output_gate.alignment=2 residual=yes initial_states=yes dtype=float16"},
+    {"streaming", "rows_dilated", "causal input=2x2x136 filter=4 dilation=3 adds_input=yes seq_idx=yes dtype=bfloat16"},
+    {"streaming", "rows_far_apart", "causal input=2x2x140 filter=3 dilation=16 activation=silu input_gate=yes initial_states=yes final_states=yes"},
+    {"streaming", "rows_far_apart_unaligned", "causal input=1x2x150 filter=3 dilation=11 sequences=3 output_gate=yes dtype=float16"},
+    {"streaming", "dilation_beyond_the_end", "causal input=2x2x9 filter=3 dilation=20 initial_states=yes final_states=yes"},
+    {"depthwise", "long_filter", "causal input=2x3x150 filter=21 bias=yes final_states=yes weight.strides=1,-3"},
+    {"depthwise", "dilated", "causal input=2x8x50 filter=3 dilation=7 dtype=float16 layout=last"},
+    {"update", "gated", "causal_update input=9x3x4 filter=3 dilation=2 slots=5 cache_seqlens=yes rows=12 input_gate=yes output_gate=yes residual=yes"},
 });
 
 // The CPU's kernels take those above too.
@@ -131,7 +134,17 @@ std::string name_of(const ::testing::TestParamInfo<std::tuple<Executor, Case>>& 
   return std::string(row.algorithm) + "_" + row.name;
 }
 
-auto all_on(Executor executor) { return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases)); }
+std::vector<Case> cases_for(Executor executor) {
+  std::vector<Case> rows(cases.begin(), cases.end());
+  if (executor != Executor::amd_wave32 && executor != Executor::amd_wave64) {
+    rows.insert(rows.end(), further_cases.begin(), further_cases.end());
+  }
+  return rows;
+}
+
+auto all_on(Executor executor) {
+  return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(cases_for(executor)));
+}
 
 INSTANTIATE_TEST_SUITE_P(Emulated, CausalKernels, all_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(EmulatedWave32, CausalKernels, all_on(Executor::amd_wave32), name_of);
@@ -141,7 +154,7 @@ INSTANTIATE_TEST_SUITE_P(OnGpu, CausalKernels, all_on(Executor::gpu), name_of);
 class CausalVectors : public OnEachTarget {};
 
 TEST_P(CausalVectors, MatchTheReference) {
-  std::vector<Case> rows(cases.begin(), cases.end());
+  std::vector<Case> rows = cases_for(Executor::cpu);
   for (const char* line : cpu_lines) rows.push_back({.line = line});
   for (const Case& row : rows) {
     for (const Problem& problem : problems_of(row)) {

@@ -201,7 +201,7 @@ Verdict plan(const Task& task, const Request& request,
   const std::size_t reserved = task.masked ? planner.mask_bytes() + max_alignment : 0;
   const Refusal no_room{Reason::workspace, "needs a workspace for sequences and states"};
   if (reserved > request.workspace_limit) return no_room;
-  if (work.backward) {
+  if (task.sums) {
     Request rest = request;
     rest.workspace_limit -= reserved;
     work.most_parts = most_parts(*task.sums, weight_type, rest) - task.spare_parts;
