@@ -166,10 +166,11 @@ class _BatchNorm(torch.autograd.function._SingleLevelFunction):
         operator, arguments, returns_all = call
         results = compute(operator, arguments)
         activation, gives_mean = arguments[-2:]
-        ctx.save_for_backward(*tensors[:-1], None if activation == "identity" else tensors[-1], *results[2:])
+        kept = tensors if activation != "identity" else (*tensors[:-1], None)  # the residual
+        ctx.save_for_backward(*kept, *results[2:])
         ctx.options = activation, gives_mean, arguments[5::SIDE], arguments[7::SIDE]
         if returns_all:
-            ctx.mark_non_differentiable(*results[2 if gives_mean else 1 :])
+            ctx.mark_non_differentiable(*results[2:])
             return results
         return results[:2] if gives_mean else results[0]
 

@@ -2,7 +2,7 @@
 
 Forward, an operator takes F.batch_norm's arguments for each norm, and gives the result, its mean and each norm's
 moments. Backward it gives the gradients of each norm's input, weight and bias, and then the residual's. A result that
-is not wanted is empty.
+is not wanted is None.
 """
 
 from collections.abc import Sequence
@@ -51,11 +51,11 @@ def as_matrix(mean: Buffer) -> Buffer:
     return mean._replace(view=_core.View(view.dtype, view.shape[:2], view.strides[:2], view.alignment))
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*arguments: Any) -> tuple[Tensor | None, ...]:
     x, _, _, weight, bias, *_, gives_mean = arguments
     y = _empty_result(x, x.is_cuda, [None if one is None else one.dtype for one in (weight, bias)])
     moments = [x.new_empty(4, x.shape[1], dtype=sum_dtype(x.dtype)) for _ in range(len(arguments) // SIDE)]
-    return y, x.new_empty(mean_shape(x.shape) if gives_mean else 0), *moments
+    return y, x.new_empty(mean_shape(x.shape)) if gives_mean else None, *moments
 
 
 def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[str, Buffer | None]]:
@@ -66,7 +66,7 @@ def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[s
     return fields, {prefix + name: buffer for name, buffer in zip(names, buffers, strict=True)}
 
 
-def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer]:
+def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer | None]:
     *norms, residual, activation, gives_mean = arguments
     fields: Fields = {"": "norm", "activation": activation}
     operands: dict[str, Buffer | None] = {"residual": residual}
@@ -79,21 +79,21 @@ def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer]:
     dtype, *parameters = (one and getattr(torch, one.view.dtype.name) for one in (norms[0], *norms[3:5]))
     x = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="meta")
     y = recipe.new(_core.View(view.dtype, view.shape, _empty_result(x, recipe.is_for_gpu, parameters).stride(), 16))
-    mean = recipe.new(_core.View.dense(view.dtype, mean_shape(view.shape) if gives_mean else (0,)))
-    results = recipe.run(fields, **operands, output=y, mean=as_matrix(mean) if gives_mean else None)
+    mean = recipe.new(_core.View.dense(view.dtype, mean_shape(view.shape))) if gives_mean else None
+    results = recipe.run(fields, **operands, output=y, mean=mean and as_matrix(mean))
     return [y, mean, *(results[f"{prefix}moments"] for prefix in _PREFIXES[: len(norms) // SIDE])]
 
 
-def _fake_backward(dy: Tensor, dmean: Tensor | None, residual: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+def _fake_backward(dy: Tensor, dmean: Tensor | None, residual: Tensor | None, *others: Any) -> Any:
     *norms, _, wanted = others
 
-    def image(like: Tensor, bit: int) -> Tensor:
-        return empty_in_layout_of(like, like.shape) if wanted & bit else like.new_empty(0)
+    def image(like: Tensor, bit: int) -> Tensor | None:
+        return empty_in_layout_of(like, like.shape) if wanted & bit else None
 
     gradients = []
     for x, _, parameter, _ in _groups(norms, 4):
-        like, size = (x, 0) if parameter is None else (parameter, x.shape[1])
-        gradients += [image(x, INPUTS), like.new_empty(size), like.new_empty(size)]
+        vectors = [None if parameter is None else parameter.new_empty(x.shape[1]) for _ in range(2)]
+        gradients += [image(x, INPUTS), *vectors]
     return *gradients, image(norms[0], RESIDUAL)
 
 
@@ -104,8 +104,8 @@ def _translate_backward(recipe: Recipe, dy: Buffer, dmean: Buffer | None, residu
     gradients = []
 
     def add(name: str, like: Buffer | None) -> None:
-        gradients.append(recipe.new_like(dy, (0,)) if like is None else recipe.new_like(like))
-        operands[name] = like and gradients[-1]
+        operands[name] = like and recipe.new_like(like)
+        gradients.append(operands[name])
 
     for prefix, (x, moments, parameter, training) in zip(_PREFIXES, _groups(norms, 4), strict=False):
         fields[f"{prefix}frozen"] = not training

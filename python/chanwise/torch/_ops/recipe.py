@@ -78,12 +78,13 @@ def _view_of(tensor: Tensor) -> _core.View:
     return _core.View(_core.DType[str(tensor.dtype).removeprefix("torch.")], tensor.shape, tensor.stride(), alignment)
 
 
-def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer]]) -> None:
+def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer | None]]) -> None:
     def steps_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
         recipe = Recipe(len(values), gpu)
         arguments = [Buffer(at, value) if isinstance(value, _core.View) else value for at, value in enumerate(values)]
         results = translate(recipe, *arguments)
-        return recipe._tensors, recipe._steps, [result.number for result in results]
+        # The kernel allocates nothing under an argument's number, so that result is None.
+        return recipe._tensors, recipe._steps, [0 if result is None else result.number for result in results]
 
     translations[operator] = steps_for
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]

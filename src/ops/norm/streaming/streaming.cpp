@@ -25,7 +25,7 @@ struct Style {
   int mean_turns;  // and of one that also sums the mean
 };
 
-constexpr auto styles = std::to_array<Style>({{true, 1, 0}, {true, 1, 4}, {true, 2, 2}, {false, 0, 8}});
+constexpr auto styles = std::to_array<Style>({{true, 1, 2}, {true, 2, 4}, {false, 0, 0}});
 
 // Sums over parts of the batch, as (fields, groups, count, channels).
 struct Parts {

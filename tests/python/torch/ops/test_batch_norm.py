@@ -102,7 +102,8 @@ def test_each_form(device, row, training, activation):
 def test_absent_statistics_and_parameters_and_gradients(device):
     check(norm_for(images(device), affine=False, tracks=False), activation="relu")
     x, mean, variance, weight, bias, *options = norm_for(images(device))
-    check((x, mean, variance, None, bias, *options))
+    if device == "cpu":  # On a GPU, PyTorch's own backward pass fails for a bias without a weight.
+        check((x, mean, variance, None, bias, *options))
     check((x, mean, variance, weight.detach(), bias.detach(), False, 0.1, 1e-5), activation="relu")
     check((x.detach(), mean, variance, weight, bias, *options), activation="relu")
 
