@@ -5,6 +5,7 @@ Each gives None where it would gain nothing, or could not give the dtype and the
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chanwise._options.activations import Activation
-from chanwise.torch._ops import layer_norm as layer_norms
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.depthwise_block import depthwise_block
-from chanwise.torch._ops.gate import gate
-from chanwise.torch._ops.operators import autocast, has_kernels
+from chanwise.torch._ops.gate import checked_gate, gate
+from chanwise.torch._ops.layer_norm import checked_layer_norm
+from chanwise.torch._ops.operators import FLOATING, MOST_AXES, autocast, has_kernels
 from chanwise.torch._rewrite.stand_ins import has_channels_last
 from chanwise.torch._rewrite.step import Step
 
@@ -34,32 +35,31 @@ class Dense:
         self.layer, self.activation, self.step = layer, activation, Step(layer, activation)
         self.growth = layer.out_channels / layer.in_channels / math.prod(layer.stride)
         is_pointwise = layer.kernel_size == layer.stride == (1, 1) and self.step.sizings == [(1, 0)] * 2
+        self.is_pointwise = is_pointwise and layer.groups == 1
         # With other counts, a matrix product's rows are not aligned for the tensor cores.
-        self.is_product = is_pointwise and layer.groups == 1 and layer.in_channels % 8 == layer.out_channels % 8 == 0
+        self.is_aligned = layer.in_channels % 8 == layer.out_channels % 8 == 0
 
     def __call__(self, x: Any, residual: Any) -> Tensor | None:
+        if type(x) is not Tensor:
+            return None
         layer, activation = self.layer, self.activation
-        if not self.takes(x, residual, LARGE):
-            return None
-        weight, bias, dtype = layer.weight, layer.bias, _convolved_dtype(x)
-        if residual is not None and residual.dtype != dtype:
-            return None
         has_both = residual is not None and activation != "identity"
-        # A matrix product adds the bias as it stores. In float32 it would lose the TF32 that a convolution may use.
-        if self.is_product and not has_both and x.stride(1) == 1 and x.is_cuda == (dtype.itemsize == 2):
-            y = F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        if not has_both and self.is_product(x) and (residual is None or self.is_like_result(residual, x)):
+            y = _mixed(x, layer.weight, layer.bias)
             return activate(activation, y, inplace=True) if residual is None else y.add_(residual)
-        if not (x.is_cuda or has_both):
+        if not ((x.is_cuda or has_both) and self.takes(x, LARGE)):
             return None
-        y = layer._conv_forward(x, weight, None)
-        return batch_norm(y, *_adding(bias, y), activation=activation, residual=residual)  # type: ignore[no-any-return]
+        if residual is not None and not self.is_like_result(residual, x):
+            return None
+        y = layer._conv_forward(x, layer.weight, None)
+        return batch_norm(y, *_adding(layer.bias, y), activation=activation, residual=residual)  # type: ignore[no-any-return]
 
     def into_depthwise(self, conv: Any, activation: Activation, x: Any) -> Tensor | None:
         """activation(conv(self(x))), where the depthwise kernel adds the bias and activates as it loads."""
         layer = self.layer
-        if not self.takes(x, None, VERY_LARGE) or (x.stride(1) != 1 and has_channels_last(conv.weight)):
+        if not self.takes(x, VERY_LARGE) or (x.stride(1) != 1 and has_channels_last(conv.weight)):
             return None
-        y = layer._conv_forward(x, layer.weight, None)
+        y = _mixed(x, layer.weight, None) if self.is_product(x) else layer._conv_forward(x, layer.weight, None)
         # Two norms with the very same tensors would run apart.
         mean, variance, *others = _adding(None, y, conv.out_channels)
         return depthwise_block(  # type: ignore[no-any-return]
@@ -70,9 +70,31 @@ class Dense:
             activation=activation,
         )
 
-    def takes(self, x: Any, residual: Any, least: int) -> bool:
+    def is_product(self, x: Tensor) -> bool:
+        """Whether a matrix product should run, which adds the bias as it stores and takes the CPU less time to launch.
+
+        In float32 it would lose the TF32 that a convolution may use.
+        """
+        if not (self.is_pointwise and x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)):
+            return False
+        is_large = x.numel() * self.growth >= LARGE
+        if x.is_cuda != (_convolved_dtype(x).itemsize == 2) or not (self.is_aligned if is_large else x.is_cuda):
+            return False
+        is_last = 1 not in x.shape[1:] or (x.is_cuda and has_channels_last(self.layer.weight))
+        return is_last and x.shape[1] == self.step.channels and has_kernels(x)
+
+    def takes(self, x: Any, least: int) -> bool:
         is_large = type(x) is Tensor and x.numel() * self.growth >= least and 1 not in x.shape[1:]
-        return is_large and self.step.takes_one_pass(x, self.layer.weight, residual)
+        return is_large and self.step.takes_one_pass(x, self.layer.weight, None)
+
+    def is_like_result(self, residual: Any, x: Tensor) -> bool:
+        is_plain = type(residual) is Tensor and residual.dtype == _convolved_dtype(x) and 1 not in x.shape[1:]
+        return is_plain and self.step.takes_one_pass(x, self.layer.weight, residual)
+
+
+def _mixed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A pointwise convolution with the channels last."""
+    return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
 def product(
@@ -88,12 +110,16 @@ def product(
         return None
     is_second = second_activation != "identity" or (first_activation == "identity" and second.numel() < first.numel())
     a, b, activation = (second, first, second_activation) if is_second else (first, second, first_activation)
-    if not (_is_large(b) and _is_floating_beside(a, b) and _lies_along(a, b)):
+    if not (_is_large(b) and _is_floating_beside(a, b) and _lies_along(a.shape, a.stride(), b.shape, b.stride())):
         return None
     if residual is None:
-        return None if activation == "identity" and a.shape == b.shape else gate(a, b, activation)
-    if not (_is_floating_beside(residual, b) and residual.shape == b.shape and residual.stride() == b.stride()):
+        # The CPU's gate is slower than PyTorch's product in 16 bits.
+        if (activation == "identity" and a.shape == b.shape) or (b.is_cpu and b.itemsize == 2):
+            return None
+    elif not (_is_floating_beside(residual, b) and residual.shape == b.shape and residual.stride() == b.stride()):
         return None
+    if a.dtype == b.dtype and (residual is None or residual.dtype == b.dtype):
+        return checked_gate(a, b, residual, activation)  # type: ignore[no-any-return]
     if is_in_place and residual.dtype != torch.result_type(a, b):
         return None
     return gate(a, b, activation, residual=residual)
@@ -103,36 +129,40 @@ def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor |
     """Takes the arguments of F.layer_norm."""
     if not (_is_large(x) and isinstance(shape, tuple | list) and tuple(shape) == x.shape[-1:] and x.stride(-1) == 1):
         return None
-    is_cast = x.is_cuda and torch.is_autocast_enabled("cuda")
+    is_cast = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
     for one in (weight, bias):
         if one is not None and not (_is_floating_beside(one, x) and (is_cast or one.dtype == x.dtype)):
             return None
-    return layer_norms.layer_norm(x, weight, bias, eps, dim=-1)
+    dtype = FLOATING[torch.float32 if is_cast else x.dtype]
+    return checked_layer_norm(x, weight, bias, eps, x.ndim - 1, dtype)  # type: ignore[no-any-return]
 
 
 def call_layer_norm(layer: nn.LayerNorm, x: Any) -> Tensor | None:
-    return layer_norm(x, layer.normalized_shape, layer.weight, layer.bias, layer.eps) if _is_large(x) else None
+    return layer_norm(x, layer.normalized_shape, layer.weight, layer.bias, layer.eps)
 
 
 def _is_large(x: Any) -> bool:
-    return type(x) is Tensor and has_kernels(x) and x.numel() >= LARGE and x.is_floating_point()
+    return type(x) is Tensor and has_kernels(x) and x.numel() >= LARGE and x.dtype in FLOATING and x.ndim <= MOST_AXES
 
 
 def _is_floating_beside(one: Any, x: Tensor) -> bool:
-    return type(one) in (Tensor, nn.Parameter) and one.is_floating_point() and one.device == x.device
+    return type(one) in (Tensor, nn.Parameter) and one.dtype in FLOATING and one.device == x.device
 
 
-def _lies_along(a: Tensor, b: Tensor) -> bool:
-    """Whether `a` broadcasts to `b`, and their product has the same strides whichever comes first."""
-    if not 0 < a.ndim <= b.ndim or 1 in b.shape[1:]:
+@functools.lru_cache(maxsize=1024)
+def _lies_along(a: Sequence[int], a_strides: Sequence[int], b: Sequence[int], b_strides: Sequence[int]) -> bool:
+    """Whether the shape `a` broadcasts to `b`, and their product has the same strides whichever comes first."""
+    if not 0 < len(a) <= len(b) or 1 in b[1:]:
         return False
-    if a.shape == b.shape:
-        return a.stride() == b.stride()
-    sizes = (1,) * (b.ndim - a.ndim) + tuple(a.shape)
-    if any(own not in (1, whole) for own, whole in zip(sizes, b.shape, strict=True)):
+    if a == b:
+        return a_strides == b_strides
+    axes = [
+        (size, step, b[at], b_strides[at]) for at, (size, step) in enumerate(zip(a, a_strides, strict=True), -len(a))
+    ]
+    if any(size not in (1, whole) for size, _, whole, _ in axes):
         return False
-    steps = [step for own, step in zip(sizes, b.stride(), strict=True) if own > 1]
-    return a.is_contiguous() and steps == sorted(steps, reverse=True) and b.stride(0) == max(b.stride())
+    orders = zip(*((step, other) for size, step, _, other in axes if size > 1), strict=True)
+    return all(list(steps) == sorted(steps, reverse=True) for steps in orders) and b_strides[0] == max(b_strides)
 
 
 def _convolved_dtype(x: Tensor) -> torch.dtype:
