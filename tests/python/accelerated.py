@@ -55,11 +55,20 @@ def step(model, x, *others, seed=1):
     return [y, x.grad, *sums, *model.buffers()]
 
 
+def layout_of(tensor):
+    """An axis of size 1 may have any stride, and in a weight's gradient PyTorch's own kernels differ on it."""
+    return (
+        tensor.dtype,
+        tensor.shape,
+        [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1],
+    )
+
+
 def assert_same(results, expected):
     for result, right in zip(results, expected, strict=True):
         assert (result is None) == (right is None)
         if right is not None:
-            assert (result.dtype, result.stride()) == (right.dtype, right.stride())
+            assert layout_of(result) == layout_of(right), (layout_of(result), layout_of(right))
             torch.testing.assert_close(result, right, rtol=0, atol=1e-4 * max(1, right.abs().max().item()))
 
 

@@ -145,7 +145,7 @@ def _as_in_eager_mode() -> Iterator[None]:
 def _call_or_note(tracer: Any, function: Any, args: Any, kwargs: Any) -> None:
     """Eager paths, above all in transformers, make two calls that Dynamo refuses. The graph makes them as they are."""
     fields = vars(function.realize())
-    logger, name = getattr(fields.get("obj"), "value", None), fields.get("name")
+    logger, name = getattr(fields.get("obj"), "value", None), fields.get("name") or fields.get("method_name")
     if isinstance(logger, logging.Logger) and name in ("warning_once", "info_once"):
         real = getattr(logger, name)
     elif (real := fields.get("fn", fields.get("value"))) is not mark_static_address:
