@@ -1,8 +1,9 @@
-"""Times a training step of whole networks on a GPU, without and with `chanwise.torch.enable()`.
+"""Times a training step of whole networks on a GPU: as they are, and after `accelerate()` under `enable()`.
 
     python bench/models.py replknet convnext_tiny --batch 64
 
-A name is `replknet`, for the layer shapes of RepLKNet-31B, or one of timm's.
+A name is `replknet`, for the layer shapes of RepLKNet-31B, or one of timm's. With `--compile`, `torch.compile` takes
+the place of `accelerate()`, and a step's time is the sum of its kernels', without the CPU overhead.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
-WARM_UP_STEPS, TIMED_STEPS = 2, 7
+STEPS_IN_A_ROW, TIMINGS = 2, 3
 
 
 class Sum(nn.ModuleList):
@@ -61,25 +62,36 @@ def replknet() -> nn.Module:
     return model.extend([nn.BatchNorm2d(width), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000)])
 
 
-def measure(model: nn.Module, images: Tensor, autocast: bool) -> tuple[float, float]:
+def measure(model: nn.Module, images: Tensor, autocast: bool, only_kernels: bool) -> tuple[float, float]:
     """The median step in milliseconds, and the peak of allocated memory in MiB."""
     labels = torch.randint(1000, (len(images),), device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, fused=True)
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> None:
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             loss = F.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
 
-    for _ in range(WARM_UP_STEPS):
-        step()
+    def wall_ms() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(STEPS_IN_A_ROW):
+            step()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start) / STEPS_IN_A_ROW
+
+    def kernels_ms() -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step()
+            torch.cuda.synchronize()
+        return sum(event.device_time_total for event in profile.key_averages()) / 1e3
+
+    wall_ms()
     torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms has a peak of its own
-    return 1e3 * statistics.median(step() for _ in range(TIMED_STEPS)), torch.cuda.max_memory_allocated() / 2**20
+    milliseconds = kernels_ms() if only_kernels else statistics.median(wall_ms() for _ in range(TIMINGS))
+    return milliseconds, torch.cuda.max_memory_allocated() / 2**20
 
 
 def main() -> None:
@@ -88,6 +100,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64, help="images of 224x224 (%(default)s)")
     parser.add_argument("--layout", choices=LAYOUTS, default="last", help="where the channels are (%(default)s)")
     parser.add_argument("--float32", action="store_true", help="train without bfloat16 autocast")
+    parser.add_argument("--compile", action="store_true", help="compare under torch.compile")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
@@ -98,8 +111,10 @@ def main() -> None:
     for name in options.names:
         model = (replknet() if name == "replknet" else timm.create_model(name)).to("cuda", memory_format=layout)
         for who, context in (("PyTorch", contextlib.nullcontext), ("chanwise", cw.enabled)):
+            torch.compiler.reset()
             with context():
-                milliseconds, mebibytes = measure(model, images, not options.float32)
+                changed = torch.compile(model) if options.compile else cw.accelerate(model, who == "chanwise")
+                milliseconds, mebibytes = measure(changed, images, not options.float32, options.compile)
             print(f"{name:24} {who:8} {milliseconds:7.1f} ms {mebibytes:7.0f} MiB", flush=True)
 
 
