@@ -34,6 +34,9 @@ __device__ inline T opaque(T value) {
   return value;
 }
 
+/// Only NVIDIA cards are given this hint.
+__device__ inline void prefetch_if(bool /*wanted*/, const void* /*address*/) {}
+
 __device__ inline float absolute(float value) { return __builtin_fabsf(value); }
 __device__ inline double absolute(double value) { return __builtin_fabs(value); }
 __device__ inline float at_least(float value, float bound) { return value < bound ? bound : value; }

@@ -205,6 +205,11 @@ __device__ inline void store_global(T* address, T value) {
   *address = value;
 }
 
+/// Asks the L2 cache for what a load will soon want. It takes no register, and nothing waits for it.
+__device__ inline void prefetch_if(bool wanted, const void* address) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address), "r"(+wanted));
+}
+
 // Shared memory, addressed by byte offsets into the launch's allocation.
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];

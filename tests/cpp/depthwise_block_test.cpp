@@ -29,7 +29,8 @@ constexpr auto block_cases = std::to_array<BlockCase>({
     {"forward_frozen", "input=2x8x9x11 filter=3x3 padding=2:0x1 before=relu before_frozen=yes before_bias=yes after=hswish after_frozen=yes after_weight=yes layout=last", "prologue normalizes"},
     {"joint_last", "pass=backward input=3x12x13x10 filter=3x3 padding=1 before=relu6 before_weight=yes after=silu after_weight=yes after_bias=yes mean=yes layout=last", "norm_gradient prologue sums"},
     {"joint_stride_2", "pass=backward input=2x24x14x17 filter=3x3 padding=1 stride=2 bias=yes before=relu6 before_bias=yes before_weight=yes after=relu6 after_frozen=yes dtype=bfloat16 layout=last", "norm_gradient prologue sums"},
-    {"split_first", "pass=backward input=2x3x18x20 filter=5x5 padding=2 bias=yes before=silu before_weight=yes after=relu mean=yes", "norm_gradient prologue sums"},
+    {"volume", "input=2x3x4x5x8 filter=3x2x2 padding=2x1x1 before=sigmoid after=identity", "prologue sums"},
+    {"split_last", "pass=backward input=2x6x18x20 filter=5x5 padding=2 bias=yes before=silu before_weight=yes after=relu mean=yes layout=last", "norm_gradient prologue sums"},
     {"gradient_of_other_layout", "pass=backward input=2x4x9x8 filter=3x3 padding=1 before=hardtanh after=identity layout=last output.strides=0,1,0,4", "prologue sums"},
     {"input_of_other_layout", "pass=backward input=2x4x37 filter=4 padding=3:0 dilation=2 before=gelu after=relu input.strides=400,80,-2 dtype=float64", "norm_gradient prologue"},
 });
@@ -100,7 +101,7 @@ INSTANTIATE_TEST_SUITE_P(OnGpu, BlockStatistics, ::testing::Values(Executor::gpu
 
 TEST(KernelBudget, CommonBlocksAreFusedAndDoNotSpill) {
   for (const std::string line : {"input=128x144x56x56 filter=3x3 padding=1 before=relu6 after=relu6",
-                                 "input=128x144x56x56 filter=5x5 padding=2 stride=2 before=silu after=silu mean=yes"}) {
+                                 "input=256x672x14x14 filter=5x5 padding=2 before=silu after=silu mean=yes"}) {
     for (const Problem& problem : all_passes(block_of(line + " convolved=yes dtype=bfloat16 layout=last"))) {
       const Choice choice = choose(problem, &h100, {}, std::nullopt);
       EXPECT_EQ(choice.algorithm, "block_fused") << to_string(problem);

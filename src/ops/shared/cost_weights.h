@@ -40,6 +40,7 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"direct.curve", 6},
     {"direct.norm_gradient", 3},
     {"direct.sums", 2},
+    {"direct.sums_setup", 1200},  // for adding up a block's sums
     {"direct.label_test", 1.2},
     {"direct.row_test", 5},         // where rows of padding are skipped
     {"direct.patch_tap", 0.85},     // read from shared memory

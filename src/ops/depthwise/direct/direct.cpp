@@ -175,6 +175,7 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
           {"INPUT_LABEL_PITCH", pitch_of(geometry.input_labels)},
           {"OUTPUT_LABEL_PITCH", pitch_of(geometry.output_labels)},
           {"COLUMN_PHASES", static_cast<int>(geometry.axes[2].dilation) / columns.dilation},
+          {"PREFETCH", tile.prefetch},
           {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
           {"OUTSIDE", static_cast<int>(problem.padding_mode)},
           {"VOLUME", problem.input.sizes.size() == 5},

@@ -105,7 +105,9 @@ ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights we
   if (task.sums_weights) per_thread.instructions += per_thread.steps * pace.lag() * row_values;
   const auto [on_windows, on_rows] = stage_instructions(task, weights);
   per_thread.instructions +=
-      on_windows * layers * inputs * tile.window_columns() * tile.channels + on_rows * outputs * row_values;
+      per_thread.steps * (on_windows * layers * pace.stride * tile.window_columns() * tile.channels +
+                          on_rows * pace.spread * row_values) +
+      (task.stages.sums ? weights["direct.sums_setup"] : 0);
   return per_thread;
 }
 
@@ -159,7 +161,8 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
                              weights["direct.run_bytes"] / run_bytes + scatter);
   grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
   grid.computing = warp * (pieces * grid.busy_warps);
-  grid.computing.round_trips = pieces * (1 + weights["direct.step_trips"] * per_thread.steps / tile.ahead);
+  grid.computing.round_trips =
+      pieces * (1 + weights["direct.step_trips"] * per_thread.steps / (tile.ahead + int{tile.prefetch}));
   const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
   grid.copying = task.sums_weights ? Demand{.instructions = weights["direct.total_word"] * shared_words,
                                             .round_trips = weights["direct.worker_trips"] * division.workers}

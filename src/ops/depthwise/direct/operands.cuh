@@ -84,6 +84,12 @@ class Source {
       const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns, column);
       return i64{place} * INPUT_PITCH;
     });
+    if constexpr (PREFETCH) {
+      window.values.prefetch(
+          loads_, columns,
+          opaque(start + (row + ROW_STRIDE < end_row ? ROW_STRIDE * row_stride * piece_.rows.step : 0)),
+          [](int column) { return i64{column} * COLUMN_PHASES * INPUT_PITCH; });
+    }
     if constexpr (MASKED) {
       const Label* labels =
           opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * piece_.rows.step));
@@ -176,13 +182,22 @@ class OutputRows {
   template <class Row>
   __device__ __forceinline__ void fetch(Row& fetched, int row) const {
     T* const start = start_of(row);
-    fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
+    const OutputColumns columns = columns_in(row);
+    fetched.fetch(columns, [&](int column) { return start + column * column_pitch; });
+    if constexpr (PREFETCH) {
+      T* const next = next_of(start, row);
+      fetched.prefetch(columns, [&](int column) { return next + column * column_pitch; });
+    }
   }
 
   /// For a row that passes through a stage.
   template <class Loads>
   __device__ __forceinline__ void fetch(StagedRow<Loads>& fetched, const Loads& loads, int row) const {
-    fetched.fetch(loads, columns_in(row), start_of(row), [](int column) { return column * column_pitch; });
+    const auto offset_of = [](int column) { return column * column_pitch; };
+    T* const start = start_of(row);
+    const OutputColumns columns = columns_in(row);
+    fetched.fetch(loads, columns, start, offset_of);
+    if constexpr (PREFETCH) fetched.prefetch(loads, columns, next_of(start, row), offset_of);
   }
   template <class Loads>
   __device__ __forceinline__ void widen(const StagedRow<Loads>& fetched, Sum* to, const Loads& loads, int row) const {
@@ -205,6 +220,10 @@ class OutputRows {
   static constexpr i64 column_pitch = i64{COLUMN_PHASES} * Pitch;
 
   [[nodiscard]] __device__ T* start_of(int row) const { return opaque(origin_ + i64{row} * row_pitch_); }
+
+  [[nodiscard]] __device__ T* next_of(T* start, int row) const {
+    return opaque(start + (has(row + ROW_SPREAD) ? ROW_SPREAD * row_pitch_ : 0));
+  }
 
   T* origin_;
   int row_pitch_;

@@ -109,6 +109,12 @@ struct Fetched {
     rest.fetch(presence, address_of);
   }
 
+  template <class Address>
+  __device__ __forceinline__ void prefetch(const Presence<End, Grain>& presence, const Address& address_of) const {
+    prefetch_if(presence.has(start), address_of(start));
+    rest.prefetch(presence, address_of);
+  }
+
   template <class T>
   __device__ __forceinline__ void widen_into(T* values) const {
 #pragma unroll
@@ -121,6 +127,8 @@ template <template <int> class AccessOf, int Grain, int First, int End>
 struct Fetched<AccessOf, Grain, First, End, true> {
   template <class Address>
   __device__ void fetch(const Presence<End, Grain>& /*presence*/, const Address& /*address_of*/) {}
+  template <class Address>
+  __device__ void prefetch(const Presence<End, Grain>& /*presence*/, const Address& /*address_of*/) const {}
   template <class T>
   __device__ void widen_into(T* /*values*/) const {}
 };

@@ -67,6 +67,16 @@ struct Staged {
     }
   }
 
+  template <class Offset>
+  __device__ __forceinline__ void prefetch(const Loads& loads, const Columns& columns, const Element* start,
+                                           const Offset& offset_of) const {
+    values.prefetch(columns, [&](int column) { return start + offset_of(column); });
+    if constexpr (Loads::reads_saved) {
+      const Element* other = opaque(start + loads.saved_distance);
+      saved.prefetch(columns, [&](int column) { return other + offset_of(column); });
+    }
+  }
+
   /// `columns_of()` gives those that were fetched. The others are zero.
   template <class ColumnsOf>
   __device__ __forceinline__ void widen_into(Sum* to, const Loads& loads, const ColumnsOf& columns_of) const {

@@ -59,8 +59,9 @@ struct Tile {
   int depth_taps = 1;  // these and the paces' taps are a section's, in a weight gradient
   Pace row_pace;
   Pace column_pace;
-  int ahead = 1;      // steps between a load and its use
-  int registers = 0;  // an estimate
+  int ahead = 1;          // steps between a load and its use
+  bool prefetch = false;  // whether the L2 cache is asked for each row one step before its load
+  int registers = 0;      // an estimate
 
   /// A patch reads a filter's rows singly, so each starts on 16 bytes. A march wants each row in one register bank.
   [[nodiscard]] Staging staging() const {

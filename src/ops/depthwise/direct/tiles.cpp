@@ -120,8 +120,8 @@ bool is_one_row(const Task& task) { return task.geometry.axes[1].input == 1 && t
 // smaller than one only by taking single columns. Under a filter of one column, neighbours share no inputs.
 std::vector<int> columns_across_channels(const Task& task) {
   if (task.channels * task.element_bytes < 32) return {4, 1};
-  // Stages leave registers for fewer channels, and make a halo dearer.
-  if (task.sums_weights && task.writes_images && !task.stages.any()) return {4, 2};
+  // Stages make a halo dearer.
+  if (task.sums_weights && task.writes_images) return task.stages.any() ? std::vector{4} : std::vector{4, 2};
   if (task.geometry.axes[2].taps == 1) return {2, 1};
   return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
 }
@@ -141,7 +141,11 @@ std::vector<int> columns_along_rows(const Task& task, i64 taps) {
 
 // Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
 // loads in flight than from resident warps, and under a filter of one column a step has very few.
-Tile with_loads_ahead(const Task& task, Tile tile, i64 taps, int registers) {
+Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
+  // With stages as well, many taps leave so few registers that the assembler delays a second step's loads.
+  tile.prefetch = task.stages.any() && task.channels_inner && taps > few_taps && tile.column_pace.taps > 1;
+  if (tile.prefetch) return tile;
+  const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
   tile.ahead = taps > few_taps ? 2 : 3;
   if (task.channels_inner && tile.column_pace.taps == 1 && taps > 4) tile.ahead = task.sums_weights ? 4 : 8;
   if (is_one_row(task)) tile.ahead = 1;
@@ -163,13 +167,7 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
   for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
     for (const int columns : task.channels_inner ? columns_across_channels(task) : columns_along_rows(task, taps)) {
       const Tile tile = tile_of(task, method, channels, is_signal ? 1 : columns);
-      const Tile deep = with_loads_ahead(
-          task, tile, taps, task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers);
-      const bool offered = offer(task, deep, tiles);
-      // With stages, instructions may set the pace, and then more warps help.
-      const Tile light = with_loads_ahead(task, tile, taps, twelve_warp_registers);
-      if (task.stages.any() && light.ahead < deep.ahead && registers_of(task, light) <= twelve_warp_registers)
-        offer(task, light, tiles);
+      const bool offered = offer(task, with_loads_ahead(task, tile, taps), tiles);
       roomy = roomy || (offered && registers_of(task, tile) <= twelve_warp_registers);
       if (is_signal || (roomy && columns == 8 && !task.channels_inner)) break;
     }
