@@ -2,14 +2,20 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
-from chanwise.torch._accelerate.rules import rewrite
+from chanwise.torch._accelerate.rules import gates, rewrite
 from support import counting
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 C = 8
+
+
+def at_any_size():
+    """Fuses the gates and layer norms of a test's small tensors, too."""
+    return mock.patch.object(gates, "_LEAST_ALONE", 0)
 
 
 class Program(nn.Module):
@@ -44,7 +50,8 @@ class Rewritten:
     def backend(self, graph, examples):
         guards = torch._guards.TracingContext.get().fake_mode.shape_env.guards
         count = len(guards)
-        self.decisions += rewrite(graph, inductor=self.inductor)
+        with at_any_size():
+            self.decisions += rewrite(graph, inductor=self.inductor)
         assert not guards[count:]
         assert "unknown" not in [one.kind for one in self.decisions], self.decisions
         graph.graph.lint()

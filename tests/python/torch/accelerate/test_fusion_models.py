@@ -10,7 +10,7 @@ import os
 import chanwise.torch as cw
 import pytest
 import torch
-from rewritten import assert_alike, observe, shaken
+from rewritten import assert_alike, at_any_size, observe, shaken
 from support import channels_last, counting
 
 USUAL = ["mobilenetv3_small_050", "convnext_atto", "starnet_s050"]
@@ -24,6 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 takes_long = pytest.mark.skipif(DEVICE == "cpu" and not os.environ.get("CHANWISE_TEST_ALL_MODELS"), reason="takes long")
 
 
+@at_any_size()
 def check(model, *inputs, tolerance=1e-9):
     """Returns the calls of our kernels in a forward pass, and the kinds of its fused blocks."""
     model, inputs = shaken(model).to(DEVICE, torch.float64).train(), [one.to(DEVICE) for one in inputs]

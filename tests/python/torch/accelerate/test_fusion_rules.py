@@ -511,6 +511,14 @@ def test_other_tensors_are_left_alone(row):
     assert type(rewritten.call(x)) is type(x) and not rewritten.fused and row[1] in rewritten.reasons
 
 
+@table(small=(64, "too small"), large=(1024, None))
+def test_a_layer_norm_by_itself_must_be_large(row):
+    model = cw.accelerate(nn.LayerNorm(512))
+    model(torch.randn(row[0], 512))
+    (decision,) = cw.explain(model)
+    assert row[1] in decision.reason if row[1] else decision.reason is None
+
+
 def test_sizes_that_depend_on_data_are_left_alone():
     def code(m, x, r):
         picked = x[r[:, 0, 0, 0] < 9]

@@ -13,14 +13,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
-from chanwise.torch._accelerate.rules.examples import (
-    CONVOLUTIONS,
-    always_equal,
-    calls,
-    hints,
-    is_tensor,
-    source_of,
-)
+from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, always_equal, calls, hints, is_tensor, source_of
 from chanwise.torch._accelerate.rules.tidying import autocast_at
 from chanwise.torch._ops.operators import FLOATING, has_kernels
 from chanwise.torch._rewrite.nodes import (

@@ -1,10 +1,12 @@
 """Products with a gate: two halves of a tensor, squeeze-and-excitation, and a scaled branch with its residual."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import is_depthwise
@@ -24,7 +26,8 @@ from chanwise.torch._accelerate.rules.examples import (
 from chanwise.torch._ops.gate import gate, glu
 from chanwise.torch._rewrite.nodes import example_of, is_addition, readers_of, sole_user
 
-_INDUCTORS = "Inductor fuses it with its neighbours"
+# On an H100, a gate or a layer norm of this many elements is still bound by CPU overhead, and ours is the higher.
+_LEAST_ALONE = 1 << 18
 # PyTorch's backward pass keeps their result, where ours keeps their argument.
 _KEEP_RESULT = ("relu", "sigmoid", "tanh")
 
@@ -47,11 +50,7 @@ def parts_of(values: Sequence[Any]) -> Parts | None:
         return None
     whole = source_of(cut) if is_split else cut
     full, part = example_of(whole), example_of(values[0])
-    axes = [
-        axis
-        for axis, sizes in enumerate(zip(full.shape, part.shape, strict=False))
-        if not always_equal(*zip(sizes, strict=True))
-    ]
+    axes = [axis for axis in range(part.ndim) if not always_equal(full.shape[axis:][:1], part.shape[axis:][:1])]
     if len(axes) != 1 or not isinstance(size := part.shape[dim := axes[0]], int):
         return None
     if not always_equal(full.shape, (*part.shape[:dim], size * len(values), *part.shape[dim + 1 :])):
@@ -73,10 +72,18 @@ def follows_depthwise(value: fx.Node) -> bool:
     return is_depthwise(value)
 
 
+def why_not_alone(result: fx.Node, inductor: bool) -> str | None:
+    """For a gate or a layer norm that is not next to a depthwise convolution."""
+    if inductor:
+        return "Inductor fuses it with its neighbours"
+    is_small = statically_known_true(math.prod(example_of(result).shape) <= _LEAST_ALONE)
+    return "its tensors are too small to gain" if is_small else None
+
+
 def _advice(source: fx.Node, result: fx.Node, inductor: bool) -> str | None:
     """Next to a convolution of ours, Inductor has nothing to fuse a gate with."""
-    is_alone = follows_depthwise(source) or any(map(is_depthwise, readers_of(result)))
-    return _INDUCTORS if inductor and not is_alone else None
+    is_near = follows_depthwise(source) or any(map(is_depthwise, readers_of(result)))
+    return None if is_near else why_not_alone(result, inductor)
 
 
 def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
@@ -100,10 +107,8 @@ def _gates(product: fx.Node, a: Any, b: fx.Node, inductor: bool) -> Iterator[Blo
     if (name := fusable_activation(a)) and sole_user(a):
         nodes, a, activation = (a, *nodes), source_of(a), name
     if (parts := parts_of((a, b))) is not None:
-        call, reason = (
-            Call(glu, parts.whole, activation, parts.dim, parts.order[0] == 0),
-            _advice(parts.whole, product, inductor),
-        )
+        call = Call(glu, parts.whole, activation, parts.dim, parts.order[0] == 0)
+        reason = _advice(parts.whole, product, inductor)
         yield Block("gated halves", (*parts.nodes, *nodes), {product: call}, reason=reason)
     if a is b or not (_is_scale(a, b) or (traced_shape(a) == traced_shape(b) and activation != "identity")):
         return
@@ -136,5 +141,5 @@ def _with_residual(block: Block, inductor: bool) -> Iterator[Block]:
     call = Call(gate, *block.results[block.place].arguments, residual=residual)
     result = call if order is None else Call("permute", call, order)
     leader = other if user.args[0] is other else block.leader if order is None else None
-    replaced, reason = (*block.nodes, *nodes[1:], user), _INDUCTORS if inductor else None
+    replaced, reason = (*block.nodes, *nodes[1:], user), why_not_alone(user, inductor)
     yield Block("gate + residual", replaced, {user: result}, block.kept, leader=leader, reason=reason)

@@ -20,7 +20,7 @@ from chanwise.torch._accelerate.rules.examples import (
     source_of,
     traced_shape,
 )
-from chanwise.torch._accelerate.rules.gates import follows_depthwise
+from chanwise.torch._accelerate.rules.gates import follows_depthwise, why_not_alone
 from chanwise.torch._accelerate.rules.tidying import autocast_at
 from chanwise.torch._ops.layer_norm import layer_norm
 from chanwise.torch._rewrite.nodes import example_of, is_addition, sole_user
@@ -45,7 +45,7 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
         call = Call(layer_norm, norm.x, *operands, dim=norm.dim, dtype=dtype)
     else:  # over the last axis, the result would be contiguous and not lie like x
         call = Call("movedim", Call(layer_norm, Call("movedim", norm.x, -1, 1), *operands, dtype=dtype), 1, -1)
-    reason = "Inductor fuses it with its neighbours" if inductor and not follows_depthwise(norm.x) else None
+    reason = None if follows_depthwise(norm.x) else why_not_alone(result, inductor)
     # Autocast gives PyTorch's layer norm a float32 copy to keep.
     kept = [] if is_call and x.dtype == example_of(result).dtype else [norm.x]
     yield Block(
