@@ -27,7 +27,9 @@ takes_long = pytest.mark.skipif(DEVICE == "cpu" and not os.environ.get("CHANWISE
 @at_any_size()
 def check(model, *inputs, tolerance=1e-9):
     """Returns the calls of our kernels in a forward pass, and the kinds of its fused blocks."""
-    model, inputs = shaken(model).to(DEVICE, torch.float64).train(), [one.to(DEVICE) for one in inputs]
+    # On a GPU, PyTorch's hardswish is no float64 reference: its factor of a sixth is a float32.
+    device = "cpu" if any(isinstance(one, torch.nn.Hardswish) for one in model.modules()) else DEVICE
+    model, inputs = shaken(model).to(device, torch.float64).train(), [one.to(device) for one in inputs]
     twin = cw.accelerate(copy.deepcopy(model))
     assert_alike(observe(twin, twin, inputs), observe(model, model, inputs), tolerance)
     inputs = [one.clone().requires_grad_(one.is_floating_point()) for one in inputs]

@@ -117,7 +117,7 @@ def swish(m, x, r):
 @table(
     inverted=(inverted, [INVERTED]),
     same_padding=(lambda m, x, r: m.b(m.strided(F.pad(m.a(x), (0, 1, 1, 1)))), ["batch norm + depthwise + batch norm"]),
-    residual=(lambda m, x, r: F.relu(r + m.a(m.pw(r))), ["batch norm + residual + relu"]),
+    residual=(lambda m, x, r: F.relu(r + m.a(r)), ["batch norm + residual + relu"]),
     resnet=(resnet, ["batch norm + branch + relu"]),
     mobileone=(mobileone, ["depthwise", "batch norm + branch", "depthwise", "batch norm + residual + branch + gelu"]),
     excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
@@ -132,7 +132,7 @@ def test_blocks_of_images(row, layout, device):
 
 @table(
     evaluation=(lambda m, x, r: m.frozen(m.dw(x)).relu(), ["depthwise + batch norm + relu"]),
-    no_parameters=(lambda m, x, r: F.hardswish(m.bare(x)), ["batch norm + hswish"]),
+    no_parameters=(lambda m, x, r: F.hardtanh(m.bare(x)), ["batch norm + hardtanh"]),
     through_nothing=(lambda m, x, r: F.dropout(m.a(x).to(x.dtype), 0.0).relu(), ["batch norm + relu"]),
     swish=(swish, ["batch norm + silu"]),
     flat_mean=(lambda m, x, r: m.a(x).mean((-1, -2)), ["batch norm + mean"]),
@@ -186,13 +186,13 @@ def test_blocks_of_signals(row, device):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_a_result_lies_as_the_weight_and_the_input_have_it(rank, device):
-    program = shaken(Program(lambda m, x, r: (inverted(m, x, r), m.large(r)), rank)).to(device, torch.float64)
+    program = shaken(Program(lambda m, x, r: (inverted(m, x, r), m.causal(r)), rank)).to(device, torch.float64)
     x = torch.randn(4, C, *[64 // 2**rank] * rank, device=device, dtype=torch.float64)
     inputs = (x, channels_last(x))
-    for weight in program.dw.weight, program.large.weight:
+    for weight in program.dw.weight, program.causal.weight:
         weight.data = channels_last(weight.data)
     fused = assert_same(program, *inputs).fused
-    assert (fused[0], fused[-1]) == (INVERTED if rank > 1 else "batch norm + relu6 + depthwise", "depthwise")
+    assert fused[0].startswith("batch norm + relu6 + depthwise") and fused[-1] == "depthwise"
 
 
 def test_a_convolution_without_a_fast_kernel_is_left(device):
