@@ -64,7 +64,7 @@ def _weights_of(node: fx.Node) -> list[Any]:
     """The weight and the bias of a layer, if autocast copies them for that layer alone."""
     if not (calls(node, "linear", *CONVOLUTIONS) or node.target in (depthwise_block, depthwise_conv)):
         return []
-    weights = list(filter(_is_own_weight, node.args[1:3]))
+    weights: list[Any] = list(filter(_is_own_weight, node.args[1:3]))
     return weights if weights and type(example_of(node.args[0])) is FakeTensor and _dtype_for(weights[0]) else []
 
 
@@ -94,7 +94,7 @@ def _cast_together(graph: fx.Graph, weights: Sequence[fx.Node]) -> None:
 
 def cast_all(dtype: torch.dtype, *tensors: Tensor) -> Any:
     """Runs in the graph."""
-    return tuple(one.to(dtype) for one in tensors) if is_recorded() else _CastAll.apply(dtype, *tensors)
+    return tuple(one.to(dtype) for one in tensors) if is_recorded() else _record(dtype, *tensors)
 
 
 class _CastAll(torch.autograd.Function):
@@ -108,6 +108,9 @@ class _CastAll(torch.autograd.Function):
         if torch.is_grad_enabled() or is_recorded() or not all(map(_is_plain, gradients)):
             return None, *(None if one is None else one.float() for one in gradients)
         return None, *_copies(torch.float32, gradients)
+
+
+_record: Any = _CastAll.apply
 
 
 def _is_plain(gradient: Any) -> bool:

@@ -10,6 +10,7 @@ from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_of, why_slow
 from chanwise.torch._accelerate.rules.examples import (
     activation_after,
+    if_first,
     is_like,
     is_product,
     other_operand,
@@ -79,7 +80,7 @@ def _blocks_of(conv: Conv, factors: tuple[fx.Node, ...], closing: _Closing) -> I
         options[name] = Call("transpose", operand, 1, 2) if closing.is_transposed else operand
     words = (closing.activation if name == "activation" else name.replace("_", " ") for name in options)
     kind = " + ".join(["causal depthwise", *words])
-    leader = operand if operand is not None and result.args[0] is operand else None
+    leader = None if operand is None else if_first(result, operand)
     kept = [*(conv.kept if len(factors) == 1 else _not_kept_by(conv.source)), *_not_kept_by(result)]
 
     def block(replaced: tuple[fx.Node, ...], call: Call) -> Block:

@@ -127,7 +127,7 @@ def _with_slices(conv: Conv) -> Conv:
     if conv.stride != (1,) or not isinstance(conv.padding[0][1], int):
         return conv
     while (user := sole_user(last := conv.nodes[-1])) is not None and calls(user, "getitem") and is_tensor(user):
-        index = user.args[1] if isinstance(user.args[1], tuple) else (user.args[1],)
+        index: Any = user.args[1] if isinstance(user.args[1], tuple) else (user.args[1],)
         if not all(one is Ellipsis or (isinstance(one, slice) and one.step in (None, 1)) for one in index):
             break
         (*others, steps), shape, (before, after) = example_of(last).shape, example_of(user).shape, conv.padding[0]

@@ -95,6 +95,11 @@ def permutation_of(node: Any) -> list[int] | None:
         return list(getattr(numbered, name_of(node))(*node.args[1:], **node.kwargs).shape)
 
 
+def if_first(node: fx.Node, operand: fx.Node) -> fx.Node | None:
+    """The operand, if it is written first. That one gives the result its layout."""
+    return operand if node.args[0] is operand else None
+
+
 def fusable_activation(node: Any) -> str | None:
     """At its bounds, `clamp` passes the gradient that ReLU stops, and a norm with zero weights is all at one."""
     if not is_tensor(node) or not name_of(node):

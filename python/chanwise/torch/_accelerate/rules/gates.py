@@ -16,6 +16,7 @@ from chanwise.torch._accelerate.rules.examples import (
     arguments_of,
     calls,
     fusable_activation,
+    if_first,
     is_product,
     is_tensor,
     other_operand,
@@ -114,7 +115,7 @@ def _gates(product: fx.Node, a: Any, b: fx.Node, inductor: bool) -> Iterator[Blo
         return
     needs_a, needs_b = (example_of(one).requires_grad for one in (a, b))
     keeps_a = needs_b if activation == "identity" else needs_a and activation not in _KEEP_RESULT
-    kept, leader = [a] * (not keeps_a) + [b] * (not needs_a), b if product.args[0] is b else None
+    kept, leader = [a] * (not keeps_a) + [b] * (not needs_a), if_first(product, b)
     block = Block("gate", nodes, {product: Call(gate, a, b, activation)}, kept, leader=leader)
     yield from _with_residual(block, inductor)
     if needs_a or activation != "identity":
@@ -140,6 +141,6 @@ def _with_residual(block: Block, inductor: bool) -> Iterator[Block]:
     residual = other if order is None else Call("permute", other, [order.index(axis) for axis in range(len(order))])
     call = Call(gate, *block.results[block.place].arguments, residual=residual)
     result = call if order is None else Call("permute", call, order)
-    leader = other if user.args[0] is other else block.leader if order is None else None
+    leader = if_first(user, other) or (block.leader if order is None else None)
     replaced, reason = (*block.nodes, *nodes[1:], user), why_not_alone(user, inductor)
     yield Block("gate + residual", replaced, {user: result}, block.kept, leader=leader, reason=reason)

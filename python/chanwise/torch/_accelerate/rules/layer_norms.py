@@ -102,7 +102,8 @@ def _written_out(node: fx.Node) -> _LayerNorm | None:
         if user is None or not is_step(user) or not _lies_along(vector := other_operand(user, norm.nodes[-1]), norm):
             break
         flat = Call("flatten", vector) if example_of(vector).ndim > 1 else vector
-        norm = norm._replace(nodes=(*norm.nodes, user), **{field: flat})
+        fields: dict[str, Any] = {"nodes": (*norm.nodes, user), field: flat}
+        norm = norm._replace(**fields)
     return norm
 
 

@@ -15,6 +15,7 @@ from chanwise.torch._accelerate.rules.examples import (
     arguments_of,
     calls,
     hints,
+    if_first,
     is_like,
     is_tensor,
     other_operand,
@@ -140,7 +141,7 @@ def sums_of(norm: Norm) -> list[Sum]:
             grown = grown._replace(nodes=(other, *grown.nodes), branch=second)
             sums.append(grown._replace(norm=second, branch=norm, leader=None) if user.args[0] is other else grown)
         elif last.residual is None:
-            sums.append(grown._replace(residual=other, leader=other if user.args[0] is other else None))
+            sums.append(grown._replace(residual=other, leader=if_first(user, other)))
         else:
             break
     return sums
