@@ -72,8 +72,8 @@ ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeight
     const double edges = std::min(64 / static_cast<double>(tiling.segments_per_image), 1.0);
     const double access = work.aligned ? weights["streaming.aligned_access"]
                                        : weights["streaming.shifted_access"] + weights["streaming.edge_access"] * edges;
-    return {.instructions =
-                setup + runs * (run_of(work) * arithmetic + halo + (work.tensors + pieces_of(work) - 1) * access),
+    const int accesses = work.tensors + (pieces_of(work) - 1) * (work.backward ? 2 : 1);
+    return {.instructions = setup + runs * (run_of(work) * arithmetic + halo + accesses * access),
             .batches = runs / tiling.depth,
             .lines = runs * work.tensors * (8 + 32 / static_cast<double>(tiling.segments_per_image))};
   }
