@@ -97,7 +97,21 @@ std::int64_t draw_causal_filter(Draw& draw) {
   return history_of(taps, draw.form.one_in(3) ? draw.per_axis("dilation", 1, {2, 3, 4, 8, 9, 32})[0] : 1);
 }
 
+// What the depthwise kernels take.
+void draw_long_filter(Draw& draw) {
+  draw.input(1);
+  draw.floating_type();
+  draw.per_axis("filter", 1, {17, 19, 32, 51});
+  draw.steps("dilation", 1);
+  draw.maybe(2, "bias=yes");
+  draw.maybe(2, "final_states=yes");
+  if (draw.maybe(2, "pass=backward")) return;
+  draw.maybe(2, "initial_states=yes");
+  draw.pick_activation(is_smooth);
+}
+
 void draw_causal(Draw& draw) {
+  if (draw.form.one_in(5)) return draw_long_filter(draw);
   const bool packed = draw.form.one_in(4);
   draw.text << " input=" << (packed ? 1 : draw.images()) << 'x' << draw.channels() << 'x' << draw.extent(700);
   if (packed) draw.text << " sequences=" << draw.size.between(1, 12);

@@ -20,14 +20,15 @@ def stock_block(x, w, bias=None):
 
 
 @table(
-    last=((2, 24, 70), 3, 1, torch.bfloat16, channels_last),
-    first=((2, 3, 136), 4, 3, torch.float16, dense),
-    far_apart=((2, 3, 200), 3, 32, torch.float32, middle_channels),
-    long_filter=((2, 16, 900), 20, 2, torch.bfloat16, channels_last),
-    shorter_than_history=((2, 8, 5), 4, 2, torch.float32, channels_last),
+    last=(450, 3, 1, torch.bfloat16, channels_last, "streaming"),
+    first=(456, 4, 3, torch.float16, dense, "streaming"),
+    far_apart=(440, 3, 16, torch.float32, middle_channels, "streaming"),
+    long_filter=(450, 20, 2, torch.bfloat16, channels_last, "depthwise"),
+    shorter_than_history=(5, 4, 2, torch.float32, channels_last, "general"),
 )
 def test_everything_at_once(device, row):
-    shape, taps, dilation, dtype, place = row
+    steps, taps, dilation, dtype, place, on_gpu = row
+    shape = 2, 24 if device == "cpu" else 2048, steps  # A GPU gives small problems to the general kernel.
     x, before, after, residual = map(place, randn(device, dtype, *[shape] * 4))
     w, bias, states = randn(device, torch.float32, (shape[1], taps), shape[1], (*shape[:2], (taps - 1) * dilation))
 
@@ -42,7 +43,7 @@ def test_everything_at_once(device, row):
 
     with counting() as calls:
         assert_same_function(ours, theirs, [x, w, bias, states, before, after.contiguous(), residual])
-    assert calls == {VECTOR if x.is_cpu else "streaming" if taps <= 16 else "depthwise": 2}
+    assert calls == {on_gpu if x.is_cuda else VECTOR: 2}
 
 
 @pytest.mark.parametrize("place", [dense, channels_last])
