@@ -16,9 +16,7 @@ void validate(const LayerNorm& problem) {
   if (problem.input.sizes.size() < 2) {
     throw InvalidArgument("input (" + join(problem.input.sizes) + ") must have a batch axis and a channel axis");
   }
-  if (!(problem.epsilon >= 0) || !std::isfinite(problem.epsilon)) {
-    throw InvalidArgument("epsilon must be finite, and not negative");
-  }
+  if (!std::isfinite(problem.epsilon)) throw InvalidArgument("epsilon must be finite");
   if (!problem.input_gradient && (problem.weight_gradient || problem.bias_gradient)) {
     throw InvalidArgument("the gradients of the weight and the bias come only with grad_input");
   }

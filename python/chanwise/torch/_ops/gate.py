@@ -13,7 +13,7 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import CURVES, activate, times
-from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, widened
+from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, kernels_mix, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.strides import Order, axis_of, channels_at, empty_like, new_in_order, new_like, order_of
 from chanwise.torch._ops.transforms import Rules, compute, is_differentiated, register
@@ -27,7 +27,7 @@ def gate(a: Tensor, b: Tensor, activation: Activation = "identity", *, residual:
     check_tensors({"a": a, "b": b}, residual=residual)
     check_choice("activation", activation, ACTIVATIONS)
     dtypes = {a.dtype, b.dtype, b.dtype if residual is None else residual.dtype}
-    if (dtypes <= _NARROW or dtypes == _WIDE) and 0 < b.ndim <= MOST_AXES and has_kernels(b):
+    if kernels_mix(dtypes) and 0 < b.ndim <= MOST_AXES and has_kernels(b) and a.is_cpu == b.is_cpu:
         y: Tensor = checked_gate(a, b, residual, activation)
         return y
     y = activate(activation, a) * b
@@ -47,10 +47,6 @@ def glu(x: Tensor, activation: Activation = "sigmoid", dim: int = 1, gate_first:
         return y
     _halved(x.shape, dim)
     return gate(*_halves(x, dim, gate_first), activation)
-
-
-_WIDE = frozenset([torch.float64])
-_NARROW = frozenset(FLOATING) - _WIDE
 
 
 def _change(activation: Activation, a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from chanwise import _core
-from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, widened
+from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, kernels_mix, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.strides import axis_of, channels_at, empty_like, new_like
 from chanwise.torch._ops.transforms import Rules, compute, is_differentiated, register
@@ -73,7 +73,9 @@ def _check_parameters(channels: int, **shapes: Sequence[int] | None) -> None:
 
 def _fake_forward(x: Tensor, weight: Any, bias: Any, eps: float, dim: int, dtype: str) -> Tensor:
     _check_parameters(x.shape[dim], weight=getattr(weight, "shape", None), bias=getattr(bias, "shape", None))
-    own = getattr(torch, dtype)
+    own, parameters = getattr(torch, dtype), {one.dtype for one in (weight, bias) if one is not None}
+    if len(parameters) > 1 or not kernels_mix({x.dtype, own, *parameters}):
+        raise ValueError("weight and bias must have one floating-point dtype, and float64 mixes with no other")
     return x.new_empty(x.shape, dtype=own) if dim == x.ndim - 1 else empty_like(x, dtype=own)
 
 

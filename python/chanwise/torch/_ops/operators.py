@@ -49,6 +49,11 @@ def has_kernels(tensor: Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
 
 
+def kernels_mix(dtypes: set[torch.dtype]) -> bool:
+    """Whether a kernel with casts inside takes these together."""
+    return dtypes <= FLOATING.keys() and (len(dtypes) == 1 or torch.float64 not in dtypes)
+
+
 def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] | None = None) -> Any:
     """`fake` gives the results' shapes and layouts, for meta tensors too. `translate` gives the kernel's recipe."""
 

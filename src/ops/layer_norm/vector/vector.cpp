@@ -29,7 +29,8 @@ class CpuPlan {
         channels_(problem.input.sizes[1]),
         cut_(arrangement_.matrix.rows,
              arrangement_.row_major ? std::min(block_elements / channels_, most_terms) : plane_pixels(channels_)),
-        tasks_(std::min(ceil_div(cut_.pieces() * cut_.length(), arrangement_.row_major ? 16 : 256), most_tasks)) {}
+        tasks_(
+            std::min(ceil_div(cut_.pieces() * cut_.length(), arrangement_.row_major ? most_terms : 256), most_tasks)) {}
 
   [[nodiscard]] bool fits() const {
     return channels_ <= most_scratch_bytes / (matrix::most_operands * i64{sizeof(T)} * cut_.length());

@@ -114,13 +114,20 @@ def test_compiles_with_dynamic_sizes(device):
     bias=(ValueError, "bias has dtype float16", {"weight": torch.ones(4), "bias": torch.ones(4).half()}),
     float64=(ValueError, "float64 mixes with no other", {"dtype": torch.float64}),
     dtype=(ValueError, "dtype must be a floating-point", {"dtype": torch.int32}),
-    eps=(ValueError, "epsilon must be finite", {"eps": -1.0}),
+    eps=(ValueError, "epsilon", {"eps": float("inf")}),
     dim=(IndexError, "dim is 3", {"dim": 3}),
 )
 def test_bad_input_is_named(row):
     kind, message, options = row
     with pytest.raises(kind, match=message):
         cw.layer_norm(torch.ones(2, 4, 3), **options)
+
+
+def test_tracers_see_the_refusal_of_dtypes():
+    x, weight = torch.ones(2, 4, device="meta"), torch.ones(4, device="meta")
+    for parameters in ((weight, weight.half()), (weight.double(), None), (None, weight.int())):
+        with pytest.raises(ValueError, match="one floating-point dtype"):
+            cw.layer_norm(x, *parameters)
 
 
 def test_the_layer_has_the_state_of_pytorch_s():
