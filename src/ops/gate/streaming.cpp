@@ -113,8 +113,10 @@ class Planner {
     const double streaming_us = memory_us() * (1 + scattering + drifting);
     // The last blocks leave the card partly idle.
     const double draining_us = waves > 1 ? 0.5 * block_us : 0;
+    // However few the columns, adding up takes a round trip for every few hundred parts.
+    const double totals_us = adding_us(parameters.parts, columns().count, gpu) + trip_us * parameters.parts / 512;
     return launch_us + std::hypot(streaming_us, 0.7 * waves * block_us) + draining_us +
-           (task_.is_backward() ? adding_us(parameters.parts, columns().count, gpu) : 0);
+           (task_.is_backward() ? totals_us : 0);
   }
 
   [[nodiscard]] Schedule schedule_of(const Parameters& parameters, double estimate_us) const {
