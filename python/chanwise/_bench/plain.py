@@ -48,7 +48,10 @@ def _correlation(fields: Fields) -> Expression:
 
 def _layer_norm(fields: Fields) -> Expression:
     """With parameters of another dtype it runs in float32, as under autocast."""
-    names, result = [name for name in ("weight", "bias") if name in fields], fields.get("output.dtype", fields["dtype"])
+    names, result = (
+        [name for name in ("weight", "bias") if name in fields],
+        fields.get("output.dtype") or fields["dtype"],
+    )
 
     def forward(x: Tensor, *given: Tensor) -> Tensor:
         x, parameters = x.to(given[0].dtype) if given else x, dict(zip(names, given, strict=True))

@@ -96,7 +96,8 @@ def _fake_gradients(x: Tensor, weight: Any, bias: Any, dy: Tensor, eps: float, d
 def _translate_gradients(
     recipe: Recipe, x: Buffer, weight: Any, bias: Any, dy: Buffer, eps: float, dim: int, of_weight: bool
 ) -> list[Buffer]:
-    dx, dweight, dbias = (one and new_like(recipe, one) for one in (x, weight if of_weight else None, bias))
+    dx = new_like(recipe, x)
+    dweight, dbias = (one and new_like(recipe, one) for one in (weight if of_weight else None, bias))
     images = {name: channels_at(dim, one) for name, one in {"input": x, "output": dy, "grad_input": dx}.items()}
     recipe.run({"": "layer_norm", "epsilon": eps}, weight=weight, grad_weight=dweight, grad_bias=dbias, **images)
     return [one or recipe.new_like(x, (0,)) for one in (dx, dweight, dbias)]

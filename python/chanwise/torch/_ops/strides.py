@@ -9,7 +9,7 @@ from torch import Tensor
 from chanwise import _core
 from chanwise.torch._ops.recipe import Buffer, Recipe
 
-Order: TypeAlias = Sequence[int]  # the axes in memory, the outermost first
+Order: TypeAlias = list[int]  # the axes in memory, the outermost first
 
 
 def order_of(shape: Sequence[int], *operands: Sequence[int]) -> Order:
