@@ -38,13 +38,13 @@ Work work_of(const Task& task) {
 }
 
 Task task_from(matrix::Tensors tensors, Activation activation) {
-  const Dims sizes = tensors[input_slot]->view.sizes, gate_sizes = tensors[gate_slot]->view.sizes;
+  const Dims sizes = tensors[input_slot].view.sizes, gate_sizes = tensors[gate_slot].view.sizes;
   std::bitset<matrix::most_axes> shared;
   for (std::size_t axis = 0; axis < sizes.size(); ++axis) shared[axis] = gate_sizes[axis] != sizes[axis];
   for (const int slot : {gate_slot, gate_gradient_slot}) {
     if (auto& tensor = tensors[slot]; tensor && shared.any()) {
-      tensor->view = broadcast_to(tensor->view, sizes);
-      tensor->per_column = true;
+      tensor.view = broadcast_to(tensor.view, sizes);
+      tensor.per_column = true;
     }
   }
   return {

@@ -49,7 +49,7 @@ struct Task {
   Activation activation;
   Dims gate_sizes;
 
-  [[nodiscard]] bool has(int slot) const { return arrangement.tensors[slot].has_value(); }
+  [[nodiscard]] bool has(int slot) const { return static_cast<bool>(arrangement.tensors[slot]); }
   [[nodiscard]] bool is_backward() const { return has(input_gradient_slot); }
   [[nodiscard]] bool is_broadcast() const { return arrangement.matrix.rows.count != 1; }
 };

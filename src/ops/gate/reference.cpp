@@ -15,10 +15,10 @@ class Elements {
   Elements(const Task& task, const Operands& operands, int slot, const Dims& sizes) {
     const auto& tensor = task.arrangement.tensors[slot];
     if (!tensor) return;
-    View view = tensor->view;
+    View view = tensor.view;
     view.sizes = sizes;
     dtype_ = view.dtype;
-    data_ = static_cast<std::byte*>(operands[tensor->slot]) + tensor->shift;
+    data_ = static_cast<std::byte*>(operands[tensor.slot]) + tensor.shift;
     offsets_ = offsets_of(view);
   }
 
@@ -32,7 +32,7 @@ class Elements {
 };
 
 void compute(const Task& task, const Operands& operands) {
-  const Dims& sizes = task.arrangement.tensors[input_slot]->view.sizes;
+  const Dims& sizes = task.arrangement.tensors[input_slot].view.sizes;
   const Elements input(task, operands, input_slot, sizes), residual(task, operands, residual_slot, sizes),
       output(task, operands, output_slot, sizes), input_gradient(task, operands, input_gradient_slot, sizes),
       gate(task, operands, gate_slot, task.gate_sizes),

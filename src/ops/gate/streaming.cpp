@@ -41,7 +41,7 @@ class Planner {
   [[nodiscard]] std::vector<Schedule> broadcast() const {
     // An image's sums must not depend on how many others there are to fill the card.
     const bool is_fixed = request_.batch_invariant && task_.is_backward();
-    const bool per_image = task_.gate_sizes[0] == arrangement_.tensors[input_slot]->view.sizes[0];
+    const bool per_image = task_.gate_sizes[0] == arrangement_.tensors[input_slot].view.sizes[0];
     const int most = !task_.is_backward()    ? static_cast<int>(most_looping_blocks)
                      : is_fixed && per_image ? 1
                      : columns().rank > 4    ? 1

@@ -23,6 +23,8 @@ AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 MOST_AXES = 8  # of an operand
 # The dtypes that the floating-point kernels take, with their names.
 FLOATING = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
+_WIDE = frozenset([torch.float64])
+_NARROW = frozenset(FLOATING) - _WIDE
 
 library: Any = torch.library.Library("chanwise", "DEF")
 
@@ -51,7 +53,7 @@ def has_kernels(tensor: Tensor) -> bool:
 
 def kernels_mix(dtypes: set[torch.dtype]) -> bool:
     """Whether a kernel with casts inside takes these together."""
-    return dtypes <= FLOATING.keys() and (len(dtypes) == 1 or torch.float64 not in dtypes)
+    return dtypes <= _NARROW or dtypes == _WIDE
 
 
 def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] | None = None) -> Any:

@@ -23,7 +23,7 @@ View held_by(const Tensor& tensor) {
 }
 
 void append_axis(const Tensors& tensors, std::size_t axis, AxisGroup& group) {
-  const auto stride = [&](int operand) { return tensors[operand] ? step_of(held_by(*tensors[operand]), axis) : 0; };
+  const auto stride = [&](int operand) { return tensors[operand] ? step_of(held_by(tensors[operand]), axis) : 0; };
   const int last = group.rank - 1;
   bool continues = last >= 0;
   for (int operand = 0; continues && operand < most_operands; ++operand) {
@@ -33,7 +33,7 @@ void append_axis(const Tensors& tensors, std::size_t axis, AxisGroup& group) {
     for (int operand = 0; operand < most_operands; ++operand) group.strides[operand][group.rank] = stride(operand);
     group.sizes[group.rank++] = 1;
   }
-  const i64 size = tensors[0]->view.sizes[axis];
+  const i64 size = tensors[0].view.sizes[axis];
   group.sizes[group.rank - 1] *= size;
   group.count *= size;
 }
@@ -49,7 +49,7 @@ void close(AxisGroup& group) {
 int grain_in(const Arrangement& arrangement, int operand) {
   const AxisGroup& inner = arrangement.inner();
   if (inner.strides[operand][0] != 1) return 1;
-  const View& view = arrangement.tensors[operand]->view;
+  const View& view = arrangement.tensors[operand].view;
   i64 grain = std::gcd<i64>(inner.sizes[0], view.alignment / size_of(view.dtype));
   for (int axis = 0; axis < most_axes; ++axis) {
     grain = std::gcd(grain, arrangement.outer().strides[operand][axis]);
@@ -59,9 +59,9 @@ int grain_in(const Arrangement& arrangement, int operand) {
 }
 
 bool needs_wide_indices(const Arrangement& arrangement) {
-  const auto reaches_far = [](const std::optional<Tensor>& tensor) {
-    if (!tensor || element_count(held_by(*tensor).sizes) == 0) return false;
-    const Extent extent = extent_of(held_by(*tensor));
+  const auto reaches_far = [](const Tensor& tensor) {
+    if (!tensor || element_count(held_by(tensor).sizes) == 0) return false;
+    const Extent extent = extent_of(held_by(tensor));
     return extent.highest - extent.lowest >= narrow_limit;
   };
   return std::max(arrangement.inner().count, arrangement.outer().count) >= narrow_limit ||
@@ -72,21 +72,21 @@ bool needs_wide_indices(const Arrangement& arrangement) {
 
 double Arrangement::bytes() const {
   double per_element = 0;
-  for (const auto& tensor : tensors) per_element += tensor && !tensor->per_column ? size_of(tensor->view.dtype) : 0;
+  for (const auto& tensor : tensors) per_element += tensor && !tensor.per_column ? size_of(tensor.view.dtype) : 0;
   return per_element * static_cast<double>(matrix.rows.count) * static_cast<double>(matrix.columns.count);
 }
 
 int Arrangement::widest_element() const {
   int size = 1;
   for (const auto& tensor : tensors)
-    size = std::max(size, tensor && !tensor->per_column ? size_of(tensor->view.dtype) : 0);
+    size = std::max(size, tensor && !tensor.per_column ? size_of(tensor.view.dtype) : 0);
   return size;
 }
 
-DType Arrangement::dtype(int operand) const { return tensors[tensors[operand] ? operand : 0]->view.dtype; }
+DType Arrangement::dtype(int operand) const { return tensors[tensors[operand] ? operand : 0].view.dtype; }
 
 Arrangement arrange(const Tensors& tensors, int leader, std::bitset<most_axes> row_axes) {
-  const View& view = tensors[leader]->view;
+  const View& view = tensors[leader].view;
   std::vector<std::size_t> axes;
   for (std::size_t axis = 0; axis < view.sizes.size(); ++axis) {
     if (view.sizes[axis] != 1) axes.push_back(axis);
@@ -104,7 +104,7 @@ int widest_run(const Arrangement& arrangement) {
   int width = 0;
   for (int operand = 0; operand < most_operands; ++operand) {
     const auto& tensor = arrangement.tensors[operand];
-    if (tensor && !tensor->per_column && arrangement.inner().strides[operand][0] == 1) {
+    if (tensor && !tensor.per_column && arrangement.inner().strides[operand][0] == 1) {
       width = std::gcd(width, grain_in(arrangement, operand));
     }
   }
@@ -119,7 +119,7 @@ bool is_scattered(const Arrangement& arrangement, int operand, int width) {
 void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch) {
   int scattered = 0;
   for (int operand = 0; operand < operands; ++operand) {
-    const Tensor& tensor = *arrangement.tensors[arrangement.tensors[operand] ? operand : 0];
+    const Tensor& tensor = arrangement.tensors[arrangement.tensors[operand] ? operand : 0];
     if (is_scattered(arrangement, operand, width)) scattered |= 1 << operand;
     launch.pointers.push_back(tensor.slot);
     launch.shifts.push_back(tensor.shift);

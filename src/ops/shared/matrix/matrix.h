@@ -3,7 +3,6 @@
 
 #include <array>
 #include <bitset>
-#include <optional>
 #include <span>
 
 #include "core/view.h"
@@ -18,8 +17,11 @@ struct Tensor {
   Slot slot = 0;
   std::ptrdiff_t shift = 0;
   bool per_column = false;  // whether it is broadcast over the rows, so that its size does not matter
+
+  /// Whether it is present.
+  explicit operator bool() const { return !view.sizes.empty(); }
 };
-using Tensors = std::array<std::optional<Tensor>, most_operands>;
+using Tensors = std::array<Tensor, most_operands>;
 
 struct Arrangement {
   Tensors tensors;

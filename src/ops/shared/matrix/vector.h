@@ -56,8 +56,8 @@ class Blocks {
     scratch_ = reinterpret_cast<T*>(scratch.reserve(most_operands * capacity_ * sizeof(T)));
     for (int operand = 0; operand < most_operands; ++operand) {
       if (const auto& tensor = arrangement.tensors[operand]) {
-        sources_[operand] = {static_cast<std::byte*>(operands[tensor->slot]) + tensor->shift,
-                             size_of(tensor->view.dtype), rows.of(tensor->view.dtype)};
+        sources_[operand] = {static_cast<std::byte*>(operands[tensor.slot]) + tensor.shift, size_of(tensor.view.dtype),
+                             rows.of(tensor.view.dtype)};
       }
     }
   }
@@ -107,7 +107,7 @@ class Blocks {
   [[nodiscard]] Walk walk_of(int operand) const {
     const Source& source = sources_[operand];
     std::byte* const data = source.data + (rows_.offsets[operand] + columns_.offsets[operand]) * source.element_bytes;
-    if (const auto& tensor = arrangement_.tensors[operand]; tensor && tensor->per_column) {
+    if (const auto& tensor = arrangement_.tensors[operand]; tensor && tensor.per_column) {
       return {data, {1, columns_.count}, arrangement_.matrix.columns.strides[operand][0], 0};
     }
     return {data, size(), arrangement_.inner().strides[operand][0], arrangement_.outer().strides[operand][0]};

@@ -124,10 +124,11 @@ def test_bad_input_is_named(row):
 
 
 def test_tracers_see_the_refusal_of_dtypes():
-    x, weight = torch.ones(2, 4, device="meta"), torch.ones(4, device="meta")
-    for parameters in ((weight, weight.half()), (weight.double(), None), (None, weight.int())):
-        with pytest.raises(ValueError, match="one floating-point dtype"):
-            cw.layer_norm(x, *parameters)
+    with torch._subclasses.FakeTensorMode():
+        x, weight = torch.ones(2, 4), torch.ones(4)
+        for parameters in ((weight, weight.half()), (weight.double(), None), (None, weight.int())):
+            with pytest.raises(ValueError, match="one floating-point dtype"):
+                cw.layer_norm(x, *parameters)
 
 
 def test_the_layer_has_the_state_of_pytorch_s():
