@@ -1,4 +1,4 @@
-// The names, fields and text that problem lines and tuning files are made of.
+// The names, words and text that problem lines and tuning files are made of.
 #pragma once
 
 #include <array>
@@ -71,7 +71,7 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 std::string lowered(std::string_view text);
 
 /// In lower case, without a terminal's colours, and with ASCII in place of the spaces, dashes, arrows and
-/// multiplication signs of field processors. Each line ends with \n alone.
+/// multiplication signs of word processors. Each line ends with \n alone.
 std::string plain_text(std::string_view text);
 
 /// Without white space at its ends.

@@ -67,7 +67,7 @@ int grain_of(const View& view, std::size_t axis);
 Layout layout_of(const View& view);
 
 /// The layout of results: channels last if they lie closer together than the pixels, and the shape does not leave that
-/// open. PyTorch's compiled code relies on this being the rule of `is_channels_last`, in python/chanwise/_call.py.
+/// open. PyTorch's compiled code relies on this being the rule of `is_channels_last`, in _arrays/call.py.
 Layout layout_like(const View& image);
 
 /// A dense view whose axes lie in memory in this order, the outermost first.

@@ -36,7 +36,7 @@ class Dice {
   std::mt19937_64 engine_;
 };
 
-/// Writes the words of a line, which need not be valid.
+/// Writes the fields of a line, which need not be valid.
 class Draw {
  public:
   Dice form;  // decides what kernels compile in
