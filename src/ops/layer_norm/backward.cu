@@ -100,7 +100,7 @@ extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void layer_nor
     const Pixels pixels(parameters, tile);
     matrix::Run<input_slot, Element> x[RUNS];
     matrix::Run<output_slot, Output> dy[RUNS];
-    const auto load = [&](Index first) {
+    [[maybe_unused]] const auto load = [&](Index first) {
       pixels.load(x, input, first);
       pixels.load(dy, output_gradient, first);
     };
