@@ -1,8 +1,10 @@
 """Times a PyTorch model's whole step, without and with chanwise."""
 
+import contextlib
 import copy
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +27,10 @@ class Step(NamedTuple):
 
 def time_steps(model: torch.nn.Module, arguments: tuple[Any, ...], gpus: list[int]) -> dict[str, Step]:
     """Empty if the model cannot be copied."""
-    with torch.inference_mode(False), torch.set_grad_enabled(model.training):
+    with torch.inference_mode(False), torch.set_grad_enabled(model.training), _spared(model):
         try:
             twin = copy.deepcopy(model)
-        except (TypeError, RuntimeError, copy.Error):
+        except Exception:  # each object refuses in its own way
             return {}
         steps = {}
         for way, (is_enabled, is_accelerated) in _WAYS.items():
@@ -36,6 +38,25 @@ def time_steps(model: torch.nn.Module, arguments: tuple[Any, ...], gpus: list[in
                 runs = [_step(accelerate(twin, is_accelerated), arguments, gpus) for _ in range(_WARM_UPS + _RUNS)]
             steps[way] = runs[-1]._replace(time_us=statistics.median(run.time_us for run in runs[_WARM_UPS:]))
         return steps
+
+
+@contextlib.contextmanager
+def _spared(model: torch.nn.Module) -> Iterator[None]:
+    """Gives it other buffers and gradients for a while, as a lambda that reads `self` leads from a copy back to it."""
+    spares: dict[int, torch.Tensor] = {id(one): one.detach().clone() for one in model.buffers()}
+    gradients = [(one, one.grad) for one in model.parameters()]
+    holders = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    try:
+        for holder, own in holders:
+            holder.update({name: spares[id(one)] for name, one in own.items() if one is not None})
+        for parameter, _ in gradients:
+            parameter.grad = None
+        yield
+    finally:
+        for holder, own in holders:
+            holder.update(own)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
 
 
 def _step(model: torch.nn.Module, arguments: tuple[Any, ...], gpus: list[int]) -> Step:

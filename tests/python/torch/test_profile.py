@@ -1,6 +1,7 @@
 """cw.profile"""
 
 import copy
+import pickle
 import threading
 
 import chanwise.torch as cw
@@ -81,8 +82,32 @@ def test_it_times_the_whole_step_in_three_ways(device, capsys):
     assert "forward and backward" in capsys.readouterr().out and cw.explain(model) == []
 
 
-def test_a_model_that_cannot_be_copied_still_gets_its_layers_timed(capsys):
+def test_a_closure_does_not_let_the_copy_change_the_model():
+    class Closed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm2d(3)
+            self.call = lambda x: self.norm(x)
+
+        def forward(self, x):
+            return self.call(x)
+
+    model = Closed()
+    model.norm.weight.grad = torch.ones(3)
+    state, mean = copy.deepcopy(model.state_dict()), model.norm.running_mean
+    assert len(cw.profile(model, torch.randn(2, 3, 4, 4)).steps) == 3
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model.norm.running_mean is mean and model.norm.bias.grad is None and (model.norm.weight.grad == 1).all()
+
+
+class Unique:
+    def __reduce__(self):
+        raise pickle.PicklingError
+
+
+@pytest.mark.parametrize("obstacle", [threading.Lock, Unique])
+def test_a_model_that_cannot_be_copied_still_gets_its_layers_timed(obstacle, capsys):
     model = network().eval()
-    model.lock = threading.Lock()
+    model.obstacle = obstacle()
     rows = cw.profile(model, torch.randn(1, 3, 8, 8))
     assert len(rows) == 2 and rows.steps == {} and "cannot be copied" in capsys.readouterr().out
