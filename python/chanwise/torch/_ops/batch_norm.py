@@ -57,7 +57,7 @@ def batch_norm(
     else:
         operator = FORWARD[True, updates or (branch[5] and branch[1] is not None)]
         arguments = *main, *branch, residual, activation, return_mean
-    if torch.compiler.is_compiling() or type(input) is not Tensor or type(training) is not bool:
+    if torch.compiler.is_compiling() or type(input) is not Tensor or type(training) is not bool or input.is_meta:
         if kernels_take(*main):
             results = operator(*arguments) if torch.compiler.is_compiling() else _record(operator, arguments, True)
             return (results[0], results[1]) if return_mean else results[0]

@@ -169,6 +169,13 @@ def test_errors_are_those_of_pytorch(row):
     assert str(found.value) == str(expected.value)
 
 
+def test_meta_tensors_are_checked_too():
+    x, weight = torch.empty(2, 3, 4, device="meta"), torch.empty(5, device="meta")
+    assert cw.batch_norm(x, None, None, weight[:3], training=True).shape == x.shape
+    with pytest.raises(RuntimeError, match="weight should contain 3 elements"):
+        cw.batch_norm(x, None, None, weight, training=True)
+
+
 def test_its_own_options_are_checked_before_any_statistic_moves():
     main = norm_for(images("cpu"))
     mean = main[1].clone()
