@@ -48,7 +48,7 @@ def refuse_quantized(name: str, tensor: Tensor) -> None:
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether chanwise runs on its device, and can read its memory."""
-    return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def kernels_mix(dtypes: set[torch.dtype]) -> bool:

@@ -16,6 +16,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
 from chanwise.torch._ops.jit_trace import is_tracing
+from chanwise.torch._ops.transforms import is_transformed
 from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_stock, twin_of
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
@@ -100,6 +101,8 @@ class Shortcut:
         return own if name == "__wrapped__" else getattr(own, name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_transformed():  # a transform's tensors do not tell their layout, and must not be kept
+            return type(self.module).forward(self.module, *arguments, **keywords)
         kinds, is_compiling = kinds_of(arguments, keywords), torch.compiler.is_compiling()
         if is_compiling:
             _prepare(self.key, kinds)

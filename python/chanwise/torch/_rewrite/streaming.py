@@ -34,8 +34,7 @@ class Dense:
     def __init__(self, layer: Any, activation: Activation) -> None:
         self.layer, self.activation, self.step = layer, activation, Step(layer, activation)
         self.growth = layer.out_channels / layer.in_channels / math.prod(layer.stride)
-        is_pointwise = layer.kernel_size == layer.stride == (1, 1) and self.step.sizings == [(1, 0)] * 2
-        self.is_pointwise = is_pointwise and layer.groups == 1
+        self.is_pointwise = layer.kernel_size == (1, 1) and self.step.sizings == [(1, 0)] * 2 and layer.groups == 1
         # With other counts, a matrix product's rows are not aligned for the tensor cores.
         self.is_aligned = layer.in_channels % 8 == layer.out_channels % 8 == 0
 
@@ -61,7 +60,7 @@ class Dense:
             return None
         y = _mixed(x, layer.weight, None) if self.is_product(x) else layer._conv_forward(x, layer.weight, None)
         # Two norms with the very same tensors would run apart.
-        mean, variance, *others = _adding(None, y, conv.out_channels)
+        mean, variance, *others = _adding(None, y, conv.weight.shape[0])
         return depthwise_block(  # type: ignore[no-any-return]
             *(y, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation),
             before=_adding(layer.bias, y),
@@ -75,13 +74,15 @@ class Dense:
 
         In float32 it would lose the TF32 that a convolution may use.
         """
-        if not (self.is_pointwise and x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)):
+        is_image = self.is_pointwise and x.ndim == 4 and has_kernels(x)
+        if not (is_image and x.is_contiguous(memory_format=torch.channels_last)):
             return False
         is_large = x.numel() * self.growth >= LARGE
         if x.is_cuda != (_convolved_dtype(x).itemsize == 2) or not (self.is_aligned if is_large else x.is_cuda):
             return False
-        is_last = 1 not in x.shape[1:] or (x.is_cuda and has_channels_last(self.layer.weight))
-        return is_last and x.shape[1] == self.step.channels and has_kernels(x)
+        weight = self.layer.weight
+        is_last = 1 not in x.shape[1:] or (x.is_cuda and has_channels_last(weight))
+        return is_last and tuple(weight.shape[1:]) == (x.shape[1], 1, 1)
 
     def takes(self, x: Any, least: int) -> bool:
         is_large = type(x) is Tensor and x.numel() * self.growth >= least and 1 not in x.shape[1:]
@@ -93,8 +94,8 @@ class Dense:
 
 
 def _mixed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A pointwise convolution with the channels last."""
-    return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+    """A pointwise convolution with the channels last. It is no view, which autograd would not let anyone overwrite."""
+    return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2).detach()
 
 
 def product(
@@ -133,6 +134,8 @@ def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor |
     for one in (weight, bias):
         if one is not None and not (_is_floating_beside(one, x) and (is_cast or one.dtype == x.dtype)):
             return None
+    if weight is not None and bias is not None and weight.dtype != bias.dtype:
+        return None
     dtype = FLOATING[torch.float32 if is_cast else x.dtype]
     return checked_layer_norm(x, weight, bias, eps, x.ndim - 1, dtype)  # type: ignore[no-any-return]
 
@@ -146,7 +149,7 @@ def _is_large(x: Any) -> bool:
 
 
 def _is_floating_beside(one: Any, x: Tensor) -> bool:
-    return type(one) in (Tensor, nn.Parameter) and one.dtype in FLOATING and one.device == x.device
+    return type(one) in (Tensor, nn.Parameter) and one.dtype in FLOATING and one.device == x.device and has_kernels(one)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -171,6 +174,8 @@ def _convolved_dtype(x: Tensor) -> torch.dtype:
 
 def _adding(bias: Tensor | None, x: Tensor, channels: int = 0) -> tuple[Any, ...]:
     """The arguments of a batch norm that only adds the bias."""
+    if bias is not None and bias.dtype not in (x.dtype, torch.float32):  # as in a float16 model under bfloat16 autocast
+        bias = bias.to(x.dtype)
     is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
     make = _unit_statistics if is_captured else _kept_unit_statistics
     mean, variance = make(channels or x.shape[1], (x if bias is None else bias).dtype, x.device)

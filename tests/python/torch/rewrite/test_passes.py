@@ -85,6 +85,7 @@ BLOCKS = {
     "own_norm": (lambda: nn.Sequential(ChannelNorm(C, eps=0.1)), ["layer_norm"]),
     "inherited_norm": (lambda: nn.Sequential(InheritedNorm(C)), ["layer_norm"]),
 }
+WITHOUT_LAYER_NORM = {name: row for name, row in BLOCKS.items() if "layer_norm" not in row[1]}
 
 
 @table(**BLOCKS)
@@ -177,6 +178,55 @@ def test_later_changes_to_the_layers_count(all_are_large):
     for change in changes:
         change(fused), change(model)
         assert_same(fused, model, x)
+
+
+def test_a_weight_may_get_another_size(all_are_large):
+    model = trained(nn.Sequential(conv(), nn.ReLU()))
+    fused, x = cw.fuse(model), image(shape=(2, C, 9, 8)).to(memory_format=LAST)
+    assert_same(fused, model, x)
+    fused[0].weight = model[0].weight = conv(3).double().weight
+    assert_same(fused, model, x)
+
+
+@table(**WITHOUT_LAYER_NORM)
+def test_autograd_may_overwrite_the_result(row, all_are_large):
+    fused = cw.fuse(trained(row[0]()).to(memory_format=LAST))
+    with torch.no_grad():
+        y = fused(image(shape=(2, C, 9, 8)).to(memory_format=LAST))
+    assert y.add_(scale(1)).requires_grad
+
+
+@table(**BLOCKS)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_transforms_work_and_leave_nothing_behind(row, all_are_large):
+    streaming._kept_unit_statistics.cache_clear()
+    model = trained(row[0]()).to(memory_format=LAST)
+    fused, x = cw.fuse(model), image(shape=(2, C, 9, 8)).to(memory_format=LAST)
+    assert_same(torch.vmap(fused), torch.vmap(model), x[None])
+    assert_same(torch.func.functionalize(fused), model, x)
+    assert not torch._is_functional_tensor(fused(x))
+
+
+@table(**WITHOUT_LAYER_NORM)
+@torch.no_grad()
+def test_a_float16_model_under_bfloat16_autocast(row, device, all_are_large):
+    fused = cw.fuse(trained(row[0](), device, torch.float32).to(memory_format=LAST)).half()
+    x = image(device, (2, C, 9, 8)).to(torch.bfloat16, memory_format=LAST)
+    with torch.autocast(device, torch.bfloat16):
+        y, expected = fused(x), type(fused).forward(fused, x)
+    assert y.dtype == expected.dtype and (y - expected).abs().max() <= 0.03 * expected.abs().max()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_a_nested_tensor_gets_pytorchs_operations(all_are_large):
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x)
+
+    model, x = Norm(C), torch.nested.nested_tensor([torch.randn(2, C), torch.randn(3, C)])
+    torch.testing.assert_close(cw.fuse(model)(x).unbind(), model(x).unbind())
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
