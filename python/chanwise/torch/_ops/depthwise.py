@@ -128,6 +128,7 @@ def _translate_gradients(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *othe
     dx, (dw, dbias) = recipe.new_like(x), new_weight_gradients(recipe, w, with_bias)
     common = {"output": dy, "input_labels": form[0], "output_labels": form[1]}
     bias = {"bias": dbias if with_bias else None}
+    passes: dict[str, Any]
     passes = {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
 
     def time_of(way: dict[str, Any]) -> float:
