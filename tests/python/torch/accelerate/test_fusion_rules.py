@@ -342,6 +342,20 @@ def test_the_caller_may_overwrite_a_result_before_the_backward_pass(row):
     assert run(row, afterwards=lambda results, inputs: results[0].mul_(2)).fused
 
 
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_a_result_is_no_view_if_pytorchs_is_none(keepdim):
+    def code(m, x, r):
+        return F.adaptive_avg_pool2d(m.a(x).relu(), 1) if keepdim else m.a(x).relu().mean((2, 3))
+
+    def check(results, inputs):
+        assert not results[0]._is_view()
+
+    assert run(code, layout=channels_last, afterwards=check).fused == ["batch norm + relu + mean"]
+    with torch.no_grad():
+        y = Rewritten(Program(code)).call(*torch.randn(2, 3, C, 9, 9))
+    y += torch.ones((), requires_grad=True)
+
+
 def test_clamp_keeps_its_gradient_at_the_bound():
     program, x = Program(lambda m, x, r: m.a(x).clamp(min=0)).double(), torch.randn(3, C, 9, 9).double()
     nn.init.zeros_(program.a.weight)
@@ -409,11 +423,30 @@ def wider_between(m, x, r):
     with_a_mean=(excited, [4]),
     shared_weight=(shared_weight, [5]),
     unused_layer=(unused_layer, [4]),
+    only_its_dtype=(lambda m, x, r: m.thrice(m.a(m.dw(x))).float().type_as(m.pw(r)), [4]),
     wider_between=(wider_between, [4]),
     two_results=(lambda m, x, r: (m.pw(m.dw(x)), m.thrice(r)), []),
 )
 def test_one_call_casts_many_weights(row, device):
     assert _casts_in(run(row[0], **autocast(device))) == row[1]
+
+
+def test_a_recurrent_cell_keeps_no_copy_of_its_weights_for_each_step(device):
+    cell = nn.Sequential(nn.BatchNorm2d(C), nn.Conv2d(C, C, 1), nn.Conv2d(C, C, 1)).to(device)
+    rewritten, copies = Rewritten(cell), set()
+
+    def note(saved):
+        copies.update([saved.data_ptr()] * (saved.shape == (C, C, 1, 1)))
+        return saved
+
+    for _ in range(2):
+        x = torch.randn(3, C, 9, 9, device=device, dtype=torch.bfloat16)
+        copies.clear()
+        with torch.autocast(device, torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(note, lambda one: one):
+            for _ in range(5):
+                x = rewritten.call(x)
+        x.sum().backward()
+        assert len(copies) == 2 * 2  # ours, which the next step makes again, and autocast's
 
 
 def test_weights_that_are_cast_together_have_the_gradients_of_single_casts(device):

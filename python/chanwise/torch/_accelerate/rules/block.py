@@ -68,9 +68,10 @@ class Replacer:
         self.writers = [node for node in nodes if name_of(node) and _written_by(node)]
         self.reshaped = storages_of(*(node.args[0] for node in nodes if _changes_metadata(node)))
         self.vectors = storages_of(*(node for node in nodes if is_tensor(node) and example_of(node).ndim < 2))
+        self.returned = storages_of(*graph.output_node().all_input_nodes)
         ends = [node for node in nodes if node.op in ("placeholder", "get_attr")]
         # The caller can overwrite these, but a working program leaves alone what PyTorch's own backward pass needs.
-        self.exposed = storages_of(*ends, *graph.output_node().all_input_nodes)
+        self.exposed = storages_of(*ends) | self.returned
         self.exposed -= storages_of(*map(source_of, filter(_keeps_input, nodes)))
 
     def prove(self, block: Block) -> dict[Call, Any] | str:
@@ -137,10 +138,15 @@ class Replacer:
         return None
 
     def insert(self, block: Block, values: Mapping[Call, Any]) -> None:
-        if block.leader is not None and not self.inductor:
-            checked = Call(_lying_like, call := block.results[block.place], block.leader)
-            values = {**values, checked: values[call]}
-            block = dataclasses.replace(block, results={**block.results, block.place: checked})
+        values, results = dict(values), dict(block.results)
+        for node, call in () if self.inductor else block.results.items():
+            if node is block.place and block.leader is not None:
+                results[node] = Call(_lying_like, results[node], block.leader)
+                values[results[node]] = values[call]
+            if values[call]._is_view() and not example_of(node)._is_view() and storages_of(node) & self.returned:
+                results[node] = Call(_no_view, results[node])
+                values[results[node]] = values[call]
+        block = dataclasses.replace(block, results=results)
         made: dict[Call, fx.Node] = {}
         with self.graph.inserting_before(block.place):
             for call, value in values.items():
@@ -174,6 +180,14 @@ def _lying_like(y: Tensor, leader: Tensor) -> Tensor:
         return y
     like = torch.empty_like(leader, dtype=y.dtype)
     return y if _lie_alike(y, like) else like.copy_(y)
+
+
+def _no_view(y: Tensor) -> Tensor:
+    """Runs in the graph. Autograd would not let the caller detach a view in place, or train one from `no_grad`."""
+    if not y.requires_grad:
+        return y.detach()
+    same: Tensor = torch.ops.aten._unsafe_view(y, y.shape)
+    return same if same.stride() == y.stride() else y.clone()
 
 
 def _written_by(node: fx.Node) -> set[int]:

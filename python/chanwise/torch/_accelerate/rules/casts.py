@@ -1,6 +1,7 @@
 """Autocast copies each weight in a kernel launch of its own, and each gradient back. This copies many in one."""
 
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ _FEWEST_WEIGHTS = 4
 # The gradients of a group arrive together. So that they can still be reduced while the backward pass runs, a group is
 # no larger than one of DistributedDataParallel's buckets.
 _MOST_BYTES = 25 << 20
+_LIKE_ANOTHER = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # tensor, to which they pass no gradient
+# By the id of a group's first weight, a copy that a backward pass has yet to use.
+_in_use: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 def batch_casts(graph: fx.Graph) -> None:
@@ -30,7 +34,8 @@ def batch_casts(graph: fx.Graph) -> None:
     trained = set(results)
     for node in reversed(graph.nodes):
         if node in trained:
-            trained.update(filter(_needs_gradient, node.all_input_nodes))
+            sources = node.all_input_nodes[:1] if calls(node, *_LIKE_ANOTHER) else node.all_input_nodes
+            trained.update(filter(_needs_gradient, sources))
     for group in list(_groups_of(graph, trained)):
         if len(group) >= _FEWEST_WEIGHTS:
             _cast_together(graph, group)
@@ -93,8 +98,12 @@ def _cast_together(graph: fx.Graph, weights: Sequence[fx.Node]) -> None:
 
 
 def cast_all(dtype: torch.dtype, *tensors: Tensor) -> Any:
-    """Runs in the graph."""
-    return tuple(one.to(dtype) for one in tensors) if is_recorded() else _record(dtype, *tensors)
+    """Runs in the graph. Further calls before the backward pass, as of a recurrent cell, share autocast's copies."""
+    if is_recorded() or id(tensors[0]) in _in_use:
+        return tensors
+    copies = _record(dtype, *tensors)
+    _in_use[id(tensors[0])] = next((one for one in reversed(copies) if one.ndim > 1), copies[0]).untyped_storage()
+    return copies
 
 
 class _CastAll(torch.autograd.Function):
