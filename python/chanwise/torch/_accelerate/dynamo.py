@@ -6,6 +6,7 @@ run, a failure leaves nothing behind, and the recompile limits and stances of th
 
 import builtins
 import contextlib
+import functools
 import gc
 import inspect
 import logging
@@ -21,19 +22,21 @@ import torch
 from torch import fx
 from torch._dynamo import convert_frame, mark_static_address, pgo, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, UserDefinedObjectVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 
 from chanwise.torch._accelerate.departures import OURS, cause_of, departures_of
 from chanwise.torch._accelerate.graphs import Graph, Refusal
-from chanwise.torch._accelerate.guards import Guards
+from chanwise.torch._accelerate.guards import Facts, Guards
 from chanwise.torch._accelerate.kernels import compile_kernels
 from chanwise.torch._accelerate.rules import rewrite
+from chanwise.torch._accelerate.surroundings import modules_of
 
 compile_lock = convert_frame.compile_lock
 _call_function = InstructionTranslatorBase.call_function
+_look_up = ConstDictVariable.getitem_const_raise_exception_if_absent
 
 _SETTINGS = {
     # Where Dynamo's default departs from eager mode.
@@ -74,13 +77,14 @@ def capture(scope: dict[str, Any], sizes: dict[Any, Any]) -> Graph | Refusal:
         return Refusal("Dynamo is switched off", holds_for_children=True)
     with _leaving_no_garbage():
         try:
-            with _quietly(), _as_in_eager_mode(), _remembering(sizes), _into_fsdp(scope["module"]):
-                return _capture(scope)
+            facts = Facts(scope["module"])
+            with _quietly(), _as_in_eager_mode(facts), _remembering(sizes), _into_fsdp(scope["module"]):
+                return _capture(scope, facts)
         except Exception as error:
             return Refusal(cause_of(error))
 
 
-def _capture(scope: dict[str, Any]) -> Graph | Refusal:
+def _capture(scope: dict[str, Any], facts: Facts) -> Graph | Refusal:
     graphs: list[fx.GraphModule] = []
     departures: list[str] = []
     names = {"__name__": __name__, "__builtins__": vars(builtins)}
@@ -99,7 +103,7 @@ def _capture(scope: dict[str, Any]) -> Graph | Refusal:
         return Refusal("it has nothing to fuse", nothing_to_fuse=True)
 
     (graph,) = graphs
-    checks = Guards(code, output, scope["module"])
+    checks = Guards(code, output, scope["module"], facts)
     with contextlib.suppress(Exception):  # each kernel would then be compiled when it is first needed
         compile_kernels(graph)
     convert_frame._clear_fake_mode_weakrefs(output._old_fake_mode)  # `swap_tensors` refuses a tensor that has any
@@ -124,14 +128,15 @@ class _TracingStates(dict[Any, Any]):
 
 
 @contextlib.contextmanager
-def _as_in_eager_mode() -> Iterator[None]:
+def _as_in_eager_mode(facts: Facts) -> Iterator[None]:
     config = torch._dynamo.config
     states = _TracingStates(torch_variables.tracing_state_functions())
     with (
         config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
         mock.patch.object(torch_variables, "tracing_state_functions", lambda: states),
         mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set)),
-        mock.patch.object(InstructionTranslatorBase, "call_function", _call_or_note),
+        mock.patch.object(InstructionTranslatorBase, "call_function", functools.partialmethod(_call_or_note, facts)),
+        mock.patch.object(ConstDictVariable, _look_up.__name__, _guarded_look_up),
         # Its wrapper restores every random generator, which starts CUDA and would rewind other threads' draws.
         mock.patch.object(convert_frame, "trace_frame", _isolated(inspect.unwrap(convert_frame.trace_frame))),
         compile_context(CompileContext(CompileId(frame_id=0, frame_compile_id=0))),
@@ -142,8 +147,9 @@ def _as_in_eager_mode() -> Iterator[None]:
         yield
 
 
-def _call_or_note(tracer: Any, function: Any, args: Any, kwargs: Any) -> None:
+def _call_or_note(tracer: Any, facts: Facts, function: Any, args: Any, kwargs: Any) -> None:
     """Eager paths, above all in transformers, make two calls that Dynamo refuses. The graph makes them as they are."""
+    facts.note_call(function.realize())
     fields = vars(function.realize())
     logger, name = getattr(fields.get("obj"), "value", None), fields.get("name") or fields.get("method_name")
     if isinstance(logger, logging.Logger) and name in ("warning_once", "info_once"):
@@ -157,6 +163,13 @@ def _call_or_note(tracer: Any, function: Any, args: Any, kwargs: Any) -> None:
 
     tracer.output.create_proxy("call_function", note, *utils.proxy_args_kwargs(args, kwargs))
     tracer.push(ConstantVariable.create(None))
+
+
+def _guarded_look_up(table: Any, tracer: Any, key: Any) -> Any:
+    """Dynamo does not guard that a key is missing, though code may catch the KeyError, as `os.environ.get` does."""
+    if key not in table:
+        table.install_dict_contains_guard(tracer, [key])
+    return _look_up(table, tracer, key)
 
 
 def _isolated(trace: Any) -> Any:
@@ -188,7 +201,7 @@ def _remembering(sizes: dict[Any, Any]) -> Iterator[None]:
 def _into_fsdp(module: torch.nn.Module) -> Iterator[None]:
     """Dynamo refuses the views of a flat parameter by a flag that only it reads. With all guards on, they are safe."""
     with contextlib.ExitStack() as stack:
-        for one in module.modules():
+        for one in modules_of(module):
             if vars(one).get("_fsdp_use_orig_params") is False:
                 stack.enter_context(mock.patch.object(one, "_fsdp_use_orig_params", True))
         yield

@@ -18,6 +18,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from chanwise.torch._accelerate import surroundings
 from chanwise.torch._accelerate.graphs import Graph, Graphs, Refusal, no_new_graphs
+from chanwise.torch._accelerate.surroundings import modules_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def accelerate(model: _Model, enabled: bool = True) -> _Model:
     if enabled:
         _attach_within(model)
     else:
-        for module in model.modules():
+        for module in modules_of(model):
             _detach(module)
     return model
 
@@ -58,9 +59,9 @@ def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or _frames.get_eval_frame_callback() is not None:
         return module._call_impl(*args, **kwargs)
     # A forward may build modules on every call, such as an activation or a slice of a Sequential.
-    if any(_CALL not in vars(one) and one._parameters for one in module.modules()):
+    if any(_CALL not in vars(one) and one._parameters for one in modules_of(module)):
         _attach_within(module)
-    for one in module.modules():
+    for one in modules_of(module):
         if _CALL not in vars(one):
             _set_call(one, None)
     return module._wrapped_call_impl(*args, **kwargs)
@@ -137,7 +138,7 @@ class _Forward:
 
     def _learn(self, scope: dict[str, Any]) -> Graph | Refusal:
         module = scope["module"]
-        inner = list(module.modules())[1:]
+        inner = modules_of(module)[1:]
         self._hooks = surroundings.hooks_of(inner)
         if self._hooks:
             found: Graph | Refusal = _HOOKED

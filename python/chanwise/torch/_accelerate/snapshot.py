@@ -4,6 +4,7 @@ Those walk a tree with some twenty nodes for each layer. That takes milliseconds
 """
 
 import gc
+import itertools
 import operator
 import re
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from chanwise.torch._accelerate.surroundings import HOOKS
+from chanwise.torch._accelerate.surroundings import HOOKS, modules_of
 
 _TABLES = "_modules", "_parameters", "_buffers", *HOOKS
 _SOURCE = re.compile(r"L\['module'\]((?:\._modules\['[^']+'\])+)(?:\.(\w+)(\[[^\]]+\])?)?")
@@ -21,11 +22,13 @@ class Snapshot:
     """It leaves out the module's own attributes, among which it is kept."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._layers = list(module.modules())[1:]
+        self._layers = modules_of(module)[1:]
         self._types = list(map(type, self._layers))
         self._tables = [table for one in self._layers for table in (vars(one), *map(vars(one).get, _TABLES))]
         self._values = gc.get_referents(module._modules, *self._tables)
-        self._tensors = [one for one in self._values if type(one) in (torch.Tensor, nn.Parameter) and _is_dense(one)]
+        self._filled = list(filter(None, (module._modules, *self._tables)))
+        self._keys = list(itertools.chain.from_iterable(self._filled))  # strings are no referents
+        self._tensors = list({id(one): one for one in self._values if _is_dense(one)}.values())  # a tied one, once
         guards: Any = torch._C._dynamo.guards
         self._metadata = guards.TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
@@ -34,14 +37,17 @@ class Snapshot:
         return (
             len(values) == len(self._values)
             and all(map(operator.is_, values, self._values))
+            and list(itertools.chain.from_iterable(self._filled)) == self._keys
             and list(map(type, self._layers)) == self._types
             and self._metadata.check(*self._tensors)
         )
 
 
-def covers(module: nn.Module, source: str) -> bool:
-    """Whether a guard on this source cannot fail while a snapshot holds."""
-    if not (found := _SOURCE.fullmatch(source)):
+def covers(module: nn.Module, guard: Any) -> bool:
+    """Whether one of Dynamo's guards cannot fail while a snapshot holds."""
+    if not (found := _SOURCE.fullmatch(guard.name)):
+        return False
+    if getattr(guard.create_fn, "keywords", {}).get("source_b"):  # that must be the same object
         return False
     path, name, index = found.groups()
     for child in re.findall("'([^']+)'", path):
@@ -57,5 +63,5 @@ def _is_constant(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
+def _is_dense(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested

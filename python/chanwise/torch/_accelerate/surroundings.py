@@ -15,6 +15,11 @@ from chanwise.torch._ops.transforms import is_transformed
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    """Itself, and then all within it. Some models keep a list of their own under the name `modules`."""
+    return list(nn.Module.modules(module))
+
+
 def is_unusual() -> bool:
     """Whether a tracer, a transform or a mode is watching the operators that run."""
     return (

@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import os
 import random
 import threading
 import warnings
@@ -14,6 +15,7 @@ import chanwise.torch as cw
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from accelerated import Net, assert_same, assert_same_steps, block, captures, images, is_fused, pair, step
 from chanwise.torch._accelerate.model import forward_of
@@ -313,6 +315,65 @@ def test_a_patched_forward_is_followed(monkeypatch):
     assert_same_steps(stock, model, x)
     stock.block[1].forward = model.block[1].forward = torch.tanh
     assert_same_steps(stock, model, x)
+
+
+def assert_follows(change, stock):
+    """Three calls, after which a snapshot stands in for the guards, and one after the change."""
+    models, x = pair(stock), images(side=8)
+    for model in models * 3:
+        model(x)
+    for model in models:
+        change(model)
+    assert_same(*([model(x)] for model in reversed(models)))
+    assert all(row.kind != "forward" for row in cw.explain(models[1]))
+
+
+def test_a_weight_may_be_untied():
+    stock = Net(lambda self, x: self.gain.sum() * self.block(x))
+    stock.gain = stock.block[0].weight
+    assert_follows(lambda model: setattr(model, "gain", nn.Parameter(torch.ones(1))), stock)
+
+
+def test_a_layer_may_be_renamed():
+    stock = Net(lambda self, x: sum(len(name) * head(self.block(x)) for name, head in self.heads.items()))
+    stock.heads = nn.ModuleDict({"a": nn.Tanh()})
+    assert_follows(lambda model: model.heads.update({"longer": model.heads.pop("a")}), stock)
+
+
+def test_any_patched_method_is_followed(monkeypatch):
+    assert_follows(lambda model: monkeypatch.setattr(nn.Conv2d, "_conv_forward", lambda self, x, *_: -x), Net())
+
+
+def test_a_patched_class_method_is_followed():
+    class Scaled(Net):
+        factor = classmethod(lambda cls: 1)
+
+    stock = Scaled(lambda self, x: self.block(x) * self.factor())
+    assert_follows(lambda model: setattr(Scaled, "factor", classmethod(lambda cls: 2)), stock)
+
+
+def test_the_environment_is_followed(monkeypatch):
+    stock = Net(lambda self, x: self.block(x) * (2 if os.environ.get("TWICE_AS_LARGE") else 1))
+    assert_follows(lambda model: monkeypatch.setenv("TWICE_AS_LARGE", "1"), stock)
+
+
+def test_a_process_group_may_start_after_the_first_call():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def start(model):
+        if not dist.is_initialized():
+            dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+
+    try:
+        assert_follows(start, Net(lambda self, x: self.block(x) * (2 if dist.is_initialized() else 1)))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_model_may_have_its_own_list_of_modules():
+    stock = Net()
+    stock.modules = list(stock.block)
+    assert is_fused(pair(stock)[1], images())
 
 
 def test_other_methods_reach_accelerated_parts():
