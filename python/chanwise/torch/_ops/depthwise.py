@@ -128,17 +128,17 @@ def _translate_gradients(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *othe
     dx, (dw, dbias) = recipe.new_like(x), new_weight_gradients(recipe, w, with_bias)
     common = {"output": dy, "input_labels": form[0], "output_labels": form[1]}
     bias = {"bias": dbias if with_bias else None}
-    passes: dict[str, Any]
-    passes = {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
+    ways: list[dict[str, Any]] = [
+        {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
+    ]
 
     def time_of(way: dict[str, Any]) -> float:
         return sum(recipe.estimate_us(fields_of(*form[2:]) | {"pass": name}, **common, **way[name]) for name in way)
 
     if form[0] is None and x.view.lies_like(dx.view) and w.view.lies_like(dw.view) and 0 not in x.view.shape:
         results = {"grad_input": dx._replace(view=x.view), "grad_weight": dw._replace(view=w.view), **bias}
-        joint = {"backward": {"input": x, "weight": w, **results}}
-        passes = min(passes, joint, key=time_of)
-    for name, operands in passes.items():
+        ways.append({"backward": {"input": x, "weight": w, **results}})
+    for name, operands in min(ways, key=time_of).items():
         recipe.run(fields_of(*form[2:]) | {"pass": name}, **common, **operands)
     return [dx, dw, dbias]
 
