@@ -25,7 +25,8 @@ inline bool is_backward(const Block& problem) { return !is_forward(problem); }
 
 template <auto Side>
 bool updates(const Block& problem) {
-  return is_forward(problem) && problem.*Side && !(problem.*Side)->frozen;
+  const auto& norm = problem.*Side;
+  return is_forward(problem) && norm && !norm->frozen;
 }
 
 inline constexpr Axes images{.batch = true, .channel = true};

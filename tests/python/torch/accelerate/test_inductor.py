@@ -74,3 +74,23 @@ assert config.pre_grad_custom_pass is None
 """
     result = run_python("-c", code)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+class LayerNormed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.depthwise = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.linear(self.norm(self.depthwise(self.dense(x)).permute(0, 2, 3, 1)))
+
+
+def test_a_layer_norm_reads_the_convolutions_result_where_it_lies(device):
+    stock = LayerNormed().to(device, memory_format=torch.channels_last)
+    x = images(device).contiguous(memory_format=torch.channels_last)
+    with cw.enabled(), config.patch(force_layout_optimization=True):
+        results, (forward, _) = run_and_get_code(step, torch.compile(copy.deepcopy(stock), fullgraph=True), x)
+    assert_same(results, step(stock, x))
+    between = forward[forward.index("= torch.ops.chanwise._depthwise") : forward.index("= torch.ops.chanwise._layer_n")]
+    assert "empty_strided" not in between and "fused" not in between

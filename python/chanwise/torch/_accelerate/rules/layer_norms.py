@@ -41,7 +41,10 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
     result, x, is_call = norm.nodes[-1], example_of(norm.x), len(norm.nodes) == 1
     retyped, dtype = _cast_after(result)
     operands = norm.weight, norm.bias, norm.eps
-    if is_call or norm.dim < x.ndim - 1 or x.ndim < 3:
+    if is_call and inductor and x.ndim == 4:
+        # Inductor takes a saved tensor of four axes for (N, C, H, W), and would copy it to put that C innermost.
+        call = Call("squeeze", Call(layer_norm, Call("unsqueeze", norm.x, 0), *operands, dim=-1, dtype=dtype), 0)
+    elif is_call or norm.dim < x.ndim - 1 or x.ndim < 3:
         call = Call(layer_norm, norm.x, *operands, dim=norm.dim, dtype=dtype)
     else:  # over the last axis, the result would be contiguous and not lie like x
         call = Call("movedim", Call(layer_norm, Call("movedim", norm.x, -1, 1), *operands, dtype=dtype), 1, -1)
