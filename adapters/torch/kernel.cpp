@@ -118,7 +118,7 @@ void run_operator(const Schema& schema, Boxed* stack) {
   std::array<OwnedTensor, most_buffers> tensors;
   for (std::size_t index = 0; index < offsets.size(); ++index) {
     const std::size_t buffer = arguments.size() + index;
-    if (const auto& offset = offsets[index]) {
+    if (const auto& offset = offsets[index]; offset && memory != nullptr) {
       addresses.at(buffer) = memory + *offset;
     } else {
       tensors.at(buffer) = allocate(recipe.tensors[index], device);

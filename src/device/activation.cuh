@@ -37,7 +37,11 @@ template <int Activation, class T>
 __device__ inline activations::Curve<ThreadMath<T>> curve_at(T v) {
   using Row = activations::Row<Activation>;
   auto curve = Row::template at<ThreadMath<T>>(v);
-  if constexpr (Row::traits.is_clamp && is_same<T, float>) curve.value = Bounds<Activation, T>{}.clamp(v);
+  constexpr bool clamps = Row::traits.is_clamp;
+  if constexpr (clamps && is_same<T, float>) {
+    const Bounds<Activation, T> bounds;
+    curve.value = bounds.clamp(v);
+  }
   return curve;
 }
 

@@ -73,7 +73,7 @@ struct Channel : Sequences {
                                   Element* grad_output_gate) const {
     const Sum change = has_output(place) ? dx(place) : 0;
     const Sum own = read<INPUT_GATE>(input, shape.input, place);
-    const Sum dy = read < ADDS_INPUT || OUTPUT_GATE > (output, shape.output, place);
+    [[maybe_unused]] const Sum dy = read<(ADDS_INPUT || OUTPUT_GATE)>(output, shape.output, place);
     const Sum through =
         InputStage{}.argument_gradient(change, own, read<INPUT_GATE>(input_gate, shape.input_gate, place));
     write(grad_input, shape.grad_input, place, ADDS_INPUT ? through + dy : through);

@@ -36,7 +36,7 @@ def test_pytorchs_own_samples(name, device):
         ours, stock = (partial(getattr(module, name), **options) for module in (cw, F))
         dy = torch.randn_like(stock(*tensors))
         want = value_and_gradients(stock, tensors, dy)
-        with on_chanwise(at_least=3):
+        with on_chanwise(at_least=2):
             torch.testing.assert_close(value_and_gradients(ours, tensors, dy), want)
         with cw.enabled(), counting() as calls:
             torch.testing.assert_close(value_and_gradients(stock, tensors, dy), want)

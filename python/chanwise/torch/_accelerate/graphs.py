@@ -83,6 +83,8 @@ class Graphs:
             refusal.uses += 1
         elif not _thread.may_capture or self._captures >= _MOST_GRAPHS + self._calls // _CALLS_FOR_ONE_MORE:
             return _TOO_MANY
+        elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return _IN_CUDA_GRAPH  # Tracing collects garbage and starts threads, either of which can spoil the capture.
         return refusal
 
     def capture(self, scope: dict[str, Any]) -> Graph | Refusal:
@@ -142,3 +144,4 @@ def _kind_of(scope: dict[str, Any]) -> tuple[Any, ...]:
 
 
 _TOO_MANY = Refusal("it has been called in too many different ways", holds_for_children=True)
+_IN_CUDA_GRAPH = Refusal("its first call was captured in a CUDA graph", holds_for_children=True)

@@ -19,7 +19,7 @@ from chanwise.torch._ops.recipe import problems_of
 
 def compile_kernels(graph: fx.GraphModule) -> None:
     nodes = [node for node in graph.graph.nodes if is_ours(node) and _gpu_of(node) is not None]
-    if not nodes or torch.cuda.is_current_stream_capturing():  # when other threads may not load anything
+    if not nodes:
         return
     allow_split = PYTORCH.allows_split()
 

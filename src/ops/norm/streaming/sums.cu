@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Walker walker(streams.walk);
   const Sources sources{{input, branch}, {moments, branch_moments}, residual};
   const ArgumentGradient gradient(streams, walker, sources, of_output, of_mean);
-  const auto results = walker.lane_of(of_residual, streams.results[0]);
+  [[maybe_unused]] const auto results = walker.lane_of(of_residual, streams.results[0]);
   PerColumn means[sides];
 #pragma unroll
   for (int side = 0; side < sides; ++side) means[side] = walker.numbers(sources.moments[side], mean_row);

@@ -171,7 +171,7 @@ def test_a_cuda_graph_replays_a_whole_step(warm_ups):
         run(copy.deepcopy(stock))  # for PyTorch's own sake
         for _ in range(warm_ups):
             run(model), run(stock)
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # JAX's threads may be polling
         results = run(model)
     x.detach().normal_()
     graph.replay()

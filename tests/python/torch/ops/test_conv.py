@@ -34,7 +34,7 @@ def check(device, dtype, shape, taps, multiplier=1, bias=True, x=dense, w=dense,
     gradient = dy(random(stock(*(tensor.cpu().double() for tensor in tensors)).shape))
     with counting() as calls:
         results = value_and_gradients(partial(OURS[len(taps)], **options), tensors, gradient)
-    assert sum(calls.values()) == 3 and "torch" not in calls
+    assert sum(calls.values()) in (2, 3) and "torch" not in calls  # one pass may give both gradients
     assert_rounded_once(results, stock, tensors, gradient)
 
 

@@ -25,7 +25,7 @@ def assert_like_stock(ours, stock, tensors):
     dy = torch.randn_like(stock(*tensors))
     with counting() as calls:
         results = value_and_gradients(ours, tensors, dy)
-    assert sum(calls.values()) == 3 and "torch" not in calls
+    assert sum(calls.values()) in (2, 3) and "torch" not in calls  # one pass may give both gradients
     assert_rounded_once(results, stock, tensors, dy)
 
 

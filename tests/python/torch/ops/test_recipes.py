@@ -45,7 +45,8 @@ def test_a_plain_backward_pass_makes_one_call_for_the_same_gradients(device):
             names.append(function._opname)
             return function(*arguments, **keywords or {})
 
-    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 6, 5), (3, 1, 3, 3), (3,))]
+    shapes = (2, 3, 6, 5), (3, 1, 3, 3), (3,)  # of small integers, whose sums are exact in any order
+    leaves = [torch.randint(-3, 4, shape, device=device).float().requires_grad_() for shape in shapes]
     y, names = cw.depthwise_conv(*leaves, activation="relu", alpha=0.5), []
     apart = torch.autograd.grad(y, leaves, y.detach(), create_graph=True)
     with Names():

@@ -110,6 +110,8 @@ def test_dtypes_and_strides_are_the_originals(row, device, all_are_large):
         for x, is_on in itertools.product([*images, images[0].mT, images[1][:, :, ::2]], (False, True)):
             with torch.autocast(device, torch.bfloat16, enabled=is_on):
                 y, expected = fused(x), model(x)
+            if device == "cuda" and x.shape[2:] == (1, 1):  # where the strides of single pixels depend on the backend
+                y, expected = y.flatten(1), expected.flatten(1)
             assert (y.dtype, y.stride()) == (expected.dtype, expected.stride()), (x.shape, x.stride(), is_on)
             tolerance = 0.03 if is_on else 2e-3 if device == "cuda" else 1e-5  # cuDNN may use TF32
             assert (y - expected).abs().max() <= tolerance * expected.abs().max()
@@ -269,7 +271,7 @@ def test_a_cuda_graph_replays_them(all_are_large):
     fused = cw.fuse(trained(nn.Sequential(*blocks), "cuda", torch.bfloat16).to(memory_format=LAST))
     x = image("cuda", (2, C, 9, 8)).to(torch.bfloat16, memory_format=LAST)
     fused(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         y = fused(x)
     x.normal_()
     graph.replay()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import is_channels_last_contiguous_or_false, is_contiguous_or_false
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
@@ -210,9 +211,17 @@ def _changes_metadata(node: fx.Node) -> bool:
     return name == "requires_grad_" or any(torch.Tag.inplace_view in one.tags for one in overloads)
 
 
+def is_copied_by_norms(node: fx.Node) -> bool:
+    """Whether PyTorch's batch norm may keep a contiguous copy for its backward pass, as it does for cuDNN."""
+    x = example_of(node)
+    return bool(x.is_cuda and not (is_contiguous_or_false(x) or is_channels_last_contiguous_or_false(x)))
+
+
 def _keeps_input(node: fx.Node) -> bool:
     """Whether it is one of the layers that keep their input itself for the backward pass."""
     if not (calls(node, "batch_norm", *CONVOLUTIONS) and is_tensor(node) and is_tensor(source := source_of(node))):
+        return False
+    if calls(node, "batch_norm") and is_copied_by_norms(source):
         return False
     return bool(example_of(node).requires_grad and example_of(node).dtype == example_of(source).dtype)
 

@@ -80,7 +80,7 @@ def _block_of(opening: _Opening, conv: Conv, norm: Norm | None, ending: Ending, 
     words, kept = ["depthwise", *["batch norm"] * (norm is not None), *ending.words], conv.kept
     if opening.norm is not None:
         options |= {"before": opening.norm.arguments, "activation_before": opening.activation}
-        words, kept = ["batch norm", *[opening.activation] * (len(opening.nodes) > 1), *words], []
+        words, kept = ["batch norm", *[opening.activation] * (len(opening.nodes) > 1), *words], opening.norm.kept
     if norm is not None:
         options["after"] = norm.arguments
     elif ending.activation in CLAMPS and ending.activation != "relu":  # PyTorch keeps the argument of those

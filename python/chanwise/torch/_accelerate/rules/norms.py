@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from chanwise.torch._accelerate.rules.block import Block, Call
+from chanwise.torch._accelerate.rules.block import Block, Call, is_copied_by_norms
 from chanwise.torch._accelerate.rules.examples import (
     HALVES,
     activation_after,
@@ -34,6 +34,10 @@ class Norm(NamedTuple):
     @property
     def is_training(self) -> bool:
         return bool(self.arguments[4])
+
+    @property
+    def kept(self) -> list[fx.Node]:
+        return [self.source] if is_copied_by_norms(self.source) else []
 
     def shares_statistics(self, other: "Norm") -> bool:
         return not storages_of(*self.arguments[:2]).isdisjoint(storages_of(*other.arguments[:2]))
@@ -159,6 +163,7 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
         for ending in endings_of(one.nodes[-1]):
             call = Call(batch_norm, one.norm.source, *one.norm.arguments, **addends, **ending.options)
             kept = [one.residual] if one.residual and ending.activation != "identity" else []
+            kept += one.norm.kept + (one.branch.kept if one.branch else [])
             kind = " + ".join(["batch norm", *addends, *ending.words])
             reason = None if norm.is_training else _advice(node, bool(addends or ending.nodes), inductor)
             yield Block(kind, (*one.nodes, *ending.nodes), ending.results(call), kept, leader=one.leader, reason=reason)
