@@ -89,7 +89,7 @@ def measure(model: nn.Module, images: Tensor, autocast: bool, only_kernels: bool
         return sum(event.device_time_total for event in profile.key_averages()) / 1e3
 
     wall_ms()
-    torch.cuda.reset_peak_memory_stats()  # cuDNN's search for algorithms has a peak of its own
+    torch.cuda.reset_peak_memory_stats()
     milliseconds = kernels_ms() if only_kernels else statistics.median(wall_ms() for _ in range(TIMINGS))
     return milliseconds, torch.cuda.max_memory_allocated() / 2**20
 
@@ -105,7 +105,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
 
-    torch.backends.cudnn.benchmark = True
     layout = LAYOUTS[options.layout]
     images = torch.randn(options.batch, 3, 224, 224, device="cuda").to(memory_format=layout)
     for name in options.names:

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chanwise.torch._accelerate import rules
+from chanwise.torch._accelerate.rules.block import is_copied_by_norms
 from rewritten import C, Program, Rewritten, assert_alike, assert_same, observe, shaken
 from support import channels_last, table
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 INVERTED = "batch norm + relu6 + depthwise + batch norm + silu"
@@ -615,3 +617,14 @@ def test_the_rewritten_graph_goes_through_aot_autograd(row):
     rewritten = Rewritten(twin, inductor=True, then="aot_eager")
     assert_alike(observe(twin, rewritten.call, (x, x)), expected)
     assert rewritten.fused
+
+
+@pytest.mark.parametrize(
+    "shape, strides, is_copied",
+    [((3, 8, 50), (400, 50, 1), False), ((3, 8, 50), (400, 1, 8), True), ((3, 8, 5, 5), (200, 1, 40, 8), False)],
+)
+def test_which_inputs_pytorchs_norm_copies_on_a_gpu(shape, strides, is_copied):
+    node = torch.fx.Graph().placeholder("x")
+    with FakeTensorMode():
+        node.meta["example_value"] = torch.empty_strided(shape, strides, device="cuda")
+    assert is_copied_by_norms(node) == is_copied
