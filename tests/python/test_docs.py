@@ -89,6 +89,7 @@ def tensorflow(stack):
 
 
 STAND_INS = {
+    "README.md": a_model,
     "accelerate.md": a_model,
     "distributed.md": a_training_loop_on_one_cpu,
     "fuse.md": a_model,

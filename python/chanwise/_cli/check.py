@@ -40,6 +40,9 @@ depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
 correlation input=2x40x13x22 patch=9 mean=yes dtype=float16
 correlation input=1x19x12x17 patch=5 patch_dilation=2 window=3 stride=2 padding=1 layout=last
 correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat16
+norm input=3x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last
+norm input=9x24x7x7 activation=silu residual=yes branch=yes
+depthwise_block input=4x32x24x24 filter=3x3 padding=1 stride=2 before=relu6 after=relu6 dtype=bfloat16
 layer_norm input=3x96x7x9 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32
 gate input=3x40x9x12 gate=3x40x1x1 residual=yes activation=sigmoid dtype=float16 layout=last
 glu input=2x10x9x12 activation=gelu

@@ -53,8 +53,10 @@ Expected expect_results(const Kind& problem, Data data, const std::vector<Values
     // A sigmoid makes finite results of the others.
     std::ranges::replace_if(values, [](double value) { return !std::isfinite(value); }, 0);
   }
+  bool is_factor = problem.input_gate || problem.output_gate;  // the activation or its slope, of other data
   if constexpr (std::is_same_v<Kind, Causal>) {
     if (problem.gradients) {
+      is_factor = true;
       Causal forward = linear;
       forward.gradients.reset();
       forward.output_gate = forward.residual = std::nullopt;
@@ -70,9 +72,8 @@ Expected expect_results(const Kind& problem, Data data, const std::vector<Values
       magnitude += std::abs(expected.wanted[slot][i++]);
     }
   }
-  // A gate makes sums so large that an activation's tail is zero in float32, and zero times infinity is NaN.
-  const bool is_gated = problem.input_gate || problem.output_gate;
-  for (std::size_t slot = 0; is_gated && !traits_of(problem.activation).is_clamp && slot < given.size(); ++slot) {
+  // An activation's tail is zero in float32 long before it is in float64, and zero times infinity is NaN.
+  for (std::size_t slot = 0; is_factor && !traits_of(problem.activation).is_clamp && slot < given.size(); ++slot) {
     for (const double value : expected.wanted[slot]) expected.may_be_nan[slot].push_back(std::isinf(value));
   }
   return expected;

@@ -81,6 +81,11 @@ def test_check_passes_on_its_own_problems(capsys):
         "pad",
         "local_share",
         "fused_wgrad",
+        "norm",
+        "depthwise_block",
+        "layer_norm",
+        "gate",
+        "glu",
     }
 
 
