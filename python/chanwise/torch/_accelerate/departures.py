@@ -20,6 +20,7 @@ import chanwise
 OURS = os.path.dirname(chanwise.__file__) + os.sep
 _LIBRARIES = OURS, os.path.dirname(torch.__file__) + os.sep
 # What a `with` block becomes. In a graph, nothing would end it after an error, or after a checkpoint's early stop.
+_PYTORCHS_OWN = re.compile(r"(\._modules|\._parameters|\._buffers|__dict__|_hooks\w*)$")  # tables of a module
 _SWITCH = re.compile(r"_?(enter|set|exchange|sdpa)_|.*_(nesting|disable)$")
 
 
@@ -42,16 +43,28 @@ def cause_of(error: Exception) -> str:
 
 def _of_effects(output: Any) -> Iterator[str]:
     """Dynamo replays changes after the graph. That will do for an argument, such as a cache, but not for lasting state:
-    it would trace again whenever a counter has moved.
+    it would trace again whenever a counter has moved. No guard tells whether a later argument is one of the model's own
+    containers, so the graph may read none of the argument's type.
     """
+    state = [one for one in output.side_effects.id_to_variable.values() if one.source and not _is_argument(one)]
+    containers = (one for one in state if isinstance(one.mutation_type, ValueMutationExisting))
+    lasting = {
+        type(one)
+        for one in containers
+        if one.source.name.startswith("L['module']") and not _PYTORCHS_OWN.search(one.source.name)
+    }
     for changed in output.side_effects._get_modified_vars():
         is_old = isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting)
-        if is_old and not getattr(changed.source, "name", "").startswith(("L['args']", "L['kwargs']")):
+        if is_old and (not _is_argument(changed) or type(changed) in lasting):
             yield f"it changes a {changed.python_type_name()}"
     if output.random_calls:
         yield "it draws from Python's random"
     if output.side_effects.tensor_hooks or output.backward_state:
         yield "it puts a hook on a tensor"
+
+
+def _is_argument(variable: Any) -> bool:
+    return getattr(variable.source, "name", "").startswith(("L['args']", "L['kwargs']"))
 
 
 def _of_nodes(nodes: list[fx.Node]) -> Iterator[str]:

@@ -473,3 +473,16 @@ def test_it_explains_itself(capsys):
     assert [row.layers for row in rows if row.kind == "forward"] == [("",), ("1",)]
     assert {"0.0", "0.3", "1.block.2"} <= {layer for row in rows if row.reason is None for layer in row.layers}
     assert all(words in capsys.readouterr().out for words in ["test_user_code.py:"])
+
+
+def test_a_list_that_it_changes_may_later_be_its_own():
+    def appends(self, x, items):
+        items.append(1)
+        return self.block(x) * len(self.items)
+
+    stock, x, results = Net(appends), images(side=8), []
+    stock.items = [1]
+    for model in pair(stock):
+        model(x, [1])
+        results.append([model(x, model.items)])
+    assert_same(*reversed(results))
