@@ -19,8 +19,8 @@ import chanwise
 
 OURS = os.path.dirname(chanwise.__file__) + os.sep
 _LIBRARIES = OURS, os.path.dirname(torch.__file__) + os.sep
-# What a `with` block becomes. In a graph, nothing would end it after an error, or after a checkpoint's early stop.
 _PYTORCHS_OWN = re.compile(r"(\._modules|\._parameters|\._buffers|__dict__|_hooks\w*)$")  # tables of a module
+# What a `with` block becomes. In a graph, nothing would end it after an error, or after a checkpoint's early stop.
 _SWITCH = re.compile(r"_?(enter|set|exchange|sdpa)_|.*_(nesting|disable)$")
 
 

@@ -12,10 +12,8 @@ from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import CURVES, activate, times
 from chanwise.torch._ops.batch_norm_operators import BACKWARD, FORWARD, INPUTS, RESIDUAL, SIDE, sum_dtype
 from chanwise.torch._ops.jit_trace import is_exporting, is_tracing
-from chanwise.torch._ops.operators import check_tensors, dispatch, has_kernels, library
+from chanwise.torch._ops.operators import FLOATING, check_tensors, dispatch, has_kernels, library
 from chanwise.torch._ops.transforms import is_transformed
-
-_FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def batch_norm(
@@ -95,7 +93,7 @@ def kernels_take(
     x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
 ) -> bool:
     """All other arguments of a norm go to PyTorch, which computes the result or raises its own error."""
-    if not (isinstance(x, Tensor) and has_kernels(x) and 2 <= x.ndim <= 5 and x.dtype in _FLOATING):
+    if not (isinstance(x, Tensor) and has_kernels(x) and 2 <= x.ndim <= 5 and x.dtype in FLOATING):
         return False
     if not (isinstance(training, bool) and isinstance(momentum, (float, int)) and isinstance(eps, (float, int))):
         return False
