@@ -5,6 +5,8 @@
 #include "device/ptx.cuh"
 
 #ifndef __HIP__
+#include "device/pipeline.cuh"
+
 namespace chanwise {
 
 /// Where an operand starts. It is made of panels of 64 lines of 128 bytes, aligned to 1024, and piece p of 16 bytes
@@ -21,14 +23,11 @@ struct Matrix {
   }
 
   [[nodiscard]] __device__ u64 descriptor() const {
-    constexpr u64 swizzled = u64{1} << 62, eight_lines = u64{1024 >> 4} << 32;
+    constexpr u64 by_128_bytes = u64{1} << 62, eight_lines = u64{1024 >> 4} << 32;
     constexpr u32 panel = 8192 >> 4 << 16;
-    return swizzled | eight_lines | (address + panel);
+    return by_128_bytes | eight_lines | (address + panel);
   }
 };
-
-/// Lets products see what this thread has stored or copied to shared memory. A barrier must follow.
-__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// These two enclose a group of products.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

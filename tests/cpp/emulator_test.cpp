@@ -12,6 +12,7 @@
 
 #include "core/element.h"
 #include "device/types.h"
+#include "emulator/kernels/pipeline_kernels.h"
 #include "emulator/kernels/test_kernels.h"
 
 namespace chanwise::emulator {
@@ -208,6 +209,64 @@ TEST(Emulator, ShufflesAndPoisonsEveryBlockWhileAWarpHasExited) {
     const int first = 32 + i % 992 / 32 * 32;
     ASSERT_THAT(output[i], testing::ElementsAre(32 * first + 496, first, testing::IsNan())) << "thread " << i;
   }
+}
+
+struct Relayed {
+  static constexpr int rows = 80;
+
+  /// The input's map may end before its rows do.
+  explicit Relayed(Feed feed, Slip slip = Slip::none, u32 input_columns = 16) {
+    TensorMap map{.pointer = 1, .size = {16, rows, 1, 1, 1}, .box = {16, 16, 1, 1, 1}, .stride_bytes = {0, 32}};
+    Relay relay{.input = map, .output = map, .tiles = rows / 16, .feed = feed, .slip = slip};
+    relay.input.pointer = 0;
+    relay.input.swizzle = 32;
+    relay.input.size[0] = input_columns;
+    std::iota(input.begin(), input.end(), 1);
+    fault = fault_of({.kernel = {"emulator/kernels/pipeline_kernels.cu", "relay", {{"tensor_maps", 2}}},
+                      .blocks = 2,
+                      .threads = 96,
+                      .shared_bytes = 2048,
+                      .parameters = bytes_of(relay),
+                      .pointers = {0, 1}},
+                     {buffer_of(input, false), buffer_of(output, true)});
+  }
+
+  alignas(16) std::array<u16, 16 * rows> input{}, output{};
+  std::string fault;
+};
+
+TEST(Emulator, RunsAPipeline) {
+  for (const auto& [feed, columns] :
+       {std::pair{Feed::engine, 16}, {Feed::engine, 11}, {Feed::spans, 16}, {Feed::copies, 16}}) {
+    const Relayed relayed(feed, Slip::none, columns);
+    ASSERT_EQ(relayed.fault, "");
+    for (int i = 0; i < std::ssize(relayed.output); ++i) {
+      const int row = i / 128 * 8 + i % 8, column = i % 16 / 8 * 8 + i / 16 % 8;
+      ASSERT_EQ(relayed.output[i], column < columns ? relayed.input[16 * row + column] : 0) << "element " << i;
+    }
+  }
+}
+
+TEST(Emulator, FindsAPipelinesSlips) {
+  const std::pair<Slip, const char*> cases[] = {
+      {Slip::no_wait_for_data, "missing barrier: shared (read|write) at offset 0 races"},
+      {Slip::stale_parity, "deadlock|missing barrier"},
+      {Slip::no_wait_for_room, "missing barrier: shared write at offset 0 races with a write by an asynchronous copy"},
+      {Slip::arrival_before_warp_sync, "missing barrier: shared write at offset 0 races with a read by warp 1"},
+      {Slip::too_many_arrivals, "wrong number of arrivals: in phase 0 it has 2 of 1"},
+      {Slip::no_publish, "missing publish_shared"},
+      {Slip::no_wait_before_reuse, "missing wait: shared write at offset 1024"},
+      {Slip::no_wait_at_end, "missing wait: the copy engine may still read"},
+  };
+  for (const Feed feed : {Feed::engine, Feed::copies}) {
+    for (const auto& [slip, message] : cases) {
+      EXPECT_THAT(Relayed(feed, slip).fault, ContainsRegex(message)) << "slip " << static_cast<int>(slip);
+    }
+  }
+  EXPECT_THAT(
+      Relayed(Feed::engine, Slip::too_few_bytes).fault,
+      ContainsRegex("deadlock.*warp 1 is at wait_barrier .pipeline_kernels.cu:[0-9]+. for phase 0.*lacks 16 bytes"));
+  EXPECT_THAT(Relayed(Feed::engine, Slip::none, 0).fault, HasSubstr("cannot take a tensor map"));
 }
 
 TEST(Emulator, RefusesInvalidLaunches) {

@@ -1,5 +1,6 @@
 #include "emulator/block.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -7,6 +8,7 @@ namespace chanwise::emulator {
 namespace {
 
 constexpr std::string_view kernel_end = "the kernel's end";
+constexpr std::string_view block_barrier = "sync_block";
 
 std::string with_site(std::string_view name, Site site) {
   if (!site.file) return std::string(name);
@@ -23,8 +25,10 @@ std::string with_site(std::string_view name, Site site) {
 
 }  // namespace
 
-Block::Block(const Launch& launch, std::span<const Buffer> buffers, int wavefront_size, std::function<void()> kernel)
+Block::Block(const Launch& launch, std::span<const Buffer> buffers, std::span<void* const> mapped, int wavefront_size,
+             std::function<void()> kernel)
     : launch_(launch),
+      mapped_(mapped),
       wavefront_size_(wavefront_size),
       kernel_(std::move(kernel)),
       global_(buffers),
@@ -36,21 +40,14 @@ void Block::run(u32 index) {
   current_ = this;
   index_ = index;
   shared_.start_block();
-  std::vector<Thread*> warps;  // the first lane of each that has not exited
+  barriers_.clear();
   for (int at = 0; at < launch_.threads; ++at) {
     threads_[at] = {.index = at, .context = stacks.start(at, thread_main)};
-    if (at % warp_size == 0) warps.push_back(&threads_[at]);
+    if (at % warp_size == 0) warps_.push_back({.first_lane = &threads_[at]});
   }
 
-  while (!warps.empty()) {
-    for (Thread* first_lane : std::exchange(warps, {})) {
-      thread_ = first_lane;
-      chanwise_switch_context(&scheduler_, thread_->context);
-      if (fault_) std::rethrow_exception(fault_);
-      if (instruction_ != kernel_end) warps.push_back(first_lane);
-    }
-    require_whole_wavefronts(warps);
-    shared_.sync_block();
+  while (!warps_.empty()) {
+    if (!take_turns()) pass_block_barrier();
   }
 
   for (const Thread& thread : threads_) {
@@ -58,11 +55,42 @@ void Block::run(u32 index) {
   }
 }
 
+bool Block::take_turns() {
+  bool any = false;
+  for (Warp& warp : warps_) {
+    if (warp.instruction == block_barrier || (warp.barrier && !warp.barrier->has_ended(warp.phase))) continue;
+    if (warp.barrier) shared_.acquire(warp.first_lane->warp(), std::exchange(warp.barrier, nullptr)->ended());
+    warp_ = &warp;
+    thread_ = warp.first_lane;
+    chanwise_switch_context(&scheduler_, thread_->context);
+    if (fault_) std::rethrow_exception(fault_);
+    warp.instruction = instruction_;
+    any = true;
+  }
+  std::erase_if(warps_, [](const Warp& warp) { return warp.instruction == kernel_end; });
+  return any;
+}
+
+void Block::pass_block_barrier() {
+  if (std::ranges::any_of(warps_, &Warp::barrier)) {
+    std::string message = std::string(launch_.kernel.entry) + ", block " + std::to_string(index_) + ": deadlock";
+    for (const Warp& warp : warps_) {
+      message += "\n  warp " + std::to_string(warp.first_lane->warp()) + " is at " +
+                 with_site(warp.instruction, warp.first_lane->site);
+      if (warp.barrier) message += " for phase " + std::to_string(warp.phase) + ", and " + warp.barrier->state();
+    }
+    throw Fault(message);
+  }
+  require_whole_wavefronts();
+  shared_.sync_block();
+  for (Warp& warp : warps_) warp.instruction = {};
+}
+
 // A wavefront whose warps are in different branches runs one after the other, and would count at the barrier twice.
-void Block::require_whole_wavefronts(const std::vector<Thread*>& warps) const {
-  for (std::size_t at = 1; at < warps.size(); ++at) {
-    const Thread& lower = *warps[at - 1];
-    const Thread& upper = *warps[at];
+void Block::require_whole_wavefronts() const {
+  for (std::size_t at = 1; at < warps_.size(); ++at) {
+    const Thread& lower = *warps_[at - 1].first_lane;
+    const Thread& upper = *warps_[at].first_lane;
     if (lower.index / wavefront_size_ != upper.index / wavefront_size_) continue;
     if (lower.site.line != upper.site.line || std::string_view(lower.site.file) != upper.site.file) {
       report_divergence(with_site("sync_block", upper.site), "sync_block", lower);
@@ -76,6 +104,7 @@ void Block::thread_main() {
   try {
     block.kernel_();
     thread.site = {};
+    if (!thread.stores.empty()) throw Fault("missing wait: the copy engine may still read shared memory at the end");
     block.suspend_warp(kernel_end);
   } catch (const Fault& fault) {
     // An exception cannot leave its fiber, so the scheduler throws it again.
@@ -86,7 +115,23 @@ void Block::thread_main() {
   chanwise_switch_context(&thread.context, block.scheduler_);
 }
 
-void Block::sync_block() { suspend_warp("sync_block"); }
+void Block::sync_block() { suspend_warp(block_barrier); }
+
+void Block::wait(std::string_view instruction, const Barrier& barrier, int phase) {
+  if (thread_->lane() > 0 && instruction == instruction_ && (warp_->barrier != &barrier || warp_->phase != phase)) {
+    throw Fault("divergence: a warp's lanes wait for different barriers or phases");
+  }
+  warp_->barrier = &barrier;
+  warp_->phase = phase;
+  suspend_warp(instruction);
+}
+
+std::byte* Block::tensor_of(const TensorMap& map) const {
+  if (std::cmp_greater_equal(map.pointer, mapped_.size()) || !mapped_[map.pointer]) {
+    throw Fault("a tensor map that the constant tensor_maps does not count");
+  }
+  return static_cast<std::byte*>(mapped_[map.pointer]);
+}
 
 void Block::sync_warp() {
   if (arrive("sync_warp")) shared_.sync_warp(thread_->warp());

@@ -1,15 +1,18 @@
 // Schedules a block's threads. Warps take turns, each running to its next barrier; within a warp, lanes take turns,
 // each running to its next warp-wide instruction. A barrier and leaving the kernel are such instructions too, so
-// whatever would deadlock a GPU shows up as lanes that disagree.
+// whatever would deadlock a GPU shows up as lanes that disagree, or as warps that all wait.
 #pragma once
 
 #include <array>
 #include <exception>
 #include <functional>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "device/tensor_map.h"
+#include "emulator/barrier.h"
 #include "emulator/fiber.h"
 #include "emulator/instructions.h"
 #include "emulator/memory.h"
@@ -29,6 +32,7 @@ struct Thread {
   int committed_groups = 0;
   std::vector<AsyncProduct> products;  // in flight
   int committed_products = 0;
+  std::vector<std::vector<SharedMemory::Range>> stores;  // the boxes that the copy engine may still read
 
   [[nodiscard]] int warp() const { return index / warp_size; }
   [[nodiscard]] int lane() const { return index % warp_size; }
@@ -48,8 +52,9 @@ class Lanes {
 
 class Block {
  public:
-  /// Every thread calls `kernel`.
-  Block(const Launch& launch, std::span<const Buffer> buffers, int wavefront_size, std::function<void()> kernel);
+  /// Every thread calls `kernel`. `mapped` has those of the launch's pointers that a tensor map names.
+  Block(const Launch& launch, std::span<const Buffer> buffers, std::span<void* const> mapped, int wavefront_size,
+        std::function<void()> kernel);
 
   /// Runs block `index` of the launch to its end.
   void run(u32 index);
@@ -69,9 +74,14 @@ class Block {
   Thread& thread() { return *thread_; }
   GlobalMemory& global() { return global_; }
   SharedMemory& shared() { return shared_; }
+  /// By their offsets in shared memory, or by their names, negated.
+  std::map<int, Barrier>& barriers() { return barriers_; }
+  [[nodiscard]] std::byte* tensor_of(const TensorMap& map) const;
 
   void sync_block();
   void sync_warp();
+  /// The warp gives up its turn, and has no other before the phase has ended.
+  void wait(std::string_view instruction, const Barrier& barrier, int phase);
 
   /// Waits for all 32 lanes. The last to arrive calls `execute` for them all.
   template <class Registers>
@@ -85,10 +95,21 @@ class Block {
   }
 
  private:
+  /// A warp that has not exited, and what it waits for.
+  struct Warp {
+    Thread* first_lane;
+    std::string_view instruction;
+    const Barrier* barrier = nullptr;
+    int phase = 0;
+  };
+
   static void thread_main();
 
-  /// Takes the first lanes of the warps that wait at a barrier.
-  void require_whole_wavefronts(const std::vector<Thread*>& warps) const;
+  /// Gives a turn to each warp that can go on, and tells whether there was one.
+  bool take_turns();
+  /// For when none can.
+  void pass_block_barrier();
+  void require_whole_wavefronts() const;
 
   /// Whether this lane is the last of its warp to reach the instruction.
   bool arrive(std::string_view instruction);
@@ -101,6 +122,7 @@ class Block {
   static inline thread_local Block* current_ = nullptr;
 
   const Launch& launch_;
+  std::span<void* const> mapped_;
   int wavefront_size_;
   std::function<void()> kernel_;
   GlobalMemory global_;
@@ -108,6 +130,9 @@ class Block {
   std::vector<Thread> threads_;
 
   u32 index_ = 0;
+  std::map<int, Barrier> barriers_;
+  std::vector<Warp> warps_;
+  Warp* warp_ = nullptr;
   Context scheduler_ = nullptr;
   Thread* thread_ = nullptr;
   std::string_view instruction_;  // at which the earlier lanes of the running warp wait

@@ -9,6 +9,7 @@
 
 #include "emulator/block.h"
 #include "emulator/compiler.h"
+#include "runtime/tensor_maps.h"
 
 namespace chanwise::emulator {
 namespace {
@@ -28,6 +29,20 @@ void check_launch(const Launch& launch, const Entry& entry, Target target) {
   require("pointers", std::ssize(launch.pointers), entry.pointer_count, entry.pointer_count);
 }
 
+/// What the driver would refuse, and swizzles that the emulator does not know.
+void check_map(const TensorMap& map, const void* address) {
+  const auto line_bytes = static_cast<int>(map.box[0]) * map.element_bytes;
+  bool valid = reinterpret_cast<std::uintptr_t>(address) % TensorMap::grain == 0 && line_bytes % TensorMap::grain == 0;
+  valid &=
+      map.swizzle == 0 || (map.swizzle == line_bytes && (line_bytes == 32 || line_bytes == 64 || line_bytes == 128));
+  for (int axis = 0; axis < TensorMap::axes; ++axis) {
+    const i64 stride = axis == 0 ? 0 : map.stride_bytes[axis];
+    valid &= map.size[axis] > 0 && map.box[axis] > 0 && map.box[axis] <= TensorMap::most_box;
+    valid &= stride >= 0 && stride < i64{1} << 40 && stride % TensorMap::grain == 0;
+  }
+  if (!valid) throw Fault("invalid launch: the copy engine cannot take a tensor map");
+}
+
 }  // namespace
 
 void run(const Launch& launch, const Operands& operands, void* workspace, std::span<const Buffer> buffers,
@@ -37,8 +52,17 @@ void run(const Launch& launch, const Operands& operands, void* workspace, std::s
   std::vector<void*> pointers;
   for (std::size_t i = 0; i < launch.pointers.size(); ++i) pointers.push_back(launch.address(i, operands, workspace));
 
-  Block block(launch, buffers, target == Target::amd_wave64 ? 64 : 32,
-              [&] { entry.call(launch.parameters.data(), pointers.data()); });
+  ParameterSpace parameters{};
+  std::ranges::copy(launch.parameters, parameters.bytes);
+  std::vector<void*> mapped(pointers.size());
+  for (int index = 0; index < tensor_map_count(launch.kernel); ++index) {
+    const TensorMap map = tensor_map_of(launch, index);
+    check_map(map, pointers.at(map.pointer));
+    mapped[map.pointer] = pointers[map.pointer];
+  }
+
+  Block block(launch, buffers, mapped, target == Target::amd_wave64 ? 64 : 32,
+              [&] { entry.call(parameters.bytes, pointers.data()); });
   for (u32 index = 0; index < launch.blocks; ++index) block.run(index);
 }
 

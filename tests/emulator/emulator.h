@@ -1,8 +1,8 @@
 // Runs a GPU launch on the host, from the kernel's own source, and stops at the first thing that a GPU might get wrong.
 //
 // Found: accesses that are out of bounds or misaligned, stores to inputs, races in shared memory, asynchronous copies
-// used before their wait, divergence within a warp, a shuffle or a barrier that splits a wavefront, and launches
-// that do not fit the kernel.
+// used before their wait, divergence within a warp, a shuffle or a barrier that splits a wavefront, deadlocks, and
+// launches that do not fit the kernel.
 // Not found: races in global memory, overruns of local arrays, endless loops, and how tensor cores round as they add.
 #pragma once
 

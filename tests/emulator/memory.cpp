@@ -35,6 +35,7 @@ std::string locate(const void* address, std::span<const Buffer> buffers) {
 }
 
 std::string name_of(Actor actor) {
+  if (actor.is_barrier()) return "an asynchronous copy";
   if (actor.lane == Actor::all_lanes) return "warp " + std::to_string(actor.warp);
   return "thread " + std::to_string(actor.warp * warp_size + actor.lane);
 }
@@ -67,11 +68,40 @@ void GlobalMemory::check(const void* address, int bytes, int alignment, bool wri
   fail(fault, " global ", writing ? "write" : "read", " of ", bytes, " bytes at ", locate(address, buffers_));
 }
 
+void Clock::join(const Clock& other) {
+  for (std::size_t at = 0; at < times_.size(); ++at) times_[at] = std::max(times_[at], other.times_[at]);
+}
+
 SharedMemory::SharedMemory(int bytes) : bytes_(bytes), cells_(bytes / cell_bytes_) {}
 
 void SharedMemory::start_block() {
   std::ranges::fill(bytes_, std::byte{0xff});  // a NaN in every floating type
+  known_.clear();
   sync_block();
+  block_started_ = now_;
+}
+
+void SharedMemory::sync_block() {
+  block_synced_ = ++now_;
+  for (const Clock& known : known_) known_[0].join(known);
+  for (Clock& known : known_) known = known_[0];
+}
+
+void SharedMemory::release(Actor actor, Clock& clock) {
+  clock[actor] = ++now_;
+  if (actor.is_barrier()) return;
+  if (!known_.empty()) clock.join(known_[actor.warp]);
+  Time earliest = now_;
+  for (Actor lane{actor.warp, 0}; lane.lane < warp_size; ++lane.lane) {
+    clock[lane] = std::max(clock[lane], warp_synced_[actor.warp]);
+    earliest = std::min(earliest, clock[lane]);
+  }
+  clock[{actor.warp, Actor::all_lanes}] = earliest;
+}
+
+void SharedMemory::acquire(int warp, const Clock& clock) {
+  known_.resize(most_warps);
+  known_[warp].join(clock);
 }
 
 void SharedMemory::read(Actor actor, void* value, Range range, int alignment) {
@@ -107,6 +137,37 @@ void SharedMemory::finish_copy(Range range) {
   for (Cell& cell : cells(range)) cell.write.time = now_;
 }
 
+void SharedMemory::finish_copy_at(Actor barrier, Range range) {
+  for (Cell& cell : cells(range)) cell.write = {now_, barrier};
+}
+
+void SharedMemory::start_store(Actor actor, void* value, Range range) {
+  read(actor, value, range, 1);
+  for (Cell& cell : cells(range)) {
+    const auto [time, writer] = cell.write;
+    if (time >= block_started_ && !writer.is_barrier() && time >= published_[writer]) {
+      fail("missing publish_shared: the copy engine reads what ", name_of(writer), " wrote at offset ", range.offset);
+    }
+    cell.last_read.time = in_flight;
+  }
+}
+
+void SharedMemory::finish_store(Actor actor, Range range) {
+  for (Cell& cell : cells(range)) {
+    for (Access* read : {&cell.last_read, &cell.other_read}) {
+      if (read->time == in_flight) *read = {now_, actor};
+    }
+  }
+}
+
+int SharedMemory::add(Actor actor, int offset, int value) {
+  int before = 0;
+  read(actor, &before, {offset, sizeof before}, sizeof before);
+  value += before;
+  std::memcpy(&bytes_[offset], &value, sizeof value);
+  return before;
+}
+
 void SharedMemory::check_range(const char* verb, Range range, int alignment) const {
   const bool inside = range.offset >= 0 && range.offset <= std::ssize(bytes_) - range.bytes;
   if (inside && (range.offset & (alignment - 1)) == 0) return;
@@ -124,9 +185,10 @@ std::span<SharedMemory::Cell> SharedMemory::cells(Range range) {
 }
 
 inline bool SharedMemory::ordered(Access earlier, Actor actor) const {
-  if (earlier.time < block_synced_) return true;
+  if (earlier.time < (earlier.actor.is_barrier() ? block_started_ : block_synced_)) return true;
   if (earlier.actor == actor) return earlier.time != in_flight;
-  return earlier.actor.warp == actor.warp && earlier.time < warp_synced_[actor.warp];
+  if (earlier.actor.warp == actor.warp && earlier.time < warp_synced_[actor.warp]) return true;
+  return !known_.empty() && earlier.time < known_[actor.warp][earlier.actor];
 }
 
 void SharedMemory::report_race(const char* verb, const Cell& cell, const Access& earlier) const {

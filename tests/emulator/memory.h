@@ -14,6 +14,7 @@
 namespace chanwise::emulator {
 
 inline constexpr int warp_size = 32;
+inline constexpr int most_warps = max_block_threads / warp_size;
 
 class GlobalMemory {
  public:
@@ -28,14 +29,36 @@ class GlobalMemory {
   std::span<const Buffer> buffers_;
 };
 
-/// Who touches shared memory: one thread, or a whole warp that loads matrices.
+/// Who touches shared memory: one thread, a whole warp that loads matrices, or the copies that end at one barrier.
 struct Actor {
   static constexpr std::uint16_t all_lanes = warp_size;
 
   std::uint16_t warp;
   std::uint16_t lane;
 
+  [[nodiscard]] bool is_barrier() const { return warp >= most_warps; }
   bool operator==(const Actor&) const = default;
+};
+
+/// Advances at every synchronisation.
+using Time = std::uint32_t;
+
+/// A vector clock: for each actor, the time before which its accesses are known to be over.
+class Clock {
+ public:
+  static constexpr int most_barriers = 256;
+
+  static Actor actor_of_barrier(int number) {
+    return {static_cast<std::uint16_t>(most_warps + number / warp_size),
+            static_cast<std::uint16_t>(number % warp_size)};
+  }
+
+  Time& operator[](Actor actor) { return times_[actor.warp * (warp_size + 1) + actor.lane]; }
+  Time operator[](Actor actor) const { return times_[actor.warp * (warp_size + 1) + actor.lane]; }
+  void join(const Clock& other);
+
+ private:
+  std::array<Time, (most_warps + most_barriers / warp_size) * (warp_size + 1)> times_{};
 };
 
 /// Remembers who touched each cell and between which barriers, so a race is found whichever thread happens to run
@@ -51,8 +74,11 @@ class SharedMemory {
 
   /// Poisons the memory and forgets its accesses. No copy may be in flight.
   void start_block();
-  void sync_block() { block_synced_ = ++now_; }
+  void sync_block();
   void sync_warp(int warp) { warp_synced_[warp] = ++now_; }
+  /// Adds to a barrier's clock what the actor has done, and what it knows of others.
+  void release(Actor actor, Clock& clock);
+  void acquire(int warp, const Clock& clock);
 
   void read(Actor actor, void* value, Range range, int alignment);
   void write(Actor actor, Range range, const void* value, int alignment);
@@ -60,10 +86,18 @@ class SharedMemory {
   /// Nobody may touch the range until `finish_copy`, which counts as the write.
   void start_copy(Actor actor, Range range, const void* value);
   void finish_copy(Range range);
+  /// The write then counts as the barrier's, and so even the thread that started it must wait there.
+  void finish_copy_at(Actor barrier, Range range);
+
+  /// The copy engine reads what has been published. Nobody may write the range until `finish_store`.
+  void publish(Actor actor) { published_[actor] = ++now_; }
+  void start_store(Actor actor, void* value, Range range);
+  void finish_store(Actor actor, Range range);
+
+  /// Atomic additions do not race with each other, or with reads.
+  int add(Actor actor, int offset, int value);
 
  private:
-  /// Advances at every synchronisation.
-  using Time = std::uint32_t;
   static constexpr Time in_flight = std::numeric_limits<Time>::max();
 
   struct Access {
@@ -71,7 +105,8 @@ class SharedMemory {
     Actor actor;
   };
 
-  /// Two reads stand for them all: if any read races with a later write, then one of these does.
+  /// Two reads stand for them all: if any read races with a later write, then one of these does. (Barriers for some of
+  /// the warps break that rule, and a race with the third last warp to read can then be missed.)
   struct Cell {
     Access write;
     Access last_read;
@@ -87,8 +122,11 @@ class SharedMemory {
   int cell_bytes_ = 2;  // which halves the work, until the first access of one byte
   std::vector<Cell> cells_;
   Time now_ = 0;
+  Time block_started_ = 0;
   Time block_synced_ = 0;
-  std::array<Time, max_block_threads / warp_size> warp_synced_{};
+  std::array<Time, most_warps> warp_synced_{};
+  std::vector<Clock> known_;  // to each warp, from the first use of a barrier on
+  Clock published_;
 };
 
 }  // namespace chanwise::emulator

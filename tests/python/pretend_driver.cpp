@@ -86,7 +86,7 @@ RETURNS(success, cuStreamDestroy_v2) RETURNS(success, cuStreamSynchronize) RETUR
 RETURNS(success, cuEventDestroy_v2) RETURNS(success, cuEventRecord) RETURNS(success, cuStreamBeginCapture_v2)
 RETURNS(success, cuStreamEndCapture) RETURNS(success, cuGraphDestroy) RETURNS(success, cuGraphInstantiateWithFlags)
 RETURNS(success, cuGraphExecDestroy) RETURNS(success, cuGraphLaunch) RETURNS(success, cuDevicePrimaryCtxRelease_v2)
-RETURNS(success, cuCtxGetId)
+RETURNS(success, cuCtxGetId) RETURNS(success, cuTensorMapEncodeTiled)
 
 RETURNS(not_supported, cuGetErrorName) RETURNS(not_supported, cuGetErrorString)
 RETURNS(not_supported, cuMemcpyDtoHAsync_v2) RETURNS(not_supported, cuMemAlloc_v2) RETURNS(not_supported, cuMemFree_v2)

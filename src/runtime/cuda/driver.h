@@ -41,6 +41,7 @@ struct Driver {
   DriverCall<decltype(cuKernelGetAttribute)> get_kernel_attribute{library, "cuKernelGetAttribute"};
   DriverCall<decltype(cuKernelSetAttribute)> set_kernel_attribute{library, "cuKernelSetAttribute"};
   DriverCall<decltype(cuLaunchKernel)> launch_kernel{library, "cuLaunchKernel"};
+  DriverCall<decltype(cuTensorMapEncodeTiled)> encode_tensor_map{library, "cuTensorMapEncodeTiled"};
 
   DriverCall<decltype(cuMemAlloc_v2)> allocate{library, "cuMemAlloc_v2"};
   DriverCall<decltype(cuMemFree_v2)> free{library, "cuMemFree_v2"};

@@ -1,12 +1,15 @@
 // Loads a list of launches, and launches them.
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
 
+#include "runtime/cuda/tensor_maps.h"
 #include "runtime/gpu/platforms.h"
 #include "runtime/gpu/runtime.h"
+#include "runtime/tensor_maps.h"
 
 namespace chanwise::gpu {
 namespace {
@@ -22,19 +25,29 @@ class Loaded {
       if (launch.blocks == 0) continue;  // The driver rejects an empty grid.
       if (launch.pointers.size() > max_pointers) throw std::logic_error("a launch has too many pointer arguments");
       const auto function = Platform::load(launch, device);
-      steps_.push_back({.function = function, .launch = std::move(launch)});
+      steps_.push_back(
+          {.function = function, .tensor_maps = tensor_map_count(launch.kernel), .launch = std::move(launch)});
     }
   }
 
   void run(const Operands& operands, void* workspace, void* stream) const {
     const typename Platform::Scope scope(card_);
-    for (const auto& [function, launch] : steps_) {
+    for (const auto& [function, tensor_maps, launch] : steps_) {
       // The driver takes the address of each argument, and only reads through it.
       std::array<const void*, 1 + max_pointers> arguments{launch.parameters.data()};
       std::array<void*, max_pointers> pointers;
       for (std::size_t index = 0; index < launch.pointers.size(); ++index) {
         pointers[index] = launch.address(index, operands, workspace);
         arguments[1 + index] = static_cast<const void*>(&pointers[index]);
+      }
+      ParameterSpace parameters;
+      if (tensor_maps > 0) {
+        std::ranges::copy(launch.parameters, parameters.bytes);
+        arguments[0] = parameters.bytes;
+      }
+      for (int index = 0; index < tensor_maps; ++index) {
+        const TensorMap map = tensor_map_of(launch, index);
+        cuda::encode_tensor_map(parameters.bytes + index * sizeof map, map, pointers.at(map.pointer));
       }
       Platform::driver().launch_kernel(function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
                                        static_cast<typename Platform::Stream>(stream),
@@ -45,6 +58,7 @@ class Loaded {
  private:
   struct Step {
     typename Platform::Function function;
+    int tensor_maps;
     Launch launch;
   };
 

@@ -1,7 +1,7 @@
 // Stands in for src/device/warpgroup.cuh, which documents these functions.
 #pragma once
 
-#include "device/ptx.cuh"
+#include "device/pipeline.cuh"
 
 namespace chanwise {
 
@@ -12,7 +12,6 @@ struct Matrix {
   Matrix operator+(int bytes) const { return Matrix(offset + bytes); }
 };
 
-inline void publish_shared() {}
 inline void begin_products() {}
 using emulator::commit_products;
 
