@@ -1,4 +1,4 @@
-/* Blurs the three channels of an image on the CPU. docs/c.md has the commands that build it. */
+/* Blurs the three channels of an image on the CPU. docs/c/c.md has the commands that build it. */
 #include <chanwise/chanwise.h>
 #include <stdio.h>
 #include <stdlib.h>

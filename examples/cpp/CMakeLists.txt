@@ -1,4 +1,4 @@
-# A project of its own, which uses an installed chanwise. docs/cpp.md has the commands.
+# A project of its own, which uses an installed chanwise. docs/c/cpp.md has the commands.
 cmake_minimum_required(VERSION 3.24)
 project(chanwise_examples LANGUAGES CXX)
 

@@ -21,7 +21,7 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 INDEX = ROOT / "docs/api.md"
 
 
@@ -91,10 +91,10 @@ def tensorflow(stack):
 STAND_INS = {
     "README.md": a_model,
     "accelerate.md": a_model,
+    "arrays.md": tensorflow,
+    "deploying.md": a_model,
     "distributed.md": a_training_loop_on_one_cpu,
     "fuse.md": a_model,
-    "python.md": tensorflow,
-    "pytorch.md": a_model,
     "quantization.md": a_model,
     "tuning.md": a_gpu_to_tune,
 }
@@ -129,7 +129,7 @@ def test_python_examples_run(page, undo):
 
 # C++. A block without `main` is the body of a function, whose parameters are the page's stand-ins.
 
-CPP_STAND_INS = {"distributed.md": "std::span<void* const> addresses, void* buffer, void* workspace, void* stream"}
+CPP_STAND_INS = {"cpp.md": "std::span<void* const> addresses, void* buffer, void* workspace, void* stream"}
 
 
 @for_each_page(lambda page: blocks_of(page, "cpp"))
@@ -205,7 +205,7 @@ def links_of(page):
     return [link for link in links if link and ":" not in link]
 
 
-@for_each_page()
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     def is_broken(link):
         path, _, anchor = link.partition("#")
@@ -255,7 +255,7 @@ def test_the_index_has_exactly_the_public_names(name):
 
 
 def test_the_c_page_has_every_operator_with_its_operands():
-    rows = re.findall(r"^\| \[`(\w+)`\]\S* \| (.*) \|$", (ROOT / "docs/c.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| \[`(\w+)`\]\S* \| (.*) \|$", (ROOT / "docs/c/c.md").read_text(), re.MULTILINE)
     with pytest.raises(ValueError, match="starts with its operator") as refusal:
         _core.parse_problem("unknown")
     assert {name for name, _ in rows} == set(str(refusal.value).rpartition(": ")[2].split(", "))

@@ -53,7 +53,7 @@ def depthwise_conv(
         regions: None, or labels of shapes (N, *size) and (N, *output size), both int32 or both uint8. A tap then counts
             only where its input has the label of its output. It needs two spatial axes and stride 1.
         residual: None, or an array of the result's shape.
-        activation: A name such as "relu", "relu6", "silu" or "gelu". docs/depthwise.md lists them all.
+        activation: A name such as "relu", "relu6", "silu" or "gelu". docs/operators/depthwise.md lists them all.
         alpha: The scale of the filtered input.
         beta: The scale of the bias.
         gamma: The scale of the residual.
