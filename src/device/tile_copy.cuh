@@ -6,6 +6,12 @@
 
 namespace chanwise {
 
+/// The threads that share a copy, and this one's place among them.
+struct Crew {
+  int member = thread_index();
+  int size = thread_count();
+};
+
 /// One thread's run of steps. A step is one packet, or one for each of a few columns.
 template <class T>
 struct Walk {
@@ -16,6 +22,7 @@ struct Walk {
   int last_columns;  // at its last step
   int turn;          // which packet it is along the innermost axis
   int first_column;  // counted as the box's are
+  int first_channel;
 
   [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
     return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) +
@@ -27,6 +34,8 @@ struct Walk {
   [[nodiscard]] __device__ int columns_at(int step) const {
     return step + 1 < steps ? columns : step < steps ? last_columns : 0;
   }
+  /// Whether the next `count` steps all exist, and have `columns`.
+  [[nodiscard]] __device__ bool is_even(int count) const { return steps >= count + (columns == last_columns ? 0 : 1); }
 
   __device__ void advance(const TileLayout& layout, int count) {
     address = address_of(layout, count);
@@ -49,6 +58,7 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     if (place == 0 && Grain != loose_grain) at *= Grain == any_grain ? layout.grain : Grain;
     if (axis == column_axis) at *= packets_in_step(Innermost, Grain);
     if (axis == column_axis) walk.first_column = box.first[axis] + at;
+    if (axis == channel_axis) walk.first_channel = box.first[axis] + at;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain != 1 ? 1 : layout.stride[axis]);
     walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
     if (axis == channel_axis) walk.offset += gaps_before(layout, at);
@@ -125,15 +135,14 @@ __device__ inline void put_step(const TileLayout& layout, bool wanted, int offse
 }
 
 template <int Innermost, int Grain, class Unit, int Count>
-__device__ inline void get_step(const TileLayout& layout, bool wanted, int offset, u32 turn,
-                                Packet<Grain, Unit> (&packets)[Count]) {
+__device__ inline void get_step(const TileLayout& layout, int offset, u32 turn, Packet<Grain, Unit> (&packets)[Count]) {
   if constexpr (Innermost == column_axis) {
-    packets[0] = load_shared_if<Grain, Unit>(wanted, offset);
+    packets[0] = load_shared_if<Grain, Unit>(true, offset);
   } else {
     Packet<Count, Unit> blocks[Grain];
 #pragma unroll
     for (int i = 0; i < Grain; ++i)
-      blocks[i] = load_shared_if<Count, Unit>(wanted, offset + place_of<Innermost, Grain, Unit>(layout, i, turn));
+      blocks[i] = load_shared_if<Count, Unit>(true, offset + place_of<Innermost, Grain, Unit>(layout, i, turn));
 #pragma unroll
     for (int i = 0; i < Count; ++i) packets[i] = rotated(column_of(blocks, i), -rotation_of<Innermost>(turn));
   }
@@ -141,10 +150,12 @@ __device__ inline void get_step(const TileLayout& layout, bool wanted, int offse
 
 /// Calls `use.operator()<Grain>(walk)` for each of this thread's walks, with the size of the packets as a constant.
 template <int Innermost, int Grain, class T, class Use>
-__device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Box& box, T* tensor, const Use& use) {
+__device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Box& box, T* tensor, Crew crew, int slot,
+                                              const Use& use) {
 #pragma unroll 1
-  for (int index = thread_index(); index < layout.walks; index += thread_count()) {
-    const Walk<T> walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
+  for (int index = crew.member; index < layout.walks; index += crew.size) {
+    Walk<T> walk = walk_of<Innermost, Grain>(layout, box, tensor, index);
+    walk.offset += slot;
     if constexpr (Grain != any_grain) {
       use.template operator()<Grain>(walk);
     } else if (layout.grain * sizeof(T) == 16) {
@@ -157,16 +168,57 @@ __device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Bo
   }
 }
 
-template <int Innermost, int Grain, int Margin, bool Exact, class T>
-__device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T> walk) {
+/// Steps that a copy takes at a time, where they need no tests.
+inline constexpr int even_steps = 4;
+
+/// Stands in for a function from a channel to its `Load`.
+struct NoStage {};
+
+template <bool Wanted, class StageOf>
+__device__ inline auto stage_if(const StageOf& stage_of) {
+  if constexpr (Wanted) {
+    return stage_of;
+  } else {
+    return NoStage{};
+  }
+}
+
+// A packet's elements through the stage of their channel, which is the same for all if there is only one.
+template <class T, class Stage, int Channels, int Count>
+__device__ inline void apply_stage(const Stage (&stages)[Channels], Packet<Count>& packet, bool present) {
+  constexpr int size = sizeof packet / sizeof(T);
+  const auto staged = [&](int i, float element) { return stages[i % Channels].padded(element, present); };
+#pragma unroll
+  for (int i = 0; i < size; i += 4 / sizeof(T)) {
+    auto& word = packet.words[i * sizeof(T) / 4];
+    if constexpr (is_same<T, float>) {
+      word = bits_of_float(staged(i, float_of_bits(word)));
+    } else {
+      word = narrow_pair<T>(staged(i, widen_field<T>(word, 0)), size > 1 ? staged(i + 1, widen_field<T>(word, 1)) : 0);
+    }
+  }
+}
+
+template <int Innermost, int Grain, int Margin, bool Exact, class T, class StageOf>
+__device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T> walk, const StageOf& stage_of) {
+  constexpr bool staged = !is_same<StageOf, NoStage>;
   constexpr int parts = Split<T>::parts;
   constexpr int count = packets_in_step(Innermost, Grain);
   constexpr int size = Grain == loose_grain ? 1 : Grain;
-  constexpr bool asynchronous = is_asynchronous(Innermost, size * sizeof(T), parts);
+  constexpr bool asynchronous = !staged && is_asynchronous(Innermost, size * sizeof(T), parts);
   constexpr int batch = asynchronous ? 1 : packets_in_flight(size * sizeof(T)) / count;
   const auto present = [&](int step, int column) {
     return column < walk.columns_at(step) && (column >= Margin || walk.first_column >= Margin);
   };
+  if constexpr (asynchronous) {
+    const bool inside = walk.columns > 0 && walk.first_column >= Margin;
+#pragma unroll 1
+    for (; walk.is_even(even_steps); walk.advance(layout, even_steps)) {
+#pragma unroll
+      for (int step = 0; step < even_steps; ++step)
+        copy_async<Grain * sizeof(T)>(walk.offset_of(layout, step), walk.address_of(layout, step), inside);
+    }
+  }
 #pragma unroll 1
   for (; walk.steps > 0; walk.advance(layout, batch)) {
     if constexpr (asynchronous) {
@@ -179,6 +231,13 @@ __device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T
         const T* address =
             Grain == loose_grain ? walk.address_of(layout, step) + column : walk.address_of(layout, step, column);
         packets[i] = load_global_if<size * parts, UnitOf<T>>(present(step, column), address);
+      }
+      if constexpr (staged) {
+        decltype(stage_of(0)) stages[Innermost == channel_axis ? size : 1];
+#pragma unroll
+        for (int i = 0; i < sizeof stages / sizeof stages[0]; ++i) stages[i] = stage_of(walk.first_channel + i);
+#pragma unroll
+        for (int i = 0; i < batch * count; ++i) apply_stage<T>(stages, packets[i], present(i / count, i % count));
       }
 #pragma unroll
       for (int step = 0; step < batch; ++step) {
@@ -201,12 +260,13 @@ __device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T
 }
 
 /// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
-/// The box counts its columns from `Margin` zeros before the tensor's first.
-template <int Innermost, int Grain, int Margin, bool Exact = false, class T>
-__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor) {
+/// The box counts its columns from `Margin` zeros before the tensor's first. `slot` is added to the layout's offset.
+template <int Innermost, int Grain, int Margin, bool Exact = false, class T, class StageOf = NoStage>
+__device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, Crew crew = {},
+                                 int slot = 0, const StageOf& stage_of = {}) {
   for_each_walk<Innermost, Grain>(
-      layout, box, tensor - Margin * layout.stride[column_axis],
-      [&]<int Size>(Walk<const T> walk) { load_walk<Innermost, Size, Margin, Exact>(layout, walk); });
+      layout, box, tensor - Margin * layout.stride[column_axis], crew, slot,
+      [&]<int Size>(Walk<const T> walk) { load_walk<Innermost, Size, Margin, Exact>(layout, walk, stage_of); });
 }
 
 __device__ inline void wait_for_tiles() {
@@ -215,35 +275,43 @@ __device__ inline void wait_for_tiles() {
   sync_block();
 }
 
-template <int Innermost, int Grain, class T>
-__device__ __forceinline__ void store_walk(const TileLayout& layout, Walk<T> walk) {
+// Shared memory is read for all the steps first, so that its latencies overlap.
+template <int Innermost, int Grain, int Steps, class T>
+__device__ __forceinline__ void store_steps(const TileLayout& layout, const Walk<T>& walk, int columns) {
   constexpr int parts = Split<T>::parts;
   constexpr int count = packets_in_step(Innermost, Grain);
-  // Shared memory is read for a few packets at a time, so that its latencies overlap.
-  constexpr int batch = count > 1 ? 1 : Grain > 2 ? 4 : 8;
-#pragma unroll 1
-  for (; walk.columns_at(0) > 0; walk.advance(layout, batch)) {
-    Packet<Grain, UnitOf<T>> by_part[batch][parts][count];
+  Packet<Grain, UnitOf<T>> by_part[Steps][parts][count];
 #pragma unroll
-    for (int i = 0; i < batch * parts; ++i) {
-      const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
-      get_step<Innermost>(layout, walk.columns_at(i / parts) > 0, offset, walk.turn, by_part[i / parts][i % parts]);
-    }
-#pragma unroll
-    for (int i = 0; i < batch * count; ++i) {
-      Packet<Grain, UnitOf<T>> fields[parts];
-#pragma unroll
-      for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
-      store_global_if(i % count < walk.columns_at(i / count), walk.address_of(layout, i / count, i % count),
-                      Split<T>::from_fields(fields));
-    }
+  for (int i = 0; i < Steps * parts; ++i) {
+    const int offset = walk.offset_of(layout, i / parts) + i % parts * layout.part_pitch;
+    get_step<Innermost>(layout, offset, walk.turn, by_part[i / parts][i % parts]);
   }
+#pragma unroll
+  for (int i = 0; i < Steps * count; ++i) {
+    Packet<Grain, UnitOf<T>> fields[parts];
+#pragma unroll
+    for (int part = 0; part < parts; ++part) fields[part] = by_part[i / count][part][i % count];
+    store_global_if(i % count == 0 || i % count < columns, walk.address_of(layout, i / count, i % count),
+                    Split<T>::from_fields(fields));
+  }
+}
+
+template <int Innermost, int Grain, class T>
+__device__ __forceinline__ void store_walk(const TileLayout& layout, Walk<T> walk) {
+  if constexpr (Innermost == column_axis) {
+#pragma unroll 1
+    for (; walk.columns > 0 && walk.is_even(even_steps); walk.advance(layout, even_steps))
+      store_steps<Innermost, Grain, even_steps>(layout, walk, 1);
+  }
+#pragma unroll 1
+  for (; walk.columns_at(0) > 0; walk.advance(layout, 1))
+    store_steps<Innermost, Grain, 1>(layout, walk, walk.columns_at(0));
 }
 
 /// Writes out a tile of the results' fields.
 template <int Innermost, int Grain, class T>
-__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor) {
-  for_each_walk<Innermost, Grain>(layout, box, tensor,
+__device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor, Crew crew = {}, int slot = 0) {
+  for_each_walk<Innermost, Grain>(layout, box, tensor, crew, slot,
                                   [&]<int Size>(Walk<T> walk) { store_walk<Innermost, Size>(layout, walk); });
 }
 
