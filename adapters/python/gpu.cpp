@@ -1,4 +1,4 @@
-// Enough of the GPU runtime for the command line, and to serve arrays whose library lends no stream.
+// Enough of the GPU runtime for the command line, and for arrays other than PyTorch's and CuPy's.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
@@ -23,6 +23,7 @@ void bind_gpu(nb::module_& module) {
       .def_prop_ro("is_amd", &Gpu::is_amd)
       .def_prop_ro("target", &Gpu::target)
       .def_ro("multiprocessors", &Gpu::multiprocessors)
+      .def_ro("bytes_per_us", &Gpu::bytes_per_us)
       .def_ro("cycles_per_us", &Gpu::cycles_per_us);
 
   nb::class_<gpu::Memory>(module, "GpuMemory")

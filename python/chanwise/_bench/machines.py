@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,20 @@ from chanwise import _core
 
 # Puts the work of one call, given by its number, on a stream.
 Enqueue = Callable[[int, int], None]
+
+
+class Rates(NamedTuple):
+    """What the hardware can do in a microsecond."""
+
+    bytes: float  # that an elementwise kernel streams, those read and those written together
+    multiply_adds: float  # of a large matrix product
+    source: str = ""
+
+    def floor_us(self, problem: _core.Problem, on_gpu: bool) -> float:
+        size, multiply_adds = _core.least_work(problem)
+        # On tensor cores, a product of wider types takes at least three 16-bit ones, and one of int8 half of one.
+        products = {1: 0.5, 2: 1}.get(_core.operands(problem)[0][1].itemsize, 3) if on_gpu else 1
+        return max(size / self.bytes, products * multiply_adds / self.multiply_adds)
 
 
 class Machine(Protocol):
@@ -24,11 +38,7 @@ class Machine(Protocol):
 
     def time_us(self, rotations: int, enqueue: Enqueue) -> float: ...
 
-    def copy_rate(self) -> float:
-        """Bytes per microsecond, those read and those written together."""
-
-    def matrix_rate(self) -> tuple[float, str]:
-        """Multiply-adds per microsecond, and where the figure comes from."""
+    def rates(self) -> Rates: ...
 
 
 class Cpu:
@@ -41,16 +51,13 @@ class Cpu:
     def time_us(self, rotations: int, enqueue: Enqueue) -> float:
         return wall_us(lambda: enqueue(0, 0))
 
-    def copy_rate(self) -> float:
-        cores = len(os.sched_getaffinity(0))
+    def rates(self) -> Rates:
+        cores, side = len(os.sched_getaffinity(0)), 1024
         source, target = np.ones((2, cores, (128 << 20) // cores), np.uint8)
         with ThreadPoolExecutor(cores) as pool:
-            return float(2 * source.nbytes / wall_us(lambda: list(pool.map(np.copyto, target, source))))
-
-    def matrix_rate(self) -> tuple[float, str]:
-        side = 1024
+            streamed = 2 * source.nbytes / wall_us(lambda: list(pool.map(np.copyto, target, source)))
         left, right = np.ones((2, side, side), np.float32)
-        return side**3 / wall_us(lambda: left @ right), "float32, measured with NumPy"
+        return Rates(streamed, side**3 / wall_us(lambda: left @ right), "float32, measured with NumPy")
 
 
 class Gpu:
@@ -58,7 +65,7 @@ class Gpu:
     _ROTATED_BYTES = 400e6
     _MOST_ROTATIONS = 64
 
-    # Dense 16-bit multiply-adds per multiprocessor and cycle, from each architecture on. An AMD card's is 0, and
+    # Dense 16-bit multiply-adds per multiprocessor and cycle, from each architecture on. An AMD GPU's is 0, and
     # gets the rate of ordinary arithmetic, which is all that chanwise uses there.
     _NOMINAL_RATES = ((120, 512), (100, 4096), (90, 2048), (86, 512), (80, 1024), (70, 512), (0, 128))
 
@@ -74,14 +81,10 @@ class Gpu:
     def time_us(self, rotations: int, enqueue: Enqueue) -> float:
         return _core.time_us(self._index, calls_per_graph(rotations), enqueue)
 
-    def copy_rate(self) -> float:
-        size = 512 << 20
-        source, target = _core.GpuMemory(self._index, size), _core.GpuMemory(self._index, size)
-        return 2 * size / self.time_us(1, lambda _, on: _core.copy_async(target.address, source.address, size, on))
-
-    def matrix_rate(self) -> tuple[float, str]:
+    def rates(self) -> Rates:
         per_cycle = next(rate for first, rate in self._NOMINAL_RATES if self._card.architecture >= first)
-        return per_cycle * self._card.multiprocessors * self._card.cycles_per_us, "16-bit, nominal"
+        multiply_adds = per_cycle * self._card.multiprocessors * self._card.cycles_per_us
+        return Rates(self._card.bytes_per_us, multiply_adds, "16-bit, nominal")
 
 
 def machine_for(gpu: int | None) -> Machine:

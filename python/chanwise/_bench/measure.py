@@ -34,23 +34,18 @@ class Bench:
         self.machine = machine
         self._allow_split = allow_split
         self.peer = _peer_for(machine)
-        self.copy_rate = machine.copy_rate()
-        rated = self.peer if self.peer is not None and machine.gpu is not None else machine
-        self.matrix_rate, self.matrix_rate_source = rated.matrix_rate()
+        self.rates = (self.peer if self.peer is not None and machine.gpu is not None else machine).rates()
 
     def measure_all(self, case: Case) -> list[Result]:
         return [self._measure(problem) for problem in case.problems]
 
     def _measure(self, problem: _core.Problem) -> Result:
         plan = _core.Plan(problem, self.machine.gpu, "", self._allow_split)
-        size, multiply_adds = _core.least_work(problem)
-        rotations = self.machine.rotations(size)
+        rotations = self.machine.rotations(_core.least_work(problem)[0])
         ours_us = self._check_and_time(problem, plan, rotations)
         if ours_us is None:
             return Result(problem, plan.algorithm, None)
-        # On tensor cores, a product of wider types takes at least three 16-bit ones.
-        products = 3 if self.machine.gpu is not None and _core.operands(problem)[0][1].itemsize > 2 else 1
-        floor_us = max(size / self.copy_rate, products * multiply_adds / self.matrix_rate)
+        floor_us = self.rates.floor_us(problem, self.machine.gpu is not None)
         peer_us = None if self.peer is None else self.peer.time_us(problem, rotations)
         return Result(problem, plan.algorithm, Times(ours_us, floor_us, peer_us))
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from chanwise import _core
-from chanwise._bench.machines import calls_per_graph, wall_us
+from chanwise._bench.machines import Rates, calls_per_graph, wall_us
 from chanwise._bench.plain import expression_of, regrouped_filters
 from chanwise._options.problem_line import Fields, axis_values, fields_of, padding_pairs, views_of
 
-# Beyond this the host's share of a call is negligible, and a graph of many would only lengthen the benchmark.
+# Beyond this the CPU overhead of a call is negligible, and a graph of many would only lengthen the benchmark.
 _LONG_US = 2000
 
 # Which operands of a plain expression each pass differentiates by.
@@ -37,13 +37,15 @@ class Peer:
     def is_usable(self) -> bool:
         return self._device.type == "cpu" or torch.cuda.is_available()
 
-    def matrix_rate(self) -> tuple[float, str]:
-        """On a GPU, in multiply-adds per microsecond."""
+    def rates(self) -> Rates:
+        """Of a GPU. An elementwise kernel streams faster than the driver copies, so a copy's time would be no floor."""
         side = 8192
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(self._device) >= (8, 0) else torch.float16
         matrix = torch.randn(side, side, dtype=dtype, device=self._device)
+        source, target = torch.randn(2, 1 << 27, dtype=torch.float32, device=self._device)
         with torch.cuda.device(self._device):
-            return side**3 / gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch"
+            streamed = 2 * source.nbytes / gpu_us(lambda _: torch.neg(source, out=target), 1)
+            return Rates(streamed, side**3 / gpu_us(lambda _: matrix @ matrix, 1), "16-bit, measured with PyTorch")
 
     def time_us(self, problem: _core.Problem, rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
@@ -168,7 +170,7 @@ def gpu_us(call: Call, rotations: int) -> float:
     calls = calls_per_graph(rotations)
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.current_stream()
-    # Nothing can be captured on the default stream, and that of torch.cuda.graph may be another card's.
+    # Nothing can be captured on the default stream, and that of torch.cuda.graph may be another GPU's.
     with torch.cuda.graph(graph, stream=torch.cuda.Stream() if stream == torch.cuda.default_stream() else stream):
         # Holding on to the results makes them rotate too.
         results = [call(number % rotations) for number in range(calls)]

@@ -14,8 +14,8 @@ from chanwise._terminal import print_wide
 
 def heading(bench: Bench) -> str:
     return (
-        f"{bench.machine.name}: copies {bench.copy_rate / 1e3:,.0f} GB/s, "
-        f"multiplies matrices at {2 * bench.matrix_rate / 1e6:.4g} TFLOP/s ({bench.matrix_rate_source})"
+        f"{bench.machine.name}: streams {bench.rates.bytes / 1e3:,.0f} GB/s, "
+        f"multiplies matrices at {2 * bench.rates.multiply_adds / 1e6:.4g} TFLOP/s ({bench.rates.source})"
         + ("" if bench.peer is None else f"; compared with {bench.peer.name}")
     )
 

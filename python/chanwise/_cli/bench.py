@@ -14,7 +14,7 @@ from chanwise._bench.measure import Bench, Result
 from chanwise._cli import common
 from chanwise._terminal import with_progress
 
-_SUMMARY = "check and time convolutions, beside the floor and PyTorch"
+_SUMMARY = "check and time layers, beside PyTorch and the hardware's limit"
 _EXAMPLES = """
   chanwise bench --quick
   chanwise bench "depthwise input=64x128x56x56 filter=31x31 padding=same dtype=bfloat16 layout=last"
@@ -22,8 +22,8 @@ _EXAMPLES = """
   chanwise bench --model timm:convnext_tiny --batch 32
   chanwise bench --plot sweep.png
 
-With nothing named, it times the depthwise layers of real networks. The floor is the time to move the bytes
-once at the machine's copy rate or, if that is longer, to do the multiply-adds at its matrix rate."""
+With nothing named, it times the depthwise layers of real networks. The floor is the time to stream the bytes
+through memory once or, if that is longer, to do the multiply-adds at the rate of a large matrix product."""
 
 _PICTURES = (".png", ".svg", ".pdf")
 
