@@ -64,7 +64,7 @@ _wheels.add_wheel_folders()
 
 
 def counters() -> dict[str, int]:
-    """How often each algorithm has run in this process. Calls handed back to PyTorch count under "torch"."""
+    """How often each algorithm has run in this process. Calls that fell back to PyTorch count under "torch"."""
     return _core.counters()
 
 

@@ -11,7 +11,9 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a wrong result or a device that fails. A wrong command line exits with 2."""
     parser = argparse.ArgumentParser(
-        prog="chanwise", description="Fast depthwise convolutions.", epilog="Each command's --help has examples."
+        prog="chanwise",
+        description="Fast depthwise convolutions, and the layers around them.",
+        epilog="Each command's --help has examples.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (bench, check, explain, tune, precompile, doctor, run):

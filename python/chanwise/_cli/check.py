@@ -10,7 +10,7 @@ from chanwise import _core
 from chanwise._bench.machines import machine_for
 from chanwise._cli import common
 
-_SUMMARY = "compare every algorithm that takes a problem with the float64 reference"
+_SUMMARY = "compare every algorithm's results with a float64 reference"
 _EXAMPLES = """
   chanwise check
   chanwise check "depthwise input=3x58x29x37 filter=13x13 stride=2 padding=same dtype=float16 layout=last"
@@ -18,7 +18,7 @@ _EXAMPLES = """
   chanwise check --random 500 --seed 7
 
 Every element is compared, on random data and again on integers with some NaNs and Infs, and the error
-is given as a share of what the manual allows. The reference is slow, so keep to a few images. Without a
+is given as a fraction of what the manual allows. The reference is slow, so keep to a few images. Without a
 problem, it checks small ones that reach every algorithm."""
 
 _PROBLEMS = """

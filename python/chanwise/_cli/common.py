@@ -1,4 +1,4 @@
-"""What the commands share: their help, their errors, and the arguments that name problems and cards."""
+"""What the commands share: their help, their errors, and the arguments that name problems and GPUs."""
 
 import argparse
 import json
@@ -56,7 +56,10 @@ def add_report(
 
 def add_problems(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "lines", metavar="LINE", nargs="*", help="a problem line, in quotes; without pass= it means all passes"
+        "lines",
+        metavar="LINE",
+        nargs="*",
+        help="a problem line, which describes one layer, in quotes. Without pass= it means all passes",
     )
     parser.add_argument("--file", action="append", default=[], help="a file of problem lines, or a CHANWISE_LOG log")
 
@@ -118,7 +121,11 @@ def gpu_of(options: argparse.Namespace) -> int | None:
 def add_card(parser: Any) -> None:
     names = [card.name for card in _core.known_cards()]
     parser.add_argument(
-        "--card", type=str.lower, choices=names, metavar="NAME", help=f"a GPU that may be absent: {', '.join(names)}"
+        "--card",
+        type=str.lower,
+        choices=names,
+        metavar="NAME",
+        help=f"a model of GPU, which need not be present: {', '.join(names)}",
     )
 
 

@@ -11,17 +11,17 @@ from typing import Any, Literal, NamedTuple
 from chanwise import _core
 from chanwise._cli import common
 
-_SUMMARY = "show what chanwise finds on this machine, and how to mend what is missing"
+_SUMMARY = "show what chanwise finds on this machine, and how to fix what is missing"
 _EXAMPLES = """
   chanwise doctor
   chanwise doctor --json
 
-The exit status is 1 if something is broken. A machine with no GPU driver is not: it uses the CPU."""
+The exit status is 1 if something is broken. A missing GPU driver is no fault: chanwise then uses the CPU."""
 
 # Without a card, a compiler is of use to `chanwise precompile`. Every release knows these, NVIDIA's and AMD's.
 _COMMON_CARDS = ("a100", "mi250")
 
-_UNTRIED = "; compiled and emulated, not yet run on AMD hardware. `chanwise check` verifies this card"
+_UNTRIED = "; compiled and emulated, not yet run on AMD hardware. `chanwise check` verifies this GPU"
 
 
 class Finding(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from chanwise import _core
 from chanwise._cli import common
 
-_SUMMARY = "list each algorithm's estimate for a problem, or its reason for declining"
+_SUMMARY = "list each algorithm's estimated time for a layer, or why it does not apply"
 _EXAMPLES = """
   chanwise explain "depthwise input=64x128x56x56 filter=31x31 padding=same dtype=bfloat16"
   chanwise explain --card t4 --split "depthwise pass=grad_weight input=8x96x56x56 filter=7x7 padding=3"

@@ -9,7 +9,7 @@ from chanwise import _core
 from chanwise._cli import common
 from chanwise._precompile import side_by_side
 
-_SUMMARY = "compile the kernels of problems ahead of time, with or without the GPU"
+_SUMMARY = "compile the kernels for some layers ahead of time, with or without the GPU"
 _EXAMPLES = """
   chanwise precompile --card h100 --output kernels --file log.txt
   CHANWISE_CACHE_DIR=kernels CHANWISE_NO_COMPILE=1 ./server

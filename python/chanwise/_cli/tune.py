@@ -7,12 +7,12 @@ from chanwise import _core
 from chanwise._cli import common
 from chanwise._tune import count_gpus, tune_one
 
-_SUMMARY = "time the candidate schedules of problems on a GPU, and save the winners"
+_SUMMARY = "time the candidate kernels for some layers on a GPU, and save the fastest"
 _EXAMPLES = """
   chanwise tune "depthwise input=64x128x56x56 filter=31x31 padding=same dtype=bfloat16"
   CHANWISE_LOG=1 python train.py 2> log.txt; chanwise tune --file log.txt
 
-Every later run on this kind of card uses the winners."""
+Every later run on this model of GPU uses the winners."""
 
 
 def add_to(commands: Any) -> None:

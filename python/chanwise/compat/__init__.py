@@ -1,4 +1,4 @@
-"""Stand-ins for other packages, with their names and signatures. After `install()`, not even the import changes."""
+"""Drop-ins for other packages, with their names and signatures. After `install()`, not even the import changes."""
 
 from chanwise.compat._install import install
 

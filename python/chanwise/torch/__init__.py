@@ -1,4 +1,4 @@
-"""chanwise in PyTorch: `enable()` for whole models, and each operator as a function with autograd."""
+"""chanwise in PyTorch: `accelerate()` for whole models, and each operator as a function with autograd."""
 
 import torch
 

@@ -27,7 +27,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def enable() -> None:
-    """From now on, runs every convolution of this process on chanwise if it has a fast kernel for it."""
+    """From now on, runs this process's depthwise convolutions on chanwise, and gives `torch.compile` its fusions."""
     with _lock:
         _switch(True)
 

@@ -31,7 +31,7 @@ def accelerate(model: _Model, enabled: bool = True) -> _Model:
     """Runs the model's norms, activations, gates and depthwise convolutions on chanwise, fused where they meet.
 
     It changes the model in place and returns it, with the same class, parameters, state dict and hooks. The first call
-    in each mode takes some seconds. A deep copy is accelerated too, and a pickle holds the plain model.
+    in each mode takes some seconds. A deep copy is accelerated too, and a pickle holds the original model.
 
     Args:
         model: Any module, in training or evaluation mode.

@@ -46,7 +46,7 @@ def prepare_qat(
 
 @contextlib.contextmanager
 def calibrating(model: nn.Module) -> Iterator[None]:
-    """In this block, running a prepared model moves its scales and nothing else."""
+    """In this block, running a prepared model updates its quantisation ranges and nothing else."""
     _check_prepared(model)
     with _modes_of(model, lambda module: isinstance(module, Observer)), torch.no_grad():
         yield
