@@ -9,11 +9,14 @@
 #include <nanobind/stl/tuple.h>
 
 #include "plan/choice.h"
+#include "plan/forecast.h"
 #include "plan/loading.h"
 #include "plan/problem.h"
 #include "plan/random_problem.h"
 #include "python/module.h"
 #include "python/options.h"
+#include "runtime/background.h"
+#include "runtime/gpu/compiler.h"
 
 namespace chanwise::python {
 namespace {
@@ -83,12 +86,29 @@ void bind_plan(nb::module_& module) {
         return candidates_for(problem, card, options_with(allow_split));
       },
       "problem"_a, "card"_a.none(), "allow_split"_a);
+  nb::class_<std::shared_future<int>>(module, "Precompile")
+      .def("new_kernels", [](const std::shared_future<int>& count) { return count.get(); }, WithoutGil());
   module.def(
-      "precompile",
+      "start_precompile",
       [](const Problem& problem, const Gpu& card, const std::filesystem::path& folder) {
-        return precompile(problem, card, folder, options_with(false));
+        return in_background([=, options = options_with(false)] { return precompile(problem, card, folder, options); });
       },
       WithoutGil());
+  module.def(
+      "compile_ahead",
+      [](const Problem& problem, int gpu, bool allow_split) {
+        compile_ahead(problem, device_of(gpu), options_with(allow_split));
+      },
+      WithoutGil());
+  module.def(
+      "compile_gradients_ahead",
+      [](const Problem& forward, int gpu, bool allow_split, bool of_input, bool of_weight) {
+        compile_gradients_ahead(forward, device_of(gpu), options_with(allow_split),
+                                {.input = of_input, .weight = of_weight});
+      },
+      WithoutGil());
+  module.def("kernels_loaded", gpu::kernels_loaded);
+  Py_AtExit(close_background);  // whichever thread has queued the jobs
   module.def("set_batch_invariant", [](bool on) { batch_invariant() = on; });
 
   module.def("make_problem", problem_of);

@@ -107,6 +107,12 @@ OwnedTensor take_output(const Convolution& call, TensorHandle bias, const Switch
   problem->output = laid_out(problem->output, *layout);
   const Options options = python::options_with(switches.allow_tf32);
   if (!if_fast(*problem, call.device, options)) return nullptr;
+  if (call.device.is_gpu()) {
+    const Wanted wanted{.input = native::needs_gradient(call.input),
+                        .weight = native::needs_gradient(call.weight),
+                        .only_if_fast = true};
+    if (wanted.input || wanted.weight) compile_gradients_ahead(*problem, call.device, options, wanted);
+  }
   const std::optional<Plan> plan = plan_if_possible(*problem, call.device, options);
   if (!plan) return nullptr;
 

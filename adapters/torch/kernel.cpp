@@ -3,9 +3,11 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <ranges>
 
 #include "core/view.h"
 #include "device/arithmetic.h"
+#include "plan/forecast.h"
 #include "plan/lru_cache.h"
 #include "plan/tuner.h"
 
@@ -70,6 +72,7 @@ struct KeyWriter {
 // that are no results share one, which begins with the workspace.
 struct Planned {
   Planned(Recipe given, std::size_t arguments, Device device, const Options& options) : recipe(std::move(given)) {
+    for (const auto& step : recipe.steps | std::views::drop(1)) compile_ahead(step.first, device, options);
     for (const auto& step : recipe.steps) {
       scratch_bytes = std::max(scratch_bytes, plans.emplace_back(step.first, device, options).workspace_bytes());
     }

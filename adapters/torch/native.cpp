@@ -59,6 +59,8 @@ struct Functions {
   void* (*global_context)();
   bool (*enables_cudnn)(void* context);
   bool (*allows_tf32)(void* context, std::optional<int> operation);
+  bool (*records_gradients)();
+  bool (*requires_gradient)(const void* impl);
 };
 
 Functions load() {
@@ -89,6 +91,8 @@ Functions load() {
   find(found.global_context, "_ZN2at13globalContextEv");
   find(found.enables_cudnn, "_ZNK2at7Context16userEnabledCuDNNEv");
   find(found.allows_tf32, "_ZNK2at7Context14allowTF32CuDNNESt8optionalINS_9Float32OpEE");
+  find(found.records_gradients, "_ZN3c108GradMode10is_enabledEv");
+  find(found.requires_gradient, "_ZNK3c1010TensorImpl13requires_gradEv");
   return found;
 }
 
@@ -136,6 +140,11 @@ OwnedTensor empty_strided(const View& view, Device device) {
                           .index = static_cast<std::int8_t>(device.is_gpu() ? device.index : -1)};
   const auto dtype = static_cast<std::int8_t>(abi().dtypes[static_cast<int>(view.dtype)]);
   return owned(empty(view.sizes, view.strides, dtype, {}, place, {}));
+}
+
+bool needs_gradient(TensorHandle tensor) {
+  return at().records_gradients != nullptr && at().requires_gradient != nullptr && at().records_gradients() &&
+         at().requires_gradient(tensor_at(tensor).impl);
 }
 
 bool cudnn_enabled() { return at().enables_cudnn(at().global_context()); }

@@ -57,6 +57,9 @@ Backend backend_of(const Convolution& call, TensorHandle input, TensorHandle wei
 /// Null if this release of PyTorch lacks the function.
 OwnedTensor empty_strided(const View& view, Device device);
 
+/// Whether autograd is recording, and the tensor requires a gradient.
+bool needs_gradient(TensorHandle tensor);
+
 /// torch.backends.cudnn.enabled, by which `backend_of` goes
 bool cudnn_enabled();
 

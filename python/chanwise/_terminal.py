@@ -17,11 +17,11 @@ def print_wide(table: Table) -> None:
     console.print(table)
 
 
-def with_progress(items: Iterable[_Item], activity: str, total: int | None = None) -> Iterable[_Item]:
+def with_progress(items: Iterable[_Item], activity: str) -> Iterable[_Item]:
     """Shows a bar on stderr while they last, if that is a terminal."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield from items
         return
     with Progress(console=console, transient=True) as progress:
-        yield from progress.track(items, total, description=activity)
+        yield from progress.track(items, description=activity)

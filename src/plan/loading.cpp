@@ -29,9 +29,9 @@ std::vector<Choice> runners_up(const Problem& problem, const Gpu& gpu, const Opt
 
 }  // namespace
 
-std::pair<Choice, gpu::Program> choose_and_load(const Problem& problem, Device device, const Options& options) {
+std::pair<Choice, gpu::Program> load_choice(const Choice& best, const Problem& problem, Device device,
+                                            const Options& options) {
   const Gpu& gpu = gpu::describe(device);
-  const Choice best = tuned_choice(problem, &gpu, options);
   try {
     return {best, gpu::Program(device, best.schedule.launches)};
   } catch (const CannotCompile& obstacle) {

@@ -9,9 +9,10 @@
 
 namespace chanwise {
 
-/// The choice for a GPU, with its kernels loaded. If they are not stored and cannot be compiled, it is the best
-/// schedule whose kernels are, unless that is estimated at over twice the time.
-std::pair<Choice, gpu::Program> choose_and_load(const Problem& problem, Device device, const Options& options);
+/// Loads the kernels of the best choice. If they are not stored and cannot be compiled, it takes the best schedule
+/// whose kernels are, unless that is estimated at over twice the time.
+std::pair<Choice, gpu::Program> load_choice(const Choice& best, const Problem& problem, Device device,
+                                            const Options& options);
 
 /// Stores in `folder` the kernels that this card would choose, with the split mode and without, and returns how many of
 /// them were new. It needs no GPU.

@@ -48,6 +48,13 @@ LruCache<Key, Value, KeyHash>& cache_of() {
 
 const Gpu* gpu_of(Device device) { return device.is_gpu() ? &gpu::describe(device) : nullptr; }
 
+// A forecast, a compile ahead and a plan share one run of the planners.
+std::shared_ptr<const Choice> choice_for(const Problem& problem, Device device, const Options& options) {
+  return cache_of<std::shared_ptr<const Choice>>().get({problem, device, options}, [&] {
+    return std::make_shared<const Choice>(tuned_choice(problem, gpu_of(device), options));
+  });
+}
+
 // What `run` must check of an operand's address.
 struct Expectation {
   std::size_t slot;
@@ -112,6 +119,28 @@ bool can_run_kernels(Device device) {
   });
 }
 
+// Where an operator has a pass for each gradient, one that gives them all is used only if it is faster.
+std::vector<Problem> expected_gradients(const Problem& forward, Device device, const Options& options,
+                                        Wanted wanted) try {
+  std::vector<Problem> singles;
+  double singly_us = 0;
+  const std::vector<std::string_view> passes = gradient_passes(forward);
+  for (const std::string_view pass : passes) {
+    if ((pass == "grad_input" && !wanted.input) || (pass == "grad_weight" && !wanted.weight)) continue;
+    const bool is_joint = pass == "backward" && passes.size() > 1;
+    const std::optional<Problem> gradient = is_joint && singles.size() < 2 ? std::nullopt : gradient_of(forward, pass);
+    if (!gradient) continue;
+    const Forecast expected = forecast(*gradient, device, options);
+    if (wanted.only_if_fast && !expected.fast && !keeps_invariance(*gradient, options)) continue;
+    if (is_joint) return expected.estimate_us < singly_us ? std::vector{*gradient} : singles;
+    singles.push_back(*gradient);
+    singly_us += expected.estimate_us;
+  }
+  return singles;
+} catch (const InvalidArgument&) {
+  return {};
+}
+
 }  // namespace
 
 struct Plan::Prepared {
@@ -125,13 +154,9 @@ struct Plan::Prepared {
 
 Plan::Plan(const Problem& problem, Device device, const Options& options) {
   *this = cache_of<Plan>().get({problem, device, options}, [&] {
-    Choice choice;
+    Choice choice = *choice_for(problem, device, options);
     std::optional<gpu::Program> program;
-    if (device.is_gpu()) {
-      std::tie(choice, program) = choose_and_load(problem, device, options);
-    } else {
-      choice = choose(problem, nullptr, options);
-    }
+    if (device.is_gpu()) std::tie(choice, program) = load_choice(choice, problem, device, options);
     if (log_enabled()) log(to_string(problem) + " -> " + std::string(choice.algorithm));
     prepared_ = std::make_shared<const Prepared>(Prepared{.algorithm = choice.algorithm,
                                                           .workspace_bytes = choice.schedule.workspace_bytes,
@@ -186,10 +211,26 @@ std::vector<Problem> used_problems(Device device) {
 }
 
 Forecast forecast(const Problem& problem, Device device, const Options& options) {
-  return cache_of<Forecast>().get({problem, device, options}, [&] {
-    if (device.is_gpu() && !can_run_kernels(device)) return Forecast{};
-    const Schedule schedule = tuned_choice(problem, gpu_of(device), options).schedule;
-    return Forecast{.fast = schedule.fast, .estimate_us = schedule.estimate_us};
+  if (device.is_gpu() && !can_run_kernels(device)) return {};
+  const auto choice = choice_for(problem, device, options);
+  return {.fast = choice->schedule.fast, .estimate_us = choice->schedule.estimate_us};
+}
+
+void compile_ahead(const Problem& problem, Device device, const Options& options) try {
+  if (device.is_gpu())
+    gpu::compile_ahead(choice_for(problem, device, options)->schedule.launches, gpu::describe(device));
+} catch (const InvalidArgument&) {
+  return;
+}
+
+void compile_gradients_ahead(const Problem& forward, Device device, const Options& options, Wanted wanted) {
+  // A problem that shares a hash with another is only compiled later.
+  static auto& seen = *new LruCache<std::size_t, bool>(cache_capacity);
+  if (!device.is_gpu()) return;
+  seen.get(4 * hash_of(forward) + (wanted.input ? 2 : 0) + (wanted.weight ? 1 : 0), [&] {
+    for (const Problem& gradient : expected_gradients(forward, device, options, wanted))
+      compile_ahead(gradient, device, options);
+    return true;
   });
 }
 

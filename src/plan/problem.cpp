@@ -152,23 +152,30 @@ std::vector<OperandInfo> describe_operands(std::string_view operator_name) {
   return describe_operands(blank_problem(operator_name));
 }
 
+std::vector<std::string_view> gradient_passes(const Problem& forward) {
+  auto passes =
+      split(with_description(forward, [](const auto& description, const auto&) { return description.gradients; }), ' ');
+  std::erase(passes, "");
+  return passes;
+}
+
+std::optional<Problem> gradient_of(const Problem& forward, std::string_view pass) try {
+  return with_description(forward, [&](const auto& description, const auto& own) -> std::optional<Problem> {
+    if (description.in_pass == nullptr) return parse_problem(to_string(forward) + " pass=" + std::string(pass));
+    const auto gradient = description.in_pass(own, pass);
+    if (!gradient) return std::nullopt;
+    validate(Problem(*gradient));
+    return *gradient;
+  });
+} catch (const InvalidArgument&) {
+  return std::nullopt;  // It would write a broadcast operand, or integers.
+}
+
 std::vector<Problem> all_passes(const Problem& forward) {
   std::vector<Problem> problems{forward};
-  with_description(forward, [&](const auto& description, const auto& own) {
-    for (const std::string_view pass : split(description.gradients, ' ')) {
-      if (pass.empty()) continue;
-      try {
-        if (description.in_pass == nullptr) {
-          problems.push_back(parse_problem(to_string(forward) + " pass=" + std::string(pass)));
-        } else if (const auto gradient = description.in_pass(own, pass)) {
-          validate(Problem(*gradient));
-          problems.emplace_back(*gradient);
-        }
-      } catch (const InvalidArgument&) {
-        continue;  // It would write a broadcast operand, or integers.
-      }
-    }
-  });
+  for (const std::string_view pass : gradient_passes(forward)) {
+    if (const auto gradient = gradient_of(forward, pass)) problems.push_back(*gradient);
+  }
   return problems;
 }
 

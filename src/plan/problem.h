@@ -31,6 +31,10 @@ std::vector<Operand> operands_in(const Problem& problem);
 /// The least work that it needs, from which benchmarks derive its floor.
 Work least_work(const Problem& problem);
 
+/// The names of the passes that training adds, and one of them if the operands allow it.
+std::vector<std::string_view> gradient_passes(const Problem& forward);
+std::optional<Problem> gradient_of(const Problem& forward, std::string_view pass);
+
 /// A forward pass, and those of its gradient passes that its operands allow.
 std::vector<Problem> all_passes(const Problem& forward);
 

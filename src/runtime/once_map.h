@@ -20,6 +20,12 @@ class OnceMap {
     return *entry.value;
   }
 
+  /// Whether nobody has asked for the key or announced it before.
+  bool announce(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    return entries_.try_emplace(key).second;
+  }
+
  private:
   struct Entry {
     std::mutex mutex;

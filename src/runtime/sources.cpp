@@ -7,16 +7,21 @@
 namespace chanwise {
 namespace {
 
+// Every new plan spells out its kernels' constants, so this makes no temporaries.
 struct Declaration {
-  std::string name;
+  std::string& text;
+  std::string_view name;
 
-  std::string operator()(int value) const { return "constexpr int " + name + " = " + std::to_string(value) + ";\n"; }
-  std::string operator()(bool value) const { return "constexpr bool " + name + (value ? " = true;\n" : " = false;\n"); }
-  std::string operator()(DType value) const {
+  void add(std::string_view kind, std::string_view value) const {
+    text.append(kind).append(name).append(" = ").append(value).append(";\n");
+  }
+  void operator()(int value) const { add("constexpr int ", std::to_string(value)); }
+  void operator()(bool value) const { add("constexpr bool ", value ? "true" : "false"); }
+  void operator()(DType value) const {
     constexpr std::array types{"chanwise::Float16", "chanwise::BFloat16", "float", "double",        "int",
                                "signed char",       "unsigned char",      "short", "chanwise::u16", "chanwise::u32",
                                "long long",         "chanwise::u64"};
-    return "using " + name + " = " + types.at(static_cast<std::size_t>(value)) + ";\n";
+    add("using ", types.at(static_cast<std::size_t>(value)));
   }
 };
 
@@ -38,9 +43,7 @@ void collect_includes(std::string_view text, std::vector<SourceFile>& found) {
 
 std::string translation_unit(const Kernel& kernel) {
   std::string text = "#include \"device/types.h\"\n";
-  for (const Constant& constant : kernel.constants) {
-    text += std::visit(Declaration{std::string(constant.name)}, constant.value);
-  }
+  for (const Constant& constant : kernel.constants) std::visit(Declaration{text, constant.name}, constant.value);
   return text + "#include \"" + std::string(kernel.file) + "\"\n";
 }
 

@@ -1,13 +1,11 @@
 """`chanwise precompile`"""
 
 import argparse
-import contextlib
 from pathlib import Path
 from typing import Any
 
 from chanwise import _core
 from chanwise._cli import common
-from chanwise._precompile import side_by_side
 
 _SUMMARY = "compile the kernels for some layers ahead of time, with or without the GPU"
 _EXAMPLES = """
@@ -15,6 +13,8 @@ _EXAMPLES = """
   CHANWISE_CACHE_DIR=kernels CHANWISE_NO_COMPILE=1 ./server
 
 A program that uses the folder needs no compiler for these problems."""
+
+_BATCH = 1024  # each job holds its problem, which takes kilobytes
 
 
 def add_to(commands: Any) -> None:
@@ -42,8 +42,10 @@ def _run(options: argparse.Namespace) -> int:
             {"architecture": card.architecture, "nvrtc": version},
         )
 
-    with contextlib.closing(side_by_side(lambda problem: _core.precompile(problem, card, folder), problems)) as counts:
-        for line, count in zip(problems.lines, counts, strict=True):
+    for start in range(0, len(problems), _BATCH):
+        batch = problems[start : start + _BATCH]
+        jobs = [_core.start_precompile(problem, card, folder) for problem in batch]
+        for line, count in zip(batch.lines, (job.new_kernels() for job in jobs), strict=True):
             if options.json:
                 common.print_json(problem=line, **made, new_kernels=count)
             else:

@@ -14,9 +14,9 @@ namespace {
 CUkernel load_for_architecture(const Kernel& kernel, const Gpu& gpu) {
   static auto& kernels = *new OnceMap<std::pair<int, std::string>, CUkernel>;
   return kernels.get({gpu.architecture, identity(kernel)}, [&] {
-    const std::string cubin = gpu::cached_code(kernel, gpu);
+    const std::string& cubin = gpu::code_of(kernel, gpu);
     CUlibrary library = nullptr;
-    driver().load_library(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);  // copies the cubin
+    driver().load_library(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
     CUkernel handle = nullptr;
     driver().get_kernel(&handle, library, std::string(kernel.entry).c_str());
     return handle;

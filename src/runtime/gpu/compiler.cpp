@@ -6,11 +6,13 @@
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/background.h"
 #include "runtime/cards.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/environment.h"
 #include "runtime/hip/hiprtc.h"
 #include "runtime/log.h"
+#include "runtime/once_map.h"
 #include "runtime/sources.h"
 
 namespace chanwise::gpu {
@@ -36,6 +38,14 @@ std::optional<std::string> find_precompiled(const std::string& source, const Gpu
 std::string source_for(const Kernel& kernel, const Gpu& gpu) {
   return (gpu.is_amd() ? "#include \"device/amd/dialect.cuh\"\n" : "") + translation_unit(kernel);
 }
+
+// By target and identity.
+OnceMap<std::string, std::string>& codes() {
+  static auto& codes = *new OnceMap<std::string, std::string>;
+  return codes;
+}
+
+thread_local int loads = 0;
 
 }  // namespace
 
@@ -74,6 +84,20 @@ std::string cached_code(const Kernel& kernel, const Gpu& gpu, KernelCache& cache
   std::string code = compile(kernel, gpu).code;
   cache.store(key, code);
   return code;
+}
+
+const std::string& code_of(const Kernel& kernel, const Gpu& gpu) {
+  ++loads;
+  return codes().get(gpu.target() + identity(kernel), [&] { return cached_code(kernel, gpu); });
+}
+
+int kernels_loaded() { return loads; }
+
+void compile_ahead(std::span<const Launch> launches, const Gpu& gpu) {
+  for (const Launch& launch : launches) {
+    if (launch.blocks > 0 && codes().announce(gpu.target() + identity(launch.kernel)))
+      in_background([kernel = launch.kernel, &gpu] { code_of(kernel, gpu); });
+  }
 }
 
 bool precompile(const Kernel& kernel, const Gpu& gpu, KernelCache& cache) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/cuda/tensor_maps.h"
+#include "runtime/gpu/compiler.h"
 #include "runtime/gpu/platforms.h"
 #include "runtime/gpu/runtime.h"
 #include "runtime/tensor_maps.h"
@@ -69,6 +70,7 @@ class Loaded {
 }  // namespace
 
 Program::Program(Device device, std::vector<Launch> launches) {
+  if (launches.size() > 1) compile_ahead(std::span(launches).subspan(1), describe(device));
   on_card(device, [&]<class Platform>(Platform) {
     run_ = std::bind_front(&Loaded<Platform>::run,
                            std::make_shared<const Loaded<Platform>>(device.index, std::move(launches)));

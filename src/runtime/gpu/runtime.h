@@ -18,7 +18,7 @@ Device::Kind usual_platform();
 
 const Gpu& describe(Device device);
 
-/// Launches whose kernels are compiled and loaded for one card.
+/// Launches whose kernels are compiled, side by side, and loaded for one card.
 class Program {
  public:
   Program(Device device, std::vector<Launch> launches);

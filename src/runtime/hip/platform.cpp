@@ -1,7 +1,6 @@
 #include "runtime/hip/platform.h"
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <utility>
 
@@ -39,11 +38,6 @@ Gpu query(int device) {
   };
 }
 
-struct Resident {
-  std::unique_ptr<const std::string> code;  // HIP does not promise to copy it
-  Function function = nullptr;
-};
-
 }  // namespace
 
 int Platform::card(int device) {
@@ -72,15 +66,15 @@ Function Platform::load(const Launch& launch, int device) {
     throw DeviceError("this problem needs 2^32 threads or more in one launch, which HIP refuses. Split the batch.");
   }
   // A module belongs to one card. It is never unloaded, as a graph may outlive every plan.
-  static auto& kernels = *new OnceMap<std::pair<int, std::string>, Resident>;
+  static auto& kernels = *new OnceMap<std::pair<int, std::string>, Function>;
   const auto make = [&] {
-    Resident resident{.code = std::make_unique<std::string>(gpu::cached_code(launch.kernel, describe(device)))};
     Module module = nullptr;
-    driver().load_module(&module, resident.code->data());
-    driver().get_function(&resident.function, module, std::string(launch.kernel.entry).c_str());
-    return resident;
+    driver().load_module(&module, gpu::code_of(launch.kernel, describe(device)).data());
+    Function function = nullptr;
+    driver().get_function(&function, module, std::string(launch.kernel.entry).c_str());
+    return function;
   };
-  return kernels.get({device, identity(launch.kernel)}, make).function;
+  return kernels.get({device, identity(launch.kernel)}, make);
 }
 
 }  // namespace chanwise::hip

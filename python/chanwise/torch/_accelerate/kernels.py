@@ -12,24 +12,20 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from chanwise import _core
 from chanwise._arrays.libraries import PYTORCH
-from chanwise._precompile import side_by_side
 from chanwise._terminal import with_progress
 from chanwise.torch._ops.recipe import problems_of
 
 
 def compile_kernels(graph: fx.GraphModule) -> None:
     nodes = [node for node in graph.graph.nodes if is_ours(node) and _gpu_of(node) is not None]
-    if not nodes:
+    if not nodes or (gpu := _gpu_of(nodes[0])) is None:
         return
-    allow_split = PYTORCH.allows_split()
-
-    def plan(problem: _core.Problem) -> None:
-        with contextlib.suppress(RuntimeError, ValueError):  # the call itself will say what is wrong
-            _core.Plan(problem, _gpu_of(nodes[0]), "", allow_split)
-
-    problems = problems_in(nodes)
-    for _ in with_progress(side_by_side(plan, problems), "chanwise: compiling kernels", len(problems)):
-        pass
+    problems, allow_split = problems_in(nodes), PYTORCH.allows_split()
+    with contextlib.suppress(RuntimeError, ValueError):  # the call itself will say what is wrong
+        for problem in problems:
+            _core.compile_ahead(problem, gpu, allow_split)
+        for problem in with_progress(problems, "chanwise: compiling kernels"):
+            _core.Plan(problem, gpu, "", allow_split)
 
 
 def problems_in(nodes: list[fx.Node]) -> list[_core.Problem]:

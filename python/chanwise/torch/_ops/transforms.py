@@ -14,7 +14,10 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from chanwise import _core
+from chanwise._arrays.libraries import PYTORCH
 from chanwise.torch._ops.operators import AUTOCAST, dispatch, library
+from chanwise.torch._ops.recipe import problems_of
 
 _AUTOGRAD = map(torch._C._dispatch_key_parse, ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"))
 _AUTOGRAD_AND_AUTOCAST = functools.reduce(torch._C.DispatchKeySet.add, _AUTOGRAD, AUTOCAST)  # for one guard, not two
@@ -105,13 +108,23 @@ def compute(operator: Any, arguments: Sequence[Any]) -> Any:
         return dispatch(operator, *arguments)
 
 
+def _compile_gradients(operator: Any, arguments: Sequence[Any], needed: Sequence[bool]) -> None:
+    """A call with a new kernel will have new ones in its backward pass, which can be compiled until then."""
+    if any(needed) and (gpu := arguments[0].device.index) is not None:
+        for problem in problems_of(operator, arguments, gpu):
+            _core.compile_gradients_ahead(problem, gpu, PYTORCH.allows_split(), needed[0], any(needed[1:2]))
+
+
 def _recorder(rules: type[Rules]) -> Any:
     """Runs the operator and records it, at one level of torch.func. It takes one more argument, `modes`."""
 
     def forward(ctx: Any, *given: Any) -> Any:
         arguments, modes = given[:-1], given[-1]
         if modes is None:
+            loaded = _core.kernels_loaded()
             results = compute(rules.operator, arguments)
+            if _core.kernels_loaded() != loaded:
+                _compile_gradients(rules.operator, arguments, ctx.needs_input_grad)
         else:  # A Function switches both modes off, but the outer levels have yet to record the call.
             with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
                 results = compute(rules.operator, arguments)
