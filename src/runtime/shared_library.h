@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace chanwise {
 
@@ -28,6 +29,9 @@ class SharedLibrary {
   [[nodiscard]] Signature* function(const char* name) const {
     return reinterpret_cast<Signature*>(address_of(name));
   }
+
+  /// Makes the library's own calls of a function that it imports go to `replacement`, for the rest of the process.
+  void redirect(std::string_view name, void* replacement) const;
 
  private:
   struct Close {

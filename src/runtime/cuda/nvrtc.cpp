@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <csignal>
 #include <utility>
 
 #include "runtime/cards.h"
@@ -19,6 +20,14 @@ int reported(std::string_view report, std::string_view entry, std::string_view u
   return number;
 }
 
+// While it parses, NVRTC puts a handler of its own on SIGINT and SIGTERM, which ends the process at once. The program's
+// handlers would not run, and one that it set meanwhile would be lost. No option prevents that.
+SharedLibrary without_signal_handlers(SharedLibrary nvrtc) {
+  constexpr auto sets_nothing = +[](int /*number*/, sighandler_t /*handler*/) { return SIG_DFL; };
+  nvrtc.redirect("signal", reinterpret_cast<void*>(sets_nothing));
+  return nvrtc;
+}
+
 }  // namespace
 
 int closest_architecture(int card, std::span<const int> known) {
@@ -31,7 +40,8 @@ int closest_architecture(int card, std::span<const int> known) {
 }
 
 Nvrtc::Nvrtc(SharedLibrary library, int architecture)
-    : Rtc(std::move(library), "NVRTC", "sm_" + std::to_string(architecture)), architecture_(architecture) {
+    : Rtc(without_signal_handlers(std::move(library)), "NVRTC", "sm_" + std::to_string(architecture)),
+      architecture_(architecture) {
   // NVRTC opens this by its bare name, and some wheels' copies do not look in their own folder. Loading it first makes
   // the name known. If it is not there, NVRTC may yet find it elsewhere, and says so if it does not.
   builtins_ = SharedLibrary::load(path().replace_filename("libnvrtc-builtins.so." + version()));

@@ -70,19 +70,23 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 _core.Plan(layer(792), 0, "")
 """,
         """
+heard = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: heard.append(number))
 queue_many()
-try:
-    os.kill(os.getpid(), signal.SIGINT), time.sleep(60)
-except KeyboardInterrupt:
-    sys.exit(0)
-sys.exit(1)
+while not cached():
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.raise_signal(number)
+        assert heard.pop() == number
+    time.sleep(0.01)
 """,
     ],
-    ids=["exit", "queued_by_another_thread", "exit_without_python", "fork", "interrupt"],
+    ids=["exit", "queued_by_another_thread", "exit_without_python", "fork", "signals"],
 )
 def test_a_process_ends_cleanly_without_working_off_the_queue(script, with_gpu, tmp_path):
     on_two_cores = "os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])\n"
-    assert 0 < len(compiled(with_gpu(tmp_path, "-c", PRELUDE + on_two_cores + script, CHANWISE_LOG="1"))) < 50
+    result = with_gpu(tmp_path, "-c", PRELUDE + on_two_cores + script, CHANWISE_LOG="1")
+    assert 0 < len(compiled(result)) < 50
 
 
 @needs_cuda
