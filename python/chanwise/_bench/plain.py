@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise._options.correlation import KEYS, Comparison
+from chanwise._options.correlation import KEYS
 from chanwise._options.problem_line import Fields, axis_values, padding_pairs
-from chanwise.torch._ops.activations import activate
-from chanwise.torch._ops.correlation import pad_pixels
+from chanwise.torch._ops.correlation import plain_correlation
+from chanwise.torch._ops.gate import plain_gate, plain_glu
 
 Expression = Callable[..., Tensor]
 
@@ -39,11 +39,8 @@ def expression_of(fields: Fields, rank: int) -> Expression | None:
 
 
 def _correlation(fields: Fields) -> Expression:
-    comparison = Comparison(
-        [value for key in KEYS for value in axis_values(fields, key, 2)], "measure" in fields, "mean" in fields
-    )
-    measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
-    return lambda a, b: comparison.by_definition(measure, [a], [b], pad_pixels, torch.stack)
+    pairs = [value for key in KEYS for value in axis_values(fields, key, 2)]
+    return lambda a, b: plain_correlation(a, b, pairs, "measure" in fields, "mean" in fields)
 
 
 def _layer_norm(fields: Fields) -> Expression:
@@ -62,16 +59,9 @@ def _layer_norm(fields: Fields) -> Expression:
 
 
 def _gate(fields: Fields) -> Expression:
-    if fields[""] == "glu" and not fields.keys() & {"activation", "gate_first"}:
-        return lambda x: F.glu(x, 1)
-
-    def forward(b: Tensor, a: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = activate(fields.get("activation", "sigmoid" if fields[""] == "glu" else "identity"), a) * b
-        return y if residual is None else y + residual
-
-    return (
-        forward if fields[""] == "gate" else lambda x: forward(*x.chunk(2, 1)[:: -1 if "gate_first" in fields else 1])
-    )
+    if fields[""] == "glu":
+        return lambda x: plain_glu(x, fields.get("activation", "sigmoid"), 1, "gate_first" in fields)
+    return lambda b, a, residual=None: plain_gate(a, b, residual, fields.get("activation", "identity"))
 
 
 def _pad(fields: Fields, rank: int) -> Expression | None:

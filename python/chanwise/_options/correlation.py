@@ -1,5 +1,6 @@
 """What a correlation is apart from its arrays, from the options of either convention."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,37 +47,30 @@ class Comparison(NamedTuple):
     ) -> Any:
         """The volume of `measure(*firsts, *seconds)`, in a framework's own operations, for what has no kernel.
 
-        `pad(image, before, after)` pads the last two axes with zeros. `stack` is the framework's.
+        `pad(image, before, after)` pads the last two axes with zeros, or crops them by a negative amount. `stack` is
+        the framework's. It takes a row of the patch at a time, so that a graph of it stays short.
         """
         patch, spacing, window, stride, dilation, padding = (self.pairs[at : at + 2] for at in range(0, 12, 2))
-        lead = [(size - 1) // 2 * step for size, step in zip(patch, spacing, strict=True)]
-        shape = self.output_shape(firsts[0].shape)
-        before = [reach + max(amount, 0) for reach, amount in zip(lead, padding, strict=True)]
-        after = [size // 2 * step + max(amount, 0) for size, step, amount in zip(patch, spacing, padding, strict=True)]
-        extents = [size + 2 * amount for size, amount in zip(firsts[0].shape[2:], padding, strict=True)]
+
+        def shifted(image: Any, places: Sequence[int], counts: Sequence[int], steps: Sequence[int]) -> Any:
+            """What one of `counts` taps meets."""
+            before = [-place * step for place, step in zip(places, steps, strict=True)]
+            after = [(place + 1 - count) * step for place, count, step in zip(places, counts, steps, strict=True)]
+            return pad(image, before, after)
+
+        before = [amount + (size - 1) // 2 * step for amount, size, step in zip(padding, patch, spacing, strict=True)]
+        after = [amount + size // 2 * step for amount, size, step in zip(padding, patch, spacing, strict=True)]
+        own = [pad(image, padding, padding)[:, None] for image in firsts]
+        columns = [
+            stack([shifted(image, (0, column), (1, patch[1]), spacing) for column in range(patch[1])], 1)
+            for image in (pad(one, before, after) for one in seconds)
+        ]
+        rows = ([shifted(image, (row, 0), (patch[0], 1), spacing) for image in columns] for row in range(patch[0]))
+        pixels = stack([measure(*own, *row).sum(2) for row in rows], 1)
+        first, *others = (shifted(pixels, tap, window, dilation) for tap in itertools.product(*map(range, window)))
+        volume = sum(others, first)[:, :, :, :: stride[0], :: stride[1]]
         terms = firsts[0].shape[1] * window[0] * window[1]
-
-        def crop(images: Sequence[Any], shift: Sequence[int]) -> list[Any]:
-            top, left = (start + max(-amount, 0) for start, amount in zip(shift, padding, strict=True))
-            return [image[..., top : top + extents[0], left : left + extents[1]] for image in images]
-
-        def summed_over_windows(pixels: Any) -> Any:
-            corners = [
-                (row * dilation[0], column * dilation[1]) for row in range(window[0]) for column in range(window[1])
-            ]
-            first, *others = (
-                pixels[:, top :: stride[0], left :: stride[1]][:, : shape[3], : shape[4]] for top, left in corners
-            )
-            return sum(others, first)
-
-        own, padded = (
-            crop([pad(image, before, after) for image in firsts], lead),
-            [pad(image, before, after) for image in seconds],
-        )
-        shifts = [(row * spacing[0], column * spacing[1]) for row in range(patch[0]) for column in range(patch[1])]
-        entries = [summed_over_windows(measure(*own, *crop(padded, shift)).sum(1)) for shift in shifts]
-        volume = stack(entries, 1).reshape(shape)
-        return volume / max(terms, 1) if self.mean else volume
+        return volume / (max(terms, 1) if isinstance(terms, int) else terms) if self.mean else volume
 
 
 def flownet(

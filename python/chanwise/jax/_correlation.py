@@ -122,4 +122,5 @@ def _with_both_images(operands: Types) -> Arrays:
 
 
 def _pad_pixels(image: jax.Array, before: Sequence[int], after: Sequence[int]) -> Any:
-    return jnp.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    ends = [(0, 0, 0)] * (image.ndim - 2) + [(*pair, 0) for pair in zip(before, after, strict=True)]
+    return jax.lax.pad(image, jnp.zeros((), image.dtype), ends)

@@ -10,7 +10,8 @@ from chanwise.torch import nn, quantization
 from chanwise.torch._accelerate.explain import explain
 from chanwise.torch._accelerate.model import accelerate
 from chanwise.torch._distributed import all_reduce_gradients, broadcast_parameters
-from chanwise.torch._ops import causal_plain as _causal_plain  # noqa: F401 (It defines operators.)
+from chanwise.torch._ops import causal_aliases as _causal_aliases  # noqa: F401 (It defines operators.)
+from chanwise.torch._ops import causal_formula as _causal_formula  # noqa: F401 (It decomposes them.)
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.causal import causal_conv, gated_causal_conv
 from chanwise.torch._ops.causal_update import causal_conv_update

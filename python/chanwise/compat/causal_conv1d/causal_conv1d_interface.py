@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chanwise.compat.causal_conv1d import _formula
-from chanwise.torch._ops import causal, causal_update
+from chanwise.torch._ops import causal, causal_formula, causal_update
+from chanwise.torch._ops.jit_trace import is_tracing, sizes_of
 
 _FUSED = {None: "identity", "relu": "relu", "silu": "silu", "swish": "silu"}
 _TRANSFORMERS = "transformers.activations"
@@ -43,7 +43,7 @@ def causal_conv1d_fn(
     if return_final_states and final_states_out is not None and isinstance(initial_states, Tensor):
         initial_states = initial_states.clone()  # the backward pass needs them, and the final states may replace them
 
-    if _formula.needs_formula(x, weight, bias, initial_states):
+    if _needs_formula(x, weight, bias, initial_states):
         results = causal_conv1d_ref(x, weight, bias, initial_states, return_final_states, None, activation, seq_idx)
     else:
         results = causal.causal_conv(
@@ -82,8 +82,8 @@ def causal_conv1d_update(
     if torch.is_grad_enabled() and _is_closed_to_autograd(conv_state):
         conv_state = conv_state.detach()
     arguments = x, weight, bias, conv_state, cache_seqlens, conv_state_indices, _FUSED[activation]
-    if _formula.needs_formula(x, weight, bias, conv_state):
-        return causal_update.update_through(_formula.causal_conv, *arguments)
+    if _needs_formula(x, weight, bias, conv_state):
+        return causal_update.update_through(causal_formula.causal_conv, *arguments)
     return causal_update.update(*arguments)
 
 
@@ -101,10 +101,10 @@ def causal_conv1d_ref(
     if return_final_states and seq_idx is not None:
         raise ValueError("seq_idx does not go with final states")
     name = _fused_name(activation)
-    y = _formula.causal_conv(x, weight, bias, activation=name, initial_states=initial_states, seq_idx=seq_idx)
+    y = causal_formula.causal_conv(x, weight, bias, activation=name, initial_states=initial_states, seq_idx=seq_idx)
     if not return_final_states:
         return y
-    final_states = _formula.final_states_of(x, weight, initial_states)
+    final_states = causal_formula.final_states_of(x, weight, initial_states)
     return y, final_states if final_states_out is None else causal.store_states(final_states, final_states_out)
 
 
@@ -118,7 +118,21 @@ def causal_conv1d_update_ref(
 ) -> Tensor:
     """`causal_conv1d_update` in PyTorch's own operations."""
     name = _fused_name(activation)
-    return causal_update.update_through(_formula.causal_conv, x, weight, bias, conv_state, cache_seqlens, None, name)
+    return causal_update.update_through(
+        causal_formula.causal_conv, x, weight, bias, conv_state, cache_seqlens, None, name
+    )
+
+
+def _needs_formula(x: Tensor, w: Tensor, bias: Tensor | None, states: Tensor | None) -> bool:
+    """Whether this is a call that only the plain PyTorch code of a library such as transformers would take."""
+    if not (x.is_cuda or x.is_cpu) or is_tracing():  # a trace is for ONNX, or for a runtime without chanwise
+        return True
+    dtype = w.dtype
+    if bias is not None and bias.dtype is not dtype:
+        return torch.is_autocast_enabled(x.device.type)
+    if x.dtype is dtype and (states is None or states.dtype is dtype):
+        return False
+    return torch.float64 in (x.dtype, dtype, dtype if states is None else states.dtype)
 
 
 def _fused_name(activation: str | None) -> str:
@@ -143,9 +157,9 @@ def _ids_for(x: Tensor, weight: Tensor, seq_idx: Any) -> Any:
     if not isinstance(seq_idx, Tensor) or seq_idx.is_floating_point() or seq_idx.ndim not in (1, 2) or x.ndim != 3:
         return seq_idx
     ids = seq_idx.to(x.device, seq_idx.dtype if seq_idx.dtype in causal.INDEX_DTYPES else torch.int64)
-    if ids.ndim == 1 or causal.sizes_of(ids)[0] == 1:
+    if ids.ndim == 1 or sizes_of(ids)[0] == 1:
         ids = ids.expand(x.shape[0], -1)
-    steps, given, taps = (causal.sizes_of(tensor)[-1] for tensor in (x, ids, weight))
+    steps, given, taps = (sizes_of(tensor)[-1] for tensor in (x, ids, weight))
     if 0 < given < steps and steps in (taps, taps + given):  # padded to the cache's length, or behind all of the cache
         ids = torch.cat([ids[:, :1].expand(-1, steps - given), ids], 1)
     return ids

@@ -15,7 +15,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     tokens = bounds[1:] + torch.arange(-state_len, 0, device=x.device)
     if x.shape[0] == 0:
         return x.new_zeros((*tokens.shape, x.shape[1])).mT
-    return torch.where((tokens >= bounds[:-1])[..., None], x[tokens.clamp(min=0)], 0).mT
+    return torch.where((tokens >= bounds[:-1])[..., None], x[tokens.clamp(min=0)], 0).transpose(1, 2)
 
 
 causal_conv1d_varlen_states_ref = causal_conv1d_varlen_states  # which is in PyTorch's own operations already

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from chanwise.torch._ops import causal, causal_passes, causal_update
+from chanwise.torch._ops.jit_trace import is_tracing
 
 
 def causal_conv1d_fwd_function(
@@ -18,7 +19,10 @@ def causal_conv1d_fwd_function(
     """Returns the output, and fills `final_states_out` if that is given."""
     wanted = final_states_out is not None
     operands = causal_passes.Operands(x, weight, bias, initial_states, seq_idx, None)
-    y, final_states = causal_passes.forward(operands, _name_of(silu_activation), wanted)
+    if is_tracing():  # which cannot follow a kernel that writes to its arguments
+        y, final_states = causal_passes.convolve(*operands, None, _name_of(silu_activation), wanted, 1, False, False)
+    else:
+        y, final_states = causal_passes.forward(operands, _name_of(silu_activation), wanted)
     if final_states is not None and final_states_out is not None:
         causal.store_states(final_states, final_states_out)
     return y

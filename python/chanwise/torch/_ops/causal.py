@@ -10,7 +10,7 @@ from chanwise._options.causal import check_dilation
 from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.causal_passes import Operands, convolve
-from chanwise.torch._ops.jit_trace import is_tracing, shape_of
+from chanwise.torch._ops.jit_trace import is_tracing, sizes_of
 from chanwise.torch._ops.operators import check_tensors
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -18,24 +18,19 @@ MOST_STREAMING_TAPS = 16
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def sizes_of(tensor: Tensor) -> tuple[int, ...]:
-    """Plain numbers under torch.jit.trace, so that a check leaves nothing in the trace."""
-    return tuple(map(int, shape_of(tensor)) if is_tracing() else tensor.shape)
-
-
 def has_channels_last(x: Tensor) -> bool:
     return x.ndim == 3 and x.stride(1) < x.stride(2)
 
 
 def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
-    return y.mT.contiguous().mT if has_channels_last(x) else y.contiguous()
+    return y.transpose(1, 2).contiguous().transpose(1, 2) if has_channels_last(x) else y.contiguous()
 
 
 def store_states(states: Tensor, out: Tensor) -> Tensor:
     """A copy after the convolution, so that `out` may be the very tensor that held the initial states."""
     if (sizes_of(out), out.device) != (sizes_of(states), states.device) or not out.is_floating_point():
         raise ValueError(f"final_states_out must be {tuple(states.shape)}, of a floating type and on {states.device}")
-    return out.copy_(states)
+    return (out[:] if is_tracing() else out).copy_(states)  # the legacy ONNX exporter can write only to a view
 
 
 def causal_conv(
@@ -115,7 +110,7 @@ def gated_causal_conv(
     if (x.ndim != 3 and not packed) or w.ndim != 2 or sizes_of(x)[-2] != 3 * sizes_of(w)[0]:
         raise ValueError(f"x {sizes_of(x)} must be (batch, 3 * channels, steps), and w {sizes_of(w)} (channels, taps)")
     options = _options(activation, return_final_states, dilation)
-    joined = torch.unflatten(x[None] if packed else x, 1, (3, w.shape[0])).transpose(1, 2)
+    joined = x.view(1 if packed else x.shape[0], 3, w.shape[0], x.shape[-1]).transpose(1, 2)
     if x.is_cuda and sizes_of(w)[1] > MOST_STREAMING_TAPS:
         b, c, v = x.chunk(3, -2)
         others = {"activation": activation, "dilation": dilation, "return_final_states": return_final_states}

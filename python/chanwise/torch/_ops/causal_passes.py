@@ -135,7 +135,7 @@ def backward(
     return *gradients, *dgates
 
 
-def _operands_of(tensors: Sequence[Any], joined: bool) -> Operands:
+def operands_of(tensors: Sequence[Any], joined: bool) -> Operands:
     if not joined:
         return Operands(*tensors[:8])
     input_gate, output_gate, x = tensors[0].unbind(2)
@@ -144,14 +144,14 @@ def _operands_of(tensors: Sequence[Any], joined: bool) -> Operands:
 
 def _pure_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     residual, activation, with_final_states, dilation, adds_input, joined = arguments[8:]
-    operands = _operands_of(arguments, joined)
+    operands = operands_of(arguments, joined)
     y, final_states = forward(operands, activation, with_final_states, dilation, adds_input, residual)
     return y, y.new_empty(0) if final_states is None else final_states
 
 
 def _pure_backward(*arguments: Any) -> tuple[Tensor, ...]:
     dy, dfinal_states, activation, dilation, adds_input, joined = arguments[8:]
-    operands, whole = _operands_of(arguments, joined), torch.empty_like(arguments[0])
+    operands, whole = operands_of(arguments, joined), torch.empty_like(arguments[0])
     out = whole.unbind(2) if joined else (None, None, whole)
     wanted = operands.initial_states is not None
     _, *others = backward(operands, dy, dfinal_states, activation, wanted, dilation, adds_input, out)
@@ -184,7 +184,7 @@ class _Convolution(Rules):
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
         activation, with_final_states, dilation, adds_input, joined = ctx.options
-        operands, changes = _operands_of(kept, joined), _operands_of(tangents, joined)
+        operands, changes = operands_of(kept, joined), operands_of(tangents, joined)
         inner, signal = _inside_gates(operands), _times(changes.x, operands.input_gate)
         if operands.input_gate is not None:
             signal = signal + operands.x * changes.input_gate
@@ -237,7 +237,7 @@ def _filter_gradients(operands: Sequence[Any], dy: Tensor, dfinal_states: Tensor
 def _gradients_in_steps(*arguments: Any) -> tuple[Any, ...]:
     """What `differentiate` gives, from operations that all have derivatives."""
     dy, dfinal_states, activation, dilation, adds_input, joined = arguments[8:]
-    operands = _operands_of(arguments, joined)
+    operands = operands_of(arguments, joined)
     inner = _inside_gates(operands)
     change = _times_slope(_times(dy, operands.output_gate), inner, activation, dilation)
     dsignal, *others = _filter_gradients(inner, change, dfinal_states, dilation)

@@ -13,7 +13,8 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS
 from chanwise._options.causal import check_dilation
 from chanwise._options.choices import check_choice
-from chanwise.torch._ops.causal import INDEX_DTYPES, causal_conv, has_channels_last, in_layout_of, sizes_of
+from chanwise.torch._ops.causal import INDEX_DTYPES, causal_conv, has_channels_last, in_layout_of
+from chanwise.torch._ops.jit_trace import sizes_of
 from chanwise.torch._ops.operators import check_tensors, define, dispatch, library
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import is_transformed

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise._arrays.call import is_channels_last
 from chanwise._options.correlation import Comparison, flownet, sampler
 from chanwise._options.geometry import PerAxis
-from chanwise.torch._ops.jit_trace import shape_of
+from chanwise.torch._ops.decompositions import decomposition
+from chanwise.torch._ops.gather_formula import pad_ends
+from chanwise.torch._ops.jit_trace import is_exporting_to_onnx, shape_of
 from chanwise.torch._ops.operators import check_tensors, define, empty_in_layout_of
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import Rules, register
@@ -60,9 +61,18 @@ def _correlate(a: Tensor, b: Tensor, comparison: Comparison) -> Tensor:
     return y
 
 
-def pad_pixels(image: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
-    """For `Comparison.by_definition`."""
-    return F.pad(image, (before[1], after[1], before[0], after[0]))
+@decomposition("_correlation")
+def plain_correlation(a: Tensor, b: Tensor, *options: Any) -> Any:
+    comparison = Comparison(*options)
+    measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
+    return comparison.by_definition(measure, [a], [b], _pad_pixels, torch.stack)
+
+
+def _pad_pixels(image: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """A crop is a view, but not for the ONNX exporter, which takes a slice's size to depend on the data."""
+    if max(*before, *after) > 0 or is_exporting_to_onnx():
+        return pad_ends(image, before, after)
+    return image[..., -before[0] : after[0] or None, -before[1] : after[1] or None]
 
 
 def _fake_forward(a: Tensor, b: Tensor, *comparison: Any) -> Tensor:
@@ -94,7 +104,7 @@ def _change(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, comparison: Compar
         return _forward(of_a, b, *comparison) + _forward(a, of_b, *comparison)
     wide = [tensor.to(torch.promote_types(a.dtype, torch.float32)) for tensor in (a, of_a, b, of_b)]
     return comparison.by_definition(
-        lambda a, da, b, db: (a - b).sign() * (da - db), wide[:2], wide[2:], pad_pixels, torch.stack
+        lambda a, da, b, db: (a - b).sign() * (da - db), wide[:2], wide[2:], _pad_pixels, torch.stack
     ).to(a.dtype)
 
 

@@ -15,8 +15,10 @@ from chanwise._options.choices import check_choice
 from chanwise._options.dense_conv import Steps, blend_of, conv_steps, fused_weight_shape
 from chanwise._options.depthwise import MODES, Mode
 from chanwise._options.geometry import Padding, PerAxis
-from chanwise.torch._ops.jit_trace import shape_of
-from chanwise.torch._ops.operators import autocast, check_tensors, define, empty_in_layout_of
+from chanwise.torch._ops.decompositions import decomposition
+from chanwise.torch._ops.gather_formula import pad_ends, windows_within
+from chanwise.torch._ops.jit_trace import shape_of, sizes_of
+from chanwise.torch._ops.operators import autocast, check_tensors, define, empty_in_layout_of, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import Rules, register
 
@@ -71,6 +73,35 @@ def fused_wgrad(
         first, gradient, scale, bias, previous, shape[1:3], steps.flat(), *blend, dtype != x.dtype
     )
     return dw.movedim(1, 3)
+
+
+def plain_local_share(x: Tensor, w: Tensor, shape: Sequence[int], steps: Steps) -> Tensor:
+    """The tiles, with their borders, become groups of an ordinary convolution. `shape` has all seven axes of `w`."""
+    groups, *tiles, depth, rows, columns, filters = shape
+    x = pad_ends(x, steps.before, steps.after)
+    for axis, (count, taps, stride) in enumerate(zip(tiles, (rows, columns), steps.stride, strict=True)):
+        pitch = ((x.shape[axis - 2] - taps) // stride + 1) // count * stride
+        x = torch.stack([x.narrow(axis - 2, tile * pitch, pitch - stride + taps) for tile in range(count)], 1 + axis)
+    weight = w.reshape(shape).permute(1, 2, 0, 6, 3, 4, 5).reshape(-1, depth, rows, columns)
+    y = torch.conv2d(x.flatten(1, 3), weight, None, steps.stride, groups=groups * tiles[0] * tiles[1])
+    y = y.reshape(y.shape[0], *tiles, groups * filters, y.shape[2], y.shape[3])
+    return y.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
+
+
+@decomposition("_local_share")
+def _decomposed_share(x: Tensor, w: Tensor, y: Any, written: int, steps: Sequence[int], mirrored: bool) -> Tensor:
+    if written != _OUTPUT:
+        raise NotImplementedError("the gradients of local_share do not decompose")
+    return plain_local_share(x, w.flip(4, 5) if mirrored else w, sizes_of(w), Steps.of_flat(steps))
+
+
+@decomposition("_fused_wgrad")
+def _decomposed_gradient(x: Tensor, dy: Tensor, scale: Tensor, bias: Tensor, dw0: Any, *others: Any) -> Tensor:
+    kernel, flat, alpha, beta, in_float32 = others
+    steps, activated = Steps.of_flat(flat), (widened(x) * scale[:, None, None] + bias[:, None, None]).relu()
+    windows = windows_within(pad_ends(activated, steps.before, steps.after), kernel, steps.stride, steps.dilation)
+    dw = alpha * torch.einsum("nkhw,nchwij->kcij", widened(dy), windows)
+    return (dw if beta == 0 else dw + beta * dw0).to(torch.float32 if in_float32 else x.dtype)
 
 
 def _fake_share(x: Tensor, w: Tensor, y: Tensor | None, written: int, steps: Sequence[int], mirrored: bool) -> Tensor:

@@ -11,13 +11,12 @@ from chanwise._options.depthwise import Mode, PaddingMode, labels_of
 from chanwise._options.geometry import Padding, PerAxis, per_axis
 from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.depthwise import TRANSPOSED, Window
+from chanwise.torch._ops.depthwise_formula import STOCK, STOCK_TRANSPOSED
 from chanwise.torch._ops.jit_trace import shape_of, size_of
 from chanwise.torch._ops.operators import autocast, check_tensors, has_kernels
 from chanwise.torch._ops.options import forward_options, mirrored, window_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_STOCK = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
-_STOCK_TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
 
 
 def conv1d(
@@ -138,7 +137,7 @@ def _conv(
 ) -> Tensor:
     if not _is_depthwise(rank, x, w, groups):
         _count_hand_back()
-        return _STOCK[rank](x, w, bias, stride, padding, dilation, groups)
+        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
     if not isinstance(padding, str):
         padding = per_axis("padding", padding, rank)  # PyTorch takes no (before, after) pairs
     elif padding == "same" and per_axis("stride", stride, rank) != [1] * rank:
@@ -159,7 +158,7 @@ def _conv_transpose(
 ) -> Tensor:
     if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != size_of(groups):
         _count_hand_back()
-        return _STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
+        return STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
     window = window_of(rank, stride, per_axis("padding", padding, rank), dilation, output_padding)
     return _convolve(x, w.flatten(0, 1).unsqueeze(1), bias, window, TRANSPOSED)
 

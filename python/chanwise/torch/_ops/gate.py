@@ -13,6 +13,7 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import CURVES, activate, times
+from chanwise.torch._ops.decompositions import decomposition
 from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, kernels_mix, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.strides import Order, axis_of, channels_at, empty_like, new_in_order, new_like, order_of
@@ -30,6 +31,11 @@ def gate(a: Tensor, b: Tensor, activation: Activation = "identity", *, residual:
     if kernels_mix(dtypes) and 0 < b.ndim <= MOST_AXES and has_kernels(b) and a.is_cpu == b.is_cpu:
         y: Tensor = checked_gate(a, b, residual, activation)
         return y
+    return plain_gate(a, b, residual, activation)
+
+
+@decomposition("_gate")
+def plain_gate(a: Tensor, b: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     y = activate(activation, a) * b
     return y if residual is None else y + residual
 
@@ -46,7 +52,14 @@ def glu(x: Tensor, activation: Activation = "sigmoid", dim: int = 1, gate_first:
         y: Tensor = checked_glu(x, activation, dim, gate_first)
         return y
     _halved(x.shape, dim)
-    return gate(*_halves(x, dim, gate_first), activation)
+    return plain_glu(x, activation, dim, gate_first)
+
+
+@decomposition("_glu")
+def plain_glu(x: Tensor, activation: Activation, dim: int, gate_first: bool) -> Tensor:
+    if activation == "sigmoid" and not gate_first and x.is_floating_point():
+        return torch.nn.functional.glu(x, dim)
+    return plain_gate(*_halves(x, dim, gate_first), None, activation)
 
 
 def _change(activation: Activation, a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Any:
@@ -160,7 +173,8 @@ def _halved(shape: Sequence[int], dim: int) -> tuple[int, ...]:
 
 def _halves(x: Tensor, dim: int, gate_first: bool) -> tuple[Tensor, Tensor]:
     """The gate, and the other."""
-    first, second = x.tensor_split(2, dim)
+    half = x.shape[dim] // 2
+    first, second = x.narrow(dim, 0, half), x.narrow(dim, half, half)
     return (first, second) if gate_first else (second, first)
 
 

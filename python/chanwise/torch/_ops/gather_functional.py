@@ -12,7 +12,7 @@ from chanwise._arrays.pad import mode_of, value_of
 from chanwise._options.geometry import PerAxis, integers, pair_of
 from chanwise._options.sliding_window import UNFOLDED, Steps, sliding_steps
 from chanwise.torch._ops import gather
-from chanwise.torch._ops.jit_trace import constant_of, is_tracing, require_same, shape_of, traced
+from chanwise.torch._ops.jit_trace import constant_of, is_exporting, is_tracing, require_same, shape_of, traced
 from chanwise.torch._ops.operators import check_tensors, has_kernels, refuse_quantized
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -78,9 +78,8 @@ def fold(
     )
     shape = shape_of(input)
     steps.check_unfolded(shape, size, window)
-    windows = input
-    for axis, sizes in ((2, steps.grid(size, window)), (1, (shape[1] // (window[0] * window[1]), *window))):
-        windows = torch.unflatten(windows, axis, [traced(length) for length in sizes])
+    sizes = shape[0], shape[1] // (window[0] * window[1]), *window, *steps.grid(size, window)
+    windows = input.view([traced(length) for length in sizes])
     x: Tensor = gather.windows_transpose(windows.permute(UNFOLDED), size, *steps, True)
     return x
 
@@ -144,8 +143,8 @@ def _windows(x: Tensor, window: list[int], steps: Steps, by_position: bool) -> T
 
 
 def _as(dtype: torch.dtype, truths: Tensor) -> Tensor:
-    """The tracer cannot record a view of another dtype."""
-    return truths.to(dtype) if is_tracing() else truths.view(dtype)
+    """Neither the tracer nor ONNX has a view of another dtype."""
+    return truths.to(dtype) if is_tracing() or is_exporting() else truths.view(dtype)
 
 
 def _sizes(name: str, values: Any) -> list[int]:

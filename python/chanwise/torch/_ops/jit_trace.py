@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,13 @@ def is_tracing() -> bool:
 def is_exporting() -> bool:
     # In the older releases, which have this flag, Dynamo takes the public function to be true under torch.compile too.
     return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+
+
+def is_exporting_to_onnx() -> bool:
+    """By either exporter. It does not import them."""
+    if torch.compiler.is_dynamo_compiling() or (onnx := sys.modules.get("torch.onnx")) is None:
+        return False
+    return bool(onnx.is_in_onnx_export())
 
 
 @contextlib.contextmanager
@@ -102,9 +110,14 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(TracedSize.of, shape)) if is_tracing() else shape
 
 
+def sizes_of(tensor: Tensor) -> tuple[int, ...]:
+    """Plain numbers under torch.jit.trace, so that a check leaves nothing in the trace."""
+    return tuple(map(int, shape_of(tensor)) if is_tracing() else tensor.shape)
+
+
 def require(condition: Tensor, expectation: str) -> None:
-    """Makes the trace refuse the inputs for which `condition` is false."""
-    if not is_tracing():
+    """Makes the trace refuse the inputs for which `condition` is false. ONNX has no way to."""
+    if not is_tracing() or is_exporting_to_onnx():
         return
     graph, value = _C._get_tracing_state().graph(), _C._get_value_trace(condition)
     branch = graph.insertNode(graph.create("prim::If", [graph.insert("aten::Bool", [value])], 0))

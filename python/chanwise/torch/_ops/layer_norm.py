@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise import _core
+from chanwise.torch._ops.decompositions import decomposition
+from chanwise.torch._ops.jit_trace import sizes_of
 from chanwise.torch._ops.operators import FLOATING, MOST_AXES, check_tensors, define, has_kernels, kernels_mix, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.strides import axis_of, channels_at, empty_like, new_like
@@ -40,9 +43,24 @@ def layer_norm(
         raise ValueError(f"dtype must be a floating-point dtype, but is {dtype!r}")
     dim = axis_of(dim, x.ndim)
     if x.ndim > MOST_AXES or not has_kernels(x):
-        return _affine(_normalized(x, eps, dim)[0], weight, bias, dim).to(dtype)
+        return plain_layer_norm(x, weight, bias, eps, dim).to(dtype)
     y: Tensor = checked_layer_norm(x, weight, bias, eps, dim, FLOATING[dtype])
     return y
+
+
+def plain_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dim: int) -> Tensor:
+    """In the dtype of the sums. Unlike `F.layer_norm`, it keeps the layout of `x`."""
+    y = _normalized(x.transpose(dim, -1), eps, -1)[0]
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).transpose(dim, -1)
+
+
+@decomposition("_layer_norm")
+def _decomposed(x: Tensor, weight: Any, bias: Any, eps: float, dim: int, dtype: str) -> Tensor:
+    if any(one is not None and one.dtype != x.dtype for one in (weight, bias)) or dtype != FLOATING[x.dtype]:
+        x, weight, bias = (one if one is None else widened(one) for one in (x, weight, bias))
+    y = F.layer_norm(x.transpose(dim, -1), (sizes_of(x)[dim],), weight, bias, eps)
+    return y.transpose(dim, -1).to(getattr(torch, dtype))
 
 
 def _normalized(x: Tensor, eps: float, dim: int) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._arrays.libraries import PYTORCH
+from chanwise.torch._ops.decompositions import FAKES, trace_decomposition
 from chanwise.torch._ops.flops import register_flops
-from chanwise.torch._ops.jit_trace import trace_operator
+from chanwise.torch._ops.jit_trace import is_exporting_to_onnx, trace_operator
 from chanwise.torch._ops.recipe import install_kernel
 
 _Key: Any = torch._C.DispatchKey
@@ -68,6 +69,7 @@ def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] 
 
     name = library.define(schema)
     torch.library.register_fake(f"chanwise::{name}", checked, lib=library)
+    FAKES[name] = fake
     register_flops(name)
     operator = getattr(torch.ops.chanwise, name).default
     if translate is not None:
@@ -109,7 +111,7 @@ def dispatch(operator: Any, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return operator(*arguments)
         if torch._C._is_tracing():
-            return trace_operator(operator, arguments)
+            return (trace_decomposition if is_exporting_to_onnx() else trace_operator)(operator, arguments)
         # That skips the way out of the dispatcher to the same function, and back in.
         return _overwrite(operator, arguments) if operator.written else operator._op(*arguments)
     except RuntimeError as error:

@@ -14,6 +14,7 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._arrays.pack import check_list, check_shapes
 from chanwise._options.geometry import integers
+from chanwise.torch._ops.decompositions import decomposition, is_constant
 from chanwise.torch._ops.jit_trace import is_exporting, is_tracing, require, shape_of, size_of, traced, untraced
 from chanwise.torch._ops.operators import check_tensors, define, dispatch, refuse_quantized
 from chanwise.torch._ops.transforms import is_transformed
@@ -25,8 +26,11 @@ def pack(tensors: Sequence[Tensor], offsets: Offsets = None) -> Tensor:
     """One flat buffer with the tensors at `offsets` and zeros between them, or else back to back."""
     check_list("tensors", tensors)
     if is_tracing():
-        return _traced_pack(tensors, offsets)
-    _refuse_export(tensors)
+        offsets = None if offsets is None else integers("offsets", offsets)
+        with untraced():
+            pack(tensors, offsets)
+    if _needs_formula(tensors):
+        return _plain_pack(tensors, offsets)
     buffer: Tensor = _Pack.apply(offsets, *tensors) if _is_recorded(tensors) else _run(_concat, tensors, offsets)  # type: ignore[no-untyped-call]
     return buffer
 
@@ -36,9 +40,15 @@ def unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets = N
     check_tensors({"buffer": buffer})
     refuse_quantized("buffer", buffer)
     if is_tracing():
-        return _traced_unpack(buffer, shapes, offsets)
-    check_shapes(shapes)
-    _refuse_export([buffer])
+        check_list("shapes", shapes)
+        shapes = [list(map(size_of, shape)) if isinstance(shape, list | tuple) else shape for shape in shapes]
+        offsets = None if offsets is None else integers("offsets", offsets)
+        with untraced():
+            unpack(buffer, shapes, offsets)
+    else:
+        check_shapes(shapes)
+    if _needs_formula([buffer]):
+        return _plain_unpack(buffer, shapes, offsets)
     return list(_Unpack.apply(buffer, shapes, offsets))  # type: ignore[no-untyped-call]
 
 
@@ -50,44 +60,43 @@ def unpack_into(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets = No
     if _is_recorded((buffer, *tensors)):
         raise ValueError("unpack_into has no gradient: call it under torch.no_grad(), or use unpack")
     if is_tracing():
-        _traced_unpack_into(buffer, tensors, offsets)
+        offsets = None if offsets is None else integers("offsets", offsets)
+        with untraced():
+            _run(_split, buffer, tensors, offsets)
+        _plain_unpack_into(buffer, tensors, offsets)
     else:
         _run(_split, buffer, tensors, offsets)
 
 
-# A trace would keep the shapes that a Function is given as constants, and could not be saved. So it gets PyTorch's own
-# operations, once the ordinary call has checked the arguments.
+def _needs_formula(tensors: Sequence[Tensor]) -> bool:
+    """A trace that holds a Function cannot be saved, and an exported program would lose its gradient."""
+    return is_tracing() or (is_exporting() and _is_recorded(tensors))
 
 
-def _traced_pack(tensors: Sequence[Tensor], offsets: Offsets) -> Tensor:
-    offsets = None if offsets is None else integers("offsets", offsets)
-    with untraced():
-        pack(tensors, offsets)
+@decomposition("_pack")
+def _plain_pack(tensors: Sequence[Tensor], offsets: Offsets) -> Tensor:
     pieces, covered = [], 0
     for tensor, (begin, end) in zip(tensors, _ranges(list(map(shape_of, tensors)), offsets), strict=True):
-        pieces += [tensor.new_zeros([traced(begin - covered)]), tensor.reshape(-1)]
+        if offsets is not None and not is_constant(begin - covered, 0):
+            pieces.append(tensor.new_zeros([traced(begin - covered)]))
+        pieces.append(tensor.reshape(-1))
         covered = end
     return torch.cat(pieces)
 
 
-def _traced_unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets) -> list[Tensor]:
-    check_list("shapes", shapes)
-    shapes = [list(map(size_of, shape)) if isinstance(shape, list | tuple) else shape for shape in shapes]
-    offsets = None if offsets is None else integers("offsets", offsets)
-    with untraced():
-        unpack(buffer, shapes, offsets)
+def _plain_unpack(buffer: Tensor, shapes: Sequence[Sequence[int]], offsets: Offsets) -> list[Tensor]:
     ranges = _ranges(shapes, offsets)
-    require(traced(shape_of(buffer)[0]) == traced(ranges[-1][1]), "a buffer that ends with its last range")
+    if is_tracing():
+        require(traced(shape_of(buffer)[0]) == traced(ranges[-1][1]), "a buffer that ends with its last range")
     return [
         buffer[traced(begin) : traced(end)].reshape(list(map(traced, shape))).clone()
         for shape, (begin, end) in zip(shapes, ranges, strict=True)
     ]
 
 
-def _traced_unpack_into(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets) -> None:
-    with untraced():
-        _run(_split, buffer, tensors, offsets)
-    for tensor, part in zip(tensors, _traced_unpack(buffer, list(map(shape_of, tensors)), offsets), strict=True):
+@decomposition("_unpack_into")
+def _plain_unpack_into(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets) -> None:
+    for tensor, part in zip(tensors, _plain_unpack(buffer, list(map(shape_of, tensors)), offsets), strict=True):
         tensor.copy_(part)
 
 
@@ -107,11 +116,6 @@ def _is_recorded(tensors: Sequence[Tensor]) -> bool:
     if torch.compiler.is_compiling():
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return is_transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
-
-
-def _refuse_export(tensors: Sequence[Tensor]) -> None:
-    if is_exporting() and _is_recorded(tensors):
-        raise NotImplementedError("an exported pack would lose its gradient: export it under torch.no_grad()")
 
 
 def _run(operator: Any, *arguments: Any) -> Any:

@@ -238,14 +238,14 @@ if __name__ == "__main__":
     replay_a_graph_whose_capture_was_the_first_call()
 
 
-def test_an_export_that_would_lose_the_gradient_is_refused():
+def test_an_export_keeps_the_gradient():
     class Packer(torch.nn.Module):
         def forward(self, x):
             return cw.pack([2 * x, x])
 
     x = torch.ones(3, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="lose its gradient"):
-        torch.export.export(Packer(), (x,))
+    torch.export.export(Packer(), (x,)).module()(x).sum().backward()
+    assert x.grad.tolist() == [3, 3, 3]
     with torch.no_grad():
         assert torch.export.export(Packer(), (x,)).module()(x).tolist() == [2, 2, 2, 1, 1, 1]
 
