@@ -3,8 +3,10 @@
 import io
 import warnings
 
+import chanwise.torch as cw
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch.export import Dim
 
@@ -63,5 +65,23 @@ def in_legacy_onnx(model, inputs, axes=(0,)):
     dynamic = {name: {axis: f"axis_{axis}" for axis in axes} for name in names}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        torch.onnx.export(model, inputs, file, dynamo=False, input_names=names, dynamic_axes=dynamic)
+        torch.onnx.export(
+            model, inputs, file, dynamo=False, input_names=names, output_names=["y"], dynamic_axes=dynamic
+        )
     return Runtime(onnx.load_from_string(file.getvalue()))
+
+
+EXPORTERS = {"onnx": in_onnx, "legacy_onnx": in_legacy_onnx}
+either_exporter = pytest.mark.parametrize("export", EXPORTERS.values(), ids=EXPORTERS.keys())
+
+
+def calibrated(model, batch, **options):
+    prepared = cw.prepare_qat(model, **options).eval()
+    with cw.quantization.calibrating(prepared):
+        prepared(batch)
+    return prepared
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    return ((found - expected).norm() / expected.norm()).item()

@@ -31,6 +31,11 @@ class Branches(nn.ModuleList):
         return out
 
 
+class Side(nn.ModuleList):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
 def dw(taps=3, stride=1, padding=None, dilation=1, kind=nn.Conv2d, **options):
     return kind(C, C, taps, stride, "same" if padding is None else padding, dilation, groups=C, **options)
 

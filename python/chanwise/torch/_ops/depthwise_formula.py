@@ -21,7 +21,7 @@ _MOST_EXACT_TAPS = 1024  # whose int8 products float32 sums without rounding
 
 def ends_of(x: Any, taps: Sequence[int], window: Window) -> tuple[list[Any], list[Any]]:
     """The padding before and after each spatial axis. It reads `x` only if `depends_on_size`."""
-    befores, afters = list[Any](window[2::5]), list[Any](window[3::5])
+    befores, afters = list(window[2::5]), list(window[3::5])
     if is_constant(befores[0], SAME):
         for axis, (count, stride, dilation) in enumerate(zip(taps, window[0::5], window[1::5], strict=True)):
             total = reach = dilation * (count - 1)

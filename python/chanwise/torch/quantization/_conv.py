@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise._options.activations import Activation
 from chanwise._options.depthwise import PaddingMode
 from chanwise._options.geometry import Padding
 from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.depthwise import Window
+from chanwise.torch._ops.depthwise_formula import convolution
 from chanwise.torch._ops.depthwise_functional import depthwise_conv
-from chanwise.torch._ops.jit_trace import shape_of
+from chanwise.torch._ops.jit_trace import shape_of, sizes_of
 from chanwise.torch._ops.operators import check_tensors
+from chanwise.torch._ops.options import window_of
 from chanwise.torch.quantization._float32 import KeepsFloat32
 from chanwise.torch.quantization._rounding import along_filters
 
@@ -56,6 +58,10 @@ class Conv(KeepsFloat32):
         """Of the input."""
         return shape_of(self.weight)[1] * self.groups
 
+    @property
+    def _taps(self) -> tuple[int, ...]:
+        return sizes_of(self.weight)[2:]
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """The residual is added before the activation. The batch axis is optional."""
         check_tensors({"input": input}, residual=residual)
@@ -86,18 +92,11 @@ class Conv(KeepsFloat32):
         """In floating point."""
         if self.is_depthwise:
             return depthwise_conv(x, weight, bias, residual=residual, activation=activation, **self._window())
-        pairs = self._same_padding(x) if self.padding == "same" else self.padding
-        padding = [before for before, _ in pairs]
-        if self.padding_mode != "zeros" or any(before != after for before, after in pairs):
-            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-            x, padding = F.pad(x, [end for ends in pairs[::-1] for end in ends], mode), [0] * len(padding)
-        convolve = torch.conv1d if weight.ndim == 3 else torch.conv2d
-        return finish(convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups), residual, activation)
+        y = convolution(x, weight, bias, self._flat_window(), self.padding_mode, self.groups)
+        return finish(y, residual, activation)
 
-    def _same_padding(self, x: Tensor) -> list[tuple[int, int]]:
-        axes = zip(shape_of(x)[2:], shape_of(self.weight)[2:], self.stride, self.dilation, strict=True)
-        totals = [max(dilation * (taps - 1) - (size - 1) % stride, 0) for size, taps, stride, dilation in axes]
-        return [(total // 2, total - total // 2) for total in totals]
+    def _flat_window(self) -> Window:
+        return window_of(self.weight.ndim - 2, self.stride, self.padding, self.dilation, 0)
 
     def _window(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "padding_mode")}

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from chanwise.torch import _stored
 from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.jit_trace import is_exporting_to_onnx
 from chanwise.torch._ops.operators import autocast
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch.quantization._conv import Conv, finish
+from chanwise.torch.quantization._onnx import in_onnx
 from chanwise.torch.quantization._qat import QatConv
 from chanwise.torch.quantization._rounding import Grid, along_channels
 
 _GRIDS = ("x", "residual", "y")
 _SCALES = ("w_scale", *(f"{name}_scale" for name in _GRIDS))
+_OBSERVED = ("x_range", "x_mean", "y_range")  # of the tensors that only ONNX rounds
 
 
 class Int8Conv(Conv):
@@ -26,7 +29,7 @@ class Int8Conv(Conv):
     """
 
     _version = 2
-    _float32 = ("bias", *_SCALES)
+    _float32 = ("bias", *_SCALES, *_OBSERVED)
     bias: Tensor
     w_scale: Tensor
     x_scale: Tensor
@@ -41,6 +44,8 @@ class Int8Conv(Conv):
         self._buffers.update(self._grid_buffers({}))
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if is_exporting_to_onnx() and (exported := in_onnx(self, x, residual)) is not None:
+            return exported
         dtype = autocast(x.new_empty(0))[0].dtype
         x_grid, residual_grid, y_grid = map(self._grid, _GRIDS)
         before, after = self._split_activation(rounds_output=y_grid is not None)
@@ -72,6 +77,9 @@ class Int8Conv(Conv):
         offset = torch.addcmul(along_channels(self.bias, x), sums[-1:], unit, value=-1)
         return torch.addcmul(offset, sums[:-1], unit)
 
+    def _int8_state(self) -> dict[str, Tensor]:
+        return {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
+
     def _grid(self, name: str) -> Grid | None:
         zero_point = getattr(self, f"{name}_zero_point")
         return None if zero_point is None else Grid(getattr(self, f"{name}_scale"), zero_point)
@@ -86,6 +94,9 @@ class Int8Conv(Conv):
             scale, zero_point = (self.weight.new_zeros(size, dtype=dtype) for dtype in (torch.float32, torch.int8))
             buffers[f"{name}_scale"] = scale if has[name] or name == "x" else None
             buffers[f"{name}_zero_point"] = zero_point if has[name] else None
+        shapes = (2, self._channels), (self._channels,), (2, len(self.weight))
+        for name, shape in zip(_OBSERVED, shapes, strict=True):
+            buffers[name] = self.weight.new_zeros(shape, dtype=torch.float32) if name in saved else None
         return buffers
 
     def _wanted(self, saved: Mapping[str, Any]) -> dict[str, Tensor | None]:
@@ -97,8 +108,9 @@ class Int8Conv(Conv):
             scales = saved[name].float()
             if len(bad := scales[~(scales.isfinite() & (scales > 0))]):
                 raise self._error(f"needs a finite and positive {name}, but has {bad[0].item()}")
-        if not saved["bias"].isfinite().all():
-            raise self._error("has a bias that is not finite")
+        for name in filter(saved.__contains__, ("bias", *_OBSERVED)):
+            if not saved[name].isfinite().all():
+                raise self._error(f"has a {name} that is not finite")
         return attributes
 
     def _adapt_to(self, saved: Mapping[str, Any]) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 from chanwise._options.activations import CLAMPS
 from chanwise.torch import _stored
 from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.jit_trace import is_exporting_to_onnx
 from chanwise.torch._ops.operators import autocast
 from chanwise.torch._rewrite.folding import fold_batch_norm
 from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._float import FloatConv
 from chanwise.torch.quantization._observer import Observer, ObserverKind, Statistics
+from chanwise.torch.quantization._onnx import in_onnx
 from chanwise.torch.quantization._rounding import (
     TINY,
     Grid,
@@ -57,17 +59,25 @@ class QatConv(Conv):
                 grids["residual"] = self._stored("residual").grid()
         steps, w_scale, x_scale, _, bias = self._quantized(inputs, grids["x"])
         state = {"weight": steps.to(torch.int8), "w_scale": w_scale, "x_scale": x_scale, "bias": bias}
+        if not self.round_all and self.output_observer.seen:
+            state["y_range"] = self._stored("output").grid().ends()
+            if not self.is_depthwise:
+                state |= {"x_range": inputs.grid().ends(), "x_mean": inputs.mean}
         for name, grid in grids.items():
             if grid is not None:
                 state |= {f"{name}_{field}": values for field, values in grid._asdict().items()}
         return super()._saved_numbers() | state
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        is_fixed = is_exporting_to_onnx() and not any(module.training for module in self.children())
+        if is_fixed and (exported := in_onnx(self, x, residual)) is not None:
+            return exported
         dtype = autocast(x.new_empty(0))[0].dtype
         # The int8 kernels do not round their sums, so a model should not be judged by 16-bit ones.
         working = torch.float32 if self.is_depthwise and not self.training else dtype
         trains_norm = self.norm is not None and self.norm.training
-        before, after = self._split_activation(rounds_output=self.round_all)
+        observes_output = self.round_all or self.output_observer.training  # ONNX needs its range in any case
+        before, after = self._split_activation(self.round_all or (observes_output and self.activation not in CLAMPS))
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             inputs = self._observe("input", x)
             grid = self._input_grid(inputs)
@@ -90,9 +100,9 @@ class QatConv(Conv):
             else:
                 *_, weight, bias = self._quantized(inputs, grid)
                 y = self._convolve(x, weight.to(working), bias.to(working), residual, before)
-            if self.round_all:
-                kept = activate(after, y.detach()) if after in CLAMPS else y
-                y = self._observe("output", kept).grid().fake_quantize(y)
+            if observes_output:
+                outputs = self._observe("output", activate(after, y.detach()) if after in CLAMPS else y)
+                y = outputs.grid().fake_quantize(y) if self.round_all else y
         return activate(after, y.to(dtype))
 
     def _in_floats(self) -> FloatConv:

@@ -25,6 +25,10 @@ class Grid(NamedTuple):
         scale = ((high - low) / (MOST - LEAST)).clamp(min=TINY)
         return cls(scale, (LEAST - low / scale).round().to(torch.int8))
 
+    def ends(self) -> Tensor:
+        """The least and the greatest value, as (2, channels)."""
+        return torch.stack([(end - self.zero_point.float()) * self.scale for end in (LEAST, MOST)])
+
     def quantize(self, x: Tensor) -> Tensor:
         return self._in_steps(x).round_().clamp_(LEAST, MOST).to(torch.int8)
 

@@ -581,8 +581,8 @@ def test_each_mode_moves_only_what_it_should():
         return {key.split(".")[1] for key, value in prepared.state_dict().items() if not value.equal(before[key])}
 
     with calibrating(prepared):
-        assert moved(images()) == {"input_observer"}
-    assert moved(images()) == {"input_observer", "norm"}
+        assert moved(images()) == {"input_observer", "output_observer"}
+    assert moved(images()) == {"input_observer", "output_observer", "norm"}
     for observer in layers(prepared, Observer):
         observer.eval()
     assert moved(images()) == {"norm"}
@@ -714,12 +714,12 @@ def test_a_state_without_a_padding_mode_loads_as_zeros():
 
 
 @table(
-    dense=(1, False, {}),
-    depthwise=(4, False, {"x_zero_point": 4}),
-    round_all=(1, True, {"x_zero_point": 4, "y_zero_point": 8, "residual_zero_point": 8}),
+    dense=(1, False, {}, {"x_range": (2, 4), "x_mean": (4,), "y_range": (2, 8)}),
+    depthwise=(4, False, {"x_zero_point": 4}, {"y_range": (2, 8)}),
+    round_all=(1, True, {"x_zero_point": 4, "y_zero_point": 8, "residual_zero_point": 8}, {}),
 )
 def test_the_format(row):
-    groups, round_all, zero_points = row
+    groups, round_all, zero_points, observed = row
     conv = nn.Conv2d(4, 8, 3, padding=1, groups=groups, bias=False, padding_mode="replicate")
     state = convert(calibrated(conv, images(), images().repeat(1, 2, 1, 1), round_all=round_all)).state_dict()
     assert {key: (value.dtype, value.shape) for key, value in state.items()} == {
@@ -729,6 +729,7 @@ def test_the_format(row):
         "bias": (torch.float32, (8,)),
         "w_scale": (torch.float32, (8,)),
         "x_scale": (torch.float32, (4,)),
+        **{key: (torch.float32, shape) for key, shape in observed.items()},
         **{key: (torch.int8, (size,)) for key, size in zero_points.items()},
         **{key.replace("zero_point", "scale"): (torch.float32, (size,)) for key, size in zero_points.items()},
     }

@@ -10,7 +10,7 @@ from chanwise.compat.correlation_package.correlation import Correlation
 from chanwise.compat.mmcv import ops as mmcv
 from chanwise.compat.spatial_correlation_sampler import SpatialCorrelationSampler
 from chanwise.torch._ops.decompositions import DECOMPOSITIONS, FAKES
-from exporting import decomposed, exported, in_legacy_onnx, in_onnx, operators_in
+from exporting import decomposed, either_exporter, exported, in_onnx, operators_in
 from support import channels_last, on_chanwise, table
 from torch import nn
 from torch.testing import assert_close
@@ -166,11 +166,11 @@ class Calls(nn.Module):
         return list(self.calls(x))
 
 
-@table(onnx=in_onnx, legacy_onnx=in_legacy_onnx)
+@either_exporter
 @pytest.mark.parametrize("calls", CALLS)
-def test_an_export_gives_the_kernels_results_on_other_sizes(calls, row):
+def test_an_export_gives_the_kernels_results_on_other_sizes(calls, export):
     model = Calls(calls).eval()
-    runtime = row(model, (torch.randn(2, C, 9, 10),), axes=(0, 2, 3))
+    runtime = export(model, (torch.randn(2, C, 9, 10),), axes=(0, 2, 3))
     if runtime.program is not None:  # a later layer could not check a size that depends on the data
         assert all(str(size).startswith("s") for size in runtime.program.range_constraints)
     for shape in ((3, C, 12, 7), (5, C, 7, 13)):
