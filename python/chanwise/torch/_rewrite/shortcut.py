@@ -130,7 +130,8 @@ class Shortcut:
         steps: dict[fx.Node, Steps] = {}
         tensors: list[Tensor] = []
         for join in plan.joins:
-            with torch.inference_mode(False), torch.no_grad():
+            # Leaving inference mode turns gradients on, and without the outer block torch.export would leave them so.
+            with torch.no_grad(), torch.inference_mode(False), torch.no_grad():
                 steps[join.nodes[-1]] = self.steps(join, plan.needs_weights(join))
             for layer in filter(lambda one: one is not None, map(layer_of, join.nodes)):
                 reading.rely_on_bare(layer)

@@ -391,6 +391,12 @@ def test_the_result_is_one_graph_with_the_fused_calls(row, device):
             assert_same(program, model, x)
 
 
+def test_a_program_that_is_exported_without_gradients_does_not_turn_them_on():
+    with torch.no_grad():
+        program = torch.export.export(cw.fuse(trained(repvgg_and_mobileone())), (image(),))
+        assert not program.module()(image()).requires_grad
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tracers_see_the_layers():
     model, x = trained(repvgg_and_mobileone()), image()
