@@ -21,7 +21,6 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 
 include(GNUInstallDirs)
-include(cmake/headers.cmake)
 include(cmake/unity.cmake)
 
 # Kernels are compiled at run time, so their sources travel inside the library, with the headers that they share with
@@ -48,7 +47,6 @@ compile_in_parts(chanwise)
 target_compile_features(chanwise PUBLIC cxx_std_20)
 target_include_directories(chanwise PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/src>"
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(chanwise SYSTEM PUBLIC "$<BUILD_INTERFACE:${CUDA_INCLUDE_DIR}>")
 find_package(Threads REQUIRED)
 target_link_libraries(chanwise PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu.cmake)
@@ -86,8 +84,12 @@ if(CHANWISE_TESTS)
   add_executable(chanwise_sweep bench/sweep.cpp)
   target_link_libraries(chanwise_sweep PRIVATE chanwise)
   # The tests build these elsewhere. This tells clang-tidy how to read them.
-  add_library(chanwise_linted OBJECT EXCLUDE_FROM_ALL examples/cpp/on_stream.cpp examples/cpp/on_threads.cpp ${fuzzers}
-                                                      tests/python/pretend_driver.cpp tests/python/pretend_hip.cpp)
-  target_include_directories(chanwise_linted SYSTEM PRIVATE ${Python_SITELIB}/triton/backends/amd/include)
+  find_package(Python COMPONENTS Interpreter)
+  file(GLOB_RECURSE linted_sources examples/*.cpp tests/python/*.cpp)
+  set(wheel_headers jaxlib/include nvidia/cu13/include torch/include triton/backends/amd/include)
+  list(TRANSFORM wheel_headers PREPEND ${Python_SITELIB}/)
+  add_library(chanwise_linted OBJECT EXCLUDE_FROM_ALL ${linted_sources} ${fuzzers})
+  target_include_directories(chanwise_linted SYSTEM PRIVATE ${wheel_headers})
+  target_include_directories(chanwise_linted PRIVATE adapters)
   target_link_libraries(chanwise_linted PRIVATE chanwise)
 endif()

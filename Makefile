@@ -52,8 +52,7 @@ endef
 
 # Builds the C++ tests in a folder of their own, with these options for CMake.
 define build_tests
-$(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCHANWISE_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
-  -DPython_EXECUTABLE=$(abspath $(BIN))/python $(2)
+$(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCHANWISE_TESTS=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 $(2)
 $(BIN)/cmake --build $(1) --parallel $(JOBS) --target chanwise_tests
 endef
 
@@ -99,7 +98,7 @@ export FUZZ_CXX ?= clang++-19
 test-fuzz: package
 	scripts/system-packages.sh --fuzz
 	$(BIN)/cmake -S . -B $(FUZZ) -G Ninja --log-level=ERROR -DCHANWISE_FUZZ=ON -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
-	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -gline-tables-only -w' -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -gline-tables-only -w'
 	$(BIN)/cmake --build $(FUZZ) --parallel $(JOBS)
 	$(BIN)/python tests/fuzz/seed.py $(FUZZ)
 	cd $(FUZZ) && for name in problems tuning; do \

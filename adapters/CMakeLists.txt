@@ -4,20 +4,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp torch/*.cpp)
-file(GLOB jax_sources CONFIGURE_DEPENDS xla/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp torch/*.cpp xla/*.cpp)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN chanwise ${binding_sources})
 target_include_directories(_core PRIVATE .)
 target_link_libraries(_core PRIVATE chanwise)
-
-# No JAX that chanwise.jax supports runs on Python 3.10.
-if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
-  find_header(XLA_FFI_INCLUDE_DIR xla/ffi/api/ffi.h jaxlib jaxlib/include)
-  target_sources(_core PRIVATE ${jax_sources})
-  target_include_directories(_core SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
-  target_compile_definitions(_core PRIVATE CHANWISE_JAX)
-endif()
-
 compile_in_parts(_core)
 get_target_property(nanobind_library _core LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)

@@ -12,7 +12,5 @@ NB_MODULE(_core, module) {
   bind_tune(module);
   bind_interrupt(module);
   bind_torch(module);
-#ifdef CHANWISE_JAX
   bind_jax(module);
-#endif
 }

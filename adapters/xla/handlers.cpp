@@ -3,10 +3,9 @@
 //   problem      the problem line
 //   slots        the operand that each buffer is: the arguments', then the results'. A last one of -1 is the workspace
 //   allow_split  as in Options
-#include <xla/ffi/api/ffi.h>
-
 #include <new>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -17,14 +16,11 @@
 #include "python/options.h"
 #include "runtime/gpu/tools.h"
 #include "runtime/launch.h"
+#include "xla/api.h"
 #include "xla/threads.h"
 
 namespace chanwise::jax {
 namespace {
-
-namespace ffi = xla::ffi;
-
-using Slots = ffi::Span<const std::int32_t>;
 
 constexpr std::size_t cache_capacity = 4096;  // that of the plan cache
 
@@ -50,114 +46,128 @@ std::shared_ptr<const Parsed> parsed(std::string_view line) {
   return cache->get(std::string(line), [&] { return std::make_shared<const Parsed>(line); });
 }
 
-// What XLA passes on every platform.
-struct Call {
-  ffi::RemainingArgs arguments;
-  ffi::RemainingRets results;
-  std::string_view line;
-  Slots slots;
-  bool allow_split;
-
-  [[nodiscard]] std::span<std::byte> workspace() const {
-    if (results.empty() || slots.size() == 0 || slots.back() != workspace_slot) return {};
-    const ffi::AnyBuffer buffer = *results.get<ffi::AnyBuffer>(results.size() - 1).value();
-    return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
-  }
-
-  [[nodiscard]] Operands operands(const Parsed& wanted) const {
-    if (slots.size() != arguments.size() + results.size()) throw InvalidArgument("each buffer needs one slot");
-    Operands addresses{};
-    for (std::size_t index = 0; index < slots.size(); ++index) {
-      if (slots[index] == workspace_slot) continue;
-      const ffi::AnyBuffer buffer = index < arguments.size()
-                                        ? arguments.get<ffi::AnyBuffer>(index).value()
-                                        : *results.get<ffi::AnyBuffer>(index - arguments.size()).value();
-      const auto slot = static_cast<std::size_t>(slots[index]);
-      if (slot >= addresses.size() || buffer.size_bytes() != wanted.bytes[slot]) {
-        throw InvalidArgument("buffer " + std::to_string(index) + " does not have the size of its operand");
-      }
-      addresses[slot] = buffer.untyped_data();
-    }
-    return addresses;
-  }
-
-  /// Calls `action(plan, operands)`, and turns whatever is thrown into an error for XLA.
-  [[nodiscard]] ffi::Error with_plan(Device device, auto action) const {
-    const auto failure = [&](ffi::ErrorCode code, const char* cause) {
-      return ffi::Error(code, "chanwise: " + std::string(cause) + " [" + std::string(line) + "]");
-    };
-    try {
-      const auto wanted = parsed(line);
-      action(Plan(wanted->problem, device, python::options_with(allow_split)), operands(*wanted));
-      return ffi::Error::Success();
-    } catch (const InvalidArgument& error) {
-      return failure(ffi::ErrorCode::kInvalidArgument, error.what());
-    } catch (const std::bad_alloc&) {
-      return failure(ffi::ErrorCode::kResourceExhausted, "no memory is left for the workspace");
-    } catch (const OutOfDeviceMemory& error) {
-      return failure(ffi::ErrorCode::kResourceExhausted, error.what());
-    } catch (const std::exception& error) {
-      return failure(ffi::ErrorCode::kInternal, error.what());
-    }
-  }
-};
-
-// The binding of a handler that takes the fields of a Call, and then its contexts.
-template <ffi::ExecutionStage stage = ffi::ExecutionStage::kExecute>
-auto call_binding() {
-  return ffi::Ffi::Bind<stage>()
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attr<std::string_view>("problem")
-      .template Attr<Slots>("slots")
-      .template Attr<bool>("allow_split");
+std::span<std::byte> memory_of(const xla::Buffer& buffer) {
+  using enum xla::ElementType;
+  const auto is = [&](auto... types) { return ((buffer.type == types) || ...); };
+  std::size_t bytes = is(s64, u64, f64) ? 8 : is(s32, u32, f32) ? 4 : is(s16, u16, f16, bf16) ? 2 : 1;
+  for (const std::int64_t size : std::span(buffer.sizes, buffer.rank)) bytes *= size;
+  return {static_cast<std::byte*>(buffer.data), bytes};
 }
 
-ffi::Error run_on_cpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
-                      bool allow_split, ffi::ThreadPool pool) {
-  const Call call{arguments, results, line, slots, allow_split};
-  return call.with_plan(Device::cpu(), [&](const Plan& plan, const Operands& operands) {
-    std::vector<std::byte> workspace(plan.workspace_bytes());
-    XlaThreads threads(pool);
-    plan.run(operands, workspace.data(), threads);
-  });
+template <class Value>
+const Value& attribute(const xla::Attributes& attributes, std::string_view name) {
+  for (std::int64_t index = 0; index < attributes.count; ++index) {
+    const auto [data, size] = *attributes.names[index];
+    if (name == std::string_view(data, size) && attributes.kinds[index] == Value::kind) {
+      return *static_cast<const Value*>(attributes.items[index]);
+    }
+  }
+  throw InvalidArgument("the attribute " + std::string(name) + " is missing");
+}
+
+// What XLA passes on every platform.
+class Call {
+ public:
+  Call(const xla::CallFrame& frame, std::string_view line) : frame_(frame), wanted_(parsed(line)) {
+    const auto& slots = attribute<xla::Array>(frame.attributes, "slots");
+    const std::span arguments(frame.arguments.items, frame.arguments.count);
+    const std::span results(frame.results.items, frame.results.count);
+    if (slots.type != xla::ElementType::s32 || slots.size != arguments.size() + results.size()) {
+      throw InvalidArgument("each buffer needs one slot");
+    }
+    for (std::size_t index = 0; index < slots.size; ++index) {
+      const bool is_result = index >= arguments.size();
+      const auto memory = memory_of(is_result ? *results[index - arguments.size()] : *arguments[index]);
+      const std::int32_t slot = static_cast<const std::int32_t*>(slots.data)[index];
+      if (slot == workspace_slot && is_result) {
+        workspace = memory;
+      } else if (slot >= 0 && slot < std::ssize(operands) && memory.size() == wanted_->bytes[slot]) {
+        operands[slot] = memory.data();
+      } else {
+        throw InvalidArgument("buffer " + std::to_string(index) + " does not have the size of its operand");
+      }
+    }
+  }
+
+  [[nodiscard]] Plan plan(Device device) const {
+    const bool allow_split = *static_cast<const bool*>(attribute<xla::Scalar>(frame_.attributes, "allow_split").data);
+    return {wanted_->problem, device, python::options_with(allow_split)};
+  }
+
+  Operands operands{};
+  std::span<std::byte> workspace;
+
+ private:
+  const xla::CallFrame& frame_;
+  std::shared_ptr<const Parsed> wanted_;
+};
+
+template <class Value>
+Value ask(const xla::CallFrame& frame, xla::Error (*function)(xla::Query<Value>*)) {
+  xla::Query<Value> query{.context = frame.context};
+  if (!frame.succeeded(function(&query))) throw std::runtime_error("XLA names no GPU or no stream for this call");
+  return query.value;
+}
+
+void run_on_cpu(const xla::CallFrame& frame, const Call& call) {
+  const Plan plan = call.plan(Device::cpu());
+  std::vector<std::byte> workspace(plan.workspace_bytes());
+  XlaThreads threads(frame);
+  plan.run(call.operands, workspace.data(), threads);
 }
 
 // Loading a kernel can wait for a card, and a card in a collective waits for the others. So kernels are loaded in the
 // stage that XLA has for it, before any of the program runs.
-template <Device::Kind Kind>
-ffi::Error load_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
-                       bool allow_split, std::int32_t gpu) {
-  const Call call{arguments, results, line, slots, allow_split};
-  return call.with_plan({Kind, gpu}, [](const Plan& /*plan*/, const Operands& /*operands*/) {});
-}
-
+//
 // The workspace is a result, which XLA keeps apart from the work of its other streams. It was sized when the program
 // was lowered, so a plan may need more: on another card, or after tuning. That comes from the driver.
 template <Device::Kind Kind>
-ffi::Error run_on_gpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::string_view line, Slots slots,
-                      bool allow_split, std::int32_t gpu, void* stream) {
-  const Call call{arguments, results, line, slots, allow_split};
-  return call.with_plan({Kind, gpu}, [&](const Plan& plan, const Operands& operands) {
-    if (plan.workspace_bytes() <= call.workspace().size()) return plan.run(operands, call.workspace().data(), stream);
-    const gpu::Memory workspace({Kind, gpu}, plan.workspace_bytes(), stream);
-    plan.run(operands, workspace.data(), stream);
-  });
+void run_on_gpu(const xla::CallFrame& frame, const Call& call) {
+  const Device device{Kind, ask(frame, frame.api->get_device)};
+  const Plan plan = call.plan(device);
+  if (frame.stage != xla::Stage::execute) return;
+  void* const stream = ask(frame, frame.api->get_stream);
+  if (plan.workspace_bytes() <= call.workspace.size()) return plan.run(call.operands, call.workspace.data(), stream);
+  const gpu::Memory workspace(device, plan.workspace_bytes(), stream);
+  plan.run(call.operands, workspace.data(), stream);
 }
 
-XLA_FFI_DEFINE_HANDLER(cpu_execute, run_on_cpu, call_binding().Ctx<ffi::ThreadPool>());
+// Tells XLA our version when it asks, and otherwise calls `Run` and turns whatever is thrown into an error.
+template <auto Run>
+xla::Error handler(xla::CallFrame* frame) {
+  if (auto* const asked = frame->header.extension; asked && asked->kind == xla::Extension::asks_for_metadata) {
+    xla::Metadata& metadata = *reinterpret_cast<xla::MetadataRequest*>(asked)->metadata;
+    metadata = {metadata.struct_size, {{sizeof(xla::Version)}, xla::major_version, xla::minor_version}};
+    return nullptr;
+  }
+  std::string_view line;
+  const auto failure = [&](xla::Code code, const char* cause) {
+    const std::string message = "chanwise: " + std::string(cause) + " [" + std::string(line) + "]";
+    xla::NewError error{.message = message.c_str(), .code = code};
+    return frame->api->create_error(&error);
+  };
+  try {
+    const auto [data, size] = attribute<xla::String>(frame->attributes, "problem");
+    line = {data, size};
+    Run(*frame, Call(*frame, line));
+    return nullptr;
+  } catch (const InvalidArgument& error) {
+    return failure(xla::Code::invalid_argument, error.what());
+  } catch (const std::bad_alloc&) {
+    return failure(xla::Code::resource_exhausted, "no memory is left for the workspace");
+  } catch (const OutOfDeviceMemory& error) {
+    return failure(xla::Code::resource_exhausted, error.what());
+  } catch (const std::exception& error) {
+    return failure(xla::Code::internal, error.what());
+  }
+}
 
-nanobind::capsule capsule(XLA_FFI_Handler* handler) { return nanobind::capsule(reinterpret_cast<void*>(handler)); }
+nanobind::capsule capsule(xla::Handler* function) { return nanobind::capsule(reinterpret_cast<void*>(function)); }
 
 template <Device::Kind Kind>
 nanobind::dict gpu_stages() {
-  XLA_FFI_DEFINE_HANDLER(initialize, load_on_gpu<Kind>,
-                         call_binding<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>());
-  XLA_FFI_DEFINE_HANDLER(execute, run_on_gpu<Kind>,
-                         call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>());
   nanobind::dict stages;
-  stages["initialize"] = capsule(initialize);
-  stages["execute"] = capsule(execute);
+  for (const char* stage : {"initialize", "execute"}) stages[stage] = capsule(handler<run_on_gpu<Kind>>);
   return stages;
 }
 
@@ -169,7 +179,7 @@ namespace chanwise::python {
 void bind_jax(nb::module_& module) {
   module.def("xla_handlers", [] {
     nb::typed<nb::dict, nb::str, nb::any> handlers;
-    handlers["cpu"] = jax::capsule(jax::cpu_execute);
+    handlers["cpu"] = jax::capsule(jax::handler<jax::run_on_cpu>);
     handlers["CUDA"] = jax::gpu_stages<Device::Kind::cuda>();
     handlers["ROCM"] = jax::gpu_stages<Device::Kind::hip>();
     return handlers;

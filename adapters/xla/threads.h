@@ -1,9 +1,8 @@
 // XLA's intra-op threads, lent to the CPU kernels.
 #pragma once
 
-#include <xla/ffi/api/ffi.h>
-
 #include "chanwise/threads.h"
+#include "xla/api.h"
 
 namespace chanwise::jax {
 
@@ -11,13 +10,13 @@ namespace chanwise::jax {
 /// every call that no other thread has begun, and waits only for those that are under way.
 class XlaThreads final : public ThreadPool {
  public:
-  explicit XlaThreads(xla::ffi::ThreadPool& pool) : pool_(pool) {}
+  explicit XlaThreads(const xla::CallFrame& frame) : frame_(frame) {}
 
   [[nodiscard]] int size() const override;
   void run(int count, const std::function<void(int)>& work) override;
 
  private:
-  xla::ffi::ThreadPool& pool_;
+  const xla::CallFrame& frame_;
 };
 
 }  // namespace chanwise::jax

@@ -54,7 +54,7 @@ CUstream Platform::own_stream() {
   const SharedLibrary& library = driver().library;
   void* green = nullptr;
   if (library.has(name)) library.function<CUresult(CUstream, void**)>(name)(nullptr, &green);
-  return green != nullptr ? nullptr : CU_STREAM_PER_THREAD;
+  return green != nullptr ? nullptr : reinterpret_cast<CUstream>(stream_per_thread);
 }
 
 }  // namespace chanwise::cuda

@@ -10,7 +10,7 @@ namespace chanwise::cuda {
 namespace {
 
 Gpu query(CUdevice device) {
-  const auto attribute = [&](CUdevice_attribute which) {
+  const auto attribute = [&](int which) {
     int value = 0;
     driver().get_device_attribute(&value, which, device);
     return value;

@@ -51,8 +51,8 @@ void fail(const char* call, CUresult result) {
   // Both calls give null for a code that they do not know.
   const char* name = nullptr;
   const char* description = nullptr;
-  driver_library().function<decltype(cuGetErrorName)>("cuGetErrorName")(result, &name);
-  driver_library().function<decltype(cuGetErrorString)>("cuGetErrorString")(result, &description);
+  driver_library().function<GetErrorText>("cuGetErrorName")(result, &name);
+  driver_library().function<GetErrorText>("cuGetErrorString")(result, &description);
   std::string message = std::string(call) + " failed with error " + std::to_string(result);
   if (name != nullptr && description != nullptr) message += std::string(", ") + name + ": " + description;
   message.append(".").append(remedy(result));
@@ -69,7 +69,7 @@ std::optional<int> driver_major_version() {
   if (!driver_library()) return std::nullopt;
   // The stub that toolkits ship for linking fails here, and so counts as no driver.
   int version = 0;
-  const auto get_version = driver_library().function<decltype(cuDriverGetVersion)>("cuDriverGetVersion");
+  const auto get_version = driver_library().function<GetVersion>("cuDriverGetVersion");
   if (get_version(&version) != CUDA_SUCCESS) return std::nullopt;
   return version / 1000;
 }

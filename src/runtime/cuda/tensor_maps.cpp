@@ -8,11 +8,11 @@
 namespace chanwise::cuda {
 
 void encode_tensor_map(void* encoded, const TensorMap& map, void* address) {
-  static_assert(sizeof(CUtensorMap) == sizeof map);
-  std::array<cuuint64_t, TensorMap::axes> sizes{}, strides{};
+  static_assert(tensor_map_bytes == sizeof map);
+  std::array<std::uint64_t, TensorMap::axes> sizes{}, strides{};
   std::ranges::copy(map.size, sizes.begin());
   std::ranges::copy(map.stride_bytes, strides.begin());
-  constexpr std::array<cuuint32_t, TensorMap::axes> steps{1, 1, 1, 1, 1};
+  constexpr std::array<unsigned, TensorMap::axes> steps{1, 1, 1, 1, 1};
   const auto type = map.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : map.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                              : CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -21,9 +21,9 @@ void encode_tensor_map(void* encoded, const TensorMap& map, void* address) {
                        : map.swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                            : CU_TENSOR_MAP_SWIZZLE_128B;
   // A box may take a few bytes of a line, and its neighbours the rest.
-  driver().encode_tensor_map(static_cast<CUtensorMap*>(encoded), type, TensorMap::axes, address, sizes.data(),
-                             &strides[1], map.box, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  driver().encode_tensor_map(encoded, type, TensorMap::axes, address, sizes.data(), &strides[1], map.box, steps.data(),
+                             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 }  // namespace chanwise::cuda
