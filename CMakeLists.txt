@@ -59,6 +59,8 @@ target_include_directories(chanwise_c PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(chanwise_c PRIVATE chanwise)
 file(CONFIGURE OUTPUT exports.map CONTENT "{ global: chanwise_*; local: *; };")
 target_link_options(chanwise_c PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
+
+include(cmake/torch.cmake)
 include(cmake/install.cmake)
 
 if(CHANWISE_PYTHON)

@@ -64,7 +64,7 @@ test-cpp: test-build $(OLDEST_NVRTC)
 $(OLDEST_NVRTC): | $(VENV)/created
 	$(PIP_INSTALL) --target $(BUILD)/oldest-nvrtc "nvidia-cuda-nvrtc-cu12==12.0.76; platform_machine == 'x86_64'"
 
-test-install: package
+test-install: $(VENV)/has-test package
 	scripts/system-packages.sh --tests
 	scripts/test-install.sh $(BUILD)
 

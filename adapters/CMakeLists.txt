@@ -4,10 +4,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp torch/*.cpp xla/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp xla/*.cpp)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN chanwise ${binding_sources})
-target_include_directories(_core PRIVATE .)
-target_link_libraries(_core PRIVATE chanwise)
+target_link_libraries(_core PRIVATE chanwise_torch_adapter)
 compile_in_parts(_core)
 get_target_property(nanobind_library _core LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)

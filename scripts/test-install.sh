@@ -32,3 +32,9 @@ for lib in "$wheel" "$(dirname "$(find "$scratch/prefix" -name libchanwise.so)")
   "${CC:-cc}" -std=c99 -pedantic-errors -Wall -Wextra -Werror source/c/blur.c "${flags[@]}" -Wl,-rpath,"$lib" -o blur
   blur ./blur
 done
+
+# The Python tests run this program on a package. Here it need only link, and say how it is used.
+libtorch=$(python -c "import torch; print(torch.__path__[0])")
+build libtorch libtorch -DCMAKE_PREFIX_PATH="$libtorch;$scratch/prefix"
+ldd libtorch/run_package | grep "libchanwise_torch.* => $scratch/prefix"
+{ libtorch/run_package || true; } 2>&1 | grep "^usage"

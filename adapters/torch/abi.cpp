@@ -62,6 +62,8 @@ Abi load() {
   find(cpu, "torch_delete_string", abi.delete_string);
 
   find(cpu, "aoti_torch_library_init_impl", abi.new_library);
+  find(cpu, "aoti_torch_library_init_fragment", abi.new_fragment);
+  find(cpu, "aoti_torch_library_def", abi.library_def);
   find(cpu, "torch_library_impl", abi.library_impl);
 
   find(cpu, "torch_get_num_threads", abi.get_num_threads);

@@ -58,6 +58,8 @@ struct Abi {
   Status (*delete_string)(StringHandle);
 
   Status (*new_library)(const char* space, const char* key, const char* file, std::uint32_t line, LibraryHandle*);
+  Status (*new_fragment)(const char* space, const char* file, std::uint32_t line, LibraryHandle*);
+  Status (*library_def)(LibraryHandle, const char* schema);
   Status (*library_impl)(LibraryHandle, const char* name, BoxedKernel, std::uint64_t version);
 
   Status (*get_num_threads)(std::uint32_t*);

@@ -13,6 +13,7 @@
 #include "plan/forecast.h"
 #include "python/options.h"
 #include "torch/arguments.h"
+#include "torch/kernel.h"
 #include "torch/layout.h"
 #include "torch/native.h"
 
@@ -247,6 +248,12 @@ void convolution_backward(Boxed* stack, std::uint64_t /*arguments*/, std::uint64
     }
   }
   for (std::size_t index = 0; index < gradients.size(); ++index) stack[index] = box(std::move(gradients[index]));
+}
+
+bool install_override() {
+  if (!native::has_convolution()) return false;
+  install_kernels({{"_convolution", convolution}, {"convolution_backward", convolution_backward}}, "aten");
+  return true;
 }
 
 }  // namespace chanwise::torch

@@ -11,6 +11,10 @@ namespace chanwise::torch {
 void convolution(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
 void convolution_backward(Boxed* stack, std::uint64_t arguments, std::uint64_t results);
 
+/// Registers those two, unless this PyTorch lacks what they need. The dispatcher must not change under a running call,
+/// so they stay, and are switched by `override_is_on`.
+bool install_override();
+
 /// Counts a call that went back to PyTorch, under the name "torch".
 void count_hand_back();
 

@@ -16,35 +16,52 @@ namespace {
 
 constexpr std::size_t cache_capacity = 4096;  // that of the plan cache
 constexpr std::size_t most_schemas = 64;
-constexpr std::size_t most_buffers = 32;
+constexpr std::size_t most_buffers = 48;
 constexpr std::size_t scratch_alignment = 512;  // that of PyTorch's allocator
 
 std::array<const Schema*, most_schemas> schemas{};
 
-Value value_of(const Schema& schema, const Arguments& arguments, std::size_t index, Device device, void*& address) {
-  switch (schema.types[index]) {
-    case Type::boolean:
-      return arguments.number(index) != 0;
-    case Type::number:
-      return arguments.number(index);
-    case Type::real:
-      return arguments.real(index);
-    case Type::string:
-      return arguments.string(index);
-    case Type::list:
-    case Type::optional_list:
-      return arguments.list(index);
-    case Type::tensor:
-    case Type::optional_tensor:
-      if (const TensorHandle tensor = arguments.tensor(index)) {
-        address = schema.written[index] ? mutable_data_of(tensor) : data_of(tensor);
-        return view_of(tensor, device);
-      }
-      return {};
-    case Type::tensor_list:
-      break;
+// A call's arguments, and the addresses of its buffers.
+struct Values {
+  Device device;
+  std::vector<Value> all;
+  std::array<void*, most_buffers> addresses{};
+
+  Value tensor(TensorHandle handle, bool written) {
+    if (handle == nullptr) return {};
+    addresses.at(all.size()) = written ? mutable_data_of(handle) : data_of(handle);
+    return view_of(handle, device);
   }
-  throw InvalidArgument("a list of tensors is no operand");
+
+  void add(const Schema& schema, const Arguments& arguments, std::size_t index) {
+    switch (schema.types[index]) {
+      case Type::boolean:
+        return all.push_back(arguments.number(index) != 0);
+      case Type::number:
+        return all.push_back(arguments.number(index));
+      case Type::real:
+        return all.push_back(arguments.real(index));
+      case Type::string:
+        return all.push_back(arguments.string(index));
+      case Type::list:
+      case Type::optional_list:
+        return all.push_back(arguments.list(index));
+      case Type::tensor:
+      case Type::optional_tensor:
+        return all.push_back(tensor(arguments.tensor(index), schema.written[index]));
+      case Type::tensor_list:
+        const std::vector<TensorHandle> handles = arguments.tensors(index);
+        all.emplace_back(std::ssize(handles));
+        for (const TensorHandle handle : handles) all.push_back(tensor(handle, schema.written[index]));
+    }
+  }
+};
+
+TensorHandle first_tensor(const Schema& schema, const Arguments& arguments) {
+  if (schema.types[0] != Type::tensor_list) return arguments.tensor(0);
+  const std::vector<TensorHandle> handles = arguments.tensors(0);
+  if (handles.empty()) throw InvalidArgument(schema.arguments[0] + " is empty");
+  return handles[0];
 }
 
 // Appends bytes that tell a value from every other.
@@ -71,12 +88,12 @@ struct KeyWriter {
 // A recipe with its problems planned. An allocation takes as long as half a launch, so the workspace and all tensors
 // that are no results share one, which begins with the workspace.
 struct Planned {
-  Planned(Recipe given, std::size_t arguments, Device device, const Options& options) : recipe(std::move(given)) {
+  Planned(Recipe given, std::size_t values, Device device, const Options& options) : recipe(std::move(given)) {
     for (const auto& step : recipe.steps | std::views::drop(1)) compile_ahead(step.first, device, options);
     for (const auto& step : recipe.steps) {
       scratch_bytes = std::max(scratch_bytes, plans.emplace_back(step.first, device, options).workspace_bytes());
     }
-    for (auto buffer = static_cast<int>(arguments); const View& view : recipe.tensors) {
+    for (auto buffer = static_cast<int>(values); const View& view : recipe.tensors) {
       std::optional<std::size_t>& offset = offsets.emplace_back();
       if (std::ranges::count(recipe.results, buffer++) > 0 || element_count(view.sizes) == 0) continue;
       offset = round_up(scratch_bytes, scratch_alignment);
@@ -93,10 +110,11 @@ struct Planned {
 void run_operator(const Schema& schema, Boxed* stack) {
   static auto& cache = *new LruCache<std::string, std::shared_ptr<const Planned>>(cache_capacity);
   const Arguments arguments(stack, schema.types);
-  const Device device = device_of(arguments.tensor(0));
-  std::array<void*, most_buffers> addresses{};
-  std::vector<Value> values;
-  values.reserve(arguments.size());
+  const Device device = device_of(first_tensor(schema, arguments));
+  Values given{.device = device};
+  std::vector<Value>& values = given.all;
+  auto& addresses = given.addresses;
+  values.reserve(Arguments::capacity);
   std::string key;
   key.reserve(1024);
   const Options options = current_options();
@@ -106,13 +124,14 @@ void run_operator(const Schema& schema, Boxed* stack) {
       static_cast<std::uint64_t>(device.index), options.allow_split, options.batch_invariant});
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     try {
-      std::visit(KeyWriter{key}, values.emplace_back(value_of(schema, arguments, index, device, addresses[index])));
+      given.add(schema, arguments, index);
     } catch (const InvalidArgument& error) {
       throw InvalidArgument(schema.arguments[index] + ": " + error.what());
     }
   }
+  for (const Value& value : values) std::visit(KeyWriter{key}, value);
   const auto found = cache.get(key, [&] {
-    return std::make_shared<const Planned>(schema.translate(values, device), arguments.size(), device, options);
+    return std::make_shared<const Planned>(schema.translate(values, device), values.size(), device, options);
   });
   const auto& [recipe, plans, offsets, scratch_bytes] = *found;
 
@@ -120,7 +139,7 @@ void run_operator(const Schema& schema, Boxed* stack) {
   auto* const memory = static_cast<std::byte*>(scratch ? data_of(scratch.get()) : nullptr);
   std::array<OwnedTensor, most_buffers> tensors;
   for (std::size_t index = 0; index < offsets.size(); ++index) {
-    const std::size_t buffer = arguments.size() + index;
+    const std::size_t buffer = values.size() + index;
     if (const auto& offset = offsets[index]; offset && memory != nullptr) {
       addresses.at(buffer) = memory + *offset;
     } else {

@@ -12,14 +12,14 @@
 
 namespace chanwise::torch {
 
-/// What to do for a call. A buffer's number is the position of an argument or, counting on from there, of a new tensor.
+/// What to do for a call. A buffer's number is the position of a value or, counting on from there, of a new tensor.
 struct Recipe {
   std::vector<View> tensors;                                // the new ones
   std::vector<std::pair<Problem, std::vector<int>>> steps;  // each with its buffers by slot, and -1 for none
   std::vector<int> results;                                 // among the new tensors
 };
 
-/// An argument, with a view in place of a tensor.
+/// An argument, with a view in place of a tensor. A list of tensors is several values: its length, and their views.
 using Value = std::variant<std::monostate, View, bool, Int, double, std::string, std::vector<Int>>;
 
 struct Schema {
@@ -31,9 +31,11 @@ struct Schema {
   std::function<Recipe(const std::vector<Value>&, Device)> translate;
 };
 
-/// Gives an operator its kernel, for the rest of the process. Its first argument is a tensor, which settles the device.
+/// Gives an operator its kernel, for the rest of the process. Its first tensor settles the device.
 void install_kernel(Schema schema);
 void install_pack_kernels();
+/// Defines chanwise::_run, which AOTInductor's packages call in place of all our other operators.
+void install_recipe_operator();
 
 /// The message of the last InvalidArgument from a `noted` kernel on this thread. Newer releases of PyTorch turn any
 /// exception into a RuntimeError, and by this our Python tells which ones were ValueErrors.

@@ -65,7 +65,7 @@ void concat(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
   stack[0] = box(std::move(buffer));
 }
 
-void split(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
+void split_buffer(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   static constexpr std::array types{tensor, tensor_list, optional_list};
   const Arguments arguments(stack, types);
   const TensorHandle buffer = arguments.tensor(0);
@@ -83,6 +83,6 @@ void split(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/)
 
 }  // namespace
 
-void install_pack_kernels() { install_kernels({{"_pack", noted<concat>}, {"_unpack_into", noted<split>}}); }
+void install_pack_kernels() { install_kernels({{"_pack", noted<concat>}, {"_unpack_into", noted<split_buffer>}}); }
 
 }  // namespace chanwise::torch

@@ -58,6 +58,12 @@ def a_model(_):
     return {"model": model, "example": example, "batches": [example]}
 
 
+def a_model_to_package(stack):
+    """Compiling takes long, and test_aot_inductor.py does it."""
+    stack.enter_context(mock.patch("torch._inductor.aoti_compile_and_package", autospec=True))
+    return a_model(stack)
+
+
 def a_training_loop_on_one_cpu(stack):
     distributed, usual = torch.distributed, torch.distributed.init_process_group
 
@@ -95,6 +101,7 @@ STAND_INS = {
     "deploying.md": a_model,
     "distributed.md": a_training_loop_on_one_cpu,
     "fuse.md": a_model,
+    "libtorch.md": a_model_to_package,
     "quantization.md": a_model,
     "tuning.md": a_gpu_to_tune,
 }

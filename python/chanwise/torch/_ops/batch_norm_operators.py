@@ -47,8 +47,7 @@ def mean_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def as_matrix(mean: Buffer) -> Buffer:
     """A mean over the pixels, without their axes."""
-    view = mean.view
-    return mean._replace(view=_core.View(view.dtype, view.shape[:2], view.strides[:2], view.alignment))
+    return mean.transposed([0, 1])
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor | None, ...]:

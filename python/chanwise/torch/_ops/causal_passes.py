@@ -13,6 +13,7 @@ from torch import Tensor
 
 from chanwise._options.problem_line import roles_of
 from chanwise.torch._ops.activations import CURVES, times
+from chanwise.torch._ops.aot_inductor import replace_in_packages
 from chanwise.torch._ops.operators import define, dispatch, library
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import Rules, is_transformed, register
@@ -47,6 +48,7 @@ def _define_pure(schema: str, kernel: Callable[..., Any]) -> Any:
     operator = define(schema, kernel)
     library.impl(operator, kernel, "CPU")
     library.impl(operator, kernel, "CUDA")
+    replace_in_packages(operator, kernel)
     return operator
 
 

@@ -155,11 +155,15 @@ def _fake(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.mT.shape).mT if has_channels_last(x) else x.new_empty(x.shape)
 
 
+def _as_one_step(signal: Buffer) -> Buffer:
+    return Buffer(signal.number, signal.view.with_axis(2), (0, 1, -1))
+
+
 def _translate(recipe: Recipe, x: Buffer, w: Buffer, bias: Any, state: Buffer, *others: Any) -> list[Buffer]:
     (cache_seqlens, state_indices, activation, dilation, *gates), shape, strides = others, x.view.shape, x.view.strides
     y = recipe.new(_core.View.dense(x.view.dtype, shape, len(shape) == 3 and strides[1] < strides[2]))
-    signals = {  # A tensor without a step axis holds one step.
-        name: one._replace(view=one.view.with_axis(2)) if len(shape) == len(one.view.shape) == 2 else one
+    signals = {
+        name: _as_one_step(one) if len(shape) == len(one.view.shape) == 2 else one
         for name, one in zip(("input", "output", "input_gate", "output_gate", "residual"), (x, y, *gates), strict=True)
         if one is not None
     }

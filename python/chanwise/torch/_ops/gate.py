@@ -102,7 +102,7 @@ def _fake_gate(a: Tensor, b: Tensor, residual: Tensor | None, activation: Activa
 
 def _with_rank_of(b: Buffer, a: Buffer) -> Buffer:
     rank = len(a.view.shape)
-    return Buffer(a.number, a.view.transposed([-1] * (len(b.view.shape) - rank) + list(range(rank))))
+    return a.transposed([-1] * (len(b.view.shape) - rank) + list(range(rank)))
 
 
 def _translate_gate(recipe: Recipe, a: Buffer, b: Buffer, residual: Buffer | None, activation: Activation) -> Any:

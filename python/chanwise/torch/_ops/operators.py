@@ -3,6 +3,7 @@
 Saved programs name the operators. So a schema and its meaning must not change: add a new one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._arrays.libraries import PYTORCH
+from chanwise.torch._ops.aot_inductor import replace_in_packages, run_recipe
 from chanwise.torch._ops.decompositions import FAKES, trace_decomposition
 from chanwise.torch._ops.flops import register_flops
 from chanwise.torch._ops.jit_trace import is_exporting_to_onnx, trace_operator
@@ -74,6 +76,7 @@ def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] 
     operator = getattr(torch.ops.chanwise, name).default
     if translate is not None:
         install_kernel(operator, translate)
+        replace_in_packages(operator, functools.partial(run_recipe, operator))
     operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
     if operator.written:
         library.impl(operator, lambda *arguments: _overwrite(operator, arguments), "ADInplaceOrView")

@@ -14,6 +14,7 @@ from torch import Tensor
 from chanwise import _core
 from chanwise._arrays.pack import check_list, check_shapes
 from chanwise._options.geometry import integers
+from chanwise.torch._ops.aot_inductor import replace_in_packages
 from chanwise.torch._ops.decompositions import decomposition, is_constant
 from chanwise.torch._ops.jit_trace import is_exporting, is_tracing, require, shape_of, size_of, traced, untraced
 from chanwise.torch._ops.operators import check_tensors, define, dispatch, refuse_quantized
@@ -172,3 +173,5 @@ def _fake_split(buffer: Tensor, tensors: Sequence[Tensor], offsets: Offsets) -> 
 _concat = define("_pack(Tensor[] tensors, SymInt[]? offsets) -> Tensor", _fake_concat)
 _split = define("_unpack_into(Tensor buffer, Tensor(a!)[] tensors, SymInt[]? offsets) -> ()", _fake_split)
 _core.install_torch_pack_kernels()
+replace_in_packages(_concat, _plain_pack)
+replace_in_packages(_split, _plain_unpack_into)

@@ -3,10 +3,13 @@
 Its `translate` function gets a Recipe, then the operator's arguments with a Buffer in place of each tensor, and returns
 the results. It runs once for each distinct set of views and options. adapters/torch/kernel.cpp keeps the recipe with
 its plans, and from then on only allocates and launches.
+
+AOTInductor repeats a recipe on other sizes. So keep tensors' sizes out of its fields, and reshape only with
+`Buffer.transposed`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,21 +23,27 @@ class Buffer(NamedTuple):
 
     number: int
     view: _core.View
+    axes: tuple[int, ...] | None = None  # those of the tensor, if `transposed` made the view
+
+    def transposed(self, axes: Sequence[int]) -> "Buffer":
+        """-1 adds an axis of size 1, and such an axis may be left out."""
+        own = tuple(axis if axis < 0 or self.axes is None else self.axes[axis] for axis in axes)
+        return Buffer(self.number, self.view.transposed(axes), own)
 
 
 class Recipe:
     def __init__(self, arguments: int, gpu: int | None = None) -> None:
         self._arguments, self._gpu = arguments, gpu
-        self._tensors: list[_core.View] = []
-        self._steps: list[tuple[_core.Problem, list[int]]] = []
+        self.tensors: list[_core.View] = []
+        self.steps: list[tuple[_core.Problem, list[int]]] = []
 
     @property
     def is_for_gpu(self) -> bool:
         return self._gpu is not None
 
     def new(self, view: _core.View) -> Buffer:
-        self._tensors.append(view)
-        return Buffer(self._arguments + len(self._tensors) - 1, view)
+        self.tensors.append(view)
+        return Buffer(self._arguments + len(self.tensors) - 1, view)
 
     def new_like(self, image: Buffer, shape: Sequence[int] | None = None) -> Buffer:
         """Dense, in the dtype and layout of `image`."""
@@ -43,13 +52,12 @@ class Recipe:
 
     def estimate_us(self, fields: Fields, **operands: Buffer | None) -> float:
         """What `run` would take, for a choice between ways to the same results. It compiles nothing."""
-        views = {name: buffer.view for name, buffer in operands.items() if buffer is not None}
-        return _core.torch_estimate_us(_core.make_problem(line_of(fields), views), self._gpu)
+        return _core.torch_estimate_us(self._problem(fields, operands), self._gpu)
 
     def run(self, fields: Fields, **operands: Buffer | None) -> dict[str, Buffer]:
         """Adds a problem to run. Returns all its operands, with new tensors for the results that were not given."""
         buffers = {name: buffer for name, buffer in operands.items() if buffer is not None}
-        problem = _core.make_problem(line_of(fields), {name: buffer.view for name, buffer in buffers.items()})
+        problem = self._problem(fields, buffers)
         numbers = [-1] * (max(by_slot := _core.operands(problem)) + 1)
         for slot, (name, view, written) in by_slot.items():
             if name not in buffers:
@@ -57,20 +65,36 @@ class Recipe:
                     raise ValueError(f"{name} is missing")
                 buffers[name] = self.new(view)
             numbers[slot] = buffers[name].number
-        self._steps.append((problem, numbers))
+        self.steps.append((problem, numbers))
         return buffers
 
+    def translate(self, operator: Any, values: Sequence[Any]) -> Sequence[Buffer | None]:
+        """Adds an operator's steps, and returns its results. `values` has a view in place of each tensor."""
+        arguments = [Buffer(at, value) if isinstance(value, _core.View) else value for at, value in enumerate(values)]
+        return translations[operator](self, *arguments)
 
-translations: dict[Any, Callable[..., tuple[Any, ...]]] = {}  # by operator
+    def _problem(self, fields: Fields, operands: Mapping[str, Buffer | None]) -> _core.Problem:
+        return _core.make_problem(self._line(fields), {name: one.view for name, one in operands.items() if one})
+
+    def _line(self, fields: Fields) -> str:
+        return line_of(fields)
+
+
+translations: dict[Any, Callable[..., Sequence[Buffer | None]]] = {}  # by operator
+
+
+def with_defaults(operator: Any, arguments: Sequence[Any]) -> list[Any]:
+    return [*arguments, *(argument.default_value for argument in operator._schema.arguments[len(arguments) :])]
 
 
 def problems_of(operator: Any, arguments: Sequence[Any], gpu: int | None) -> list[_core.Problem]:
     """What a call would run. Its tensors may be fake."""
     if operator not in translations:
         return []
-    values = [_view_of(value) if isinstance(value, Tensor) else value for value in arguments]
-    values += [argument.default_value for argument in operator._schema.arguments[len(values) :]]
-    return [problem for problem, _ in translations[operator](values, gpu)[1]]
+    values = [_view_of(value) if isinstance(value, Tensor) else value for value in with_defaults(operator, arguments)]
+    recipe = Recipe(len(values), gpu)
+    recipe.translate(operator, values)
+    return [problem for problem, _ in recipe.steps]
 
 
 def _view_of(tensor: Tensor) -> _core.View:
@@ -81,11 +105,10 @@ def _view_of(tensor: Tensor) -> _core.View:
 def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer | None]]) -> None:
     def steps_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
         recipe = Recipe(len(values), gpu)
-        arguments = [Buffer(at, value) if isinstance(value, _core.View) else value for at, value in enumerate(values)]
-        results = translate(recipe, *arguments)
+        results = recipe.translate(operator, values)
         # The kernel allocates nothing under an argument's number, so that result is None.
-        return recipe._tensors, recipe._steps, [0 if result is None else result.number for result in results]
+        return recipe.tensors, recipe.steps, [0 if result is None else result.number for result in results]
 
-    translations[operator] = steps_for
+    translations[operator] = translate
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]
     _core.install_torch_kernel(operator._opname, schema, steps_for)

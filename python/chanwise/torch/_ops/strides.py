@@ -56,7 +56,7 @@ def new_like(recipe: Recipe, x: Buffer, shape: Sequence[int] | None = None, dtyp
 def channels_at(dim: int, x: Buffer) -> Buffer:
     """With that axis as the second, where problems have their channels."""
     others = [axis for axis in range(len(x.view.shape)) if axis != dim] or [-1]
-    return Buffer(x.number, x.view.transposed([others[0], dim, *others[1:]]))
+    return x.transposed([others[0], dim, *others[1:]])
 
 
 def axis_of(dim: int, rank: int) -> int:

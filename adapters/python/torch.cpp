@@ -9,7 +9,6 @@
 #include "python/module.h"
 #include "torch/convolution.h"
 #include "torch/kernel.h"
-#include "torch/native.h"
 #include "torch/threads.h"
 
 namespace chanwise::python {
@@ -46,19 +45,12 @@ void install_kernel(const std::string& name, const std::vector<std::tuple<std::s
   torch::install_kernel(std::move(schema));
 }
 
-// The dispatcher must not change under a running call, so the kernels stay, and are switched by a flag.
-bool install_override() {
-  if (!torch::native::has_convolution()) return false;
-  torch::install_kernels({{"_convolution", torch::convolution}, {"convolution_backward", torch::convolution_backward}},
-                         "aten");
-  return true;
-}
-
 }  // namespace
 
 void bind_torch(nb::module_& module) {
   module.def("install_torch_kernel", install_kernel);
   module.def("install_torch_pack_kernels", torch::install_pack_kernels);
+  module.def("install_torch_recipe_operator", torch::install_recipe_operator);
   module.def(
       "torch_estimate_us",
       [](const Problem& problem, GpuIndex gpu) {
@@ -74,7 +66,7 @@ void bind_torch(nb::module_& module) {
   module.def("count_hand_back", torch::count_hand_back);
   module.def("last_torch_refusal", [] { return torch::last_refusal; });
   module.def("use_torch_threads", torch::use_threads);
-  module.def("install_torch_override", install_override);
+  module.def("install_torch_override", torch::install_override);
   module.def("switch_torch_override", [](bool on) { torch::override_is_on = on; });
   module.def("has_torch_override", [] { return torch::override_is_on.load(); });
 }
