@@ -2,8 +2,10 @@
 #
 #   make run      a short benchmark, on the GPU if there is one
 #   make test     all tests; test-cpp, test-install and test-python are its parts
-#   make lint     formatting, clang-tidy, ruff and mypy
+#   make lint     formatting, actionlint, ruff, mypy and clang-tidy
 #   make format   rewrites the sources as lint wants them
+#   make wheel    a manylinux_2_28 wheel for PYTHON in dist/, built by compilers that micromamba installs
+#   make sdist    the source distribution, in dist/
 #   make clean    removes .venv and build/
 #
 # Five checks are not part of `make test`:
@@ -28,10 +30,16 @@ BIN := $(VENV)/bin
 TIDY := $(BIN)/clang-tidy --quiet
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 
+# Installs packages of conda-forge into a folder.
+define conda_install
+@command -v micromamba >/dev/null || { echo "This needs micromamba, to install $(2)." >&2; exit 1; }
+micromamba create --yes --quiet --prefix $(abspath $(1)) --override-channels --channel conda-forge $(2)
+endef
+
 CPP_FILES = $(shell find $(wildcard include src adapters tests bench examples) -regex '.*\.\(h\|c\|cpp\|cu\|cuh\)')
 
 .PHONY: run test test-cpp test-python lint lint-format lint-python lint-cpp lint-kernels format clean package test-build
-.PHONY: test-install test-hip test-sanitizers test-fuzz test-aarch64 test-packages
+.PHONY: test-install test-hip test-sanitizers test-fuzz test-aarch64 test-packages wheel sdist lint-workflows
 # The steps share one environment and one build folder. Each uses all cores by itself.
 .NOTPARALLEL:
 
@@ -74,12 +82,25 @@ test-hip: $(ROCM)/lib/libhiprtc.so $(VENV)/has-test test-build
 	ROCM_PATH=$(ROCM) $(BIN)/pytest tests/python/runtime/test_hip.py
 
 $(abspath $(BUILD))/rocm/lib/libhiprtc.so:
-	@command -v micromamba >/dev/null || { echo "Install micromamba, or set ROCM_PATH to ROCm 6 or newer." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(ROCM) --override-channels --channel conda-forge hip-runtime-amd=6.3.3
+	$(call conda_install,$(ROCM),hip-runtime-amd=6.3.3)
 
-test-packages:
-	scripts/system-packages.sh
-	scripts/test-packages.sh
+TOOLCHAIN ?= $(BUILD)/manylinux
+CONDA_PLATFORM := $(subst x86_64,64,linux-$(shell uname -m))
+wheel: $(VENV)/has-build $(VENV)/has-dist $(TOOLCHAIN)/created
+	rm -f dist/*.whl
+	scripts/build-wheel.sh $(TOOLCHAIN) $(BUILD)/wheel
+
+$(TOOLCHAIN)/created:
+	$(call conda_install,$(TOOLCHAIN)/gcc,gxx_$(CONDA_PLATFORM)=13 sysroot_$(CONDA_PLATFORM)=2.28)
+	$(call conda_install,$(TOOLCHAIN)/oldest,--no-deps libstdcxx-ng=8)
+	@touch $@
+
+sdist: $(VENV)/has-build $(VENV)/has-dist
+	rm -f dist/*.tar.gz
+	$(BIN)/python -m build --sdist --no-isolation
+
+test-packages: wheel sdist
+	scripts/test-packages.sh dist/*.whl dist/*.tar.gz "git+file://$(CURDIR)"
 
 # Inline checks, and watching scopes, would make the unrolled kernels very slow to compile.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope \
@@ -118,18 +139,26 @@ test-python: $(VENV)/has-test package
 	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile tests/python
 
 # The quickest come first.
-lint: lint-format lint-python lint-cpp lint-kernels
+lint: lint-format lint-workflows lint-python lint-cpp lint-kernels
 
 lint-format: $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
+ACTIONLINT ?= $(BUILD)/actionlint/bin/actionlint
+lint-workflows: $(ACTIONLINT)
+	$(ACTIONLINT) .github/workflows/*.yml
+
+$(BUILD)/actionlint/bin/actionlint:
+	$(call conda_install,$(BUILD)/actionlint,actionlint)
+
 # mypy reads PyTorch's types, hence the test group.
 lint-python: $(VENV)/has-lint $(VENV)/has-test package
 	$(BIN)/mypy
 
-# The test group brings HIP's headers. The folder is only configured, for a command that compiles each file by itself.
+# The test group brings the headers that tests and examples include. The folder is only configured, for a command that
+# compiles each file by itself.
 lint-cpp: $(VENV)/has-lint $(VENV)/has-test package
 	scripts/system-packages.sh --tests
 	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja --log-level=WARNING -DCHANWISE_PYTHON=ON -DCHANWISE_TESTS=ON \
