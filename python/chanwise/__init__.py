@@ -74,7 +74,7 @@ def get_include() -> str:
 
 
 def get_library_dir() -> str:
-    """The folder that holds libchanwise.so and libchanwise_torch.so, and below it the files for pkg-config and CMake."""
+    """The folder that holds the shared libraries, and below it the files for pkg-config and CMake."""
     return str(_Path(_core.__file__).parent / "lib")
 
 
