@@ -23,6 +23,7 @@
 #include "chanwise/gate.h"
 #include "chanwise/layer_norm.h"
 #include "chanwise/local_share.h"
+#include "chanwise/lookup.h"
 #include "chanwise/norm.h"
 #include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
@@ -32,7 +33,7 @@ namespace chanwise {
 
 /// One pass of one operator. This list is the registry of operators, and later releases add to it.
 using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad,
-                             Norm, DepthwiseBlock, LayerNorm, Gate, Glu>;
+                             Norm, DepthwiseBlock, LayerNorm, Gate, Glu, Pyramid, Lookup, VolumeLookup>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

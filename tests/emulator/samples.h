@@ -46,6 +46,11 @@ inline constexpr std::array sample_problems{
     "layer_norm input=8x48x28x28 weight=yes grad_weight=yes grad_bias=yes dtype=float16 pass=backward",
     "gate input=8x96x28x28 gate=8x96x1x1 activation=sigmoid dtype=bfloat16 layout=last pass=backward",
     "glu input=8x510x16x16 activation=gelu dtype=float16",
+    "pyramid input=2x64x46x62",
+    "lookup input=2x128x46x62 dtype=float16 layout=last",
+    "lookup input=2x64x46x62 layout=last pass=backward",
+    "volume_lookup input=2x8x48x20x24 dtype=float16",
+    "volume_lookup input=2x1x48x20x24 grad_volume=yes grad_coords=yes",
 };
 
 /// The kernels that belong to no operator.

@@ -87,6 +87,7 @@ __device__ inline void wait_copies() {}
 
 // Tensor cores, with device/warpgroup.cuh. Planners refuse them here, but kernels name them in discarded branches.
 
+__device__ bool sync_block_any(bool value);
 template <bool Transpose, int Count>
 __device__ void load_matrices(u32 (&matrices)[Count], int offset);
 template <class T, class Sum>
