@@ -11,6 +11,13 @@ from chanwise._arrays.depthwise import depthwise_conv, depthwise_conv_grad_input
 from chanwise._arrays.depthwise_block import depthwise_block, depthwise_block_grad
 from chanwise._arrays.gate import gate, gate_grad, glu, glu_grad
 from chanwise._arrays.layer_norm import layer_norm, layer_norm_grad
+from chanwise._arrays.lookup import (
+    correlation_lookup,
+    correlation_lookup_grad,
+    correlation_pyramid,
+    volume_lookup,
+    volume_lookup_grad,
+)
 from chanwise._arrays.pack import pack, pack_offsets, unpack, unpack_into
 from chanwise._arrays.pad import pad, pad_grad
 from chanwise._arrays.quantized_depthwise import quantized_depthwise
@@ -25,6 +32,9 @@ __all__ = [
     "causal_conv_update",
     "correlation",
     "correlation_grad",
+    "correlation_lookup",
+    "correlation_lookup_grad",
+    "correlation_pyramid",
     "correlation_sample",
     "correlation_sample_grad",
     "counters",
@@ -58,6 +68,8 @@ __all__ = [
     "unfold",
     "unpack",
     "unpack_into",
+    "volume_lookup",
+    "volume_lookup_grad",
 ]
 
 _wheels.add_wheel_folders()

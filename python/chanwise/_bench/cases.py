@@ -20,6 +20,7 @@ SUITES = (
     "int8",
     "regions",
     "correlation",
+    "lookup",
     "windows",
     "pad",
     "local_share",
@@ -66,6 +67,8 @@ def _layer(problem: _core.Problem) -> dict[str, str]:
         "gamma",
         "grad_first",
         "grad_second",
+        "grad_pyramid",
+        "grad_volume",
     )
     return {key: value for key, value in fields_of(problem).items() if key.partition(".")[0] not in own}
 
@@ -155,6 +158,12 @@ _GPU_LAYERS = (
             ("", "input=2x256x256x256 patch=7"),
         )
     ),
+    ("lookup", "RAFT, Sintel", "lookup input=1x256x55x128 layout=last"),
+    ("lookup", "RAFT, 1080p", "lookup input=1x256x135x240 layout=last"),
+    ("lookup", "RAFT, 1080p", "lookup input=1x256x135x240 dtype=float16 layout=last"),
+    ("lookup", "RAFT, training", "lookup input=6x256x46x62 layout=last"),
+    ("lookup", "RAFT-Stereo", "lookup input=1x256x136x240 stereo=yes dtype=float16 layout=last"),
+    ("lookup", "IGEV", "volume_lookup input=1x8x48x136x240 levels=2"),
     ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=1 innermost=positions dtype=float16"),
     ("windows", "", "sliding_window input=32x64x56x56 window=3 padding=2 dilation=2 innermost=positions dtype=float16"),
     ("windows", "", "sliding_window input=16x32x56x56 window=7 padding=3 innermost=positions dtype=float16"),
@@ -216,6 +225,9 @@ _CPU_LAYERS = (
     ("correlation", "PWC-Net", "correlation input=2x32x96x128 patch=9"),
     ("correlation", "PWC-Net", "correlation input=2x96x24x32 patch=9 layout=last"),
     ("correlation", "", "correlation input=1x64x64x64 patch=7 window=3 padding=1 measure=difference"),
+    ("lookup", "RAFT", "lookup input=1x256x46x62 layout=last"),
+    ("lookup", "RAFT-Stereo", "lookup input=1x256x48x96 stereo=yes layout=last"),
+    ("lookup", "IGEV", "volume_lookup input=1x8x48x48x96 levels=2"),
     ("windows", "", "sliding_window input=4x64x56x56 window=3 padding=1 innermost=positions"),
     ("windows", "", "sliding_window input=1x32x56x56 window=7 padding=3 stride=2 innermost=positions"),
     ("windows", "", "sliding_window input=4x64x56x56 window=3 padding=1"),

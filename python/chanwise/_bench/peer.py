@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from chanwise import _core
+from chanwise._bench import lookup
 from chanwise._bench.machines import Rates, calls_per_graph, wall_us
 from chanwise._bench.plain import expression_of, regrouped_filters
 from chanwise._options.problem_line import Fields, axis_values, fields_of, padding_pairs, views_of
@@ -50,6 +51,8 @@ class Peer:
     def time_us(self, problem: _core.Problem, rotations: int) -> float | None:
         """On a GPU, the faster of cuDNN in benchmark mode and PyTorch's own kernels. None if it has no plain way."""
         fields, views = fields_of(problem), views_of(problem)
+        if fields[""].endswith("lookup"):
+            return self._turns_us(lambda: lookup.turn_of(fields, views, self._device), 1)
         if fields[""] != "depthwise" or "labels" in fields:
             return self._plain_us(fields, views, rotations)
         if fields["dtype"] == "int8":
@@ -93,7 +96,7 @@ class Peer:
         }
         first = next(iter(views.values()))
         if (
-            fields[""].startswith("causal")
+            fields[""].startswith(("causal", "pyramid"))
             or "int" in first.dtype.name
             or (forward := expression_of(fields, len(first.shape))) is None
         ):
@@ -110,6 +113,10 @@ class Peer:
             dy = torch.randn_like(y := forward(*tensors))
             return lambda: torch.autograd.grad(y, wanted, dy, retain_graph=True)
 
+        return self._turns_us(turn, rotations)
+
+    def _turns_us(self, turn: Callable[[], Callable[[], object]], rotations: int) -> float | None:
+        """`turn` makes a call with operands of its own."""
         if self._device.type == "cpu":
             return wall_us(turn())
         # Gradients run on the stream of their forward pass, which must be the one that is captured.

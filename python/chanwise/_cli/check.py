@@ -40,6 +40,10 @@ depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
 correlation input=2x40x13x22 patch=9 mean=yes dtype=float16
 correlation input=1x19x12x17 patch=5 patch_dilation=2 window=3 stride=2 padding=1 layout=last
 correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat16
+pyramid input=2x35x13x22 dtype=float16
+lookup input=2x40x13x22 dtype=bfloat16 layout=last
+lookup input=1x19x5x17 second=5x40 levels=3 radius=2 stereo=yes
+volume_lookup input=2x3x21x5x7 levels=3
 norm input=3x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last
 norm input=9x24x7x7 activation=silu residual=yes branch=yes
 depthwise_block input=4x32x24x24 filter=3x3 padding=1 stride=2 before=relu6 after=relu6 dtype=bfloat16

@@ -58,10 +58,12 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 def _activate(accelerate: bool) -> None:
     import chanwise.compat
     import chanwise.torch
+    from chanwise.torch._accelerate import raft
     from chanwise.torch._accelerate.model import accelerate_every_model
 
     chanwise.compat.install()
     chanwise.torch.enable()
+    raft.serve(raft.is_enabled)
     if accelerate:
         accelerate_every_model()
     # A spawned process unpickles this dictionary before it imports the program.

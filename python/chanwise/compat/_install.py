@@ -23,16 +23,18 @@ _PACKAGE = "chanwise.compat"
 # Of mmcv it is one module. Programs keep a copy of correlation_package inside their own packages.
 _NAMES = re.compile(
     r"(^causal_conv1d|^causal_conv1d_cuda|^depthwise_conv2d_implicit_gemm|^spatial_correlation_sampler"
-    r"|^mmcv\.ops\.correlation|\bcorrelation_package)(\..*)?$"
+    r"|^alt_cuda_corr|^corr_sampler|^mmcv\.ops\.correlation|\bcorrelation_package)(\..*)?$"
 )
 
 # A module that is there already is a copy of the original if it has these names. One without an entry always stays.
 _MAIN_NAMES = {
+    "alt_cuda_corr": ("forward", "backward"),
     "causal_conv1d": ("causal_conv1d_fn", "causal_conv1d_update"),
     "causal_conv1d.causal_conv1d_interface": ("causal_conv1d_fn", "causal_conv1d_update"),
     "causal_conv1d.causal_conv1d_varlen": ("causal_conv1d_varlen_states",),
     "causal_conv1d.cpp_functions": ("causal_conv1d_fwd_function", "causal_conv1d_bwd_function"),
     "causal_conv1d_cuda": ("causal_conv1d_fwd", "causal_conv1d_bwd"),
+    "corr_sampler": ("forward", "backward"),
     "correlation_package.correlation": ("Correlation",),
     "depthwise_conv2d_implicit_gemm": ("DepthWiseConv2dImplicitGEMM",),
     "mmcv.ops.correlation": ("Correlation",),

@@ -14,12 +14,15 @@ from chanwise.jax._depthwise_block import depthwise_block
 from chanwise.jax._gate import gate, glu
 from chanwise.jax._gather import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.jax._layer_norm import layer_norm
+from chanwise.jax._lookup import correlation_lookup, correlation_pyramid, volume_lookup
 
 __all__ = [
     "batch_norm",
     "causal_conv",
     "causal_conv_update",
     "correlation",
+    "correlation_lookup",
+    "correlation_pyramid",
     "correlation_sample",
     "depthwise_block",
     "depthwise_conv",
@@ -34,4 +37,5 @@ __all__ = [
     "sliding_window",
     "sliding_window_transpose",
     "unfold",
+    "volume_lookup",
 ]

@@ -30,6 +30,7 @@ from chanwise.torch._ops.depthwise_functional import (
 from chanwise.torch._ops.gate import gate, glu
 from chanwise.torch._ops.gather_functional import fold, pad, sliding_window, sliding_window_transpose, unfold
 from chanwise.torch._ops.layer_norm import layer_norm
+from chanwise.torch._ops.lookup_functional import CorrBlock, correlation_lookup, correlation_pyramid, volume_lookup
 from chanwise.torch._ops.pack import pack, unpack, unpack_into
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch._override import disable, enable, enabled
@@ -40,6 +41,7 @@ from chanwise.torch._rewrite.fuse import fuse
 from chanwise.torch.quantization import convert, prepare_qat
 
 __all__ = [
+    "CorrBlock",
     "accelerate",
     "all_reduce_gradients",
     "batch_norm",
@@ -54,6 +56,8 @@ __all__ = [
     "conv_transpose3d",
     "convert",
     "correlation",
+    "correlation_lookup",
+    "correlation_pyramid",
     "correlation_sample",
     "depthwise_block",
     "depthwise_conv",
@@ -84,4 +88,5 @@ __all__ = [
     "unfold",
     "unpack",
     "unpack_into",
+    "volume_lookup",
 ]

@@ -1,11 +1,11 @@
 """Gives Inductor our pass while `enable()` is on, without importing it, which takes seconds."""
 
-import importlib.abc
+import importlib
 import sys
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from chanwise import _core
+from chanwise._import_watcher import ImportWatcher
 
 _CONFIG = "torch._inductor.config"
 
@@ -14,8 +14,8 @@ def follow_switch() -> None:
     """Puts the pass after any that is there, or takes it out."""
     config: Any = sys.modules.get(_CONFIG)
     if not hasattr(config, "pre_grad_custom_pass"):
-        if _core.has_torch_override() and _watcher not in sys.meta_path:
-            sys.meta_path.insert(0, _watcher)
+        if _core.has_torch_override():
+            _watcher.watch()
         return
     present = config.pre_grad_custom_pass
     if _core.has_torch_override() != isinstance(present, Fusion):
@@ -50,22 +50,4 @@ class Fusion:
         return list(self.before) if isinstance(self.before, list | tuple) else [self.before] * (self.before is not None)
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
-    """Follows the switch once Inductor's settings have been imported."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _CONFIG:
-            return None
-        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)))
-        execute = spec.loader.exec_module
-
-        def execute_and_follow(module: Any) -> None:
-            execute(module)
-            follow_switch()
-
-        spec.loader.exec_module = execute_and_follow
-        return spec  # type: ignore[no-any-return]
-
-
-_watcher = _Watcher()
+_watcher = ImportWatcher(_CONFIG, follow_switch)

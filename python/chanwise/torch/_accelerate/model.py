@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from chanwise.torch._accelerate import surroundings
+from chanwise.torch._accelerate import raft, surroundings
 from chanwise.torch._accelerate.graphs import Graph, Graphs, Refusal, no_new_graphs
 from chanwise.torch._accelerate.surroundings import modules_of
 
@@ -77,8 +77,14 @@ def _attach_within(module: nn.Module) -> None:
         return
     if forward_of(module) is None and _may_gain(module):
         _Call(module, Graphs()).attach(module)
+    if raft.is_block(module):
+        raft.serve(_is_attached)
     for child in module.children():
         _attach_within(child)
+
+
+def _is_attached(module: nn.Module) -> bool:
+    return isinstance(vars(module).get(_CALL), _Call)
 
 
 def _may_gain(module: nn.Module) -> bool:
@@ -98,7 +104,7 @@ def _set_call(module: nn.Module, call: "_Call | None") -> None:
 
 def _detach(module: nn.Module) -> None:
     vars(module).pop(_FORWARD, None)
-    if isinstance(vars(module).get(_CALL), _Call):
+    if _is_attached(module):
         vars(module)[_CALL] = None
         if getattr(type(module), _CALL) is None:
             del vars(module)[_CALL]
@@ -144,6 +150,8 @@ class _Forward:
             found: Graph | Refusal = _HOOKED
         elif any(surroundings.is_compiled(one, _Call) for one in inner):
             found = self.graphs.refuse(scope, Refusal("a part of it is already compiled"))
+        elif any(map(raft.is_block, inner)):
+            found = self.graphs.refuse(scope, Refusal("it has RAFT's correlation block, which runs on our lookup"))
         else:
             found = self.graphs.capture(scope)
 

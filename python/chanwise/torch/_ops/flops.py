@@ -96,6 +96,18 @@ def _correlation_gradients(a: Shape, b: Shape, dy: Shape, *options: Any, result:
     return wanted * _correlation_forward(a, b, *options[:3], result=dy)
 
 
+@_counts("_correlation_lookup")
+def _lookup_forward(a: Shape, pyramid: Shape, coords: Shape, *options: Any, result: Any) -> int:
+    _, levels, radius, _, stereo = options[:5]
+    return int(prod(a) * levels * (2 * radius + 2) ** (1 if stereo else 2))
+
+
+@_counts("_correlation_lookup_grad")
+def _lookup_gradients(a: Shape, pyramid: Shape, coords: Shape, dy: Shape, *options: Any, result: Any) -> int:
+    wanted: int = sum(options[-3:])
+    return wanted * _lookup_forward(a, pyramid, coords, *options, result=dy)
+
+
 @_counts("_local_share")
 def _local_share(x: Shape, w: Shape, y: Shape | None, *_: Any, result: Shape) -> int:
     return prod(result if y is None else y) * prod(w[3:6])

@@ -1,0 +1,286 @@
+"""The operators of the correlation lookups.
+
+First derivatives in reverse mode run on kernels. Forward mode and higher derivatives follow from the formula.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chanwise import _core
+from chanwise._arrays.call import is_channels_last
+from chanwise._options import lookup as options
+from chanwise._options.problem_line import Fields
+from chanwise.torch._ops.operators import define, empty_in_layout_of, widened
+from chanwise.torch._ops.recipe import Buffer, Recipe
+from chanwise.torch._ops.transforms import Rules, register
+
+_FORMULA = options.Formula(
+    torch,
+    take=lambda tensor, indices: tensor.gather(-1, indices),
+    extend=lambda tensor: F.pad(tensor, (0, 1)),
+    indices=lambda whole, count: whole.long()[..., None] + torch.arange(count, device=whole.device),
+    cast=lambda tensor, like: tensor.to(like.dtype),
+)
+
+
+def plain_pyramid(b: Tensor, levels: int, stereo: bool) -> Tensor:
+    pooled = [widened(b)]
+    for _ in range(1, levels):
+        image = pooled[-1]  # avg_pool2d would refuse to make an empty level
+        image = (image[..., 0 : image.shape[3] // 2 * 2 : 2] + image[..., 1::2]) / 2
+        pooled.append(image if stereo else (image[:, :, 0 : image.shape[2] // 2 * 2 : 2] + image[:, :, 1::2]) / 2)
+    return torch.cat([level.flatten(2) for level in pooled], 2).to(b.dtype)
+
+
+def plain_lookup(
+    a: Tensor,
+    pyramid: Tensor,
+    coords: Tensor,
+    second: Sequence[int],
+    levels: int,
+    radius: int,
+    normalize: bool,
+    stereo: bool,
+    channels_last: bool,
+    widens: bool,
+) -> Tensor:
+    operands = (widened(tensor).movedim(1, -1) for tensor in (a, pyramid, coords))
+    y: Tensor = _FORMULA.lookup(*operands, second, levels, radius, stereo).permute(0, 3, 1, 2)
+    y = y / a.shape[1] ** 0.5 if normalize else y
+    return y if widens else y.to(a.dtype)
+
+
+def plain_volume_lookup(volume: Tensor, coords: Tensor, levels: int, radius: int) -> Tensor:
+    places = widened(coords).permute(0, 2, 3, 1).expand(-1, -1, -1, volume.shape[1])
+    y: Tensor = _FORMULA.volume_lookup(widened(volume).permute(0, 3, 4, 1, 2), places, levels, radius)
+    return y.permute(0, 3, 1, 2).to(volume.dtype)
+
+
+def _empty(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+    order = (0, *range(2, len(shape)), 1) if channels_last else tuple(range(len(shape)))
+    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+
+
+class _Pyramid(Rules):
+    operator = define(
+        "_correlation_pyramid(Tensor b, int levels, bool stereo) -> Tensor",
+        lambda b, levels, stereo: _empty(b, (*b.shape[:2], options.positions_of(b.shape[2:], levels, stereo)), True),
+        lambda recipe, b, *others: [recipe.run(options.pyramid_fields(*others), input=b)["output"]],
+    )
+    input_axes, output_axes = (0,), (0,)
+
+    @classmethod
+    def keep(cls, ctx: Any, arguments: Sequence[Any], results: Any) -> Sequence[Tensor]:
+        b, *ctx.options = arguments
+        ctx.image = b.shape[2:], is_channels_last(b.shape, b.stride())
+        return ()
+
+    @staticmethod
+    def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+        return [_unpool(gradients[0], *ctx.image, *ctx.options)]
+
+    @staticmethod
+    def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return pool(tangents[0], *ctx.options)
+
+
+def _translate_unpool(
+    recipe: Recipe, dy: Buffer, size: Sequence[int], channels_last: bool, *others: Any
+) -> list[Buffer]:
+    db = recipe.new(_core.View.dense(dy.view.dtype, (*dy.view.shape[:2], *size), channels_last))
+    recipe.run(options.pyramid_fields(*others) | {"pass": "backward"}, input=db, output=dy)
+    return [db]
+
+
+class _PyramidGradient(Rules):
+    operator = define(
+        "_correlation_pyramid_grad(Tensor dy, SymInt[] size, bool channels_last, int levels, bool stereo) -> Tensor",
+        lambda dy, size, channels_last, *_: _empty(dy, (*dy.shape[:2], *size), channels_last),
+        _translate_unpool,
+    )
+    input_axes, output_axes = (0,), (0,)
+
+    @staticmethod
+    def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+        return [pool(gradients[0], *ctx.options[2:])]
+
+    @staticmethod
+    def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return _unpool(tangents[0], *ctx.options)
+
+
+def _pull_back(function: Callable[..., Any], inputs: Sequence[Tensor], cotangent: Any) -> tuple[Tensor, ...]:
+    return torch.func.vjp(function, *inputs)[1](cotangent)  # type: ignore[no-any-return]
+
+
+def _push_forward(function: Callable[..., Any], inputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
+    """By two reverse passes, as forward mode does not nest."""
+    result, pull_back = torch.func.vjp(function, *inputs)[:2]
+    return _pull_back(pull_back, [result], tuple(tangents))[0]
+
+
+def _rules_for(
+    forward: Any, backward: Any, formula: Callable[..., Tensor], count: int
+) -> tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, ...]]]:
+    """`forward` takes `count` tensors. `backward` takes the result's gradient after those, and at its end whether each
+    one's gradient is wanted. One that is not is empty.
+    """
+
+    def gradients_by_formula(settings: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
+        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+            found = _pull_back(lambda *moved: formula(*moved, *settings[:-count]), tensors[:count], tensors[count])
+            return tuple(
+                one if asked else one.flatten()[:0] for one, asked in zip(found, settings[-count:], strict=True)
+            )
+
+        return run
+
+    class Gradients(Rules):
+        operator: ClassVar[Any] = backward
+        input_axes, output_axes = (0,) * (count + 1), (0,) * count
+
+        @staticmethod
+        def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+            return _pull_back(gradients_by_formula(ctx.options), kept, tuple(gradients))
+
+        @staticmethod
+        def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            return _push_forward(gradients_by_formula(ctx.options), kept, tangents[: count + 1])
+
+    run_backward = register(Gradients)
+
+    class Forward(Rules):
+        operator: ClassVar[Any] = forward
+        input_axes, output_axes = (0,) * count, (0,)
+
+        @staticmethod
+        def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
+            needs = ctx.needs_input_grad[:count]
+            found = run_backward(*kept, *gradients, *ctx.options, *needs)
+            return [one if needed else None for one, needed in zip(found, needs, strict=True)]
+
+        @staticmethod
+        def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            return _push_forward(lambda *moved: formula(*moved, *ctx.options), kept, tangents[:count])
+
+    return register(Forward), run_backward
+
+
+def _run_backward(
+    recipe: Recipe, fields: Fields, dy: Buffer, wanted: Sequence[bool], **operands: tuple[Buffer, _core.View]
+) -> list[Buffer]:
+    """Each operand comes with the view of its gradient."""
+    gradients = {
+        f"grad_{name}": recipe.new(view) if asked else recipe.new_like(given, (0,))
+        for (name, (given, view)), asked in zip(operands.items(), wanted, strict=True)
+    }
+    if written := {name: one for (name, one), asked in zip(gradients.items(), wanted, strict=True) if asked}:
+        recipe.run(fields, output=dy, **{name: given for name, (given, _) in operands.items()}, **written)
+    return list(gradients.values())
+
+
+def _dense(like: Buffer, channels_last: bool) -> tuple[Buffer, _core.View]:
+    return like, _core.View.dense(like.view.dtype, like.view.shape, channels_last)
+
+
+def _fake_lookup(a: Tensor, pyramid: Tensor, coords: Tensor, *settings: Any) -> Tensor:
+    _, levels, radius, _, stereo, channels_last, widens = settings
+    shape = (a.shape[0], levels * options.taps_of(radius, stereo), *a.shape[2:])
+    return _empty(a, shape, channels_last, torch.float32 if widens else None)
+
+
+def _translate_lookup(recipe: Recipe, a: Buffer, pyramid: Buffer, coords: Buffer, *settings: Any) -> list[Buffer]:
+    _, levels, radius, _, stereo, channels_last, widens = settings
+    shape = (a.view.shape[0], levels * options.taps_of(radius, stereo), *a.view.shape[2:])
+    y = recipe.new(_core.View.dense(_core.DType.float32 if widens else a.view.dtype, shape, channels_last))
+    recipe.run(options.lookup_fields(*settings[:5]), first=a, pyramid=pyramid, coords=coords, output=y)
+    return [y]
+
+
+def _fake_lookup_gradients(a: Tensor, pyramid: Tensor, coords: Tensor, dy: Tensor, *settings: Any) -> Any:
+    all_three = (
+        empty_in_layout_of(a, a.shape),
+        _empty(pyramid, pyramid.shape, True),
+        _empty(coords, coords.shape, False),
+    )
+    return tuple(one if asked else one.new_empty(0) for one, asked in zip(all_three, settings[-3:], strict=True))
+
+
+def _translate_lookup_gradients(
+    recipe: Recipe, a: Buffer, pyramid: Buffer, coords: Buffer, dy: Buffer, *settings: Any
+) -> list[Buffer]:
+    return _run_backward(
+        recipe,
+        options.lookup_fields(*settings[:5]),
+        dy,
+        settings[-3:],
+        first=_dense(a, a.view.has_channels_last),
+        pyramid=_dense(pyramid, True),
+        coords=_dense(coords, False),
+    )
+
+
+def _order_of_volume(strides: Sequence[int]) -> tuple[int, ...]:
+    """In memory, of its gradient. The order is its own inverse."""
+    return (0, 3, 4, 1, 2) if strides[2] == 1 else (0, 1, 2, 3, 4)
+
+
+def _fake_volume_lookup(volume: Tensor, coords: Tensor, levels: int, radius: int) -> Tensor:
+    return volume.new_empty(volume.shape[0], levels * volume.shape[1] * (2 * radius + 1), *volume.shape[3:])
+
+
+def _translate_volume_lookup(recipe: Recipe, volume: Buffer, coords: Buffer, *settings: int) -> list[Buffer]:
+    return [recipe.run(options.volume_fields(*settings), volume=volume, coords=coords)["output"]]
+
+
+def _fake_volume_gradients(volume: Tensor, coords: Tensor, dy: Tensor, *settings: Any) -> Any:
+    order = _order_of_volume(volume.stride())
+    both = torch.empty_permuted(volume.shape, order, dtype=dy.dtype, device=dy.device), coords.new_empty(coords.shape)
+    return tuple(one if asked else one.new_empty(0) for one, asked in zip(both, settings[2:], strict=True))
+
+
+def _translate_volume_gradients(recipe: Recipe, volume: Buffer, coords: Buffer, dy: Buffer, *settings: Any) -> Any:
+    order = _order_of_volume(volume.view.strides)
+    view = _core.View.dense(volume.view.dtype, [volume.view.shape[axis] for axis in order]).transposed(order)
+    fields = options.volume_fields(*settings[:2])
+    return _run_backward(recipe, fields, dy, settings[2:], volume=(volume, view), coords=_dense(coords, False))
+
+
+_SETTINGS = "SymInt[] second, int levels, int radius, bool normalize, bool stereo, bool channels_last, bool widens"
+
+pool = register(_Pyramid)
+_unpool = register(_PyramidGradient)
+look_up, lookup_gradients = _rules_for(
+    define(
+        f"_correlation_lookup(Tensor a, Tensor pyramid, Tensor coords, {_SETTINGS}) -> Tensor",
+        _fake_lookup,
+        _translate_lookup,
+    ),
+    define(
+        f"_correlation_lookup_grad(Tensor a, Tensor pyramid, Tensor coords, Tensor dy, {_SETTINGS}, bool of_a, "
+        "bool of_pyramid, bool of_coords) -> (Tensor, Tensor, Tensor)",
+        _fake_lookup_gradients,
+        _translate_lookup_gradients,
+    ),
+    plain_lookup,
+    3,
+)
+sample_volume, volume_gradients = _rules_for(
+    define(
+        "_volume_lookup(Tensor volume, Tensor coords, int levels, int radius) -> Tensor",
+        _fake_volume_lookup,
+        _translate_volume_lookup,
+    ),
+    define(
+        "_volume_lookup_grad(Tensor volume, Tensor coords, Tensor dy, int levels, int radius, bool of_volume, "
+        "bool of_coords) -> (Tensor, Tensor)",
+        _fake_volume_gradients,
+        _translate_volume_gradients,
+    ),
+    plain_volume_lookup,
+    2,
+)
