@@ -34,6 +34,7 @@ constexpr Row rows[] = {
     {"general", "correlation input=1x5x7x9 patch=3"},
     {"direct", "correlation input=1x19x12x17 patch=5 dtype=float16"},
     {"direct", "correlation input=1x19x12x17 patch=5 layout=last pass=backward"},
+    {"lookup_direct", "lookup input=1x8x7x9 levels=2 radius=1 grad_first=yes grad_pyramid=yes grad_coords=yes"},
     {"gather", "sliding_window input=2x5x9x12 window=3 padding=1 dtype=float16"},
     {"gather", "pad input=2x3x7x9 padding=0x0x2x3 mode=reflect pass=backward"},
     {"general", "local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2"},

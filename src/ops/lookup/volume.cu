@@ -1,6 +1,7 @@
 // The lookup in a stored volume, and its gradients. A *line* is one group of one pixel, along the depth.
-// Tiles:  thread = one level of a line; for the volume's gradient, LANES threads = a line; for the coordinates', a
-// pixel. Limits: none.
+// Tiles:  thread = one level of a line. For the volume's gradient, LANES threads share a line, and for the
+//         coordinates', a thread has a whole pixel.
+// Limits: none.
 #include "ops/lookup/pixel.cuh"
 
 namespace chanwise::lookup {

@@ -16,11 +16,13 @@ from support import on_chanwise, run_python, table
 from torch import nn
 
 MODULES = [
+    "alt_cuda_corr",
     "causal_conv1d.cpp_functions",
     "causal_conv1d.causal_conv1d_interface",
     "causal_conv1d.causal_conv1d_varlen",
     "causal_conv1d",
     "causal_conv1d_cuda",
+    "corr_sampler",
     "depthwise_conv2d_implicit_gemm",
     "spatial_correlation_sampler.spatial_correlation_sampler",
 ]

@@ -4,7 +4,7 @@ First derivatives in reverse mode run on kernels. Forward mode and higher deriva
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._options import lookup as options
 from chanwise._options.problem_line import Fields
+from chanwise.torch._ops.decompositions import decomposition
 from chanwise.torch._ops.operators import define, empty_in_layout_of, widened
 from chanwise.torch._ops.recipe import Buffer, Recipe
 from chanwise.torch._ops.transforms import Rules, register
@@ -27,6 +28,7 @@ _FORMULA = options.Formula(
 )
 
 
+@decomposition("_correlation_pyramid")
 def plain_pyramid(b: Tensor, levels: int, stereo: bool) -> Tensor:
     pooled = [widened(b)]
     for _ in range(1, levels):
@@ -36,6 +38,7 @@ def plain_pyramid(b: Tensor, levels: int, stereo: bool) -> Tensor:
     return torch.cat([level.flatten(2) for level in pooled], 2).to(b.dtype)
 
 
+@decomposition("_correlation_lookup")
 def plain_lookup(
     a: Tensor,
     pyramid: Tensor,
@@ -48,12 +51,13 @@ def plain_lookup(
     channels_last: bool,
     widens: bool,
 ) -> Tensor:
-    operands = (widened(tensor).movedim(1, -1) for tensor in (a, pyramid, coords))
+    operands = (widened(tensor).permute(0, *range(2, tensor.ndim), 1) for tensor in (a, pyramid, coords))
     y: Tensor = _FORMULA.lookup(*operands, second, levels, radius, stereo).permute(0, 3, 1, 2)
     y = y / a.shape[1] ** 0.5 if normalize else y
     return y if widens else y.to(a.dtype)
 
 
+@decomposition("_volume_lookup")
 def plain_volume_lookup(volume: Tensor, coords: Tensor, levels: int, radius: int) -> Tensor:
     places = widened(coords).permute(0, 2, 3, 1).expand(-1, -1, -1, volume.shape[1])
     y: Tensor = _FORMULA.volume_lookup(widened(volume).permute(0, 3, 4, 1, 2), places, levels, radius)
@@ -124,10 +128,10 @@ def _push_forward(function: Callable[..., Any], inputs: Sequence[Tensor], tangen
 
 
 def _rules_for(
-    forward: Any, backward: Any, formula: Callable[..., Tensor], count: int
+    sampling: Any, differentiating: Any, formula: Callable[..., Tensor], count: int
 ) -> tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, ...]]]:
-    """`forward` takes `count` tensors. `backward` takes the result's gradient after those, and at its end whether each
-    one's gradient is wanted. One that is not is empty.
+    """Registers two operators. The first takes `count` tensors. The second takes the result's gradient after those, and
+    at its end whether each one's gradient is wanted. One that is not is empty.
     """
 
     def gradients_by_formula(settings: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
@@ -140,7 +144,7 @@ def _rules_for(
         return run
 
     class Gradients(Rules):
-        operator: ClassVar[Any] = backward
+        operator = differentiating
         input_axes, output_axes = (0,) * (count + 1), (0,) * count
 
         @staticmethod
@@ -154,7 +158,7 @@ def _rules_for(
     run_backward = register(Gradients)
 
     class Forward(Rules):
-        operator: ClassVar[Any] = forward
+        operator = sampling
         input_axes, output_axes = (0,) * count, (0,)
 
         @staticmethod

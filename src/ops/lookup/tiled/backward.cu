@@ -4,8 +4,8 @@
 // patches. For the pyramid, rows are a tile of positions, and terms are the pixels that look near it, which are a run
 // of the sorted keys in each strip. So the scatter becomes a gather, in a fixed order.
 //
-// Tiles:  block = ROWS rows of 32 * WARPS channels, with the weights of BATCH terms in shared memory; warp = 32
-// channels. Limits: none.
+// Tiles:  block = ROWS rows, with the weights of BATCH terms in shared memory; warp = 32 channels.
+// Limits: an image has fewer than 2^32 weights at a level.
 #include "ops/lookup/tiled/products.cuh"
 
 namespace chanwise::lookup::tiled {
@@ -19,18 +19,26 @@ constexpr BackwardMemory memory() { return BackwardMemory::of(ROWS, BATCH, sizeo
 struct alignas(16) Party {
   int i = far_off * 2;
   int j = 0;
+  u32 weight = 0;  // The sum, which wraps, is that corner's place among the level's weights.
   int pixel = 0;
 
-  __device__ static Party of_position(Point point) { return {point.x, point.y, 0}; }
-  __device__ static Party of_pixel(int pixel, Box window) { return {-window.left, -window.top, pixel}; }
+  __device__ static Party of(Point corner, int pixel) {
+    const u32 columns = reach().columns(), corners = reach().corners();
+    return {corner.x, corner.y, pixel * corners + corner.y * columns + corner.x, pixel};
+  }
+  __device__ static Party of_position(Point point) { return of(point, 0); }
+  __device__ static Party of_pixel(int pixel, Box window) { return of({-window.left, -window.top}, pixel); }
 };
 
 struct Pointers {
   const Element* first;
   const Element* pyramid;
   const Coordinate* coords;
-  const u64* keys;     // of the task's image
-  const Sum* weights;  // the same
+  Element* first_gradient;
+  Element* pyramid_gradient;
+  const u64* keys;
+  const Sum* weights;
+  Sum* partials;
 };
 
 /// What a block computes.
@@ -40,12 +48,12 @@ struct Task {
   int part = 0;
   int tile = 0;
   int channel = 0;  // the warp's first
-  i64 image = 0;
+  u32 image = 0;
 
   __device__ static Task of(const Backward& backward) {
     const Geometry& geometry = backward.geometry;
     Task task;
-    u32 rest = block_index();
+    u32 rest = opaque(block_index());  // so that a second attempt keeps nothing of the first in registers
     task.is_first = rest < backward.first_blocks;
     while (!task.is_first && rest < backward.levels[task.level].first_block) ++task.level;
     const LevelTiles& own = backward.levels[task.level];
@@ -65,6 +73,10 @@ struct Task {
   }
 };
 
+__device__ inline u64 key_at(const Geometry& geometry, const Pointers& at, const Task& task, int place) {
+  return load_global(at.keys + i64{task.image} * geometry.extents.pixels + place);
+}
+
 __device__ inline Box window_of(const Geometry& geometry, const Pointers& at, const Task& task, int pixel, int level) {
   return reach().window(aim_of(at.coords, geometry.coords, task.image, geometry.extents.pixel(pixel)).centre(), level);
 }
@@ -76,7 +88,7 @@ __device__ inline Box list_pixels(const Geometry& geometry, const Pointers& at, 
   for (int row = lane_index(); row < ROWS; row += 32) {
     Party party;
     if (const int place = task.tile * ROWS + row; place < geometry.extents.pixels) {
-      const int pixel = Order::pixel_of(load_global(at.keys + place));
+      const int pixel = Order::pixel_of(key_at(geometry, at, task, place));
       const Box window = window_of(geometry, at, task, pixel, level);
       party = Party::of_pixel(pixel, window);
       patch = patch.joined(window.within(geometry.levels.at[level].box()));
@@ -106,7 +118,7 @@ __device__ inline int list_positions(const Backward& backward, const Pointers& a
     int smaller = 0;
     for (int length = backward.geometry.extents.pixels; length > 0; length /= 2) {
       const int step = (length + 1) / 2;
-      if (load_global(at.keys + smaller + step - 1) < bound) smaller += step;
+      if (key_at(backward.geometry, at, task, smaller + step - 1) < bound) smaller += step;
     }
     store_shared(memory().bounds + 4 * thread_index(), smaller);
   }
@@ -136,7 +148,7 @@ __device__ inline void list_terms(const Geometry& geometry, const Pointers& at, 
       if (term < end) break;
       term -= end;
     }
-    const int pixel = Order::pixel_of(load_global(at.keys + term));
+    const int pixel = Order::pixel_of(key_at(geometry, at, task, term));
     party = Party::of_pixel(pixel, window_of(geometry, at, task, pixel, level));
     offset = geometry.first.of(0, geometry.extents.pixel(pixel));
   }
@@ -162,8 +174,7 @@ __device__ inline bool gather_weights(const Sum* weights, int steps) {
       for (int term = 0; term < 4; ++term) {
         const u32 i = own.i + terms[term].i, j = own.j + terms[term].j;
         const bool meet = i < u32{reach().columns()} && j < u32{reach().rows()};
-        const Sum* const window = weights + i64{own.pixel + terms[term].pixel} * reach().corners();
-        rows[row].words[term] = meet ? load_global(window + (j * reach().columns() + i)) : absent;
+        rows[row].words[term] = meet ? load_global(weights + (own.weight + terms[term].weight)) : absent;
         found |= meet;
       }
     }
@@ -216,8 +227,6 @@ __device__ inline void multiply(Sums& sums, const Element* features, i64 stride,
 template <bool TensorCores>
 __device__ inline Sums sum_terms(const Backward& backward, const Pointers& at, const Task& task) {
   const Geometry& geometry = backward.geometry;
-  const Strides& strides = task.is_first ? geometry.pyramid : geometry.first;
-  const Element* const features = (task.is_first ? at.pyramid : at.first) + task.image * strides.image;
   Sums sums;
   for (int level = task.level; level < (task.is_first ? geometry.levels.count : task.level + 1); ++level) {
     const Box patch = task.is_first ? list_pixels(geometry, at, task, level) : Box{};
@@ -226,14 +235,17 @@ __device__ inline Sums sum_terms(const Backward& backward, const Pointers& at, c
       const int steps = ceil_div(lesser(count - first, BATCH), step_terms);
       list_terms(geometry, at, task, level, patch, first, count);
       sync_block();
-      const Sum* const weights = at.weights + i64{level} * geometry.extents.pixels * reach().corners();
-      bool found = gather_weights<TensorCores>(weights, steps);
+      const Sum* const weights =
+          at.weights + (i64{task.image} * geometry.levels.count + level) * geometry.extents.pixels * reach().corners();
+      bool found = gather_weights<TensorCores>(opaque(weights), steps);
       if constexpr (TensorCores) {
         found = sync_block_any(found);  // Few pixels in a large image leave most of their patch unseen.
       } else {
         sync_block();
       }
       if ((found || !TensorCores) && task.channel < geometry.extents.channels) {
+        const Strides& strides = task.is_first ? geometry.pyramid : geometry.first;
+        const Element* const features = (task.is_first ? at.pyramid : at.first) + task.image * strides.image;
         multiply<TensorCores>(sums, features, strides.channel, task.channel, geometry.extents.channels, steps);
       }
       sync_block();
@@ -259,21 +271,9 @@ __device__ inline void store_channels(T* row, i64 stride, int channel, int chann
   }
 }
 
-extern "C" __global__ __launch_bounds__(threads, RESIDENT) void gather_gradients(
-    const __grid_constant__ Backward backward, const Element* first, const Element* pyramid, const Coordinate* coords,
-    Element* first_gradient, Element* pyramid_gradient, const u64* keys, const Sum* weights, Sum* partials) {
+__device__ inline void store_rows(const Backward& backward, const Pointers& at, const Task& task, Sums& sums) {
   const Geometry& geometry = backward.geometry;
   const Extents& extents = geometry.extents;
-  const Task task = Task::of(backward);
-  const Pointers at{first, pyramid, coords, keys + task.image * extents.pixels,
-                    weights + task.image * geometry.levels.count * extents.pixels * reach().corners()};
-  Sums sums = sum_terms<TENSOR_CORES>(backward, at, task);
-  // The tensor cores multiply absent weights too, which would spread a NaN or Inf beyond its windows.
-  if constexpr (TENSOR_CORES) {
-    if (sync_block_any(!is_finite(sums))) sums = sum_terms<false>(backward, at, task);
-  }
-  sync_block();
-
   const bool is_partial = !task.is_first && task.level >= backward.summed_level;
   const Sum scale = is_partial ? 1 : static_cast<Sum>(geometry.scale);
   const Level& level = geometry.levels.at[task.level];
@@ -289,14 +289,36 @@ extern "C" __global__ __launch_bounds__(threads, RESIDENT) void gather_gradients
     if (is_partial) {
       const LevelTiles& tiles = backward.levels[task.level];
       const i64 line = tiles.first_partial + i64{own.j * level.width + own.i} * tiles.parts + task.part;
-      store_channels<true>(partials + (task.image * backward.partials + line) * backward.partial_pitch, 1, channel,
+      store_channels<true>(at.partials + (task.image * backward.partials + line) * backward.partial_pitch, 1, channel,
                            extents.channels, values);
     } else {
       const Point point = task.is_first ? extents.pixel(own.pixel) : Point{level.position({own.i, own.j}), 0};
-      store_channels<WHOLE>((task.is_first ? first_gradient : pyramid_gradient) + strides.of(task.image, point),
+      store_channels<WHOLE>((task.is_first ? at.first_gradient : at.pyramid_gradient) + strides.of(task.image, point),
                             strides.channel, channel, extents.channels, values);
     }
   }
+}
+
+/// The tensor cores multiply absent weights too, which would spread a NaN or Inf beyond its windows. So they give up
+/// on a block whose sums are not finite.
+template <bool TensorCores>
+__device__ inline bool compute_block(const Backward& backward, const Pointers& at) {
+  const Task task = Task::of(backward);
+  Sums sums = sum_terms<TensorCores>(backward, at, task);
+  if constexpr (TensorCores) {
+    if (sync_block_any(!is_finite(sums))) return false;
+  } else {
+    sync_block();
+  }
+  store_rows(backward, at, task, sums);
+  return true;
+}
+
+extern "C" __global__ __launch_bounds__(threads, RESIDENT) void gather_gradients(
+    const __grid_constant__ Backward backward, const Element* first, const Element* pyramid, const Coordinate* coords,
+    Element* first_gradient, Element* pyramid_gradient, const u64* keys, const Sum* weights, Sum* partials) {
+  const Pointers at{first, pyramid, coords, first_gradient, pyramid_gradient, keys, weights, partials};
+  if (!compute_block<TENSOR_CORES>(backward, at)) compute_block<false>(backward, at);
 }
 
 }  // namespace chanwise::lookup::tiled

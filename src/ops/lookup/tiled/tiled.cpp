@@ -21,6 +21,9 @@ Verdict plan(const Lookup& problem, const Request& request, bool tensor_cores) {
       images * extents.pixels > 0x1p31 || images > 0x1p24) {
     return Refusal{Reason::size, "has too many pixels"};
   }
+  if ((problem.first_gradient || problem.pyramid_gradient) && i64{extents.pixels} * task.reach.corners() >> 32 != 0) {
+    return Refusal{Reason::size, "has 2^32 corners of windows in one image"};
+  }
   Schedule sorting{.fast = true};
   const Slot keys = add_sorting(task, sorting);
   std::vector<Schedule> schedules{sorting};

@@ -105,6 +105,12 @@ def correlation(x):
     yield cw.correlation_sample(x, x.cos(), (2, 1), (2, 3), (1, 2), 1, 2, (2, 1))
 
 
+def lookups(x):
+    yield cw.correlation_lookup(x, x.cos().transpose(2, 3), 3 + 3 * x[:, :2], 2, 1)
+    yield cw.CorrBlock(x, x.cos(), 2, 1, stereo=True)(3 + 3 * x[:, :2])
+    yield cw.volume_lookup(x, 2 + x[:, :1], 2, 1)
+
+
 def dense(x):
     yield cw.local_share(x.repeat(1, 1, 4, 3), SHARED, (2, 1), [(1, 0), 1], mode="convolution")
     last = x.permute(0, 2, 3, 1)
@@ -153,7 +159,7 @@ def drop_ins(x):
 # Each yields results from a batch of images. They share an export, which takes much longer than a call.
 CALLS = [
     *(depthwise, activations, transposed_and_regions, int8, norms_and_gates, causal, packed_sequences, decoding),
-    *(correlation, dense, windows, padding, packing, drop_ins),
+    *(correlation, lookups, dense, windows, padding, packing, drop_ins),
 ]
 
 
