@@ -92,64 +92,65 @@ def volume_fields(levels: int, radius: int) -> Fields:
 class Formula(NamedTuple):
     """The lookups by way of the volume of all pairs, with the channels last and in float32 or wider.
 
-    It serves exports, and the derivatives that have no kernel. Its fields are what array libraries spell differently.
+    It serves exports, and the derivatives that have no kernel. So it slices no axis whose size may be a symbol. Its
+    fields are what array libraries spell differently.
     """
 
     module: Any  # has where, floor and concatenate
-    take: Callable[[Any, Any], Any]  # along the last axis
-    extend: Callable[[Any], Any]  # by a zero along the last axis, so that even an empty level has an element to take
-    indices: Callable[[Any, int], Any]  # whole numbers, as integers with 0 to count - 1 added along a new axis
+    count: Callable[[Any, Any], Any]  # the integers below a number, on the device of an array
+    select: Callable[[Any, int, Any], Any]  # a list of indices along an axis
+    take: Callable[[Any, Any], Any]  # each line's own indices along the last axis
+    merge: Callable[[Any, int], Any]  # the axes from this one on
     cast: Callable[[Any, Any], Any]  # to the dtype of another array
+
+    def halve(self, array: Any, axis: int) -> Any:
+        even = 2 * self.count(array.shape[axis] // 2, array)
+        return (self.select(array, axis, even) + self.select(array, axis, even + 1)) / 2
 
     def lookup(
         self, a: Any, pyramid: Any, coords: Any, second: Sequence[Any], levels: int, radius: int, stereo: bool
     ) -> Any:
         """Without the division by the square root of the channels."""
-        results, start = [], 0
-        for level, (height, width) in enumerate(level_sizes(second, levels, stereo)):
-            features, start = pyramid[:, start : start + height * width], start + height * width
-            x = coords[..., 0] / 2**level
-            if stereo:
-                rows = features.reshape(a.shape[0], height, width, a.shape[3])
-                results.append(self._along_row(a @ self.extend(rows.swapaxes(2, 3)), x, width, radius))
-                continue
-            pairs = a.reshape(a.shape[0], a.shape[1] * a.shape[2], a.shape[3]) @ self.extend(features.swapaxes(1, 2))
-            volume = pairs.reshape(a.shape[0], a.shape[1], a.shape[2], height * width + 1)
-            results.append(self._in_plane(volume, x, coords[..., 1] / 2**level, (height, width), radius))
-        return self.module.concatenate(results, -1)
+        if not stereo:
+            return self.merge(self._in_plane(a @ pyramid.swapaxes(1, 2)[:, None], coords, second, levels, radius), 3)
+        rows, start = [], 0
+        for height, width in level_sizes(second, levels, stereo):
+            rows.append(start + width * self.count(height, a)[:, None] + self.count(width, a))
+            start = start + height * width
+        positions = self.module.concatenate(rows, 1)
+        features = self.select(pyramid, 1, self.merge(positions, 0)).reshape(a.shape[0], *positions.shape, a.shape[3])
+        return self.merge(self._along_row(a @ features.swapaxes(2, 3), coords, second[1], levels, radius), 3)
 
     def volume_lookup(self, volume: Any, coords: Any, levels: int, radius: int) -> Any:
-        """`volume` is (N, H, W, G, D), and `coords` (N, H, W, G)."""
-        results = []
-        for level in range(levels):
-            depth = volume.shape[4]
-            results.append(_merge_last(self._along_row(self.extend(volume), coords / 2**level, depth, radius)))
-            volume = (volume[..., 0 : depth // 2 * 2 : 2] + volume[..., 1::2]) / 2
-        return self.module.concatenate(results, -1)
+        """`volume` is (N, H, W, G, D), and `coords` (N, H, W, G, 1)."""
+        pooled = [volume]
+        for _ in range(1, levels):
+            pooled.append(self.halve(pooled[-1], 4))
+        taps = self._along_row(self.module.concatenate(pooled, 4), coords, volume.shape[4], levels, radius)
+        return self.merge(taps.swapaxes(3, 4), 3)
 
-    def _along_row(self, volume: Any, x: Any, width: Any, radius: int) -> Any:
-        columns, inside, fraction = self._corners(x, width, radius, volume)
-        corners = self.module.where(inside, self.take(volume, columns), 0.0)
-        return corners[..., :-1] * (1 - fraction) + corners[..., 1:] * fraction
+    def _along_row(self, volume: Any, x: Any, width: Any, levels: int, radius: int) -> Any:
+        widths, columns, inside, right = self._corners(x, width, levels, radius, volume)
+        corners = self._values(volume, widths.cumsum(0) - widths + columns, inside)
+        return corners[..., :-1] * (1 - right) + corners[..., 1:] * right
 
-    def _in_plane(self, volume: Any, x: Any, y: Any, size: tuple[Any, Any], radius: int) -> Any:
-        columns, columns_inside, right = self._corners(x, size[1], radius, volume)
-        rows, rows_inside, down = self._corners(y, size[0], radius, volume)
+    def _in_plane(self, volume: Any, coords: Any, size: Sequence[Any], levels: int, radius: int) -> Any:
+        widths, columns, columns_inside, right = self._corners(coords[..., :1], size[1], levels, radius, volume)
+        heights, rows, rows_inside, down = self._corners(coords[..., 1:], size[0], levels, radius, volume)
+        row_starts = (widths * heights).cumsum(0) + widths * (rows - heights)
         inside = columns_inside[..., None] & rows_inside[..., None, :]
-        places = self.module.where(inside, columns[..., None] + rows[..., None, :] * size[1], 0)
-        corners = self.module.where(inside, self.take(volume, _merge_last(places)).reshape(places.shape), 0.0)
+        corners = self._values(volume, columns[..., None] + row_starts[..., None, :], inside)
         between = corners[..., :-1] * (1 - down[..., None]) + corners[..., 1:] * down[..., None]
-        return _merge_last(between[..., :-1, :] * (1 - right[..., None]) + between[..., 1:, :] * right[..., None])
+        return between[..., :-1, :] * (1 - right[..., None]) + between[..., 1:, :] * right[..., None]
 
-    def _corners(self, coords: Any, size: Any, radius: int, like: Any) -> tuple[Any, Any, Any]:
-        """On one axis: their indices, whether those are in the image, and the taps' fraction."""
-        coords = self.module.where(abs(coords) < 2.0**28, coords, -(2.0**28))
-        whole = self.module.floor(coords)
-        indices = self.indices(whole, 2 * radius + 2) - radius
-        inside = (indices >= 0) & (indices < size)
-        return self.module.where(inside, indices, 0), inside, self.cast(coords - whole, like)[..., None]
+    def _corners(self, coords: Any, size: Any, levels: int, radius: int, like: Any) -> tuple[Any, ...]:
+        """On one axis, by level: its size, the corners' indices, whether those lie in it, and the taps' fraction."""
+        blocks = 2 ** self.count(levels, like)[:, None]
+        coords = self.module.where(abs(coords) < 2.0**28, coords, -(2.0**28))[..., None] / self.cast(blocks, coords)
+        whole, sizes = self.module.floor(coords), size // blocks
+        indices = self.cast(whole, blocks) + (self.count(2 * radius + 2, like) - radius)
+        return sizes, indices, (indices >= 0) & (indices < sizes), self.cast(coords - whole, like)
 
-
-def _merge_last(array: Any) -> Any:
-    """Of five axes."""
-    return array.reshape(array.shape[0], array.shape[1], array.shape[2], array.shape[3] * array.shape[4])
+    def _values(self, volume: Any, places: Any, inside: Any) -> Any:
+        indices = self.merge(self.module.where(inside, places, 0), volume.ndim - 1)
+        return self.module.where(inside, self.take(volume, indices).reshape(places.shape), 0.0)

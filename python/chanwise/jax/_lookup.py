@@ -17,9 +17,10 @@ from chanwise.jax._primitive import apply, bilinear_jvp
 
 _FORMULA = options.Formula(
     jnp,
+    count=lambda count, like: jnp.arange(count),
+    select=lambda array, axis, indices: jnp.take(array, indices, axis),
     take=lambda array, indices: jnp.take_along_axis(array, indices, -1),
-    extend=lambda array: jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, 1)]),
-    indices=lambda whole, count: whole.astype(jnp.int32)[..., None] + jnp.arange(count),
+    merge=jax.lax.collapse,
     cast=lambda array, like: array.astype(like.dtype),
 )
 
@@ -108,6 +109,6 @@ class _VolumeLookup(WithFormula):
 
     def formula(self, operands: Arrays) -> jax.Array:
         fields, volume = dict(self.fields), operands["input"]
-        places = jnp.broadcast_to(operands["coords"], volume.shape[:4])
+        places = jnp.broadcast_to(operands["coords"], volume.shape[:4])[..., None]
         y: jax.Array = _FORMULA.volume_lookup(volume, places, fields["levels"], fields["radius"])
         return y

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise import _core
@@ -21,9 +20,10 @@ from chanwise.torch._ops.transforms import Rules, register
 
 _FORMULA = options.Formula(
     torch,
-    take=lambda tensor, indices: tensor.gather(-1, indices),
-    extend=lambda tensor: F.pad(tensor, (0, 1)),
-    indices=lambda whole, count: whole.long()[..., None] + torch.arange(count, device=whole.device),
+    count=lambda count, like: torch.arange(count, device=like.device),
+    select=torch.index_select,
+    take=lambda tensor, indices: tensor.gather(tensor.ndim - 1, indices),
+    merge=torch.flatten,
     cast=lambda tensor, like: tensor.to(like.dtype),
 )
 
@@ -32,9 +32,8 @@ _FORMULA = options.Formula(
 def plain_pyramid(b: Tensor, levels: int, stereo: bool) -> Tensor:
     pooled = [widened(b)]
     for _ in range(1, levels):
-        image = pooled[-1]  # avg_pool2d would refuse to make an empty level
-        image = (image[..., 0 : image.shape[3] // 2 * 2 : 2] + image[..., 1::2]) / 2
-        pooled.append(image if stereo else (image[:, :, 0 : image.shape[2] // 2 * 2 : 2] + image[:, :, 1::2]) / 2)
+        image = _FORMULA.halve(pooled[-1], 3)  # avg_pool2d would refuse to make an empty level
+        pooled.append(image if stereo else _FORMULA.halve(image, 2))
     return torch.cat([level.flatten(2) for level in pooled], 2).to(b.dtype)
 
 
@@ -59,7 +58,7 @@ def plain_lookup(
 
 @decomposition("_volume_lookup")
 def plain_volume_lookup(volume: Tensor, coords: Tensor, levels: int, radius: int) -> Tensor:
-    places = widened(coords).permute(0, 2, 3, 1).expand(-1, -1, -1, volume.shape[1])
+    places = widened(coords).permute(0, 2, 3, 1).expand(-1, -1, -1, volume.shape[1])[..., None]
     y: Tensor = _FORMULA.volume_lookup(widened(volume).permute(0, 3, 4, 1, 2), places, levels, radius)
     return y.permute(0, 3, 1, 2).to(volume.dtype)
 
