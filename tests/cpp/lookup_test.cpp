@@ -19,7 +19,7 @@ constexpr auto cases = std::to_array<Case>({
     {"pyramid", "backward", "pyramid input=1x33x11x14 levels=3 pass=backward"},
 
     {"volume_lookup", "groups", "volume_lookup input=2x3x21x3x5 levels=3 dtype=bfloat16"},
-    {"volume_lookup", "backward", "volume_lookup input=1x2x37x3x5 radius=2 grad_volume=yes grad_coords=yes grad_volume.strides=0,555,1,185,37"},
+    {"volume_lookup", "backward", "volume_lookup input=1x2x37x3x5 radius=2 coords.dtype=float64 grad_volume=yes grad_coords=yes grad_volume.strides=0,555,1,185,37"},
 
     {"lookup", "raft", "lookup input=1x64x15x18 dtype=float16 layout=last"},
     {"lookup", "raft_backward", "lookup input=1x40x9x10 levels=3 radius=2 dtype=bfloat16 layout=last pass=backward"},
@@ -27,7 +27,7 @@ constexpr auto cases = std::to_array<Case>({
     {"lookup_split", "slabs", "lookup input=1x260x3x6 second=9x7 levels=2 radius=1 normalize=no"},
     {"lookup_split", "parts", "lookup input=1x8x34x40 second=17x6 levels=2 radius=1 layout=last grad_pyramid=yes"},
     {"lookup_direct", "sparse", "lookup input=2x5x2x3 second=40x70 radius=1 coords.dtype=float16 first.strides=0,1,-50,5 pyramid.strides=1,7500,2"},
-    {"lookup_direct", "float64", "lookup input=1x6x7x9 second=5x11 radius=3 dtype=float64 grad_first=yes grad_pyramid=yes grad_coords=yes"},
+    {"lookup_direct", "float64", "lookup input=1x6x7x9 second=5x11 radius=3 dtype=float64 coords.dtype=float32 grad_first=yes grad_pyramid=yes grad_coords=yes"},
 });
 
 // Too slow for the emulator, or only of other sizes.

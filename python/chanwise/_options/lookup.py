@@ -147,7 +147,8 @@ class Formula(NamedTuple):
         """On one axis, by level: its size, the corners' indices, whether those lie in it, and the taps' fraction."""
         blocks = 2 ** self.count(levels, like)[:, None]
         coords = self.module.where(abs(coords) < 2.0**28, coords, -(2.0**28))[..., None] / self.cast(blocks, coords)
-        whole, sizes = self.module.floor(coords), size // blocks
+        whole = self.module.floor(coords)
+        sizes = (0 * blocks + size) // blocks  # ONNX's exporter cannot divide a number by an array
         indices = self.cast(whole, blocks) + (self.count(2 * radius + 2, like) - radius)
         return sizes, indices, (indices >= 0) & (indices < sizes), self.cast(coords - whole, like)
 

@@ -35,7 +35,7 @@ void avoid_infinities(Filling& operand) {
 }
 
 template <class Kind>
-Expected expect_samples(const Kind& problem, const std::vector<Values>& given, Slot coords) {
+Expected expect_samples(const Kind& problem, const std::vector<Values>& given, Slot coords, Slot slopes) {
   Expected expected{reference_of(problem, given)};
   Kind wide = problem;
   const std::vector<Operand> operands = operands_of(wide);
@@ -43,11 +43,15 @@ Expected expect_samples(const Kind& problem, const std::vector<Values>& given, S
   std::vector<Values> terms = absolute(operands, given);
   terms[coords] = given[coords];
   expected.magnitudes = run_in_float64(operands, reference_for(wide, true), std::move(terms));
+  // Sums have the precision of the features, even if the coordinates have more.
+  if (problem.coords.dtype == DType::float64 && problem.output.dtype != DType::float64) {
+    for (double& magnitude : expected.magnitudes[slopes]) magnitude *= 0x1p29;
+  }
   return expected;
 }
 
 Expected expect(const Lookup& problem, Data /*data*/, const std::vector<Values>& given) {
-  Expected expected = expect_samples(problem, given, coords_slot);
+  Expected expected = expect_samples(problem, given, coords_slot, coords_gradient_slot);
   // The parts of a split infinity are NaN.
   for (const double value : expected.wanted[output_slot]) expected.may_be_nan[output_slot].push_back(std::isinf(value));
   // With 16 bits, the corners' weights are split too, which gives the gradients the bound of split products.
@@ -88,7 +92,8 @@ Checking<VolumeLookup> checking_of() {
     }
   };
   return {.fill = fill, .expect = [](const VolumeLookup& problem, Data /*data*/, const std::vector<Values>& given) {
-            return lookup::expect_samples(problem, given, lookup::volume::coords_slot);
+            return lookup::expect_samples(problem, given, lookup::volume::coords_slot,
+                                          lookup::volume::coords_gradient_slot);
           }};
 }
 

@@ -7,7 +7,8 @@
 namespace chanwise::lookup {
 
 using Sum = decltype(widen(Element{}));
-using Wide = decltype(widen(Coordinate{}));
+using Place = decltype(widen(Coordinate{}));
+using Wide = decltype(Sum{} + Place{});  // in which a tap's fractions are worked out
 
 constexpr Reach reach() { return {RADIUS, STEREO}; }
 
@@ -19,8 +20,8 @@ __device__ inline Aim<Wide> aim_of(const Coordinate* coords, const Strides& stri
 __device__ inline void store_slopes(Coordinate* gradient, const Strides& strides, i64 image, Point pixel,
                                     Aim<Sum> slopes) {
   Coordinate* const x = gradient + strides.of(image, pixel);
-  store_global(x, narrow<Coordinate>(static_cast<Wide>(slopes.x)));
-  if (!STEREO) store_global(x + strides.channel, narrow<Coordinate>(static_cast<Wide>(slopes.y)));
+  store_global(x, narrow<Coordinate>(static_cast<Place>(slopes.x)));
+  if (!STEREO) store_global(x + strides.channel, narrow<Coordinate>(static_cast<Place>(slopes.y)));
 }
 
 }  // namespace chanwise::lookup
