@@ -34,6 +34,7 @@ from chanwise.torch._ops.lookup_functional import CorrBlock, correlation_lookup,
 from chanwise.torch._ops.pack import pack, unpack, unpack_into
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch._override import disable, enable, enabled
+from chanwise.torch._plain.model import plain
 from chanwise.torch._profile import profile
 from chanwise.torch._rewrite.filter import merge_branches
 from chanwise.torch._rewrite.folding import fold_batch_norm
@@ -79,6 +80,7 @@ __all__ = [
     "pack",
     "pack_offsets",
     "pad",
+    "plain",
     "prepare_qat",
     "profile",
     "quantization",

@@ -153,6 +153,11 @@ def keep_layout(model: nn.Module, layout: Layout) -> None:
     vars(model)["_stored_layout"] = layout
 
 
+def forget_layout(model: nn.Module) -> None:
+    if vars(model).pop("_stored_layout", None) is not None:
+        model._buffers.pop(_MARK, None)
+
+
 def _part_of(term: Term, names: Mapping[nn.Module, str]) -> Part:
     def norm(node: fx.Node, shifts: bool) -> Norm:
         return Norm(names[layer_of(node)], _eps_of(node), shifts)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from chanwise._options.correlation import flownet
 from chanwise.torch import correlation
+from chanwise.torch._ops.correlation import plain_correlation
 
 __all__ = ["Correlation", "CorrelationFunction"]
 
@@ -49,3 +50,8 @@ class Correlation(torch.nn.Module):
         return CorrelationFunction.apply(
             input1, input2, self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2
         )
+
+    def _formula(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """For `chanwise.torch.plain`."""
+        comparison = flownet(self.kernel_size, self.max_displacement, self.stride1, self.stride2, self.pad_size, True)
+        return plain_correlation(input1, input2, *comparison).flatten(1, 2).contiguous()

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from chanwise._options.correlation import sampler
 from chanwise._options.geometry import PerAxis
 from chanwise.torch import correlation_sample
+from chanwise.torch._ops.correlation import plain_correlation
 
 __all__ = ["SpatialCorrelationSampler", "SpatialCorrelationSamplerFunction", "spatial_correlation_sample"]
 
@@ -47,13 +49,11 @@ class SpatialCorrelationSampler(torch.nn.Module):
         self.dilation_patch = dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return spatial_correlation_sample(
-            input1,
-            input2,
-            self.kernel_size,
-            self.patch_size,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.dilation_patch,
-        )
+        return spatial_correlation_sample(input1, input2, *self._options())
+
+    def _formula(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """For `chanwise.torch.plain`."""
+        return plain_correlation(input1, input2, *sampler(*self._options())).contiguous()
+
+    def _options(self) -> tuple[PerAxis, ...]:
+        return self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch

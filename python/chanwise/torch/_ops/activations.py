@@ -48,6 +48,11 @@ def activate(activation: Activation, x: Tensor, inplace: bool = False) -> Tensor
     return function(x, **options, inplace=True) if inplace and can_overwrite else function(x, **options)
 
 
+def layer_of_activation(activation: Activation) -> nn.Module | None:
+    """PyTorch's, or None for the identity."""
+    return None if activation == "identity" else _STOCK[activation].spellings[0](**_STOCK[activation].options)
+
+
 def activation_of_layer(layer: nn.Module) -> Activation | None:
     if type(layer) in (nn.Hardtanh, nn.ReLU6):
         return _clamp_within((layer.min_val, layer.max_val))

@@ -62,10 +62,11 @@ def _correlate(a: Tensor, b: Tensor, comparison: Comparison) -> Tensor:
 
 
 @decomposition("_correlation")
-def plain_correlation(a: Tensor, b: Tensor, *options: Any) -> Any:
+def plain_correlation(a: Tensor, b: Tensor, *options: Any) -> Tensor:
     comparison = Comparison(*options)
     measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
-    return comparison.by_definition(measure, [a], [b], _pad_pixels, torch.stack)
+    volume: Tensor = comparison.by_definition(measure, [a], [b], _pad_pixels, torch.stack)
+    return volume
 
 
 def _pad_pixels(image: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chanwise.torch._ops.activations import CURVES, activate
-from chanwise.torch._ops.decompositions import decomposition, is_constant, positive_part
+from chanwise.torch._ops.decompositions import decomposition, is_constant
 from chanwise.torch._ops.depthwise import SAME, TRANSPOSED, Window
 from chanwise.torch._ops.gather_formula import pad_ends, windows_within
 from chanwise.torch._ops.jit_trace import sizes_of
@@ -27,7 +27,8 @@ def ends_of(x: Any, taps: Sequence[int], window: Window) -> tuple[list[Any], lis
             total = reach = dilation * (count - 1)
             if stride > 1 and reach > 0:
                 total = reach - (x.shape[axis - len(taps)] - 1) % stride
-                total = total if reach >= stride - 1 else positive_part(total)
+                if reach < stride - 1:  # max(total, 0), with no branch, and no `abs` for TorchScript to refuse
+                    total = total * ((total + stride) // stride)
             befores[axis], afters[axis] = total // 2, total - total // 2
     return befores, afters
 

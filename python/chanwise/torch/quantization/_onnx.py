@@ -1,4 +1,4 @@
-"""A quantised layer for the ONNX exporters: DequantizeLinear, Conv and QuantizeLinear, which a runtime makes one kernel.
+"""A quantised layer for the ONNX exporters: DequantizeLinear, Conv and QuantizeLinear, which run as one kernel.
 
 Such a kernel rounds its input and its output, each with one scale and one zero point. Ours have those for each channel,
 so the graph's scales are 1, and the channels' fold into the weight and the bias. A layer that gets another's result

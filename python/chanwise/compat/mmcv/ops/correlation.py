@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from chanwise._options.correlation import sampler
 from chanwise._options.geometry import PerAxis
 from chanwise.torch import correlation_sample
+from chanwise.torch._ops.correlation import plain_correlation
 
 __all__ = ["Correlation", "CorrelationFunction"]
 
@@ -52,6 +54,11 @@ class Correlation(torch.nn.Module):
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return CorrelationFunction.apply(input1, input2, *(getattr(self, name) for name in _OPTIONS))
+
+    def _formula(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """For `chanwise.torch.plain`."""
+        window, reach, *steps = (getattr(self, name) for name in _OPTIONS)
+        return plain_correlation(input1, input2, *sampler(window, 2 * reach + 1, *steps)).contiguous()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in _OPTIONS)

@@ -1,0 +1,1 @@
+"""`plain`: the way back from our layers to those of PyTorch."""
