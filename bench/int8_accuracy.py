@@ -4,15 +4,18 @@
 
 Each trial calibrates on 12 random crops of scikit-learn's two sample photographs, and runs on 12 others. It gives the
 logits' relative error (L2), and the number of crops that keep the float network's top class. A gap is the lead of that
-class's logit over the next, in the float network. timm downloads the weights.
+class's logit over the next, in the float network. timm downloads the weights. With --onnx, both networks are exported
+and run in ONNX Runtime, on one thread.
 """
 
 import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 
 import chanwise.torch as cw
+import onnxruntime
 import timm
 import torch
 import torch.nn.functional as F
@@ -38,7 +41,21 @@ def crops(config: dict, generator: random.Random) -> Tensor:
     return ((torch.cat(squares) - mean) / deviation).contiguous(memory_format=torch.channels_last)
 
 
-def timed(model: nn.Module, images: Tensor) -> tuple[Tensor, float]:
+def in_onnx_runtime(model: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
+    exported = torch.onnx.export(model, (example.contiguous(),), input_names=["images"], verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+
+    def run(images: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
+
+    for _ in range(2):  # the second run allocates what the first one has planned
+        run(example)
+    return run
+
+
+def timed(model: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, float]:
     start = time.process_time()
     return model(images), time.process_time() - start
 
@@ -53,6 +70,7 @@ def main() -> None:
     parser.add_argument("--observer", default="recent")
     parser.add_argument("--one-weight-scale", action="store_true", help="per_channel=False")
     parser.add_argument("--round-all", action="store_true")
+    parser.add_argument("--onnx", action="store_true")
     arguments = parser.parse_args()
     options = {"observer": arguments.observer, "per_channel": not arguments.one_weight_scale}
 
@@ -67,7 +85,8 @@ def main() -> None:
                 for batch in crops(model.pretrained_cfg, generator).split(arguments.batch):
                     prepared(batch)
             images = crops(model.pretrained_cfg, generator)
-            (expected, float_seconds), (found, seconds) = timed(model, images), timed(cw.convert(prepared), images)
+            forms = [in_onnx_runtime(one, images) if arguments.onnx else one for one in (model, cw.convert(prepared))]
+            (expected, float_seconds), (found, seconds) = (timed(one, images) for one in forms)
             errors.append(((found - expected).norm() / expected.norm()).item())
             is_kept, (first, second) = found.argmax(1) == expected.argmax(1), expected.topk(2).values.T
             kept.append(is_kept.sum().item())
