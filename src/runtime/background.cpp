@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <condition_variable>
@@ -89,7 +90,7 @@ class Background {
 // compiler makes during a compile.
 struct ClosesAtExit {
   ~ClosesAtExit() {
-    if (gettid() == getpid()) close_background();
+    if (syscall(SYS_gettid) == getpid()) close_background();  // glibc 2.28 has no gettid
   }
 };
 
