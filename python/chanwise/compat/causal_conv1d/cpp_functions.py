@@ -19,6 +19,7 @@ def causal_conv1d_fwd_function(
     """Returns the output, and fills `final_states_out` if that is given."""
     wanted = final_states_out is not None
     operands = causal_passes.Operands(x, weight, bias, initial_states, seq_idx, None)
+    y: Tensor
     if is_tracing():  # which cannot follow a kernel that writes to its arguments
         y, final_states = causal_passes.convolve(*operands, None, _name_of(silu_activation), wanted, 1, False, False)
     else:

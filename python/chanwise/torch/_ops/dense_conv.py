@@ -100,8 +100,9 @@ def _decomposed_gradient(x: Tensor, dy: Tensor, scale: Tensor, bias: Tensor, dw0
     kernel, flat, alpha, beta, in_float32 = others
     steps, activated = Steps.of_flat(flat), (widened(x) * scale[:, None, None] + bias[:, None, None]).relu()
     windows = windows_within(pad_ends(activated, steps.before, steps.after), kernel, steps.stride, steps.dilation)
-    dw = alpha * torch.einsum("nkhw,nchwij->kcij", widened(dy), windows)
-    return (dw if beta == 0 else dw + beta * dw0).to(torch.float32 if in_float32 else x.dtype)
+    dw: Tensor = alpha * torch.einsum("nkhw,nchwij->kcij", widened(dy), windows)
+    dw = dw if beta == 0 else dw + beta * dw0
+    return dw.to(torch.float32 if in_float32 else x.dtype)
 
 
 def _fake_share(x: Tensor, w: Tensor, y: Tensor | None, written: int, steps: Sequence[int], mirrored: bool) -> Tensor:

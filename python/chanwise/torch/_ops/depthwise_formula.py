@@ -78,7 +78,7 @@ def within_regions(x: Tensor, w: Tensor, input_labels: Tensor, output_labels: Te
 @decomposition("_depthwise_conv")
 def _forward(x: Tensor, w: Tensor, bias: Any, residual: Any, *others: Any) -> Any:
     input_labels, output_labels, window, form, activation, alpha, beta, gamma, derivative = others
-    w, bias = _scaled(w, alpha), _scaled(bias, beta)
+    w, bias = scaled(w, alpha), scaled(bias, beta)
     if input_labels is not None:
         v = within_regions(x, w, input_labels, output_labels, window)
     elif bias is None or bias.ndim > 1:
@@ -88,7 +88,7 @@ def _forward(x: Tensor, w: Tensor, bias: Any, residual: Any, *others: Any) -> An
     if bias is not None:
         v = v + (bias if bias.ndim > 1 else _along_channels(bias, v))
     if residual is not None:
-        v = v + _scaled(residual, gamma)
+        v = v + scaled(residual, gamma)
     return CURVES[activation].slope(v) if derivative else activate(activation, v)
 
 
@@ -113,7 +113,7 @@ def _channels_of(x: Tensor) -> int:
     return int(sizes_of(x)[1])
 
 
-def _scaled(tensor: Any, scale: float) -> Any:
+def scaled(tensor: Any, scale: float) -> Any:
     return tensor if tensor is None or scale == 1 else tensor * scale
 
 

@@ -58,7 +58,7 @@ def plain_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps:
 @decomposition("_layer_norm")
 def _decomposed(x: Tensor, weight: Any, bias: Any, eps: float, dim: int, dtype: str) -> Tensor:
     if any(one is not None and one.dtype != x.dtype for one in (weight, bias)) or dtype != FLOATING[x.dtype]:
-        x, weight, bias = (one if one is None else widened(one) for one in (x, weight, bias))
+        x, (weight, bias) = widened(x), (one if one is None else widened(one) for one in (weight, bias))
     y = F.layer_norm(x.transpose(dim, -1), (sizes_of(x)[dim],), weight, bias, eps)
     return y.transpose(dim, -1).to(getattr(torch, dtype))
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from chanwise._options.dense_conv import conv_steps
 from chanwise.torch._ops.activations import layer_of_activation
 from chanwise.torch._ops.dense_conv import plain_local_share
-from chanwise.torch._ops.depthwise_formula import depends_on_size, ends_of, is_symmetric, padded
+from chanwise.torch._ops.depthwise_formula import depends_on_size, ends_of, is_symmetric, padded, scaled
 from chanwise.torch._ops.layer_norm import plain_layer_norm
 from chanwise.torch._ops.options import window_of
 from chanwise.torch._rewrite.stand_ins import Folded, Zeros
@@ -55,10 +55,7 @@ def plain_layer(layer: Any, setting: Setting) -> nn.Module | None:
 
 @plain_layer.register
 def _(layer: _DepthwiseConv, setting: Setting) -> nn.Module:
-    weight, bias = (
-        one if one is None or scale == 1 else one * scale
-        for one, scale in ((layer.weight, layer.alpha), (layer.bias, layer.beta))
-    )
+    weight, bias = scaled(layer.weight, layer.alpha), scaled(layer.bias, layer.beta)
     parts = _convolution(layer, weight, bias, layer.channels)
     return _with_residual(setting, parts, {"activation": layer_of_activation(layer.activation)}, scale=layer.gamma)
 

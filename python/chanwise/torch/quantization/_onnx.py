@@ -194,7 +194,7 @@ def _real_tensors_of(layer: nn.Module) -> dict[str, Tensor]:
 def _node(name: str, dtype: torch.dtype, *inputs: Tensor, axis: int | None = None) -> Tensor:
     """An elementwise ONNX operator."""
     if is_tracing():
-        return _LegacyNode.apply((name, dtype, axis), *inputs)  # type: ignore[no-any-return]
+        return _LegacyNode.apply((name, dtype, axis), *inputs)  # type: ignore[no-any-return, no-untyped-call]
     attributes: Any = {} if axis is None else {"axis": axis}
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
