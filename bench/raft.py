@@ -114,8 +114,10 @@ def time_model(size: str, options: argparse.Namespace) -> None:
             torch.cuda.reset_peak_memory_stats()
         try:
             elapsed = milliseconds(functools.partial(model, *images), options.repeats)
-        except torch.OutOfMemoryError:
-            print(f"{size} {name}: out of memory", flush=True)
+        except RuntimeError as error:
+            if model is ours:
+                raise
+            print(f"{size} {name} fails: {error}", flush=True)  # Its volume may be too large to store or to index.
             return
         flows.append(model(*images)[-1])
         memory = f", {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if first.is_cuda else ""

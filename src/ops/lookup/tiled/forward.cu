@@ -10,6 +10,7 @@ namespace chanwise::lookup::tiled {
 constexpr int lane_depth = TENSOR_CORES && sizeof(Element) == 2 ? 8 : 4;  // a lane's channels in a step
 constexpr int step_depth = 4 * lane_depth;
 constexpr int slab_depth = STEPS * step_depth;
+constexpr int ahead = 2;  // steps whose loads are in flight
 constexpr int pitch = pitch_of(reach().corners());
 
 constexpr ForwardMemory memory() { return ForwardMemory::of(reach(), ROWS, STEPS * 4 * sizeof(Terms), sizeof(Sum)); }
@@ -97,16 +98,16 @@ __device__ inline void multiply(Sums& sums, const Geometry& geometry, const Elem
   };
   if constexpr (TensorCores) {
     constexpr bool is_split = sizeof(Element) == 4;
-    Vector<Element, lane_depth> loaded[AHEAD][4];
+    Vector<Element, lane_depth> loaded[ahead][4];
 #pragma unroll
-    for (int i = 0; i < 4 * lesser(AHEAD, STEPS); ++i) loaded[i / 4][i % 4] = load(i % 4, i / 4, place_in_quad());
+    for (int i = 0; i < 4 * lesser(ahead, STEPS); ++i) loaded[i / 4][i % 4] = load(i % 4, i / 4, place_in_quad());
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       Words right[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        right[j] = words_of(loaded[step % AHEAD][j]);
-        if (step + AHEAD < STEPS) loaded[step % AHEAD][j] = load(j, step + AHEAD, place_in_quad());
+        right[j] = words_of(loaded[step % ahead][j]);
+        if (step + ahead < STEPS) loaded[step % ahead][j] = load(j, step + ahead, place_in_quad());
       }
       multiply_words<is_split ? Parts::both_split : Parts::whole, typename Split<Element>::Part>(sums, step, right);
     }

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/lookup/vector/operand.h"
+#include "ops/lookup/vector/packed.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::lookup {
@@ -14,11 +14,6 @@ namespace {
 constexpr int group_rows = 4;     // so that 16 pixels of a smooth flow look at a square
 constexpr int task_pixels = 128;  // of the first image
 constexpr int task_rows = 8;      // of a level's gradient
-
-template <class T>
-T* sums_in(cpu::Scratch& scratch, i64 count) {
-  return reinterpret_cast<T*>(scratch.reserve(count * sizeof(T)));
-}
 
 // What all threads of a call share.
 template <class T>
@@ -33,9 +28,12 @@ struct Call {
   Order order = Order::of(geometry.levels, reach, group_rows);
   std::vector<Aim<double>> aims;  // by image and pixel
   std::vector<u64> keys;          // sorted, for each image
-  cpu::Scratch copy;
-  T* pyramid = nullptr;  // with its channels side by side, in the type of the sums
-  Strides strides;       // of that
+  Packed<T> first{target, problem.first, operands[first_slot], geometry.first};
+  Packed<T> pyramid{target, problem.pyramid, operands[pyramid_slot], geometry.pyramid};
+  Packed<T> output{target, problem.output, operands[output_slot], geometry.output};
+  Packed<T> first_gradient{target, problem.first_gradient, operands[first_gradient_slot], geometry.first_gradient};
+  Packed<T> pyramid_gradient{target, problem.pyramid_gradient, operands[pyramid_gradient_slot],
+                             geometry.pyramid_gradient};
 
   void sort() {
     aims.resize(extents.images * extents.pixels);
@@ -43,40 +41,14 @@ struct Call {
     const Coords coords{problem.coords.dtype, operands[coords_slot], geometry.coords, reach.stereo};
     cpu::share_out(aims.empty() ? 0 : extents.images, 100.0 * static_cast<double>(aims.size()), [&](cpu::Tasks& tasks) {
       while (const auto image = tasks.next()) {
-        const i64 first = *image * extents.pixels;
+        const i64 start = *image * extents.pixels;
         for (int pixel = 0; pixel < extents.pixels; ++pixel) {
-          aims[first + pixel] = coords.load(*image, extents.pixel(pixel));
-          keys[first + pixel] = order.key_of(aims[first + pixel].centre(), pixel);
+          aims[start + pixel] = coords.load(*image, extents.pixel(pixel));
+          keys[start + pixel] = order.key_of(aims[start + pixel].centre(), pixel);
         }
-        std::sort(keys.begin() + first, keys.begin() + first + extents.pixels);
+        std::sort(keys.begin() + start, keys.begin() + start + extents.pixels);
       }
     });
-  }
-
-  void find_pyramid() {
-    pyramid = static_cast<T*>(operands[pyramid_slot]);
-    strides = geometry.pyramid;
-    if (size_of(problem.pyramid.dtype) == sizeof(T) && (strides.channel == 1 || extents.channels <= 1)) return;
-    const i64 positions = geometry.levels.positions, rows = positions * extents.images;
-    strides = {.image = positions * extents.channels, .channel = 1, .column = extents.channels};
-    pyramid = sums_in<T>(copy, rows * extents.channels);
-    const Elements<T> from = elements(pyramid_slot);
-    cpu::share_out(ceil_div(rows, task_pixels), static_cast<double>(rows * extents.channels), [&](cpu::Tasks& tasks) {
-      while (const auto task = tasks.next()) {
-        for (i64 row = *task * task_pixels; row < std::min<i64>((*task + 1) * task_pixels, rows); ++row) {
-          from.load(pyramid + row * extents.channels,
-                    geometry.pyramid.of(row / positions, {static_cast<int>(row % positions), 0}),
-                    geometry.pyramid.channel, extents.channels);
-        }
-      }
-    });
-  }
-
-  [[nodiscard]] Elements<T> elements(Slot slot) const {
-    return {target, slot == output_slot ? problem.output.dtype : problem.first.dtype, operands[slot]};
-  }
-  [[nodiscard]] T* features(i64 image, int level, Point point) const {
-    return pyramid + strides.of(image, {geometry.levels.at[level].position(point), 0});
   }
 };
 
@@ -103,8 +75,8 @@ class Worker {
     const Level& own = geometry_.levels.at[level];
     const Box part = own.box().within({0, top, own.width, top + task_rows});
     if (part.is_empty()) return;
-    T* const sums = sums_in<T>(products_, part.area() * channels_);
-    std::fill_n(sums, part.area() * channels_, 0);
+    const auto row = [&](Point at) { return call_.pyramid_gradient.at(image, {own.position(at), 0}); };
+    for_points(part, [&](Point at) { std::fill_n(row(at), channels_, 0); });
     const Box centres = reach_.centres(part, level);
     const auto keys = std::span(call_.keys).subspan(image * call_.extents.pixels, call_.extents.pixels);
     const auto start_of = [&](int strip) {
@@ -112,19 +84,12 @@ class Worker {
                               keys.begin());
     };
     const int end = start_of(call_.order.strip_of(centres.bottom - 1) + 1);
-    T* const values = sums_in<T>(group_, channels_);
     for (int place = start_of(call_.order.strip_of(centres.top)); place < end; ++place) {
       const Member member = member_at(place);
-      const auto list =
-          weigh(member, level, part, [&](Point at) { return sums + ((at.y - top) * own.width + at.x) * channels_; });
-      if (list.count == 0) continue;
-      first_.load(values, geometry_.first.of(image, member.pixel), geometry_.first.channel, channels_);
-      call_.kernels.scatter(list, channels_, values);
+      const auto list = weigh(member, level, part, row);
+      if (list.count > 0) call_.kernels.scatter(list, channels_, call_.first.at(image, member.pixel));
     }
-    for (int index = 0; index < part.area(); ++index) {
-      store_scaled(pyramid_gradient_, geometry_.pyramid_gradient, {own.position({index, top}), 0},
-                   sums + index * channels_);
-    }
+    for_points(part, [&](Point at) { scale(row(at)); });
   }
 
  private:
@@ -163,12 +128,14 @@ class Worker {
     T* const group = sums_in<T>(group_, channels_ * group_size<T>);
     if (members_.size() < group_size<T>) std::fill_n(group, channels_ * group_size<T>, 0);
     for (T* lane = group; const Member& member : members_) {
-      first_.load(lane++, geometry_.first.of(image_, member.pixel), geometry_.first.channel, channels_, group_size<T>);
+      const T* const values = call_.first.at(image_, member.pixel);
+      for (i64 channel = 0; channel < channels_; ++channel) lane[channel * group_size<T>] = values[channel];
+      ++lane;
     }
     for (int level = 0; level < geometry_.levels.count; ++level) {
       const Box patch = patches_[level];
       rows_.clear();
-      for_points(patch, [&](Point at) { rows_.push_back(call_.features(image_, level, at)); });
+      for_points(patch, [&](Point at) { rows_.push_back(features(level, at)); });
       while (rows_.size() % list_grain != 0) rows_.push_back(rows_[0]);
       T* const products = sums_in<T>(products_, std::ssize(rows_) * group_size<T>);
       call_.kernels.multiply(group, rows_.data(), std::ssize(rows_), channels_, products);
@@ -194,49 +161,50 @@ class Worker {
     for_points(seen, [&](Point at) { corners_[(at.y - window.top) * columns + at.x - window.left] = product(at); });
     const auto sampler = Sampler<T>::of(reach_, member.aim, level);
     const auto corner = [&](int i, int j) { return corners_[j * columns + i]; };
+    T* const taps = taps_of(member, level);
     if (is_forward(call_.problem)) {
       for (int j = 0; j < reach_.taps_down(); ++j) {
-        sampler.interpolate(j, corner, [&](int tap, T result) { taps_[tap] = scale_ * result; });
+        sampler.interpolate(j, corner, [taps, scale = scale_](int tap, T result) { taps[tap] = scale * result; });
       }
-      output_.store(taps_.data(), taps_of(member, level), geometry_.output.channel, reach_.taps());
     } else if (!seen.is_empty()) {
-      output_.load(taps_.data(), taps_of(member, level), geometry_.output.channel, reach_.taps());
-      sampler.add_slopes(level, corner, [&](int tap) { return taps_[tap]; }, member.slopes);
+      sampler.add_slopes(level, corner, [&](int tap) { return taps[tap]; }, member.slopes);
     }
   }
 
   void gather(const Member& member) {
-    T* const sums = sums_in<T>(group_, channels_);
+    T* const sums = call_.first_gradient.at(image_, member.pixel);
     std::fill_n(sums, channels_, 0);
     for (int level = 0; level < geometry_.levels.count; ++level) {
-      const auto row = [&](Point at) { return call_.features(image_, level, at); };
+      const auto row = [&](Point at) { return features(level, at); };
       call_.kernels.gather(weigh(member, level, geometry_.levels.at[level].box(), row), channels_, sums);
     }
-    store_scaled(first_gradient_, geometry_.first_gradient, member.pixel, sums);
+    scale(sums);
   }
 
   // The corners that the member has in a part of a level, each with `row(point)` and its gradient.
   WeightedRows<T> weigh(const Member& member, int level, Box part, const auto& row) {
     const Box window = reach_.window(member.aim.centre(), level), seen = window.within(part);
     if (seen.is_empty()) return {};
-    output_.load(taps_.data(), taps_of(member, level), geometry_.output.channel, reach_.taps());
+    const T* const taps = taps_of(member, level);
     const auto sampler = Sampler<T>::of(reach_, member.aim, level);
     rows_.clear();
     for_points(seen, [&](Point at) {
       corners_[rows_.size()] =
-          sampler.weight(at.x - window.left, at.y - window.top, [&](int tap) { return taps_[tap]; });
+          sampler.weight(at.x - window.left, at.y - window.top, [&](int tap) { return taps[tap]; });
       rows_.push_back(row(at));
     });
     return {rows_.data(), corners_.data(), std::ssize(rows_)};
   }
 
-  void store_scaled(const Elements<T>& gradient, const Strides& strides, Point pixel, T* sums) const {
+  void scale(T* sums) const {
     for (i64 channel = 0; channel < channels_; ++channel) sums[channel] *= scale_;
-    gradient.store(sums, strides.of(image_, pixel), strides.channel, channels_);
   }
 
-  [[nodiscard]] i64 taps_of(const Member& member, int level) const {
-    return geometry_.output.of(image_, member.pixel) + geometry_.output.channel * level * reach_.taps();
+  [[nodiscard]] T* features(int level, Point point) const {
+    return call_.pyramid.at(image_, {geometry_.levels.at[level].position(point), 0});
+  }
+  [[nodiscard]] T* taps_of(const Member& member, int level) const {
+    return call_.output.at(image_, member.pixel) + level * reach_.taps();
   }
 
   static void for_points(Box box, const auto& body) {
@@ -250,16 +218,11 @@ class Worker {
   Reach reach_ = call_.reach;
   i64 channels_ = call_.extents.channels;
   T scale_ = static_cast<T>(geometry_.scale);
-  Elements<T> first_ = call_.elements(first_slot);
-  Elements<T> output_ = call_.elements(output_slot);
-  Elements<T> first_gradient_ = call_.elements(first_gradient_slot);
-  Elements<T> pyramid_gradient_ = call_.elements(pyramid_gradient_slot);
   i64 image_ = 0;
   std::vector<Member> members_;
   std::array<Box, most_levels> patches_;
   std::vector<T*> rows_;
   std::vector<T> corners_ = std::vector<T>(reach_.corners());
-  std::vector<T> taps_ = std::vector<T>(reach_.taps());
   cpu::Scratch group_;
   cpu::Scratch products_;
 };
@@ -270,7 +233,9 @@ void run_call(Call<T>& call, double cycles) {
   const Levels& levels = call.geometry.levels;
   const bool has_pixel_results = is_forward(problem) || problem.first_gradient || problem.coords_gradient;
   call.sort();
-  if (has_pixel_results) call.find_pyramid();
+  call.first.load();
+  if (has_pixel_results) call.pyramid.load();
+  if (!is_forward(problem)) call.output.load();
   // An image's tasks are its runs of pixels, and then the bands of its levels, of which some lie past a coarse one's
   // end.
   const int runs = has_pixel_results ? ceil_div(call.extents.pixels, task_pixels) : 0;
@@ -287,6 +252,9 @@ void run_call(Call<T>& call, double cycles) {
       }
     }
   });
+  if (is_forward(problem)) call.output.store();
+  call.first_gradient.store();
+  call.pyramid_gradient.store();
 }
 
 }  // namespace
