@@ -10,10 +10,12 @@ trap 'rm -rf "$scratch"' EXIT
 # The compiler's C library is glibc 2.28. Its C++ library is too new, so we link GCC 8's, and copy from the new one only
 # what that lacks. Copying all of it would give the process two runtimes for exceptions, and ours pass through PyTorch.
 export CXX=$toolchain/gcc/bin/$(uname -m)-conda-linux-gnu-g++
-mkdir -p "$build/link"
+mkdir -p "$build/link" "$build/include"
 echo "INPUT(\"$toolchain/oldest/lib/libstdc++.so.6\" \"$("$CXX" -print-file-name=libstdc++.a)\" -lgcc)" > "$build/link/libstdc++.so"
 export LDFLAGS="-L$build/link -Wl,--exclude-libs,ALL"
-export CXXFLAGS="-idirafter /usr/include"  # Debian keeps a part of Python's headers there
+# Debian keeps a part of Python's headers in this folder. The system's other headers must stay out of sight.
+ln -sf "/usr/include/$(uname -m)-linux-gnu" "$build/include/"
+export CXXFLAGS="-idirafter $build/include"
 pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir="$build" --wheel-dir "$scratch/built" .
 
 # OpenMP travels under its usual name, as in PyTorch's wheels, so a process loads one copy and has one pool of threads.
