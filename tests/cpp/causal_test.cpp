@@ -54,6 +54,8 @@ constexpr auto cases = std::to_array<Case>({
     {"streaming", "columns_short_sequences", "causal input=37x2x5 filter=3 bias=yes layout=last"},
     {"streaming", "columns_one_tap", "causal input=2x3x33 filter=1 bias=yes seq_idx=yes dtype=float16 layout=last"},
 
+    {"tiled", "long_filter", "causal input=2x9x600 filter=37 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
+
     {"update", "one_step", "causal_update input=3x50x1 filter=4 slots=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
     {"update", "more_steps_than_slots", "causal_update input=3x5x7 filter=4 slots=3 layout=last"},
     {"update", "ring", "causal_update input=9x3x2 filter=4 slots=5 cache_seqlens=yes rows=12 bias=yes"},
@@ -77,6 +79,9 @@ constexpr auto further_cases = std::to_array<Case>({
     {"streaming", "rows_far_apart", "causal input=2x2x140 filter=3 dilation=16 activation=silu input_gate=yes initial_states=yes final_states=yes"},
     {"streaming", "rows_far_apart_unaligned", "causal input=1x2x150 filter=3 dilation=11 sequences=3 output_gate=yes dtype=float16"},
     {"streaming", "dilation_beyond_the_end", "causal input=2x2x9 filter=3 dilation=20 initial_states=yes final_states=yes"},
+    {"tiled", "last_states", "causal input=2x20x150 filter=70 initial_states=yes final_states=yes dtype=float16 layout=last"},
+    {"tiled", "dilated_seq_idx_gated", "causal input=2x3x331 filter=18 dilation=3 bias=yes activation=silu seq_idx=yes initial_states=yes input_gate=yes output_gate=yes residual=yes adds_input=yes"},
+    {"tiled", "phases_packed", "causal input=1x6x400 filter=17 dilation=2 bias=yes sequences=3 layout=last"},
     {"depthwise", "long_filter", "causal input=2x3x150 filter=21 bias=yes final_states=yes weight.strides=1,-3"},
     {"depthwise", "dilated", "causal input=2x8x50 filter=3 dilation=7 dtype=float16 layout=last"},
     {"update", "gated", "causal_update input=9x3x4 filter=3 dilation=2 slots=5 cache_seqlens=yes rows=12 input_gate=yes output_gate=yes residual=yes"},

@@ -28,6 +28,8 @@ inline constexpr std::array sample_problems{
     "causal input=1x64x999 filter=4 activation=silu sequences=3 dtype=float16 layout=last pass=backward",
     "causal input=2x64x999 filter=3 dilation=16 input_gate=yes output_gate=yes adds_input=yes pass=backward",
     "causal input=2x64x999 filter=3 dilation=2 input_gate=yes output_gate=yes residual=yes layout=last",
+    "causal input=2x64x999 filter=20 bias=yes activation=silu seq_idx=yes initial_states=yes dtype=bfloat16",
+    "causal input=2x64x999 filter=20 activation=silu final_states=yes dtype=float16 layout=last pass=backward",
     "causal_update input=8x64x1 filter=4 slots=4 cache_seqlens=yes rows=16 dtype=bfloat16",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 labels=uint8",
     "correlation input=4x64x48x64 patch=21 patch_dilation=2 dtype=float16",

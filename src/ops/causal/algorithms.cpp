@@ -15,9 +15,10 @@ std::span<const Algorithm<Causal>> algorithms_for(const Causal& /*problem*/) {
 #endif
       {"vector_baseline", cpu, {.batch_invariant = true}, plan_vector<vector::baseline, Causal>},
       {"reference", cpu, {.batch_invariant = true}, plan_reference},
-      {"general", cuda, {.batch_invariant = true}, plan_general},
-      {"streaming", cuda, {}, plan_streaming},
+      {"streaming", cuda, {.batch_invariant = true}, plan_streaming},
+      {"tiled", cuda, {.batch_invariant = true}, plan_tiled},
       {"depthwise", cuda, {}, plan_depthwise},
+      {"general", cuda, {.batch_invariant = true}, plan_general},
   });
   return list;
 }

@@ -2,13 +2,13 @@
 //
 // Streaming and depthwise kernels know nothing of states: they take every sequence to start from zeros. The general
 // kernels then compute the few steps at the ends of each sequence that states affect, and the states themselves.
+#include "ops/causal/planners.h"
+
 #include <algorithm>
 #include <array>
 
 #include "chanwise/depthwise.h"
-#include "ops/causal/problem.h"
 #include "ops/shared/cost.h"
-#include "ops/shared/epilogue.h"
 #include "ops/shared/partial_sums.h"
 #include "ops/shared/steps.h"
 #include "ops/shared/streaming/task.h"
@@ -16,58 +16,9 @@
 namespace chanwise::causal {
 namespace {
 
-FilterSums sums_of(const CausalGradients& gradients) {
-  const Filters filters = filters_of(gradients.weight, gradients.bias);
-  const i64 taps = gradients.weight.sizes[1];
-  return {.filters = gradients.weight.sizes[0],
-          .taps = taps,
-          .results = taps + (filters.has_bias ? 1 : 0),
-          .columns = taps,
-          .filter_stride = filters.channel,
-          .tap_strides = {0, 0, filters.tap},
-          .bias_stride = filters.bias};
-}
-
-// A launch with a thread for each of `count` items.
-Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const auto& parameters,
-                 std::vector<Slot> pointers) {
-  Launch launch{.kernel = kernel,
-                .blocks = static_cast<u32>(std::min<i64>(ceil_div(count, block_threads), most_looping_blocks)),
-                .threads = block_threads,
-                .parameters = bytes_of(parameters)};
-  launch.kernel.constants.push_back({"Element", problem.input.dtype});
-  launch.kernel.constants.push_back({"Weight", problem.weight.dtype});
-  launch.kernel.constants.push_back({"State", state_dtype_of(problem)});
-  const Shape shape = shape_of(problem);
-  launch.kernel.add({{"DILATED", shape.dilation > 1},
-                     {"INPUT_GATE", shape.input_gate.present},
-                     {"OUTPUT_GATE", shape.output_gate.present},
-                     {"LATE_RESIDUAL", shape.residual.present},
-                     {"ADDS_INPUT", shape.adds_input}});
-  add_epilogue({.activation = problem.activation}, {}, launch.kernel);
-  launch.pointers = std::move(pointers);
-  return launch;
-}
-
-// Index arithmetic bounds the general kernels, at about 60 instructions for each tap that a thread visits.
-double general_us(const Gpu& gpu, double visits) { return issue_us(60 * visits, gpu); }
-
 // The taps that the gradient of one output visits.
 double visits_per_gradient(const Causal& problem) {
   return problem.activation == Activation::identity ? 1 : 1 + static_cast<double>(problem.weight.sizes[1]);
-}
-
-void add_steps(const Causal& problem, const Convolution& shape, const Gpu& gpu, Schedule& schedule) {
-  const i64 count = (shape.positions() + shape.state_positions()) * shape.channels;
-  if (count == 0) return;
-  const bool backward = problem.gradients.has_value();
-  schedule.launches.push_back(launch_of(
-      problem, {"ops/causal/general.cu", "causal_steps", {{"BACKWARD", backward}}}, count, shape,
-      {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, final_states_slot, seq_idx_slot,
-       cu_seqlens_slot, grad_input_slot, grad_initial_states_slot, convolution_gates.input_gate,
-       convolution_gates.output_gate, convolution_gates.residual, grad_input_gate_slot, grad_output_gate_slot}));
-  const double visits = 4 + static_cast<double>(shape.taps) * (backward ? visits_per_gradient(problem) : 1);
-  schedule.estimate_us += general_us(gpu, static_cast<double>(count) * visits);
 }
 
 // Puts the launch first, ahead of the one that adds up the parts.
@@ -120,6 +71,34 @@ std::optional<Schedule> depthwise_pass(Pass pass, const Causal& problem, const V
 }
 
 }  // namespace
+
+FilterSums sums_of(const CausalGradients& gradients) {
+  const Filters filters = filters_of(gradients.weight, gradients.bias);
+  const i64 taps = gradients.weight.sizes[1];
+  return {.filters = gradients.weight.sizes[0],
+          .taps = taps,
+          .results = taps + (filters.has_bias ? 1 : 0),
+          .columns = taps,
+          .filter_stride = filters.channel,
+          .tap_strides = {0, 0, filters.tap},
+          .bias_stride = filters.bias};
+}
+
+// Index arithmetic bounds the general kernels, at about 60 instructions for each tap that a thread visits.
+double general_us(const Gpu& gpu, double visits) { return issue_us(60 * visits, gpu); }
+
+void add_steps(const Causal& problem, const Convolution& shape, const Gpu& gpu, Schedule& schedule) {
+  const i64 count = (shape.positions() + shape.state_positions()) * shape.channels;
+  if (count == 0) return;
+  const bool backward = problem.gradients.has_value();
+  schedule.launches.push_back(launch_of(
+      problem, {"ops/causal/general.cu", "causal_steps", {{"BACKWARD", backward}}}, count, shape,
+      {input_slot, weight_slot, output_slot, bias_slot, initial_states_slot, final_states_slot, seq_idx_slot,
+       cu_seqlens_slot, grad_input_slot, grad_initial_states_slot, convolution_gates.input_gate,
+       convolution_gates.output_gate, convolution_gates.residual, grad_input_gate_slot, grad_output_gate_slot}));
+  const double visits = 4 + static_cast<double>(shape.taps) * (backward ? visits_per_gradient(problem) : 1);
+  schedule.estimate_us += general_us(gpu, static_cast<double>(count) * visits);
+}
 
 Verdict plan_general(const Causal& problem, const Request& request) {
   const Gpu& gpu = *request.gpu;

@@ -117,7 +117,8 @@ Verdict plan_reference(const Causal& problem, const Request& request);
 Verdict plan_reference(const CausalUpdate& problem, const Request& request);
 Verdict plan_general(const Causal& problem, const Request& request);
 Verdict plan_streaming(const Causal& problem, const Request& request);
-/// Runs the kernels of plain depthwise convolution, for filters that are too long for the streaming ones.
+Verdict plan_tiled(const Causal& problem, const Request& request);
+/// Runs the kernels of plain depthwise convolution, which have tensor cores for long filters.
 Verdict plan_depthwise(const Causal& problem, const Request& request);
 Verdict plan_update(const CausalUpdate& problem, const Request& request);
 

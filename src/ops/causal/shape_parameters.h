@@ -48,10 +48,12 @@ struct Convolution : Shape {
   Optional grad_output_gate;
   /// The general kernels leave out every step whose result no state affects, for a streaming kernel has done those.
   bool ends_only = false;
+  /// They leave out the others too.
+  bool states_only = false;
 
   /// The steps at the start of a sequence that its initial states affect, and those at its end that the gradient of
   /// its final states does.
-  [[nodiscard]] constexpr i64 head() const { return initial_states.present ? history : 0; }
+  [[nodiscard]] constexpr i64 head() const { return initial_states.present && !states_only ? history : 0; }
   [[nodiscard]] constexpr i64 tail() const { return grad_input.present && final_states.present ? history : 0; }
 
   /// How many values of a channel's output or input gradient the general kernel writes, and how many of its states.

@@ -99,6 +99,15 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"streaming.run_bytes", 6.25},   // lost on each run
     {"streaming.line_passes", 1.3},  // through L1, for each line
     {"streaming.batch_trips", 3.1},  // round trips for each batch of loads
+
+    // Tiled causal kernels, in instructions unless said
+    {"causal_tiled.setup", 300},
+    {"causal_tiled.chunk", 24},
+    {"causal_tiled.element", 2},
+    {"causal_tiled.access", 25},
+    {"causal_tiled.activation", 10},
+    {"causal_tiled.run_bytes", 12},  // lost on each run
+    {"causal_tiled.tile_trips", 1},  // round trips for each tile
     // The implicit matrix product, in cycles unless said
     {"gemm.warpgroup_pair", 140},  // of panels
     {"gemm.warp_pair", 210},

@@ -209,7 +209,7 @@ Verdict plan(const Task& task, const Request& request,
   }
 
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : tilings_for(work, *request.gpu)) {
+  for (const Tiling& tiling : (request.batch_invariant ? invariant_tilings_for : tilings_for)(work, *request.gpu)) {
     if (schedules.size() == request.schedules) break;
     Schedule& schedule = schedules.emplace_back(
         Schedule{.label = label_of(tiling),

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <iterator>
+#include <tuple>
 
 #include "chanwise/tensor.h"
 #include "ops/shared/cost.h"
@@ -188,19 +189,34 @@ class Tilings {
   std::vector<Tiling> tilings_;
 };
 
-}  // namespace
-
-std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu) {
+// Of the kernels that suit a batch of so many images.
+std::vector<Tiling> tilings_as_for(i64 images, const Workload& workload, const Gpu& gpu) {
   // A dilated filter's windows may be too long for any thread's registers.
   const bool rows = workload.rows && (workload.dilation == 1 || registers_of(workload, {.rows = true}) <= 255);
   const Workload phases = in_phases(workload);
   Tilings by_columns(phases, gpu), by_rows(workload, gpu);
   // A block of the rows kernels has one channel, so it is mostly idle if that has only a few runs.
-  if (!rows || workload.images * ceil_div(workload.steps, run_of(workload)) < 16) by_columns.add_columns();
+  if (!rows || images * ceil_div(workload.steps, run_of(workload)) < 16) by_columns.add_columns();
   if (rows) by_rows.add_rows();
   std::vector<Tiling> tilings = by_columns.take();
   std::ranges::copy(by_rows.take(), std::back_inserter(tilings));
   std::ranges::stable_sort(tilings, {}, &Tiling::estimate_us);
+  return tilings;
+}
+
+}  // namespace
+
+std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu) {
+  return tilings_as_for(workload.images, workload, gpu);
+}
+
+std::vector<Tiling> invariant_tilings_for(const Workload& workload, const Gpu& gpu) {
+  Workload usual = workload;
+  usual.images = 16;
+  const std::vector<Tiling> best = tilings_for(usual, gpu);
+  std::vector<Tiling> tilings = tilings_as_for(usual.images, workload, gpu);
+  const auto kernel_of = [](const Tiling& tiling) { return std::tuple(tiling.rows, tiling.channels, tiling.depth); };
+  std::erase_if(tilings, [&](const Tiling& tiling) { return best.empty() || kernel_of(tiling) != kernel_of(best[0]); });
   return tilings;
 }
 

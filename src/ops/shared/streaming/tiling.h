@@ -48,4 +48,7 @@ struct Tiling {
 /// The lowest estimate first. Empty if every grid would be too large.
 std::vector<Tiling> tilings_for(const Workload& workload, const Gpu& gpu);
 
+/// Those with the kernel that suits a usual batch, which puts each result through the same instructions in any other.
+std::vector<Tiling> invariant_tilings_for(const Workload& workload, const Gpu& gpu);
+
 }  // namespace chanwise::streaming
