@@ -18,13 +18,15 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"vector_baseline", cpu, {.batch_invariant = true}, plan_forms<plan_vector<vector::baseline>, all_forms>},
       {"reference", cpu, {.batch_invariant = true}, plan_forms<plan_reference, all_forms>},
       {"streaming", cuda, {}, plan_forms<plan_streaming>},
-      {"banded", cuda, {}, plan_forms<plan_banded>},
-      {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split>},
+      {"banded", cuda, {}, plan_forms<plan_banded, Forms{.restates = true}>},
+      {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.restates = true}>},
       {"banded_last", cuda, {}, plan_forms<plan_banded_last>},
       {"direct",
        cuda,
        {.batch_invariant = true},
-       plan_forms<plan_direct, Forms{.padding_modes = true, .backward = true, .regions = true}>},
+       plan_forms<plan_direct, Forms{.padding_modes = true, .backward = true, .regions = true, .restates = true, .takes_parts = true}>},
+      {"gemm", cuda, {}, plan_forms<plan_gemm>},
+      {"gemm_split", cuda, {.precision = Precision::split}, plan_forms<plan_gemm_split>},
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
   });
   return list;

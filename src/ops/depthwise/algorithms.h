@@ -12,6 +12,9 @@ Verdict plan_streaming(const Depthwise& problem, const Request& request);
 Verdict plan_banded(const Depthwise& problem, const Request& request);
 Verdict plan_banded_split(const Depthwise& problem, const Request& request);
 Verdict plan_banded_last(const Depthwise& problem, const Request& request);
+/// A bank of filters, on the kernels of local-share convolution. These two are in restate/.
+Verdict plan_gemm(const Depthwise& problem, const Request& request);
+Verdict plan_gemm_split(const Depthwise& problem, const Request& request);
 
 /// One launch of the general kernel, for the results of a forward pass or an input gradient that its padding mode
 /// changes.

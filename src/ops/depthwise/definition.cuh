@@ -38,6 +38,20 @@ __device__ inline bool meets(const Axis& axis, Index output, Index tap, Index& i
   return input < static_cast<Index>(axis.input);
 }
 
+/// The taps first, first + step, ... are all that can meet an input for one output.
+template <class Index>
+struct TapRange {
+  Index first = 0;
+  Index step = 1;
+
+  __device__ TapRange(const Axis& axis, Index output) {
+    if (axis.spread == 1 || axis.dilation != 1) return;
+    step = static_cast<Index>(axis.spread);
+    first = (static_cast<Index>(axis.pad) - output) % step;
+    if (first < 0) first += step;
+  }
+};
+
 /// Stands in for the Regions of a problem that has none.
 struct Everywhere {
   template <class Index>
@@ -51,10 +65,11 @@ struct Everywhere {
 template <int Count, class Index>
 class Columns {
  public:
-  __device__ Columns(const Geometry& geometry, Index output, Index first_tap) {
+  __device__ Columns(const Geometry& geometry, Index output, Index first_tap, Index step) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      met_[i] = first_tap + i < geometry.axes[2].taps && meets(geometry.axes[2], output, first_tap + i, columns_[i]);
+      const Index tap = first_tap + i * step;
+      met_[i] = tap < geometry.axes[2].taps && meets(geometry.axes[2], output, tap, columns_[i]);
       input_[i] = columns_[i] * geometry.input.spatial[2];
       any_ = any_ || met_[i];
     }
@@ -88,23 +103,24 @@ __device__ inline Total filter_at(const Geometry& geometry, const Element* input
   const auto summands = static_cast<Index>(geometry.summands);
   Position<Index> tap{};
   Position<Index> source{.image = at.image};
+  const TapRange<Index> deep(axes[0], at.spatial[0]), down(axes[1], at.spatial[1]), across(axes[2], at.spatial[2]);
   Total sum = 0;
 #pragma unroll 1
-  for (tap.spatial[2] = 0; tap.spatial[2] < axes[2].taps; tap.spatial[2] += Batch) {
-    const Columns<Batch, Index> columns(geometry, at.spatial[2], tap.spatial[2]);
+  for (tap.spatial[2] = across.first; tap.spatial[2] < axes[2].taps; tap.spatial[2] += Batch * across.step) {
+    const Columns<Batch, Index> columns(geometry, at.spatial[2], tap.spatial[2], across.step);
     if (!columns.any()) continue;
     if (is_nan(sum)) return sum;  // a NaN is final
 #pragma unroll 1
     for (tap.channel = at.channel * summands; tap.channel < (at.channel + 1) * summands; ++tap.channel) {
       source.channel = tap.channel / static_cast<Index>(geometry.multiplier);
 #pragma unroll 1
-      for (tap.spatial[0] = 0; tap.spatial[0] < axes[0].taps; ++tap.spatial[0]) {
+      for (tap.spatial[0] = deep.first; tap.spatial[0] < axes[0].taps; tap.spatial[0] += deep.step) {
         if (!meets(axes[0], at.spatial[0], tap.spatial[0], source.spatial[0])) continue;
 #pragma unroll 1
-        for (tap.spatial[1] = 0; tap.spatial[1] < axes[1].taps; ++tap.spatial[1]) {
+        for (tap.spatial[1] = down.first; tap.spatial[1] < axes[1].taps; tap.spatial[1] += down.step) {
           if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
           columns.add_to(sum, input + offset_of(geometry.input, source),
-                         weight + geometry.first_tap + offset_of(geometry.weight, tap), geometry.weight.spatial[2],
+                         weight + geometry.first_tap + offset_of(geometry.weight, tap), across.step * geometry.weight.spatial[2],
                          [&](Index column) {
                            return mask(Position<Index>{at.image, 0, {source.spatial[0], source.spatial[1], column}},
                                        at);

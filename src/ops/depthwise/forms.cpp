@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/restate/restate.h"
 #include "ops/shared/steps.h"
 
 namespace chanwise::depthwise {
@@ -39,8 +40,13 @@ Depthwise bias_gradient_of(const Depthwise& problem) {
   return sum;
 }
 
-Verdict plan_transposed(Planner plan, const Depthwise& problem, const Request& request) {
-  Verdict verdict = rewired(plan(adjoint_of(problem), request), {output_slot, weight_slot, input_slot});
+Verdict plan_pass(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  Verdict verdict = plan_ordinary(plan, forms, problem, request);
+  return forms.restates ? with_restatement(std::move(verdict), plan, forms, problem, request) : verdict;
+}
+
+Verdict plan_transposed(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  Verdict verdict = rewired(plan_pass(plan, forms, adjoint_of(problem), request), {output_slot, weight_slot, input_slot});
   if (problem.pass != Pass::grad_weight || !problem.bias) return verdict;
   return in_turn(rewired(plan(bias_gradient_of(problem), request), {output_slot, weight_slot, output_slot}),
                  std::move(verdict));
@@ -91,14 +97,9 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
 
 }  // namespace
 
-Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
-  if (problem.pass == Pass::backward) return plan_backward(plan, forms, problem, request);
-  if (problem.regions && !forms.regions) return Refusal{Reason::form, "takes no regions"};
-  if (problem.transposed) {
-    if (problem.input.sizes[1] != problem.output.sizes[1] && !forms.transposed_multiplier) {
-      return Refusal{Reason::multiplier, "needs multiplier 1 when transposed"};
-    }
-    return plan_transposed(plan, problem, request);
+Verdict plan_ordinary(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  if (problem.input.sizes[1] > problem.output.sizes[1] && !forms.transposed_multiplier) {
+    return Refusal{Reason::multiplier, "needs multiplier 1 when transposed"};
   }
   if (problem.padding_mode == PaddingMode::zeros) return plan(problem, request);
   if (request.gpu == nullptr || problem.pass == Pass::grad_weight) {
@@ -107,6 +108,12 @@ Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const
   if (forms.padding_modes && problem.pass == Pass::forward) return plan(problem, request);
   if (forms.padding_modes && is_periodic(problem)) return plan_periodic_gradient(plan, problem, request);
   return plan_with_border(plan, problem, request);
+}
+
+Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
+  if (problem.pass == Pass::backward) return plan_backward(plan, forms, problem, request);
+  if (problem.regions && !forms.regions) return Refusal{Reason::form, "takes no regions"};
+  return (problem.transposed ? plan_transposed : plan_pass)(plan, forms, problem, request);
 }
 
 }  // namespace chanwise::depthwise

@@ -17,11 +17,18 @@ struct Forms {
   /// Some of `Pass::backward`, with zero padding and not transposed. What the planner refuses runs as two passes.
   bool backward = false;
   bool regions = false;
+  /// Whether its kernels are worth copying operands for, where it refuses a pass or takes it poorly. See restate/.
+  bool restates = false;
+  /// The parts of a larger sum: any multiplier, negative padding, and a float32 result of 16-bit operands.
+  bool takes_parts = false;
 };
 
 inline constexpr Forms all_forms{.padding_modes = true, .transposed_multiplier = true, .regions = true};
 
 using Planner = Verdict (*)(const Depthwise&, const Request&);
+
+/// For a single pass that is not transposed, without copying an operand.
+Verdict plan_ordinary(Planner plan, Forms forms, const Depthwise& problem, const Request& request);
 
 Verdict plan_restated(Planner plan, Forms forms, const Depthwise& problem, const Request& request);
 

@@ -20,7 +20,7 @@ bool needs_wide_indices(const Geometry& geometry, i64 count) {
   for (const Axis& axis : geometry.axes) {
     const i64 reach = axis.output * axis.stride + std::abs(axis.pad) + axis.taps * axis.dilation;
     // The copies of an input that a padding mode makes lie beyond the image.
-    largest = std::max({largest, axis.spread, 2 * reach + axis.input * axis.spread});
+    largest = std::max({largest, 8 * axis.spread, 2 * reach + axis.input * axis.spread});
   }
   return largest > std::numeric_limits<int>::max();
 }
@@ -28,6 +28,11 @@ bool needs_wide_indices(const Geometry& geometry, i64 count) {
 // Index arithmetic bounds these kernels, at this many instructions for each product, in the padding or not.
 constexpr double filter_instructions = 40;
 constexpr double gradient_instructions = 200;
+
+// What a load costs beyond that, if neighbouring lanes read so many elements apart: a cycle for each cache line.
+double scatter_instructions(const Depthwise& problem, i64 apart) {
+  return std::min(std::abs(static_cast<double>(apart)) * size_of(problem.weight.dtype), 128.0);
+}
 
 Range inputs_without_copies(const Axis& axis) {
   const i64 before = axis.pad;
@@ -64,10 +69,16 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
   add_epilogue(problem, launch);
   add_quantization(problem, launch);
   add_regions(problem, launch);
-  const i64 taps = geometry.summands * depth.taps * height.taps * width.taps * (folds ? 2 : 1);
+  double taps = static_cast<double>(geometry.summands) * (folds ? 2 : 1);
+  for (const Axis& axis : geometry.axes) {
+    taps *= static_cast<double>(axis.dilation == 1 ? ceil_div(axis.taps, axis.spread) : axis.taps);
+  }
+  const i64 apart = p.channels_last ? geometry.input.channel : width.output == 1 ? 32 : width.stride;
+  const double instructions = filter_instructions * (width.spread > 1 ? 2 : 1) + scatter_instructions(problem, apart);
+  // However few the results, each waits for its own terms one after another.
+  const double threads = std::max(static_cast<double>(p.outputs), 512.0 * gpu.multiprocessors);
   return {.launches = {launch},
-          .estimate_us =
-              issue_us(filter_instructions * static_cast<double>(p.outputs) * static_cast<double>(taps + 6), gpu)};
+          .estimate_us = issue_us((instructions * taps + 6 * filter_instructions) * threads, gpu)};
 }
 
 Schedule schedule_weight_gradient(const Depthwise& problem, const Request& request) {
@@ -82,6 +93,9 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
   sums.parts = static_cast<int>(std::clamp<i64>(wanted, 1, most_parts(sums, dtype, request)));
 
   const i64 jobs = results * sums.parts;
+  const Geometry& geometry = sums.geometry;
+  const double instructions =
+      gradient_instructions + scatter_instructions(problem, geometry.axes[2].stride * geometry.input.spatial[2]);
   const Kernel kernel{.file = "ops/depthwise/general_gradient.cu",
                       .entry = "general_weight_gradient",
                       .constants = {{"Element", dtype},
@@ -92,7 +106,7 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                                   .shared_bytes = general_threads / 32 * sizeof(double),
                                   .parameters = bytes_of(GeneralGradient{.sums = sums, .positions = positions}),
                                   .pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot}}},
-                    .estimate_us = issue_us(gradient_instructions * static_cast<double>(results) *
+                    .estimate_us = issue_us(instructions * static_cast<double>(results) *
                                                 static_cast<double>(positions + general_threads),
                                             gpu)};
   add_regions(problem, schedule.launches.front());

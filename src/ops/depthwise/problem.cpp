@@ -248,11 +248,16 @@ depthwise::Geometry depthwise::geometry_of(const Depthwise& problem) {
     geometry.output_labels = label_strides(problem.regions->output);
   }
   const std::size_t rank = input.size() - 2;
-  const Window window = expanded(problem.window, rank);
+  const Dims stride = per_axis(problem.window.stride, rank, 1, "stride");
+  const Dims dilation = per_axis(problem.window.dilation, rank, 1, "dilation");
+  const Dims pad = signed_padding(problem.window.pad_before, rank);  // negative for a piece of a filter
   for (std::size_t axis = 0; axis < rank; ++axis) {
-    Axis& placed = geometry.axes[axis + 3 - rank];
-    placed = axis_of(window, axis, input[axis + 2], weight[axis + 2]);
-    placed.output = output[axis + 2];  // an adjoint's may be shorter
+    geometry.axes[axis + 3 - rank] = {.input = input[axis + 2],
+                                      .output = output[axis + 2],
+                                      .taps = weight[axis + 2],
+                                      .stride = stride[axis],
+                                      .dilation = dilation[axis],
+                                      .pad = pad[axis]};
   }
   static_assert(static_cast<int>(PaddingMode::circular) == static_cast<int>(Outside::circular));
   for (Axis& axis : geometry.axes) axis.outside = static_cast<Outside>(problem.padding_mode);

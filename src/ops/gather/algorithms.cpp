@@ -1,6 +1,7 @@
 #include "ops/gather/algorithms.h"
 
 #include <array>
+#include <utility>
 
 #include "ops/shared/copy.h"
 
@@ -31,16 +32,22 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
 }  // namespace
 
 Schedule plan_copy(const Located& from, const Located& to, const Request& request) {
-  Pad pad{.input = from.view, .output = to.view};
+  // Only sums are converted, so such a copy is the gradient of the opposite one.
+  const bool converts = from.view.dtype != to.view.dtype;
+  const Located& input = converts ? to : from;
+  const Located& output = converts ? from : to;
+  Pad pad{.backward = converts, .input = input.view, .output = output.view};
   for (std::size_t axis = 0; axis < to.view.sizes.size(); ++axis) {
-    pad.after.push_back(to.view.sizes[axis] - from.view.sizes[axis]);
+    pad.after.push_back(output.view.sizes[axis] - input.view.sizes[axis]);
   }
   Gather copy = gather_of(pad);
-  copy.input = from.slot;
-  copy.output = to.slot;
-  const Verdict verdict =
+  copy.input = input.slot;
+  copy.output = output.slot;
+  Verdict verdict =
       request.gpu != nullptr ? plan_gather(copy, {.gpu = request.gpu}) : plan_vector(simd::baseline, copy, {});
-  return std::get<std::vector<Schedule>>(verdict).front();
+  Schedule schedule = std::move(std::get<std::vector<Schedule>>(verdict).front());
+  for (Launch& launch : schedule.launches) launch.shifts = {input.offset, output.offset};
+  return schedule;
 }
 
 std::span<const Algorithm<Pad>> algorithms_for(const Pad& /*problem*/) { return list<Pad>; }

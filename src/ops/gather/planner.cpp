@@ -38,8 +38,8 @@ void widen_units(Task& task) {
   if (!inner.is_plain() || inner.input_stride != 1 || inner.output_stride != 1) return;
   if (gather.backward && !is_floating(gather.dtype)) return;
   const std::span others = std::span(gather.dimensions).first(gather.dimensions.size() - 1);
-  i64 channels =
-      std::gcd(inner.size, std::min(gather.input_alignment, gather.output_alignment) / size_of(gather.dtype));
+  i64 channels = std::gcd(inner.size, std::min(gather.input_alignment / size_of(gather.dtype),
+                                               gather.output_alignment / size_of(gather.output_dtype)));
   for (const Dimension& other : others) {
     channels = std::gcd(std::gcd(channels, other.input_stride), std::gcd(other.output_stride, other.tap_stride));
   }
@@ -155,7 +155,8 @@ Launch launch_of(const Task& task, int grain, int planes) {
                               {"PLAIN", plain},
                               {"PLANES", planes}}};
   if (gather.backward) {
-    kernel.add({{"Element", gather.dtype},
+    kernel.add({{"Element", gather.output_dtype},
+                {"Result", gather.dtype},
                 {"FLOATING", is_floating(gather.dtype)},
                 {"CHANNELS", task.channels},
                 {"WINDOWED", windowed}});

@@ -29,6 +29,7 @@ u64 fill_of(const Pad& problem) {
 
 Gather without_dimensions(const auto& problem) {
   return {.dtype = problem.input.dtype,
+          .output_dtype = problem.output.dtype,
           .backward = problem.backward,
           .input_alignment = problem.input.alignment,
           .output_alignment = problem.output.alignment};
@@ -146,23 +147,28 @@ Gather gather::gather_of(const Pad& problem) {
 }
 
 Gather gather::gather_of(const SlidingWindow& problem) {
-  const Window window = expanded(problem.window, 2);
+  const std::size_t rank = problem.input.sizes.size() - 2;
+  const Window window = expanded(problem.window, rank);
   Gather gather = without_dimensions(problem);
-  for (std::size_t axis = 0; axis < 4; ++axis) {
+  for (std::size_t axis = 0; axis < rank + 2; ++axis) {
     Dimension& dimension = gather.dimensions.emplace_back(dimension_of(problem, axis));
     if (axis < 2) continue;
-    dimension.axis = axis_of(window, axis - 2, dimension.size, problem.output.sizes[axis + 2]);
+    dimension.axis.taps = problem.output.sizes[axis + rank];
+    dimension.axis.stride = window.stride[axis - 2];
+    dimension.axis.dilation = window.dilation[axis - 2];
+    dimension.axis.pad = window.pad_before[axis - 2];
     // A step that is never taken could be any size.
     if (dimension.axis.taps == 1) dimension.axis.dilation = 1;
     if (dimension.axis.output == 1) dimension.axis.stride = 1;
-    dimension.tap_stride = step_of(problem.output, axis + 2);
+    dimension.tap_stride = step_of(problem.output, axis + rank);
     dimension.tap_period = dimension.axis.stride / std::gcd(dimension.axis.stride, dimension.axis.dilation);
   }
   return gather;
 }
 
 Gather gather::simplified(Gather gather) {
-  if (gather.backward && std::ranges::all_of(gather.dimensions, is_reversible)) reverse(gather);
+  if (gather.backward && gather.dtype == gather.output_dtype && std::ranges::all_of(gather.dimensions, is_reversible))
+    reverse(gather);
   std::vector<Dimension> given = std::exchange(gather.dimensions, {});
   std::erase_if(given, [](const Dimension& dimension) { return dimension.is_plain() && dimension.size == 1; });
   std::ranges::stable_sort(given, std::greater{}, [](const Dimension& one) { return std::abs(one.input_stride); });

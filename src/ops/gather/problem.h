@@ -42,6 +42,7 @@ inline constexpr Slot output_slot = slot_of(roles<Pad>, "output");
 /// Either problem, in the form that planners work on.
 struct Gather {
   DType dtype;
+  DType output_dtype;  // differs only in the backward pass of a step that another operator plans for a GPU
   bool backward;
   std::vector<Dimension> dimensions;
   u64 fill = 0;  // the constant, in the lowest bits
@@ -52,10 +53,13 @@ struct Gather {
 
   [[nodiscard]] i64 inputs() const;
   [[nodiscard]] i64 outputs() const;
-  [[nodiscard]] double bytes() const { return static_cast<double>(inputs() + outputs()) * size_of(dtype); }
+  [[nodiscard]] double bytes() const {
+    return static_cast<double>(inputs()) * size_of(dtype) + static_cast<double>(outputs()) * size_of(output_dtype);
+  }
 };
 
 Gather gather_of(const Pad& problem);
+/// A step that another operator plans may have any number of spatial axes, and more windows than fit.
 Gather gather_of(const SlidingWindow& problem);
 
 /// The same work with as few dimensions as can be, those of the largest input stride first, and without sums where

@@ -6,8 +6,9 @@
 
 namespace chanwise::gather {
 
+template <class T>
 struct Unit {
-  Element at[CHANNELS];
+  T at[CHANNELS];
 };
 
 template <class T, bool Floating = FLOATING>
@@ -20,7 +21,7 @@ struct Total {
 #pragma unroll
     for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += unit.widened(channel);
   }
-  __device__ void store(T* address) const { Loaded::rounded(sums).store(address); }
+  __device__ void store(Result* address) const { Vector<Choose<Floating, Result, T>, CHANNELS>::rounded(sums).store(address); }
 };
 
 /// Integers wrap around.
@@ -54,7 +55,7 @@ __device__ __forceinline__ void for_each_copy(const GatherArguments& p, const In
 }
 
 extern "C" __global__ void __launch_bounds__(gather_threads)
-    gather_sums(const __grid_constant__ GatherArguments p, Unit* input, const Unit* output) {
+    gather_sums(const __grid_constant__ GatherArguments p, Unit<Result>* input, const Unit<Element>* output) {
   const ThreadPosition position(p);
   if (!position.is_taken) return;
   Index coordinates[DIMENSIONS] = {};
@@ -63,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(gather_threads)
 
   Total<Element> totals[PLANES];
   for_each_copy<DIMENSIONS>(p, coordinates, [&](Index offset) {
-    const Unit* source = opaque(output + offset);
+    const Unit<Element>* source = opaque(output + offset);
     Total<Element>::Loaded units[PLANES];
 #pragma unroll
     for (int plane = 0; plane < PLANES; ++plane) {

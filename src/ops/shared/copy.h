@@ -9,9 +9,11 @@ namespace chanwise {
 struct Located {
   View view;
   Slot slot;
+  std::ptrdiff_t offset = 0;  // in bytes; only on a GPU
 };
 
-/// Along an axis whose sizes differ, the copy is cropped or padded with zeros.
+/// Along an axis whose sizes differ, the copy is cropped or padded with zeros. On a GPU it also converts between
+/// floating-point types.
 Schedule plan_copy(const Located& from, const Located& to, const Request& request);
 
 }  // namespace chanwise

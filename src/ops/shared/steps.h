@@ -34,15 +34,15 @@ std::vector<Slot> slots_of(std::initializer_list<Binding> bindings) {
   return slots;
 }
 
-/// The best schedule of any exact algorithm, or of the one that is `named`, labelled with that algorithm's name.
+/// The best schedule of any algorithm that is at least so precise, or of the one that is `named`, labelled with that algorithm's name.
 template <class Kind>
 std::optional<Schedule> plan_step(const Kind& problem, std::span<const Slot> slots, Request request,
-                                  std::string_view named = {}) {
+                                  std::string_view named = {}, Precision precision = Precision::standard) {
   request.schedules = 1;
   std::optional<Schedule> best;
   for (const auto& [name, device, attributes, plan] : description_of<Kind>().algorithms(problem)) {
     const bool suits = (device == Device::Kind::cpu) == (request.gpu == nullptr) && (named.empty() || named == name) &&
-                       attributes.precision == Precision::standard;
+                       attributes.precision >= precision;
     if (!suits || (request.batch_invariant && (best || !attributes.batch_invariant))) continue;
     Verdict verdict = plan(problem, request);
     auto* schedules = std::get_if<std::vector<Schedule>>(&verdict);
