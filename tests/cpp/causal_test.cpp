@@ -128,7 +128,9 @@ TEST_P(CausalKernels, MatchTheReference) {
     for (const Data data : {Data::integers, Data::random, Data::non_finite}) {
       EXPECT_TRUE(matches_reference(problem, schedules.front(), data, executor));
     }
-    for (const Schedule& other : std::span(schedules).subspan(1)) {
+    // Each tile of the tiled kernels takes long to compile for the emulator.
+    const bool all = executor == Executor::gpu || std::string_view(row.algorithm) != "tiled";
+    for (const Schedule& other : std::span(schedules).last(all ? schedules.size() - 1 : 1)) {
       EXPECT_TRUE(matches_reference(problem, other, Data::integers, executor));
     }
   }

@@ -148,15 +148,17 @@ Gather gather::gather_of(const Pad& problem) {
 
 Gather gather::gather_of(const SlidingWindow& problem) {
   const std::size_t rank = problem.input.sizes.size() - 2;
-  const Window window = expanded(problem.window, rank);
+  const Dims stride = per_axis(problem.window.stride, rank, 1, "stride");
+  const Dims dilation = per_axis(problem.window.dilation, rank, 1, "dilation");
+  const Dims pad = signed_padding(problem.window.pad_before, rank);
   Gather gather = without_dimensions(problem);
   for (std::size_t axis = 0; axis < rank + 2; ++axis) {
     Dimension& dimension = gather.dimensions.emplace_back(dimension_of(problem, axis));
     if (axis < 2) continue;
     dimension.axis.taps = problem.output.sizes[axis + rank];
-    dimension.axis.stride = window.stride[axis - 2];
-    dimension.axis.dilation = window.dilation[axis - 2];
-    dimension.axis.pad = window.pad_before[axis - 2];
+    dimension.axis.stride = stride[axis - 2];
+    dimension.axis.dilation = dilation[axis - 2];
+    dimension.axis.pad = pad[axis - 2];
     // A step that is never taken could be any size.
     if (dimension.axis.taps == 1) dimension.axis.dilation = 1;
     if (dimension.axis.output == 1) dimension.axis.stride = 1;

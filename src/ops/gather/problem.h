@@ -59,7 +59,8 @@ struct Gather {
 };
 
 Gather gather_of(const Pad& problem);
-/// A step that another operator plans may have any number of spatial axes, and more windows than fit.
+/// A step that another operator plans may have any number of spatial axes and of windows, and forward
+/// negative padding.
 Gather gather_of(const SlidingWindow& problem);
 
 /// The same work with as few dimensions as can be, those of the largest input stride first, and without sums where

@@ -19,7 +19,7 @@ namespace direct {
 namespace {
 
 constexpr i64 largest_stride = 8;
-constexpr i64 largest_span = 1024;
+constexpr i64 most_axis_taps = 1024;
 constexpr i64 most_taps = 1 << 15;
 // Coordinates times a stride, counts of pieces, and the distances between a piece's rows must fit in an int.
 constexpr i64 largest_extent = 1 << 26;
@@ -37,8 +37,9 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geom
   auto taps = static_cast<double>(geometry.summands);
   for (int index = 0; index < 3; ++index) {
     const Axis& axis = geometry.axes[index];
-    if (std::max(axis.stride, axis.spread) > largest_stride || axis.taps * axis.dilation > largest_span) {
-      return Refusal{Reason::window, "needs stride <= 8 and taps x dilation <= 1024"};
+    if (std::max(axis.stride, axis.spread) > largest_stride || axis.taps > most_axis_taps ||
+        axis.taps * axis.dilation > (axis.spread > 1 ? most_axis_taps : 1 << 20)) {
+      return Refusal{Reason::window, "needs stride <= 8, at most 1024 taps on an axis, and a shorter span"};
     }
     if (std::max<i64>({axis.input, axis.output, std::abs(axis.pad), problem.weight.sizes[0]}) > largest_extent) {
       return Refusal{Reason::size, "needs every extent <= 2^26"};

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "chanwise/pad.h"
 #include "core/window.h"
 #include "ops/shared/cost.h"
 
@@ -35,6 +36,12 @@ Located narrowed(Located tensor, std::size_t axis, i64 first, i64 count) {
   advance(tensor, axis, first);
   tensor.view.sizes[axis] = count;
   return tensor;
+}
+
+Convolution taps_of(Convolution pass, std::size_t axis, i64 first, i64 count) {
+  pass.weight = narrowed(pass.weight, axis + 2, first, count);
+  pass.window.pad_before[axis] -= first * pass.window.dilation[axis];
+  return pass;
 }
 
 Convolution channels_of(Convolution pass, i64 first, i64 count) {
@@ -93,7 +100,7 @@ bool is_poor(const Depthwise& problem, double estimate_us, const Gpu& gpu) {
 }
 
 Composer::Composer(Planner plan, Forms forms, std::span<const Restatement> restatements, const Request& request)
-    : plan_(plan), forms_(forms), restatements_(restatements), request_{.gpu = request.gpu} {}
+    : plan_(plan), forms_(forms), restatements_(restatements), request_{.gpu = request.gpu, .workspace_limit = request.workspace_limit} {}
 
 Located Composer::scratch(const View& dense) {
   constexpr std::size_t most_bytes = std::size_t{1} << 38;  // whose slots still fit in an int
@@ -119,6 +126,12 @@ void Composer::copy(const Located& from, const Located& to) {
   if (!failed_) add(plan_copy(from, to, request_));
 }
 
+void Composer::fill(const Located& tensor, double value) {
+  Pad pad{.input = tensor.view, .output = tensor.view, .after = tensor.view.sizes, .value = value};
+  for (std::size_t axis = 0; axis < pad.after.size(); ++axis) pad.input.sizes[axis] = 0;
+  run(pad, {&tensor, &tensor});
+}
+
 std::optional<double> Composer::estimate_us(const Convolution& pass) const {
   const std::optional<Schedule> step = as_given(pass);
   return step ? std::optional(step->estimate_us) : std::nullopt;
@@ -141,8 +154,14 @@ std::optional<Schedule> Composer::restated(const Convolution& pass, double rival
   return best;
 }
 
+// Where the scratch memory leaves no room, the schedule only shows how many slices are needed.
+Request Composer::step_request() const {
+  if (scratch_bytes_ > request_.workspace_limit) return {.gpu = request_.gpu};
+  return {.gpu = request_.gpu, .workspace_limit = request_.workspace_limit - scratch_bytes_};
+}
+
 std::optional<Schedule> Composer::as_given(const Convolution& pass) const {
-  Verdict verdict = plan_ordinary(plan_, forms_, pass.problem(), request_);
+  Verdict verdict = plan_ordinary(plan_, forms_, pass.problem(), step_request());
   auto* schedules = std::get_if<std::vector<Schedule>>(&verdict);
   if (schedules == nullptr) return std::nullopt;
   return bound(std::move(schedules->front()),

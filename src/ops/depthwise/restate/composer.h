@@ -40,6 +40,9 @@ struct Convolution {
   [[nodiscard]] Located& result() { return pass == Pass::grad_input ? input : output; }
 };
 
+/// The pass with some of its filter's taps on one spatial axis.
+Convolution taps_of(Convolution pass, std::size_t axis, i64 first, i64 count);
+
 /// The pass on some of its channels, counted on the side that has fewer.
 Convolution channels_of(Convolution pass, i64 first, i64 count);
 
@@ -69,21 +72,23 @@ class Composer {
 
   void run(const Convolution& pass);
   void copy(const Located& from, const Located& to);
+  void fill(const Located& tensor, double value);
 
   /// Another operator's problem, whose first operands are these.
   template <class Kind>
   void run(const Kind& problem, std::initializer_list<const Located*> operands,
            Precision precision = Precision::standard) {
-    if (!failed_) add(bound(plan_step(problem, {}, request_, {}, precision), operands));
+    if (!failed_) add(bound(plan_step(problem, {}, step_request(), {}, precision), operands));
   }
 
   /// The planner's own time for a pass, unless it refuses.
   [[nodiscard]] std::optional<double> estimate_us(const Convolution& pass) const;
 
-  /// The best of the restatements, if that takes less than `rival_us`. The workspace is not yet held to any limit.
+  /// The best of the restatements, if that takes less than `rival_us`. Its scratch memory may exceed the limit.
   [[nodiscard]] std::optional<Schedule> restated(const Convolution& pass, double rival_us) const;
 
  private:
+  [[nodiscard]] Request step_request() const;
   [[nodiscard]] std::optional<Schedule> as_given(const Convolution& pass) const;
   [[nodiscard]] std::optional<Schedule> bound(std::optional<Schedule> step,
                                               std::initializer_list<const Located*> operands) const;

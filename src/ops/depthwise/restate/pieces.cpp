@@ -1,7 +1,9 @@
+// The restatements that take a long sum in parts.
 #include <algorithm>
 #include <limits>
 #include <utility>
 
+#include "core/window.h"
 #include "ops/depthwise/restate/restatements.h"
 
 namespace chanwise::depthwise::restate {
@@ -17,7 +19,7 @@ Dims piece_of(const Convolution& pass, int columns, i64 all) {
   for (std::size_t axis = piece.size(); axis-- > 0;) {
     const bool last = axis + 1 == piece.size();
     const i64 even = even_part(piece[axis], last ? columns : static_cast<int>(std::clamp<i64>(all, 1, most_rows)));
-    piece[axis] = std::min(piece[axis], last ? round_up<i64>(even, 4) : even);
+    piece[axis] = std::min<i64>(piece[axis], last ? round_up<i64>(even, 4) : even);
     all /= piece[axis];
   }
   return piece;
@@ -33,8 +35,7 @@ Convolution piece_at(Convolution pass, const Dims& piece, i64 number) {
   for (std::size_t axis = 0; axis < piece.size(); ++axis) {
     const i64 taps = pass.weight.view.sizes[axis + 2];
     const i64 first = take_from(number, ceil_div(taps, piece[axis])) * piece[axis];
-    pass.weight = narrowed(pass.weight, axis + 2, first, std::min(piece[axis], taps - first));
-    pass.window.pad_before[axis] -= first * pass.window.dilation[axis];
+    pass = taps_of(pass, axis, first, std::min<i64>(piece[axis], taps - first));
   }
   return pass;
 }
@@ -60,9 +61,41 @@ Dims best_piece(Convolution pass, const Composer& composer) {
 
 }  // namespace
 
+// The groups' sums are then the summands of a filter that is all ones.
+void group_summands(Convolution pass, Composer& composer) {
+  constexpr i64 enough_results = 1 << 21;  // to keep a card busy
+  constexpr i64 least_summands = 4;
+  const i64 summands = pass.pass == Pass::grad_input ? pass.multiplier() : 1;
+  Dims sizes = pass.input.view.sizes;
+  i64 groups = std::min({enough_results / element_count(sizes), summands / least_summands, i64{64}});
+  while (groups > 1 && summands % groups != 0) --groups;
+  if (groups <= 1) return;
+  const DType wide = sum_type(pass.dtype());
+  sizes[1] *= groups;
+  const Convolution parts{.pass = Pass::grad_input,
+                          .input = composer.scratch(View::dense(wide, sizes)),
+                          .weight = pass.weight,
+                          .output = pass.output,
+                          .window = pass.window};
+  composer.run(parts);
+
+  Dims ones{sizes[1]};
+  while (ones.size() < sizes.size()) ones.push_back(1);
+  pass.weight = composer.scratch(View::dense(wide, ones));
+  composer.fill(pass.weight, 1);
+  pass.output = parts.input;
+  pass.window = expanded({}, pass.rank());
+  for (std::optional<Located>* addend : {&pass.bias, &pass.residual}) {
+    if (!*addend || (*addend)->view.dtype == wide) continue;
+    const Located copy = composer.scratch(View::dense(wide, (*addend)->view.sizes));
+    composer.copy(*std::exchange(*addend, copy), copy);
+  }
+  composer.run(pass);
+}
+
 void cut_filter(Convolution pass, Composer& composer) {
   const bool adds_up = pass.pass != Pass::grad_weight;
-  if (adds_up && sum_type(pass.dtype()) != pass.dtype()) return;
+  if (adds_up && (sum_type(pass.dtype()) != pass.dtype() || pass.result().view.dtype != pass.dtype())) return;
   const Dims piece = best_piece(pass, composer);
   if (piece.empty()) return;
   const i64 count = count_of(pass, piece);

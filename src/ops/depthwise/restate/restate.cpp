@@ -18,7 +18,7 @@ namespace {
 constexpr Restatement padded{"padded", pad_by_copy};
 constexpr Restatement moved{"channels_first", move_channels_first};
 constexpr std::array of_whole_filters{padded, Restatement{"broadcast", broadcast_channels}, moved};
-constexpr std::array with_parts{padded, Restatement{"phases", split_phases}, moved,
+constexpr std::array with_parts{padded, Restatement{"phases", split_phases}, Restatement{"groups", group_summands}, moved,
                                 Restatement{"widened", widen_operands}, Restatement{"pieces", cut_filter}};
 
 // To cuDNN a bank of so many filters is a matrix product, for which it copies nothing.
@@ -51,8 +51,8 @@ std::optional<Schedule> in_slices(const Composer& composer, const Convolution& p
   return in_turn(steps);
 }
 
-std::optional<Schedule> within_workspace(const Composer& composer, const Depthwise& problem, const Request& request,
-                                         double rival_us) {
+std::optional<Schedule> best_restatement(Planner plan, Forms forms, std::span<const Restatement> restatements,
+                                         const Depthwise& problem, const Request& request, double rival_us) {
   // Slices this large are no slower than the whole, and leave the memory to the program.
   constexpr double ample_bytes = 1 << 29;
   constexpr double most_terms = 0x1p50;  // so that the size of no copy overflows
@@ -62,11 +62,13 @@ std::optional<Schedule> within_workspace(const Composer& composer, const Depthwi
     terms *= static_cast<double>(std::max(problem.input.sizes[axis + 2], problem.output.sizes[axis + 2]) +
                                  pass.window.stride[axis] + pass.window.pad_before[axis] + pass.window.pad_after[axis]);
   }
+  const double room = std::min({static_cast<double>(request.workspace_limit),
+                                work_of(problem).bytes + workspace_allowance, most_terms});
+  const Composer composer(plan, forms, restatements,
+                          {.gpu = request.gpu, .workspace_limit = static_cast<std::size_t>(room)});
   std::optional<Schedule> whole = terms < most_terms ? composer.restated(pass, rival_us) : std::nullopt;
   if (!whole) return whole;
   const auto bytes = static_cast<double>(whole->workspace_bytes);
-  const double room =
-      std::min(static_cast<double>(request.workspace_limit), work_of(problem).bytes + workspace_allowance);
   if (bytes <= std::min(room, ample_bytes)) return whole;
   const auto slices = static_cast<i64>(bytes / std::max(std::min(room, ample_bytes), 1.0)) + 1;
   for (const i64 count : {slices, 2 * slices}) {
@@ -91,7 +93,7 @@ Verdict plan_product(const Depthwise& problem, const Request& request) {
     return Refusal{Reason::form, "needs at most two spatial axes, and no epilogue but a bias"};
   }
   static constexpr std::array product{Restatement{"windows", multiply_windows<Products>}};
-  std::optional<Schedule> schedule = within_workspace(Composer(nullptr, {}, product, request), problem, request, any_us);
+  std::optional<Schedule> schedule = best_restatement(nullptr, {}, product, problem, request, any_us);
   if (!schedule) return Refusal{Reason::workspace, "needs more workspace, to copy the windows"};
   return std::vector{std::move(*schedule)};
 }
@@ -108,9 +110,9 @@ Verdict with_restatement(Verdict own, Planner plan, Forms forms, const Depthwise
                             : std::get<Refusal>(own).reason > Reason::dtype;
   if (!may_help || !can_restate(problem, request)) return own;
 
-  const Composer composer(plan, forms, forms.takes_parts ? std::span<const Restatement>(with_parts) : of_whole_filters,
-                          request);
-  std::optional<Schedule> restated = within_workspace(composer, problem, request, own_us);
+  const auto restatements = forms.takes_parts ? std::span<const Restatement>(with_parts) : of_whole_filters;
+  std::optional<Schedule> restated =
+      best_restatement(plan, forms, restatements, problem, request, request.schedules > 1 ? any_us : own_us);
   if (!restated) return own;
   restated->fast = problem.weight.sizes[0] < least_bank * problem.input.sizes[1];
   std::vector<Schedule> all = schedules != nullptr ? std::move(*schedules) : std::vector<Schedule>{};

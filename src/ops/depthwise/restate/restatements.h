@@ -20,6 +20,9 @@ void move_channels_first(Convolution pass, Composer& composer);
 /// 16-bit operands are copied to float32, in which a result can be added to.
 void widen_operands(Convolution pass, Composer& composer);
 
+/// A few results that each sum many channels are first summed in groups of those, by as many more threads.
+void group_summands(Convolution pass, Composer& composer);
+
 /// A large filter is the sum of its pieces. Each takes the result of the one before as its residual.
 void cut_filter(Convolution pass, Composer& composer);
 

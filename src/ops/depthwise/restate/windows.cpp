@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "chanwise/local_share.h"
-#include "chanwise/pad.h"
 #include "chanwise/sliding_window.h"
 #include "core/window.h"
 #include "ops/depthwise/restate/restatements.h"
@@ -45,9 +44,9 @@ struct Phases {
       const i64 size = pass.input.view.sizes[axis + 2];
       const i64 all_taps = pass.weight.view.sizes[axis + 2];
       const i64 outputs = pass.output.view.sizes[axis + 2];
-      i64& stride = window.stride[axis];
+      std::int64_t& stride = window.stride[axis];
       // A single window has any stride.
-      if (outputs == 1 && window.dilation[axis] == 1) stride = all_taps;
+      if (outputs == 1 && window.dilation[axis] == 1 && all_taps > 1) stride = all_taps;
       const bool divides = stride == 1 || (window.dilation[axis] == 1 && all_taps % stride == 0);
       cover_once = cover_once && divides;
       phases.push_back(divides ? stride : all_taps);
@@ -56,7 +55,7 @@ struct Phases {
       positions.push_back(outputs + (taps[axis] - 1) * dilation[axis]);
       // A bias also goes to inputs that no window reaches.
       if (divides && pass.pass == Pass::grad_input)
-        positions[axis] = std::max(positions[axis], ceil_div(size + window.pad_before[axis], stride));
+        positions[axis] = std::max(positions[axis], ceil_div<std::int64_t>(size + window.pad_before[axis], stride));
       are_in_place = are_in_place && divides && window.pad_before[axis] == 0 && positions[axis] * stride == size &&
                      (stride == 1 || (positions[axis] == 1 && !has_positions));
       has_positions = has_positions || positions[axis] > 1;
@@ -108,12 +107,6 @@ void sum_bias(const Convolution& pass, Composer& composer) {
 
 bool is_fused(const Convolution& pass) { return pass.epilogue != Epilogue{} || pass.residual || pass.has_full_bias(); }
 
-void fill(const Located& tensor, double value, Composer& composer) {
-  Pad pad{.input = tensor.view, .output = tensor.view, .after = tensor.view.sizes, .value = value};
-  pad.input.sizes = sequence(0, tensor.view.sizes.size(), 0);
-  composer.run(pad, {&tensor, &tensor});
-}
-
 }  // namespace
 
 // The new convolution runs the other way, from the output to the phases.
@@ -121,8 +114,19 @@ void split_phases(Convolution pass, Composer& composer) {
   const Phases phases(pass);
   const bool spreads = pass.pass == Pass::grad_input;
   const bool has_summands = pass.filters() > pass.output.view.sizes[1];
-  if (pass.multiplier() > 1 || (phases.count() == 1 && !has_summands)) return;
+  const bool has_stride = std::ranges::max(phases.window.stride) > 1;
+  if (pass.multiplier() > 1 || (!has_stride && !has_summands)) return;
   if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) return;
+  // Rather than copy the input many times over, take the taps that the stride leaves over by themselves.
+  for (std::size_t axis = 0; pass.pass == Pass::grad_weight && axis < pass.rank(); ++axis) {
+    const i64 taps = phases.phases[axis];
+    const i64 left_over = taps % phases.window.stride[axis];
+    if (taps < 2 * phases.window.stride[axis] || pass.window.dilation[axis] > 1) continue;
+    Convolution rest = taps_of(pass, axis, taps - left_over, left_over);
+    rest.bias.reset();
+    split_phases(taps_of(pass, axis, 0, taps - left_over), composer);
+    return split_phases(rest, composer);
+  }
 
   const Located given = phases.by_phase(pass.weight);
   const Located filters = composer.scratch(View::dense(pass.dtype(), given.view.sizes));
@@ -202,11 +206,11 @@ void multiply_windows(Convolution pass, Composer& composer) {
   const auto planar = [&](const View& view) { return rank == 1 ? rearranged(view, {0, 1, -1, 2}) : view; };
 
   if (pass.pass != Pass::grad_weight) {
-    if (depth > taps) fill(narrowed(matrix, 1, taps, depth - taps), 0, composer);
+    if (depth > taps) composer.fill(narrowed(matrix, 1, taps, depth - taps), 0);
     move_filters();
   }
   if (!folds) composer.run(cut, {&pass.input, &columns});
-  if (!folds && depth > taps) fill(narrowed(by_channel, rank + 2, taps, depth - taps), 1, composer);
+  if (!folds && depth > taps) composer.fill(narrowed(by_channel, rank + 2, taps, depth - taps), 1);
   composer.run(LocalShare{pass.pass, planar(columns.view), rearranged(matrix.view, {0, -1, -1, 1, -1, -1, 2}),
                           planar(pass.output.view)},
                {&columns, &matrix, &pass.output}, Products);
