@@ -38,6 +38,8 @@ inline constexpr std::array sample_problems{
     "pad input=8x32x28x28 padding=0x0x1x1 mode=reflect pass=backward",
     "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 stride=2 padding=1 layout=last pass=grad_input",
     "local_share input=8x64x12x12 outputs=64 filter=3 tiles=3 padding=1 dtype=float16",
+    "local_share input=8x32x12x12 outputs=32 filter=1 tiles=3 groups=4 dtype=float16 layout=last pass=grad_weight",
+    "local_share input=8x4x12x12 outputs=8 filter=3 tiles=3 padding=1",
     "correlation input=4x60x48x64 patch=5 dtype=float16 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
     "norm input=8x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last",

@@ -1,5 +1,6 @@
 #include "ops/dense_conv/algorithms.h"
 
+#include <algorithm>
 #include <array>
 
 namespace chanwise {
@@ -45,6 +46,7 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
 #endif
     {"vector_baseline", on_cpu, {.batch_invariant = true}, restated<plan_on<baseline>>},
     {"reference", on_cpu, {.batch_invariant = true}, restated<plan_reference>},
+    {"narrow", on_gpu, {.batch_invariant = true}, restated<plan_narrow>},
     {"general", on_gpu, {.batch_invariant = true}, restated<plan_general>},
     {"gemm_sm90", on_gpu, {}, restated<plan_with<Engine::warpgroup, 2>>},
     {"gemm_sm90_split", on_gpu, {.precision = Precision::split}, restated<plan_with<Engine::warpgroup, 4>>},
@@ -56,6 +58,14 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
 }  // namespace
 
 std::span<const Algorithm<LocalShare>> algorithms_for(const LocalShare& /*problem*/) { return list<LocalShare>; }
-std::span<const Algorithm<FusedWgrad>> algorithms_for(const FusedWgrad& /*problem*/) { return list<FusedWgrad>; }
+
+std::span<const Algorithm<FusedWgrad>> algorithms_for(const FusedWgrad& /*problem*/) {
+  static constexpr auto own = [] {
+    std::array<Algorithm<FusedWgrad>, list<FusedWgrad>.size() - 1> others{};
+    std::ranges::remove_copy(list<FusedWgrad>, others.begin(), "narrow", &Algorithm<FusedWgrad>::name);
+    return others;
+  }();
+  return own;
+}
 
 }  // namespace chanwise

@@ -11,6 +11,8 @@ namespace chanwise::dense_conv {
 Verdict plan_reference(const DenseConv& problem, const Request& request);
 Verdict plan_general(const DenseConv& problem, const Request& request);
 Verdict plan_gemm(const DenseConv& problem, const Request& request, gemm::Engine engine);
+/// Takes no transformed input.
+Verdict plan_narrow(const DenseConv& problem, const Request& request);
 Verdict plan_vector(const Target& target, const DenseConv& problem);
 
 }  // namespace chanwise::dense_conv
