@@ -52,15 +52,13 @@ void bind_torch(nb::module_& module) {
   module.def("install_torch_pack_kernels", torch::install_pack_kernels);
   module.def("install_torch_recipe_operator", torch::install_recipe_operator);
   module.def(
-      "torch_estimate_us",
-      [](const Problem& problem, GpuIndex gpu) {
-        return forecast(problem, device_of(gpu), torch::current_options()).estimate_us;
-      },
+      "torch_is_fast",
+      [](const Problem& problem, GpuIndex gpu) { return is_fast(problem, device_of(gpu), torch::current_options()); },
       nb::arg("problem"), nb::arg("gpu").none(), WithoutGil());
   module.def(
-      "torch_is_fast",
+      "torch_joins_gradients",
       [](const Problem& problem, GpuIndex gpu) {
-        return forecast(problem, device_of(gpu), torch::current_options()).fast;
+        return joins_gradients(problem, device_of(gpu), torch::current_options());
       },
       nb::arg("problem"), nb::arg("gpu").none(), WithoutGil());
   module.def("count_hand_back", torch::count_hand_back);

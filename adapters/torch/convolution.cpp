@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "core/view.h"
-#include "plan/choice.h"
 #include "plan/counters.h"
 #include "plan/forecast.h"
 #include "python/options.h"
@@ -83,16 +82,9 @@ std::optional<Depthwise> forward_of(const Convolution& call, const View& weight)
 
 View laid_out(const View& view, Layout layout) { return View::dense(view.dtype, view.sizes, layout); }
 
-struct Taken {
-  Depthwise problem;
-  double estimate_us = 0;
-};
-
 // The pass, if we should run it.
-std::optional<Taken> if_fast(const Depthwise& problem, Device device, const Options& options = current_options()) {
-  const Forecast expected = forecast(problem, device, options);
-  if (!expected.fast && !keeps_invariance(problem, options)) return std::nullopt;
-  return Taken{problem, expected.estimate_us};
+std::optional<Depthwise> if_fast(const Depthwise& problem, Device device, const Options& options = current_options()) {
+  return is_fast(problem, device, options) == true ? std::optional(problem) : std::nullopt;
 }
 
 // Null unless we have computed it.
@@ -124,14 +116,11 @@ OwnedTensor take_output(const Convolution& call, TensorHandle bias, const Switch
 }
 
 // The two passes as one, if each gradient will lie like its operand and that is faster.
-std::optional<Depthwise> joined(const Taken& input, const Taken& weight, Device device) {
-  Depthwise both = weight.problem;
-  if (!lie_alike(both.input, input.problem.input) || !lie_alike(both.weight, input.problem.weight)) return std::nullopt;
+std::optional<Depthwise> joined(const Depthwise& to_input, Depthwise both, Device device) {
+  if (!lie_alike(both.input, to_input.input) || !lie_alike(both.weight, to_input.weight)) return std::nullopt;
   both.pass = Pass::backward;
-  both.weight = input.problem.weight;  // whose alignment holds for the new gradient too
-  const Forecast expected = forecast(both, device, current_options());
-  if (expected.fast && expected.estimate_us < input.estimate_us + weight.estimate_us) return both;
-  return std::nullopt;
+  both.weight = to_input.weight;  // whose alignment holds for the new gradient too
+  return joins_gradients(both, device, current_options()) ? std::optional(both) : std::nullopt;
 }
 
 // Those of the wanted gradients that we have a fast kernel for.
@@ -145,14 +134,14 @@ Gradients take_gradients(const Convolution& call, TensorHandle grad_output, cons
   forward->output = output;
   const Layouts layouts = predicted_layouts(call, forward->input, weight, output, wants_weight);
 
-  std::optional<Taken> to_input;
+  std::optional<Depthwise> to_input;
   if (wants_input && layouts.grad_input) {
     Depthwise problem = *forward;
     problem.pass = Pass::grad_input;
     problem.input = laid_out(problem.input, *layouts.grad_input);
     to_input = if_fast(problem, device);
   }
-  std::optional<Taken> to_weight;
+  std::optional<Depthwise> to_weight;
   const View grad_weight = laid_out(weight, layouts.grad_weight.value_or(Layout::channels_first));
   if (const auto filters = filters_of(call, grad_weight); wants_weight && layouts.grad_weight && filters) {
     Depthwise problem = *forward;
@@ -165,8 +154,8 @@ Gradients take_gradients(const Convolution& call, TensorHandle grad_output, cons
   const auto both = to_input && to_weight ? joined(*to_input, *to_weight, device) : std::nullopt;
   const auto plan = [&](const Depthwise& problem) { return plan_if_possible(problem, device, current_options()); };
   const auto joint_plan = both ? plan(*both) : std::nullopt;
-  const auto input_plan = to_input && !joint_plan ? plan(to_input->problem) : std::nullopt;
-  const auto weight_plan = to_weight && !joint_plan ? plan(to_weight->problem) : std::nullopt;
+  const auto input_plan = to_input && !joint_plan ? plan(*to_input) : std::nullopt;
+  const auto weight_plan = to_weight && !joint_plan ? plan(*to_weight) : std::nullopt;
 
   Gradients gradients;
   const auto make = [&](std::size_t index, const View& view) {
@@ -174,9 +163,9 @@ Gradients take_gradients(const Convolution& call, TensorHandle grad_output, cons
     return data_of(gradients[index].get());
   };
   const bool takes_weight = to_weight && (joint_plan || weight_plan);
-  void* const dx = to_input && (joint_plan || input_plan) ? make(0, to_input->problem.input) : nullptr;
+  void* const dx = to_input && (joint_plan || input_plan) ? make(0, to_input->input) : nullptr;
   void* const dw = takes_weight ? make(1, grad_weight) : nullptr;
-  void* const dbias = takes_weight && to_weight->problem.bias ? make(2, *to_weight->problem.bias) : nullptr;
+  void* const dbias = takes_weight && to_weight->bias ? make(2, *to_weight->bias) : nullptr;
   void* const x = data_of(call.input);
   void* const w = data_of(call.weight);
   void* const dy = data_of(grad_output);

@@ -46,7 +46,7 @@ double estimate_of(const Offer& offer) {
   return schedules != nullptr ? schedules->front().estimate_us : std::numeric_limits<double>::infinity();
 }
 
-bool is_fast(const Offer& offer) {
+bool promises_speed(const Offer& offer) {
   const auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
   return schedules != nullptr && schedules->front().fast;
 }
@@ -104,7 +104,7 @@ Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, co
       // Even the general kernel is fast if it beats a fast one on a problem so small that the launch takes the time.
       constexpr double brief_us = 10;
       Schedule& best = schedules->front();
-      best.fast = best.fast || (best.estimate_us < brief_us && std::ranges::any_of(offers, is_fast));
+      best.fast = best.fast || (best.estimate_us < brief_us && std::ranges::any_of(offers, promises_speed));
       return {.algorithm = offer.algorithm, .schedule = std::move(best)};
     }
     reasons.append("; '").append(offer.algorithm).append("' ").append(std::get<Refusal>(offer.verdict).message);

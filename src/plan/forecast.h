@@ -7,14 +7,12 @@
 
 namespace chanwise {
 
-/// What is expected of the schedule that would be chosen.
-struct Forecast {
-  bool fast = false;  // whether it beats a vendor library
-  double estimate_us = 0;
-};
+/// Whether a binding should run the problem rather than leave it to the framework: it is expected to beat a vendor
+/// library, or must be batch-invariant. Empty on a card that can run none of our kernels. Cached; compiles nothing.
+std::optional<bool> is_fast(const Problem& problem, Device device, const Options& options);
 
-/// Cached; compiles nothing. Nothing is fast on a card that can run none of our kernels.
-Forecast forecast(const Problem& problem, Device device, const Options& options = {});
+/// Whether a pass that gives all gradients is faster than a pass for each.
+bool joins_gradients(const Problem& backward, Device device, const Options& options);
 
 /// Starts compiling the plan's kernels in the background, and returns at once. What fails is left for the plan to meet.
 void compile_ahead(const Problem& problem, Device device, const Options& options);

@@ -123,18 +123,14 @@ bool can_run_kernels(Device device) {
 std::vector<Problem> expected_gradients(const Problem& forward, Device device, const Options& options,
                                         Wanted wanted) try {
   std::vector<Problem> singles;
-  double singly_us = 0;
   const std::vector<std::string_view> passes = gradient_passes(forward);
   for (const std::string_view pass : passes) {
     if ((pass == "grad_input" && !wanted.input) || (pass == "grad_weight" && !wanted.weight)) continue;
     const bool is_joint = pass == "backward" && passes.size() > 1;
     const std::optional<Problem> gradient = is_joint && singles.size() < 2 ? std::nullopt : gradient_of(forward, pass);
     if (!gradient) continue;
-    const Forecast expected = forecast(*gradient, device, options);
-    if (wanted.only_if_fast && !expected.fast && !keeps_invariance(*gradient, options)) continue;
-    if (is_joint) return expected.estimate_us < singly_us ? std::vector{*gradient} : singles;
-    singles.push_back(*gradient);
-    singly_us += expected.estimate_us;
+    if (is_joint) return joins_gradients(*gradient, device, options) ? std::vector{*gradient} : singles;
+    if (!wanted.only_if_fast || is_fast(*gradient, device, options) == true) singles.push_back(*gradient);
   }
   return singles;
 } catch (const InvalidArgument&) {
@@ -210,10 +206,21 @@ std::vector<Problem> used_problems(Device device) {
   return problems;
 }
 
-Forecast forecast(const Problem& problem, Device device, const Options& options) {
-  if (device.is_gpu() && !can_run_kernels(device)) return {};
-  const auto choice = choice_for(problem, device, options);
-  return {.fast = choice->schedule.fast, .estimate_us = choice->schedule.estimate_us};
+std::optional<bool> is_fast(const Problem& problem, Device device, const Options& options) {
+  if (device.is_gpu() && !can_run_kernels(device)) return std::nullopt;
+  return choice_for(problem, device, options)->schedule.fast || keeps_invariance(problem, options);
+}
+
+bool joins_gradients(const Problem& backward, Device device, const Options& options) {
+  const auto joint = choice_for(backward, device, options);
+  if (!joint->schedule.fast) return false;
+  double singly_us = 0;
+  for (const std::string_view pass : {"grad_input", "grad_weight"}) {
+    const std::optional<Problem> single = gradient_of(backward, pass);
+    if (!single) return true;
+    singly_us += choice_for(*single, device, options)->schedule.estimate_us;
+  }
+  return joint->schedule.estimate_us < singly_us;
 }
 
 void compile_ahead(const Problem& problem, Device device, const Options& options) try {

@@ -172,10 +172,10 @@ INSTANTIATE_TEST_SUITE_P(Emulated, DenseConvInPieces,
 INSTANTIATE_TEST_SUITE_P(OnGpu, DenseConvInPieces,
                          ::testing::Combine(::testing::Values(Executor::gpu), ::testing::ValuesIn(all_passes)));
 
-TEST(DenseConv, AHugeStrideIsLeftToTheGeneralKernel) {
+TEST(DenseConv, AHugeStrideIsNoMatrixProduct) {
   const Problem problem =
       problem_of("input=1x4096x1x1 outputs=4096 groups=4096 filter=1 stride=67108864 dtype=float16", "grad_input");
-  EXPECT_EQ(choose(problem, &h100, {}, std::nullopt).algorithm, "general");
+  EXPECT_EQ(choose(problem, &h100, {}, std::nullopt).algorithm, "narrow");
 }
 
 // The Python tests compare the CPU's steps with PyTorch's batch norm.

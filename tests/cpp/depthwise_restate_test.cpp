@@ -1,12 +1,10 @@
-// Passes that run as copies and other passes, and that nothing which people use is left to the general kernels.
-#include <gmock/gmock.h>
+// Passes that run as copies and other passes.
 #include <gtest/gtest.h>
 
 #include <array>
 #include <string>
 
 #include "harness.h"
-#include "plan/problem.h"
 
 namespace chanwise::testing {
 namespace {

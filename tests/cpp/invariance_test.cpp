@@ -34,11 +34,14 @@ Choice invariant_choice(const Problem& problem, const Gpu& gpu) {
 
 TEST(BatchInvariance, OneKernelServesEveryBatch) {
   std::vector<std::string> all(layers.begin(), layers.end());
-  all.insert(all.end(),
-             {"depthwise input=Nx96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last",
-              "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16",
-              "depthwise input=Nx512x1000 filter=31 padding=15",
-              "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16 layout=last pass=backward"});
+  all.insert(all.end(), {"depthwise input=Nx96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last",
+                         "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16",
+                         "depthwise input=Nx512x1000 filter=31 padding=15",
+                         "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16 layout=last pass=backward",
+                         "causal input=Nx768x999 filter=4 activation=silu dtype=bfloat16",
+                         "causal input=Nx768x24 filter=4 dtype=bfloat16 layout=last pass=backward",
+                         "causal input=Nx768x999 filter=31 activation=silu dtype=bfloat16 pass=backward",
+                         "local_share input=Nx8x24x24 outputs=8 filter=3 padding=1 tiles=3"});
   int varied = 0;
   for (const std::string& layer : all) {
     std::set<std::string> invariant;
@@ -58,6 +61,11 @@ TEST(BatchInvariance, LeavesAWeightGradientItsFastestAlgorithm) {
   const std::string layer = "depthwise input=Nx128x56x56 filter=31x31 padding=15 dtype=bfloat16";
   EXPECT_EQ(invariant_choice(in_batch_of(64, layer), h100).algorithm, "direct");
   EXPECT_EQ(invariant_choice(in_batch_of(64, layer + " pass=grad_weight"), h100).algorithm, "banded");
+}
+
+TEST(BatchInvariance, KeepsCausalConvolutionOnItsFastKernels) {
+  EXPECT_EQ(invariant_choice(in_batch_of(8, "causal input=Nx768x999 filter=4"), h100).algorithm, "streaming");
+  EXPECT_EQ(invariant_choice(in_batch_of(8, "causal input=Nx768x999 filter=31"), h100).algorithm, "tiled");
 }
 
 class Invariant : public TestOnExecutor<std::tuple<Executor, const char*>> {};
@@ -94,6 +102,8 @@ auto all_on(Executor executor) {
   std::vector<const char*> all(layers.begin(), layers.end());
   all.insert(all.end(), {"sliding_window input=Nx3x7x5 window=3 padding=1 innermost=positions pass=backward",
                          "pad input=Nx3x5x4 padding=0x0x2x2 mode=reflect layout=last pass=backward",
+                         "causal input=Nx3x70 filter=4 activation=silu pass=backward",
+                         "causal input=Nx2x70 filter=18 activation=silu layout=last",
                          "layer_norm input=Nx40x5x4 weight=yes layout=last",
                          "gate input=Nx40x5x60 gate=Nx40x1x1 layout=last pass=backward"});
   return ::testing::Combine(::testing::Values(executor), ::testing::ValuesIn(all));

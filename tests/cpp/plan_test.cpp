@@ -83,7 +83,7 @@ TEST(Choice, FollowsTheKindOfProblem) {
   EXPECT_EQ(chosen("input=32x64x56x56 filter=3x3 padding=1 dtype=float16 layout=last"), "direct");
   EXPECT_EQ(chosen("input=128x96x56x56 filter=7x7 padding=3 dtype=bfloat16 layout=last"), "banded_last");
   EXPECT_EQ(chosen("input=1x512x9000 filter=200 dtype=bfloat16"), "banded");
-  EXPECT_EQ(chosen("input=1x4x90000 filter=3 dilation=20000 stride=100"), "general");
+  EXPECT_EQ(chosen("input=1x4x90000 filter=3 dilation=20000 stride=100 dtype=int8"), "general");
 }
 
 TEST(Choice, ABandDoesWithoutItsMarginWhereThatLeavesNoTile) {

@@ -24,7 +24,9 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"direct",
        cuda,
        {.batch_invariant = true},
-       plan_forms<plan_direct, Forms{.padding_modes = true, .backward = true, .regions = true, .restates = true, .takes_parts = true}>},
+       plan_forms<
+           plan_direct,
+           Forms{.padding_modes = true, .backward = true, .regions = true, .restates = true, .takes_parts = true}>},
       {"gemm", cuda, {}, plan_forms<plan_gemm>},
       {"gemm_split", cuda, {.precision = Precision::split}, plan_forms<plan_gemm_split>},
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},

@@ -120,8 +120,8 @@ __device__ inline Total filter_at(const Geometry& geometry, const Element* input
         for (tap.spatial[1] = down.first; tap.spatial[1] < axes[1].taps; tap.spatial[1] += down.step) {
           if (!meets(axes[1], at.spatial[1], tap.spatial[1], source.spatial[1])) continue;
           columns.add_to(sum, input + offset_of(geometry.input, source),
-                         weight + geometry.first_tap + offset_of(geometry.weight, tap), across.step * geometry.weight.spatial[2],
-                         [&](Index column) {
+                         weight + geometry.first_tap + offset_of(geometry.weight, tap),
+                         across.step * geometry.weight.spatial[2], [&](Index column) {
                            return mask(Position<Index>{at.image, 0, {source.spatial[0], source.spatial[1], column}},
                                        at);
                          });

@@ -98,7 +98,7 @@ void draw_filtering(Draw& draw, int rank) {
   draw.padding(rank == 3 ? draw.per_axis("filter", rank, {1, 2, 3, 3, 5, 7})
                          : draw.per_axis("filter", rank, {1, 2, 3, 3, 4, 5, 7, 7, 9, 13, 16, 21, 31, 51}));
   draw.steps("dilation", rank);
-  if (draw.form.one_in(5)) draw.pick("multiplier", {"2", "3", "9"});
+  if (draw.form.one_in(5)) draw.pick("multiplier", {"2", "3", "9", "17"});
   draw.maybe(6, "mode=convolution");
 }
 

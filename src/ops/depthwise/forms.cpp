@@ -46,7 +46,8 @@ Verdict plan_pass(Planner plan, Forms forms, const Depthwise& problem, const Req
 }
 
 Verdict plan_transposed(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
-  Verdict verdict = rewired(plan_pass(plan, forms, adjoint_of(problem), request), {output_slot, weight_slot, input_slot});
+  Verdict verdict =
+      rewired(plan_pass(plan, forms, adjoint_of(problem), request), {output_slot, weight_slot, input_slot});
   if (problem.pass != Pass::grad_weight || !problem.bias) return verdict;
   return in_turn(rewired(plan(bias_gradient_of(problem), request), {output_slot, weight_slot, output_slot}),
                  std::move(verdict));

@@ -100,15 +100,15 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
                       .entry = "general_weight_gradient",
                       .constants = {{"Element", dtype},
                                     {"WIDE_INDICES", needs_wide_indices(sums.geometry, std::max(jobs, positions))}}};
-  Schedule schedule{.launches = {{.kernel = kernel,
-                                  .blocks = static_cast<u32>(std::min<i64>(jobs, most_looping_blocks)),
-                                  .threads = general_threads,
-                                  .shared_bytes = general_threads / 32 * sizeof(double),
-                                  .parameters = bytes_of(GeneralGradient{.sums = sums, .positions = positions}),
-                                  .pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot}}},
-                    .estimate_us = issue_us(instructions * static_cast<double>(results) *
-                                                static_cast<double>(positions + general_threads),
-                                            gpu)};
+  Schedule schedule{
+      .launches = {{.kernel = kernel,
+                    .blocks = static_cast<u32>(std::min<i64>(jobs, most_looping_blocks)),
+                    .threads = general_threads,
+                    .shared_bytes = general_threads / 32 * sizeof(double),
+                    .parameters = bytes_of(GeneralGradient{.sums = sums, .positions = positions}),
+                    .pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot}}},
+      .estimate_us = issue_us(
+          instructions * static_cast<double>(results) * static_cast<double>(positions + general_threads), gpu)};
   add_regions(problem, schedule.launches.front());
   add_up_parts(sums, dtype, schedule, weight_slot, bias_slot);
   return schedule;

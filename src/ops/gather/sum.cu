@@ -21,7 +21,9 @@ struct Total {
 #pragma unroll
     for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += unit.widened(channel);
   }
-  __device__ void store(Result* address) const { Vector<Choose<Floating, Result, T>, CHANNELS>::rounded(sums).store(address); }
+  __device__ void store(Result* address) const {
+    Vector<Choose<Floating, Result, T>, CHANNELS>::rounded(sums).store(address);
+  }
 };
 
 /// Integers wrap around.

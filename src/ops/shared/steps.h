@@ -34,7 +34,8 @@ std::vector<Slot> slots_of(std::initializer_list<Binding> bindings) {
   return slots;
 }
 
-/// The best schedule of any algorithm that is at least so precise, or of the one that is `named`, labelled with that algorithm's name.
+/// The best schedule of any algorithm that is at least so precise, or of the one that is `named`, labelled with that
+/// algorithm's name.
 template <class Kind>
 std::optional<Schedule> plan_step(const Kind& problem, std::span<const Slot> slots, Request request,
                                   std::string_view named = {}, Precision precision = Precision::standard) {

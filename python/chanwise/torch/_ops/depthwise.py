@@ -126,20 +126,16 @@ def _translate_gradients(recipe: Recipe, x: Buffer, dy: Buffer, w: Buffer, *othe
     """One pass gives them all where that is faster. Its gradients lie like the tensors that they belong to."""
     *form, with_bias = others
     dx, (dw, dbias) = recipe.new_like(x), new_weight_gradients(recipe, w, with_bias)
-    common = {"output": dy, "input_labels": form[0], "output_labels": form[1]}
-    bias = {"bias": dbias if with_bias else None}
-    ways: list[dict[str, Any]] = [
-        {"grad_input": {"input": dx, "weight": w}, "grad_weight": {"input": x, "weight": dw, **bias}}
-    ]
-
-    def time_of(way: dict[str, Any]) -> float:
-        return sum(recipe.estimate_us(fields_of(*form[2:]) | {"pass": name}, **common, **way[name]) for name in way)
-
+    bias = dbias if with_bias else None
     if form[0] is None and x.view.lies_like(dx.view) and w.view.lies_like(dw.view) and 0 not in x.view.shape:
-        results = {"grad_input": dx._replace(view=x.view), "grad_weight": dw._replace(view=w.view), **bias}
-        ways.append({"backward": {"input": x, "weight": w, **results}})
-    for name, operands in min(ways, key=time_of).items():
-        recipe.run(fields_of(*form[2:]) | {"pass": name}, **common, **operands)
+        fields = fields_of(*form[2:]) | {"pass": "backward"}
+        operands = {"input": x, "weight": w, "output": dy, "bias": bias}
+        operands |= {"grad_input": dx._replace(view=x.view), "grad_weight": dw._replace(view=w.view)}
+        if recipe.joins_gradients(fields, **operands):
+            recipe.run(fields, **operands)
+            return [dx, dw, dbias]
+    _gradient(recipe, "grad_input", form, input=dx, weight=w, output=dy)
+    _gradient(recipe, "grad_weight", form, input=x, weight=dw, output=dy, bias=bias)
     return [dx, dw, dbias]
 
 

@@ -1,22 +1,27 @@
 """The convolutions of torch.nn.functional, with the depthwise ones on chanwise, and their fused form."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from chanwise import _core
+from chanwise._arrays.call import is_channels_last
 from chanwise._options.activations import Activation
 from chanwise._options.depthwise import Mode, PaddingMode, labels_of
 from chanwise._options.geometry import Padding, PerAxis, per_axis
+from chanwise._options.problem_line import line_of
 from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.depthwise import TRANSPOSED, Window
 from chanwise.torch._ops.depthwise_formula import STOCK, STOCK_TRANSPOSED
-from chanwise.torch._ops.jit_trace import shape_of, size_of
-from chanwise.torch._ops.operators import autocast, check_tensors, has_kernels
+from chanwise.torch._ops.jit_trace import is_tracing, shape_of, size_of
+from chanwise.torch._ops.operators import FLOATING, autocast, check_tensors, empty_in_layout_of, has_kernels
 from chanwise.torch._ops.options import forward_options, mirrored, window_of
+from chanwise.torch._ops.transforms import is_transformed
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def conv1d(
@@ -28,7 +33,7 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv1d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv(1, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -41,7 +46,7 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv2d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv2d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -54,7 +59,7 @@ def conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv3d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv3d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv(3, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -68,7 +73,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose1d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv_transpose1d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -82,7 +87,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv_transpose2d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -96,7 +101,7 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose3d`. If `groups` is the number of input channels, it runs on chanwise."""
+    """`torch.nn.functional.conv_transpose3d`. A depthwise one runs on chanwise, unless PyTorch is faster."""
     return _conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -135,14 +140,18 @@ def depthwise_conv(
 def _conv(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
+    def stock() -> Tensor:
+        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
+
     if not _is_depthwise(rank, x, w, groups):
         _count_hand_back()
-        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
+        return stock()
     if not isinstance(padding, str):
         padding = per_axis("padding", padding, rank)  # PyTorch takes no (before, after) pairs
     elif padding == "same" and per_axis("stride", stride, rank) != [1] * rank:
         raise ValueError(f'padding="same" needs stride 1, as in PyTorch, but stride is {stride!r}')
-    return _convolve(x, w, bias, window_of(rank, stride, padding, dilation, 0), "zeros")
+    window = window_of(rank, stride, padding, dilation, 0)
+    return _convolve(x, w, bias, window, "zeros", stock)
 
 
 def _conv_transpose(
@@ -156,11 +165,14 @@ def _conv_transpose(
     groups: int,
     dilation: Any,
 ) -> Tensor:
+    def stock() -> Tensor:
+        return STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
+
     if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != size_of(groups):
         _count_hand_back()
-        return STOCK_TRANSPOSED[rank](x, w, bias, stride, padding, output_padding, groups, dilation)
+        return stock()
     window = window_of(rank, stride, per_axis("padding", padding, rank), dilation, output_padding)
-    return _convolve(x, w.flatten(0, 1).unsqueeze(1), bias, window, TRANSPOSED)
+    return _convolve(x, w.flatten(0, 1).unsqueeze(1), bias, window, TRANSPOSED, stock)
 
 
 def _count_hand_back() -> None:
@@ -169,15 +181,61 @@ def _count_hand_back() -> None:
         _core.count_hand_back()
 
 
-def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: str) -> Tensor:
+def _convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: str, stock: Callable[[], Tensor]
+) -> Tensor:
     """By PyTorch's rules: the batch axis is optional, and a bias has one axis."""
     if bias is not None and not (isinstance(bias, Tensor) and bias.ndim == 1):
         check_tensors({"bias": bias})
         raise ValueError(f"bias must have one axis, but has shape {tuple(bias.shape)}")
     x, w, bias = autocast(x, w, bias)
     batched = x.ndim == w.ndim
-    y: Tensor = depthwise.convolve(x if batched else x.unsqueeze(0), w, bias, None, None, window, form)
+    x = x if batched else x.unsqueeze(0)
+    if _is_faster_in_pytorch(x, w, bias, window, form):
+        _count_hand_back()
+        y = _in_layout_of(x, stock() if batched else stock().unsqueeze(0))
+    else:
+        y = depthwise.convolve(x, w, bias, None, None, window, form)
     return y if batched else y.squeeze(0)
+
+
+def _is_faster_in_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: str) -> bool:
+    """As enable() judges it. A graph may be run on other sizes, so it always holds our operator."""
+    if (
+        torch.compiler.is_compiling()
+        or is_tracing()
+        or is_transformed()
+        or type(x) not in _PLAIN
+        or type(w) not in _PLAIN
+    ):
+        return False
+    if bias is not None and (bias.dtype, bias.shape[0]) != (w.dtype, w.shape[0]):
+        return False
+    problem = _problem_of((x.dtype, x.shape, x.stride()), (w.dtype, w.shape, w.stride()), tuple(window), form)
+    return problem is not None and _core.torch_is_fast(problem, x.get_device() if x.is_cuda else None) is False
+
+
+@functools.lru_cache(maxsize=1024)
+def _problem_of(x: tuple[Any, ...], w: tuple[Any, ...], window: tuple[int, ...], form: str) -> _core.Problem | None:
+    """None for a call that is invalid, which our operator explains, or that PyTorch may refuse."""
+    if (
+        x[0] != w[0]
+        or 0 in x[1]
+        or any(extra >= stride for extra, stride in zip(window[4::5], window[::5], strict=True))
+    ):
+        return None
+    dtype = _core.DType[FLOATING[x[0]]]
+    views = {"input": _core.View(dtype, *x[1:]), "weight": _core.View(dtype, *w[1:])}
+    try:
+        return _core.make_problem(line_of(depthwise.fields_of(list(window), form)), views)
+    except ValueError:
+        return None
+
+
+def _in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    if not is_channels_last(x.shape, x.stride()):
+        return y.contiguous()
+    return y if y.movedim(1, -1).is_contiguous() else empty_in_layout_of(x, y.shape).copy_(y)
 
 
 def _is_depthwise(rank: int, x: Tensor, w: Tensor, groups: int) -> bool:
@@ -186,7 +244,7 @@ def _is_depthwise(rank: int, x: Tensor, w: Tensor, groups: int) -> bool:
         isinstance(x, Tensor)
         and isinstance(w, Tensor)
         and has_kernels(x)
-        and x.dtype in _DTYPES
+        and x.dtype in FLOATING
         and w.layout == torch.strided
         and w.ndim == rank + 2
         and x.ndim in (rank + 1, rank + 2)

@@ -50,9 +50,9 @@ class Recipe:
         view = image.view
         return self.new(_core.View.dense(view.dtype, view.shape if shape is None else shape, view.has_channels_last))
 
-    def estimate_us(self, fields: Fields, **operands: Buffer | None) -> float:
-        """What `run` would take, for a choice between ways to the same results. It compiles nothing."""
-        return _core.torch_estimate_us(self._problem(fields, operands), self._gpu)
+    def joins_gradients(self, fields: Fields, **operands: Buffer | None) -> bool:
+        """Whether this backward pass is faster than a pass for each gradient. It compiles nothing."""
+        return _core.torch_joins_gradients(self._problem(fields, operands), self._gpu)
 
     def run(self, fields: Fields, **operands: Buffer | None) -> dict[str, Buffer]:
         """Adds a problem to run. Returns all its operands, with new tensors for the results that were not given."""

@@ -1,5 +1,6 @@
-// All gradients of a causal convolution with any number of taps, from one reading of x and dy. run.cuh has the formulas.
-// Tiles:  as in forward.cu. A second ring keeps g, unrounded, so each is computed once: the later tiles that dx needs
+// All gradients of a causal convolution with any number of taps, from one reading of x and dy. run.cuh has the
+// formulas. Tiles:  as in forward.cu. A second ring keeps g, unrounded, so each is computed once: the later tiles that
+// dx needs
 //         have come first. For dw a thread takes a few chunks of lags, and the runs of as many threads as have others.
 // Limits: the rings must fit in shared memory. With cu_seqlens, no states.
 #include "ops/causal/tiled/run.cuh"
@@ -98,7 +99,8 @@ __device__ inline void store_sums(const March& march, int group, int part, const
                                   const GradientsOf<Weight>& to) {
   sync_block();
 #pragma unroll
-  for (int index = 0; index < thread_sums; ++index) store_shared((thread_index() * thread_sums + index) * 4, sums[index]);
+  for (int index = 0; index < thread_sums; ++index)
+    store_shared((thread_index() * thread_sums + index) * 4, sums[index]);
   sync_block();
 #pragma unroll 1
   for (int index = thread_index(); index < LINES * (TAPS + 1); index += tile_threads) {

@@ -64,7 +64,8 @@ struct Run {
     if constexpr (!MASKED) return {};
     const March& march = segment.march;
     const i64 row = segment.image * march.shape.dilation + segment.phase + offset;
-    const auto* first = reinterpret_cast<const u16*>(all_masks + ((row * chunks + chunk) * march.mask_runs + number) * 2);
+    const auto* first =
+        reinterpret_cast<const u16*>(all_masks + ((row * chunks + chunk) * march.mask_runs + number) * 2);
     const bool present = static_cast<u32>(number) < static_cast<u32>(march.mask_runs);
     return {{Masks::Half::load(first, present), Masks::Half::load(first + run / 2, present)}};
   }

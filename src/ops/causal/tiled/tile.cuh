@@ -215,7 +215,8 @@ __device__ inline void write_states(const Segment& segment, int first_step, cons
   sync_block();
   const int line = thread_index() % LINES;
   const int channel = segment.first_channel + channel_of(line);
-  const int end = channel < shape.channels && shape.initial_states.present ? lesser(first_step + tile_steps, 0) : -reach;
+  const int end =
+      channel < shape.channels && shape.initial_states.present ? lesser(first_step + tile_steps, 0) : -reach;
 #pragma unroll 4
   for (int step = greater(first_step, (1 - TAPS) * SPACING) + thread_index() / LINES; step < end;
        step += tile_threads / LINES) {

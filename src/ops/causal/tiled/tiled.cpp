@@ -58,7 +58,9 @@ class Planner {
         masked_(problem.seq_idx || problem.cu_seqlens),
         spacing_(!shape.channels_last && shape.dilation <= most_spacing ? static_cast<int>(shape.dilation) : 1),
         phases_(static_cast<int>(shape.dilation) / spacing_),
-        grain_(shape.channels_last ? 4 : phases_ > 1 ? 1 : max_alignment) {
+        grain_(shape.channels_last ? 4
+               : phases_ > 1       ? 1
+                                   : max_alignment) {
     for (const Operand& operand : operands_of(problem)) {
       const bool is_signal = operand.view->sizes.size() == 3 && !operand.name.ends_with("states");
       if (is_signal) grain_ = std::min(grain_, grain_of(*operand.view, shape.channels_last ? 1 : 2));
@@ -219,8 +221,9 @@ class Planner {
     std::vector<Slot> slots{input_slot,          weight_slot, output_slot, bias_slot,
                             initial_states_slot, masks_slot,  input_gate,  output_gate};
     if (backward_) {
-      slots.insert(slots.end(), {final_states_slot, grad_input_slot, grad_weight_slot, grad_bias_slot,
-                                 grad_initial_states_slot, grad_input_gate_slot, grad_output_gate_slot, workspace_slot});
+      slots.insert(slots.end(),
+                   {final_states_slot, grad_input_slot, grad_weight_slot, grad_bias_slot, grad_initial_states_slot,
+                    grad_input_gate_slot, grad_output_gate_slot, workspace_slot});
     } else {
       slots.push_back(residual);
     }

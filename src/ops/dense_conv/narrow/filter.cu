@@ -16,7 +16,8 @@ __device__ inline bool meets(const Division& division, int axis, int own, int ta
   const Geometry& geometry = division.geometry;
   if constexpr (GRAD_INPUT) {
     source = own + static_cast<int>(geometry.axes[axis].pad) - tap;
-    if (source < 0 || division.strides[axis].take_from(source) != 0 || source >= geometry.axes[axis].output) return false;
+    if (source < 0 || division.strides[axis].take_from(source) != 0 || source >= geometry.axes[axis].output)
+      return false;
   } else if (!finds_input(geometry.axes[axis], own, tap, source)) {
     return false;
   }
@@ -72,9 +73,9 @@ extern "C" __global__ void __launch_bounds__(block_threads)
       if (!meets(division, 1, place.at[1], column, at[1], offsets[1])) continue;
 #pragma unroll 1
       for (int channel = 0; channel < summed; channel += source_channels) {
-        add_block(sums, geometry, source + offset_of(from, place.first_image, unit.group, channel, at), images,
-                  weight + offsets[0] + offsets[1] +
-                      channel * (GRAD_INPUT ? geometry.weight.output : geometry.weight.input));
+        add_block(
+            sums, geometry, source + offset_of(from, place.first_image, unit.group, channel, at), images,
+            weight + offsets[0] + offsets[1] + channel * (GRAD_INPUT ? geometry.weight.output : geometry.weight.input));
       }
     }
   }
@@ -84,7 +85,8 @@ extern "C" __global__ void __launch_bounds__(block_threads)
   for (int image = 0; image < IMAGES; ++image) {
 #pragma unroll
     for (int channel = 0; channel < result_channels && image < images; channel += result_grain) {
-      Vector<Element, result_grain>::rounded(sums[image] + channel).store(results + image * to.image + channel * to.channel);
+      Vector<Element, result_grain>::rounded(sums[image] + channel)
+          .store(results + image * to.image + channel * to.channel);
     }
   }
 }

@@ -27,8 +27,8 @@ std::optional<Refusal> refusal_of(const DenseConv& problem, const Geometry& geom
     return Refusal{Reason::size, "needs at most 32 inputs or outputs in a group, and 4096 terms in a result"};
   }
   const auto reach = [](const Axis& axis) { return std::max(axis.stride, axis.input) + axis.pad + axis.taps; };
-  if (std::max<i64>({element_count(problem.input.sizes), element_count(problem.output.sizes), reach(down), reach(across),
-                     (down.output - 1) * down.stride, (across.output - 1) * across.stride,
+  if (std::max<i64>({element_count(problem.input.sizes), element_count(problem.output.sizes), reach(down),
+                     reach(across), (down.output - 1) * down.stride, (across.output - 1) * across.stride,
                      64 * element_count(problem.weight.sizes)}) > 1 << 30) {
     return Refusal{Reason::size, "needs at most 2^30 elements in an image operand, and 2^24 in the weight"};
   }
@@ -114,7 +114,9 @@ Verdict plan_narrow(const DenseConv& problem, const Request& request) {
   const i64 taps = geometry.axes[0].taps * geometry.axes[1].taps;
   const i64 rounds = ceil_div(division.places, 32 / tile.near_units);
   i64 warps = division.unit_sets.value * rounds;
-  auto visits = static_cast<double>(taps * (grad_input ? geometry.outputs / tile.outputs : geometry.inputs / tile.inputs));
+  auto visits =
+      static_cast<double>(taps * (grad_input ? geometry.outputs / tile.outputs : geometry.inputs / tile.inputs));
+  if (grad_input) visits /= static_cast<double>(std::min(geometry.axes[0].stride, geometry.axes[0].taps));
   if (sums_weights) {
     const i64 results = element_count(problem.weight.sizes);
     division.sums = {.filters = 1, .taps = results, .results = results, .dense = true};

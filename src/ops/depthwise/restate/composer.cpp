@@ -100,7 +100,10 @@ bool is_poor(const Depthwise& problem, double estimate_us, const Gpu& gpu) {
 }
 
 Composer::Composer(Planner plan, Forms forms, std::span<const Restatement> restatements, const Request& request)
-    : plan_(plan), forms_(forms), restatements_(restatements), request_{.gpu = request.gpu, .workspace_limit = request.workspace_limit} {}
+    : plan_(plan),
+      forms_(forms),
+      restatements_(restatements),
+      request_{.gpu = request.gpu, .workspace_limit = request.workspace_limit} {}
 
 Located Composer::scratch(const View& dense) {
   constexpr std::size_t most_bytes = std::size_t{1} << 38;  // whose slots still fit in an int

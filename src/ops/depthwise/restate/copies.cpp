@@ -11,9 +11,9 @@ namespace {
 void run_on_copies(Convolution pass, Composer& composer, auto dense_for) {
   const Located result = pass.result();
   const Located* const written = pass.pass == Pass::grad_weight ? nullptr : &pass.result();
-  for (Located* operand : {&pass.input, &pass.output, written != nullptr ? &pass.weight : nullptr,
-                           pass.bias && written != nullptr ? &*pass.bias : nullptr,
-                           pass.residual ? &*pass.residual : nullptr}) {
+  for (Located* operand :
+       {&pass.input, &pass.output, written != nullptr ? &pass.weight : nullptr,
+        pass.bias && written != nullptr ? &*pass.bias : nullptr, pass.residual ? &*pass.residual : nullptr}) {
     const std::optional<View> dense = operand != nullptr ? dense_for(*operand, operand == &pass.weight) : std::nullopt;
     if (!dense) continue;
     const Located given = std::exchange(*operand, composer.scratch(*dense));

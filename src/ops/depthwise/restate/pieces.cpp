@@ -27,7 +27,8 @@ Dims piece_of(const Convolution& pass, int columns, i64 all) {
 
 i64 count_of(const Convolution& pass, const Dims& piece) {
   i64 count = 1;
-  for (std::size_t axis = 0; axis < piece.size(); ++axis) count *= ceil_div(pass.weight.view.sizes[axis + 2], piece[axis]);
+  for (std::size_t axis = 0; axis < piece.size(); ++axis)
+    count *= ceil_div(pass.weight.view.sizes[axis + 2], piece[axis]);
   return count;
 }
 

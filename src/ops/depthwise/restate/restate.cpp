@@ -18,8 +18,8 @@ namespace {
 constexpr Restatement padded{"padded", pad_by_copy};
 constexpr Restatement moved{"channels_first", move_channels_first};
 constexpr std::array of_whole_filters{padded, Restatement{"broadcast", broadcast_channels}, moved};
-constexpr std::array with_parts{padded, Restatement{"phases", split_phases}, Restatement{"groups", group_summands}, moved,
-                                Restatement{"widened", widen_operands}, Restatement{"pieces", cut_filter}};
+constexpr std::array with_parts{padded, Restatement{"phases", split_phases},    Restatement{"groups", group_summands},
+                                moved,  Restatement{"widened", widen_operands}, Restatement{"pieces", cut_filter}};
 
 // To cuDNN a bank of so many filters is a matrix product, for which it copies nothing.
 constexpr i64 least_bank = 16;
@@ -62,8 +62,8 @@ std::optional<Schedule> best_restatement(Planner plan, Forms forms, std::span<co
     terms *= static_cast<double>(std::max(problem.input.sizes[axis + 2], problem.output.sizes[axis + 2]) +
                                  pass.window.stride[axis] + pass.window.pad_before[axis] + pass.window.pad_after[axis]);
   }
-  const double room = std::min({static_cast<double>(request.workspace_limit),
-                                work_of(problem).bytes + workspace_allowance, most_terms});
+  const double room = std::min(
+      {static_cast<double>(request.workspace_limit), work_of(problem).bytes + workspace_allowance, most_terms});
   const Composer composer(plan, forms, restatements,
                           {.gpu = request.gpu, .workspace_limit = static_cast<std::size_t>(room)});
   std::optional<Schedule> whole = terms < most_terms ? composer.restated(pass, rival_us) : std::nullopt;

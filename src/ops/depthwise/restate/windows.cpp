@@ -88,7 +88,8 @@ struct Phases {
   [[nodiscard]] Located by_phase(Located weight) const {
     const std::size_t rank = phases.size();
     weight.view = rearranged(weight.view, joined({0}, sequence(2, rank)));
-    for (std::size_t axis = rank; axis-- > 0;) weight.view = split_axis(weight.view, axis + 1, {taps[axis], phases[axis]});
+    for (std::size_t axis = rank; axis-- > 0;)
+      weight.view = split_axis(weight.view, axis + 1, {taps[axis], phases[axis]});
     weight.view = rearranged(weight.view, joined(joined({0}, sequence(2, rank, 2)), sequence(1, rank, 2)));
     return weight;
   }

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import chanwise
 import chanwise.torch as cw
 import pytest
 import torch
@@ -114,6 +115,23 @@ def test_other_convolutions_go_to_pytorch(row, device):
         y = cw.conv2d(x, w, groups=groups)
     assert calls == {"torch": 1}
     assert torch.equal(y, F.conv2d(x, w, groups=groups))
+
+
+@pytest.mark.parametrize("place", [dense, channels_last])
+def test_a_bank_of_filters_goes_to_pytorch_and_keeps_its_layout(place):
+    x, w = place(torch.randn(2, 2, 4000)), torch.randn(64, 1, 9)
+    with counting() as calls:
+        y = cw.conv1d(x, w, groups=2)
+    assert calls == {"torch": 1}
+    assert torch.equal(y, F.conv1d(x, w, groups=2))
+    assert y.stride() == place(y.contiguous()).stride()
+    chanwise.set_batch_invariant(True)
+    try:
+        with counting() as calls:
+            cw.conv1d(x, w, groups=2)
+    finally:
+        chanwise.set_batch_invariant(False)
+    assert len(calls) == 1 and "torch" not in calls
 
 
 @table(
