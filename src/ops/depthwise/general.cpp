@@ -73,12 +73,12 @@ Schedule schedule_filter(const Depthwise& problem, GeneralFilter p, const Gpu& g
   for (const Axis& axis : geometry.axes) {
     taps *= static_cast<double>(axis.dilation == 1 ? ceil_div(axis.taps, axis.spread) : axis.taps);
   }
-  const i64 apart = p.channels_last ? geometry.input.channel : width.output == 1 ? 32 : width.stride;
-  const double instructions = filter_instructions * (width.spread > 1 ? 2 : 1) + scatter_instructions(problem, apart);
+  // With the channels last, it is the filters that lie apart.
+  const i64 apart = p.channels_last ? geometry.weight.channel : width.output == 1 ? 32 : width.stride;
+  const double instructions = filter_instructions * (taps * (width.spread > 1 ? 2 : 1) + 6);
+  const double all = (instructions + taps * scatter_instructions(problem, apart)) * static_cast<double>(p.outputs);
   // However few the results, each waits for its own terms one after another.
-  const double threads = std::max(static_cast<double>(p.outputs), 512.0 * gpu.multiprocessors);
-  return {.launches = {launch},
-          .estimate_us = issue_us((instructions * taps + 6 * filter_instructions) * threads, gpu)};
+  return {.launches = {launch}, .estimate_us = issue_us(std::max(all, instructions * 512 * gpu.multiprocessors), gpu)};
 }
 
 Schedule schedule_weight_gradient(const Depthwise& problem, const Request& request) {
