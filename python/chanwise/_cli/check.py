@@ -35,6 +35,7 @@ causal input=2x6x133 filter=3 seq_idx=yes
 causal input=2x24x133 filter=3 input_gate=yes output_gate=yes dtype=bfloat16 layout=last
 causal input=2x6x133 filter=4 dilation=9 adds_input=yes
 causal input=2x6x133 filter=21 bias=yes
+depthwise input=2x1x90 filter=11 stride=4 multiplier=16 bias=yes
 causal_update input=3x24x2 filter=4 slots=5 rows=4 cache_seqlens=yes dtype=float16
 depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
 correlation input=2x40x13x22 patch=9 mean=yes dtype=float16

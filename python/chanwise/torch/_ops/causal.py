@@ -14,7 +14,7 @@ from chanwise.torch._ops.jit_trace import is_tracing, sizes_of
 from chanwise.torch._ops.operators import check_tensors
 
 INDEX_DTYPES = (torch.int32, torch.int64)
-MOST_STREAMING_TAPS = 16
+_MOST_FUSED_TAPS = 256  # whose backward pass fits in the shared memory of every GPU
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -111,7 +111,7 @@ def gated_causal_conv(
         raise ValueError(f"x {sizes_of(x)} must be (batch, 3 * channels, steps), and w {sizes_of(w)} (channels, taps)")
     options = _options(activation, return_final_states, dilation)
     joined = x.view(1 if packed else x.shape[0], 3, w.shape[0], x.shape[-1]).transpose(1, 2)
-    if x.is_cuda and sizes_of(w)[1] > MOST_STREAMING_TAPS:
+    if x.is_cuda and sizes_of(w)[1] > _MOST_FUSED_TAPS:
         b, c, v = x.chunk(3, -2)
         others = {"activation": activation, "dilation": dilation, "return_final_states": return_final_states}
         return causal_conv(v, w, input_gate=b, output_gate=c, **optional, **others)  # type: ignore[arg-type]
@@ -127,13 +127,7 @@ def _options(activation: str, return_final_states: bool, dilation: int) -> tuple
 def _needs_float32(operands: Operands, residual: Tensor | None, activation: str, dilation: int) -> bool:
     """Whether the call is valid, and asks more of a long filter than the depthwise kernels do."""
     x, w, bias, states, seq_idx, cu_seqlens, *gates = operands
-    if (
-        w.ndim != 2
-        or sizes_of(w)[1] <= MOST_STREAMING_TAPS
-        or x.ndim != 3
-        or seq_idx is not None
-        or cu_seqlens is not None
-    ):
+    if w.ndim != 2 or sizes_of(w)[1] <= _MOST_FUSED_TAPS or x.ndim != 3 or seq_idx is not None or cu_seqlens is not None:
         return False
     signals = [signal for signal in (*gates, residual) if signal is not None]
     forward_only = activation != "identity" or states is not None

@@ -1,5 +1,6 @@
 """The convolutions of torch.nn.functional, with the depthwise ones on chanwise, and their fused form."""
 
+import atexit
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -230,6 +231,9 @@ def _problem_of(x: tuple[Any, ...], w: tuple[Any, ...], window: tuple[int, ...],
         return _core.make_problem(line_of(depthwise.fields_of(list(window), form)), views)
     except ValueError:
         return None
+
+
+atexit.register(_problem_of.cache_clear)  # or the extension reports its objects as leaked
 
 
 def _in_layout_of(x: Tensor, y: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 // All gradients of a causal convolution with any number of taps, from one reading of x and dy. run.cuh has the
-// formulas. Tiles:  as in forward.cu. A second ring keeps g, unrounded, so each is computed once: the later tiles that
-// dx needs
+// formulas.
+// Tiles:  as in forward.cu. A second ring keeps g, unrounded, so each is computed once: the later tiles that dx needs
 //         have come first. For dw a thread takes a few chunks of lags, and the runs of as many threads as have others.
 // Limits: the rings must fit in shared memory. With cu_seqlens, no states.
 #include "ops/causal/tiled/run.cuh"

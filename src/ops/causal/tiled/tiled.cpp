@@ -56,7 +56,7 @@ class Planner {
         request_(request),
         backward_(problem.gradients.has_value()),
         masked_(problem.seq_idx || problem.cu_seqlens),
-        spacing_(!shape.channels_last && shape.dilation <= most_spacing ? static_cast<int>(shape.dilation) : 1),
+        spacing_(spacing_of(shape)),
         phases_(static_cast<int>(shape.dilation) / spacing_),
         grain_(shape.channels_last ? 4
                : phases_ > 1       ? 1
@@ -76,13 +76,9 @@ class Planner {
     std::vector<Tile> tiles;
     for (const int lines : shape_.channels_last ? std::array{32, 16, 8} : std::array{8, 16, 32}) {
       for (const int threads : {256, 128, 512}) {
-        Tile tile{.taps = static_cast<int>(shape_.taps), .lines = lines, .spacing = spacing_};
-        tile.runs = static_cast<int>(std::bit_floor(static_cast<u32>(std::max(threads / lines / spacing_, 1))));
-        while (tile.threads() % 32 != 0) tile.runs *= 2;
-        const bool fits = tile.threads() <= 512 && (!backward_ || tile.team_chunks() <= 4) &&
-                          shared_bytes_of(tile) <= request_.gpu->shared_bytes_per_block;
+        const Tile tile = tile_of(lines, threads, spacing_);
         const auto is_same = [&](const Tile& other) { return other.lines == lines && other.runs == tile.runs; };
-        if (fits && std::ranges::none_of(tiles, is_same)) tiles.push_back(tile);
+        if (fits(tile) && std::ranges::none_of(tiles, is_same)) tiles.push_back(tile);
       }
     }
     if (request_.batch_invariant && !tiles.empty()) tiles.resize(1);
@@ -147,6 +143,25 @@ class Planner {
   }
 
  private:
+  // With the steps innermost, phases would scatter the accesses. So a tile keeps the dilation, if it has room.
+  [[nodiscard]] int spacing_of(const Convolution& shape) const {
+    if (shape.channels_last || shape.dilation > most_spacing) return 1;
+    const auto spacing = static_cast<int>(shape.dilation);
+    return fits(tile_of(8, 128, spacing)) ? spacing : 1;
+  }
+
+  [[nodiscard]] Tile tile_of(int lines, int threads, int spacing) const {
+    Tile tile{.taps = static_cast<int>(shape_.taps), .lines = lines, .spacing = spacing};
+    tile.runs = static_cast<int>(std::bit_floor(static_cast<u32>(std::max(threads / lines / spacing, 1))));
+    while (tile.threads() % 32 != 0) tile.runs *= 2;
+    return tile;
+  }
+
+  [[nodiscard]] bool fits(const Tile& tile) const {
+    return tile.threads() <= 512 && (!backward_ || tile.team_chunks() <= 4) &&
+           shared_bytes_of(tile) <= request_.gpu->shared_bytes_per_block;
+  }
+
   [[nodiscard]] int mask_runs() const { return static_cast<int>(ceil_div(shape_.steps, shape_.dilation * run)); }
 
   [[nodiscard]] int shared_bytes_of(const Tile& tile) const {
@@ -235,7 +250,7 @@ class Planner {
   const Request& request_;
   bool backward_;
   bool masked_;
-  int spacing_;  // With the steps innermost, phases would scatter the accesses.
+  int spacing_;
   int phases_;
   int grain_;
 };

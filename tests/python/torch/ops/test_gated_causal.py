@@ -23,7 +23,7 @@ def stock_block(x, w, bias=None):
     last=(450, 3, 1, torch.bfloat16, channels_last, "streaming"),
     first=(456, 4, 3, torch.float16, dense, "streaming"),
     far_apart=(440, 3, 16, torch.float32, middle_channels, "streaming"),
-    long_filter=(450, 20, 2, torch.bfloat16, channels_last, "depthwise"),
+    long_filter=(450, 20, 2, torch.bfloat16, channels_last, "tiled"),
     shorter_than_history=(5, 4, 2, torch.float32, channels_last, "general"),
 )
 def test_everything_at_once(device, row):
