@@ -25,6 +25,7 @@ constexpr auto restated = std::to_array<Restated>({
     {"banded", "broadcast", "broadcast", "input=2x2x70 filter=19 multiplier=9 bias=yes dtype=bfloat16"},
     {"direct", "upsampling", "phases", "input=2x2x3x4 filter=18x3 stride=9x1 padding=4x1 output_padding=7x0 transposed=yes bias=yes residual=yes activation=relu"},
     {"direct", "overlapping", "phases", "input=2x2x75 filter=23 stride=10 padding=3 mode=convolution dtype=bfloat16 pass=grad_input"},
+    {"direct", "overlapping_fused", "phases", "input=2x2x6 filter=23 stride=10 transposed=yes bias=yes activation=relu dtype=bfloat16 layout=last"},
     {"direct", "downsampling", "phases", "input=2x2x4x30x41 filter=1x10x18 stride=2x10x9 padding=0x1x5 bias=yes dtype=float16 layout=last"},
     {"direct", "taps_left_over", "phases", "input=2x2x75 filter=23 stride=10 padding=3 bias=yes pass=grad_weight"},
     {"direct", "transposed_multiplier", "phases", "input=2x2x9 filter=4 stride=2 multiplier=3 transposed=yes pass=grad_input"},

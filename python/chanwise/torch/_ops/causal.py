@@ -127,7 +127,13 @@ def _options(activation: str, return_final_states: bool, dilation: int) -> tuple
 def _needs_float32(operands: Operands, residual: Tensor | None, activation: str, dilation: int) -> bool:
     """Whether the call is valid, and asks more of a long filter than the depthwise kernels do."""
     x, w, bias, states, seq_idx, cu_seqlens, *gates = operands
-    if w.ndim != 2 or sizes_of(w)[1] <= _MOST_FUSED_TAPS or x.ndim != 3 or seq_idx is not None or cu_seqlens is not None:
+    if (
+        w.ndim != 2
+        or sizes_of(w)[1] <= _MOST_FUSED_TAPS
+        or x.ndim != 3
+        or seq_idx is not None
+        or cu_seqlens is not None
+    ):
         return False
     signals = [signal for signal in (*gates, residual) if signal is not None]
     forward_only = activation != "identity" or states is not None

@@ -26,8 +26,8 @@ bool has_states(const Convolution& shape) {
 std::optional<Refusal> refusal_of(const Causal& problem, const Convolution& shape) {
   if (problem.input.dtype == DType::float64) return Refusal{Reason::dtype, "needs float16, bfloat16 or float32"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
-  if (shape.dilation > shape.steps || shape.taps > 1 << 12) {
-    return Refusal{Reason::window, "needs at most 4096 taps, and a dilation within the input"};
+  if (shape.dilation > shape.steps || shape.taps < 5 || shape.taps > 1 << 12) {
+    return Refusal{Reason::window, "needs 5 to 4096 taps, and a dilation within the input"};
   }
   if (std::max(shape.channels, shape.images * (shape.steps / run + shape.dilation)) > largest_count ||
       shape.steps > largest_count) {

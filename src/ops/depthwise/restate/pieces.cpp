@@ -62,7 +62,24 @@ Dims best_piece(Convolution pass, const Composer& composer) {
 
 }  // namespace
 
-// The groups' sums are then the summands of a filter that is all ones.
+// They are the summands of a filter that is all ones.
+void finish_sums(Convolution pass, const Located& sums, Composer& composer) {
+  const DType wide = sums.view.dtype;
+  const Dims& sizes = sums.view.sizes;
+  Dims ones{sizes[1]};
+  while (ones.size() < sizes.size()) ones.push_back(1);
+  pass.weight = composer.scratch(View::dense(wide, ones));
+  composer.fill(pass.weight, 1);
+  pass.output = sums;
+  pass.window = expanded({}, pass.rank());
+  for (std::optional<Located>* addend : {&pass.bias, &pass.residual}) {
+    if (!*addend || (*addend)->view.dtype == wide) continue;
+    const Located copy = composer.scratch(View::dense(wide, (*addend)->view.sizes));
+    composer.copy(*std::exchange(*addend, copy), copy);
+  }
+  composer.run(pass);
+}
+
 void group_summands(Convolution pass, Composer& composer) {
   constexpr i64 enough_results = 1 << 21;  // to keep a card busy
   constexpr i64 least_summands = 4;
@@ -79,19 +96,7 @@ void group_summands(Convolution pass, Composer& composer) {
                           .output = pass.output,
                           .window = pass.window};
   composer.run(parts);
-
-  Dims ones{sizes[1]};
-  while (ones.size() < sizes.size()) ones.push_back(1);
-  pass.weight = composer.scratch(View::dense(wide, ones));
-  composer.fill(pass.weight, 1);
-  pass.output = parts.input;
-  pass.window = expanded({}, pass.rank());
-  for (std::optional<Located>* addend : {&pass.bias, &pass.residual}) {
-    if (!*addend || (*addend)->view.dtype == wide) continue;
-    const Located copy = composer.scratch(View::dense(wide, (*addend)->view.sizes));
-    composer.copy(*std::exchange(*addend, copy), copy);
-  }
-  composer.run(pass);
+  finish_sums(pass, parts.input, composer);
 }
 
 void cut_filter(Convolution pass, Composer& composer) {

@@ -5,6 +5,9 @@
 
 namespace chanwise::depthwise::restate {
 
+/// The last step of an input gradient: adds up each channel's `sums`, applies the bias and the epilogue, and rounds.
+void finish_sums(Convolution pass, const Located& sums, Composer& composer);
+
 /// A padding mode is a padded copy of the input. The gradient of that is folded back.
 void pad_by_copy(Convolution pass, Composer& composer);
 

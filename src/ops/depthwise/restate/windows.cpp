@@ -117,7 +117,14 @@ void split_phases(Convolution pass, Composer& composer) {
   const bool has_summands = pass.filters() > pass.output.view.sizes[1];
   const bool has_stride = std::ranges::max(phases.window.stride) > 1;
   if (pass.multiplier() > 1 || (!has_stride && !has_summands)) return;
-  if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) return;
+  if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) {
+    const View& image = pass.input.view;
+    const Located sums = composer.scratch(View::dense(sum_type(pass.dtype()), image.sizes, layout_like(image)));
+    split_phases(
+        {.pass = pass.pass, .input = sums, .weight = pass.weight, .output = pass.output, .window = pass.window},
+        composer);
+    return finish_sums(pass, sums, composer);
+  }
   // Rather than copy the input many times over, take the taps that the stride leaves over by themselves.
   for (std::size_t axis = 0; pass.pass == Pass::grad_weight && axis < pass.rank(); ++axis) {
     const i64 taps = phases.phases[axis];
