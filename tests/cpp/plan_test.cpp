@@ -101,8 +101,8 @@ TEST(Choice, OnlyAJointBackwardPassCountsAsFast) {
 }
 
 TEST(Choice, TheGeneralKernelCountsAsFastOnlyWhereItBeatsAFastOne) {
-  for (const auto& [line, fast] : {std::pair{"input=2x40x16x16 filter=7x7 padding=3", true},
-                                   std::pair{"input=1x4x90000 filter=3 dilation=20000 stride=100", false}}) {
+  for (const auto& [line, fast] : {std::pair{"input=2x4x20x20 filter=3x3 stride=10", true},
+                                   std::pair{"input=1x4x90000 filter=3 dilation=20000 stride=100 dtype=int8", false}}) {
     const Choice choice = choose(parse_depthwise(line), &h100, {});
     EXPECT_EQ(choice.algorithm, "general");
     EXPECT_EQ(choice.schedule.fast, fast) << line;

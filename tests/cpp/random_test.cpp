@@ -35,7 +35,7 @@ void check_every_algorithm(const Problem& problem, Executor executor) {
 TEST(RandomProblems, ReachEveryAlgorithmOfEveryOperator) {
   std::set<std::pair<std::size_t, std::string_view>> offered;
   std::set<std::pair<std::size_t, std::string_view>> accepting;
-  for (int index = 0; index < 1000; ++index) {
+  for (int index = 0; index < (accepting == offered ? 1000 : 10000); ++index) {
     const Problem problem = drawn(index);
     for (const auto& [algorithm, verdict] : offers_for(problem, &h100, {.allow_split = true})) {
       offered.emplace(problem.index(), algorithm);

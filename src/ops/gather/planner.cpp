@@ -188,6 +188,20 @@ double misfit_of(const Task& task, int grain, int planes, const Gpu& gpu) {
          0.9 * distance(planes * store_bytes, rereads ? std::min(4 * store_bytes, 16) : 32) + 2 * idle;
 }
 
+// Neighbouring lanes write neighbouring units, but in windows may read far apart. Each cache line then takes a cycle.
+double scatter_us(const Task& task, const Gpu& gpu) {
+  const Gather& gather = task.gather;
+  if (task.digits.empty()) return 0;
+  const auto& [digit, owner] = task.digits.front();
+  const Dimension& along = gather.dimensions[owner];
+  if (!along.has_windows()) return 0;
+  const i64 apart = !gather.backward        ? digit.weight * along.input_stride
+                    : along.axis.stride > 1 ? along.tap_stride
+                                            : along.output_stride;
+  const double lines = std::min(std::abs(static_cast<double>(apart)) * task.unit_bytes() / 128, 1.0);
+  return lines * static_cast<double>(gather.outputs()) / task.channels / (gpu.multiprocessors * gpu.cycles_per_us);
+}
+
 }  // namespace
 
 Verdict plan_gather(const Gather& gather, const Request& request) {
@@ -206,11 +220,12 @@ Verdict plan_gather(const Gather& gather, const Request& request) {
       if (most > 1 && planes <= most / 2) continue;
       if (planes * grain * ceil_div(task.unit_bytes(), 4) > most_words) break;
       const double misfit = misfit_of(task, grain, planes, *request.gpu);
-      schedules.push_back(
-          {.label = "grain=" + std::to_string(grain) + " planes=" + std::to_string(planes),
-           .launches = {launch_of(task, grain, planes)},
-           .estimate_us = launch_us + gather.bytes() / request.gpu->bytes_per_us * (1.2 + 0.05 * misfit),
-           .fast = true});
+      schedules.push_back({.label = "grain=" + std::to_string(grain) + " planes=" + std::to_string(planes),
+                           .launches = {launch_of(task, grain, planes)},
+                           .estimate_us = launch_us +
+                                          gather.bytes() / request.gpu->bytes_per_us * (1.2 + 0.05 * misfit) +
+                                          scatter_us(task, *request.gpu),
+                           .fast = true});
     }
   }
   return best_of(std::move(schedules), request);

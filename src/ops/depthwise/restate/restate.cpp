@@ -18,8 +18,13 @@ namespace {
 constexpr Restatement padded{"padded", pad_by_copy};
 constexpr Restatement moved{"channels_first", move_channels_first};
 constexpr std::array of_whole_filters{padded, Restatement{"broadcast", broadcast_channels}, moved};
-constexpr std::array with_parts{padded, Restatement{"phases", split_phases},    Restatement{"groups", group_summands},
-                                moved,  Restatement{"widened", widen_operands}, Restatement{"pieces", cut_filter}};
+constexpr std::array with_parts{padded,
+                                Restatement{"phases", split_phases<Layout::channels_first>},
+                                Restatement{"phases_last", split_phases<Layout::channels_last>},
+                                Restatement{"groups", group_summands},
+                                moved,
+                                Restatement{"widened", widen_operands},
+                                Restatement{"pieces", cut_filter}};
 
 // To cuDNN a bank of so many filters is a matrix product, for which it copies nothing.
 constexpr i64 least_bank = 16;

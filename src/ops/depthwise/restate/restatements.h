@@ -11,7 +11,9 @@ void finish_sums(Convolution pass, const Located& sums, Composer& composer);
 /// A padding mode is a padded copy of the input. The gradient of that is folded back.
 void pad_by_copy(Convolution pass, Composer& composer);
 
-/// A stride splits the input into phases. As channels, they make a convolution of stride 1 with a multiplier.
+/// A stride splits the input into phases. As channels, they make a convolution of stride 1 with a multiplier. With
+/// those channels last the copy is faster, and with them first often the convolution.
+template <Layout Order>
 void split_phases(Convolution pass, Composer& composer);
 
 /// A channel's many filters are as many channels, which all have the same input.

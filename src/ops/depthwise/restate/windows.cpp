@@ -31,6 +31,7 @@ Located seen_as(Located tensor, const View& view) {
 // is a phase of its own, and the windows overlap.
 struct Phases {
   Window window;  // that cuts the input
+  Layout layout;
   Dims phases;
   Dims taps;       // of each phase
   Dims dilation;   // of those
@@ -38,7 +39,7 @@ struct Phases {
   bool cover_once = true;
   bool are_in_place = true;  // whether a dense input is its own phases
 
-  explicit Phases(const Convolution& pass) : window(pass.window) {
+  Phases(const Convolution& pass, Layout order) : window(pass.window), layout(order) {
     bool has_positions = false;
     for (std::size_t axis = 0; axis < pass.rank(); ++axis) {
       const i64 size = pass.input.view.sizes[axis + 2];
@@ -72,7 +73,7 @@ struct Phases {
       dense.alignment = image.view.alignment;
       return seen_as(image, dense);
     }
-    const Located copy = composer.scratch(dense);
+    const Located copy = composer.scratch(View::dense(dtype, dense.sizes, layout));
     if (fills) move(image, copy, false, composer);
     return copy;
   }
@@ -111,8 +112,9 @@ bool is_fused(const Convolution& pass) { return pass.epilogue != Epilogue{} || p
 }  // namespace
 
 // The new convolution runs the other way, from the output to the phases.
+template <Layout Order>
 void split_phases(Convolution pass, Composer& composer) {
-  const Phases phases(pass);
+  const Phases phases(pass, Order);
   const bool spreads = pass.pass == Pass::grad_input;
   const bool has_summands = pass.filters() > pass.output.view.sizes[1];
   const bool has_stride = std::ranges::max(phases.window.stride) > 1;
@@ -120,7 +122,7 @@ void split_phases(Convolution pass, Composer& composer) {
   if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) {
     const View& image = pass.input.view;
     const Located sums = composer.scratch(View::dense(sum_type(pass.dtype()), image.sizes, layout_like(image)));
-    split_phases(
+    split_phases<Order>(
         {.pass = pass.pass, .input = sums, .weight = pass.weight, .output = pass.output, .window = pass.window},
         composer);
     return finish_sums(pass, sums, composer);
@@ -132,8 +134,8 @@ void split_phases(Convolution pass, Composer& composer) {
     if (taps < 2 * phases.window.stride[axis] || pass.window.dilation[axis] > 1) continue;
     Convolution rest = taps_of(pass, axis, taps - left_over, left_over);
     rest.bias.reset();
-    split_phases(taps_of(pass, axis, 0, taps - left_over), composer);
-    return split_phases(rest, composer);
+    split_phases<Order>(taps_of(pass, axis, 0, taps - left_over), composer);
+    return split_phases<Order>(rest, composer);
   }
 
   const Located given = phases.by_phase(pass.weight);
@@ -226,6 +228,8 @@ void multiply_windows(Convolution pass, Composer& composer) {
   if (pass.pass == Pass::grad_weight) move_filters();
 }
 
+template void split_phases<Layout::channels_first>(Convolution, Composer&);
+template void split_phases<Layout::channels_last>(Convolution, Composer&);
 template void multiply_windows<Precision::standard>(Convolution, Composer&);
 template void multiply_windows<Precision::split>(Convolution, Composer&);
 
