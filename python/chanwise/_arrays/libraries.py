@@ -3,6 +3,7 @@
 No framework is imported here. If we are given one of its arrays, the caller has done that.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from chanwise import _core
+
+_CACHE_LINE = 64
 
 
 class Library:
@@ -77,7 +80,13 @@ class NumPy(_Known):
         return _core.borrow(name, array, written)
 
     def empty(self, like: Any, shape: Sequence[int], channels_last: bool, dtype: str | None = None) -> Any:
-        return _empty(np, shape, channels_last, dtype=dtype or like.dtype)
+        kind = np.dtype(dtype or like.dtype)
+        if not channels_last:
+            return np.empty(shape, kind)
+        # NumPy aligns to 16 bytes, so that each vector of a pixel's channels would straddle two cache lines.
+        memory = np.empty(math.prod(shape) * kind.itemsize + _CACHE_LINE, np.uint8)
+        pixels = np.ndarray((shape[0], *shape[2:], shape[1]), kind, memory, -memory.ctypes.data % _CACHE_LINE)
+        return np.moveaxis(pixels, -1, 1)
 
 
 class CuPy(_Known):

@@ -27,8 +27,7 @@ void choose_access(CpuPlan& plan) {
   for (Role* role : {&plan.biases, &plan.residuals}) role->adjacent = is_adjacent(*role) && plan.channels_last();
   if (plan.signal.dtype != kernels.dtype || plan.labels) return;
   // A copy pays for itself if it is read many times, or if the pixels of a block would evict each other from the cache.
-  // At 7x7 the forward pass gains nothing in place, and the weight gradient loses a tenth.
-  constexpr i64 most_taps = 25;
+  constexpr i64 most_taps = 49;
   const bool written_once = !plan.fused && plan.summands == 1 && plan.folded == Outside::zeros;
   const bool plain = plan.signal.adjacent && plan.axes[2].outside == Outside::zeros;
   const bool evicts = plan.signal.strides.spatial[2] * size_of(plan.signal.dtype) % 2048 == 0;

@@ -58,6 +58,13 @@ struct Sweep {
   i64 window_step = 1;  // in the signal, from result to result of a span
 };
 
+/// The memory of the next tile, which a kernel asks for while it sums, so that the two overlap.
+struct Lookahead {
+  CacheLines* next = nullptr;  // the kernel takes lines off this one, and then moves on
+  CacheLines* end = nullptr;
+  i64 rate = 0;  // lines for each line of taps that a block sums
+};
+
 struct Correlation {
   Sweep sweeps[3];  // the inner axis is last, here and in the grids
   Grid taps;
@@ -66,6 +73,7 @@ struct Correlation {
   const std::byte* start = nullptr;  // a vector that each sum starts from, in place of zero
   bool add = false;                  // to what the result holds
   bool any_order = false;            // whether the order of a sum may depend on the size of its block
+  Lookahead* ahead = nullptr;        // only for `correlate`
   /// Only for the kernels that slide: how many vectors of each pixel to take, and the bytes between their filters.
   i64 groups = 1;
   i64 group_step = 0;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/element.h"
+#include "device/arithmetic.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::depthwise::vector {
@@ -49,6 +50,7 @@ class Worker {
     packed_signal_ = groups_ + tiling.groups_per_range() * group_bytes_;
     packed_tiled_ = packed_signal_ + tiling.signal_vectors * kernels_.vector_bytes;
     correlation_.any_order = plan.weight_gradient;
+    correlation_.ahead = &ahead_;
     correlation_.group_step = group_bytes_;
     correlation_.label_distance = tile_vectors(plan, tiling) * kernels_.vector_bytes;
     correlation_.labelled_taps = plan.weight_gradient;
@@ -136,12 +138,12 @@ class Worker {
     lanes.set(copies * width, [&](int lane) { return offsets[lane]; });
   }
 
-  // The same for the tiles of the present batch.
-  void aim(Lanes& lanes, const Role& role, i64 group, i64 summand = 0) const {
-    aim(lanes, role, group, summand, copies_, [&](int copy) {
-      const Point& shift =
-          &role == &plan_.signal || &role == &plan_.signal_labels ? signal_shifts_[copy] : shifts_[copy];
-      return images_[copy] * role.strides.image + dot(shift, role.strides.spatial);
+  // The same for the tiles of a batch.
+  void aim(Lanes& lanes, const Role& role, const Batch& batch, i64 group, i64 summand = 0) const {
+    aim(lanes, role, group, summand, batch.copies, [&](int copy) {
+      const bool is_signal = &role == &plan_.signal || &role == &plan_.signal_labels;
+      const Point& shift = is_signal ? batch.signal_shifts[copy] : batch.shifts[copy];
+      return batch.images[copy] * role.strides.image + dot(shift, role.strides.spatial);
     });
   }
 
@@ -167,41 +169,41 @@ class Worker {
     biases_.pack(origin, single, bias_in(memory_of(group)));
   }
 
-  void enter_batch(i64 batch) {
-    const i64 round = batch / tiling_.batches_per_round;
-    batch %= tiling_.batches_per_round;
-    const Shape& shape = std::ranges::upper_bound(tiling_.shapes, batch, {}, &Shape::first_batch)[-1];
-    for (int axis = 0; axis < 3; ++axis) {
-      stretches_[axis] = &tiling_.stretches[axis][shape.stretches[axis]];
-      begin_[axis] = stretches_[axis]->begin;
-      sizes_[axis] = stretches_[axis]->size;
-    }
-    const i64 first = (batch - shape.first_batch) * tiling_.copies;
-    copies_ = static_cast<int>(std::min<i64>(tiling_.copies, shape.tiles - first));
-    for (int copy = 0; copy < copies_; ++copy) {
-      i64 rest = first + copy;
-      for (int axis = 2; axis >= 0; rest /= stretches_[axis--]->count) {
-        const Axis& whole = plan_.axes[axis];
-        shifts_[copy][axis] = rest % stretches_[axis]->count * sizes_[axis];
-        signal_shifts_[copy][axis] =
-            shifts_[copy][axis] * (plan_.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
-      }
-      images_[copy] = round + rest;
-    }
-  }
-
   void for_each_tile(i64 part, auto visit) {
     const i64 end = share_begin(tiling_.batches(), part + 1, tiling_.parts);
     for (i64 batch = share_begin(tiling_.batches(), part, tiling_.parts); batch < end; ++batch) {
-      enter_batch(batch);
+      batch_ = batch_of(plan_, tiling_, batch);
       i64 group = first_group_;
       if (plan_.sweeps_pixels()) {
         correlation_.groups = std::min(end_group_, plan_.units / tiling_.width) - group;
         visit(group);
         group += std::exchange(correlation_.groups, 1);
       }
-      for (; group < end_group_; ++group) visit(group);
+      for (; group < end_group_; ++group) {
+        if (tiling_.looks_ahead) look_past(batch, group);
+        visit(group);
+      }
     }
+  }
+
+  // Has the kernel fetch the tile that follows this one. A thread's next task most often follows its present one.
+  void look_past(i64 batch, i64 group) {
+    const bool same_batch = group + 1 < end_group_;
+    const bool same_range = same_batch || batch + 1 < tiling_.batches();
+    const i64 next_group = same_batch || !same_range ? group + 1 : first_group_;
+    lines_.clear();
+    i64 count = 0;
+    if (next_group < tiling_.groups) {
+      const Batch next = same_batch ? batch_ : batch_of(plan_, tiling_, same_range ? batch + 1 : 0);
+      const Term* terms[3];
+      for (int axis = 0; axis < 3; ++axis) terms[axis] = &next.stretches[axis]->terms.front();
+      aim(signal_, plan_.signal, next, next_group);
+      aim(tiled_, plan_.tiled, next, next_group);
+      count = signal_.list_lines({terms[0]->signal, terms[1]->signal, terms[2]->signal},
+                                 {terms[0]->axis.input, terms[1]->axis.input, terms[2]->axis.input}, lines_);
+      count += tiled_.list_lines(next.begin, next.sizes, lines_);
+    }
+    ahead_ = {lines_.data(), lines_.data() + lines_.size(), ceil_div(count, batch_.lines_of_taps)};
   }
 
   [[nodiscard]] Grid labels_of(Grid packed) const {
@@ -212,9 +214,9 @@ class Worker {
   // Packs the labels of the batch's tiles, and readies those of the signal.
   void take_labels(i64 group) {
     if (!plan_.labels) return;
-    aim(signal_labels_, plan_.signal_labels, group);
-    aim(tiled_labels_, plan_.tiled_labels, group);
-    tiled_labels_.pack(begin_, sizes_, labels_of(packed_grid(kernels_, packed_tiled_, sizes_)));
+    aim(signal_labels_, plan_.signal_labels, batch_, group);
+    aim(tiled_labels_, plan_.tiled_labels, batch_, group);
+    tiled_labels_.pack(batch_.begin, batch_.sizes, labels_of(packed_grid(kernels_, packed_tiled_, batch_.sizes)));
   }
 
   Grid signal_of(const Term* const (&terms)[3]) {
@@ -264,9 +266,9 @@ class Worker {
                         : !plan_.small          ? kernels_.correlate
                         : plan_.weight_gradient ? kernels_.slide_gradient
                                                 : kernels_.slide;
-    for (const Term& deep : stretches_[0]->terms) {
-      for (const Term& high : stretches_[1]->terms) {
-        for (const Term& wide : stretches_[2]->terms) {
+    for (const Term& deep : batch_.stretches[0]->terms) {
+      for (const Term& high : batch_.stretches[1]->terms) {
+        for (const Term& wide : batch_.stretches[2]->terms) {
           const Term* const terms[3] = {&deep, &high, &wide};
           Grid to = moved(result, {deep.result, high.result, wide.result});
           for (int axis = 0; axis < 3; ++axis) to.steps[axis] *= terms[axis]->direction;
@@ -281,27 +283,28 @@ class Worker {
   // Packs the batch's tiles of an operand that has the shape of `tiled`, into the scratch tile of this number.
   Grid pack_tile(Lanes& lanes, const Role& role, i64 group, int tile) {
     const Grid packed =
-        packed_grid(kernels_, packed_tiled_ + tile * tiling_.tiled_vectors * kernels_.vector_bytes, sizes_);
-    aim(lanes, role, group);
-    lanes.pack(begin_, sizes_, packed);
+        packed_grid(kernels_, packed_tiled_ + tile * tiling_.tiled_vectors * kernels_.vector_bytes, batch_.sizes);
+    aim(lanes, role, batch_, group);
+    lanes.pack(batch_.begin, batch_.sizes, packed);
     return packed;
   }
 
   void filter_tile(i64 group) {
     take_labels(group);
-    aim(tiled_, plan_.tiled, group);
-    const Grid result = plan_.tiled.in_place ? tiled_.in_place(begin_) : packed_grid(kernels_, packed_tiled_, sizes_);
+    aim(tiled_, plan_.tiled, batch_, group);
+    const Grid result =
+        plan_.tiled.in_place ? tiled_.in_place(batch_.begin) : packed_grid(kernels_, packed_tiled_, batch_.sizes);
     const std::byte* const bias = plan_.bias ? bias_in(memory_of(group)).data : nullptr;
     correlation_.add = false;
     correlation_.start = plan_.fused ? nullptr : bias;
     for (i64 summand = 0; summand < plan_.summands; ++summand) {
-      aim(signal_, plan_.signal, group, summand);
+      aim(signal_, plan_.signal, batch_, group, summand);
       correlate_terms(as_read(filter_in(memory_of(group), summand)), result);
     }
     if (plan_.fused) {
       kernels_.finish({.epilogue = plan_.epilogue,
                        .sums = result.data,
-                       .count = packed_vectors(sizes_),
+                       .count = packed_vectors(batch_.sizes),
                        .bias = plan_.full_bias ? pack_tile(biases_, plan_.biases, group, 1).data : bias,
                        .full_bias = plan_.full_bias,
                        .residual = plan_.residual
@@ -310,19 +313,19 @@ class Worker {
                        .scales = plan_.quantized ? scales_of(group) : nullptr,
                        .step = plan_.step});
     }
-    if (!plan_.tiled.in_place) tiled_.unpack(begin_, sizes_, result);
+    if (!plan_.tiled.in_place) tiled_.unpack(batch_.begin, batch_.sizes, result);
   }
 
   void differentiate_tile(i64 group) {
     take_labels(group);
-    aim(signal_, plan_.signal, group);
-    if (plan_.tiled.in_place) aim(tiled_, plan_.tiled, group);
-    Grid gradient = plan_.tiled.in_place ? tiled_.in_place(begin_) : pack_tile(tiled_, plan_.tiled, group, 0);
+    aim(signal_, plan_.signal, batch_, group);
+    if (plan_.tiled.in_place) aim(tiled_, plan_.tiled, batch_, group);
+    Grid gradient = plan_.tiled.in_place ? tiled_.in_place(batch_.begin) : pack_tile(tiled_, plan_.tiled, group, 0);
     correlation_.add = true;
     correlate_terms(gradient, as_read(filter_in(memory_of(group), 0)));
     for (i64 next = 0; plan_.bias && next < correlation_.groups; ++next, gradient.data += kernels_.vector_bytes) {
-      correlate(kernels_.correlate, {&stretches_[0]->sum, &stretches_[1]->sum, &stretches_[2]->sum}, gradient,
-                ones(kernels_), bias_in(memory_of(group + next)));
+      correlate(kernels_.correlate, {&batch_.stretches[0]->sum, &batch_.stretches[1]->sum, &batch_.stretches[2]->sum},
+                gradient, ones(kernels_), bias_in(memory_of(group + next)));
     }
   }
 
@@ -342,14 +345,9 @@ class Worker {
   i64 first_group_ = -1;
   i64 end_group_ = -1;
 
-  // The present batch: the first tile of its shape, and from there each of its own.
-  const Stretch* stretches_[3] = {};
-  Point begin_{};
-  Point sizes_{};
-  int copies_ = 0;
-  i64 images_[most_lanes] = {};
-  Point shifts_[most_lanes] = {};
-  Point signal_shifts_[most_lanes] = {};
+  Batch batch_;
+  std::vector<CacheLines> lines_;
+  Lookahead ahead_;
 };
 
 }  // namespace

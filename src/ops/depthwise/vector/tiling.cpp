@@ -12,8 +12,8 @@ namespace {
 
 constexpr double planned_threads = 16;
 constexpr double least_task_cycles = 10'000;
-constexpr i64 cache_line = 64;
 constexpr i64 filter_bytes = 16 << 10;  // half a first-level cache
+constexpr double cached_results = 1 << 17;
 // Each tile that meets padding has a shape of its own, so this bounds the search where the padding is vast.
 constexpr std::size_t most_shapes = 4096;
 
@@ -108,6 +108,15 @@ double kernel_cycles(const CpuPlan& plan, const Axis* const (&axes)[3], int inne
   return cycles;
 }
 
+i64 lines_of_taps(const CpuPlan& plan, const Axis* const (&axes)[3], int inner) {
+  auto lines = static_cast<double>(ceil_div(axes[inner]->output, plan.kernels->largest_block));
+  for (int index = 0; index < 3; ++index) {
+    if (index != inner)
+      lines *= static_cast<double>(axes[index]->output * axes[index]->taps) * density_of(*axes[index]);
+  }
+  return static_cast<i64>(std::clamp(lines, 1.0, 1e15));
+}
+
 // It does not depend on the batch, because it sets the order of the sums.
 int inner_axis_of(const CpuPlan& plan) {
   if (plan.small) return 2;
@@ -181,6 +190,7 @@ Candidate candidate_of(const CpuPlan& plan, int inner, int width, const Point& s
       tiled[index] = stretch.size;
       for (const Term& term : stretch.terms) signal[index] = std::max(signal[index], term.axis.input);
     }
+    shape.lines_of_taps = lines_of_taps(plan, axes, inner);
     const i64 batches = ceil_div(shape.tiles, tiling.copies);
     const bool whole_rows = tiled[2] == plan.extent(2);
     const double cycles = kernel_cycles(plan, axes, inner) + transfer_cycles(plan, plan.signal, signal, whole_rows) +
@@ -201,9 +211,9 @@ Candidate candidate_of(const CpuPlan& plan, int inner, int width, const Point& s
 
   const double waiting = divide_into_tasks(plan, tiling);
   // How many vectors of one group a tile may have before it costs more: what the second-level cache holds with ease,
-  // or the first where groups take turns on an operand's own cache lines.
+  // which is less of an operand's own cache lines, as they fall into fewer of its sets.
   const double budget = plan.sweeps_pixels()   ? 8192.0 / static_cast<double>(tiling.groups_per_range())
-                        : plan.signal.in_place ? 768
+                        : plan.signal.in_place ? 2048
                                                : 4096;
   const auto vectors = static_cast<double>(tiling.signal_vectors + tiling.tiled_vectors);
   const double cost = (tiling.cycles + waiting) * std::pow(std::max(vectors / budget, 1.0), 0.25);
@@ -246,8 +256,38 @@ Tiling tiling_of(const CpuPlan& plan) {
   }
 
   Tiling& tiling = best.tiling;
+  // The kernels that slide fetch for themselves, and a small problem is in the cache already.
+  const double results = static_cast<double>(plan.images * plan.units) *
+                         static_cast<double>(plan.extent(0) * plan.extent(1) * plan.extent(2));
+  tiling.looks_ahead = !plan.small && !plan.labels && results > cached_results;
   std::rotate(tiling.order + inner, tiling.order + inner + 1, tiling.order + 3);
   return std::move(tiling);
+}
+
+Batch batch_of(const CpuPlan& plan, const Tiling& tiling, i64 index) {
+  const i64 round = index / tiling.batches_per_round;
+  index %= tiling.batches_per_round;
+  const Shape& shape = std::ranges::upper_bound(tiling.shapes, index, {}, &Shape::first_batch)[-1];
+  Batch batch;
+  batch.lines_of_taps = shape.lines_of_taps;
+  for (int axis = 0; axis < 3; ++axis) {
+    batch.stretches[axis] = &tiling.stretches[axis][shape.stretches[axis]];
+    batch.begin[axis] = batch.stretches[axis]->begin;
+    batch.sizes[axis] = batch.stretches[axis]->size;
+  }
+  const i64 first = (index - shape.first_batch) * tiling.copies;
+  batch.copies = static_cast<int>(std::min<i64>(tiling.copies, shape.tiles - first));
+  for (int copy = 0; copy < batch.copies; ++copy) {
+    i64 rest = first + copy;
+    for (int axis = 2; axis >= 0; rest /= batch.stretches[axis--]->count) {
+      const Axis& whole = plan.axes[axis];
+      batch.shifts[copy][axis] = rest % batch.stretches[axis]->count * batch.sizes[axis];
+      batch.signal_shifts[copy][axis] =
+          batch.shifts[copy][axis] * (plan.weight_gradient ? whole.dilation : whole.stride) / whole.spread;
+    }
+    batch.images[copy] = round + rest;
+  }
+  return batch;
 }
 
 void add_sweeps(const CpuPlan& plan, Tiling& tiling) {

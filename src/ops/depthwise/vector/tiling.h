@@ -35,8 +35,9 @@ struct Stretch {
 /// The tiles that one stretch of each axis makes.
 struct Shape {
   int stretches[3];
-  i64 tiles;        // in one round
-  i64 first_batch;  // of those in a round
+  i64 tiles;              // in one round
+  i64 first_batch;        // of those in a round
+  i64 lines_of_taps = 1;  // how many of them a tile's blocks sum, roughly
 };
 
 struct Tiling {
@@ -55,11 +56,26 @@ struct Tiling {
 
   i64 signal_vectors = 0;  // the most that a packed tile has
   i64 tiled_vectors = 0;
-  double cycles = 0;  // on one core, roughly
+  bool looks_ahead = false;  // whether a tile's memory is fetched while the one before is summed
+  double cycles = 0;         // on one core, roughly
 
   [[nodiscard]] i64 batches() const { return rounds * batches_per_round; }
   [[nodiscard]] i64 groups_per_range() const { return (groups + ranges - 1) / ranges; }
 };
+
+/// Tiles that are worked on together: the first of their shape, and from there each of their own.
+struct Batch {
+  const Stretch* stretches[3];
+  Point begin;
+  Point sizes;
+  i64 lines_of_taps;
+  int copies;
+  i64 images[most_lanes];
+  Point shifts[most_lanes];
+  Point signal_shifts[most_lanes];
+};
+
+Batch batch_of(const CpuPlan& plan, const Tiling& tiling, i64 index);
 
 /// The plan must have units, and results unless it is a weight gradient.
 Tiling tiling_of(const CpuPlan& plan);

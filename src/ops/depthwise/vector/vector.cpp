@@ -41,7 +41,8 @@ bool has_a_better_rival(const Depthwise& problem) {
   if (multiplier > 1) return wastes_lanes;
   if (problem.pass == Pass::grad_weight) return wastes_lanes && side <= 3;
   const bool is_strided = std::ranges::any_of(problem.window.stride, [](i64 stride) { return stride > 1; });
-  return wastes_lanes || (problem.pass == Pass::forward ? side > 3 && (is_strided || side < 7) : is_strided);
+  if (wastes_lanes || problem.pass != Pass::forward) return wastes_lanes || is_strided;
+  return side > 3 && (is_strided || (side < 7 && channels % 16 != 0));
 }
 
 }  // namespace

@@ -19,6 +19,13 @@ struct Grid {
   i64 steps[3] = {};  // in bytes
 };
 
+/// Evenly spaced addresses in an operand.
+struct CacheLines {
+  const std::byte* first;
+  i64 step;
+  i64 count;
+};
+
 /// A box of an operand's elements for each lane, and its place in scratch memory.
 struct Transfer {
   std::byte* memory;

@@ -25,6 +25,24 @@ Lanes::Lanes(const LaneKernels& kernels, void* data, DType dtype, const i64 (&st
       strides_{strides[0] * element_bytes_, strides[1] * element_bytes_, strides[2] * element_bytes_},
       box_{.dtype = dtype} {}
 
+i64 Lanes::list_lines(const Point& first, const Point& sizes, std::vector<CacheLines>& lines) const {
+  const bool dense = strides_[2] >= 0 && strides_[2] < cache_line;
+  if (sizes[0] * sizes[1] * sizes[2] == 0 || !(dense || box_.adjacent)) return 0;
+  const bool whole_rows = strides_[1] == sizes[2] * strides_[2];
+  const i64 length = whole_rows ? sizes[1] * sizes[2] : sizes[2];
+  const i64 count = dense ? (length - 1) * strides_[2] / cache_line + 1 : length;
+  const std::size_t before = lines.size();
+  for (int lane = 0; lane < (box_.adjacent ? 1 : box_.lanes); ++lane) {
+    const std::byte* const corner = in_place(first).data + (box_.adjacent ? 0 : box_.offsets[lane]);
+    for (i64 plane = 0; plane < sizes[0]; ++plane) {
+      for (i64 row = 0; row < (whole_rows ? 1 : sizes[1]); ++row) {
+        lines.push_back({corner + plane * strides_[0] + row * strides_[1], dense ? cache_line : strides_[2], count});
+      }
+    }
+  }
+  return count * static_cast<i64>(lines.size() - before);
+}
+
 void Lanes::move(void (*kernel)(const Transfer&), const Point& first, const Point& sizes, const Grid& packed,
                  const Point& directions) {
   if (sizes[0] * sizes[1] * sizes[2] == 0) return;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <vector>
 
 #include "ops/algorithm.h"
 #include "ops/shared/vector/kernels.h"
@@ -16,6 +17,8 @@ const Kernels* kernels_of(const TargetOf<Kernels>& target, DType dtype) {
 }
 
 Verdict verdict_of(const LaneKernels& kernels, const Work& work, std::function<void(const Operands&)> run);
+
+inline constexpr i64 cache_line = 64;
 
 using Point = std::array<i64, 3>;
 
@@ -71,6 +74,9 @@ class Lanes {
   void unpack(const Point& first, const Point& sizes, const Grid& from) {
     move(kernels_.unpack, first, sizes, from, {1, 1, 1});
   }
+
+  /// Appends the cache lines that hold a box, and returns how many they are. None if its elements are scattered.
+  i64 list_lines(const Point& first, const Point& sizes, std::vector<CacheLines>& lines) const;
 
  private:
   void move(void (*kernel)(const Transfer&), const Point& first, const Point& sizes, const Grid& packed,

@@ -117,6 +117,17 @@ class Sums {
   Vector<T> sums_[Sets * Size];
 };
 
+[[gnu::always_inline]] inline void fetch(Lookahead& ahead) {
+  if (ahead.next == ahead.end) return;
+  CacheLines& lines = *ahead.next;
+  const i64 count = lines.count < ahead.rate ? lines.count : ahead.rate;
+#pragma GCC unroll 1
+  for (i64 i = 0; i < count; ++i) __builtin_prefetch(lines.first + i * lines.step, 0, 2);
+  lines.first += count * lines.step;
+  lines.count -= count;
+  if (lines.count == 0) ++ahead.next;
+}
+
 /// One block of the inner axis, for all results on the outer two.
 template <class T, int Size, int Sets>
 void correlate_block(const Correlation& all, const Block& block, const Run* runs) {
@@ -147,6 +158,7 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
             const std::byte* tap = first_tap;
             const std::byte* from = first;
             for (i64 line = high.count; line > 0; --line, tap += tap_steps[1], from += signal_steps[1]) {
+              fetch(*all.ahead);
               sums.add(*run, {tap, tap_steps[2]}, {from, signal_steps[2]});
             }
           }
