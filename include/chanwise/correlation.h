@@ -28,7 +28,10 @@ struct Comparison {
   Dims dilation;
   Dims padding;  ///< At both ends. A negative one crops the output, but not what a shift can reach.
   Measure measure = Measure::product;
-  bool mean = false;  ///< Divides by the number of terms: channels times the window's size.
+  bool mean = false;  ///< Divides by the number of terms: a group's channels times the window's size.
+  /// Each group of consecutive channels has a volume of its own. These follow each other on the output's axis 1.
+  std::int64_t groups = 1;
+  bool one_sided = false;  ///< Makes shift(p) = -p * patch_dilation, as a stereo pair's disparities are.
 
   bool operator==(const Comparison&) const = default;
 };
@@ -38,7 +41,7 @@ struct Comparison {
 struct Correlation {
   View first;   ///< (N, C, H, W)
   View second;  ///< The same sizes.
-  View output;  ///< (N, PH, PW, OH, OW)
+  View output;  ///< (N, groups * PH, PW, OH, OW)
   std::optional<View> first_gradient;
   std::optional<View> second_gradient;
   Comparison comparison;

@@ -5,7 +5,14 @@ from pathlib import Path as _Path
 from chanwise import _core, _wheels
 from chanwise._arrays.batch_norm import batch_norm, batch_norm_grad
 from chanwise._arrays.causal import causal_conv, causal_conv_grad, causal_conv_update
-from chanwise._arrays.correlation import correlation, correlation_grad, correlation_sample, correlation_sample_grad
+from chanwise._arrays.correlation import (
+    correlation,
+    correlation_grad,
+    correlation_sample,
+    correlation_sample_grad,
+    group_correlation,
+    group_correlation_grad,
+)
 from chanwise._arrays.dense_conv import fused_wgrad, local_share, local_share_grad_input, local_share_grad_weight
 from chanwise._arrays.depthwise import depthwise_conv, depthwise_conv_grad_input, depthwise_conv_grad_weight
 from chanwise._arrays.depthwise_block import depthwise_block, depthwise_block_grad
@@ -51,6 +58,8 @@ __all__ = [
     "get_library_dir",
     "glu",
     "glu_grad",
+    "group_correlation",
+    "group_correlation_grad",
     "layer_norm",
     "layer_norm_grad",
     "local_share",

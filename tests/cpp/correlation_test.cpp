@@ -39,6 +39,14 @@ constexpr auto cases = std::to_array<Case>({
     {"direct", "difference", "input=1x19x9x22 patch=7x3 patch_dilation=2 padding=3x-2 measure=difference mean=yes dtype=float16"},
     {"direct", "difference_window", "input=1x8x9x10 patch=3 window=3 stride=2 padding=2 measure=difference layout=last dtype=bfloat16"},
     {"direct", "float64", "input=1x18x6x9 patch=13x2 layout=last dtype=float64"},
+
+    {"general", "groups", "input=2x6x5x7 groups=3 patch=2x3 one_sided=yes mean=yes layout=last"},
+    {"banded", "groups", "input=2x24x4x24 groups=2 patch=1x20 one_sided=yes layout=last dtype=float16"},
+    {"direct", "groups", "input=2x12x6x13 groups=3 patch=2x7 patch_dilation=2x1 one_sided=yes measure=difference"},
+
+    {"streaming", "groups", "input=2x24x5x28 groups=2 patch=1x24 one_sided=yes mean=yes dtype=float16"},
+    {"streaming", "centred", "input=1x5x30x20 patch=1x27"},
+    {"streaming", "views", "input=2x6x3x8 groups=2 patch=1x10 one_sided=yes first.strides=400,-40,8,1 dtype=bfloat16"},
 });
 // clang-format on
 

@@ -44,6 +44,8 @@ inline constexpr std::array sample_problems{
     "fused_wgrad input=8x64x28x28 outputs=64 filter=1 layout=last",
     "norm input=8x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last",
     "norm pass=backward input=8x24x7x7 activation=relu grad_bias=yes residual=yes grad_residual=yes branch=yes",
+    "correlation input=2x320x64x128 groups=40 patch=1x48 one_sided=yes mean=yes dtype=float16",
+    "correlation input=2x96x64x128 groups=8 patch=1x46 one_sided=yes pass=backward",
     "correlation input=2x8x12x16 patch=3 dtype=float64 pass=backward",
     "fused_wgrad input=8x64x28x28 outputs=64 filter=3 padding=1 beta=1 dtype=float16 layout=last",
     "layer_norm input=8x96x28x28 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32",

@@ -21,6 +21,13 @@ def pair(value):
     return (value, value) if isinstance(value, int) else value
 
 
+def group_volume(left, right, disparities, groups=1, mean=True):
+    width = left.shape[3]
+    products = (F.pad(left[..., d:] * right[..., : max(width - d, 0)], (min(d, width), 0)) for d in range(disparities))
+    volume = torch.stack(list(products), 2).unflatten(1, (groups, -1))
+    return volume.mean(2) if mean else volume.sum(2)
+
+
 def sampled_correlation(a, b, kernel_size=1, patch_size=1, stride=1, padding=0, dilation=1, dilation_patch=1):
     (rows, columns), (down, across), (top, left) = pair(patch_size), pair(dilation_patch), pair(padding)
     a, b = (F.pad(image, (left, left, top, top)) for image in (a, b))

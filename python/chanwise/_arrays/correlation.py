@@ -3,7 +3,7 @@
 from typing import Any
 
 from chanwise._arrays.call import Array, Call, Regrouped, Result, check_gradient
-from chanwise._options.correlation import Comparison, flownet, sampler
+from chanwise._options.correlation import Comparison, flownet, sampler, stereo
 from chanwise._options.geometry import PerAxis
 
 _FLAT = ((0,), (1, 2), (3,), (4,))  # FlowNet's volume has one axis for all displacements
@@ -103,9 +103,51 @@ def correlation_sample_grad(
     return _backward(dy, a, b, comparison, False, out, algorithm)
 
 
+def group_correlation(
+    left: Array,
+    right: Array,
+    disparities: int,
+    groups: int = 1,
+    *,
+    mean: bool = True,
+    out: Array | None = None,
+    algorithm: str | None = None,
+) -> Array:
+    """A stereo pair's cost volume: for each group of channels, the mean of left[c, y, x] * right[c, y, x - d].
+
+    Args:
+        left: Features of shape (N, C, H, W), with any strides.
+        right: Features of the same shape and dtype.
+        disparities: How many values d takes, from 0 on.
+        groups: How many groups of consecutive channels there are. It must divide C.
+        mean: If false, a group's products are summed.
+        out: An array to write the result to. It must share no memory with the other arrays.
+        algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
+
+    Returns:
+        `out`, or a new array of shape (N, groups, disparities, H, W), which is 0 where x < d.
+    """
+    return _forward(left, right, stereo(disparities, groups, mean), False, out, algorithm)  # type: ignore[no-any-return]
+
+
+def group_correlation_grad(
+    dy: Array,
+    left: Array,
+    right: Array,
+    disparities: int,
+    groups: int = 1,
+    *,
+    mean: bool = True,
+    out: tuple[Array, Array] | None = None,
+    algorithm: str | None = None,
+) -> tuple[Array, Array]:
+    """The gradients of `group_correlation` for `left` and `right`, given the gradient `dy` of its result."""
+    return _backward(dy, left, right, stereo(disparities, groups, mean), False, out, algorithm)
+
+
 def _forward(a: Any, b: Any, comparison: Comparison, flat: bool, out: Any, algorithm: str | None) -> Any:
-    call = Call("a", a)
-    operands = {"first": call.first, "second": call.read("b", b)}
+    call = Call(comparison.names[0], a)
+    operands = {"first": call.first, "second": call.read(comparison.names[1], b)}
     comparison.checked_output_shape(*(image.view.shape for image in operands.values()))
     result = Result("output", call.channels_last, groups=_FLAT) if flat else Result("output")
     (y,) = call.run(comparison.fields(), operands, [result], out, algorithm)
@@ -115,8 +157,8 @@ def _forward(a: Any, b: Any, comparison: Comparison, flat: bool, out: Any, algor
 def _backward(
     dy: Any, a: Any, b: Any, comparison: Comparison, flat: bool, out: Any, algorithm: str | None
 ) -> tuple[Any, Any]:
-    call = Call("a", a)
-    first, second, output = call.first, call.read("b", b), call.read("dy", dy)
+    call = Call(comparison.names[0], a)
+    first, second, output = call.first, call.read(comparison.names[1], b), call.read("dy", dy)
     shape = comparison.checked_output_shape(first.view.shape, second.view.shape)
     check_gradient(output, (shape[0], shape[1] * shape[2], *shape[3:]) if flat else shape)
     operands: Any = {"first": first, "second": second, "output": Regrouped.of(output, _FLAT if flat else None, shape)}

@@ -156,6 +156,8 @@ _GPU_LAYERS = (
             ("PWC-Net", "input=8x32x96x128 patch=9"),
             ("PWC-Net", "input=8x96x24x32 patch=9"),
             ("", "input=2x256x256x256 patch=7"),
+            ("GwcNet", "input=2x320x64x128 groups=40 patch=1x48 one_sided=yes mean=yes"),
+            ("IGEV", "input=4x96x80x184 groups=8 patch=1x48 one_sided=yes mean=yes"),
         )
     ),
     ("lookup", "RAFT, Sintel", "lookup input=1x256x55x128 layout=last"),
@@ -224,6 +226,7 @@ _CPU_LAYERS = (
     ("correlation", "FlowNetC", "correlation input=1x256x48x64 patch=21 patch_dilation=2"),
     ("correlation", "PWC-Net", "correlation input=2x32x96x128 patch=9"),
     ("correlation", "PWC-Net", "correlation input=2x96x24x32 patch=9 layout=last"),
+    ("correlation", "IGEV", "correlation input=1x96x80x184 groups=8 patch=1x48 one_sided=yes mean=yes"),
     ("correlation", "", "correlation input=1x64x64x64 patch=7 window=3 padding=1 measure=difference"),
     ("lookup", "RAFT", "lookup input=1x256x46x62 layout=last"),
     ("lookup", "RAFT-Stereo", "lookup input=1x256x48x96 stereo=yes layout=last"),

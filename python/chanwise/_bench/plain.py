@@ -40,6 +40,7 @@ def expression_of(fields: Fields, rank: int) -> Expression | None:
 
 def _correlation(fields: Fields) -> Expression:
     pairs = [value for key in KEYS for value in axis_values(fields, key, 2)]
+    pairs += [*axis_values(fields, "groups", 1), "one_sided" in fields]
     return lambda a, b: plain_correlation(a, b, pairs, "measure" in fields, "mean" in fields)
 
 

@@ -11,9 +11,23 @@ KEYS = ("patch", "patch_dilation", "window", "stride", "dilation", "padding")
 
 
 class Comparison(NamedTuple):
-    pairs: Sequence[int]  # for each of the KEYS, the height's value and the width's
+    # For each of the KEYS, the height's value and the width's. A last pair may give `groups` and `one_sided`.
+    pairs: Sequence[int]
     difference: bool
     mean: bool
+
+    @property
+    def groups(self) -> int:
+        return self.pairs[12] if len(self.pairs) > 12 else 1
+
+    @property
+    def one_sided(self) -> bool:
+        return len(self.pairs) > 12 and bool(self.pairs[13])
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Of the two images, in messages."""
+        return ("left", "right") if self.one_sided else ("a", "b")
 
     def fields(self) -> Fields:
         lists = {key: tuple(self.pairs[2 * index : 2 * index + 2]) for index, key in enumerate(KEYS)}
@@ -22,16 +36,20 @@ class Comparison(NamedTuple):
             **lists,
             "measure": "difference" if self.difference else "product",
             "mean": self.mean,
+            "groups": self.groups,
+            "one_sided": self.one_sided,
         }
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """(N, PH, PW, OH, OW) for images of shape (N, C, H, W)."""
-        sizes = [positions(shape[2 + axis], *self.pairs[4 + axis :: 2]) for axis in (0, 1)]
-        return (shape[0], self.pairs[0], self.pairs[1], sizes[0], sizes[1])
+        """(N, groups * PH, PW, OH, OW) for images of shape (N, C, H, W)."""
+        sizes = [positions(shape[2 + axis], *self.pairs[4 + axis : 12 : 2]) for axis in (0, 1)]
+        return (shape[0], self.groups * self.pairs[0], self.pairs[1], sizes[0], sizes[1])
 
     def checked_output_shape(self, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
         if len(a) != 4 or tuple(a) != tuple(b):
             raise ValueError(f"the images must have one shape, with 4 axes, but have {tuple(a)} and {tuple(b)}")
+        if self.groups > 1 and a[1] % self.groups != 0:
+            raise ValueError(f"groups must divide the {a[1]} channels, but is {self.groups}")
         shape = self.output_shape(a)
         if shape[3] < 1 or shape[4] < 1:
             raise ValueError(f"images of {a[2]}x{a[3]} pixels are too small for this window, displacement and padding")
@@ -95,6 +113,11 @@ def sampler(
     patch = pair_of("patch_size", patch_size, 1) + pair_of("dilation_patch", dilation_patch, 1)
     window = pair_of("kernel_size", kernel_size, 1) + pair_of("stride", stride, 1) + pair_of("dilation", dilation, 1)
     return Comparison(patch + window + pair_of("padding", padding, 0), False, False)
+
+
+def stereo(disparities: int, groups: int, mean: bool) -> Comparison:
+    rows = [1, _single("disparities", disparities, 1), *[1] * 8, 0, 0]
+    return Comparison([*rows, _single("groups", groups, 1), 1], False, bool(mean))
 
 
 def _single(name: str, value: int, least: int) -> int:

@@ -7,7 +7,7 @@ if jax.__version_info__ < (0, 9):
 
 from chanwise.jax._batch_norm import batch_norm
 from chanwise.jax._causal import causal_conv, causal_conv_update
-from chanwise.jax._correlation import correlation, correlation_sample
+from chanwise.jax._correlation import correlation, correlation_sample, group_correlation
 from chanwise.jax._dense_conv import fused_wgrad, local_share
 from chanwise.jax._depthwise import depthwise_conv, quantized_depthwise
 from chanwise.jax._depthwise_block import depthwise_block
@@ -30,6 +30,7 @@ __all__ = [
     "fused_wgrad",
     "gate",
     "glu",
+    "group_correlation",
     "layer_norm",
     "local_share",
     "pad",

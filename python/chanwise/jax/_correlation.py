@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chanwise import _core
-from chanwise._options.correlation import Comparison, flownet, sampler
+from chanwise._options.correlation import Comparison, flownet, sampler, stereo
 from chanwise._options.geometry import PerAxis
 from chanwise.jax._arguments import floating
 from chanwise.jax._operation import Arrays, Operation, Types, split_is_allowed
@@ -51,8 +51,18 @@ def correlation_sample(
     return _correlate(a, b, sampler(kernel_size, patch_size, stride, padding, dilation, dilation_patch))
 
 
+def group_correlation(
+    left: ArrayLike, right: ArrayLike, disparities: int, groups: int = 1, *, mean: bool = True
+) -> jax.Array:
+    """A stereo pair's cost volume, as (N, disparities, H, W, groups), from two (N, H, W, C) arrays of features.
+
+    The options are those of `chanwise.group_correlation`.
+    """
+    return _correlate(left, right, stereo(disparities, groups, mean)).transpose(0, 4, 1, 2, 3)
+
+
 def _correlate(a: ArrayLike, b: ArrayLike, comparison: Comparison) -> jax.Array:
-    operands = {"first": floating("a", a), "second": floating("b", b)}
+    operands = {"first": floating(comparison.names[0], a), "second": floating(comparison.names[1], b)}
     kind, fields = _Difference if comparison.difference else _Product, tuple(comparison.fields().items())
     operation = kind(fields, comparison._replace(pairs=tuple(comparison.pairs)), allow_split=split_is_allowed())
     return apply(operation, operands, {"output": operation.output(operands)})["output"]

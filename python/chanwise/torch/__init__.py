@@ -15,7 +15,7 @@ from chanwise.torch._ops import causal_formula as _causal_formula  # noqa: F401 
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.causal import causal_conv, gated_causal_conv
 from chanwise.torch._ops.causal_update import causal_conv_update
-from chanwise.torch._ops.correlation import correlation, correlation_sample
+from chanwise.torch._ops.correlation import correlation, correlation_sample, group_correlation
 from chanwise.torch._ops.dense_conv import fused_wgrad, local_share
 from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import (
@@ -73,6 +73,7 @@ __all__ = [
     "gate",
     "gated_causal_conv",
     "glu",
+    "group_correlation",
     "layer_norm",
     "local_share",
     "merge_branches",

@@ -26,6 +26,7 @@ std::span<const Algorithm<Correlation>> algorithms_for(const Correlation& /*prob
       {"banded", cuda, {}, plan_banded},
       {"banded_split", cuda, {.precision = Precision::split}, plan_banded_split},
       {"direct", cuda, {}, plan_direct},
+      {"streaming", cuda, {.batch_invariant = true}, plan_streaming},
   });
   return list;
 }

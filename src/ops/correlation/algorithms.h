@@ -9,6 +9,7 @@ namespace chanwise::correlation {
 Verdict plan_reference(const Correlation& problem, const Request& request);
 Verdict plan_general(const Correlation& problem, const Request& request);
 Verdict plan_direct(const Correlation& problem, const Request& request);
+Verdict plan_streaming(const Correlation& problem, const Request& request);
 Verdict plan_banded(const Correlation& problem, const Request& request);
 Verdict plan_banded_split(const Correlation& problem, const Request& request);
 Verdict plan_vector(const Target& target, const Correlation& problem);

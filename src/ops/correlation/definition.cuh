@@ -8,6 +8,13 @@ namespace chanwise::correlation {
 
 using Sum = decltype(widen(Element{}));
 
+/// One step of Newton's method makes the quotient of a multiple exact. It turns an Inf into a NaN.
+__device__ __forceinline__ Sum finite_quotient(Sum sum, Sum divisor) {
+  const Sum scale = 1 / divisor;
+  const Sum guess = sum * scale;
+  return guess + (sum - guess * divisor) * scale;
+}
+
 struct Reader {
   const Element* data;
 

@@ -87,12 +87,12 @@ struct Definition {
 
   [[nodiscard]] constexpr i64 offset_of(i64 image, Pixel entry, Pixel position) const {
     const VolumeStrides& strides = side.volume;
-    return strides.first_entry + image * strides.image + entry.row * strides.entry[0] +
+    return strides.first_entry + strides.image.offset_of(image) + entry.row * strides.entry[0] +
            entry.column * strides.entry[1] + position.row * strides.spatial[0] + position.column * strides.spatial[1];
   }
 
   [[nodiscard]] static constexpr i64 offset_of(const ImageStrides& strides, i64 image, i64 channel, Pixel at) {
-    return image * strides.image + channel * strides.channel + at.row * strides.spatial[0] +
+    return strides.image.offset_of(image) + channel * strides.channel + at.row * strides.spatial[0] +
            at.column * strides.spatial[1];
   }
 

@@ -28,6 +28,11 @@ void options(Fields& fields, Correlation& problem) {
   fields.per_axis("padding", comparison.padding, 0);
   fields.choice("measure", comparison.measure, measure_names);
   fields.flag("mean", comparison.mean);
+  Dims groups{comparison.groups};
+  fields.per_axis("groups", groups, 1);
+  fields.require("groups", groups.size() == 1, "must be one number");
+  comparison.groups = groups[0];
+  fields.flag("one_sided", comparison.one_sided);
 }
 
 void shapes(Fields& fields, Correlation& problem, Format format) {
@@ -55,19 +60,34 @@ void draw_correlation(Draw& draw) {
   if (draw.form.one_in(3)) draw.per_axis("padding", 2, {-2, -1, 1, 4});
   draw.maybe(4, "measure=difference");
   draw.maybe(2, "mean=yes");
+  if (draw.form.one_in(6)) draw.pick("groups", {"2", "4"});
+  draw.maybe(6, "one_sided=yes");
+}
+
+void draw_stereo(Draw& draw) {
+  const std::int64_t groups = draw.size.among({1, 2, 5});
+  draw.text << " groups=" << groups << " input=" << draw.images() << 'x' << groups * draw.channels() << 'x'
+            << draw.extent(24) << 'x' << draw.extent(96);
+  draw.floating_type();
+  draw.pick("pass", {"forward", "forward", "grad_first", "grad_second", "backward"});
+  draw.pick("patch", {"1x3", "1x12", "1x17", "1x48"});
+  draw.maybe(2, "mean=yes");
+  if (!draw.form.one_in(4)) draw.text << " one_sided=yes";
 }
 
 }  // namespace
 
 template <>
 Description<Correlation> description_of() {
-  return {.name = "correlation",
-          .roles = correlation::roles,
-          .keys = "pass input patch patch_dilation window stride dilation padding measure mean dtype layout",
-          .options = options,
-          .shapes = shapes,
-          .gradients = "backward",
-          .draws = {draw_correlation, draw_correlation}};
+  return {
+      .name = "correlation",
+      .roles = correlation::roles,
+      .keys =
+          "pass input patch patch_dilation window stride dilation padding measure mean groups one_sided dtype layout",
+      .options = options,
+      .shapes = shapes,
+      .gradients = "backward",
+      .draws = {draw_correlation, draw_correlation, draw_stereo}};
 }
 
 }  // namespace chanwise

@@ -12,6 +12,7 @@ struct Reach {
   i64 patch_dilation = 1;
 };
 
+/// Each group of channels counts as an image.
 struct Geometry {
   i64 images = 0;
   i64 channels = 0;
@@ -19,8 +20,20 @@ struct Geometry {
   double divisor = 1;
 };
 
-struct ImageStrides {
+struct BatchStrides {
   i64 image = 0;
+  i64 groups = 1;  // or 1 if they are evenly spaced through the whole batch
+  i64 group = 0;
+
+  [[nodiscard]] constexpr i64 offset_of(i64 index) const {
+    if (groups == 1) return index * image;
+    const auto whole = static_cast<u32>(index) / static_cast<u32>(groups);
+    return whole * image + (index - whole * groups) * group;
+  }
+};
+
+struct ImageStrides {
+  BatchStrides image;
   i64 channel = 0;
   i64 spatial[2] = {};
 };
@@ -28,14 +41,14 @@ struct ImageStrides {
 /// The volume is the output or its gradient. An entry of it is one displacement.
 struct VolumeStrides {
   i64 first_entry = 0;  // its offset
-  i64 image = 0;
+  BatchStrides image;
   i64 entry[2] = {};
   i64 spatial[2] = {};
 };
 
 /// The problem as one of the images sees it: under entry e, its pixel meets the other image's pixel that lies
-/// `first_shift` + e * `patch_dilation` further on. The second image counts the entries backwards, so that one kernel
-/// gives either gradient.
+/// `first_shift` + e * `patch_dilation` further on. One of the two images counts the volume's entries backwards, so
+/// that one kernel gives either gradient.
 struct Side {
   bool is_second = false;  // in which case the other's pixel tells where in the volume a pair counts
   i64 first_shift[2] = {};

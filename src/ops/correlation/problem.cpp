@@ -1,6 +1,8 @@
 #include "ops/correlation/problem.h"
 
 #include <algorithm>
+#include <limits>
+#include <string>
 
 #include "core/checked.h"
 #include "core/window.h"
@@ -19,23 +21,37 @@ Reach reach_of(const Comparison& full, const Dims& input, std::size_t axis) {
           .patch_dilation = full.patch_dilation[axis]};
 }
 
-ImageStrides strides_of(const View& view) {
-  return {.image = step_of(view, 0), .channel = step_of(view, 1), .spatial = {step_of(view, 2), step_of(view, 3)}};
+// A group takes `size` places of axis 1.
+BatchStrides batch_strides_of(const View& view, i64 size, i64 groups) {
+  const i64 image = step_of(view, 0);
+  const i64 group = size * step_of(view, 1);
+  if (groups == 1) return {.image = image};
+  if (view.sizes[0] == 1 || image == groups * group) return {.image = group};
+  return {.image = image, .groups = groups, .group = group};
 }
 
 Side side_of(const Correlation& problem, const Geometry& geometry, bool is_second) {
+  const Comparison& comparison = problem.comparison;
+  const auto strides_of = [&](const View& view) {
+    return ImageStrides{.image = batch_strides_of(view, geometry.channels, comparison.groups),
+                        .channel = step_of(view, 1),
+                        .spatial = {step_of(view, 2), step_of(view, 3)}};
+  };
   const View& output = problem.output;
   const std::optional<View>& gradient = is_second ? problem.second_gradient : problem.first_gradient;
   Side side{.is_second = is_second,
             .own = strides_of(is_second ? problem.second : problem.first),
             .other = strides_of(is_second ? problem.first : problem.second),
             .gradient = gradient ? strides_of(*gradient) : ImageStrides{},
-            .volume = {.image = step_of(output, 0), .spatial = {step_of(output, 3), step_of(output, 4)}}};
+            .volume = {.image = batch_strides_of(output, geometry.axes[0].patch, comparison.groups),
+                       .spatial = {step_of(output, 3), step_of(output, 4)}}};
+  const bool backwards = is_second != comparison.one_sided;
   for (int axis = 0; axis < 2; ++axis) {
     const Reach& reach = geometry.axes[axis];
-    side.first_shift[axis] = -(is_second ? reach.patch / 2 : (reach.patch - 1) / 2) * reach.patch_dilation;
-    side.volume.entry[axis] = (is_second ? -1 : 1) * step_of(output, axis + 1);
-    if (is_second) side.volume.first_entry += (reach.patch - 1) * step_of(output, axis + 1);
+    const i64 before = comparison.one_sided ? reach.patch - 1 : (reach.patch - 1) / 2;  // as the first image sees it
+    side.first_shift[axis] = -(is_second ? reach.patch - 1 - before : before) * reach.patch_dilation;
+    side.volume.entry[axis] = (backwards ? -1 : 1) * step_of(output, axis + 1);
+    if (backwards) side.volume.first_entry += (reach.patch - 1) * step_of(output, axis + 1);
   }
   return side;
 }
@@ -57,14 +73,22 @@ Comparison correlation::expanded(const Comparison& comparison) {
           .dilation = per_axis(comparison.dilation, 2, 1, "dilation"),
           .padding = signed_padding(comparison.padding, 2),
           .measure = comparison.measure,
-          .mean = comparison.mean};
+          .mean = comparison.mean,
+          .groups = comparison.groups,
+          .one_sided = comparison.one_sided};
 }
 
 Dims correlation_output_sizes(const Dims& input, const Comparison& comparison) {
   check_image(input);
   const Comparison full = expanded(comparison);
-  return {input[0], full.patch[0], full.patch[1], reach_of(full, input, 0).window.output,
-          reach_of(full, input, 1).window.output};
+  if (full.groups < 1 || input[1] % full.groups != 0) {
+    throw InvalidArgument("groups must be a positive divisor of the " + std::to_string(input[1]) +
+                          " channels, but is " + std::to_string(full.groups));
+  }
+  if (full.groups > 1 && input[0] > std::numeric_limits<int>::max() / full.groups)
+    throw InvalidArgument("the batch must have fewer than 2^31 groups in all");
+  return {input[0], checked_multiply_add(full.groups, full.patch[0], 0, "groups times the patch"), full.patch[1],
+          reach_of(full, input, 0).window.output, reach_of(full, input, 1).window.output};
 }
 
 void validate(const Correlation& problem) {
@@ -94,12 +118,12 @@ double correlation::terms_of(const Correlation& problem) {
 Sides correlation::sides_of(const Correlation& problem) {
   const Dims& input = problem.first.sizes;
   const Comparison full = expanded(problem.comparison);
-  Sides sides{.geometry = {.images = input[0],
-                           .channels = input[1],
+  Sides sides{.geometry = {.images = input[0] * full.groups,
+                           .channels = input[1] / full.groups,
                            .axes = {reach_of(full, input, 0), reach_of(full, input, 1)}}};
   if (full.mean && input[1] > 0) {
-    sides.geometry.divisor =
-        static_cast<double>(input[1]) * static_cast<double>(full.window[0]) * static_cast<double>(full.window[1]);
+    sides.geometry.divisor = static_cast<double>(sides.geometry.channels) * static_cast<double>(full.window[0]) *
+                             static_cast<double>(full.window[1]);
   }
   if (problem.first_gradient || !problem.second_gradient)
     sides.at[sides.count++] = side_of(problem, sides.geometry, false);

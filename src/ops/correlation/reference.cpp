@@ -54,7 +54,7 @@ struct Triple {
   i64 output;
 };
 
-std::vector<Triple> triples_of(const Reach& reach, Measure measure) {
+std::vector<Triple> triples_of(const Reach& reach, const Comparison& comparison) {
   const Axis& axis = reach.window;
   const auto inside = [&](i64 at) { return at >= 0 && at < axis.input ? at : -1; };
   std::vector<Triple> triples;
@@ -62,9 +62,10 @@ std::vector<Triple> triples_of(const Reach& reach, Measure measure) {
     for (i64 tap = 0; tap < axis.taps; ++tap) {
       for (i64 output = 0; output < axis.output; ++output) {
         const i64 at = output * axis.stride - axis.pad + tap * axis.dilation;
-        const Triple triple{inside(at), inside(at + (entry - (reach.patch - 1) / 2) * reach.patch_dilation), entry,
-                            output};
-        if (measure == Measure::difference || std::min(triple.first, triple.second) >= 0) triples.push_back(triple);
+        const i64 shift = comparison.one_sided ? -entry : entry - (reach.patch - 1) / 2;
+        const Triple triple{inside(at), inside(at + shift * reach.patch_dilation), entry, output};
+        if (comparison.measure == Measure::difference || std::min(triple.first, triple.second) >= 0)
+          triples.push_back(triple);
       }
     }
   }
@@ -77,15 +78,15 @@ class Reference {
       : problem_(problem),
         operands_(operands),
         geometry_(sides_of(problem).geometry),
-        rows_(triples_of(geometry_.axes[0], problem.comparison.measure)),
-        columns_(triples_of(geometry_.axes[1], problem.comparison.measure)),
+        rows_(triples_of(geometry_.axes[0], problem.comparison)),
+        columns_(triples_of(geometry_.axes[1], problem.comparison)),
         first_(problem.first, operands[first_slot], 2),
         second_(problem.second, operands[second_slot], 2),
         volume_(problem.output, operands[output_slot], 1) {}
 
   void forward(i64 image) {
     volume_.clear();
-    for (i64 channel = 0; channel < geometry_.channels; ++channel) {
+    for (i64 channel = 0; channel < problem_.first.sizes[1]; ++channel) {
       for_each_term(image, channel, [&](double a, double b, double& y, i64 /*first*/, i64 /*second*/) {
         y += is_product() ? a * b : std::abs(a - b);
       });
@@ -97,7 +98,7 @@ class Reference {
     const bool of_first = slot == first_gradient_slot;
     Part gradient(view, operands_[slot], 2);
     volume_.load(image);
-    for (i64 channel = 0; channel < geometry_.channels; ++channel) {
+    for (i64 channel = 0; channel < problem_.first.sizes[1]; ++channel) {
       gradient.clear();
       for_each_term(image, channel, [&](double a, double b, double dy, i64 first, i64 second) {
         const auto [own, other] = of_first ? std::pair(a, b) : std::pair(b, a);
@@ -122,7 +123,7 @@ class Reference {
       for (const Triple& column : columns_) {
         const i64 first = pixel(row.first, column.first);
         const i64 second = pixel(row.second, column.second);
-        const i64 entry = row.entry * across.patch + column.entry;
+        const i64 entry = (channel / geometry_.channels * down.patch + row.entry) * across.patch + column.entry;
         visit(first < 0 ? 0 : first_[first], second < 0 ? 0 : second_[second],
               volume_[(entry * down.window.output + row.output) * across.window.output + column.output], first, second);
       }

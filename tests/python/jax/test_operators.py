@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from definitions import flownet_correlation, region_conv, sampled_correlation
+from definitions import flownet_correlation, group_volume, region_conv, sampled_correlation
 from support import on_chanwise, table
 
 jax = pytest.importorskip("jax", minversion="0.9")  # Python 3.10 has no such release
@@ -289,6 +289,10 @@ OTHER_OPERATORS = {
     "sampler": (
         partial(cj.correlation_sample, patch_size=(2, 3)),
         lambda a, b: sampled_correlation(a, b, patch_size=(2, 3)).permute(0, 3, 4, 1, 2),
+    ),
+    "stereo": (
+        partial(cj.group_correlation, disparities=4),
+        lambda a, b: group_volume(a, b, 4).movedim(1, -1),
     ),
     "windows": (
         lambda a, b: cj.sliding_window(a * b, (2, 3), stride=(1, 2)),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from chanwise._arrays.call import is_channels_last
-from chanwise._options.correlation import Comparison, flownet, sampler
+from chanwise._options.correlation import Comparison, flownet, sampler, stereo
 from chanwise._options.geometry import PerAxis
 from chanwise.torch._ops.decompositions import decomposition
 from chanwise.torch._ops.gather_formula import pad_ends
@@ -48,6 +48,13 @@ def correlation_sample(
 ) -> Tensor:
     """The cost volume of shape (N, PH, PW, OH, OW), with the options of `chanwise.correlation_sample`."""
     return _correlate(a, b, sampler(kernel_size, patch_size, stride, padding, dilation, dilation_patch))
+
+
+def group_correlation(left: Tensor, right: Tensor, disparities: int, groups: int = 1, *, mean: bool = True) -> Tensor:
+    """A stereo pair's contiguous (N, groups, disparities, H, W) volume. See `chanwise.group_correlation`."""
+    check_tensors({"left": left, "right": right})
+    # The features are small beside the volume, and the fastest kernel reads them by rows.
+    return _correlate(left.contiguous(), right.contiguous(), stereo(disparities, groups, mean)).contiguous()
 
 
 def _correlate(a: Tensor, b: Tensor, comparison: Comparison) -> Tensor:

@@ -87,7 +87,7 @@ def _causal_gradients(x: Shape, w: Shape, *_: Any, result: Any) -> int:
 @_counts("_correlation")
 def _correlation_forward(a: Shape, b: Shape, *options: Any, result: Shape) -> int:
     comparison = Comparison(*options)
-    return 0 if comparison.difference else prod(result) * a[1] * prod(comparison.pairs[4:6])
+    return 0 if comparison.difference else prod(result) * a[1] // comparison.groups * prod(comparison.pairs[4:6])
 
 
 @_counts("_correlation_grad")

@@ -54,8 +54,8 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Element
     const int entry[2] = {section_row * SECTION_ROWS, section_column * SECTION_COLUMNS};
     OtherTile other;
     other.fetch(p, other_box(p, side, formula.other.data, image, {rows.first, columns.first}, entry, chunk));
-    const Skew skew = stage_volume(p, side, opaque(volume + side.volume.first_entry + image * side.volume.image), rows,
-                                   columns, entry);
+    const Skew skew = stage_volume(
+        p, side, opaque(volume + side.volume.first_entry + side.volume.image.offset_of(image)), rows, columns, entry);
     other.store();
     finish_fetching();
     sums.add(skew);
@@ -65,7 +65,7 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Element
   sync_block();
   Element* const gradient = side.is_second ? second_gradient : first_gradient;
   store_results(p, rows, columns,
-                GradientTarget{formula, gradient + image * side.gradient.image, image, chunk * CHANNELS});
+                GradientTarget{formula, gradient + side.gradient.image.offset_of(image), image, chunk * CHANNELS});
 }
 
 }  // namespace chanwise::correlation::tiled

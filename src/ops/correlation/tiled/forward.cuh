@@ -58,10 +58,10 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
     };
     const int row = start(down, rows.first, row_tap);
     const int column = start(across, columns.first, column_tap);
-    own.fetch(
-        p,
-        {first + image * side.own.image, side.own, row, column, p.rows.own_step, p.columns.own_step, chunk * CHANNELS},
-        place);
+    own.fetch(p,
+              {first + side.own.image.offset_of(image), side.own, row, column, p.rows.own_step, p.columns.own_step,
+               chunk * CHANNELS},
+              place);
     other.fetch(p, other_box(p, side, second, image, {row, column}, {first_entry_row, first_entry_column}, chunk),
                 place);
   };
@@ -91,9 +91,11 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Element* fi
   sums.stage();
   sync_block();
   const Formula formula = formula_of(p.sides, 0, first, second, output);
-  store_results(
-      p, rows, columns,
-      OutputTarget{formula, output + image * side.volume.image, image, {first_entry_row, first_entry_column}});
+  store_results(p, rows, columns,
+                OutputTarget{formula,
+                             output + side.volume.first_entry + side.volume.image.offset_of(image),
+                             image,
+                             {first_entry_row, first_entry_column}});
 }
 
 }  // namespace chanwise::correlation::tiled

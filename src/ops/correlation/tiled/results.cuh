@@ -41,7 +41,6 @@ __device__ __forceinline__ void store_results(const Parameters& p, Stretch rows,
     Sum at[RESULT_GRAIN];
   };
   const auto divisor = static_cast<Sum>(p.sides.geometry.divisor);
-  const Sum scale = 1 / divisor;
   Sum zero_if_finite = 0;
   for_each_grain(p, rows, columns, [&](u32 layer, int row, int column, int offset) {
     if (!target.has(layer)) return;
@@ -49,8 +48,7 @@ __device__ __forceinline__ void store_results(const Parameters& p, Stretch rows,
 #pragma unroll
     for (Sum& sum : sums.at) {
       zero_if_finite += 0 * sum;
-      const Sum guess = sum * scale;  // and one step of Newton's method makes the quotient of a multiple exact
-      sum = guess + (sum - guess * divisor) * scale;
+      sum = finite_quotient(sum, divisor);
     }
     Vector<Element, RESULT_GRAIN>::rounded(sums.at).store(target.address(layer, row, column));
   });

@@ -55,7 +55,7 @@ struct Box {
 /// The other tile of an own one that starts at `corner`, for the section that starts at the entry `first`.
 __device__ inline Box other_box(const Parameters& p, const Side& side, const Element* other, int image,
                                 const int (&corner)[2], const int (&first)[2], int chunk) {
-  return {other + image * side.other.image,
+  return {other + side.other.image.offset_of(image),
           side.other,
           corner[0] + static_cast<int>(side.first_shift[0]) + first[0] * p.rows.other_step,
           corner[1] + static_cast<int>(side.first_shift[1]) + (first[1] - LEAD) * PHASES * p.columns.other_step,

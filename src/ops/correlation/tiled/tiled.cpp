@@ -50,11 +50,15 @@ bool is_inner(const View& view, std::size_t axis) {
 
 Task task_of(const Correlation& problem, bool tensor_cores) {
   const bool backward = is_backward(problem);
-  Task task{.sides = sides_of(problem),
+  const Sides sides = sides_of(problem);
+  const auto channel_grain = [&](const View& view) {
+    return static_cast<int>(std::gcd(grain_of(view, 1), sides.geometry.channels));
+  };
+  Task task{.sides = sides,
             .difference = problem.comparison.measure == Measure::difference,
             .channels_inner = is_inner(problem.second, 1),
             .entries_inner = is_inner(problem.output, 2),
-            .channel_grain = std::min(grain_of(problem.first, 1), grain_of(problem.second, 1)),
+            .channel_grain = std::min(channel_grain(problem.first), channel_grain(problem.second)),
             .column_grain = std::min(grain_of(problem.first, 3), grain_of(problem.second, 3)),
             .result_grain = backward             ? max_alignment
                             : task.entries_inner ? 1
@@ -80,7 +84,8 @@ Task task_of(const Correlation& problem, bool tensor_cores) {
       is_inner(*view_in(problem.first_gradient ? problem.first_gradient : problem.second_gradient), 1);
   for (const auto* gradient : {&problem.first_gradient, &problem.second_gradient}) {
     if (*gradient)
-      task.result_grain = std::min(task.result_grain, grain_of(**gradient, task.given.layers_inner ? 1 : 3));
+      task.result_grain =
+          std::min(task.result_grain, task.given.layers_inner ? channel_grain(**gradient) : grain_of(**gradient, 3));
   }
   return task;
 }

@@ -12,7 +12,7 @@ from chanwise.compat.correlation_package.correlation import Correlation, Correla
 from chanwise.compat.mmcv import ops as mmcv_ops
 from chanwise.compat.spatial_correlation_sampler import SpatialCorrelationSampler, spatial_correlation_sample
 from chanwise.compat.spatial_correlation_sampler.spatial_correlation_sampler import SpatialCorrelationSamplerFunction
-from definitions import flownet_correlation, sampled_correlation
+from definitions import flownet_correlation, group_volume, sampled_correlation
 from support import (
     ROOT,
     VECTOR,
@@ -67,6 +67,28 @@ def test_the_samplers_convention(row, dtype, device):
     with on_chanwise(at_least=2):
         results = value_and_gradients(partial(cw.correlation_sample, **options), tensors, dy)
     assert_rounded_once(results, stock, tensors, dy)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@table(
+    gwcnet=(dense, (2, 24, 5, 28), {"disparities": 12, "groups": 3}),
+    summed=(channels_last, (2, 24, 3, 15), {"disparities": 7, "groups": 2, "mean": False}),
+    wider_than_the_image=(every_third, (1, 5, 4, 8), {"disparities": 19}),
+)
+def test_group_volumes(row, dtype, device):
+    place, shape, options = row
+    tensors, stock = list(map(place, images(device, shape, dtype))), partial(group_volume, **options)
+    dy = torch.randn(stock(*images("cpu", shape)).shape, dtype=dtype, device=device)
+    with on_chanwise(at_least=2):
+        results = value_and_gradients(partial(cw.group_correlation, **options), tensors, dy)
+    assert results[0].is_contiguous()
+    assert_rounded_once(results, stock, tensors, dy)
+
+
+def test_a_group_volume_is_zero_left_of_the_disparity_whatever_the_features(device):
+    left, right = [torch.full((1, 4, 1, 8), torch.nan, device=device)] * 2
+    is_zero = torch.arange(8) < torch.arange(5)[:, None]
+    assert torch.equal((cw.group_correlation(left, right, 5, 2) == 0).cpu(), is_zero[:, None].expand(1, 2, 5, 1, 8))
 
 
 @pytest.mark.parametrize("is_multiply", [True, False])
@@ -143,6 +165,7 @@ def test_more_than_2_to_the_31_elements():
 @table(
     flownet=("correlation", {"max_displacement": 2, "is_multiply": False}),
     sampler=("correlation_sample", {"patch_size": (2, 3)}),
+    stereo=("group_correlation", {"disparities": 5, "groups": 11}),
 )
 @pytest.mark.parametrize("place", [dense, channels_last])
 def test_arrays_give_what_pytorch_does(row, place):
@@ -164,6 +187,8 @@ def test_arrays_give_what_pytorch_does(row, place):
     negative_padding=(lambda m, a, b: m.correlation_sample(a, b, padding=-1), "padding must be at least 0"),
     three_values=(lambda m, a, b: m.correlation_sample(a, b, patch_size=(1, 2, 3)), "patch_size"),
     small_images=(lambda m, a, b: m.correlation(a, b, max_displacement=5), "too small"),
+    uneven_groups=(lambda m, a, b: m.group_correlation(a, b, 4, 3), "groups must divide the 11 channels"),
+    no_disparities=(lambda m, a, b: m.group_correlation(a, b, 0), "disparities"),
     two_shapes=(lambda m, a, b: m.correlation(a, b[:1]), "one shape"),
     two_dtypes=(lambda m, a, b: m.correlation(a, b.float()), "second has dtype float32"),
     integers=(lambda m, a, b: m.correlation(a.int(), b.int()), "floating-point"),
