@@ -44,15 +44,23 @@ std::optional<Refusal> refusal_of(const Correlation& problem, const Geometry& ge
   return std::nullopt;
 }
 
+int registers_of(const Correlation& problem, int section, int channels) {
+  const int words = size_of(problem.first.dtype);  // of a run
+  const int segments = channels * (section / run + 2) * words;
+  return segments + 32 + (is_backward(problem) ? run * channels + (2 * words + 2) * section : run * section);
+}
+
 Schedule schedule_of(const Correlation& problem, const Sides& sides, int section, int channels, const Gpu& gpu) {
   const Geometry& geometry = sides.geometry;
   const bool backward = is_backward(problem);
   const i64 entries = geometry.axes[1].patch;
   const auto lead = [&](const Side& side) { return static_cast<int>(side.first_shift[1] & (run - 1)); };
   const Parameters parameters{.sides = sides,
+                              .reciprocal = static_cast<float>(1 / geometry.divisor),
                               .parts = Divisor::of(static_cast<int>(parts_of(problem, geometry, section, channels))),
                               .blocks = Divisor::of(static_cast<int>(blocks_of_image(geometry))),
                               .runs = Divisor::of(static_cast<int>(geometry.axes[1].window.input / run))};
+  const int resident = resident_threads(registers_of(problem, section, channels)) / threads;
   const i64 blocks = sides.count * geometry.images * parameters.blocks.value * parameters.parts.value;
   const Launch launch{.kernel = {.file = "ops/correlation/streaming.cu",
                                  .entry = "streaming_correlation",
@@ -62,6 +70,7 @@ Schedule schedule_of(const Correlation& problem, const Sides& sides, int section
                                                {"MEAN", geometry.divisor != 1},
                                                {"SECTION", section},
                                                {"CHANNELS", channels},
+                                               {"RESIDENT_BLOCKS", resident},
                                                {"RAGGED", entries % section != 0},
                                                {"FIRST_LEAD", lead(sides.at[0])},
                                                {"SECOND_LEAD", lead(sides.at[sides.count - 1])}}},
@@ -78,11 +87,11 @@ Schedule schedule_of(const Correlation& problem, const Sides& sides, int section
   constexpr double warps = threads / 32;
   const Grid grid{.blocks = static_cast<double>(blocks),
                   .threads = threads,
-                  .resident_threads = resident_threads(run * (section + channels) + 48),
+                  .resident_threads = resident * threads,
                   .bytes = work_of(problem).bytes,
                   .computing = {.shared_passes = warps * runs * bytes,
                                 .instructions = warps * (segments * section * run + runs * (bytes == 2 ? 7 : 3)),
-                                .round_trips = segments / (backward ? channels : 2)},
+                                .round_trips = segments / channels},
                   .busy_warps = warps};
   return {.label = "section=" + std::to_string(section) + number_word("channels", channels),
           .launches = {launch},
@@ -98,14 +107,9 @@ Verdict plan_streaming(const Correlation& problem, const Request& request) {
   if (auto refusal = streaming::refusal_of(problem, sides.geometry)) return *refusal;
   std::vector<Schedule> schedules;
   for (const int section : {4, 8, 12, 16}) {
-    if (!is_backward(problem)) {
-      schedules.push_back(streaming::schedule_of(problem, sides, section, 1, *request.gpu));
-      continue;
-    }
-    for (const int most : {4, 8, 16}) {
-      schedules.push_back(
-          streaming::schedule_of(problem, sides, section, even_part(sides.geometry.channels, most), *request.gpu));
-      if (most >= sides.geometry.channels) break;
+    for (int channels = 1; channels <= 12; ++channels) {
+      if (sides.geometry.channels % channels == 0 && streaming::registers_of(problem, section, channels) <= 224)
+        schedules.push_back(streaming::schedule_of(problem, sides, section, channels, *request.gpu));
     }
   }
   std::ranges::stable_sort(schedules, {}, &Schedule::estimate_us);

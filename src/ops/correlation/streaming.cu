@@ -1,7 +1,7 @@
 // output[n,e,i,j] = sum over c of first[n,c,i,j] * second[n,c,i,j+shift+e], and its gradients: stereo's volumes.
 // With few channels the volume's bytes are the cost, so it moves between registers and memory with no stage between.
-// Tiles:  thread = 4 pixels by SECTION entries, or in the backward pass by CHANNELS channels. The L1 cache serves the
-//         pixels that neighbours share.
+// Tiles:  thread = 4 pixels by SECTION entries, or in the backward pass by CHANNELS channels. It has the loads of a
+//         section and of CHANNELS channels in flight at once. The L1 cache serves the pixels that neighbours share.
 // Limits: a patch of one row, no window, stride or padding, the product, and rows of whole aligned runs.
 #include "device/vector.cuh"
 #include "ops/correlation/definition.cuh"
@@ -13,18 +13,19 @@ using Run = Vector<Element, run>;
 
 /// Up to `Count` neighbours from an aligned column on. Those outside the row are zero.
 template <int Count>
-struct Segment {
-  Sum at[round_up(Count, run)];
-
+class Segment {
+ public:
   /// `own` points at the thread's own column, and the segment starts `shift` further on.
-  __device__ __forceinline__ Segment(const Element* own, int column, int shift, int width, int count = Count) {
+  __device__ __forceinline__ void load(const Element* own, int column, int shift, int width, int count = Count) {
 #pragma unroll
-    for (int i = 0; i < count; i += run) {
-      const Run loaded = Run::load(own + shift + i, static_cast<u32>(column + shift + i) < static_cast<u32>(width));
-#pragma unroll
-      for (int j = 0; j < run; ++j) at[i + j] = loaded.widened(j);
-    }
+    for (int i = 0; i < count; i += run)
+      runs_[i / run] = Run::load(own + shift + i, static_cast<u32>(column + shift + i) < static_cast<u32>(width));
   }
+
+  __device__ __forceinline__ Sum operator[](int index) const { return runs_[index / run].widened(index % run); }
+
+ private:
+  Run runs_[ceil_div(Count, run)];
 };
 
 struct Place {
@@ -52,8 +53,10 @@ struct Place {
 __device__ __forceinline__ void store(const Parameters& p, Sum (&sums)[run], Element* address) {
 #pragma unroll
   for (Sum& sum : sums) {
-    const Sum mean = finite_quotient(sum, static_cast<Sum>(p.sides.geometry.divisor));
-    if (MEAN && !is_nan(mean)) sum = mean;
+    // Rounding to 16 bits hides the error of a product with the reciprocal.
+    const Sum mean =
+        sizeof(Element) == 2 ? sum * p.reciprocal : finite_quotient(sum, static_cast<Sum>(p.sides.geometry.divisor));
+    if (MEAN && (sizeof(Element) == 2 || !is_nan(mean))) sum = mean;
   }
   Run::rounded(sums).store(address);
 }
@@ -66,13 +69,20 @@ __device__ __forceinline__ void correlate(const Parameters& p, const Place& at, 
   own += at.in(side.own);
   other += at.in(side.other);
   Sum sums[SECTION][run] = {};
-#pragma unroll 2
-  for (int channel = 0; channel < at.channels; ++channel, own += side.own.channel, other += side.other.channel) {
-    const Run a = Run::load(own);
-    const Segment<FIRST_LEAD + SECTION + run - 1> b(other, at.column, shift - FIRST_LEAD, at.width);
+#pragma unroll 1
+  for (int done = 0; done < at.channels; done += CHANNELS) {
+    Run a[CHANNELS];
+    Segment<FIRST_LEAD + SECTION + run - 1> b[CHANNELS];
 #pragma unroll
-    for (int i = 0; i < SECTION * run; ++i)
-      sums[i / run][i % run] += a.widened(i % run) * b.at[FIRST_LEAD + i / run + i % run];
+    for (int channel = 0; channel < CHANNELS; ++channel, own += side.own.channel, other += side.other.channel) {
+      a[channel] = Run::load(own);
+      b[channel].load(other, at.column, shift - FIRST_LEAD, at.width);
+    }
+#pragma unroll
+    for (int i = 0; i < CHANNELS * SECTION * run; ++i) {
+      const int channel = i / run / SECTION, entry = i / run % SECTION, pixel = i % run;
+      sums[entry][pixel] += a[channel].widened(pixel) * b[channel][FIRST_LEAD + entry + pixel];
+    }
   }
   volume += side.volume.first_entry + at.in(side.volume) + first_entry * side.volume.entry[1];
 #pragma unroll
@@ -99,37 +109,33 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Place& 
   for (int first_entry = 0; first_entry < at.entries; first_entry += SECTION) {
     const int shift = static_cast<int>(side.first_shift[1]) + first_entry;
     const auto exists = [&](int entry) { return !RAGGED || first_entry + entry < at.entries; };
-    Sum dy[SECTION][run];
+    // A pair counts at the first image's pixel.
+    const auto skew = [](int entry) { return Second ? (Lead + entry) % run : 0; };
+    Segment<2 * run> dy[SECTION];
+    Segment<Lead + SECTION + run - 1> b[CHANNELS];
 #pragma unroll
     for (int entry = 0; entry < SECTION; ++entry, volume += side.volume.entry[1]) {
-      // A pair counts at the first image's pixel.
-      const int skew = Second ? (Lead + entry) % run : 0;
-      const Segment<2 * run> row(volume, at.column, Second ? shift + entry - skew : 0, exists(entry) ? at.width : 0,
-                                 skew + run);
-#pragma unroll
-      for (int i = 0; i < run; ++i) {
-        const bool meets = Second || static_cast<u32>(at.column + shift + entry + i) < static_cast<u32>(at.width);
-        dy[entry][i] = meets ? row.at[skew + i] : 0;
-      }
+      dy[entry].load(volume, at.column, Second ? shift + entry - skew(entry) : 0, exists(entry) ? at.width : 0,
+                     skew(entry) + run);
     }
 #pragma unroll
-    for (int channel = 0; channel < CHANNELS; ++channel) {
-      const Segment<Lead + SECTION + run - 1> b(other + channel * side.other.channel, at.column, shift - Lead,
-                                                first_channel + channel < at.channels ? at.width : 0);
+    for (int channel = 0; channel < CHANNELS; ++channel)
+      b[channel].load(other + channel * side.other.channel, at.column, shift - Lead, at.width);
 #pragma unroll
-      for (int i = 0; i < SECTION * run; ++i) {
-        if (exists(i / run)) sums[channel][i % run] += dy[i / run][i % run] * b.at[Lead + i / run + i % run];
-      }
+    for (int i = 0; i < CHANNELS * SECTION * run; ++i) {
+      const int channel = i / run / SECTION, entry = i / run % SECTION, pixel = i % run;
+      const bool meets = Second || static_cast<u32>(at.column + shift + entry + pixel) < static_cast<u32>(at.width);
+      const Sum factor = meets ? dy[entry][skew(entry) + pixel] : 0;
+      if (exists(entry)) sums[channel][pixel] += factor * b[channel][Lead + entry + pixel];
     }
   }
   gradient += at.in(side.gradient) + first_channel * side.gradient.channel;
 #pragma unroll
-  for (int channel = 0; channel < CHANNELS; ++channel, gradient += side.gradient.channel) {
-    if (first_channel + channel < at.channels) store(p, sums[channel], gradient);
-  }
+  for (int channel = 0; channel < CHANNELS; ++channel, gradient += side.gradient.channel)
+    store(p, sums[channel], gradient);
 }
 
-extern "C" __global__ void __launch_bounds__(threads)
+extern "C" __global__ void __launch_bounds__(threads, RESIDENT_BLOCKS)
     streaming_correlation(const __grid_constant__ Parameters p, const Element* first, const Element* second,
                           Element* volume, Element* first_gradient, Element* second_gradient) {
   const Place at(p);

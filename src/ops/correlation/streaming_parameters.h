@@ -13,6 +13,7 @@ inline constexpr int run = 4;
 /// A block takes `threads` runs of one image, for one part of the results' entries or channels.
 struct Parameters {
   Sides sides;
+  float reciprocal = 1;  // of the geometry's divisor
   Divisor parts;
   Divisor blocks;  // of an image
   Divisor runs;    // of a row
