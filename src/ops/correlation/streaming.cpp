@@ -45,9 +45,9 @@ std::optional<Refusal> refusal_of(const Correlation& problem, const Geometry& ge
 }
 
 int registers_of(const Correlation& problem, int section, int channels) {
+  if (is_backward(problem)) return run * (section + channels) + 56;
   const int words = size_of(problem.first.dtype);  // of a run
-  const int segments = channels * (section / run + 2) * words;
-  return segments + 32 + (is_backward(problem) ? run * channels + (2 * words + 2) * section : run * section);
+  return channels * (section / run + 2) * words + run * section + 32;
 }
 
 Schedule schedule_of(const Correlation& problem, const Sides& sides, int section, int channels, const Gpu& gpu) {

@@ -1,7 +1,7 @@
 // output[n,e,i,j] = sum over c of first[n,c,i,j] * second[n,c,i,j+shift+e], and its gradients: stereo's volumes.
 // With few channels the volume's bytes are the cost, so it moves between registers and memory with no stage between.
-// Tiles:  thread = 4 pixels by SECTION entries, or in the backward pass by CHANNELS channels. It has the loads of a
-//         section and of CHANNELS channels in flight at once. The L1 cache serves the pixels that neighbours share.
+// Tiles:  thread = 4 pixels by SECTION entries, or in the backward pass by CHANNELS channels. The forward pass has
+//         the loads of CHANNELS channels in flight at once. The L1 cache serves the pixels that neighbours share.
 // Limits: a patch of one row, no window, stride or padding, the product, and rows of whole aligned runs.
 #include "device/vector.cuh"
 #include "ops/correlation/definition.cuh"
@@ -109,24 +109,27 @@ __device__ __forceinline__ void differentiate(const Parameters& p, const Place& 
   for (int first_entry = 0; first_entry < at.entries; first_entry += SECTION) {
     const int shift = static_cast<int>(side.first_shift[1]) + first_entry;
     const auto exists = [&](int entry) { return !RAGGED || first_entry + entry < at.entries; };
-    // A pair counts at the first image's pixel.
-    const auto skew = [](int entry) { return Second ? (Lead + entry) % run : 0; };
-    Segment<2 * run> dy[SECTION];
-    Segment<Lead + SECTION + run - 1> b[CHANNELS];
+    Sum dy[SECTION][run];
 #pragma unroll
     for (int entry = 0; entry < SECTION; ++entry, volume += side.volume.entry[1]) {
-      dy[entry].load(volume, at.column, Second ? shift + entry - skew(entry) : 0, exists(entry) ? at.width : 0,
-                     skew(entry) + run);
+      // A pair counts at the first image's pixel.
+      const int skew = Second ? (Lead + entry) % run : 0;
+      Segment<2 * run> row;
+      row.load(volume, at.column, Second ? shift + entry - skew : 0, exists(entry) ? at.width : 0, skew + run);
+#pragma unroll
+      for (int i = 0; i < run; ++i) {
+        const bool meets = Second || static_cast<u32>(at.column + shift + entry + i) < static_cast<u32>(at.width);
+        dy[entry][i] = meets ? row[skew + i] : 0;
+      }
     }
 #pragma unroll
-    for (int channel = 0; channel < CHANNELS; ++channel)
-      b[channel].load(other + channel * side.other.channel, at.column, shift - Lead, at.width);
+    for (int channel = 0; channel < CHANNELS; ++channel) {
+      Segment<Lead + SECTION + run - 1> b;
+      b.load(other + channel * side.other.channel, at.column, shift - Lead, at.width);
 #pragma unroll
-    for (int i = 0; i < CHANNELS * SECTION * run; ++i) {
-      const int channel = i / run / SECTION, entry = i / run % SECTION, pixel = i % run;
-      const bool meets = Second || static_cast<u32>(at.column + shift + entry + pixel) < static_cast<u32>(at.width);
-      const Sum factor = meets ? dy[entry][skew(entry) + pixel] : 0;
-      if (exists(entry)) sums[channel][pixel] += factor * b[channel][Lead + entry + pixel];
+      for (int i = 0; i < SECTION * run; ++i) {
+        if (exists(i / run)) sums[channel][i % run] += dy[i / run][i % run] * b[Lead + i / run + i % run];
+      }
     }
   }
   gradient += at.in(side.gradient) + first_channel * side.gradient.channel;
