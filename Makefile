@@ -8,9 +8,10 @@
 #   make sdist    the source distribution, in dist/
 #   make clean    removes .venv and build/
 #
-# Five checks are not part of `make test`:
+# Six checks are not part of `make test`:
 #
 #   make test-hip          kernels compiled for AMD cards by hipRTC, which micromamba installs unless ROCM_PATH is set
+#   make test-tensorflow   the TensorFlow operator and the Keras layer
 #   make test-sanitizers   the host code's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-fuzz         libFuzzer on problem lines, the planners and tuning files, for FUZZ_SECONDS each
 #   make test-aarch64      the CPU kernels' tests, cross-compiled for AArch64 and run by qemu-user
@@ -137,6 +138,16 @@ test-aarch64: $(VENV)/has-build
 
 test-python: $(VENV)/has-test package
 	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile tests/python
+
+# TensorFlow gets a folder of its own, as it holds back NumPy.
+.PHONY: test-tensorflow
+test-tensorflow: $(BUILD)/tensorflow/installed $(VENV)/has-test package
+	PYTHONPATH=$(abspath $(BUILD))/tensorflow $(BIN)/pytest tests/tensorflow
+
+$(BUILD)/tensorflow/installed: pyproject.toml | $(VENV)/created
+	rm -rf $(@D)
+	$(PIP_INSTALL) --no-compile --target $(@D) --group tensorflow
+	@touch $@
 
 # The quickest come first.
 lint: lint-format lint-workflows lint-python lint-cpp lint-kernels

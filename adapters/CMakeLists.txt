@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp xla/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp tensorflow/*.cpp xla/*.cpp)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN chanwise ${binding_sources})
 target_link_libraries(_core PRIVATE chanwise_torch_adapter)
 compile_in_parts(_core)

@@ -12,5 +12,6 @@ NB_MODULE(_core, module) {
   bind_tune(module);
   bind_interrupt(module);
   bind_torch(module);
+  bind_tensorflow(module);
   bind_jax(module);
 }

@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import chanwise
@@ -86,18 +85,9 @@ def a_gpu_to_tune(stack):
     return {"train_step": lambda batch: None, "batch": None}
 
 
-def tensorflow(stack):
-    """It is too large to install for one example, and any DLPack array does for its tensors."""
-    if "tensorflow" not in sys.modules:
-        sys.modules["tensorflow"] = SimpleNamespace(ones=torch.ones, convert_to_tensor=torch.as_tensor)
-        stack.callback(sys.modules.pop, "tensorflow")
-    return {}
-
-
 STAND_INS = {
     "README.md": a_model,
     "accelerate.md": a_model,
-    "arrays.md": tensorflow,
     "deploying.md": a_model,
     "distributed.md": a_training_loop_on_one_cpu,
     "fuse.md": a_model,
@@ -125,7 +115,7 @@ def require_jax():
     pytest.importorskip("jax", minversion="0.9")  # Python 3.10 has no such release
 
 
-@for_each_page(lambda page: blocks_of(page, "python"))
+@for_each_page(lambda page: blocks_of(page, "python") and page.name != "tensorflow.md")  # tests/tensorflow has those
 def test_python_examples_run(page, undo):
     namespace = STAND_INS[page.name](undo) if page.name in STAND_INS else {}
     for block in blocks_of(page, "python"):
@@ -229,6 +219,7 @@ def test_the_readme_leads_to_every_page():
 # The index. A row's first cell has names, and its second the modules that they are in, by the manual's aliases.
 
 ALIASES = {"chanwise": "chanwise", "cw": "chanwise.torch", "cj": "chanwise.jax", "compat": "chanwise.compat"}
+ALIASES["ct"] = "chanwise.tensorflow"
 
 
 def indexed_names():
@@ -252,7 +243,7 @@ def public_names_of(module):
     return set(getattr(module, "__all__", (name for name in own if not name.startswith("_"))))
 
 
-@pytest.mark.parametrize("name", sorted({*public_modules(), *indexed_names()}))
+@pytest.mark.parametrize("name", sorted({*public_modules(), *indexed_names()} - {ALIASES["ct"]}))
 def test_the_index_has_exactly_the_public_names(name):
     if name == "chanwise.jax":
         require_jax()
