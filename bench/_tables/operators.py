@@ -16,7 +16,6 @@ from chanwise._bench.measure import Bench
 from chanwise._bench.peer import gpu_us
 from chanwise._bench.plain import expression_of, regrouped_filters
 from chanwise._options.problem_line import Fields, fields_of, line_of, pass_of
-from chanwise._precompile import side_by_side
 from torch import Tensor
 
 from _tables.rows import LAYERS, OPERATOR_LINES, OVERHEAD
@@ -39,7 +38,11 @@ def _layers(setup: Setup, lines: list[str]) -> Iterator[Cell]:
     gpu = 0 if setup.device == "cuda" else None
     cases = {line: Case(passes_of(line_of(_fields(setup, line)))) for line in lines}
     problems = [problem for case in cases.values() for problem in case.problems]
-    list(side_by_side(lambda problem: _core.Plan(problem, gpu, "", False), problems))
+    if gpu is not None:
+        for problem in problems:
+            _core.compile_ahead(problem, gpu, False)
+        for problem in problems:
+            _core.Plan(problem, gpu, "", False)
 
     def timed() -> Iterator[Cell]:
         bench = Bench(machine_for(gpu), allow_split=False)
