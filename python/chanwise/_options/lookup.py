@@ -97,14 +97,14 @@ class Formula(NamedTuple):
     """
 
     module: Any  # has where, floor and concatenate
-    count: Callable[[Any, Any], Any]  # the integers below a number, on the device of an array
+    arange: Callable[[Any, Any], Any]  # the integers below a number, on the device of an array
     select: Callable[[Any, int, Any], Any]  # a list of indices along an axis
     take: Callable[[Any, Any], Any]  # each line's own indices along the last axis
     merge: Callable[[Any, int], Any]  # the axes from this one on
     cast: Callable[[Any, Any], Any]  # to the dtype of another array
 
     def halve(self, array: Any, axis: int) -> Any:
-        even = 2 * self.count(array.shape[axis] // 2, array)
+        even = 2 * self.arange(array.shape[axis] // 2, array)
         return (self.select(array, axis, even) + self.select(array, axis, even + 1)) / 2
 
     def lookup(
@@ -115,7 +115,7 @@ class Formula(NamedTuple):
             return self.merge(self._in_plane(a @ pyramid.swapaxes(1, 2)[:, None], coords, second, levels, radius), 3)
         rows, start = [], 0
         for height, width in level_sizes(second, levels, stereo):
-            rows.append(start + width * self.count(height, a)[:, None] + self.count(width, a))
+            rows.append(start + width * self.arange(height, a)[:, None] + self.arange(width, a))
             start = start + height * width
         positions = self.module.concatenate(rows, 1)
         features = self.select(pyramid, 1, self.merge(positions, 0)).reshape(a.shape[0], *positions.shape, a.shape[3])
@@ -145,11 +145,11 @@ class Formula(NamedTuple):
 
     def _corners(self, coords: Any, size: Any, levels: int, radius: int, like: Any) -> tuple[Any, ...]:
         """On one axis, by level: its size, the corners' indices, whether those lie in it, and the taps' fraction."""
-        blocks = 2 ** self.count(levels, like)[:, None]
+        blocks = 2 ** self.arange(levels, like)[:, None]
         coords = self.module.where(abs(coords) < 2.0**28, coords, -(2.0**28))[..., None] / self.cast(blocks, coords)
         whole = self.module.floor(coords)
         sizes = (0 * blocks + size) // blocks  # ONNX's exporter cannot divide a number by an array
-        indices = self.cast(whole, blocks) + (self.count(2 * radius + 2, like) - radius)
+        indices = self.cast(whole, blocks) + (self.arange(2 * radius + 2, like) - radius)
         return sizes, indices, (indices >= 0) & (indices < sizes), self.cast(coords - whole, like)
 
     def _values(self, volume: Any, places: Any, inside: Any) -> Any:

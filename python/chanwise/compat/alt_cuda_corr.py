@@ -47,4 +47,4 @@ def _arguments(fmap1: Tensor, fmap2: Tensor, coords: Tensor, radius: int) -> tup
 
 
 def _stacked(tensors: Any) -> Tensor:
-    return tensors[0][:, None] if len(tensors) == 1 else torch.stack(tensors, 1)  # type: ignore[no-any-return]
+    return tensors[0][:, None] if len(tensors) == 1 else torch.stack(tensors, 1)

@@ -17,7 +17,7 @@ from chanwise.jax._primitive import apply, bilinear_jvp
 
 _FORMULA = options.Formula(
     jnp,
-    count=lambda count, like: jnp.arange(count),
+    arange=lambda count, like: jnp.arange(count),
     select=lambda array, axis, indices: jnp.take(array, indices, axis),
     take=lambda array, indices: jnp.take_along_axis(array, indices, -1),
     merge=jax.lax.collapse,
@@ -92,9 +92,10 @@ class _Lookup(WithFormula):
 
     def formula(self, operands: Arrays) -> jax.Array:
         fields: dict[str, Any] = dict(self.fields)
-        tensors = (operands[name] for name in ("input", "pyramid", "coords"))
-        y: jax.Array = _FORMULA.lookup(*tensors, *(fields[key] for key in ("second", "levels", "radius", "stereo")))
-        return y if fields["normalize"] == "no" else y / operands["input"].shape[3] ** 0.5
+        a, pyramid, coords = (operands[name] for name in ("input", "pyramid", "coords"))
+        settings = (fields[key] for key in ("second", "levels", "radius", "stereo"))
+        y: jax.Array = _FORMULA.lookup(a, pyramid, coords, *settings)
+        return y if fields["normalize"] == "no" else y / a.shape[3] ** 0.5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from chanwise import _core
 from chanwise._import_watcher import ImportWatcher
 from chanwise._options.lookup import MOST_LEVELS, MOST_RADIUS
 from chanwise.torch._accelerate import surroundings
+from chanwise.torch._ops.jit_trace import is_tracing
 from chanwise.torch._ops.lookup_functional import CorrBlock
 from chanwise.torch._ops.operators import FLOATING, autocast, has_kernels
 
@@ -108,7 +109,7 @@ def _is_usual(block: nn.Module, *tensors: Any) -> bool:
     """Whether it has torchvision's own code, nothing is tracing that, and these are ordinary images."""
     return (
         is_block(block)
-        and not (surroundings.is_unusual() or torch.jit.is_tracing())
+        and not (surroundings.is_unusual() or is_tracing())
         and all(getattr(getattr(block, name), "__module__", None) == _MODULE for name in _METHODS)
         and all(
             type(one) is Tensor and one.ndim == 4 and one.numel() > 0 and one.dtype in FLOATING and has_kernels(one)

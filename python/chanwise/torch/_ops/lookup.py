@@ -20,7 +20,7 @@ from chanwise.torch._ops.transforms import Rules, register
 
 _FORMULA = options.Formula(
     torch,
-    count=lambda count, like: torch.arange(count, device=like.device),
+    arange=lambda count, like: torch.arange(count, device=like.device),
     select=torch.index_select,
     take=lambda tensor, indices: tensor.gather(tensor.ndim - 1, indices),
     merge=torch.flatten,
@@ -50,8 +50,8 @@ def plain_lookup(
     channels_last: bool,
     widens: bool,
 ) -> Tensor:
-    operands = (widened(tensor).permute(0, *range(2, tensor.ndim), 1) for tensor in (a, pyramid, coords))
-    y: Tensor = _FORMULA.lookup(*operands, second, levels, radius, stereo).permute(0, 3, 1, 2)
+    first, pooled, places = (widened(one).permute(0, *range(2, one.ndim), 1) for one in (a, pyramid, coords))
+    y: Tensor = _FORMULA.lookup(first, pooled, places, second, levels, radius, stereo).permute(0, 3, 1, 2)
     y = y / a.shape[1] ** 0.5 if normalize else y
     return y if widens else y.to(a.dtype)
 

@@ -54,6 +54,8 @@ def decoding_step(x):
     causal=lambda x: cw.causal_conv(x[..., 0], TAPS, BIAS, activation="silu", return_final_states=True),
     decoding_step=decoding_step,
     correlation=lambda x: cw.correlation(x, x.flip(3), max_displacement=2, pad_size=2),
+    lookup=lambda x: cw.correlation_lookup(x, x.flip(3), 3 * x[:, :2].abs(), levels=2, radius=1),
+    volume_lookup=lambda x: cw.volume_lookup(x, x[:, :1].abs(), levels=2, radius=1),
     layer_norm=lambda x: cw.layer_norm(x, BIAS, BIAS),
     layer_norm_of_the_last_axis=lambda x: cw.layer_norm(x, dim=-1),
     gate=lambda x: cw.gate(BIAS[:, None, None], x, "sigmoid", residual=x),
