@@ -1,10 +1,11 @@
 """Batch norm and its gradients, on the arrays of any library."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from chanwise._arrays.call import Array, Call, Result, check_gradient
 from chanwise._options.activations import Activation
-from chanwise._options.batch_norm import apply_fields, statistics_fields
+from chanwise._options.batch_norm import apply_fields, by_prefix, prefixed, statistics_fields
 
 
 def batch_norm(
@@ -19,9 +20,11 @@ def batch_norm(
     *,
     activation: Activation = "identity",
     residual: Array | None = None,
+    branch: Sequence[Any] | None = None,
+    return_mean: bool = False,
     out: Sequence[Array | None] | None = None,
     algorithm: str | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """activation((x - mean) / sqrt(variance + eps) * weight + bias + residual), with the statistics of each channel.
 
     Args:
@@ -35,21 +38,28 @@ def batch_norm(
         eps: What is added to the variance.
         activation: Any that `depthwise_conv` takes, such as "relu".
         residual: Of the shape and dtype of `x`.
-        out: A pair of arrays to write the results to. They must share no memory with the other arrays.
+        branch: The first eight arguments of a second norm, whose result is added like the residual.
+        return_mean: Whether to also return the output's mean over the pixels.
+        out: A tuple of arrays to write the results to. They must share no memory with the other arrays.
         algorithm: The name of an algorithm to use in place of the one that chanwise would choose.
 
     Returns:
         The output, shaped and laid out as `x`, and the moments that `batch_norm_grad` takes. Those are (4, C): the
-        means, the inverse standard deviations, and the scales and shifts that make the norm x * scale + shift.
+        means, the inverse standard deviations, and the scales and shifts that make the norm x * scale + shift. Then
+        come the moments of the branch, if there is one, and the (N, C) mean, if it is asked for.
     """
-    fields = statistics_fields(running_mean, running_var, training, momentum, eps) | apply_fields(activation)
-    call = Call("x", x)
-    read = {"weight": weight, "bias": bias, "residual": residual}
-    operands = {"input": call.first} | {name: call.read_optional(name, array) for name, array in read.items()}
-    for name, array in (("running_mean", running_mean), ("running_var", running_var)):
-        operands[name] = call.write(name, array) if training and array is not None else call.read_optional(name, array)
-    y, moments = call.run(fields, operands, [Result("output", call.channels_last), Result("moments")], out, algorithm)
-    return y, moments
+    call, fields = Call("x", x), apply_fields(activation) | {"mean": bool(return_mean)}
+    operands, results = {"residual": call.read_optional("residual", residual)}, [Result("output", call.channels_last)]
+    for prefix, norm in by_prefix(
+        (x, running_mean, running_var, weight, bias, training, momentum, eps), branch
+    ).items():
+        fields |= prefixed(prefix, statistics_fields(*norm[1:3], *norm[5:]))
+        operands[f"{prefix}input"] = call.read(f"{prefix}x", norm[0])
+        for name, array in zip(("running_mean", "running_var", "weight", "bias"), norm[1:5], strict=True):
+            is_written = norm[5] and name.startswith("running") and array is not None
+            operands[prefix + name] = (call.write if is_written else call.read_optional)(prefix + name, array)
+        results.append(Result(f"{prefix}moments"))
+    return tuple(call.run(fields, operands, results + [Result("mean")] * bool(return_mean), out, algorithm))
 
 
 def batch_norm_grad(
@@ -60,29 +70,34 @@ def batch_norm_grad(
     *,
     activation: Activation = "identity",
     residual: Array | None = None,
+    branch: Sequence[Any] | None = None,
+    dmean: Array | None = None,
     out: Sequence[Array | None] | None = None,
     algorithm: str | None = None,
-) -> tuple[Array, Array, Array, Array | None]:
+) -> tuple[Any, ...]:
     """The gradients of `batch_norm`, given that of its output, `dy`, and the moments that it returned.
+
+    `branch` is `(x, moments, training)` of the second norm, and `dmean` the gradient of the output's mean.
 
     Returns:
         The gradients of `x`, of the weight and the bias in the dtype of the moments, and of `residual` or else None.
+        Those of the branch's input, weight and bias follow.
     """
-    call = Call("x", x)
-    output, table = call.read("dy", dy), call.read("moments", moments)
+    call, fields = Call("x", x), apply_fields(activation) | {"pass": "backward", "grad_residual": residual is not None}
+    output = call.read("dy", dy)
     check_gradient(output, call.first.view.shape)
-    operands = {"input": call.first, "output": output, "moments": table}
-    if residual is not None:
-        operands["residual"] = call.read("residual", residual)
-    if training:  # `_scratch` keeps the memory
-        _scratch, operands["correction"] = call.result("correction", None, (2, *table.view.shape[1:]), table.view.dtype)
-    fields = apply_fields(activation) | {"pass": "backward", "frozen": not training}
-    fields |= {"grad_weight": True, "grad_bias": True, "grad_residual": residual is not None}
-    results: list[Result | None] = [
-        Result("grad_input", call.channels_last),
-        Result("grad_weight"),
-        Result("grad_bias"),
-    ]
-    results.append(None if residual is None else Result("grad_residual", call.channels_last))
-    dx, dweight, dbias, dresidual = call.run(fields, operands, results, out, algorithm)
-    return dx, dweight, dbias, dresidual
+    operands = {"output": output, "residual": call.read_optional("residual", residual)}
+    operands["mean"] = call.read_optional("dmean", dmean)
+    results: list[Result | None] = []
+    scratch = {}  # keeps the memory
+    for prefix, (image, table, trains) in by_prefix((x, moments, training), branch).items():
+        fields |= prefixed(prefix, {"frozen": not trains, "grad_weight": True, "grad_bias": True})
+        operands[f"{prefix}input"] = call.read(f"{prefix}x", image)
+        operands[f"{prefix}moments"] = read = call.read(f"{prefix}moments", table)
+        if trains:
+            name = f"{prefix}correction"
+            scratch[name], operands[name] = call.result(name, None, (2, *read.view.shape[1:]), read.view.dtype)
+        results.append(Result(f"{prefix}grad_input", call.channels_last))
+        results += [Result(f"{prefix}grad_weight"), Result(f"{prefix}grad_bias")]
+    results.insert(3, None if residual is None else Result("grad_residual", call.channels_last))
+    return tuple(call.run(fields, operands, results, out, algorithm))

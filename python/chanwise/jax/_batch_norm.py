@@ -1,6 +1,7 @@
 """Batch norm. The moments are constants to JAX: the derivatives of the step that applies them include theirs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.typing import ArrayLike
 
 from chanwise import _core
 from chanwise._options.activations import Activation
-from chanwise._options.batch_norm import apply_fields, statistics_fields
+from chanwise._options.batch_norm import apply_fields, by_prefix, prefixed, statistics_fields
 from chanwise._options.problem_line import Fields
 from chanwise.jax._activations import activate
 from chanwise.jax._arguments import floating, optional
@@ -29,43 +30,40 @@ def batch_norm(
     *,
     activation: Activation = "identity",
     residual: ArrayLike | None = None,
-) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    branch: Sequence[Any] | None = None,
+) -> tuple[Any, ...]:
     """`chanwise.batch_norm` of `x`, of shape (N, ..., C). Returns the result, and the new running mean and variance.
 
-    Those have no derivatives, and the result has none with respect to the old ones.
+    Those of the branch follow, if there is one. They have no derivatives, and the result has none with respect to the
+    old ones.
     """
-    x, parameters = floating("x", x), optional(weight=weight, bias=bias)
-    running = jax.lax.stop_gradient(optional(running_mean=running_mean, running_var=running_var))
-    if x.ndim < 2:
-        raise ValueError(f"x must be (batch, ..., channels), but has shape {x.shape}")
-    fields = statistics_fields(running_mean, running_var, training, momentum, eps)
-    batch = x if training else jnp.zeros((0, x.shape[-1]), x.dtype)
-    found = apply(
-        _Statistics(tuple(fields.items())),
-        jax.lax.stop_gradient({"input": batch} | parameters) | running,
-        {"moments": _table(x, 4)} | (running if training else {}),
-    )
-    operands = {"input": x, "moments": found["moments"]} | parameters | optional(residual=residual)
-    y = apply(_Apply(tuple((fields | apply_fields(activation)).items())), operands, {"output": x})["output"]
-    return y, (running | found).get("running_mean"), (running | found).get("running_var")
+    fields, operands, statistics = apply_fields(activation), optional(residual=residual), []
+    for prefix, norm in by_prefix(
+        (x, running_mean, running_var, weight, bias, training, momentum, eps), branch
+    ).items():
+        image, parameters = floating(f"{prefix}x", norm[0]), optional(weight=norm[3], bias=norm[4])
+        running = jax.lax.stop_gradient(optional(running_mean=norm[1], running_var=norm[2]))
+        if image.ndim < 2:
+            raise ValueError(f"{prefix}x must be (batch, ..., channels), but has shape {image.shape}")
+        own = statistics_fields(*norm[1:3], *norm[5:])
+        batch = jnp.zeros((0, image.shape[-1]), image.dtype) if own["frozen"] else image
+        found = running | apply(
+            _Statistics(tuple(own.items())),
+            jax.lax.stop_gradient({"input": batch} | parameters) | running,
+            {"moments": _table(image, 4)} | ({} if own["frozen"] else running),
+        )
+        fields |= prefixed(prefix, own)
+        operands |= prefixed(prefix, {"input": image, "moments": found["moments"]} | parameters)
+        statistics += [found.get("running_mean"), found.get("running_var")]
+    kind = _Apply if branch is None else _ApplyPair
+    return apply(kind(tuple(fields.items())), operands, {"output": operands["input"]})["output"], *statistics
 
 
 def _table(x: jax.Array, rows: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((rows, x.shape[-1]), jnp.promote_types(x.dtype, jnp.float32))
 
 
-class _Step(Operation):
-    @property
-    def is_frozen(self) -> bool:
-        return bool(dict(self.fields)["frozen"])
-
-    def axis(self, name: str, kind: str) -> int | None:
-        if kind == "channel":
-            return -1
-        return super().axis(name, kind) if self.is_frozen else None
-
-
-class _Statistics(_Step):
+class _Statistics(Operation):
     def axis(self, name: str, kind: str) -> int | None:
         return -1 if kind == "channel" else None
 
@@ -76,17 +74,31 @@ class _Statistics(_Step):
         raise AssertionError("its operands are constants")
 
 
-class _Apply(_Step, WithFormula):
+class _Apply(WithFormula):
     """Only the formula reads the weight and the bias. The kernels find them in the moments."""
 
+    @property
+    def training(self) -> list[str]:
+        """The prefixes of the norms that use the batch's statistics."""
+        return [key.removesuffix("frozen") for key, value in self.fields if key.endswith("frozen") and not value]
+
+    def axis(self, name: str, kind: str) -> int | None:
+        if kind == "channel":
+            return -1
+        return None if self.training else super().axis(name, kind)
+
     def formula(self, operands: Arrays) -> jax.Array:
-        x, fields = operands["input"], dict(self.fields)
-        mean, inverse = operands["moments"][:2]
-        if not self.is_frozen:
-            axes = tuple(range(x.ndim - 1))
-            mean, inverse = x.mean(axes), jax.lax.rsqrt(x.var(axes) + fields["epsilon"])
-        v = (x - mean) * inverse * operands.get("weight", 1) + operands.get("bias", 0) + operands.get("residual", 0)
-        return activate(fields["activation"], v)
+        fields, total = dict(self.fields), jnp.asarray(operands.get("residual", 0))
+        for prefix in (name.removesuffix("input") for name in self.always_written):
+            x, (mean, inverse) = operands[f"{prefix}input"], operands[f"{prefix}moments"][:2]
+            if prefix in self.training:
+                axes = tuple(range(x.ndim - 1))
+                mean, inverse = x.mean(axes), jax.lax.rsqrt(x.var(axes) + fields[f"{prefix}epsilon"])
+            total += (x - mean) * inverse * operands.get(f"{prefix}weight", 1) + operands.get(f"{prefix}bias", 0)
+        return activate(fields["activation"], total)
+
+    def operand(self, name: str) -> str:
+        return name.replace("grad_branch_", "branch_grad_")
 
     def pass_fields(self, results: Collection[str]) -> Fields:
         return {"pass": "apply" if "output" in results else "backward"}
@@ -97,10 +109,15 @@ class _Apply(_Step, WithFormula):
     def run(self, operands: Arrays, results: Types) -> Arrays:
         if any(name.startswith("grad_") for name in operands):
             return super().run(operands, results)
-        scratch = {} if "output" in results or self.is_frozen else {"correction": _table(operands["input"], 2)}
+        corrected = [] if "output" in results else self.training
+        scratch = {f"{prefix}correction": _table(operands["input"], 2) for prefix in corrected}
         found = super().run(_without_parameters(operands), {**results, **scratch})
         return {name: found[name] for name in results}
 
 
+class _ApplyPair(_Apply):
+    always_written = "input", "branch_input"
+
+
 def _without_parameters(operands: Types) -> Arrays:
-    return {name: array for name, array in operands.items() if name not in ("weight", "bias")}
+    return {name: array for name, array in operands.items() if not name.endswith(("weight", "bias"))}

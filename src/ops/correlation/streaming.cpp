@@ -82,9 +82,9 @@ Schedule schedule_of(const Correlation& problem, const Sides& sides, int section
   // For each channel and section, a thread loads a segment, widens it and multiplies.
   const auto segments = static_cast<double>(backward ? channels * ceil_div(entries, section) : geometry.channels);
   const auto volume_runs = static_cast<double>(backward ? 3 * round_up(entries, section) / 2 : section);
-  const double runs = segments * (section / run + 2) + volume_runs;
+  const double runs = segments * (static_cast<double>(section) / run + 2) + volume_runs;
   const int bytes = size_of(problem.first.dtype);
-  constexpr double warps = threads / 32;
+  constexpr double warps = threads / 32.0;
   const Grid grid{.blocks = static_cast<double>(blocks),
                   .threads = threads,
                   .resident_threads = resident * threads,

@@ -41,3 +41,27 @@ def test_results_derivatives_vmap_and_sharding(training):
         found = jax.tree.leaves(jax.jit(everything, static_argnums=0)(cj.batch_norm, given))
         for got, want in zip(found, wanted, strict=True):
             assert np.linalg.norm(got - np.asarray(want)) <= 2**-16 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("modes", [(True, True), (False, True), (False, False)])
+def test_a_branch(modes):
+    random = np.random.default_rng(0)
+    inputs = *random.normal(size=(2, 4, 5, 6)).astype(np.float32), *random.uniform(0.5, 2, (4, 6)).astype(np.float32)
+    running = random.uniform(0.5, 2, (2, 2, 6)).astype(np.float32)
+
+    def ours(x, z, *affine):
+        branch = z, *running[1], *affine[2:], modes[1], 0.1, 1e-5
+        return cj.batch_norm(x, *running[0], *affine[:2], modes[0], activation="silu", branch=branch)
+
+    def plain(x, z, *affine):
+        second, *statistics = formula(z, *running[1], *affine[2:], modes[1], activation="identity", residual=0)
+        return *formula(x, *running[0], *affine[:2], modes[0], activation="silu", residual=second), *statistics
+
+    def everything(norm):
+        gradients = [jax.grad(lambda *inputs: jnp.sin(norm(*inputs)[0]).sum(), which) for which in (range(6), 0, 5)]
+        mapped = jax.vmap(lambda z: norm(inputs[0], z, *inputs[2:]))(jnp.stack(inputs[:2]))
+        return norm(*inputs), [one(*inputs) for one in gradients], jax.jvp(gradients[0], inputs, inputs)[1], mapped
+
+    found, wanted = (jax.tree.leaves(jax.jit(everything, static_argnums=0)(norm)) for norm in (ours, plain))
+    for got, want in zip(found, wanted, strict=True):
+        assert np.linalg.norm(got - np.asarray(want)) <= 2**-16 * np.linalg.norm(want)
