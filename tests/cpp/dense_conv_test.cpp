@@ -29,6 +29,7 @@ constexpr auto shared = std::to_array<Case>({
     {"gemm", "last", "input=9x80x8x6 outputs=72 filter=2x3 tiles=3x1 stride=1x3 padding=1x0:2 dtype=float16 layout=last"},
     {"gemm_split", "views", "input=2x8x6x6 outputs=12 filter=3 tiles=2 input.strides=400,1,-56,8 weight.alignment=4"},
     {"direct", "last", "input=4x72x5x6 outputs=40 filter=2 tiles=2x1 padding=0x3 layout=last"},
+    {"direct", "half", "input=3x72x5x6 outputs=80 filter=2x3 tiles=2x1 padding=0x1 dtype=float16 layout=last"},
     {"narrow", "groups_last", "input=5x24x7x9 outputs=48 filter=3x2 tiles=2x5 groups=3 stride=2x1 padding=1x0:2 mode=convolution dtype=float16 layout=last"},
     {"narrow", "first", "input=2x10x40x12 outputs=3 filter=3 tiles=1x2 padding=1"},
 });
@@ -45,6 +46,7 @@ constexpr auto fused = std::to_array<Case>({
     {"gemm", "dilated", "input=2x40x12x13 outputs=16 filter=3 dilation=2 padding=2 dtype=bfloat16 layout=last"},
     {"gemm_split", "first", "input=2x9x9x10 outputs=20 filter=2x3 padding=1 beta=1"},
     {"direct", "views", "input=3x16x9x10 outputs=72 filter=3 layout=last scale.strides=-2 bias.strides=0"},
+    {"direct", "half", "input=2x24x9x10 outputs=72 filter=3 padding=1 beta=1 dtype=bfloat16 weight.dtype=float32"},
 });
 // clang-format on
 

@@ -22,6 +22,11 @@ Verdict plan_with(const DenseConv& problem, const Request& request) {
   return Refusal{Reason::dtype, ElementBytes == 2 ? "needs float16 or bfloat16" : "needs float32"};
 }
 
+Verdict plan_direct(const DenseConv& problem, const Request& request) {
+  if (problem.input.dtype == DType::float64) return Refusal{Reason::dtype, "needs float16, bfloat16 or float32"};
+  return plan_gemm(problem, request, Engine::scalar);
+}
+
 // Planners add to the weight in place, so previous values go there first.
 template <Planner Plan, class Operator>
 Verdict restated(const Operator& problem, const Request& request) {
@@ -52,7 +57,7 @@ constexpr auto list = std::to_array<Algorithm<Operator>>({
     {"gemm_sm90_split", on_gpu, {.precision = Precision::split}, restated<plan_with<Engine::warpgroup, 4>>},
     {"gemm", on_gpu, {}, restated<plan_with<Engine::warp, 2>>},
     {"gemm_split", on_gpu, {.precision = Precision::split}, restated<plan_with<Engine::warp, 4>>},
-    {"direct", on_gpu, {}, restated<plan_with<Engine::scalar, 4>>},
+    {"direct", on_gpu, {}, restated<plan_direct>},
 });
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <limits>
 
@@ -117,8 +118,11 @@ Schedule schedule_weight_gradient(const Depthwise& problem, const Request& reque
 }  // namespace
 
 Verdict plan_general(const Depthwise& problem, const Request& request) {
-  return std::vector{problem.pass == Pass::grad_weight ? schedule_weight_gradient(problem, request)
-                                                       : schedule_filter(problem, {}, *request.gpu)};
+  Schedule schedule = problem.pass == Pass::grad_weight ? schedule_weight_gradient(problem, request)
+                                                        : schedule_filter(problem, {}, *request.gpu);
+  // With few taps, on a card with slow memory, the bytes take as long as the instructions.
+  schedule.estimate_us = std::hypot(schedule.estimate_us, work_of(problem).bytes / request.gpu->bytes_per_us);
+  return std::vector{schedule};
 }
 
 Schedule schedule_border(const Depthwise& problem, const Gpu& gpu) {

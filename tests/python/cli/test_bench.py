@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+from chanwise import _core
 from chanwise._bench import cases, plot
 from chanwise.cli import main
 from support import run_instead, run_python, table
@@ -28,6 +29,14 @@ def test_the_quick_suite_is_compared_with_pytorch(capsys):
 def test_the_suites_parse(on_gpu):
     assert all(cases.suite(name, on_gpu) for name in cases.SUITES)
     assert {len(case.problems) for case in cases.suite("layers", on_gpu)} == {3}
+
+
+@pytest.mark.parametrize("card_name", [card.name for card in _core.known_cards()])
+def test_no_benchmark_falls_to_the_general_kernels(card_name):
+    (card,) = (card for card in _core.known_cards() if card.name == card_name)
+    problems = [problem for name in cases.SUITES for case in cases.suite(name, True) for problem in case.problems]
+    slow = [problem for problem in problems if _core.explain(problem, card, False)[0].algorithm == "general"]
+    assert not list(map(_core.problem_line, slow))
 
 
 @table(

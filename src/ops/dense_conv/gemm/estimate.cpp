@@ -34,7 +34,9 @@ Step step_of(const Task& task, const Shape& shape, CostWeights weights) {
   const double pair_cycles = task.engine == Engine::warpgroup ? weights["gemm.warpgroup_pair"]
                              : task.engine == Engine::warp    ? weights["gemm.warp_pair"]
                                                               : weights["gemm.scalar_pair"];
-  return {.products = pairs * terms * pair_cycles,
+  // Without tensor cores a 16-bit value of the columns is widened for two multiply-adds in each panel of rows.
+  const double widening = task.engine == Engine::scalar && shape.planes == 1 ? 1 + 0.5 / shape.team_panels : 1;
+  return {.products = pairs * terms * pair_cycles * widening,
           .shared = 64 * (copied + 2 * rewritten + read),
           .copies = weights["gemm.panel_from_l2"] * copied,
           .issuing = weights["gemm.copy_issue"] * copied + weights["gemm.rewrite_issue"] * rewritten +

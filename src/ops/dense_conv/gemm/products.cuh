@@ -89,18 +89,23 @@ __device__ __forceinline__ void multiply_by_warp(Sums& sums, const ThreadPositio
   }
 }
 
-/// Four places in the depth of `Count` neighbouring rows or columns of float32.
+/// Four places in the depth of `Count` neighbouring rows or columns, widened.
 template <bool AlongLines, int Count>
 __device__ __forceinline__ void load_floats(float (&values)[Count][4], int stage, int side, int depth) {
-  constexpr int half = panel_side / 2;
+  constexpr int in_plane = line_bytes / sizeof(Element);
 #pragma unroll
   for (int i = 0; i < (AlongLines ? Count : 4); ++i) {
     const int along = AlongLines ? depth : side % panel_side;
     const int line = AlongLines ? side + i : side - along + depth + i;
-    const auto loaded = load_shared<Vector<float, AlongLines ? 4 : Count>>(
-        stage + along / half * plane_bytes + piece_offset(line, along % half / 4) + along % 4 * 4);
+    const int offset = stage + along / in_plane * plane_bytes + piece_offset(line, along % in_plane / piece_elements) +
+                       along % piece_elements * int{sizeof(Element)};
+    if constexpr (AlongLines || Count > 1) {
+      const auto loaded = load_shared<Vector<Element, AlongLines ? 4 : Count>>(offset);
 #pragma unroll
-    for (int j = 0; j < loaded.count; ++j) values[AlongLines ? i : j][AlongLines ? j : i] = loaded[j];
+      for (int j = 0; j < loaded.count; ++j) values[AlongLines ? i : j][AlongLines ? j : i] = loaded.widened(j);
+    } else {
+      values[0][i] = widen(load_shared<Element>(offset));
+    }
   }
 }
 

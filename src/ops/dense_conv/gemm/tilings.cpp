@@ -55,7 +55,9 @@ int most_unflushed_steps(const Task& task) {
 int registers_of(const Task& task, const Tiling& tiling) {
   const Shape& shape = tiling.shape;
   const int sums = 32 * shape.team_panels * shape.column_panels * (tiling.flushes ? 2 : 1);
-  const int fragments = task.engine == Engine::warpgroup ? 0 : shape.planes == 1 ? 16 : 72;
+  const int fragments = task.engine == Engine::warpgroup                   ? 0
+                        : task.engine == Engine::warp && shape.planes == 1 ? 16
+                                                                           : 72;
   if (!task.is_gradient()) return sums + fragments + 3 * shape.row_panels() * shape.turns() + 44;
   const auto& affine = task.problem().affine;
   const int factors = affine ? 4 * size_of(affine->scale.dtype) / shape.planes : 0;
