@@ -21,6 +21,7 @@ void bind_gpu(nb::module_& module) {
       .def_ro("name", &Gpu::name)
       .def_ro("architecture", &Gpu::architecture)
       .def_prop_ro("is_amd", &Gpu::is_amd)
+      .def_ro("avoids_matrix_cores", &Gpu::avoids_matrix_cores)
       .def_prop_ro("target", &Gpu::target)
       .def_ro("multiprocessors", &Gpu::multiprocessors)
       .def_ro("bytes_per_us", &Gpu::bytes_per_us)
@@ -47,7 +48,7 @@ void bind_gpu(nb::module_& module) {
              [](bool of_hip) { return of_hip ? hip::driver_major_version() : cuda::driver_major_version(); });
   module.def("known_cards", [] { return std::vector(known_cards().begin(), known_cards().end()); });
   module.def("gpu_count", [] { return gpu::device_count(gpu_platform()); }, WithoutGil());
-  module.def("describe_gpu", [](int gpu) { return gpu::describe(device_of(gpu)); });
+  module.def("describe_gpu", [](int gpu) { return gpu::describe(device_of(gpu)); }, WithoutGil());
   module.def("own_stream", [](int gpu) { return address_of(gpu::own_stream(device_of(gpu))); });
   module.def("wait_for_own_stream", [](int gpu) { gpu::wait_for_own_stream(device_of(gpu)); }, WithoutGil());
   module.def("copy_async", [](Address to, Address from, std::size_t bytes, Address stream) {

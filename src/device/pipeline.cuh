@@ -1,7 +1,10 @@
-// What warps that feed each other need: barriers in shared memory, and the copy engine. NVIDIA's cards only.
-// As with ptx.cuh, the test emulator replaces this file.
+// What warps that feed each other need: barriers in shared memory, and the copy engine.
+// As with ptx.cuh, AMD cards and the test emulator replace this file.
 #pragma once
 
+#ifdef __HIP__
+#include "device/amd/barriers.cuh"
+#else
 #include "device/ptx.cuh"
 #include "device/tensor_map.h"
 
@@ -9,7 +12,8 @@ namespace chanwise {
 
 // Warps.
 
-/// A barrier for `warps` whole warps. Its name is 1 to 15.
+/// A barrier for `warps` whole warps. Its name is 1 to 15, and always stands for as many. An `init_barrier` must
+/// come first, with its `sync_block`.
 __device__ inline void sync_warps(int name, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(32 * warps) : "memory");
 }
@@ -178,3 +182,4 @@ __device__ inline void wait_stores() {
 }
 
 }  // namespace chanwise
+#endif

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "runtime/gpu/compiler.h"
+#include "runtime/hip/matrix_probe.h"
+#include "runtime/matrix_cores.h"
 
 namespace chanwise {
 namespace {
@@ -50,6 +52,12 @@ std::pair<Choice, gpu::Program> load_choice(const Choice& best, const Problem& p
 int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder, Options options) {
   KernelCache cache(folder);
   int added = 0;
+  if (has_matrix_cores(gpu)) {
+    added += int{gpu::precompile(hip::matrix_probe(gpu).kernel, gpu, cache)};
+    Gpu failed = gpu;
+    failed.avoids_matrix_cores = true;
+    if (options.algorithm.empty()) added += precompile(problem, failed, folder, options);
+  }
   for (const bool allow_split : {false, true}) {
     options.allow_split = allow_split;
     // The folder may be used without the tuning file.

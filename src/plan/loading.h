@@ -15,7 +15,7 @@ std::pair<Choice, gpu::Program> load_choice(const Choice& best, const Problem& p
                                             const Options& options);
 
 /// Stores in `folder` the kernels that this card would choose, with the split mode and without, and returns how many of
-/// them were new. It needs no GPU.
+/// them were new. It needs no GPU. For matrix cores it adds their test, and the kernels for if they fail it.
 int precompile(const Problem& problem, const Gpu& gpu, const std::filesystem::path& folder, Options options = {});
 
 }  // namespace chanwise

@@ -19,6 +19,7 @@ struct Gpu {
   int threads_per_multiprocessor = 2048;
   std::string amd_architecture;          // such as gfx90a
   std::span<const double> cost_weights;  // in place of those of ops/shared/cost_weights.h, unless empty
+  bool avoids_matrix_cores = false;      // as they have not passed the test of runtime/hip/matrix_probe.h
 
   [[nodiscard]] bool is_amd() const { return !amd_architecture.empty(); }
   /// What its kernels are compiled for.

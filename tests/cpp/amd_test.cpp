@@ -1,16 +1,22 @@
 // What AMD cards run: emulated at both sizes of wavefront, and compiled with hipRTC.
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstring>
 #include <map>
 #include <set>
 #include <string>
 
+#include "emulator/emulator.h"
 #include "emulator/samples.h"
+#include "emulator/wavefront.h"
 #include "harness.h"
 #include "runtime/cards.h"
 #include "runtime/environment.h"
 #include "runtime/gpu/compiler.h"
+#include "runtime/hip/matrix_probe.h"
+#include "runtime/matrix_cores.h"
 #include "runtime/sources.h"
 
 namespace chanwise::testing {
@@ -57,15 +63,83 @@ TEST_P(EmulatedAmd, MatchesTheReferenceAtBothSizesOfWavefront) {
 
 INSTANTIATE_TEST_SUITE_P(Emulated, EmulatedAmd, ::testing::ValuesIn(rows));
 
+const Gpu& card_named(const char* name) { return *std::ranges::find(known_cards(), name, &Gpu::name); }
+
+class EmulatedMatrixProbe : public ::testing::Test {
+ protected:
+  using Place = emulator::MatrixLayout::Place;
+
+  void TearDown() override { layout_ = {}; }
+
+  static Gpu probed(const char* name) {
+    return hip::probed(card_named(name), [](const Launch& launch, hip::ProbeVerdicts& verdicts) {
+      const emulator::Buffer buffer{verdicts.data(), sizeof verdicts, true};
+      emulator::run(launch, {verdicts.data()}, nullptr, {&buffer, 1}, emulator::Target::amd_wave64);
+    });
+  }
+
+  static std::string_view algorithm_on(const Gpu& gpu) {
+    const char* line = "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=bfloat16 layout=last";
+    return choose(parse_problem(line), &gpu, {}).algorithm;
+  }
+
+  emulator::MatrixLayout& layout_ = emulator::matrix_layout();
+};
+
+TEST_F(EmulatedMatrixProbe, PassesWithTheDocumentedLayout) {
+  EXPECT_EQ(algorithm_on(probed("mi250")), "gemm");
+  EXPECT_EQ(algorithm_on(probed("mi300x")), "gemm");
+}
+
+TEST_F(EmulatedMatrixProbe, AWrongLayoutGivesOneWarningAndDirect) {
+  const emulator::MatrixLayout wrong[] = {
+      {.sum = [](int row, int column) { return Place{16 * (column / 4) + row, column % 4}; }},
+      {.sum = [](int row, int column) { return Place{16 * (row % 4) + column, row / 4}; }},
+      {.b = [](int column, int k, int /*items*/) { return Place{16 * (k % 4) + column, k / 4}; }},
+      // These two affect one dtype each.
+      {.b = [](int column, int k,
+               int items) { return Place{16 * (k / items) + column, (k ^ (items / 8 * 4)) % items}; }},
+      {.flushes_subnormals = true},
+  };
+  ::testing::internal::CaptureStderr();
+  for (const emulator::MatrixLayout& layout : wrong) {
+    layout_ = layout;
+    EXPECT_EQ(algorithm_on(probed("mi300x")), "direct") << &layout - wrong;
+  }
+  const std::string said = ::testing::internal::GetCapturedStderr();
+  EXPECT_THAT(said, ::testing::HasSubstr("disagreed with ordinary arithmetic"));
+  EXPECT_EQ(std::ranges::count(said, '\n'), 1) << said;
+}
+
+TEST_F(EmulatedMatrixProbe, ACardThatFlushesSubnormalsTakesNoFloat16) {
+  layout_.flushes_subnormals = true;
+  const Gpu gpu = probed("mi250");
+  EXPECT_TRUE(multiplies_matrices_of(DType::bfloat16, gpu));
+  EXPECT_FALSE(multiplies_matrices_of(DType::float16, gpu));
+}
+
+// An instruction starts at a whole word, and a matrix product's has 0x1a7 in its top nine bits and then its opcode.
+bool holds_matrix_instruction(const std::string& code) {
+  const std::set<u32> opcodes{0x4d, 0x61, 0x67, 0x55, 0x57};
+  for (std::size_t at = 0; at + sizeof(u32) <= code.size(); at += sizeof(u32)) {
+    u32 word = 0;
+    std::memcpy(&word, &code[at], sizeof word);
+    if (word >> 23 == 0x1a7 && opcodes.contains(word >> 16 & 0x7f)) return true;
+  }
+  return false;
+}
+
 class AmdCard : public ::testing::TestWithParam<const char*> {
  protected:
-  /// The first launch that reaches each entry point. Every schedule on the way must fit the card.
-  [[nodiscard]] std::map<std::string_view, Launch> samples() const {
-    std::map<std::string_view, Launch> launches;
+  /// The first launch that reaches each entry point, with twin lanes and without. Every schedule on the way must fit
+  /// the card.
+  [[nodiscard]] auto samples() const {
+    std::map<std::pair<std::string_view, bool>, Launch> launches;
     const auto add = [&](const Schedule& schedule) {
       for (const Launch& launch : schedule.launches) {
         EXPECT_LE(launch.shared_bytes, 64 << 10) << launch.kernel.entry;
-        launches.emplace(launch.kernel.entry, launch);
+        EXPECT_LE(launch.threads, has_twin_lanes(launch.kernel) ? 512 : 1024) << launch.kernel.entry;
+        launches.emplace(std::pair(launch.kernel.entry, has_twin_lanes(launch.kernel)), launch);
       }
     };
     for (const char* line : sample_problems) {
@@ -76,10 +150,11 @@ class AmdCard : public ::testing::TestWithParam<const char*> {
       }
     }
     add({.launches = sample_steps()});
+    if (has_matrix_cores(gpu_)) add({.launches = {hip::matrix_probe(gpu_)}});
     return launches;
   }
 
-  const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);
+  const Gpu& gpu_ = card_named(GetParam());
 };
 
 TEST_P(AmdCard, GetsEveryKernelButThoseForTensorCores) {
@@ -87,7 +162,10 @@ TEST_P(AmdCard, GetsEveryKernelButThoseForTensorCores) {
   for (const auto& [entry, launch] : samples()) reached.insert(launch.kernel.file);
   for (const SourceFile& file : embedded_sources()) {
     if (!file.path.ends_with(".cu")) continue;
-    EXPECT_NE(reached.contains(file.path), file.path.find("banded") != std::string_view::npos) << file.path;
+    const bool multiplies_matrices =
+        file.path.find("banded") != std::string_view::npos || file.path.ends_with("probe.cu");
+    const bool on_matrix_cores = has_matrix_cores(gpu_) && file.path.ends_with("probe.cu");
+    EXPECT_EQ(reached.contains(file.path), !multiplies_matrices || on_matrix_cores) << file.path;
   }
 }
 
@@ -98,6 +176,7 @@ TEST_P(AmdCard, HiprtcCompilesASampleOfEach) {
     EXPECT_GT(compiled.registers, 0) << kernel.entry;
     EXPECT_NE(compiled.code.find(gpu_.target()), std::string::npos) << kernel.entry;
     EXPECT_EQ(compiled.spill_bytes, 0) << kernel.entry;
+    EXPECT_EQ(holds_matrix_instruction(compiled.code), has_twin_lanes(kernel)) << kernel.entry;
   };
   for (const auto& [entry, launch] : samples()) expect_code(launch.kernel);
 
@@ -106,6 +185,21 @@ TEST_P(AmdCard, HiprtcCompilesASampleOfEach) {
                            "depthwise input=8x32x28x28 filter=3x3 padding=1 activation=silu dtype=float64",
                            "depthwise input=8x32x28x28 filter=3x3 padding=1 labels=uint8 dtype=bfloat16"}) {
     expect_code(choose(parse_problem(line), &gpu_, {.algorithm = "direct"}).schedule.launches.front().kernel);
+  }
+}
+
+TEST_P(AmdCard, HiprtcGivesCommonLayersMatrixInstructionsWithoutSpills) {
+  if (!environment("ROCM_PATH")) GTEST_SKIP() << "needs ROCM_PATH, which `make test-hip` sets";
+  if (!has_matrix_cores(gpu_)) return;
+  for (const char* line : {
+           "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 dtype=bfloat16 layout=last",
+           "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 layout=last pass=grad_input",
+           "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=bfloat16 layout=last",
+       }) {
+    const Schedule schedule = choose(parse_problem(line), &gpu_, {.allow_split = true}).schedule;
+    const Compiled compiled = gpu::compile(schedule.launches.front().kernel, gpu_);
+    EXPECT_TRUE(holds_matrix_instruction(compiled.code)) << line;
+    EXPECT_EQ(compiled.spill_bytes, 0) << line;
   }
 }
 

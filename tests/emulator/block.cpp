@@ -4,6 +4,8 @@
 #include <string>
 #include <utility>
 
+#include "runtime/matrix_cores.h"
+
 namespace chanwise::emulator {
 namespace {
 
@@ -30,10 +32,11 @@ Block::Block(const Launch& launch, std::span<const Buffer> buffers, std::span<vo
     : launch_(launch),
       mapped_(mapped),
       wavefront_size_(wavefront_size),
+      twins_(has_twin_lanes(launch.kernel) ? 2 : 1),
       kernel_(std::move(kernel)),
       global_(buffers),
       shared_(launch.shared_bytes),
-      threads_(launch.threads) {}
+      threads_(static_cast<std::size_t>(launch.threads) * twins_) {}
 
 void Block::run(u32 index) {
   static thread_local Stacks stacks(max_block_threads);
@@ -41,9 +44,9 @@ void Block::run(u32 index) {
   index_ = index;
   shared_.start_block();
   barriers_.clear();
-  for (int at = 0; at < launch_.threads; ++at) {
-    threads_[at] = {.index = at, .context = stacks.start(at, thread_main)};
-    if (at % warp_size == 0) warps_.push_back({.first_lane = &threads_[at]});
+  for (int at = 0; at < std::ssize(threads_); ++at) {
+    threads_[at] = {.index = at / twins_, .twin = at % twins_, .context = stacks.start(at, thread_main)};
+    if (at % (twins_ * warp_size) == 0) warps_.push_back({.first_lane = &threads_[at]});
   }
 
   while (!warps_.empty()) {
@@ -91,7 +94,7 @@ void Block::require_whole_wavefronts() const {
   for (std::size_t at = 1; at < warps_.size(); ++at) {
     const Thread& lower = *warps_[at - 1].first_lane;
     const Thread& upper = *warps_[at].first_lane;
-    if (lower.index / wavefront_size_ != upper.index / wavefront_size_) continue;
+    if (twins_ * lower.index / wavefront_size_ != twins_ * upper.index / wavefront_size_) continue;
     if (lower.site.line != upper.site.line || std::string_view(lower.site.file) != upper.site.file) {
       report_divergence(with_site("sync_block", upper.site), "sync_block", lower);
     }
@@ -138,9 +141,33 @@ void Block::sync_warp() {
   run_next_lane();
 }
 
+u64 Block::meet_twin(std::string_view instruction, u64 note) {
+  Thread* const own = thread_;
+  if (own->twin == 0) {
+    meeting_ = instruction;
+    notes_[0] = note;
+    chanwise_switch_context(&own->context, (++thread_)->context);
+    return notes_[1];
+  }
+  if (instruction.data() != meeting_.data() || own->site.line != own[-1].site.line)
+    report_divergence(instruction, meeting_.empty() ? instruction_ : meeting_, own[-1]);
+  meeting_ = {};
+  const u64 other = notes_[0];
+  notes_[1] = note;
+  chanwise_switch_context(&own->context, (--thread_)->context);
+  return other;
+}
+
+bool Block::acts_at(std::string_view instruction, u64 place) {
+  if (has_twins() && meet_twin(instruction, place) != place)
+    throw Fault("divergence: a thread's twins give " + std::string(instruction) + " different places");
+  return thread_->twin == 0;
+}
+
 bool Block::arrive(std::string_view instruction) {
+  if (!meeting_.empty()) report_divergence(instruction, meeting_, thread_[-1]);
   // Each name is spelled once, so its address identifies it.
-  if (thread_->lane() == 0) {
+  if (thread_->lane() == 0 && thread_->twin == 0) {
     instruction_ = instruction;
   } else if (instruction.data() != instruction_.data() || thread_->site.line != thread_[-1].site.line) {
     report_divergence(instruction, instruction_, thread_[-1]);
@@ -148,7 +175,9 @@ bool Block::arrive(std::string_view instruction) {
   return is_last_lane();
 }
 
-bool Block::is_last_lane() const { return thread_->lane() == warp_size - 1 || thread_ == &threads_.back(); }
+bool Block::is_last_lane() const {
+  return (thread_->lane() == warp_size - 1 && thread_->twin == twins_ - 1) || thread_ == &threads_.back();
+}
 
 void Block::require_full_warp() const {
   if (thread_->lane() != warp_size - 1) throw Fault(std::string(instruction_) + " in a partial warp");
@@ -156,7 +185,7 @@ void Block::require_full_warp() const {
 
 void Block::run_next_lane() {
   Thread* from = thread_;
-  thread_ = is_last_lane() ? from - from->lane() : from + 1;
+  thread_ = is_last_lane() ? from - (from->lane() * twins_ + from->twin) : from + 1;
   if (thread_ != from) chanwise_switch_context(&from->context, thread_->context);
 }
 

@@ -1,6 +1,9 @@
 // Schedules a block's threads. Warps take turns, each running to its next barrier; within a warp, lanes take turns,
 // each running to its next warp-wide instruction. A barrier and leaving the kernel are such instructions too, so
 // whatever would deadlock a GPU shows up as lanes that disagree, or as warps that all wait.
+//
+// With the twin lanes of device/amd/twins.h a warp has 64 lanes. A card runs twins in step, so here they meet before
+// either writes, and count as one thread.
 #pragma once
 
 #include <array>
@@ -11,6 +14,7 @@
 #include <string_view>
 #include <vector>
 
+#include "device/amd/twins.h"
 #include "device/tensor_map.h"
 #include "emulator/barrier.h"
 #include "emulator/fiber.h"
@@ -26,6 +30,7 @@ struct Thread {
   };
 
   int index = 0;
+  int twin = 0;
   Context context = nullptr;
   Site site{};               // of its latest instruction
   std::vector<Copy> copies;  // in flight
@@ -76,6 +81,12 @@ class Block {
   SharedMemory& shared() { return shared_; }
   /// By their offsets in shared memory, or by their names, negated.
   std::map<int, Barrier>& barriers() { return barriers_; }
+  [[nodiscard]] bool has_twins() const { return twins_ == 2; }
+  /// The running lane's number in its warp, as the card counts.
+  [[nodiscard]] int hardware_lane() const {
+    return has_twins() ? twin_lane(thread_->lane(), thread_->twin) : thread_->lane();
+  }
+  [[nodiscard]] bool is_last_lane() const;
   [[nodiscard]] std::byte* tensor_of(const TensorMap& map) const;
 
   void sync_block();
@@ -83,10 +94,15 @@ class Block {
   /// The warp gives up its turn, and has no other before the phase has ended.
   void wait(std::string_view instruction, const Barrier& barrier, int phase);
 
-  /// Waits for all 32 lanes. The last to arrive calls `execute` for them all.
+  /// Waits for the thread's other twin, and returns the note that it brought. The first twin goes on first.
+  u64 meet_twin(std::string_view instruction, u64 note);
+  /// Whether this lane is the one to carry out what a thread does once, at a place on which its twins must agree.
+  bool acts_at(std::string_view instruction, u64 place);
+
+  /// Waits for all the warp's lanes. The last to arrive calls `execute` for them all.
   template <class Registers>
   void together(std::string_view instruction, Registers& registers, void (*execute)(Lanes<Registers>)) {
-    registers_[thread_->lane()] = &registers;
+    registers_[hardware_lane()] = &registers;
     if (arrive(instruction)) {
       require_full_warp();
       execute(Lanes<Registers>(registers_.data()));
@@ -113,7 +129,6 @@ class Block {
 
   /// Whether this lane is the last of its warp to reach the instruction.
   bool arrive(std::string_view instruction);
-  [[nodiscard]] bool is_last_lane() const;
   void require_full_warp() const;
   void run_next_lane();
   /// Waits for the rest of the warp, which then gives up its turn.
@@ -124,6 +139,7 @@ class Block {
   const Launch& launch_;
   std::span<void* const> mapped_;
   int wavefront_size_;
+  int twins_;  // lanes for each thread
   std::function<void()> kernel_;
   GlobalMemory global_;
   SharedMemory shared_;
@@ -136,7 +152,9 @@ class Block {
   Context scheduler_ = nullptr;
   Thread* thread_ = nullptr;
   std::string_view instruction_;  // at which the earlier lanes of the running warp wait
-  std::array<void*, warp_size> registers_{};
+  std::array<void*, 2 * warp_size> registers_{};
+  std::string_view meeting_;  // at which a first twin waits
+  std::array<u64, 2> notes_{};
   std::exception_ptr fault_;
 };
 

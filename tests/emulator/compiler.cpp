@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/matrix_cores.h"
 #include "runtime/once_map.h"
 #include "runtime/sources.h"
 
@@ -85,7 +86,7 @@ std::string host_source(const Kernel& kernel, bool for_amd) {
   const std::string text = read_source(kernel.file);
   const std::string entry(kernel.entry);
   std::ostringstream source;
-  source << (for_amd ? "#define __HIP__\n" : "") << "#include \"emulator/dialect.h\"\n"
+  source << (for_amd ? "#define __HIP__\n" : "") << twin_lanes_macro(kernel) << "#include \"emulator/dialect.h\"\n"
          << "#include \"emulator/entry.h\"\n"
          << translation_unit(kernel) << namespace_opening(text) << "\n"
          << "extern \"C\" [[gnu::visibility(\"default\")]] const chanwise::emulator::Entry chanwise_entry =\n"

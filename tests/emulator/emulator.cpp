@@ -9,6 +9,7 @@
 
 #include "emulator/block.h"
 #include "emulator/compiler.h"
+#include "runtime/matrix_cores.h"
 #include "runtime/tensor_maps.h"
 
 namespace chanwise::emulator {
@@ -24,6 +25,10 @@ void check_launch(const Launch& launch, const Entry& entry, Target target) {
   };
   require("blocks", launch.blocks, 1, 0x7fffffff);
   require("threads", launch.threads, 1, std::min(entry.max_threads, max_block_threads));
+  if (has_twin_lanes(launch.kernel)) {
+    if (target != Target::amd_wave64) throw Fault("invalid launch: twin lanes need wavefronts of 64");
+    require("threads", launch.threads, 1, most_twinned_threads);
+  }
   require("bytes of shared memory", launch.shared_bytes, 0, max_shared_bytes);
   require("bytes of parameters", std::ssize(launch.parameters), entry.parameter_bytes, entry.parameter_bytes);
   require("pointers", std::ssize(launch.pointers), entry.pointer_count, entry.pointer_count);

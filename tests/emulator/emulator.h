@@ -28,7 +28,7 @@ class Fault : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// For AMD cards, kernels get those cards' own code for shuffles, and their limits.
+/// For AMD cards, kernels get those cards' own code for shuffles and matrices, and their limits.
 enum class Target : std::uint8_t { nvidia, amd_wave32, amd_wave64 };
 
 /// `buffers` must cover the workspace too. A kernel that does not compile is a std::runtime_error. Thread-safe.

@@ -1,6 +1,7 @@
 #include "emulator/instructions.h"
 
 #include <array>
+#include <bit>
 #include <numeric>
 #include <string>
 #include <type_traits>
@@ -140,6 +141,14 @@ void execute_async(Lanes<AsyncProduct> lanes) {
   }
 }
 
+// What to store, or null for the second twin. Either twin's value may land on a card, so the threads take turns.
+const void* value_to_store(Block& block, u64 place, const void* value) {
+  if (!block.has_twins()) return value;
+  const bool acts = block.acts_at("a store", place);
+  const auto* other = std::bit_cast<const void*>(block.meet_twin("a store", std::bit_cast<u64>(value)));
+  return !acts ? nullptr : std::popcount(u32{block.thread().actor().lane}) % 2 == 0 ? value : other;
+}
+
 }  // namespace
 
 int thread_index() { return Block::current().thread().index; }
@@ -156,16 +165,6 @@ u64 shuffle(u64 value, int source_lane, Site site) {
   return registers.result;
 }
 
-int wavefront_lane() { return thread_index() % Block::current().wavefront_size(); }
-
-u64 read_wavefront_lane(u64 value, int source_lane, Site site) {
-  source_lane %= Block::at(site).wavefront_size();
-  if (source_lane / warp_size != wavefront_lane() / warp_size) {
-    throw Fault("a shuffle reads lane " + std::to_string(source_lane) + ", in the other warp of its wavefront");
-  }
-  return shuffle(value, source_lane % warp_size, site);
-}
-
 float decode(Float16 value) { return value_table<Float16>()[value.bits]; }
 Float16 encode(float value) { return {Float16Format::encode(value)}; }
 
@@ -174,7 +173,9 @@ void read_global(void* value, const void* address, int bytes, int alignment, Sit
 }
 
 void write_global(void* address, const void* value, int bytes, int alignment, Site site) {
-  Block::at(site).global().write(address, value, bytes, alignment);
+  Block& block = Block::at(site);
+  value = value_to_store(block, std::bit_cast<u64>(address), value);
+  if (value) block.global().write(address, value, bytes, alignment);
 }
 
 void read_shared(void* value, int offset, int bytes, int alignment, Site site) {
@@ -184,7 +185,8 @@ void read_shared(void* value, int offset, int bytes, int alignment, Site site) {
 
 void write_shared(int offset, const void* value, int bytes, int alignment, Site site) {
   Block& block = Block::at(site);
-  block.shared().write(block.thread().actor(), {offset, bytes}, value, alignment);
+  value = value_to_store(block, offset, value);
+  if (value) block.shared().write(block.thread().actor(), {offset, bytes}, value, alignment);
 }
 
 void start_copy(int offset, const void* source, int bytes, bool present, Site site) {
@@ -192,7 +194,9 @@ void start_copy(int offset, const void* source, int bytes, bool present, Site si
   Thread& thread = block.thread();
   std::array<std::byte, 16> value{};
   if (present) block.global().read(value.data(), source, bytes, bytes);
-  block.shared().start_copy(thread.actor(), {offset, bytes}, value.data());
+  const void* const copied = value_to_store(block, offset, value.data());
+  if (!copied) return;
+  block.shared().start_copy(thread.actor(), {offset, bytes}, copied);
   thread.copies.push_back({.destination = {offset, bytes}, .group = thread.committed_groups});
 }
 

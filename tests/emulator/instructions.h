@@ -24,10 +24,6 @@ void sync_block(Site site);
 void sync_warp(Site site);
 u64 shuffle(u64 value, int source_lane, Site site);
 
-// AMD's lanes are numbered through a wavefront, which is one warp or two.
-int wavefront_lane();
-u64 read_wavefront_lane(u64 value, int source_lane, Site site);
-
 float decode(Float16 value);
 Float16 encode(float value);
 

@@ -89,7 +89,7 @@ void sync_warps(int name, int warps, Site site) {
   Barrier& barrier = block.barriers().try_emplace(-name, 0, warps).first->second;
   // No other warp runs before this one's last lane has come here, so that all lanes read the same phase.
   const int phase = barrier.phase();
-  if (block.thread().lane() == warp_size - 1) {
+  if (block.is_last_lane()) {
     barrier.expect_arrivals(warps);
     barrier.arrive(block.shared(), block.thread().actor(), 1);
   }
@@ -104,7 +104,9 @@ u32 lanes_where(bool value, Site site) {
 
 int add_shared(int offset, int value, Site site) {
   Block& block = Block::at(site);
-  return block.shared().add(block.thread().actor(), offset, value);
+  const int before =
+      block.acts_at("add_shared", offset) ? block.shared().add(block.thread().actor(), offset, value) : 0;
+  return block.has_twins() ? before + static_cast<int>(block.meet_twin("add_shared's result", before)) : before;
 }
 
 u32 transposed_matrix(u32 matrix, Site site) {
@@ -128,6 +130,7 @@ void publish_shared() { Block::current().shared().publish(Block::current().threa
 
 void init_barrier(int barrier, int arrivals, Site site) {
   Block& block = Block::at(site);
+  if (!block.acts_at("init_barrier", barrier)) return;
   const auto number = static_cast<int>(block.barriers().size());
   if (number >= Clock::most_barriers) throw Fault("more barriers than the emulator has clocks for");
   block.shared().write(block.thread().actor(), {barrier, sizeof(u64)}, &Barrier::mark, sizeof(u64));
@@ -136,11 +139,13 @@ void init_barrier(int barrier, int arrivals, Site site) {
 
 void arrive(int barrier, int count, Site site) {
   Block& block = Block::at(site);
-  barrier_at(block, barrier).arrive(block.shared(), block.thread().actor(), count);
+  if (block.acts_at("arrive", barrier))
+    barrier_at(block, barrier).arrive(block.shared(), block.thread().actor(), count);
 }
 
 void arrive_after_copies(int barrier, Site site) {
   Block& block = Block::at(site);
+  if (!block.acts_at("arrive_after_copies", barrier)) return;
   Barrier& target = barrier_at(block, barrier);
   for (const Thread::Copy& copy : block.thread().copies)
     block.shared().finish_copy_at(target.actor(), copy.destination);

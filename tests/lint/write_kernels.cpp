@@ -1,5 +1,6 @@
 // Writes sample translation units of every kernel into a folder, for clang-tidy. A kernel's source compiles only after
 // the constants that its planner chooses, so this asks the planners.
+#include <algorithm>
 #include <exception>
 #include <filesystem>
 #include <fstream>
@@ -12,6 +13,9 @@
 #include "emulator/card.h"
 #include "emulator/samples.h"
 #include "plan/choice.h"
+#include "runtime/cards.h"
+#include "runtime/hip/matrix_probe.h"
+#include "runtime/matrix_cores.h"
 #include "runtime/sources.h"
 
 namespace chanwise {
@@ -31,6 +35,8 @@ std::map<std::string_view, std::set<std::string>> samples() {
   }
   for (const Launch& launch : testing::sample_steps())
     units[launch.kernel.file].insert(translation_unit(launch.kernel));
+  const Kernel probe = hip::matrix_probe(*std::ranges::find(known_cards(), "mi300x", &Gpu::name)).kernel;
+  units[probe.file].insert("#define __HIP__\n" + twin_lanes_macro(probe) + translation_unit(probe));
   return units;
 }
 

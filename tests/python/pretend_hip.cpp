@@ -1,9 +1,11 @@
 // A libamdhip64.so with two cards, whose memory is the host's. Kernels load, and a launch is printed instead of run.
+// The test of the matrix cores passes, unless PRETEND_WRONG_PRODUCTS is set.
 // It is built against HIP's own header, which it also holds chanwise's declarations against.
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__
 #include <hip/hip_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdio>
@@ -143,6 +145,11 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
   if (function->device != current) return hipErrorInvalidDevice;
   if (blocks == 0 || threads > 1024 || grid_y * grid_z * block_y * block_z != 1 || shared_bytes > 65536 || extra) {
     return hipErrorInvalidValue;
+  }
+  if (function->name == "matrix_probe") {
+    const bool passes = threads == 64 && std::getenv("PRETEND_WRONG_PRODUCTS") == nullptr;
+    std::fill_n(*static_cast<unsigned**>(arguments[1]), 32, passes ? 1 : 0);
+    return hipSuccess;
   }
   std::fprintf(stderr, "launch %s card=%d stream=%p first=%p\n", function->name.c_str(), current,
                static_cast<void*>(stream), *static_cast<void**>(arguments[1]));

@@ -22,6 +22,7 @@ The exit status is 1 if something is broken. A missing GPU driver is no fault: c
 _COMMON_CARDS = ("a100", "mi250")
 
 _UNTRIED = "; compiled and emulated, not yet run on AMD hardware. `chanwise check` verifies this GPU"
+_NO_MATRIX_CORES = "its matrix cores have not passed their test, and are not used. CHANWISE_LOG=1 shows why"
 
 
 class Finding(NamedTuple):
@@ -63,6 +64,8 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("driver", "broken" if expected else "absent", str(error))
     for index, card in enumerate(cards):
         yield Finding(f"GPU {index}", "ok", f"{card.name}, {card.target}{_UNTRIED if card.is_amd else ''}")
+        if card.avoids_matrix_cores:
+            yield Finding(f"GPU {index}", "absent", _NO_MATRIX_CORES)
     common_card = next(card for card in _core.known_cards() if card.name == _COMMON_CARDS[on_hip])
     compiler = "hipRTC" if on_hip else "NVRTC"
     for card in {card.target: card for card in cards or [common_card]}.values():

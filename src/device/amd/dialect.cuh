@@ -10,4 +10,10 @@
 
 // HIP's second argument counts wavefronts on a quarter of a multiprocessor, where the kernels mean blocks on all of it.
 #undef __launch_bounds__
+#ifdef CHANWISE_TWIN_LANES
+// With room for two wavefronts, the matrix instructions use the ordinary registers.
+#define __launch_bounds__(THREADS, ...) \
+  __attribute__((amdgpu_flat_work_group_size(1, (THREADS) < 512 ? 2 * (THREADS) : 1024), amdgpu_waves_per_eu(2)))
+#else
 #define __launch_bounds__(THREADS, ...) __attribute__((amdgpu_flat_work_group_size(1, THREADS)))
+#endif

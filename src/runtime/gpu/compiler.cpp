@@ -12,6 +12,7 @@
 #include "runtime/environment.h"
 #include "runtime/hip/hiprtc.h"
 #include "runtime/log.h"
+#include "runtime/matrix_cores.h"
 #include "runtime/once_map.h"
 #include "runtime/sources.h"
 
@@ -36,7 +37,8 @@ std::optional<std::string> find_precompiled(const std::string& source, const Gpu
 }
 
 std::string source_for(const Kernel& kernel, const Gpu& gpu) {
-  return (gpu.is_amd() ? "#include \"device/amd/dialect.cuh\"\n" : "") + translation_unit(kernel);
+  if (!gpu.is_amd()) return translation_unit(kernel);
+  return twin_lanes_macro(kernel) + "#include \"device/amd/dialect.cuh\"\n" + translation_unit(kernel);
 }
 
 // By target and identity.

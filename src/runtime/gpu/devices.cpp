@@ -3,6 +3,9 @@
 #include "runtime/environment.h"
 #include "runtime/gpu/platforms.h"
 #include "runtime/gpu/runtime.h"
+#include "runtime/gpu/tools.h"
+#include "runtime/hip/matrix_probe.h"
+#include "runtime/once_map.h"
 
 namespace chanwise::gpu {
 
@@ -33,7 +36,17 @@ Device::Kind usual_platform() {
 }
 
 const Gpu& describe(Device device) {
-  return on_platform(device.kind, [&](auto platform) -> const Gpu& { return platform.describe(device.index); });
+  if (device.kind != Device::Kind::hip) return cuda::Platform::describe(device.index);
+  static auto& gpus = *new OnceMap<int, Gpu>;
+  return gpus.get(device.index, [&] {
+    return hip::probed(hip::Platform::describe(device.index), [&](const Launch& launch, hip::ProbeVerdicts& verdicts) {
+      const Program program(device, {launch});
+      Memory memory(device, sizeof verdicts);
+      memory.upload(verdicts.data());
+      program.run({memory.data()}, nullptr, own_stream(device));
+      memory.download(verdicts.data());
+    });
+  });
 }
 
 }  // namespace chanwise::gpu

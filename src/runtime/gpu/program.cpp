@@ -10,6 +10,7 @@
 #include "runtime/gpu/compiler.h"
 #include "runtime/gpu/platforms.h"
 #include "runtime/gpu/runtime.h"
+#include "runtime/matrix_cores.h"
 #include "runtime/tensor_maps.h"
 
 namespace chanwise::gpu {
@@ -25,6 +26,7 @@ class Loaded {
     for (Launch& launch : launches) {
       if (launch.blocks == 0) continue;  // The driver rejects an empty grid.
       if (launch.pointers.size() > max_pointers) throw std::logic_error("a launch has too many pointer arguments");
+      if (has_twin_lanes(launch.kernel)) launch.threads *= 2;
       const auto function = Platform::load(launch, device);
       steps_.push_back(
           {.function = function, .tensor_maps = tensor_map_count(launch.kernel), .launch = std::move(launch)});

@@ -16,6 +16,7 @@ int device_count(Device::Kind kind);
 /// CUDA, unless HIP alone has a card, HIP alone is installed, or CHANWISE_PLATFORM asks for it.
 Device::Kind usual_platform();
 
+/// The first call for a card with AMD's matrix cores tests them, on this thread's own stream.
 const Gpu& describe(Device device);
 
 /// Launches whose kernels are compiled, side by side, and loaded for one card.

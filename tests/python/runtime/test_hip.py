@@ -155,8 +155,20 @@ for card in 1, 0, 1:
 """
     result = on_amd("-c", PRELUDE + script, CHANWISE_LOG="1")
     assert [one[1:] for one in launches(result)] == [[f"card={n}", f"stream=0x7{n}", "first=0x1000"] for n in (1, 0, 1)]
-    assert result.stdout.split() == ["0"] * 3 and result.stderr.count("compiled") == 2
+    assert result.stdout.split() == ["0"] * 3 and result.stderr.count("compiled general") == 2
     assert len(launches(on_amd("-c", PRELUDE + script, CHANWISE_NO_COMPILE="1"))) == 3
+
+
+@needs_rocm
+def test_matrix_cores_that_fail_their_test_give_one_warning_and_direct(on_amd, tmp_path):
+    line = "fused_wgrad input=64x64x28x28 outputs=64 filter=3 dtype=bfloat16 layout=last"
+    on_amd("-m", "chanwise", "precompile", "--card", "mi250", "--output", tmp_path, line)
+    script = PRELUDE + f"for name in '', 'direct': print(_core.Plan(_core.parse_problem('{line}'), 0, name).algorithm)"
+    right = on_amd("-c", script, CHANWISE_NO_COMPILE="1")
+    assert right.stdout.split() == ["gemm", "direct"] and not right.stderr
+    wrong = on_amd("-c", script, CHANWISE_NO_COMPILE="1", PRETEND_WRONG_PRODUCTS="1")
+    assert wrong.stdout.split() == ["direct", "direct"] and wrong.stderr.count("disagreed") == 1
+    assert "have not passed their test" in on_amd("-m", "chanwise", "doctor", PRETEND_WRONG_PRODUCTS="1").stdout
 
 
 @needs_rocm

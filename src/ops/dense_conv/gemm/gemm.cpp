@@ -6,6 +6,7 @@
 
 #include "core/window.h"
 #include "ops/dense_conv/gemm/task.h"
+#include "ops/shared/matrix_kernels.h"
 
 namespace chanwise::dense_conv {
 namespace gemm {
@@ -18,7 +19,7 @@ constexpr int most_pieces = 256;
 
 std::optional<Refusal> refusal_of(const DenseConv& problem, Engine engine, const Gpu& gpu) {
   if (engine == Engine::warpgroup && gpu.architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
-  if (engine == Engine::warp && !gpu.has_tensor_cores_for(problem.input.dtype)) return lacks_tensor_cores;
+  if (engine == Engine::warp && !multiplies_matrices_of(problem.input.dtype, gpu)) return lacks_matrix_products(gpu);
   if (element_count(problem.input.sizes) == 0 || element_count(problem.weight.sizes) == 0) {
     return Refusal{Reason::size, "needs a non-empty input and weight"};
   }

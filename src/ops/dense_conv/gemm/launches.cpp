@@ -5,6 +5,7 @@
 
 #include "core/window.h"
 #include "ops/dense_conv/gemm/task.h"
+#include "runtime/matrix_cores.h"
 
 namespace chanwise::dense_conv::gemm {
 namespace {
@@ -144,6 +145,7 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
                  .threads = shape.threads(),
                  .shared_bytes = tiling.shared_bytes};
   Kernel& kernel = product.kernel;
+  if (tiling.twin_lanes) add_twin_lanes(kernel);
   const Slot partial = workspace_slot_at(slots.bytes);
   if (task.is_gradient()) {
     const Correlating p = correlating_of(task, division);

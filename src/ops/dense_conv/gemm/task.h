@@ -54,6 +54,7 @@ struct Tiling {
   i64 tiles = 0;
   double steps = 0;  // of a block, on average
   bool flushes = false;
+  bool twin_lanes = false;
   int shared_bytes = 0;
   int resident_blocks = 0;
   double estimate_us = 0;
@@ -66,7 +67,7 @@ struct Tiling {
 };
 
 /// All that fit on the card.
-std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu);
+std::vector<Tiling> tilings_for(const Task& task, const Gpu& card);
 
 double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu);
 

@@ -7,6 +7,7 @@
 
 #include "ops/dense_conv/gemm/task.h"
 #include "ops/shared/cost.h"
+#include "runtime/matrix_cores.h"
 
 namespace chanwise::dense_conv::gemm {
 namespace {
@@ -55,9 +56,8 @@ int most_unflushed_steps(const Task& task) {
 int registers_of(const Task& task, const Tiling& tiling) {
   const Shape& shape = tiling.shape;
   const int sums = 32 * shape.team_panels * shape.column_panels * (tiling.flushes ? 2 : 1);
-  const int fragments = task.engine == Engine::warpgroup                   ? 0
-                        : task.engine == Engine::warp && shape.planes == 1 ? 16
-                                                                           : 72;
+  const bool has_few_fragments = task.engine == Engine::warp && shape.planes == 1 && !tiling.twin_lanes;
+  const int fragments = task.engine == Engine::warpgroup ? 0 : has_few_fragments ? 16 : 72;
   if (!task.is_gradient()) return sums + fragments + 3 * shape.row_panels() * shape.turns() + 44;
   const auto& affine = task.problem().affine;
   const int factors = affine ? 4 * size_of(affine->scale.dtype) / shape.planes : 0;
@@ -91,7 +91,8 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
                   .rounds = task.is_gradient() ? task.packing.pieces : 1,
                   .tiles = each * task.products,
                   .steps = static_cast<double>(units) * unit_steps,
-                  .flushes = most_steps > most_unflushed_steps(task)};
+                  .flushes = most_steps > most_unflushed_steps(task),
+                  .twin_lanes = task.engine == Engine::warp && gpu.is_amd()};
     if (shape.ahead + shape.lag > std::max<i64>(most_steps, 1)) continue;
     const i64 stages = is_bounded ? std::min<i64>(shape.stages(), most_steps) : shape.stages();
     tiling.shared_bytes = static_cast<int>(stages) * shape.stage_bytes();
@@ -109,7 +110,8 @@ void offer(const Task& task, const Shape& shape, const Gpu& gpu, std::vector<Til
 
 }  // namespace
 
-std::vector<Tiling> tilings_for(const Task& task, const Gpu& gpu) {
+std::vector<Tiling> tilings_for(const Task& task, const Gpu& card) {
+  const Gpu gpu = task.engine == Engine::warp ? for_matrix_kernels(card) : card;
   constexpr auto row_divisions = std::to_array<std::pair<int, int>>({{1, 1}, {1, 2}, {2, 1}, {2, 2}});
   constexpr auto pipelines = std::to_array<std::pair<int, int>>({{1, 0}, {2, 0}, {3, 0}, {2, 1}, {3, 1}, {5, 1}});
   std::vector<Tiling> tilings;

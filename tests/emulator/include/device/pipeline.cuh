@@ -11,18 +11,26 @@ using emulator::arrive;
 using emulator::arrive_after_copies;
 using emulator::arrive_expecting;
 using emulator::init_barrier;
-using emulator::lanes_where;
 using emulator::load_box;
 using emulator::load_span;
 using emulator::publish_shared;
 using emulator::store_box;
 using emulator::sync_warps;
-using emulator::transposed_matrix;
 using emulator::wait_barrier;
+
+#ifndef CHANWISE_TWIN_LANES
+using emulator::lanes_where;
+using emulator::transposed_matrix;
 
 inline u32 read_lane(u32 value, int lane, emulator::Site site = emulator::here()) {
   return static_cast<u32>(emulator::shuffle(value, lane & 31, site));
 }
+
+template <bool Transpose>
+void store_matrices(int offset, const u32 (&matrices)[4], emulator::Site site = emulator::here()) {
+  emulator::store_matrices(offset, matrices, Transpose, site);
+}
+#endif
 
 template <int Count>
 void lend_registers() {
@@ -31,11 +39,6 @@ void lend_registers() {
 template <int Count>
 void borrow_registers() {
   lend_registers<Count>();
-}
-
-template <bool Transpose>
-void store_matrices(int offset, const u32 (&matrices)[4], emulator::Site site = emulator::here()) {
-  emulator::store_matrices(offset, matrices, Transpose, site);
 }
 
 template <int Pending>

@@ -17,7 +17,6 @@ namespace chanwise {
 using emulator::block_count;
 using emulator::block_index;
 using emulator::thread_count;
-using emulator::thread_index;
 
 inline void sync_block(emulator::Site site = emulator::here()) { emulator::sync_block(site); }
 inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
@@ -32,6 +31,8 @@ inline bool sync_block_any(bool value, emulator::Site site = emulator::here()) {
 inline void sync_warp(emulator::Site site = emulator::here()) { emulator::sync_warp(site); }
 
 #ifndef __HIP__
+using emulator::thread_index;
+
 template <class T>
 T exchange_lanes(T value, int mask, emulator::Site site = emulator::here()) {
   static_assert(sizeof value <= sizeof(u64));
@@ -125,6 +126,7 @@ void wait_copies() {
 
 // Tensor cores.
 
+#ifndef CHANWISE_TWIN_LANES
 template <bool Transpose, int Count>
 void load_matrices(u32 (&matrices)[Count], int offset, emulator::Site site = emulator::here()) {
   emulator::load_matrices(matrices, Count, offset, Transpose, site);
@@ -141,5 +143,10 @@ void multiply_8(Sum (&sum)[4], u32 a0, u32 a1, u32 b, emulator::Site site = emul
   const u32 a[] = {a0, a1};
   emulator::multiply<T, 8>(sum, a, &b, site);
 }
+#endif
 
 }  // namespace chanwise
+
+#ifdef CHANWISE_TWIN_LANES
+#include "device/amd/matrices.cuh"
+#endif
