@@ -34,6 +34,9 @@ __device__ inline T opaque(T value) {
   return value;
 }
 
+/// Only NVIDIA cards launch a kernel early.
+__device__ inline void follow_earlier_kernels() {}
+
 /// Only NVIDIA cards are given this hint.
 __device__ inline void prefetch_if(bool /*wanted*/, const void* /*address*/) {}
 

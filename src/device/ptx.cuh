@@ -17,6 +17,14 @@ __device__ inline int thread_count() { return blockDim.x; }
 __device__ inline u32 block_index() { return blockIdx.x; }
 __device__ inline u32 block_count() { return gridDim.x; }
 
+/// A kernel whose first statement is this call is launched while its predecessor in the stream drains, and waits here
+/// for that one's results. On an H200 that saves 0.3 us. Letting it start any earlier gained no more.
+__device__ inline void follow_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ inline void sync_block() { __syncthreads(); }
 /// A barrier that also tells whether any thread passed true.
 __device__ inline bool sync_block_any(bool value) { return __syncthreads_or(value); }

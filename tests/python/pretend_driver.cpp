@@ -18,6 +18,14 @@ struct State {
   std::atomic<std::int64_t> allocations = 0;
   std::atomic<std::int64_t> libraries = 0;
   std::atomic<std::int64_t> launches[9] = {};  // by the stream's number
+  std::atomic<std::int64_t> early_launches = 0;
+};
+
+struct LaunchConfig {
+  unsigned sizes[7];
+  std::uintptr_t stream;
+  const void* attributes;
+  unsigned attribute_count;
 };
 
 template <class Value>
@@ -56,7 +64,9 @@ int cuDeviceGetName(char* name, int size, int /*device*/) {
 }
 int cuLibraryLoadData(void** /*library*/, const char* code) {
   ++pretend_state.libraries;
-  return std::string_view(code).starts_with("\177ELF") ? success : invalid_image;
+  const std::string_view image = code;
+  const bool is_ptx = image.find("\n.target sm_") != std::string_view::npos;
+  return image.starts_with("\177ELF") || is_ptx ? success : invalid_image;
 }
 int cuMemAllocAsync(std::uint64_t* address, std::size_t /*bytes*/) {
   static std::atomic<std::uint64_t> last = 0;
@@ -68,9 +78,9 @@ int cuMemFreeAsync(std::uint64_t /*address*/) {
   --pretend_state.allocations;
   return success;
 }
-int cuLaunchKernel(void* /*function*/, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned /*shared*/,
-                   std::uintptr_t stream) {
-  ++pretend_state.launches[stream];
+int cuLaunchKernelEx(const LaunchConfig* config) {
+  ++pretend_state.launches[config->stream];
+  pretend_state.early_launches += config->attribute_count;
   return success;
 }
 int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 1.0F); }

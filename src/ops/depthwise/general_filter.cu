@@ -54,6 +54,7 @@ extern "C" __global__ void general_filter(const __grid_constant__ GeneralFilter 
                                           const Element* weight, Result* output, const Bias* bias,
                                           const Element* residual, const float* weight_scales,
                                           const Label* input_labels, const Label* output_labels) {
+  follow_earlier_kernels();
   const Geometry& geometry = p.geometry;
   const i64 threads = i64{block_count()} * general_threads;
   for (i64 next = i64{block_index()} * general_threads + thread_index(); next < p.outputs; next += threads) {

@@ -30,6 +30,7 @@ extern "C" __global__ void general_weight_gradient(const __grid_constant__ Gener
                                                    const Element* gradient, Element* weight, Element* bias,
                                                    Sum* partial, const Label* input_labels,
                                                    const Label* output_labels) {
+  follow_earlier_kernels();
   const PartialSums& sums = p.sums;
   const Geometry& geometry = sums.geometry;
   for (i64 job = block_index(); job < sums.parts * sums.filters * sums.results; job += block_count()) {

@@ -48,6 +48,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void broadcast_gate(const __gri
                                                                      const Residual* residual, Output* output,
                                                                      Element* input_gradient, Factor* gate_gradient,
                                                                      Sum* partial) {
+  follow_earlier_kernels();
   const matrix::Matrix& matrix = parameters.matrix;
   const Pointers pointers{input, residual, output, input_gradient};
   const matrix::Thread thread{parameters.across, parameters.down};

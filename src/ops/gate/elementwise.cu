@@ -9,6 +9,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void elementwise_gate(const __g
                                                                        const Element* input, const Factor* gate,
                                                                        const Residual* residual, Output* output,
                                                                        Element* input_gradient, Factor* gate_gradient) {
+  follow_earlier_kernels();
   const matrix::Matrix& matrix = parameters.matrix;
   const Pointers pointers{input, residual, output, input_gradient};
   for (auto tile = static_cast<Index>(block_index()); tile < parameters.tiles; tile += block_count()) {

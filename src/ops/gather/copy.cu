@@ -48,6 +48,7 @@ __device__ __forceinline__ Index source_at(const GatherArguments& p, const Index
 
 extern "C" __global__ void __launch_bounds__(gather_threads)
     gather_copies(const __grid_constant__ GatherArguments p, const Unit* input, Unit* output) {
+  follow_earlier_kernels();
   const ThreadPosition position(p);
   if (!position.is_taken) return;
   input += position.first_plane * p.planes.input_stride;

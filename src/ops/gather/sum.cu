@@ -58,6 +58,7 @@ __device__ __forceinline__ void for_each_copy(const GatherArguments& p, const In
 
 extern "C" __global__ void __launch_bounds__(gather_threads)
     gather_sums(const __grid_constant__ GatherArguments p, Unit<Result>* input, const Unit<Element>* output) {
+  follow_earlier_kernels();
   const ThreadPosition position(p);
   if (!position.is_taken) return;
   Index coordinates[DIMENSIONS] = {};

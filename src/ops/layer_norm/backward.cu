@@ -86,6 +86,7 @@ extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void layer_nor
     const __grid_constant__ Parameters parameters, const Element* input, const Parameter* weight,
     const Parameter* /*bias*/, const Output* output_gradient, Element* input_gradient, Parameter* weight_gradient,
     Parameter* bias_gradient, Sum* partial) {
+  follow_earlier_kernels();
   const GradientsOf<Parameter> gradients{weight_gradient, bias_gradient, partial};
   const auto fetch = [&](Index tile) {
     if (!AHEAD || tile >= parameters.tiles) return;

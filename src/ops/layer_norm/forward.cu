@@ -8,6 +8,7 @@ namespace chanwise::layer_norm {
 extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void layer_norm_forward(
     const __grid_constant__ Parameters parameters, const Element* input, const Parameter* weight, const Parameter* bias,
     Output* output) {
+  follow_earlier_kernels();
   for (auto tile = static_cast<Index>(block_index()); tile < parameters.tiles; tile += block_count()) {
     const Pixels pixels(parameters, tile);
     matrix::Run<input_slot, Element> x[RUNS];

@@ -7,6 +7,7 @@ namespace chanwise {
 
 extern "C" __global__ void add_partial_sums(const __grid_constant__ FilterSums sums, Element* weight, Element* bias,
                                             Sum* partial) {
+  follow_earlier_kernels();
   const i64 count = sums.filters * sums.results;
   const int teams = adding_teams(sums.parts);
   const int run = adding_threads / teams;

@@ -1,4 +1,5 @@
-// Loads kernels onto a card.
+// Loads kernels onto a card, and launches them.
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -23,11 +24,24 @@ CUkernel load_for_architecture(const Kernel& kernel, const Gpu& gpu) {
   });
 }
 
-/// The card's context must be current.
-CUkernel load_for_device(const Kernel& kernel, int device) {
-  static auto& kernels = *new OnceMap<std::pair<int, std::string>, CUkernel>;
+// The kernel's own text decides, so that none can be launched early without waiting. Graphs take such launches from
+// CUDA 12.3 on.
+bool can_start_early(const Kernel& kernel, const Gpu& gpu) {
+  int version = 0;
+  driver().get_version(&version);
+  const std::string_view text = std::ranges::find(embedded_sources(), kernel.file, &SourceFile::path)->text;
+  const std::size_t body = text.find("{\n", text.find(' ' + std::string(kernel.entry) + '('));
+  return gpu.architecture >= 90 && version >= 12030 && body != std::string_view::npos &&
+         text.substr(body).starts_with("{\n  follow_earlier_kernels();");
+}
+
+}  // namespace
+
+Platform::Function Platform::load(const Launch& launch, int device) {
+  static auto& kernels = *new OnceMap<std::pair<int, std::string>, Function>;
+  const Kernel& kernel = launch.kernel;
   return kernels.get({device, identity(kernel)}, [&] {
-    const Gpu& gpu = Platform::describe(device);
+    const Gpu& gpu = describe(device);
     CUkernel handle = load_for_architecture(kernel, gpu);
 
     // Plans that need different amounts of shared memory share the kernel, so allow the most, once.
@@ -39,15 +53,20 @@ CUkernel load_for_device(const Kernel& kernel, int device) {
     // The driver is lazy, and without this would copy the code to the card during the first launch.
     CUfunction resident = nullptr;
     driver().get_function(&resident, handle);
-    return handle;
+    return Function{.handle = handle, .starts_early = can_start_early(kernel, gpu)};
   });
 }
 
-}  // namespace
-
-// cuLaunchKernel takes a CUkernel through this cast, and finds its function in the stream's context.
-CUfunction Platform::load(const Launch& launch, int device) {
-  return reinterpret_cast<CUfunction>(load_for_device(launch.kernel, device));
+void Platform::enqueue(Function function, const Launch& launch, Stream stream, void** arguments) {
+  static constexpr LaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+  const LaunchConfig config{.blocks = {launch.blocks, 1, 1},
+                            .threads = {static_cast<unsigned>(launch.threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+                            .stream = stream,
+                            .attributes = &early,
+                            .attribute_count = function.starts_early ? 1U : 0U};
+  // The driver takes a CUkernel through this cast, and finds its function in the stream's context.
+  driver().launch_kernel(&config, reinterpret_cast<CUfunction>(function.handle), arguments, nullptr);
 }
 
 }  // namespace chanwise::cuda

@@ -9,7 +9,10 @@ namespace chanwise::cuda {
 
 struct Platform {
   using Address = CUdeviceptr;
-  using Function = CUfunction;
+  struct Function {
+    CUkernel handle;
+    bool starts_early;  // see `follow_earlier_kernels` in device/ptx.cuh
+  };
   using Stream = CUstream;
   using Event = CUevent;
   using Graph = CUgraph;
@@ -38,6 +41,7 @@ struct Platform {
 
   /// The launch's kernel, compiled and loaded once. The card must be current.
   static Function load(const Launch& launch, int device);
+  static void enqueue(Function function, const Launch& launch, Stream stream, void** arguments);
 };
 
 }  // namespace chanwise::cuda

@@ -52,9 +52,8 @@ class Loaded {
         const TensorMap map = tensor_map_of(launch, index);
         cuda::encode_tensor_map(parameters.bytes + index * sizeof map, map, pointers.at(map.pointer));
       }
-      Platform::driver().launch_kernel(function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
-                                       static_cast<typename Platform::Stream>(stream),
-                                       const_cast<void**>(arguments.data()), nullptr);
+      Platform::enqueue(function, launch, static_cast<typename Platform::Stream>(stream),
+                        const_cast<void**>(arguments.data()));
     }
   }
 

@@ -55,6 +55,10 @@ struct Platform {
   static const Gpu& describe(int device);
   static bool has_memory_pools(int device);
   static Function load(const Launch& launch, int device);
+  static void enqueue(Function function, const Launch& launch, Stream stream, void** arguments) {
+    driver().launch_kernel(function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream, arguments,
+                           nullptr);
+  }
 };
 
 }  // namespace chanwise::hip

@@ -16,6 +16,10 @@ CHANWISE_CUDA_CALLS(CHECK_CALL)
 CHANWISE_CUDA_CONSTANTS(CHECK_CONSTANT)
 static_assert(agree<GetVersion, decltype(cuDriverGetVersion)>);
 static_assert(agree<GetErrorText, decltype(cuGetErrorName)> && agree<GetErrorText, decltype(cuGetErrorString)>);
+static_assert(sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute) && sizeof(LaunchConfig) == sizeof(CUlaunchConfig));
+static_assert(offsetof(LaunchAttribute, value) == offsetof(CUlaunchAttribute, value));
+static_assert(offsetof(LaunchConfig, shared_bytes) == offsetof(CUlaunchConfig, sharedMemBytes));
+static_assert(offsetof(LaunchConfig, attributes) == offsetof(CUlaunchConfig, attrs));
 static_assert(tensor_map_bytes == sizeof(CUtensorMap));
 
 }  // namespace chanwise::cuda

@@ -21,7 +21,7 @@ from chanwise import _core
 def state():
     class State(ctypes.Structure):
         _fields_ = [(name, ctypes.c_int64) for name in ("most_allocations", "allocations", "libraries")]
-        _fields_ += [("launches", ctypes.c_int64 * 9)]
+        _fields_ += [("launches", ctypes.c_int64 * 9), ("early_launches", ctypes.c_int64)]
     return State.in_dll(ctypes.CDLL("libcuda.so.1"), "pretend_state")
 
 def memory_bytes(field):
@@ -86,6 +86,15 @@ def test_eight_threads_on_their_own_streams_get_their_own_results(device):
     with on_chanwise(3 * 64), ThreadPoolExecutor(8) as pool:
         together = list(pool.map(gradients, xs, ws))
     torch.testing.assert_close(together, list(map(gradients, xs, ws)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("card", "early"), [("", 1), ("a100", 0)])
+def test_a_kernel_is_launched_early_only_if_it_was_compiled_to_wait(card, early, with_gpu, tmp_path):
+    script = f"""
+_core.Plan(_core.parse_problem("{LINE}"), 0, "general").run([1 << 40, 2 << 40, 3 << 40], 0, 0)
+print(state().early_launches)
+"""
+    assert int(succeeded(with_gpu(tmp_path, "-c", PRELUDE + script, CHANWISE_IMITATE=card))) == early
 
 
 def test_eight_threads_that_start_cold_compile_once_and_launch_on_their_own_streams(with_gpu, tmp_path):

@@ -94,6 +94,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                     const Element* gradient, Element* grad_input, Element* grad_weight, Element* grad_bias,
                     Sum* partial, const Element* saved_output, const Element* mean_gradient, const Sum* before,
                     const Sum* after, const Sum* correction, Sum* parts) {
+  follow_earlier_kernels();
   int part = static_cast<int>(block_index());
   const ThreadPosition position(p.division, part);
   ThreadStages stages({saved_output, mean_gradient, before, after, correction}, gradient);

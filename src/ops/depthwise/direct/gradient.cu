@@ -84,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                     Element* weight, Element* bias, Sum* partial, const Label* input_labels, const Label* output_labels,
                     const Element* saved_output, const Element* mean_gradient, const Sum* before, const Sum* after,
                     const Sum* correction, Element* kept_gradient) {
+  follow_earlier_kernels();
   const Division& division = p.division;
   int part = static_cast<int>(block_index());
   const Section section{.first_column = p.column_sections.take_from(part) * COLUMN_TAPS,

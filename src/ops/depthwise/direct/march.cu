@@ -64,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
                  Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
                  const Label* input_labels, const Label* output_labels, const Sum* before, const Sum* after,
                  const Element* saved_input, Sum* parts) {
+  follow_earlier_kernels();
   int part = static_cast<int>(block_index());
   const ThreadPosition position(p.division, part);
   const Piece piece(p.division, part * p.division.workers + position.worker);

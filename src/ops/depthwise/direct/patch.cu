@@ -41,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
     direct_patch(const __grid_constant__ FilterParameters p, const Element* input, const Element* weight,
                  Result* output, const Bias* bias, const Element* residual, const float* weight_scales,
                  const Label* input_labels, const Label* output_labels) {
+  follow_earlier_kernels();
   int block = static_cast<int>(block_index());
   const ThreadPosition position(p.division, block);
   stage_filters(p.geometry, p.division, weight, position);

@@ -8,6 +8,7 @@ namespace chanwise::norm {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     norm_apply(const __grid_constant__ Streams streams, const Element* input, const Element* branch, const Sum* moments,
                const Sum* branch_moments, const Element* residual, Element* output, Sum* parts) {
+  follow_earlier_kernels();
   const Walker walker(streams.walk);
   const Argument argument(streams, walker, {{input, branch}, {moments, branch_moments}, residual});
   const auto results = walker.lane_of(output, streams.output);

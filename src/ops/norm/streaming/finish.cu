@@ -72,6 +72,7 @@ class Finisher {
 extern "C" __global__ void __launch_bounds__(THREADS)
     norm_finish_statistics(const __grid_constant__ Finish finish, const Sum* parts, Sum* moments,
                            const Parameter* weights, const Parameter* biases, Parameter* means, Parameter* variances) {
+  follow_earlier_kernels();
   const Finisher finisher(finish);
   const Parameter weight = finisher.read(0, weights), bias = finisher.read(1, biases);
   const Parameter running_mean = finisher.read(2, means), running_variance = finisher.read(3, variances);
@@ -92,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS)
     norm_finish_sums(const __grid_constant__ Finish finish, const Sum* parts, const Sum* moments, Sum* correction,
                      Parameter* of_weights, Parameter* of_biases) {
+  follow_earlier_kernels();
   const Finisher finisher(finish);
   ChannelMoments<Sum> own{};
 #pragma unroll
@@ -108,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     norm_finish_mean(const __grid_constant__ Finish finish, const Sum* parts, Element* means) {
+  follow_earlier_kernels();
   const Finisher finisher(finish);
   finisher.add_up<PlainSum>(parts, [&](const PlainSum& total) {
     store_global(means + finisher.group() * finish.steps[0] + finisher.channel() * finish.steps[1],

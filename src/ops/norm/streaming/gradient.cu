@@ -12,6 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                   const Sum* moments, const Sum* branch_moments, const Element* residual, const Element* of_output,
                   const Element* of_mean, const Sum* correction, const Sum* branch_correction, Element* of_input,
                   Element* of_branch) {
+  follow_earlier_kernels();
   const Walker walker(streams.walk);
   const ArgumentGradient gradient(streams, walker, {{input, branch}, {moments, branch_moments}, residual}, of_output,
                                   of_mean);

@@ -7,6 +7,7 @@ namespace chanwise::norm {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     norm_statistics(const __grid_constant__ Streams streams, const Element* input, Sum* parts) {
+  follow_earlier_kernels();
   const Walker walker(streams.walk);
   const auto lane = walker.lane_of(input, streams.input);
   ShiftedSums<Sum> sums[WIDTH];

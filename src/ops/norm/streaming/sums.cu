@@ -9,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     norm_sums(const __grid_constant__ Streams streams, const Element* input, const Element* branch, const Sum* moments,
               const Sum* branch_moments, const Element* residual, const Element* of_output, const Element* of_mean,
               Element* of_residual, Sum* parts, Sum* branch_parts) {
+  follow_earlier_kernels();
   const Walker walker(streams.walk);
   const Sources sources{{input, branch}, {moments, branch_moments}, residual};
   const ArgumentGradient gradient(streams, walker, sources, of_output, of_mean);

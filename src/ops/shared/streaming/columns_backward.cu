@@ -15,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
                             const Element* grad_output, const Weight* bias, Element* grad_input, Weight* grad_weight,
                             Weight* grad_bias, float* workspace, const Element* input_gate, const Element* output_gate,
                             Element* grad_input_gate, Element* grad_output_gate) {
+  follow_earlier_kernels();
   const WorkRange share = WorkRange::of(stream, stream.lane_bits);
   const int channel = first_channel(stream, share);
   const bool idle = channel >= stream.channels;

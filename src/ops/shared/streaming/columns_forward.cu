@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(most_threads)
     stream_columns_forward(const __grid_constant__ Forward stream, const Element* input, const Weight* weight,
                            Element* output, const Weight* bias, const void* workspace, const Element* residual,
                            const Element* input_gate, const Element* output_gate) {
+  follow_earlier_kernels();
   const WorkRange share = WorkRange::of(stream, stream.lane_bits);
   const int channel = first_channel(stream, share);
   if (channel >= stream.channels) return;

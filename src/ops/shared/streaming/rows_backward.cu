@@ -88,6 +88,7 @@ extern "C" __global__ void __launch_bounds__(most_threads)
                          const Element* grad_output, const Weight* bias, Element* grad_input, Weight* grad_weight,
                          Weight* grad_bias, float* workspace, const Element* input_gate, const Element* output_gate,
                          Element* grad_input_gate, Element* grad_output_gate) {
+  follow_earlier_kernels();
   const WorkRange share = WorkRange::of(stream, 0);
   const Filter filter = WRITES_STEPS ? Filter::load(stream.filters, weight, bias, share.group) : Filter{};
   FilterGradient gradient[1];

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(most_threads)
     stream_rows_forward(const __grid_constant__ Forward stream, const Element* input, const Weight* weight,
                         Element* output, const Weight* bias, const void* workspace, const Element* residual,
                         const Element* input_gate, const Element* output_gate) {
+  follow_earlier_kernels();
   const WorkRange share = WorkRange::of(stream, 0);
   const Filter filter = Filter::load(stream.filters, weight, bias, share.group);
   const Rows inputs(input, stream.input, share.group);
