@@ -24,7 +24,8 @@ struct Wanted {
   bool only_if_fast = false;  // because the framework computes the others
 };
 
-/// The same for the gradients of a forward pass, each taken to lie like its operand. Asking again costs a hash.
+/// The same for the gradients of a forward pass, each taken to lie like its operand. They are planned in the background
+/// too. Asking again costs a hash.
 void compile_gradients_ahead(const Problem& forward, Device device, const Options& options, Wanted wanted);
 
 /// The plan, unless the driver, the card or the compiler stands in the way. The first such obstacle is a warning.

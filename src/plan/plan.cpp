@@ -14,6 +14,7 @@
 #include "plan/lru_cache.h"
 #include "plan/problem.h"
 #include "plan/tuner.h"
+#include "runtime/background.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/driver_call.h"
 #include "runtime/gpu/compiler.h"
@@ -235,8 +236,10 @@ void compile_gradients_ahead(const Problem& forward, Device device, const Option
   static auto& seen = *new LruCache<std::size_t, bool>(cache_capacity);
   if (!device.is_gpu()) return;
   seen.get(4 * hash_of(forward) + (wanted.input ? 2 : 0) + (wanted.weight ? 1 : 0), [&] {
-    for (const Problem& gradient : expected_gradients(forward, device, options, wanted))
-      compile_ahead(gradient, device, options);
+    in_background([=] {
+      for (const Problem& gradient : expected_gradients(forward, device, options, wanted))
+        compile_ahead(gradient, device, options);
+    });
     return true;
   });
 }

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <sstream>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 
 #include "runtime/background.h"
@@ -98,7 +99,11 @@ int kernels_loaded() { return loads; }
 void compile_ahead(std::span<const Launch> launches, const Gpu& gpu) {
   for (const Launch& launch : launches) {
     if (launch.blocks > 0 && codes().announce(gpu.target() + identity(launch.kernel)))
-      in_background([kernel = launch.kernel, &gpu] { code_of(kernel, gpu); });
+      in_background([kernel = launch.kernel, &gpu] {
+        // NVRTC parses one program at a time, and the caller is about to need that for the kernel that it waits for.
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        code_of(kernel, gpu);
+      });
   }
 }
 
