@@ -17,6 +17,8 @@ inline constexpr std::array sample_problems{
     "depthwise input=2x3x9 filter=3 padding=1 padding_mode=reflect bias=full residual=yes activation=hswish",
     "depthwise input=8x32x28x28 filter=3x3 padding=1 residual=yes activation=relu dtype=float16 layout=last",
     "depthwise input=8x32x28x28 filter=21x21 padding=10 padding_mode=reflect",
+    "depthwise input=64x32x56x56 filter=7x7 padding=3 layout=last",
+    "depthwise input=1x32x28x28 filter=3x3 padding=1 bias=yes dtype=float16 layout=last pass=grad_weight",
     "depthwise input=8x32x9x28x28 filter=3x3x3 padding=1 bias=yes pass=grad_weight",
     "depthwise input=8x32x28x28 filter=3x3 padding=1 bias=yes dtype=float16 layout=last pass=backward",
     "depthwise input=8x32x28x28 filter=7x7 padding=3 bias=yes residual=yes activation=hswish dtype=int8",

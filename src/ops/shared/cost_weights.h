@@ -56,7 +56,18 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"direct.worker_trips", 0.02},
     {"direct.filter_word", 20},  // staged in shared memory
     {"direct.filter_trips", 0.3},
-    {"direct.patch_word", 130},  // for the place of each tap
+    {"direct.patch_word", 130},   // for the place of each tap
+    {"direct.shot_setup", 74.9},  // The rest are for one shot.
+    {"direct.shot_row", 5.76},
+    {"direct.shot_product", 0.383},
+    {"direct.shot_weight_product", 0.899},
+    {"direct.shot_access", 1.27},
+    {"direct.shot_conversion", 0.528},
+    {"direct.shot_filter_passes", 0.315},  // through L1, for each line of each tap
+    {"direct.shot_traffic", 0.846},
+    {"direct.shot_run_bytes", 4.32},
+    {"direct.shot_trips", 0.408},
+    {"direct.shot_block", 1.8},  // cycles of the whole card, to start one
     // banded, in instructions of a warp unless said
     {"banded.filter_passes", 27},  // through shared memory, for each load of the filter
     {"banded.setup", 145},

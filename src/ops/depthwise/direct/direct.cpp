@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/view.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/direct/task.h"
 #include "ops/depthwise/epilogue.h"
@@ -125,6 +126,9 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, 
   };
   const int more_outputs = !stages.norm_gradient ? 0 : problem.pass == Pass::grad_weight ? 2 : 1;
   const bool reads_input = stages.sums && problem.pass == Pass::grad_input;
+  // Short bands are mostly halo, and pay only while they give idle multiprocessors something to do.
+  const bool is_small = work_of(problem).bytes <= (2 << 20) * size_of(dtype);
+  const bool has_dense_filters = lie_alike(problem.weight, View::dense(dtype, problem.weight.sizes));
   return {.geometry = geometry,
           .writes_images = problem.pass != Pass::grad_weight,
           .sums_weights = problem.pass == Pass::grad_weight || problem.pass == Pass::backward,
@@ -138,6 +142,8 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, 
           .results = sums.filters * sums.results,
           .bytes = work_of(problem).bytes + (reads_input ? bytes_in(problem.input) : 0) +
                    more_outputs * bytes_in(problem.output),
+          .weight_grain = has_dense_filters ? std::max(problem.weight.alignment / size_of(dtype), 1) : 0,
+          .takes_short_bands = is_small && !request.batch_invariant,
           .grains = grains_of(problem, geometry, channels),
           .stages = stages,
           .filters_gradient = stages.any() && (problem.pass == Pass::grad_input || problem.pass == Pass::backward)};
@@ -176,6 +182,7 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
           {"INPUT_LABEL_PITCH", pitch_of(geometry.input_labels)},
           {"OUTPUT_LABEL_PITCH", pitch_of(geometry.output_labels)},
           {"COLUMN_PHASES", static_cast<int>(geometry.axes[2].dilation) / columns.dilation},
+          {"ROW_PHASES", static_cast<int>(geometry.axes[1].dilation) / rows.dilation},
           {"PREFETCH", tile.prefetch},
           {"MULTIPLIER", static_cast<int>(geometry.multiplier)},
           {"OUTSIDE", static_cast<int>(problem.padding_mode)},
@@ -195,10 +202,11 @@ std::vector<Constant> constants_of(const Depthwise& problem, const Task& task, c
 
 std::string label_of(const Tiling& tiling) {
   const Division& division = tiling.division;
-  return (tiling.tile.method == Method::patch ? "patch" : "march") + number_word("channels", tiling.tile.channels) +
-         number_word("columns", tiling.tile.columns) + number_word("ahead", tiling.tile.ahead) +
-         number_word("rows", division.rows.length) + number_word("lanes", division.lanes.value) +
-         number_word("workers", division.workers) + number_word("parts", tiling.parts) +
+  const char* const method = tiling.tile.is_one_shot() ? "one_shot" : tiling.tile.rows > 0 ? "patch" : "march";
+  return method + number_word("channels", tiling.tile.channels) + number_word("columns", tiling.tile.columns) +
+         number_word("ahead", tiling.tile.ahead) + number_word("rows", division.rows.length) +
+         number_word("lanes", division.lanes.value) + number_word("workers", division.workers) +
+         number_word("parts", tiling.parts) +
          (tiling.column_sections > 1 ? number_word("taps", tiling.tile.column_pace.taps) : "");
 }
 
@@ -241,8 +249,9 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     } else {
       // With channels outermost the kernels already differ by grain, and the test is once a grain, so it is always
       // made.
-      const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases.value) != 0;
-      select("ops/depthwise/direct/gradient.cu", "direct_gradient", {{"AHEAD", tile.ahead}, {"RAGGED", ragged}});
+      const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases) != 0;
+      select("ops/depthwise/direct/gradient.cu", "direct_gradient",
+             {{"AHEAD", tile.ahead}, {"ROWS", tile.rows}, {"RAGGED", ragged}});
       launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     }
     add_regions(problem, launch);
@@ -266,6 +275,13 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       {{"BIAS_PITCH", pitch_of(task.geometry.full_bias)}, {"RESIDUAL_PITCH", pitch_of(task.geometry.residual)}});
   if (tile.method == Method::patch) {
     select("ops/depthwise/direct/patch.cu", "direct_patch", {{"ROWS", tile.rows}});
+  } else if (tile.method == Method::one_shot) {
+    const Strides& weight = task.geometry.weight;
+    select("ops/depthwise/direct/one_shot.cu", "direct_one_shot",
+           {{"ROWS", tile.rows},
+            {"FIRST_TAP", static_cast<int>(task.geometry.first_tap)},
+            {"TAP_ROW_PITCH", static_cast<int>(weight.spatial[1])},
+            {"TAP_COLUMN_PITCH", pitch_of(weight)}});
   } else {
     select("ops/depthwise/direct/march.cu", "direct_march", {{"AHEAD", tile.ahead}});
   }
@@ -288,6 +304,7 @@ Geometry geometry_for(const Depthwise& problem) {
 // As many as the request wants, the lowest estimate first.
 std::vector<Tiling> best_tilings(const Task& task, const std::vector<Tile>& tiles, const Request& request) {
   std::vector<Tiling> tilings;
+  tilings.reserve(64 * tiles.size());
   for (const Tile& tile : tiles) add_tilings(task, tile, *request.gpu, tilings);
   if (request.batch_invariant && task.writes_images) keep_batch_invariant(task, tiles, *request.gpu, tilings);
   const auto count = static_cast<std::ptrdiff_t>(std::min(request.schedules, tilings.size()));

@@ -38,14 +38,14 @@ struct Pace {
   [[nodiscard]] constexpr int open_outputs() const { return (lag() + 1) * spread; }
 };
 
-/// The part of an axis that is an argument. A dilation that is not compiled in splits the axis into that many phases,
+/// The part of an axis that is an argument. A dilation that the pace leaves out splits the axis into that many phases,
 /// each an undilated problem. A piece is `length` successive outputs of one phase.
 struct Cut {
   int input = 1;
   int output = 1;
   int pad = 0;
   int length = 1;
-  Divisor phases;
+  int phases = 1;
   Divisor pieces;  // of one phase
 };
 

@@ -20,7 +20,7 @@ struct Footprint {
 Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& strides, double columns) {
   const Division& division = tiling.division;
   const bool along_channels = division.lanes.value > 1;
-  const int strips = division.columns.pieces.value * division.columns.phases.value;
+  const int strips = division.columns.pieces.value * division.columns.phases;
   const bool whole_pixels = division.lanes.value == division.groups && task.channels_inner && columns <= 1;
   const double neighbours = division.lanes.value * (!along_channels || whole_pixels ? strips : 1);
   const double distance = along_channels ? tiling.tile.channels * static_cast<double>(std::abs(strides.channel))
@@ -28,20 +28,12 @@ Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& st
   const double lanes = std::min(neighbours, 32.0);
   const double run = lanes * std::max(distance, 1.0) * task.element_bytes;
   const auto units = [&](double bytes) {
-    const double straddled = std::fmod(run, bytes) == 0 ? 0 : 0.5;
+    const double straddled = run == bytes * static_cast<double>(static_cast<i64>(run / bytes)) ? 0 : 0.5;
     return std::min(32 / lanes * (std::max(run / bytes, 1.0) + straddled), 32.0);
   };
   const bool dense = distance * task.element_bytes <= 64;
   return {dense ? run * neighbours / lanes : task.element_bytes, units(32), units(128)};
 }
-
-// What one thread does for one piece.
-struct ThreadWork {
-  double instructions = 0;
-  double input_rows = 0;   // that it loads
-  double output_rows = 0;  // that it stores or, for a weight gradient, loads
-  double steps = 0;
-};
 
 // For each element of the windows, and for each of the output's shape.
 std::pair<double, double> stage_instructions(const Task& task, CostWeights weights) {
@@ -58,14 +50,47 @@ std::pair<double, double> stage_instructions(const Task& task, CostWeights weigh
   return task.filters_gradient ? std::pair(gradient, input + store) : std::pair(input, gradient + store);
 }
 
+// Nothing is skipped, and each thread converts its own taps.
+ThreadWork one_shot_work_of(const Task& task, const Tile& tile, CostWeights weights) {
+  const auto layers = static_cast<double>(task.geometry.summands);
+  const ThreadWork rows{.input_rows = layers * tile.window_rows(), .output_rows = tile.rows * (1.0 + task.addends)};
+  const double taps = layers * tile.row_pace.taps * tile.column_pace.taps;
+  const double results = tile.rows * tile.columns * tile.channels;
+  const double inputs = rows.input_rows * tile.window_columns() * tile.channels;
+  const double own_taps = task.writes_images ? taps : 0;
+  const double accesses =
+      rows.input_rows * tile.window_accesses() + rows.output_rows * tile.columns / tile.output_grain + own_taps;
+  const double products = results * taps / (tile.row_pace.spread * tile.column_pace.spread) * task.sum_bytes / 4;
+  const double conversions = task.element_bytes < 4 ? inputs + results + own_taps * tile.channels : 0;
+  return {.instructions =
+              weights["direct.shot_setup"] + weights["direct.shot_row"] * (rows.input_rows + rows.output_rows) +
+              (task.writes_images ? weights["direct.shot_product"] : weights["direct.shot_weight_product"]) * products +
+              weights["direct.shot_access"] * accesses + weights["direct.shot_conversion"] * conversions +
+              stage_instructions(task, weights).second * results,
+          .input_rows = rows.input_rows,
+          .output_rows = rows.output_rows};
+}
+
+// The share of the input's rows that two bands read.
+double reread_share(const Tiling& tiling) {
+  const Cut& rows = tiling.division.rows;
+  const Pace& pace = tiling.tile.row_pace;
+  if (tiling.tile.rows > 0) return 0;
+  const double borders = (rows.pieces.value - 1.0) * rows.phases;
+  return std::min(borders * std::max(pace.span() - pace.stride, 0) / (rows.input * pace.spread), 1.0);
+}
+
+}  // namespace
+
 ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights weights) {
   const Tile& tile = tiling.tile;
+  if (tile.is_one_shot()) return one_shot_work_of(task, tile, weights);
   const Cut& rows = tiling.division.rows;
   const Pace& pace = tile.row_pace;
   const bool patch = tile.method == Method::patch;
   const double layers = tile.depth_taps * static_cast<double>(task.geometry.summands);
-  const double phase_inputs = static_cast<double>(rows.input) / rows.phases.value;
-  const double outputs = std::min(rows.length, ceil_div(rows.output, rows.phases.value));
+  const double phase_inputs = static_cast<double>(rows.input) / rows.phases;
+  const double outputs = std::min(rows.length, ceil_div(rows.output, rows.phases));
   // Of the rows that a band reads beyond its own, those of the first band and the last are mostly padding.
   const double halo = std::max(pace.span() - pace.stride, 0) / static_cast<double>(pace.spread);
   const double inputs =
@@ -111,17 +136,6 @@ ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights we
   return per_thread;
 }
 
-// The share of the input's rows that two bands read.
-double reread_share(const Tiling& tiling) {
-  const Cut& rows = tiling.division.rows;
-  const Pace& pace = tiling.tile.row_pace;
-  if (tiling.tile.method == Method::patch) return 0;
-  const double borders = (rows.pieces.value - 1.0) * rows.phases.value;
-  return std::min(borders * std::max(pace.span() - pace.stride, 0) / (rows.input * pace.spread), 1.0);
-}
-
-}  // namespace
-
 Grid grid_of(const Tiling& tiling) {
   return {.blocks = static_cast<double>(tiling.blocks()),
           .threads = tiling.threads,
@@ -129,11 +143,10 @@ Grid grid_of(const Tiling& tiling) {
           .resident_threads = resident_threads(tiling.tile.registers)};
 }
 
-double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
+double estimate_us(const Task& task, const Tiling& tiling, const ThreadWork& per_thread, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
   const Division& division = tiling.division;
   const CostWeights weights(gpu);
-  const ThreadWork per_thread = thread_work_of(task, tiling, weights);
   const double own_columns = 1.0 * tile.columns * tile.column_pace.stride / tile.column_pace.spread;
   const Footprint input = footprint_of(task, tiling, task.geometry.input, own_columns);
   const Footprint output = footprint_of(task, tiling, task.geometry.output, tile.columns);
@@ -145,11 +158,16 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
                                (own_columns + weights["direct.halo_sectors"] * (tile.window_columns() - own_columns));
   const double output_sectors = task.writes_images ? weights["direct.store_sectors"] * output_accesses * output.sectors
                                                    : per_thread.output_rows * column_sectors * tile.columns;
-  const Demand warp{
+  Demand warp{
       .shared_passes = weights["direct.line_passes"] *
                        (per_thread.input_rows * tile.window_accesses() * input.lines + output_accesses * output.lines),
       .instructions = per_thread.instructions,
       .sectors = input_sectors + output_sectors};
+  if (tile.method == Method::one_shot) {
+    const auto taps = static_cast<double>(task.geometry.summands * tile.row_pace.taps * tile.column_pace.taps);
+    const double lines = std::min(division.lanes.value, 32) * std::min(taps * column_sectors / 128, 1.0);
+    warp.shared_passes += weights["direct.shot_filter_passes"] * taps * std::max(lines, 1.0);
+  }
   const int pieces = ceil_div(division.pieces, tiling.parts * division.workers);  // of one thread
 
   // Device memory is slower for short runs, and the more so if a tall band writes neighbouring ones far apart in time.
@@ -157,12 +175,20 @@ double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu) {
   const double scatter =
       task.writes_images ? weights["direct.scatter"] * division.rows.length / std::sqrt(run_bytes) : 0;
   Grid grid = grid_of(tiling);
-  grid.bytes = task.bytes * (weights["direct.traffic"] + weights["direct.reread"] * reread_share(tiling) +
-                             weights["direct.run_bytes"] / run_bytes + scatter);
+  const double traffic = tile.is_one_shot()
+                             ? weights["direct.shot_traffic"] + weights["direct.shot_run_bytes"] / run_bytes
+                             : weights["direct.traffic"] + weights["direct.reread"] * reread_share(tiling) +
+                                   weights["direct.run_bytes"] / run_bytes;
+  grid.bytes = task.bytes * (traffic + scatter);
   grid.busy_warps = ceil_div(division.lanes.value * std::min(division.workers, division.pieces), 32);
   grid.computing = warp * (pieces * grid.busy_warps);
   grid.computing.round_trips =
-      pieces * (1 + weights["direct.step_trips"] * per_thread.steps / (tile.ahead + int{tile.prefetch}));
+      tile.is_one_shot()
+          ? pieces * weights["direct.shot_trips"]
+          : pieces * (1 + weights["direct.step_trips"] * per_thread.steps / (tile.ahead + int{tile.prefetch}));
+  // The card starts blocks at a limited rate.
+  if (tile.method == Method::one_shot)
+    return std::max(chanwise::estimate_us(grid, gpu), weights["direct.shot_block"] * grid.blocks / gpu.cycles_per_us);
   const double shared_words = tiling.shared_bytes / (32.0 * task.sum_bytes);  // of whole warps
   grid.copying = task.sums_weights ? Demand{.instructions = weights["direct.total_word"] * shared_words,
                                             .round_trips = weights["direct.worker_trips"] * division.workers}

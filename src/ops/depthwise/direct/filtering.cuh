@@ -97,9 +97,4 @@ __device__ __forceinline__ void add_window(Values<COLUMNS> (&sums)[open_rows], c
   }
 }
 
-__device__ inline Source::Layer layer_of(const Source& source, const Element* input, const ThreadPosition& position,
-                                         int layer) {
-  return source.layer(input, position.channel() / MULTIPLIER * SUMMANDS + layer / DEPTH_TAPS, layer % DEPTH_TAPS);
-}
-
 }  // namespace chanwise::depthwise::direct

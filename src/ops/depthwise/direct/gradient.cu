@@ -3,9 +3,10 @@
 // Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS by COLUMN_TAPS.
 //         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
+//         With ROWS, a piece has so many rows and is taken in one shot, like those of one_shot.cu.
 // Limits: one row of a section and the columns under it must fit in registers. With stages there is one section.
+#include "ops/depthwise/direct/shot.cuh"
 #include "ops/depthwise/direct/totals.cuh"
-#include "ops/depthwise/regions.cuh"
 
 namespace chanwise::depthwise::direct {
 
@@ -27,42 +28,79 @@ __device__ __forceinline__ void add_products(Totals& totals, int first_tap, cons
   });
 }
 
-__device__ __forceinline__ void add_piece(Totals& totals, const GradientParameters& p, const Element* input,
-                                          const Element* gradient, Element* kept_gradient, const Regions& regions,
-                                          const Piece& piece, ThreadStages& stages, int channel, int first_depth) {
-  const Geometry& geometry = p.sums.geometry;
-  stages.enter_image(p.stages, piece.image, channel);
-  const Source source(geometry, p.division, piece, stages, regions.input);
-  const OutputLabels labels(regions.output, geometry, piece);
-  const OutputRows<const Element, OUTPUT_PITCH> gradient_rows(gradient, geometry.output, piece, channel);
-  const OutputRows<Element, OUTPUT_PITCH> kept_rows(kept_gradient, geometry.output, piece, channel);
-  Feed<AHEAD, DEPTH_TAPS> feed(source, 0,
-                               [&](int tap) { return source.layer(input, channel / MULTIPLIER, first_depth + tap); });
+__device__ __forceinline__ void add_to_bias(Totals& totals, const Values<COLUMNS>& gradients) {
+#pragma unroll
+  for (int i = 0; SUMS_BIAS && i < COLUMNS * CHANNELS; ++i) totals[i % CHANNELS][section_taps] += gradients.at[i];
+}
+
+/// A piece's rows of dy.
+class GradientRows : public OutputRows<const Element, OUTPUT_PITCH> {
+ public:
+  __device__ GradientRows(const Element* gradient, Element* kept_gradient, const Strides& strides, const Piece& piece,
+                          int channel, const ThreadStages& stages)
+      : OutputRows(gradient, strides, piece, channel),
+        kept_(kept_gradient, strides, piece, channel),
+        loads_(stages.gradients) {}
+
+  __device__ __forceinline__ void start(StagedRow<GradientLoads>& fetched, int row) const {
+    fetch(fetched, loads_, row);
+  }
+  __device__ __forceinline__ void finish(const StagedRow<GradientLoads>& fetched, Values<COLUMNS>& values,
+                                         int row) const {
+    widen(fetched, values.at, loads_, row);
+    if constexpr (NORM_GRADIENT) kept_.store(row, values.at);
+  }
+
+ private:
+  OutputRows<Element, OUTPUT_PITCH> kept_;
+  const GradientLoads& loads_;
+};
+
+template <int Rows, class LayerOf>
+__device__ __forceinline__ void add_in_one_shot(Totals& totals, const Source& source, const LayerOf& layer_of,
+                                                const GradientRows& gradient_rows) {
+  StagedRow<GradientLoads> fetched[Rows];
+  unrolled<Rows>([&](auto row) { gradient_rows.start(fetched[row], row); });
+  Shot<Rows, DEPTH_TAPS> shot(source, layer_of);
+  Values<COLUMNS> gradients[Rows];
+  unrolled<Rows>([&](auto row) {
+    gradient_rows.finish(fetched[row], gradients[row], row);
+    add_to_bias(totals, gradients[row]);
+  });
+  shot.take([&](const Window& window, int row, int tap, int depth_tap) {
+    if (!gradient_rows.has(row)) return;
+    add_products(totals, (depth_tap * ROW_TAPS + tap) * COLUMN_TAPS, window, gradients[row],
+                 gradient_rows.columns_in(0));
+  });
+}
+
+template <class LayerOf>
+__device__ __forceinline__ void add_by_marching(Totals& totals, const Source& source, const LayerOf& layer_of,
+                                                const GradientRows& gradient_rows, const OutputLabels& labels,
+                                                int rows) {
+  Feed<AHEAD, DEPTH_TAPS> feed(source, 0, layer_of);
   StagedRow<GradientLoads> fetched[AHEAD];
   FetchedLabels fetched_labels[AHEAD];
   const auto fetch = [&](int turn, int row) {
-    gradient_rows.fetch(fetched[turn], stages.gradients, row);
+    gradient_rows.start(fetched[turn], row);
     labels.fetch(fetched_labels[turn], row);
   };
   unrolled<AHEAD>([&](auto turn) { fetch(turn, turn); });
 
   Values<COLUMNS> gradients[lag + 1] = {};  // the latest rows, the oldest first
   const auto widen_newest = [&](int turn, int row) {
-    gradient_rows.widen(fetched[turn], gradients[lag].at, stages.gradients, row);
-    if constexpr (NORM_GRADIENT) kept_rows.store(row, gradients[lag].at);
+    gradient_rows.finish(fetched[turn], gradients[lag], row);
     fetched_labels[turn].widen_into(gradients[lag].labels);
   };
   widen_newest(0, 0);
   feed.begin(0);
-  const int end_step = greater(piece.rows.outputs, ceil_div(source.end_row, ROW_STRIDE));
+  const int end_step = greater(rows, ceil_div(source.end_row, ROW_STRIDE));
   int step = 0;
 #pragma unroll 1
   while (step < end_step) {
     unrolled<AHEAD>([&](auto turn) {
       fetch(turn, step + AHEAD);
-#pragma unroll
-      for (int i = 0; SUMS_BIAS && i < COLUMNS * CHANNELS; ++i)
-        totals[i % CHANNELS][section_taps] += gradients[lag].at[i];
+      add_to_bias(totals, gradients[lag]);
       feed.take_step(turn, step, [&](const Window& window, auto row, auto depth_tap, bool exists) {
         if (!exists) return;
         unrolled<lag + 1>([&](auto slot) {
@@ -96,10 +134,21 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     ThreadStages stages({saved_output, mean_gradient, before, after, correction}, gradient);
     stages.read(p.stages, position.channel());
     for_each_piece(p, position, part, [&](Piece piece) {
-      piece.columns.first_input += section.first_column * COLUMN_DILATION * piece.columns.step;
-      piece.rows.first_input += section.first_row * piece.rows.step;
-      add_piece(totals, p, input, gradient, kept_gradient, {p.sums.geometry, input_labels, output_labels}, piece,
-                stages, position.channel(), section.first_depth);
+      piece.columns.first_input += section.first_column * COLUMN_DILATION * COLUMN_PHASES;
+      piece.rows.first_input += section.first_row * ROW_PHASES;
+      const Geometry& geometry = p.sums.geometry;
+      const int channel = position.channel();
+      stages.enter_image(p.stages, piece.image, channel);
+      const Source source(geometry, division, piece, stages, input_labels);
+      const auto layer_of = [&](int tap) {
+        return source.layer(input, channel / MULTIPLIER, section.first_depth + tap);
+      };
+      const GradientRows gradient_rows(gradient, kept_gradient, geometry.output, piece, channel, stages);
+      if constexpr (ROWS > 0) {
+        add_in_one_shot<greater(ROWS, 1)>(totals, source, layer_of, gradient_rows);
+      } else {
+        add_by_marching(totals, source, layer_of, gradient_rows, {output_labels, geometry, piece}, piece.rows.outputs);
+      }
     });
   }
   store_totals(totals, p, position, section, part, {weight, bias, partial});

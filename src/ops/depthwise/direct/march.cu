@@ -75,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
 
   // Steps above the image add nothing, so only those that complete an output are taken.
   const int first_step = lesser(source.first_row / ROW_STRIDE, lag);
-  Feed<AHEAD, layers> feed(source, first_step, [&](int layer) { return layer_of(source, input, position, layer); });
+  Feed<AHEAD, layers> feed(source, first_step,
+                           [&](int layer) { return source.layer<SUMMANDS>(input, position.channel(), layer); });
   if (busy) stages.read(p.stages, position.channel());
   stage_filters(p.geometry, p.division, weight, position);
   if (busy) {

@@ -47,25 +47,30 @@ class Source {
         piece_(piece),
         loads_(stages.of_windows()) {
     if constexpr (MASKED) {
-      labels_ = opaque(
-          labels + offset_of(geometry.input_labels,
-                             Position<int>{piece.image, 0, {0, piece.rows.first_input, piece.columns.first_input}}));
+      labels_ = opaque(labels + offset_at<INPUT_LABEL_PITCH>(geometry.input_labels, piece.image, 0, 0,
+                                                             piece.rows.first_input, piece.columns.first_input));
     }
     if constexpr (zero_padded) {
-      first_row = piece.rows.inputs_before(division.rows, 0);
-      end_row = lesser(end_row, piece.rows.inputs_before(division.rows, division.rows.input));
-      columns_ = Columns::between(piece.columns.inputs_before(division.columns, 0),
-                                  piece.columns.inputs_before(division.columns, division.columns.input));
+      first_row = piece.rows.inputs_before(0);
+      end_row = lesser(end_row, piece.rows.inputs_before(division.rows.input));
+      columns_ = Columns::between(piece.columns.inputs_before(0), piece.columns.inputs_before(division.columns.input));
     } else {
       columns_ = Columns::between(0, window_columns);
     }
   }
 
+  /// One of the layers that an output channel sums, each of its input channels having DEPTH_TAPS of them.
+  template <int Summands>
+  [[nodiscard]] __device__ Layer layer(const Element* input, int output_channel, int index) const {
+    return layer(input, output_channel / MULTIPLIER * Summands + index / DEPTH_TAPS, index % DEPTH_TAPS);
+  }
+
   [[nodiscard]] __device__ Layer layer(const Element* input, int channel, int depth_tap) const {
-    Position<int> at{piece_.image, channel, {0, piece_.rows.first_input, piece_.columns.first_input}};
-    if (!zero_padded) at.spatial[1] = at.spatial[2] = 0;
-    const bool exists = !VOLUME || meets(geometry_.axes[0], piece_.depth, depth_tap, at.spatial[0]);
-    return {opaque(input + offset_of(geometry_.input, at)), exists};
+    const int row = zero_padded ? piece_.rows.first_input : 0;
+    const int column = zero_padded ? piece_.columns.first_input : 0;
+    int depth = 0;
+    const bool exists = !VOLUME || meets(geometry_.axes[0], piece_.depth, depth_tap, depth);
+    return {opaque(input + offset_at<INPUT_PITCH>(geometry_.input, piece_.image, channel, depth, row, column)), exists};
   }
 
   [[nodiscard]] __device__ bool has(const Layer& layer, int row) const {
@@ -77,22 +82,21 @@ class Source {
   __device__ __forceinline__ void fetch(FetchedWindow& window, const Layer& layer, int row) const {
     const auto row_stride = static_cast<int>(geometry_.input.spatial[1]);
     const Element* start =
-        opaque(zero_padded ? layer.origin + i64{row} * (row_stride * piece_.rows.step)
-                           : layer.origin + i64{mapped(division_.rows, piece_.rows, row)} * row_stride);
+        opaque(zero_padded ? layer.origin + i64{row} * (row_stride * ROW_PHASES)
+                           : layer.origin + i64{mapped(division_.rows, piece_.rows.input(row))} * row_stride);
     const Columns columns = columns_.in_row(has(layer, row));
     window.values.fetch(loads_, columns, start, [&](int column) {
-      const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns, column);
+      const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns.input(column));
       return i64{place} * INPUT_PITCH;
     });
     if constexpr (PREFETCH) {
-      window.values.prefetch(
-          loads_, columns,
-          opaque(start + (row + ROW_STRIDE < end_row ? ROW_STRIDE * row_stride * piece_.rows.step : 0)),
-          [](int column) { return i64{column} * COLUMN_PHASES * INPUT_PITCH; });
+      window.values.prefetch(loads_, columns,
+                             opaque(start + (row + ROW_STRIDE < end_row ? ROW_STRIDE * row_stride * ROW_PHASES : 0)),
+                             [](int column) { return i64{column} * COLUMN_PHASES * INPUT_PITCH; });
     }
     if constexpr (MASKED) {
       const Label* labels =
-          opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * piece_.rows.step));
+          opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * ROW_PHASES));
       window.labels.fetch(columns,
                           [&](int column) { return labels + i64{column} * COLUMN_PHASES * INPUT_LABEL_PITCH; });
     }
@@ -106,9 +110,8 @@ class Source {
 
  private:
   // What lies beyond the padding meets only outputs that do not exist, so any element will do for it.
-  static __device__ int mapped(const Cut& cut, const Stretch& stretch, int index) {
-    const int place = source_of(outside, stretch.first_input + index * stretch.step, cut.input);
-    return greater(lesser(place, cut.input - 1), 0);
+  static __device__ int mapped(const Cut& cut, int place) {
+    return greater(lesser(source_of(outside, place, cut.input), cut.input - 1), 0);
   }
 
   const Geometry& geometry_;
@@ -171,8 +174,8 @@ template <class T, int Pitch>
 class OutputRows {
  public:
   __device__ OutputRows(T* tensor, const Strides& strides, const Piece& piece, int channel)
-      : origin_(opaque(tensor + piece.offset_in(strides, channel))),
-        row_pitch_(static_cast<int>(strides.spatial[1]) * piece.rows.step),
+      : origin_(opaque(tensor + piece.offset_in<Pitch>(strides, channel))),
+        row_pitch_(static_cast<int>(strides.spatial[1]) * ROW_PHASES),
         rows_(piece.rows.outputs),
         columns_(OutputColumns::between(0, piece.columns.outputs)) {}
 

@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(most_threads, 1)
   });
 #pragma unroll 1
   for (int layer = 0; layer < layers; ++layer) {
-    const Source::Layer origin = layer_of(source, input, position, layer);
+    const Source::Layer origin = source.layer<SUMMANDS>(input, position.channel(), layer);
     if (!origin.exists) continue;
     FetchedWindow fetched;
     Window window;

@@ -28,55 +28,62 @@ struct ThreadPosition {
   }
 };
 
-/// A piece along one axis. Its inputs and its outputs lie `step` apart in their tensors.
+/// The offset of an element in a tensor whose columns are `Pitch` apart. The distance between its rows fits in an int.
+template <int Pitch>
+__device__ __forceinline__ i64 offset_at(const Strides& strides, u32 image, u32 channel, int depth, int row,
+                                         int column) {
+  return image * strides.image + channel * strides.channel + depth * strides.spatial[0] +
+         i64{row} * static_cast<int>(strides.spatial[1]) + i64{column} * Pitch;
+}
+
+/// A piece along one axis. Its inputs and its outputs lie `Phases` apart in their tensors.
+template <int Phases>
 struct Stretch {
   int first_output;
   int first_input;
-  int step;
   int outputs;
 
   /// Takes the phase and the piece out of `number`.
-  __device__ Stretch(const Cut& cut, Pace pace, int& number) : step(cut.phases.value) {
-    first_output = cut.phases.take_from(number);
-    first_output += cut.pieces.take_from(number) * cut.length * step;
-    first_input = floor_div(first_output * pace.stride - cut.pad - pace.lead * step, pace.spread);
-    outputs = lesser(steps_in(cut, cut.output - first_output), cut.length);
+  __device__ Stretch(const Cut& cut, Pace pace, int& number) {
+    first_output = take_from(number, Phases);
+    first_output += cut.pieces.take_from(number) * cut.length * Phases;
+    first_input = floor_div(first_output * pace.stride - cut.pad - pace.lead * Phases, pace.spread);
+    outputs = lesser(steps_in(cut.output - first_output), cut.length);
   }
 
   /// How many of the stretch's inputs come before the tensor's input `place`.
-  [[nodiscard]] __device__ int inputs_before(const Cut& cut, int place) const {
-    return steps_in(cut, place - first_input);
-  }
+  [[nodiscard]] __device__ int inputs_before(int place) const { return steps_in(place - first_input); }
+
+  [[nodiscard]] __device__ int input(int index) const { return first_input + index * Phases; }
 
  private:
-  static __device__ int steps_in(const Cut& cut, int distance) {
-    int steps = greater(distance + cut.phases.value - 1, 0);
-    cut.phases.take_from(steps);
-    return steps;
+  static __device__ int steps_in(int distance) {
+    return static_cast<int>(static_cast<u32>(greater(distance + Phases - 1, 0)) / Phases);
   }
 };
 
 struct Piece {
-  Stretch columns;
+  Stretch<COLUMN_PHASES> columns;
   int image;
   int depth;
-  Stretch rows;
+  Stretch<ROW_PHASES> rows;
 
   __device__ Piece(const Division& division, int number)
       : columns(division.columns, column_pace, number),
         image(division.near_images.take_from(number)),
-        depth(division.depths.take_from(number)),
+        depth(VOLUME ? division.depths.take_from(number) : 0),
         rows(division.rows, row_pace, number) {
     image += number * division.near_images.value;
   }
 
   [[nodiscard]] __device__ bool has_outputs(const Geometry& geometry) const {
-    return image < geometry.images && rows.outputs > 0 && columns.outputs > 0;
+    return image < static_cast<int>(geometry.images) && rows.outputs > 0 && columns.outputs > 0;
   }
 
   /// The offset of the piece's first output in a tensor of the output's shape.
+  template <int Pitch>
   [[nodiscard]] __device__ i64 offset_in(const Strides& strides, int channel) const {
-    return offset_of(strides, Position<int>{image, channel, {depth, rows.first_output, columns.first_output}});
+    return offset_at<Pitch>(strides, image, channel, depth, rows.first_output, columns.first_output);
   }
 };
 

@@ -32,6 +32,8 @@ struct Task {
   int most_parts = 1;   // of a weight gradient
   i64 results = 0;      // of a weight gradient
   double bytes = 0;
+  int weight_grain = 0;            // the most elements of dense filters that one access moves; 0 unless they are dense
+  bool takes_short_bands = false;  // of under four rows
   Grains grains;
   Stages stages;
 
@@ -39,7 +41,7 @@ struct Task {
   bool filters_gradient = false;
 };
 
-enum class Method : std::uint8_t { march, patch, gradient, backward };
+enum class Method : std::uint8_t { march, patch, one_shot, gradient, one_shot_gradient, backward };
 
 /// The distances between the taps of a filter in shared memory. A tile's channels count as columns.
 struct Staging {
@@ -53,7 +55,7 @@ struct Tile {
   Method method = Method::march;
   int channels = 1;
   int columns = 1;
-  int rows = 0;  // of a patch
+  int rows = 0;  // unless it marches
   int input_grain = 1;
   int output_grain = 1;
   int depth_taps = 1;  // these and the paces' taps are a section's, in a weight gradient
@@ -63,6 +65,8 @@ struct Tile {
   bool prefetch = false;  // whether the L2 cache is asked for each row one step before its load
   int registers = 0;      // an estimate
 
+  [[nodiscard]] bool is_one_shot() const { return method == Method::one_shot || method == Method::one_shot_gradient; }
+
   /// A patch reads a filter's rows singly, so each starts on 16 bytes. A march wants each row in one register bank.
   [[nodiscard]] Staging staging() const {
     const int row = round_up(column_pace.taps, 4);
@@ -70,6 +74,9 @@ struct Tile {
     if (method == Method::patch) return {.row = row, .column = 1, .layer = row_pace.taps * row};
     return {.row = 1, .column = column, .layer = column_pace.taps * channels * column};
   }
+
+  /// The input rows of a tile that does not march.
+  [[nodiscard]] int window_rows() const { return row_pace.end_input(rows) - row_pace.first_input(); }
 
   /// The input columns that a thread reads from each row, and the accesses that takes.
   [[nodiscard]] int window_columns() const { return column_pace.end_input(columns) - column_pace.first_input(); }
@@ -104,6 +111,15 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
 /// The grid without its demands.
 Grid grid_of(const Tiling& tiling);
 
-double estimate_us(const Task& task, const Tiling& tiling, const Gpu& gpu);
+/// What one thread does for one piece. Of the tiling, only the tile and the cut of the rows matter.
+struct ThreadWork {
+  double instructions = 0;
+  double input_rows = 0;   // that it loads
+  double output_rows = 0;  // that it stores or, for a weight gradient, loads
+  double steps = 0;
+};
+ThreadWork thread_work_of(const Task& task, const Tiling& tiling, CostWeights weights);
+
+double estimate_us(const Task& task, const Tiling& tiling, const ThreadWork& per_thread, const Gpu& gpu);
 
 }  // namespace chanwise::depthwise::direct

@@ -74,11 +74,14 @@ int stage_numbers(const Task& task) {
          (stages.norm_gradient ? 4 + int{stages.mean_gradient.has_value()} : 0) + (stages.sums ? 3 : 0);
 }
 
+// The registers that some columns take as they come from memory.
+int words_of(const Task& task, const Tile& tile, int columns, int grain) {
+  return ceil_div(columns, grain) * ceil_div(grain * tile.channels * task.element_bytes, 4);
+}
+
 // The factors are a fit to what NVRTC 13 allots for sm_90.
 int registers_of(const Task& task, const Tile& tile) {
-  const auto words = [&](int columns, int grain) {
-    return ceil_div(columns, grain) * ceil_div(grain * tile.channels * task.element_bytes, 4);
-  };
+  const auto words = [&](int columns, int grain) { return words_of(task, tile, columns, grain); };
   const Pace& pace = tile.row_pace;
   const bool patch = tile.method == Method::patch;
   const int windows = tile.ahead * (patch ? 1 : pace.stride) * layers_of(task, tile);
@@ -204,10 +207,71 @@ void offer_patches(const Task& task, int columns, std::vector<Tile>& tiles) {
   }
 }
 
+// A layer's inputs, its taps and the sums of the rows that are open.
+int one_shot_registers(const Task& task, const Tile& tile) {
+  const int layers = layers_of(task, tile);
+  const int in_flight = std::min(layers, 2) * tile.window_rows() *
+                            words_of(task, tile, tile.window_columns(), std::min(tile.input_grain, 2)) +
+                        task.addends * tile.rows * words_of(task, tile, tile.columns, tile.output_grain);
+  const int open_rows = layers > 1 || task.sums_weights ? tile.rows : std::min(tile.rows, tile.row_pace.taps);
+  const int sums = taps_held(task, tile) + tile.channels * (open_rows * tile.columns / 2 + stage_numbers(task));
+  return in_flight + sums * task.sum_bytes / 4 + (task.sums_weights ? 48 : 20);
+}
+
+// Adds the tile if it fits, and tells whether it did.
+bool offer_one_shot(const Task& task, int channels, int rows, int columns, std::vector<Tile>& tiles) {
+  const int most_channels = std::min(task.grains.channels, task.sums_weights ? channels : task.weight_grain);
+  const Method method = task.sums_weights ? Method::one_shot_gradient : Method::one_shot;
+  Tile tile = tile_of(task, method, std::min(channels, most_channels), columns);
+  tile.rows = round_up(rows, tile.row_pace.spread);
+  tile.registers = one_shot_registers(task, tile);
+  if (tile.registers > most_registers || products_of(task, tile) / tile.row_pace.spread > most_products) return false;
+  tiles.push_back(tile);
+  return true;
+}
+
+// Stages on the inputs would be computed again for each halo, and sums need a block to stay.
+bool suits_one_shot(const Task& task, i64 taps) {
+  constexpr int most_taps = 128;
+  const Stages& stages = task.stages;
+  if (stages.prologue || stages.norm_gradient || stages.sums || task.label_bytes > 0) return false;
+  if (task.geometry.axes[0].taps > 1 || is_one_row(task) || taps > most_taps) return false;
+  return task.sums_weights ? !task.writes_images : task.weight_grain > 0;
+}
+
+// The shapes are the best of some twenty on an H200.
+void offer_one_shots(const Task& task, std::vector<Tile>& tiles) {
+  const auto& [depth, height, width] = task.geometry.axes;
+  const i64 taps = depth.taps * height.taps * width.taps * task.geometry.summands;
+  if (!suits_one_shot(task, taps)) return;
+  const auto offer = [&](int channels, int rows, int columns) {
+    return offer_one_shot(task, channels, rows, columns, tiles);
+  };
+  if (height.output == 1) {  // A filter as tall as its image leaves a march nothing to use twice.
+    if (width.output > 1) offer(2, 1, 2);
+    if (!offer(2, 1, 1)) offer(1, 1, 1);
+  } else if (!task.channels_inner) {
+    const int columns = std::clamp(task.grains.output_columns, 2, 8);
+    // A strided filter of 7x7 is bound by its instructions, of which a march has fewer.
+    if (task.sums_weights || (taps > 2 * few_taps && width.stride * width.spread > 1)) return;
+    if (!offer(1, 8, columns)) offer(1, 2, std::min(columns, 4));
+  } else if (width.output == 1) {
+    if (!task.sums_weights && taps <= few_taps) offer(4, 16, 1);
+  } else if (width.dilation > 4) {  // Each phase has only a few pixels.
+    offer(4, 3, 3);
+  } else if (task.sums_weights) {
+    if (taps <= few_taps) offer(2, 2, 4), offer(2, 4, 4);
+  } else {
+    if (width.spread == 1 || !offer(2, 4, 8)) offer(2, 2, 4);
+    if (taps <= few_taps && std::min(task.grains.channels, task.weight_grain) >= 4) offer(4, 2, 4);
+  }
+}
+
 }  // namespace
 
 std::vector<Tile> tiles_for(const Task& task) {
   std::vector<Tile> tiles;
+  offer_one_shots(task, tiles);
   if (offer_marches(task, tiles) || (task.sums_weights && task.writes_images) || task.stages.any()) return tiles;
   // What is left is barely worth trying, so the kernels for large filters compete with it.
   for (const int columns : {8, 4}) (task.sums_weights ? offer_sections : offer_patches)(task, columns, tiles);

@@ -23,17 +23,18 @@ Cut cut_of(const Axis& axis, const Pace& pace, int length) {
           .output = static_cast<int>(axis.output),
           .pad = static_cast<int>(axis.pad),
           .length = length,
-          .phases = Divisor::of(phases),
+          .phases = phases,
           .pieces = Divisor::of(static_cast<int>(ceil_div(axis.output, i64{phases} * length)))};
 }
 
 // Equal bands. Tall ones read fewer rows twice, and short ones give more threads.
 std::vector<int> band_heights(const Task& task, const Tile& tile) {
-  if (tile.method == Method::patch) return {tile.rows};
+  if (tile.rows > 0) return {tile.rows};
   const Axis& axis = task.geometry.axes[1];
   const int rows = ceil_div(static_cast<int>(axis.output), phases_of(axis, tile.row_pace));
   std::vector<int> heights;
-  for (const int most : {4, 8, 16, 32, 64}) {
+  for (const int most : {1, 2, 4, 8, 16, 32, 64}) {
+    if (most < 4 && !task.takes_short_bands) continue;
     heights.push_back(round_up(ceil_div(rows, ceil_div(rows, most)), tile.row_pace.spread));
   }
   drop_repeats(heights);
@@ -52,7 +53,7 @@ std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int
     for (int& count : counts) count = std::min(round_up(std::max(count, fewest), sector_lanes), groups);
   } else {
     // Several channels only where one has too few pieces for a block.
-    counts = {1, std::clamp(64 / pieces, 1, groups)};
+    counts = {1, std::clamp(64 / pieces, 1, groups), std::clamp(256 / pieces, 1, groups)};
   }
   drop_repeats(counts);
   return counts;
@@ -61,6 +62,7 @@ std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int
 int shared_bytes_of(const Task& task, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
   const int taps = tile.depth_taps * tile.row_pace.taps * tile.column_pace.taps;
+  if (tile.method == Method::one_shot) return 0;
   const int totals = tiling.threads * (tile.channels * (taps + 1) | 1) * task.sum_bytes;
   const int sums = static_cast<int>(task.geometry.summands) * tile.depth_taps * tile.staging().layer;
   const int filters = tiling.division.lanes.value * filter_pitch(sums * task.sum_bytes);
@@ -93,12 +95,13 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
   division.columns = cut_of(width, tile.column_pace, tile.columns);
   division.depths = Divisor::of(static_cast<int>(depth.output));
   division.groups = task.channels / tile.channels;
-  const int strips = division.columns.phases.value * division.columns.pieces.value;
+  const int strips = division.columns.phases * division.columns.pieces.value;
   const auto images = static_cast<int>(task.geometry.images);
 
   for (const int rows : band_heights(task, tile)) {
     division.rows = cut_of(height, tile.row_pace, rows);
-    const int image_pieces = strips * division.depths.value * division.rows.phases.value * division.rows.pieces.value;
+    const ThreadWork per_thread = thread_work_of(task, tiling, CostWeights(gpu));
+    const int image_pieces = strips * division.depths.value * division.rows.phases * division.rows.pieces.value;
     for (const int lanes : lane_counts(task, tile, division.groups, images * image_pieces)) {
       division.lanes = Divisor::of(lanes);
       division.lane_sets = Divisor::of(ceil_div(division.groups, lanes));
@@ -115,7 +118,7 @@ void add_tilings(const Task& task, const Tile& tile, const Gpu& gpu, std::vector
         tiling.parts = parts_of(task, tiling, gpu);
         if (tiling.blocks() > most_blocks || (task.sums_weights && tiling.parts > task.most_parts)) continue;
         if (task.stages.sums && 3.0 * tiling.parts * task.channels * task.sum_bytes > workspace_allowance) continue;
-        tiling.estimate_us = estimate_us(task, tiling, gpu);
+        tiling.estimate_us = estimate_us(task, tiling, per_thread, gpu);
         tilings.push_back(tiling);
       }
     }

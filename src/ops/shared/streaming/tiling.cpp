@@ -121,7 +121,7 @@ class Tilings {
     for (const int depth : {1, 2, 4}) {
       Tiling tiling{.rows = true, .depth = depth, .segment_steps = run_of(work_)};
       if (depth > 1 && registers_of(work_, tiling) > most_registers / 2) break;
-      if (depth == 4 && work_.backward) break;
+      if (depth == 4 && (work_.backward || !work_.aligned)) break;
       for (tiling.threads = fewest_threads; tiling.threads <= most_threads; tiling.threads *= 2) {
         for (i64 batches = 1; batches <= 64; batches *= 2) {
           if (add(tiling, steps, depth * batches) <= 1) break;
