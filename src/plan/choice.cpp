@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "ops/depthwise/favourite.h"
 #include "plan/problem.h"
 #include "runtime/environment.h"
 
@@ -55,6 +56,19 @@ std::optional<Winner> users_winner(const Problem& problem, const Gpu* gpu) {
   return gpu != nullptr ? user_tuning_file(*gpu).find(problem) : std::nullopt;
 }
 
+// Detection and speech meet new sizes at every step, where planning every algorithm would take longer than the kernels.
+std::optional<Choice> favourite_choice(const Problem& problem, const Gpu* gpu, Options options) {
+  const auto* convolution = std::get_if<Depthwise>(&problem);
+  if (convolution == nullptr || gpu == nullptr || !options.algorithm.empty()) return std::nullopt;
+  validate(problem);
+  options.algorithm = depthwise::favourite_for(*convolution);
+  if (options.algorithm.empty()) return std::nullopt;
+  Offer offer = std::move(offers_for(problem, gpu, options).front());
+  auto* schedules = std::get_if<std::vector<Schedule>>(&offer.verdict);
+  if (schedules == nullptr || !schedules->front().fast) return std::nullopt;
+  return Choice{.algorithm = offer.algorithm, .schedule = std::move(schedules->front())};
+}
+
 }  // namespace
 
 bool keeps_invariance(const Problem& problem, const Options& options) {
@@ -97,6 +111,7 @@ std::vector<Offer> ranked_offers(const Problem& problem, const Gpu* gpu, const O
 }
 
 Choice choose(const Problem& problem, const Gpu* gpu, const Options& options, const std::optional<Winner>& winner) {
+  if (auto favourite = winner ? std::nullopt : favourite_choice(problem, gpu, options)) return std::move(*favourite);
   std::string reasons;
   std::vector<Offer> offers = ranked_offers(problem, gpu, options, winner);
   for (Offer& offer : offers) {
@@ -119,7 +134,10 @@ Choice tuned_choice(const Problem& problem, const Gpu* gpu, const Options& optio
 
 std::vector<Candidate> candidates_for(const Problem& problem, const Gpu* gpu, const Options& options) {
   std::vector<Candidate> candidates;
-  for (const auto& [algorithm, verdict] : ranked_offers(problem, gpu, options, users_winner(problem, gpu))) {
+  std::optional<Winner> winner = users_winner(problem, gpu);
+  if (const auto favourite = winner ? std::nullopt : favourite_choice(problem, gpu, options))
+    winner = Winner{.algorithm = std::string(favourite->algorithm), .label = favourite->schedule.label};
+  for (const auto& [algorithm, verdict] : ranked_offers(problem, gpu, options, winner)) {
     Candidate& candidate = candidates.emplace_back(Candidate{.algorithm = std::string(algorithm)});
     if (const auto* refusal = std::get_if<Refusal>(&verdict)) {
       candidate.refusal = refusal->message;

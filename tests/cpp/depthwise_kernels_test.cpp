@@ -169,6 +169,39 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
             std::string_view(row.name).starts_with("joint"));
 }
 
+// Small problems go to one shot, and large ones march, so each must meet what the other would take from it.
+TEST(EmulatedDirect, BothMethods) {
+  for (const auto& [line, method] : {
+           std::pair{"input=2x12x9x10 filter=3x3 padding=1 layout=last bias=yes residual=yes", "march"},
+           {"input=2x2x19x24 filter=3x3 padding=1", "march"},
+           {"input=2x12x9x10 filter=3x3 padding=1 layout=last bias=yes pass=grad_weight", "march"},
+           {"input=2x12x9x10 filter=3x3 padding=1 layout=last bias=yes pass=grad_weight", "one_shot"},
+           {"input=2x6x11x13 filter=3x3 padding=1 stride=2 layout=last pass=grad_input", "one_shot"},
+           {"input=2x2x19x23 filter=3x3 padding=1 multiplier=2 pass=grad_input", "one_shot"},
+           {"input=2x8x45 filter=4 padding=3 layout=last", "one_shot"},
+           {"input=2x2x40x7 filter=40x1 multiplier=2", "one_shot"},
+           {"input=2x2x40x7 filter=40x1 pass=grad_weight", "one_shot"},
+       }) {
+    const Depthwise problem = parse_depthwise(std::string(line) + " dtype=bfloat16");
+    const Offer offer = offers_for(problem, &h100, {.algorithm = "direct"}, SIZE_MAX).front();
+    const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
+    const auto schedule =
+        std::ranges::find_if(schedules, [&](const Schedule& offered) { return offered.label.starts_with(method); });
+    ASSERT_NE(schedule, schedules.end()) << line;
+    for (const Data data : {Data::integers, Data::non_finite})
+      EXPECT_TRUE(matches_reference(problem, *schedule, data, Executor::emulator));
+  }
+}
+
+TEST(DepthwiseChoice, AFavouriteComesFirstUnlessAnotherIsNamedOrTuned) {
+  const Depthwise problem = parse_depthwise("input=2x144x150x243 filter=3x3 padding=1 dtype=bfloat16");
+  EXPECT_EQ(choose(problem, &h100, {}).algorithm, "direct");
+  EXPECT_EQ(candidates_for(problem, &h100, {}).front().algorithm, "direct");
+  const Choice named = choose(problem, &h100, {.algorithm = "general"});
+  EXPECT_EQ(named.algorithm, "general");
+  EXPECT_EQ(choose(problem, &h100, {}, Winner{"general", named.schedule.label}).algorithm, "general");
+}
+
 TEST(EmulatedBanded, SchedulesThatWinOnlyOnLargerProblems) {
   for (const auto& [line, words] : {
            // Each tile reads all rows, and may still start anywhere.

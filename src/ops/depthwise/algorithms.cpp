@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ops/depthwise/favourite.h"
 #include "ops/depthwise/forms.h"
 #include "ops/depthwise/vector/vector.h"
 
@@ -32,6 +33,19 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
   });
   return list;
+}
+
+// Memory bounds a 3x3 filter, so tensor cores gain nothing on it, except on images too narrow to fill a warp.
+std::string_view depthwise::favourite_for(const Depthwise& problem) {
+  const View& input = problem.input;
+  if (input.sizes.size() != 4 || problem.transposed || problem.padding_mode != PaddingMode::zeros) return {};
+  const auto is_small = [&](std::size_t axis) {
+    const Axis along = geometry_of(problem).axes[1 + axis];
+    return along.taps <= 3 && along.stride <= 2 && along.dilation == 1 && along.output >= 32;
+  };
+  const auto has_innermost = [&](int axis) { return input.strides[axis] == 1 && problem.output.strides[axis] == 1; };
+  const bool is_plain = is_floating(input.dtype) && input.sizes[1] == problem.output.sizes[1];
+  return is_plain && (has_innermost(1) || has_innermost(3)) && is_small(0) && is_small(1) ? "direct" : "";
 }
 
 }  // namespace chanwise
