@@ -30,6 +30,7 @@ void bind_interrupt(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_tensorflow(nb::module_& module);
+void bind_torch_eager(nb::module_& module);
 void bind_jax(nb::module_& module);
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;

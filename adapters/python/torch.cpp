@@ -33,8 +33,9 @@ torch::Recipe recipe_from(nb::handle translate, const std::vector<torch::Value>&
 }
 
 // Each argument has a name, a type, and whether it is written.
-void install_kernel(const std::string& name, const std::vector<std::tuple<std::string, std::string, bool>>& arguments,
-                    nb::callable translate) {
+std::size_t install_kernel(const std::string& name,
+                           const std::vector<std::tuple<std::string, std::string, bool>>& arguments,
+                           nb::callable translate) {
   torch::Schema schema{.name = name, .translate = std::bind_front(recipe_from, translate.release())};
   for (const auto& [argument, type, written] : arguments) {
     schema.arguments.push_back(argument);
@@ -42,12 +43,13 @@ void install_kernel(const std::string& name, const std::vector<std::tuple<std::s
     if (schema.types.back() > torch::Type::optional_list) throw InvalidArgument("no kernel takes a " + type);
     schema.written.push_back(written);
   }
-  torch::install_kernel(std::move(schema));
+  return torch::install_kernel(std::move(schema));
 }
 
 }  // namespace
 
 void bind_torch(nb::module_& module) {
+  bind_torch_eager(module);
   module.def("install_torch_kernel", install_kernel);
   module.def("install_torch_pack_kernels", torch::install_pack_kernels);
   module.def("install_torch_recipe_operator", torch::install_recipe_operator);

@@ -16,53 +16,9 @@ namespace {
 
 constexpr std::size_t cache_capacity = 4096;  // that of the plan cache
 constexpr std::size_t most_schemas = 64;
-constexpr std::size_t most_buffers = 48;
 constexpr std::size_t scratch_alignment = 512;  // that of PyTorch's allocator
 
 std::array<const Schema*, most_schemas> schemas{};
-
-// A call's arguments, and the addresses of its buffers.
-struct Values {
-  Device device;
-  std::vector<Value> all;
-  std::array<void*, most_buffers> addresses{};
-
-  Value tensor(TensorHandle handle, bool written) {
-    if (handle == nullptr) return {};
-    addresses.at(all.size()) = written ? mutable_data_of(handle) : data_of(handle);
-    return view_of(handle, device);
-  }
-
-  void add(const Schema& schema, const Arguments& arguments, std::size_t index) {
-    switch (schema.types[index]) {
-      case Type::boolean:
-        return all.push_back(arguments.number(index) != 0);
-      case Type::number:
-        return all.push_back(arguments.number(index));
-      case Type::real:
-        return all.push_back(arguments.real(index));
-      case Type::string:
-        return all.push_back(arguments.string(index));
-      case Type::list:
-      case Type::optional_list:
-        return all.push_back(arguments.list(index));
-      case Type::tensor:
-      case Type::optional_tensor:
-        return all.push_back(tensor(arguments.tensor(index), schema.written[index]));
-      case Type::tensor_list:
-        const std::vector<TensorHandle> handles = arguments.tensors(index);
-        all.emplace_back(std::ssize(handles));
-        for (const TensorHandle handle : handles) all.push_back(tensor(handle, schema.written[index]));
-    }
-  }
-};
-
-TensorHandle first_tensor(const Schema& schema, const Arguments& arguments) {
-  if (schema.types[0] != Type::tensor_list) return arguments.tensor(0);
-  const std::vector<TensorHandle> handles = arguments.tensors(0);
-  if (handles.empty()) throw InvalidArgument(schema.arguments[0] + " is empty");
-  return handles[0];
-}
 
 // Appends bytes that tell a value from every other.
 struct KeyWriter {
@@ -107,56 +63,32 @@ struct Planned {
   std::size_t scratch_bytes = 0;
 };
 
-void run_operator(const Schema& schema, Boxed* stack) {
-  static auto& cache = *new LruCache<std::string, std::shared_ptr<const Planned>>(cache_capacity);
-  const Arguments arguments(stack, schema.types);
-  const Device device = device_of(first_tensor(schema, arguments));
-  Values given{.device = device};
-  std::vector<Value>& values = given.all;
-  auto& addresses = given.addresses;
-  values.reserve(Arguments::capacity);
-  std::string key;
-  key.reserve(1024);
-  const Options options = current_options();
-  // Tuning retires the plans that were made before it.
-  KeyWriter{key}(std::array<std::uint64_t, 6>{
-      reinterpret_cast<std::uintptr_t>(&schema), tuning_count(), static_cast<std::uint64_t>(device.kind),
-      static_cast<std::uint64_t>(device.index), options.allow_split, options.batch_invariant});
-  for (std::size_t index = 0; index < arguments.size(); ++index) {
-    try {
-      given.add(schema, arguments, index);
-    } catch (const InvalidArgument& error) {
-      throw InvalidArgument(schema.arguments[index] + ": " + error.what());
-    }
+void add(Call& call, const Arguments& arguments, std::size_t index, Type type) {
+  switch (type) {
+    case Type::boolean:
+      return call.add(arguments.number(index) != 0);
+    case Type::number:
+      return call.add(arguments.number(index));
+    case Type::real:
+      return call.add(arguments.real(index));
+    case Type::string:
+      return call.add(arguments.string(index));
+    case Type::list:
+    case Type::optional_list:
+      return call.add(arguments.list(index));
+    case Type::tensor:
+    case Type::optional_tensor:
+      return call.add_tensor(arguments.tensor(index));
+    case Type::tensor_list:
+      return call.add_tensors(arguments.tensors(index));
   }
-  for (const Value& value : values) std::visit(KeyWriter{key}, value);
-  const auto found = cache.get(key, [&] {
-    return std::make_shared<const Planned>(schema.translate(values, device), values.size(), device, options);
-  });
-  const auto& [recipe, plans, offsets, scratch_bytes] = *found;
+}
 
-  const OwnedTensor scratch = scratch_bytes > 0 ? allocate_workspace(scratch_bytes, device) : nullptr;
-  auto* const memory = static_cast<std::byte*>(scratch ? data_of(scratch.get()) : nullptr);
-  std::array<OwnedTensor, most_buffers> tensors;
-  for (std::size_t index = 0; index < offsets.size(); ++index) {
-    const std::size_t buffer = values.size() + index;
-    if (const auto& offset = offsets[index]; offset && memory != nullptr) {
-      addresses.at(buffer) = memory + *offset;
-    } else {
-      tensors.at(buffer) = allocate(recipe.tensors[index], device);
-      addresses[buffer] = data_of(tensors[buffer].get());
-    }
-  }
-  void* const stream = current_stream(device);
-  for (std::size_t step = 0; step < plans.size(); ++step) {
-    const std::vector<int>& buffers = recipe.steps[step].second;
-    Operands operands{};
-    for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
-      if (buffers[slot] >= 0) operands.at(slot) = addresses.at(buffers[slot]);
-    }
-    plans[step].run(operands, memory, stream);
-  }
-  for (const int buffer : recipe.results) *stack++ = box(std::move(tensors.at(buffer)));
+void run_operator(const Schema& schema, Boxed* stack) {
+  const Arguments arguments(stack, schema.types);
+  Call call(schema);
+  for (std::size_t index = 0; index < arguments.size(); ++index) add(call, arguments, index, schema.types[index]);
+  for (OwnedTensor& result : call.run()) *stack++ = box(std::move(result));
 }
 
 // PyTorch's stable interface gives a kernel no context, so each schema needs a function of its own.
@@ -167,7 +99,78 @@ void kernel(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
 
 }  // namespace
 
-void install_kernel(Schema schema) {
+void Call::add(Value value) {
+  values_.at(count_++) = std::move(value);
+  ++arguments_;
+}
+
+void Call::add_tensor(TensorHandle tensor) {
+  if (tensor == nullptr) return add({});
+  add_view(tensor);
+  ++arguments_;
+}
+
+void Call::add_tensors(const std::vector<TensorHandle>& tensors) {
+  values_.at(count_++) = std::ssize(tensors);
+  for (const TensorHandle tensor : tensors) add_view(tensor);
+  ++arguments_;
+}
+
+void Call::add_view(TensorHandle tensor) try {
+  if (!device_) device_ = device_of(tensor);
+  addresses_.at(count_) = schema_.written[arguments_] ? mutable_data_of(tensor) : data_of(tensor);
+  values_[count_++] = view_of(tensor, *device_);
+} catch (const InvalidArgument& error) {
+  throw InvalidArgument(schema_.arguments[arguments_] + ": " + error.what());
+}
+
+std::vector<OwnedTensor> Call::run() {
+  static auto& cache = *new LruCache<std::string, std::shared_ptr<const Planned>>(cache_capacity);
+  if (!device_) throw InvalidArgument(schema_.arguments[0] + " is empty");
+  const Device device = *device_;
+  std::string key;
+  key.reserve(1000);  // malloc is slower for more
+  const Options options = current_options();
+  // Tuning retires the plans that were made before it.
+  KeyWriter{key}(std::array<std::uint64_t, 6>{
+      reinterpret_cast<std::uintptr_t>(&schema_), tuning_count(), static_cast<std::uint64_t>(device.kind),
+      static_cast<std::uint64_t>(device.index), options.allow_split, options.batch_invariant});
+  const std::span values(values_.data(), count_);
+  for (const Value& value : values) std::visit(KeyWriter{key}, value);
+  const auto found = cache.get(key, [&] {
+    Recipe translated = schema_.translate({values.begin(), values.end()}, device);
+    return std::make_shared<const Planned>(std::move(translated), count_, device, options);
+  });
+  const auto& [recipe, plans, offsets, scratch_bytes] = *found;
+
+  const OwnedTensor scratch = scratch_bytes > 0 ? allocate_workspace(scratch_bytes, device) : nullptr;
+  auto* const memory = static_cast<std::byte*>(scratch ? data_of(scratch.get()) : nullptr);
+  std::array<OwnedTensor, most_buffers> tensors;
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    const std::size_t buffer = count_ + index;
+    if (const auto& offset = offsets[index]; offset && memory != nullptr) {
+      addresses_.at(buffer) = memory + *offset;
+    } else {
+      tensors.at(buffer) = allocate(recipe.tensors[index], device);
+      addresses_[buffer] = data_of(tensors[buffer].get());
+    }
+  }
+  void* const stream = current_stream(device);
+  for (std::size_t step = 0; step < plans.size(); ++step) {
+    const std::vector<int>& buffers = recipe.steps[step].second;
+    Operands operands{};
+    for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
+      if (buffers[slot] >= 0) operands.at(slot) = addresses_.at(buffers[slot]);
+    }
+    plans[step].run(operands, memory, stream);
+  }
+  std::vector<OwnedTensor> results;
+  results.reserve(recipe.results.size());
+  for (const int buffer : recipe.results) results.push_back(std::move(tensors.at(buffer)));
+  return results;
+}
+
+std::size_t install_kernel(Schema schema) {
   static constexpr auto kernels = []<std::size_t... Index>(std::index_sequence<Index...>) {
     return std::array<BoxedKernel, most_schemas>{noted<kernel<Index>>...};
   }(std::make_index_sequence<most_schemas>());
@@ -176,7 +179,10 @@ void install_kernel(Schema schema) {
   const std::size_t index = count++;
   schemas.at(index) = new Schema(std::move(schema));
   install_kernels({{schemas[index]->name.c_str(), kernels[index]}});
+  return index;
 }
+
+const Schema& schema_of(std::size_t kernel) { return *schemas.at(kernel); }
 
 void install_kernels(std::initializer_list<std::pair<const char*, BoxedKernel>> kernels, const char* space) {
   for (const char* key : {"CPU", "CUDA"}) {

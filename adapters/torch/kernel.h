@@ -1,8 +1,10 @@
 // The kernels of the operators that python/chanwise/torch/ declares.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
@@ -31,8 +33,35 @@ struct Schema {
   std::function<Recipe(const std::vector<Value>&, Device)> translate;
 };
 
-/// Gives an operator its kernel, for the rest of the process. Its first tensor settles the device.
-void install_kernel(Schema schema);
+/// One call of an operator, to which its arguments are added in order. Its first tensor settles the device.
+class Call {
+ public:
+  static constexpr std::size_t most_buffers = 48;
+
+  explicit Call(const Schema& schema) : schema_(schema) {}
+
+  void add(Value value);
+  /// It may be null, and otherwise must outlive the call.
+  void add_tensor(TensorHandle tensor);
+  void add_tensors(const std::vector<TensorHandle>& tensors);
+
+  /// A result that the recipe leaves out is null.
+  std::vector<OwnedTensor> run();
+
+ private:
+  void add_view(TensorHandle tensor);
+
+  const Schema& schema_;
+  std::size_t arguments_ = 0;  // so far
+  std::optional<Device> device_;
+  std::size_t count_ = 0;  // of values
+  std::array<Value, most_buffers> values_;
+  std::array<void*, most_buffers> addresses_{};
+};
+
+/// Gives an operator its kernel, for the rest of the process. Returns its number, for `schema_of`.
+std::size_t install_kernel(Schema schema);
+const Schema& schema_of(std::size_t kernel);
 void install_pack_kernels();
 /// Defines chanwise::_run, which AOTInductor's packages call in place of all our other operators.
 void install_recipe_operator();

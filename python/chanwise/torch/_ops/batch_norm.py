@@ -12,7 +12,7 @@ from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import CURVES, activate, times
 from chanwise.torch._ops.batch_norm_operators import BACKWARD, FORWARD, INPUTS, RESIDUAL, SIDE, sum_dtype
 from chanwise.torch._ops.jit_trace import is_exporting, is_tracing
-from chanwise.torch._ops.operators import FLOATING, check_tensors, dispatch, has_kernels, library
+from chanwise.torch._ops.operators import FLOATING, call_unrecorded, check_tensors, dispatch, has_kernels, library
 from chanwise.torch._ops.transforms import is_transformed
 
 
@@ -139,16 +139,7 @@ def _unfused(y: Tensor, activation: Activation, residual: Any, branch: Sequence[
     return y, y.mean(tuple(range(2, y.ndim)), keepdim=True) if y.ndim > 2 else y.clone()
 
 
-def compute(operator: Any, arguments: Sequence[Any]) -> Any:
-    """Like PyTorch's norm, it leaves the versions of the running statistics alone.
-
-    That one saves them for its backward pass, which would otherwise fail if the layer ran again before it.
-    """
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        return operator._op(*arguments)
-
-
-def _record(operator: Any, arguments: Sequence[Any], returns_all: bool) -> Any:
+def _record(operator: Any, arguments: tuple[Any, ...], returns_all: bool) -> Any:
     """Runs the operator under autograd. Unless `returns_all`, it returns only what `batch_norm` does."""
     call = operator, arguments, returns_all
     if len(arguments) < 2 * SIDE:
@@ -162,7 +153,9 @@ class _BatchNorm(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Any) -> Any:
         operator, arguments, returns_all = call
-        results = compute(operator, arguments)
+        # Like PyTorch's norm, it leaves the versions of the running statistics alone. That one saves them for its
+        # backward pass, which would otherwise fail if the layer ran again before it.
+        results = call_unrecorded(operator, arguments)
         activation, gives_mean = arguments[-2:]
         kept = tensors if activation != "identity" else (*tensors[:-1], None)  # the residual
         ctx.save_for_backward(*kept, *results[2:])

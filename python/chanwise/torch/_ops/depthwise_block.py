@@ -14,14 +14,13 @@ from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.batch_norm import (
     batch_norm,
-    compute,
     differentiable_gradients,
     is_recorded,
     kernels_take,
     plain_norm,
 )
 from chanwise.torch._ops.depthwise_block_operators import ABSENT, BACKWARD, FORWARD
-from chanwise.torch._ops.operators import AUTOCAST, autocast, check_tensors, dispatch, library, reraise
+from chanwise.torch._ops.operators import AUTOCAST, autocast, call_unrecorded, check_tensors, dispatch, library, reraise
 from chanwise.torch._ops.options import forward_options
 from chanwise.torch._ops.transforms import is_transformed
 
@@ -78,7 +77,7 @@ def depthwise_block(
         results = operator(*arguments)
     else:
         try:
-            results = _record(operator, False, *arguments) if records else compute(operator, arguments)
+            results = _record(operator, False, *arguments) if records else call_unrecorded(operator, arguments)
         except RuntimeError as error:
             reraise(error)
     if after is None:
@@ -106,7 +105,7 @@ class _DepthwiseBlock(torch.autograd.function._SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, operator: Any, returns_all: bool, *arguments: Any) -> Any:
-        results = compute(operator, arguments)
+        results = call_unrecorded(operator, arguments)
         _, _, convolved, first_moments, second_moments = results
         norms = *arguments[5:7], first_moments, *arguments[13:15], second_moments
         ctx.save_for_backward(*arguments[:3], convolved, *norms)

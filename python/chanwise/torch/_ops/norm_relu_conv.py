@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chanwise.torch._ops.batch_norm import arguments_of, compute, differentiable_gradients, kernels_take, plain_norm
+from chanwise.torch._ops.batch_norm import arguments_of, differentiable_gradients, kernels_take, plain_norm
 from chanwise.torch._ops.batch_norm_operators import BACKWARD, FORWARD, INPUTS
 from chanwise.torch._ops.dense_conv import weight_gradient
-from chanwise.torch._ops.operators import AUTOCAST, autocast, dispatch
+from chanwise.torch._ops.operators import AUTOCAST, autocast, call_unrecorded, dispatch
 
 
 def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:
@@ -43,7 +43,7 @@ class _Block(torch.autograd.Function):
     ) -> Tensor:
         operator = FORWARD[False, options[0] and mean is not None]
         arguments = x, mean, variance, gain, shift, *options, None, "relu", False
-        t, _, moments = operator(*arguments) if torch.compiler.is_compiling() else compute(operator, arguments)
+        t, _, moments = operator(*arguments) if torch.compiler.is_compiling() else call_unrecorded(operator, arguments)
         ctx.save_for_backward(x, gain, shift, moments, weight, conv_bias)
         ctx.options = options, window
         return F.conv2d(t, weight, conv_bias, *window)

@@ -38,6 +38,20 @@ if torch.version.hip is not None:  # its "cuda" devices are AMD cards
     _core.use_hip()
 
 
+def _allow_direct_calls() -> bool:
+    """Tells `_core.call_torch_kernel` which dispatch keys it may skip, and shows it how a tensor is laid out."""
+    keys = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView"
+    harmless = functools.reduce(torch._C.DispatchKeySet.add, map(torch._C._dispatch_key_parse, keys), AUTOCAST)
+    sample = torch.empty(0, device="cpu")
+    own_keys = torch._C._dispatch_keys(sample).raw_repr()
+    return type(sample) is Tensor and _core.find_torch_internals(
+        sample, sample._cdata, own_keys, torch.nn.Parameter, harmless.raw_repr()
+    )
+
+
+_allow_direct_calls()
+
+
 def check_tensors(required: dict[str, Any], **optional: Any) -> None:
     for name, tensor in (required | optional).items():
         if (tensor is not None or name in required) and not isinstance(tensor, Tensor):
@@ -74,8 +88,8 @@ def define(schema: str, fake: Callable[..., Any], translate: Callable[..., Any] 
     FAKES[name] = fake
     register_flops(name)
     operator = getattr(torch.ops.chanwise, name).default
+    operator.kernel = None if translate is None else install_kernel(operator, translate)
     if translate is not None:
-        install_kernel(operator, translate)
         replace_in_packages(operator, functools.partial(run_recipe, operator))
     operator.written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
     if operator.written:
@@ -95,10 +109,25 @@ def _with_negations_resolved(operator: Any, arguments: Sequence[Any]) -> Any:
     return results
 
 
-def _overwrite(operator: Any, arguments: Sequence[Any]) -> Any:
-    """Runs an in-place operator, and tells autograd, so that it refuses a backward pass that needs the old values."""
+def call_directly(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """Runs the kernel without the dispatcher, and so without autograd and autocast.
+
+    It gives NotImplemented instead if a subclass, a mode, a transform, a tracer or the profiler should see the call.
+    """
+    return NotImplemented if torch.compiler.is_compiling() else _core.call_torch_kernel(operator.kernel, arguments)
+
+
+def call_unrecorded(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """Autograd does not learn of the call, nor of what it writes."""
+    if (results := call_directly(operator, arguments)) is not NotImplemented:
+        return results
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        results = operator._op(*arguments)
+        return operator._op(*arguments)
+
+
+def _overwrite(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """Runs an in-place operator, and tells autograd, so that it refuses a backward pass that needs the old values."""
+    results = call_unrecorded(operator, arguments)
     for index in operator.written:
         if (written := arguments[index]) is not None:
             torch._C._increment_version((written,) if isinstance(written, Tensor) else written)
@@ -108,15 +137,17 @@ def _overwrite(operator: Any, arguments: Sequence[Any]) -> Any:
 def dispatch(operator: Any, *arguments: Any) -> Any:
     """Calls one of our operators. What its kernel refuses is a ValueError, which newer releases of PyTorch forget.
 
-    An eager call of an in-place operator skips autograd, but for the version of what it writes.
+    An eager call may skip autograd, but for the version of what it writes.
     """
     try:
         if torch.compiler.is_compiling():
             return operator(*arguments)
         if torch._C._is_tracing():
             return (trace_decomposition if is_exporting_to_onnx() else trace_operator)(operator, arguments)
-        # That skips the way out of the dispatcher to the same function, and back in.
-        return _overwrite(operator, arguments) if operator.written else operator._op(*arguments)
+        if operator.written:  # This skips the way out of the dispatcher to the same function, and back in.
+            return _overwrite(operator, arguments)
+        results = _core.call_torch_kernel(operator.kernel, arguments)
+        return operator._op(*arguments) if results is NotImplemented else results
     except RuntimeError as error:
         reraise(error)
 

@@ -102,7 +102,9 @@ def _view_of(tensor: Tensor) -> _core.View:
     return _core.View(_core.DType[str(tensor.dtype).removeprefix("torch.")], tensor.shape, tensor.stride(), alignment)
 
 
-def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer | None]]) -> None:
+def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer | None]]) -> int:
+    """Returns the kernel's number."""
+
     def steps_for(values: Sequence[Any], gpu: int | None) -> tuple[Any, ...]:
         recipe = Recipe(len(values), gpu)
         results = recipe.translate(operator, values)
@@ -111,4 +113,4 @@ def install_kernel(operator: Any, translate: Callable[..., Sequence[Buffer | Non
 
     translations[operator] = translate
     schema = [(argument.name, str(argument.type), argument.is_write) for argument in operator._schema.arguments]
-    _core.install_torch_kernel(operator._opname, schema, steps_for)
+    return _core.install_torch_kernel(operator._opname, schema, steps_for)

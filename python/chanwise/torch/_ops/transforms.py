@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from chanwise import _core
 from chanwise._arrays.libraries import PYTORCH
-from chanwise.torch._ops.operators import AUTOCAST, dispatch, library
+from chanwise.torch._ops.operators import AUTOCAST, call_directly, dispatch, library
 from chanwise.torch._ops.recipe import problems_of
 
 _AUTOGRAD = map(torch._C._dispatch_key_parse, ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"))
@@ -103,7 +103,9 @@ def register(rules: type[Rules]) -> Callable[..., Any]:
     return call
 
 
-def compute(operator: Any, arguments: Sequence[Any]) -> Any:
+def compute(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    if not operator.written and (results := call_directly(operator, arguments)) is not NotImplemented:
+        return results
     with torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_AND_AUTOCAST):
         return dispatch(operator, *arguments)
 
