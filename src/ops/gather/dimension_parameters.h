@@ -38,7 +38,8 @@ class WindowCopies {
     const Index beyond = place - static_cast<Index>((axis.output - 1) * axis.stride);
     Index tap = beyond > 0 ? quotient(beyond + dilation - 1, dilation) : 0;
     const Index end = lesser(tap + period, last_tap + 1);
-    while (stride > 1 && tap < end && (place - tap * dilation) % stride != 0) ++tap;
+    if (stride > 1 && tap < end && dilation == 1) tap += (place - tap) % stride;
+    while (stride > 1 && tap < end && dilation > 1 && (place - tap * dilation) % stride != 0) ++tap;
     if (tap >= end) return;
     const auto output_stride = static_cast<Index>(dimension.output_stride);
     const auto tap_stride = static_cast<Index>(dimension.tap_stride);

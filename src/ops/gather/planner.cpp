@@ -188,7 +188,7 @@ double misfit_of(const Task& task, int grain, int planes, const Gpu& gpu) {
          0.9 * distance(planes * store_bytes, rereads ? std::min(4 * store_bytes, 16) : 32) + 2 * idle;
 }
 
-// Neighbouring lanes write neighbouring units, but in windows may read far apart. Each cache line then takes a cycle.
+// Neighbouring lanes write neighbouring units, but in windows may read far apart. Each cache line then takes its time.
 double scatter_us(const Task& task, const Gpu& gpu) {
   const Gather& gather = task.gather;
   if (task.digits.empty()) return 0;
@@ -199,7 +199,9 @@ double scatter_us(const Task& task, const Gpu& gpu) {
                     : along.axis.stride > 1 ? along.tap_stride
                                             : along.output_stride;
   const double lines = std::min(std::abs(static_cast<double>(apart)) * task.unit_bytes() / 128, 1.0);
-  return lines * static_cast<double>(gather.outputs()) / task.channels / (gpu.multiprocessors * gpu.cycles_per_us);
+  constexpr double line_cycles = 2;
+  const double units = static_cast<double>(gather.outputs()) * static_cast<double>(task.planes.size);
+  return line_cycles * lines * units / (gpu.multiprocessors * gpu.cycles_per_us);
 }
 
 }  // namespace
