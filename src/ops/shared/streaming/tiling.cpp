@@ -60,7 +60,9 @@ struct ThreadWork {
 ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeights weights) {
   const double history = work.taps - 1;
   const double activation = !work.activated ? 0 : work.backward ? work.taps + 8 : 6;
-  const double arithmetic = (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
+  // A long filter's windows no longer stay where they are in the registers.
+  const double moves = gives_all_gradients(work) ? std::max(work.taps - 8, 0) : 0;
+  const double arithmetic = moves + (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
                             activation + (work.backward ? 5 : 2) * work.gates;
   const double results = tiling.channels * (work.taps + 1);
   const double setup = weights["streaming.setup"] + 6 * results +
