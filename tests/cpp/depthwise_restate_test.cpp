@@ -28,6 +28,8 @@ constexpr auto restated = std::to_array<Restated>({
     {"direct", "overlapping_fused", "phases", "input=2x2x6 filter=23 stride=10 transposed=yes bias=yes activation=relu dtype=bfloat16 layout=last"},
     {"direct", "downsampling", "phases", "input=2x2x4x30x41 filter=1x10x18 stride=2x10x9 padding=0x1x5 bias=yes dtype=float16 layout=last"},
     {"direct", "taps_left_over", "phases", "input=2x2x75 filter=23 stride=10 padding=3 bias=yes pass=grad_weight"},
+    {"direct", "upsampling_weight", "phases", "input=1x8x1x2 filter=2x33 stride=3x16 padding=0x1:34 transposed=yes output_padding=0x15 mode=convolution dtype=float16 layout=last pass=grad_weight"},
+    {"direct", "shared_outputs", "march", "input=2x3x9 filter=3 stride=2 padding=0:1 transposed=yes multiplier=3 bias=yes pass=grad_weight"},
     {"direct", "transposed_multiplier", "phases", "input=2x2x9 filter=4 stride=2 multiplier=3 transposed=yes pass=grad_input"},
     {"direct", "pieces", "pieces", "input=1x2x3x90 filter=2x70 padding=1x20 bias=yes residual=yes activation=silu alpha=0.5 gamma=2"},
     {"direct", "widened_pieces", "widened pieces", "input=1x2x130 filter=100 padding=3 dtype=bfloat16 pass=grad_input"},

@@ -19,7 +19,8 @@ struct Forms {
   bool regions = false;
   /// Whether its kernels are worth copying operands for, where it refuses a pass or takes it poorly. See restate/.
   bool restates = false;
-  /// The parts of a larger sum: any multiplier, negative padding, and a float32 result of 16-bit operands.
+  /// The parts of a larger sum: any multiplier, negative padding, summands in the weight gradient, and a float32
+  /// result of 16-bit operands.
   bool takes_parts = false;
 };
 

@@ -77,7 +77,7 @@ Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channel
   const bool backward = problem.pass == Pass::grad_input || problem.pass == Pass::backward;
   const Axis& across = geometry.axes[2];
   const View& input = backward ? problem.output : problem.input;
-  const bool same_channels = geometry.multiplier == 1 && geometry.summands == 1;
+  const bool same_channels = problem.input.sizes[1] == problem.output.sizes[1];
   Grains grains{.channels = same_channels ? grain_of(input, geometry.input, geometry.input.channel, channels) : 1,
                 .input_columns = across.outside == Outside::zeros
                                      ? grain_of(input, geometry.input, geometry.input.spatial[2], across.input)
@@ -111,8 +111,10 @@ Grains grains_of(const Depthwise& problem, const Geometry& geometry, int channel
 
 Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, const Request& request) {
   const auto channels = static_cast<int>(geometry.channels * geometry.multiplier / geometry.summands);
-  // The output's layout decides, unless it is a gradient that is broadcast over the channels.
-  const bool channels_inner = (geometry.output.channel != 0 ? geometry.output : geometry.input).channel == 1;
+  // The output's layout decides, unless it is a gradient that several channels share.
+  const bool is_shared =
+      geometry.output.channel == 0 || (problem.pass == Pass::grad_weight && channels > problem.output.sizes[1]);
+  const bool channels_inner = (is_shared ? geometry.input : geometry.output).channel == 1;
   // A signal with its channels innermost becomes a single column, so that threads march along it. Otherwise the columns
   // are the inner axis, whose stride is compiled in and does not depend on the image's size.
   const i64 row_stride = std::abs(geometry.input.spatial[1]);
@@ -251,7 +253,10 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       // made.
       const bool ragged = !task.channels_inner || columns.output % (columns.length * columns.phases) != 0;
       select("ops/depthwise/direct/gradient.cu", "direct_gradient",
-             {{"AHEAD", tile.ahead}, {"ROWS", tile.rows}, {"RAGGED", ragged}});
+             {{"AHEAD", tile.ahead},
+              {"ROWS", tile.rows},
+              {"RAGGED", ragged},
+              {"FILTERS_PER_OUTPUT", static_cast<int>(task.channels / problem.output.sizes[1])}});
       launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     }
     add_regions(problem, launch);
@@ -298,7 +303,10 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
 }
 
 Geometry geometry_for(const Depthwise& problem) {
-  return problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+  if (problem.pass != Pass::grad_weight) return filtering_of(problem).geometry;
+  Geometry geometry = geometry_of(problem);
+  geometry.summands = 1;  // as each filter has a gradient of its own
+  return geometry;
 }
 
 // As many as the request wants, the lowest estimate first.

@@ -1,5 +1,5 @@
-// dw[c,q,r,s] = sum over n,z,i,j of dy[n,c,z,i,j] * x[n, c / M, z + q, i + r, j + s], each axis with its stride,
-// dilation and padding, and dbias[c] = the sum of dy[n,c,z,i,j].
+// dw[c,q,r,s] = sum over n,z,i,j of dy[n, c / F, z, i, j] * x[n, c / M, z + q, i + r, j + s], each axis with its
+// stride, dilation and padding, and dbias[c] = the sum of dy[n,c,z,i,j]. F is FILTERS_PER_OUTPUT.
 // Tiles:  block = one part of the sums of a section of its filters: DEPTH_TAPS by ROW_TAPS by COLUMN_TAPS.
 //         thread = CHANNELS channels by COLUMNS columns, marching down bands of rows with the section's sums in
 //         registers. Each row of x is loaded once, AHEAD steps before its use, and meets the latest rows of dy.
@@ -143,7 +143,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
       const auto layer_of = [&](int tap) {
         return source.layer(input, channel / MULTIPLIER, section.first_depth + tap);
       };
-      const GradientRows gradient_rows(gradient, kept_gradient, geometry.output, piece, channel, stages);
+      const GradientRows gradient_rows(gradient, kept_gradient, geometry.output, piece, channel / FILTERS_PER_OUTPUT,
+                                       stages);
       if constexpr (ROWS > 0) {
         add_in_one_shot<greater(ROWS, 1)>(totals, source, layer_of, gradient_rows);
       } else {

@@ -111,12 +111,13 @@ bool is_fused(const Convolution& pass) { return pass.epilogue != Epilogue{} || p
 
 }  // namespace
 
-// The new convolution runs the other way, from the output to the phases.
+// A new filtering pass runs the other way, from the output to the phases. The weight gradient must not, or an Inf in
+// the input would meet padding that the given pass does not have.
 template <Layout Order>
 void split_phases(Convolution pass, Composer& composer) {
   const Phases phases(pass, Order);
   const bool spreads = pass.pass == Pass::grad_input;
-  const bool has_summands = pass.filters() > pass.output.view.sizes[1];
+  const bool has_summands = pass.filters() > pass.output.view.sizes[1] && pass.pass != Pass::grad_weight;
   const bool has_stride = std::ranges::max(phases.window.stride) > 1;
   if (pass.multiplier() > 1 || (!has_stride && !has_summands)) return;
   if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) {
@@ -143,21 +144,22 @@ void split_phases(Convolution pass, Composer& composer) {
   const View weight = View::dense(pass.dtype(), joined({pass.filters() * phases.count(), 1}, phases.taps));
   const DType dtype = spreads && !phases.cover_once ? sum_type(pass.dtype()) : pass.input.view.dtype;
   Convolution plain = pass;
-  if (pass.pass != Pass::grad_weight) plain.pass = spreads ? Pass::forward : Pass::grad_input;
-  plain.input = pass.output;
-  plain.weight = mirrored(seen_as(filters, weight));
-  plain.output = phases.of(pass.input, dtype, !spreads, composer);
+  plain.input = phases.of(pass.input, dtype, !spreads, composer);
+  plain.weight = seen_as(filters, weight);
   plain.window = expanded({.dilation = phases.dilation}, pass.rank());
-  for (std::size_t axis = 0; axis < pass.rank(); ++axis) {
-    plain.window.pad_before[axis] = (phases.taps[axis] - 1) * phases.dilation[axis];
-  }
-
   if (pass.pass == Pass::grad_weight) {
     plain.bias.reset();
     composer.run(plain);
     composer.copy(filters, given);
     if (pass.bias) sum_bias(pass, composer);
     return;
+  }
+
+  plain.pass = spreads ? Pass::forward : Pass::grad_input;
+  std::swap(plain.input, plain.output);
+  plain.weight = mirrored(plain.weight);
+  for (std::size_t axis = 0; axis < pass.rank(); ++axis) {
+    plain.window.pad_before[axis] = (phases.taps[axis] - 1) * phases.dilation[axis];
   }
   composer.copy(given, filters);
   if (spreads && pass.residual) plain.residual = phases.of(*pass.residual, dtype, true, composer);
