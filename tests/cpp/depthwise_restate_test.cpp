@@ -21,6 +21,7 @@ struct Restated {
 constexpr auto restated = std::to_array<Restated>({
     {"banded", "padded", "padded", "input=2x2x9x21 filter=5x7 padding=2x3:1 padding_mode=reflect bias=yes dtype=float16"},
     {"banded", "padded_weight", "padded", "input=2x2x9x21 filter=5x7 padding=2x3:1 padding_mode=circular dtype=float16 pass=grad_weight"},
+    {"banded", "folded_on_tensor_cores", "padded", "input=2x2x9x21 filter=5x7 padding=2x3:1 padding_mode=reflect dtype=float16 pass=grad_input"},
     {"direct", "folded", "padded", "input=2x3x7x9 filter=3x4 padding=2x3 padding_mode=reflect dtype=bfloat16 pass=grad_input"},
     {"banded", "broadcast", "broadcast", "input=2x2x70 filter=19 multiplier=9 bias=yes dtype=bfloat16"},
     {"direct", "upsampling", "phases", "input=2x2x3x4 filter=18x3 stride=9x1 padding=4x1 output_padding=7x0 transposed=yes bias=yes residual=yes activation=relu"},

@@ -18,9 +18,9 @@ struct Forms {
   bool backward = false;
   bool regions = false;
   /// Whether its kernels are worth copying operands for, where it refuses a pass or takes it poorly. See restate/.
+  /// It must then also give a float32 result of 16-bit operands.
   bool restates = false;
-  /// The parts of a larger sum: any multiplier, negative padding, summands in the weight gradient, and a float32
-  /// result of 16-bit operands.
+  /// The parts of a larger sum: any multiplier, negative padding, and summands in the weight gradient.
   bool takes_parts = false;
 };
 

@@ -280,13 +280,14 @@ __device__ __noinline__ void repair(const BandedFilter& p, const Element* input,
     const int row = take_from(slice, size[row_axis]);
     const int channel = take_from(slice, size[channel_axis]);
     const int offset = tile_offset(p.output, channel, slice, row, column);
-    if (column >= tile.columns_in(row) || is_finite(widen(load_shared<Part>(offset)))) continue;
+    if (column >= tile.columns_in(row) || is_finite(widen(load_shared<Split<Result>::Part>(offset)))) continue;
     const Position<int> at = tile.position(channel, slice, row, column);
     const float result = finish_at(p.unfolded, filter_at(p.unfolded, input, weight, at), bias, residual, nullptr, at);
-    Packet<2, Unit> fields[parts];
-    Split<Element>::to_fields(result, 0, fields);
+    Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
+    Split<Result>::to_fields(result, 0, fields);
 #pragma unroll
-    for (int part = 0; part < parts; ++part) store_shared(offset + part * p.output.part_pitch, fields[part].get(0));
+    for (int part = 0; part < Split<Result>::parts; ++part)
+      store_shared(offset + part * p.output.part_pitch, fields[part].get(0));
   }
   sync_block();
 }

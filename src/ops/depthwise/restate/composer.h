@@ -65,8 +65,6 @@ class Composer {
   /// The passes go to `plan`, as they are or by the `restatements`, each of which can use those after it.
   Composer(Planner plan, Forms forms, std::span<const Restatement> restatements, const Request& request);
 
-  [[nodiscard]] const Forms& forms() const { return forms_; }
-
   /// For the steps that follow.
   Located scratch(const View& dense);
 

@@ -30,7 +30,7 @@ bool has_channels_last(const Located& image) { return layout_like(image.view) ==
 void pad_by_copy(Convolution pass, Composer& composer) {
   const bool folds = pass.pass == Pass::grad_input;
   const DType dtype = folds ? sum_type(pass.dtype()) : pass.dtype();
-  if (pass.padding_mode == PaddingMode::zeros || (dtype != pass.dtype() && !composer.forms().takes_parts)) return;
+  if (pass.padding_mode == PaddingMode::zeros) return;
   const Located given = pass.input;
   Pad pad{.backward = folds, .input = given.view, .before = {0, 0}, .after = {0, 0}, .mode = pass.padding_mode};
   for (std::size_t axis = 0; axis < pass.rank(); ++axis) {
