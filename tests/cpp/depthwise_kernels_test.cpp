@@ -68,6 +68,7 @@ constexpr auto cases = std::to_array<Row>({
     {"direct", "fused", "input=2x8x9x11 filter=3x3 padding=1 layout=last bias=full residual=yes activation=hswish alpha=0.5 dtype=float16"},
     {"direct", "reflect", "input=2x2x12x16 filter=5x5 padding=2 stride=2x1 padding_mode=reflect"},
     {"direct", "transposed", "input=2x4x7x9 filter=4x4 stride=2 padding=1 transposed=yes layout=last bias=yes residual=yes"},
+    {"direct", "transposed_multiplier", "input=2x3x7x9 filter=3x4 stride=2x1 padding=1x2:0 transposed=yes multiplier=2 layout=last bias=yes"},
     {"direct", "sliced", "input=2x4x9x12 filter=3x3 padding=1 input.strides=2000,300,-24,1 input.alignment=4 weight.strides=1,0,-4,15 output.strides=900,1,96,8 bias=yes bias.strides=-2 dtype=bfloat16"},
     {"direct", "zero_strides", "input=4x3x10x16 filter=2x2 input.strides=0,16,0,1", true},
     {"direct", "regions_last", "input=2x24x13x10 filter=3x3 padding=1 layout=last labels=int32 dtype=bfloat16 bias=yes"},

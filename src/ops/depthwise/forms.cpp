@@ -99,8 +99,7 @@ Verdict plan_backward(Planner plan, Forms forms, const Depthwise& problem, const
 }  // namespace
 
 Verdict plan_ordinary(Planner plan, Forms forms, const Depthwise& problem, const Request& request) {
-  const bool takes_summands = forms.transposed_multiplier || (forms.takes_parts && problem.pass == Pass::grad_weight);
-  if (problem.input.sizes[1] > problem.output.sizes[1] && !takes_summands) {
+  if (problem.input.sizes[1] > problem.output.sizes[1] && !forms.transposed_multiplier) {
     return Refusal{Reason::multiplier, "needs multiplier 1 when transposed"};
   }
   if (problem.padding_mode == PaddingMode::zeros) return plan(problem, request);

@@ -20,7 +20,7 @@ struct Forms {
   /// Whether its kernels are worth copying operands for, where it refuses a pass or takes it poorly. See restate/.
   /// It must then also give a float32 result of 16-bit operands.
   bool restates = false;
-  /// The parts of a larger sum: any multiplier, negative padding, and summands in the weight gradient.
+  /// The parts of a larger sum: any multiplier, and negative padding.
   bool takes_parts = false;
 };
 

@@ -19,10 +19,10 @@ constexpr Restatement padded{"padded", pad_by_copy};
 constexpr Restatement moved{"channels_first", move_channels_first};
 constexpr std::array of_whole_filters{padded, Restatement{"broadcast", broadcast_channels}, moved};
 constexpr std::array with_parts{padded,
+                                moved,
                                 Restatement{"phases", split_phases<Layout::channels_first>},
                                 Restatement{"phases_last", split_phases<Layout::channels_last>},
                                 Restatement{"groups", group_summands},
-                                moved,
                                 Restatement{"widened", widen_operands},
                                 Restatement{"pieces", cut_filter}};
 
@@ -44,8 +44,8 @@ std::optional<Schedule> in_slices(const Composer& composer, const Convolution& p
   constexpr i64 most_slices = 256;
   const i64 channels = std::min(pass.input.view.sizes[1], pass.output.view.sizes[1]);
   const i64 images = pass.pass == Pass::grad_weight ? 1 : pass.input.view.sizes[0];
+  slices = std::min({slices, std::max(images, channels), most_slices});
   const i64 all = images >= slices ? images : channels;
-  if (slices > std::min(all, most_slices)) return std::nullopt;
   // Channels that lie innermost stay whole vectors.
   const i64 each = all / slices > 8 && images < slices ? all / slices / 8 * 8 : all / slices;
   std::vector<std::optional<Schedule>> steps;

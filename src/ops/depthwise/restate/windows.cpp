@@ -117,9 +117,7 @@ template <Layout Order>
 void split_phases(Convolution pass, Composer& composer) {
   const Phases phases(pass, Order);
   const bool spreads = pass.pass == Pass::grad_input;
-  const bool has_summands = pass.filters() > pass.output.view.sizes[1] && pass.pass != Pass::grad_weight;
-  const bool has_stride = std::ranges::max(phases.window.stride) > 1;
-  if (pass.multiplier() > 1 || (!has_stride && !has_summands)) return;
+  if (pass.multiplier() > 1 || std::ranges::max(phases.window.stride) == 1) return;
   if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) {
     const View& image = pass.input.view;
     const Located sums = composer.scratch(View::dense(sum_type(pass.dtype()), image.sizes, layout_like(image)));
