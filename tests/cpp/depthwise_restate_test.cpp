@@ -14,7 +14,7 @@ struct Restated {
   const char* name;
   const char* label;  // begins with the restatements, the outermost first
   const char* line;
-  std::size_t workspace_limit = Options{}.workspace_limit;
+  std::size_t workspace_limit = SIZE_MAX;
 };
 
 // clang-format off

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "ops/causal/problem.h"
@@ -36,12 +35,12 @@ Kernel with_constants(const auto& problem, Kernel kernel) {
 
 /// A launch with a thread for each of `count` items.
 Launch launch_of(const auto& problem, const Kernel& kernel, i64 count, const auto& parameters,
-                 std::vector<Slot> pointers) {
+                 const std::vector<Slot>& pointers) {
   return {.kernel = with_constants(problem, kernel),
           .blocks = static_cast<u32>(std::min<i64>(ceil_div(count, block_threads), most_looping_blocks)),
           .threads = block_threads,
           .parameters = bytes_of(parameters),
-          .pointers = std::move(pointers)};
+          .pointers = pointers};
 }
 
 }  // namespace chanwise::causal

@@ -128,6 +128,7 @@ extern "C" __global__ void __launch_bounds__(tile_threads, BLOCKS)
                           const State* grad_final_states, Element* grad_input, Weight* grad_weight, Weight* grad_bias,
                           State* grad_initial_states, Element* grad_input_gate, Element* grad_output_gate,
                           float* partial) {
+  follow_earlier_kernels();
   const Convolution& shape = march.shape;
   auto part = static_cast<int>(block_index());
   const int group = march.groups.take_from(part);

@@ -9,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(tile_threads, BLOCKS)
     causal_tiled_forward(const __grid_constant__ March march, const Element* input, const Weight* weight,
                          Element* output, const Weight* bias, const State* initial_states, const Masks::Half* masks,
                          const Element* input_gate, const Element* output_gate, const Element* residual) {
+  follow_earlier_kernels();
   const Convolution& shape = march.shape;
   auto part = static_cast<int>(block_index());
   const int group = march.groups.take_from(part);

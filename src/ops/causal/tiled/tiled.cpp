@@ -112,7 +112,7 @@ class Planner {
                 .segments = tiling.segments,
                 .parts = tiling.parts,
                 .mask_runs = mask_runs(),
-                .sums = backward_ ? sums_of(*problem_.gradients) : FilterSums{}};
+                .sums = problem_.gradients ? sums_of(*problem_.gradients) : FilterSums{}};
     march.sums.parts = tiling.parts;
     Schedule schedule{.label = "tile=" + join({tile.lines, tile.steps()}) + number_word("tiles", tiling.segment_tiles) +
                                number_word("parts", tiling.parts),

@@ -49,6 +49,7 @@ __device__ __forceinline__ void add_block(float (&sums)[IMAGES][result_channels]
 extern "C" __global__ void __launch_bounds__(block_threads)
     narrow_filter(const __grid_constant__ Division division, const Element* source, const Element* weight,
                   Element* results) {
+  follow_earlier_kernels();
   const Geometry& geometry = division.geometry;
   const ImageStrides& from = GRAD_INPUT ? geometry.output : geometry.input;
   const ImageStrides& to = GRAD_INPUT ? geometry.input : geometry.output;

@@ -9,6 +9,7 @@ namespace chanwise::dense_conv::few_channels {
 extern "C" __global__ void __launch_bounds__(block_threads)
     narrow_gradient(const __grid_constant__ Division division, const Element* input, Element* weight,
                     const Element* output, float* partial) {
+  follow_earlier_kernels();
   const Geometry& geometry = division.geometry;
   int part = warp_number();
   if (part >= division.warps) return;

@@ -73,9 +73,11 @@ void finish_sums(Convolution pass, const Located& sums, Composer& composer) {
   pass.output = sums;
   pass.window = expanded({}, pass.rank());
   for (std::optional<Located>* addend : {&pass.bias, &pass.residual}) {
-    if (!*addend || (*addend)->view.dtype == wide) continue;
-    const Located copy = composer.scratch(View::dense(wide, (*addend)->view.sizes));
-    composer.copy(*std::exchange(*addend, copy), copy);
+    std::optional<Located>& given = *addend;
+    if (!given || given->view.dtype == wide) continue;
+    const Located copy = composer.scratch(View::dense(wide, given->view.sizes));
+    composer.copy(*given, copy);
+    given = copy;
   }
   composer.run(pass);
 }

@@ -32,7 +32,7 @@ constexpr i64 least_bank = 16;
 constexpr double any_us = std::numeric_limits<double>::infinity();
 
 Convolution images_of(Convolution pass, i64 first, i64 count) {
-  for (Located* image : {&pass.input, &pass.output, pass.has_full_bias() ? &*pass.bias : nullptr,
+  for (Located* image : {&pass.input, &pass.output, pass.bias && pass.has_full_bias() ? &*pass.bias : nullptr,
                          pass.residual ? &*pass.residual : nullptr}) {
     if (image != nullptr) *image = narrowed(*image, 0, first, count);
   }

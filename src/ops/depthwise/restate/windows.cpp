@@ -81,7 +81,7 @@ struct Phases {
   void move(const Located& image, const Located& copy, bool back, Composer& composer) const {
     const std::size_t rank = phases.size();
     const View split = split_axis(copy.view, 1, joined({image.view.sizes[1]}, phases));
-    const Dims order = joined(joined({0, 1}, sequence(static_cast<i64>(2 + rank), rank)), sequence(2, rank));
+    const Dims order = joined(joined({0, 1}, sequence(2 + static_cast<i64>(rank), rank)), sequence(2, rank));
     composer.run(SlidingWindow{back, image.view, rearranged(split, order), window}, {&image, &copy});
   }
 
@@ -161,7 +161,7 @@ void split_phases(Convolution pass, Composer& composer) {
   }
   composer.copy(given, filters);
   if (spreads && pass.residual) plain.residual = phases.of(*pass.residual, dtype, true, composer);
-  if (spreads && pass.has_full_bias()) {
+  if (spreads && pass.bias && pass.has_full_bias()) {
     plain.bias = phases.of(*pass.bias, dtype, true, composer);
   } else if (spreads && pass.bias) {
     const Dims sizes{pass.filters(), phases.count()};
