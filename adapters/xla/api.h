@@ -13,7 +13,7 @@ inline constexpr int major_version = 0, minor_version = 2;
 using Context = struct OpaqueContext*;
 using Error = struct OpaqueError*;  // null for success
 
-enum class Code { invalid_argument = 3, resource_exhausted = 8, internal = 13 };
+enum class Code { ok = 0, invalid_argument = 3, resource_exhausted = 8, internal = 13 };
 enum class Stage { execute = 3 };
 enum class AttributeKind { array = 1, scalar = 3, string = 4 };
 enum class ElementType { boolean = 1, s8, s16, s32, s64, u8, u16, u32, u64, f16, f32, f64, bf16 = 16 };
