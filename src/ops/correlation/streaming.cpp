@@ -107,6 +107,8 @@ Verdict plan_streaming(const Correlation& problem, const Request& request) {
   if (auto refusal = streaming::refusal_of(problem, sides.geometry)) return *refusal;
   std::vector<Schedule> schedules;
   for (const int section : {4, 8, 12, 16}) {
+    // Longer ones save few loads there, and leave too few warps to hide them.
+    if (is_backward(problem) && section > 8) break;
     for (int channels = 1; channels <= 12; ++channels) {
       if (sides.geometry.channels % channels == 0 && streaming::registers_of(problem, section, channels) <= 224)
         schedules.push_back(streaming::schedule_of(problem, sides, section, channels, *request.gpu));
