@@ -43,6 +43,14 @@ __device__ inline void borrow_registers() {
 #endif
 }
 
+/// A half of one word and a half of another, as one word. The compiler takes results with different tags to differ,
+/// and so keeps each in its place among a product's four registers. Otherwise it moves them there for every product.
+__device__ inline u32 pick_halves(u32 low, int low_half, u32 high, int high_half, int tag) {
+  const u32 selector = 0x5410 + 0x22 * low_half + 0x2200 * high_half + ((tag + 1) << 16);
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Matrices, as in ptx.cuh. All lanes take part.
 
 __device__ inline u32 transposed_matrix(u32 matrix) {

@@ -21,10 +21,13 @@ struct Ring {
   Divisor slots;
   int barriers = 0;  // their offset
 
+  [[nodiscard]] constexpr Place at(int slot, int phase = 0) const {
+    const int full = barriers + slot * barrier_bytes;
+    return {offset + slot * slot_bytes, full, full + barrier_bytes / 2, phase};
+  }
   [[nodiscard]] constexpr Place operator[](int item) const {
     const int slot = slots.take_from(item);
-    const int full = barriers + slot * barrier_bytes;
-    return {offset + slot * slot_bytes, full, full + barrier_bytes / 2, item};
+    return at(slot, item);
   }
 };
 

@@ -21,11 +21,17 @@ inline constexpr int unit_bytes = sizeof(T) == 1 ? 1 : 2;
 
 __device__ inline int gaps_before(const TileLayout& layout, int channel) { return (channel >> 3) * layout.channel_gap; }
 
+template <class T>
+__device__ inline int column_offset(const TileLayout& layout, u32 column) {
+  constexpr int width = block_bytes / unit_bytes<T>;
+  return static_cast<int>(column / width * layout.block_pitch + column % width * unit_bytes<T>);
+}
+
 /// The offset in shared memory of the element at these coordinates of the tile.
 template <class T = Float16>
 __device__ inline int tile_offset(const TileLayout& layout, int channel, int slice, int row, int column) {
   return layout.offset + channel * layout.pitch[channel_axis] + gaps_before(layout, channel) +
-         slice * layout.pitch[slice_axis] + row * layout.pitch[row_axis] + column * unit_bytes<T>;
+         slice * layout.pitch[slice_axis] + row * layout.pitch[row_axis] + column_offset<T>(layout, column);
 }
 
 /// Takes one lane down a column of blocks, `RowStep` rows at a time. Above and below the box it points at zeros.

@@ -55,18 +55,33 @@ constexpr int axis_in_place(int innermost, int place) {
 /// A packet is a few neighbours along the innermost axis. A thread works out the place of one packet and walks from
 /// it, at a fixed step, along the slices or the rows. `starts` counts the packets that begin a walk.
 struct TileLayout {
-  i64 stride[tile_axes] = {};  // in global memory, in elements
-  int pitch[tile_axes] = {};   // in shared memory, in bytes
-  int channel_gap = 0;         // more bytes after every 8 channels
-  int part_pitch = 0;          // from an element's first part to its second, within a channel
-  int offset = 0;              // of the tile in shared memory
-  int grain = 1;               // the elements in a packet
+  i64 stride[tile_axes] = {};     // in global memory, in elements
+  int pitch[tile_axes] = {};      // in shared memory, in bytes
+  int block_pitch = block_bytes;  // from a block of columns to the next
+  int channel_gap = 0;            // more bytes after every 8 channels
+  int part_pitch = 0;             // from an element's first part to its second, within a channel
+  int offset = 0;                 // of the tile in shared memory
+  int grain = 1;                  // the elements in a packet
   Divisor starts[tile_axes];
   int walks = 0;  // the product of `starts`
   bool walks_slices = false;
   Divisor step;
   int step_pitch = 0;
   int step_bytes = 0;  // in global memory
+  // A walk is taken again this many rows further down, while the tile has them.
+  int round_rows = 0;
+  int round_pitch = 0;
+  i64 round_bytes = 0;
+};
+
+/// How many blocks of 8 columns the largest tile has, along each axis but the slices.
+struct BlockCounts {
+  Divisor blocks;
+  Divisor rows;
+  Divisor channels;
+  // The elements of the tensor at which a block can start, and lie with the aligned vectors around it in the tensor.
+  i64 first_inner = 0;
+  u64 inner = 0;
 };
 
 }  // namespace chanwise

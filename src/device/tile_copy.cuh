@@ -23,6 +23,7 @@ struct Walk {
   int turn;          // which packet it is along the innermost axis
   int first_column;  // counted as the box's are
   int first_channel;
+  int rows;  // of the box, from the walk's first on
 
   [[nodiscard]] __device__ T* address_of(const TileLayout& layout, int step, int column = 0) const {
     return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + i64{step} * layout.step_bytes) +
@@ -34,8 +35,6 @@ struct Walk {
   [[nodiscard]] __device__ int columns_at(int step) const {
     return step + 1 < steps ? columns : step < steps ? last_columns : 0;
   }
-  /// Whether the next `count` steps all exist, and have `columns`.
-  [[nodiscard]] __device__ bool is_even(int count) const { return steps >= count + (columns == last_columns ? 0 : 1); }
 
   __device__ void advance(const TileLayout& layout, int count) {
     address = address_of(layout, count);
@@ -60,7 +59,7 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
     if (axis == column_axis) walk.first_column = box.first[axis] + at;
     if (axis == channel_axis) walk.first_channel = box.first[axis] + at;
     walk.address += static_cast<u32>(box.first[axis] + at) * (place == 0 && Grain != 1 ? 1 : layout.stride[axis]);
-    walk.offset += at * (axis == column_axis ? unit_bytes<T> : layout.pitch[axis]);
+    walk.offset += axis == column_axis ? column_offset<T>(layout, at) : at * layout.pitch[axis];
     if (axis == channel_axis) walk.offset += gaps_before(layout, at);
     left[axis] = box.size[axis] - at + (axis == column_axis ? padding : 0);
     in_box = in_box && left[axis] > 0;
@@ -68,12 +67,37 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
   const int distance = !in_box ? 0 : layout.walks_slices ? left[slice_axis] : left[row_axis];
   walk.steps = layout.step.quotient(distance + layout.step.value - 1);
   walk.columns = walk.last_columns = left[column_axis] - padding;
-  if (box.missing > 0) {
-    if (left[row_axis] == 1 + (layout.walks_slices ? 0 : (walk.steps - 1) * layout.step.value))
-      walk.last_columns -= box.missing;
-    if (layout.walks_slices) walk.columns = walk.last_columns;
-  }
+  walk.rows = left[row_axis];
+  if (box.missing > 0 && !layout.walks_slices && walk.rows == 1 + (walk.steps - 1) * layout.step.value)
+    walk.last_columns -= box.missing;
   return walk;
+}
+
+/// Steps that a copy takes at a time, where they need no tests.
+inline constexpr int even_steps = 4;
+
+/// Calls `use(walk)` for each round of rows.
+template <class T, class Use>
+__device__ __forceinline__ void for_each_round(const TileLayout& layout, const Box& box, Walk<T> walk, const Use& use) {
+#pragma unroll 1
+  do {
+    Walk<T> round = walk;
+    if (box.missing > 0 && layout.walks_slices && walk.rows == 1) round.last_columns = round.columns -= box.missing;
+    use(round);
+    walk.address = reinterpret_cast<T*>(reinterpret_cast<u64>(walk.address) + layout.round_bytes);
+    walk.offset += layout.round_pitch;
+    walk.rows -= layout.round_rows;
+  } while (walk.rows > 0);
+}
+
+/// Calls `use.operator()<Count>(walk)` for batches of `Count` steps that are as wide as each other, largest first.
+template <int Most, class T, class Use>
+__device__ __forceinline__ void for_each_batch(const TileLayout& layout, const Box& box, Walk<T> walk, const Use& use) {
+  const int uneven = Most > 1 && box.missing > 0 && !layout.walks_slices ? 1 : 0;
+#pragma unroll 1
+  for (; walk.steps >= Most + uneven; walk.advance(layout, Most))
+    for_each_round(layout, box, walk, [&](const Walk<T>& round) { use.template operator()<Most>(round); });
+  if constexpr (Most > 1) for_each_batch<(Most > even_steps ? even_steps : 1)>(layout, box, walk, use);
 }
 
 // Packets that lie across the rows are turned into blocks of those, 8 pitches from the next packets' and so in the same
@@ -168,9 +192,6 @@ __device__ __forceinline__ void for_each_walk(const TileLayout& layout, const Bo
   }
 }
 
-/// Steps that a copy takes at a time, where they need no tests.
-inline constexpr int even_steps = 4;
-
 /// Stands in for a function from a channel to its `Load`.
 struct NoStage {};
 
@@ -199,74 +220,84 @@ __device__ inline void apply_stage(const Stage (&stages)[Channels], Packet<Count
   }
 }
 
-template <int Innermost, int Grain, int Margin, bool Exact, class T, class StageOf>
-__device__ __forceinline__ void load_walk(const TileLayout& layout, Walk<const T> walk, const StageOf& stage_of) {
-  constexpr bool staged = !is_same<StageOf, NoStage>;
+// Loads all the steps before it stores the first.
+template <int Innermost, int Grain, int Margin, bool Exact, int Steps, class T, class StageOf>
+__device__ __forceinline__ void load_steps(const TileLayout& layout, const Walk<const T>& walk,
+                                           const StageOf& stage_of) {
   constexpr int parts = Split<T>::parts;
   constexpr int count = packets_in_step(Innermost, Grain);
   constexpr int size = Grain == loose_grain ? 1 : Grain;
-  constexpr bool asynchronous = !staged && is_asynchronous(Innermost, size * sizeof(T), parts);
-  constexpr int batch = asynchronous ? 1 : packets_in_flight(size * sizeof(T)) / count;
   const auto present = [&](int step, int column) {
     return column < walk.columns_at(step) && (column >= Margin || walk.first_column >= Margin);
   };
-  if constexpr (asynchronous) {
-    const bool inside = walk.columns > 0 && walk.first_column >= Margin;
-#pragma unroll 1
-    for (; walk.is_even(even_steps); walk.advance(layout, even_steps)) {
+  Packet<size * parts, UnitOf<T>> packets[Steps * count];
 #pragma unroll
-      for (int step = 0; step < even_steps; ++step)
-        copy_async<Grain * sizeof(T)>(walk.offset_of(layout, step), walk.address_of(layout, step), inside);
+  for (int i = 0; i < Steps * count; ++i) {
+    const int step = i / count, column = i % count;
+    const T* address =
+        Grain == loose_grain ? walk.address_of(layout, step) + column : walk.address_of(layout, step, column);
+    packets[i] = load_global_if<size * parts, UnitOf<T>>(present(step, column), address);
+  }
+  if constexpr (!is_same<StageOf, NoStage>) {
+    constexpr int channels = Innermost == channel_axis ? size : 1;
+    decltype(stage_of(0)) stages[channels];
+#pragma unroll
+    for (int i = 0; i < channels; ++i) stages[i] = stage_of(walk.first_channel + i);
+#pragma unroll
+    for (int i = 0; i < Steps * count; ++i) apply_stage<T>(stages, packets[i], present(i / count, i % count));
+  }
+#pragma unroll
+  for (int step = 0; step < Steps; ++step) {
+    Packet<size, UnitOf<T>> by_part[parts][count];
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      Packet<size, UnitOf<T>> split[parts];
+      Split<T>::template split<Exact>(packets[step * count + i], split);
+#pragma unroll
+      for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
+    }
+#pragma unroll
+    for (int part = 0; part < parts; ++part) {
+      put_step<Innermost>(layout, step == 0 || step < walk.steps,
+                          walk.offset_of(layout, step) + part * layout.part_pitch, walk.turn, by_part[part]);
     }
   }
+}
+
+template <int Innermost, int Grain, int Margin, bool Exact, int Most, class T, class StageOf>
+__device__ __forceinline__ void load_walk(const TileLayout& layout, const Box& box, Walk<const T> walk,
+                                          const StageOf& stage_of) {
+  constexpr int bytes = (Grain == loose_grain ? 1 : Grain) * sizeof(T);
+  if constexpr (is_same<StageOf, NoStage> && Grain != loose_grain &&
+                is_asynchronous(Innermost, bytes, Split<T>::parts)) {
+    const bool inside = Margin == 0 || walk.first_column >= Margin;
+    for_each_batch<Most>(layout, box, walk, [&]<int Count>(const Walk<const T>& batch) {
+      const bool present = inside && (Count > 1 ? batch.columns : batch.columns_at(0)) > 0;
+#pragma unroll
+      for (int step = 0; step < Count; ++step)
+        copy_async<bytes>(batch.offset_of(layout, step), batch.address_of(layout, step), present);
+    });
+  } else {
+    constexpr int batch = packets_in_flight(bytes) / packets_in_step(Innermost, Grain);
 #pragma unroll 1
-  for (; walk.steps > 0; walk.advance(layout, batch)) {
-    if constexpr (asynchronous) {
-      copy_async<Grain * sizeof(T)>(walk.offset, walk.address, present(0, 0));
-    } else {
-      Packet<size * parts, UnitOf<T>> packets[batch * count];
-#pragma unroll
-      for (int i = 0; i < batch * count; ++i) {
-        const int step = i / count, column = i % count;
-        const T* address =
-            Grain == loose_grain ? walk.address_of(layout, step) + column : walk.address_of(layout, step, column);
-        packets[i] = load_global_if<size * parts, UnitOf<T>>(present(step, column), address);
-      }
-      if constexpr (staged) {
-        decltype(stage_of(0)) stages[Innermost == channel_axis ? size : 1];
-#pragma unroll
-        for (int i = 0; i < sizeof stages / sizeof stages[0]; ++i) stages[i] = stage_of(walk.first_channel + i);
-#pragma unroll
-        for (int i = 0; i < batch * count; ++i) apply_stage<T>(stages, packets[i], present(i / count, i % count));
-      }
-#pragma unroll
-      for (int step = 0; step < batch; ++step) {
-        Packet<size, UnitOf<T>> by_part[parts][count];
-#pragma unroll
-        for (int i = 0; i < count; ++i) {
-          Packet<size, UnitOf<T>> split[parts];
-          Split<T>::template split<Exact>(packets[step * count + i], split);
-#pragma unroll
-          for (int part = 0; part < parts; ++part) by_part[part][i] = split[part];
-        }
-#pragma unroll
-        for (int part = 0; part < parts; ++part) {
-          put_step<Innermost>(layout, step < walk.steps, walk.offset_of(layout, step) + part * layout.part_pitch,
-                              walk.turn, by_part[part]);
-        }
-      }
+    for (; walk.steps > 0; walk.advance(layout, batch)) {
+      for_each_round(layout, box, walk, [&](const Walk<const T>& round) {
+        load_steps<Innermost, Grain, Margin, Exact, batch>(layout, round, stage_of);
+      });
     }
   }
 }
 
 /// Fills the tile with the elements' parts, or with their fields if `Exact`. It is complete after `wait_for_tiles`.
 /// The box counts its columns from `Margin` zeros before the tensor's first. `slot` is added to the layout's offset.
-template <int Innermost, int Grain, int Margin, bool Exact = false, class T, class StageOf = NoStage>
+template <int Innermost, int Grain, int Margin, bool Exact = false, int Most = even_steps, class T,
+          class StageOf = NoStage>
 __device__ inline void load_tile(const TileLayout& layout, const Box& box, const T* tensor, Crew crew = {},
                                  int slot = 0, const StageOf& stage_of = {}) {
-  for_each_walk<Innermost, Grain>(
-      layout, box, tensor - Margin * layout.stride[column_axis], crew, slot,
-      [&]<int Size>(Walk<const T> walk) { load_walk<Innermost, Size, Margin, Exact>(layout, walk, stage_of); });
+  for_each_walk<Innermost, Grain>(layout, box, tensor - Margin * layout.stride[column_axis], crew, slot,
+                                  [&]<int Size>(Walk<const T> walk) {
+                                    load_walk<Innermost, Size, Margin, Exact, Most>(layout, box, walk, stage_of);
+                                  });
 }
 
 __device__ inline void wait_for_tiles() {
@@ -296,23 +327,16 @@ __device__ __forceinline__ void store_steps(const TileLayout& layout, const Walk
   }
 }
 
-template <int Innermost, int Grain, class T>
-__device__ __forceinline__ void store_walk(const TileLayout& layout, Walk<T> walk) {
-  if constexpr (Innermost == column_axis) {
-#pragma unroll 1
-    for (; walk.columns > 0 && walk.is_even(even_steps); walk.advance(layout, even_steps))
-      store_steps<Innermost, Grain, even_steps>(layout, walk, 1);
-  }
-#pragma unroll 1
-  for (; walk.columns_at(0) > 0; walk.advance(layout, 1))
-    store_steps<Innermost, Grain, 1>(layout, walk, walk.columns_at(0));
-}
-
 /// Writes out a tile of the results' fields.
-template <int Innermost, int Grain, class T>
+template <int Innermost, int Grain, int Most = even_steps, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor, Crew crew = {}, int slot = 0) {
-  for_each_walk<Innermost, Grain>(layout, box, tensor, crew, slot,
-                                  [&]<int Size>(Walk<T> walk) { store_walk<Innermost, Size>(layout, walk); });
+  for_each_walk<Innermost, Grain>(layout, box, tensor, crew, slot, [&]<int Size>(Walk<T> walk) {
+    if (walk.columns <= 0) return;
+    for_each_batch<Innermost == column_axis ? Most : 1>(layout, box, walk, [&]<int Count>(const Walk<T>& batch) {
+      const int columns = Count > 1 ? batch.columns : batch.columns_at(0);
+      if (columns > 0) store_steps<Innermost, Size, Count>(layout, batch, columns);
+    });
+  });
 }
 
 }  // namespace chanwise

@@ -31,6 +31,8 @@ constexpr auto block_cases = std::to_array<BlockCase>({
     {"joint_stride_2", "pass=backward input=2x24x14x17 filter=3x3 padding=1 stride=2 bias=yes before=relu6 before_bias=yes before_weight=yes after=relu6 after_frozen=yes dtype=bfloat16 layout=last", "norm_gradient prologue sums"},
     {"volume", "input=2x3x4x5x8 filter=3x2x2 padding=2x1x1 before=sigmoid after=identity", "prologue sums"},
     {"split_last", "pass=backward input=2x6x18x20 filter=5x5 padding=2 bias=yes before=silu before_weight=yes after=relu mean=yes layout=last", "norm_gradient prologue sums"},
+    {"banded_weight_last", "pass=backward input=3x16x18x20 filter=13x13 padding=6 bias=yes before=relu before_frozen=yes after=relu after_frozen=yes dtype=float16 layout=last", "norm_gradient prologue"},
+    {"banded_weight_first", "pass=backward input=17x2x15x13 filter=13x13 padding=6 before=silu before_frozen=yes after=identity after_weight=yes dtype=bfloat16", "norm_gradient prologue"},
     {"gradient_of_other_layout", "pass=backward input=2x4x9x8 filter=3x3 padding=1 before=hardtanh after=identity layout=last output.strides=0,1,0,4", "prologue sums"},
     {"input_of_other_layout", "pass=backward input=2x4x37 filter=4 padding=3:0 dilation=2 before=gelu after=relu input.strides=400,80,-2 dtype=float64", "norm_gradient prologue"},
 });
@@ -56,6 +58,9 @@ TEST_P(BlockKernels, MatchTheReference) {
   const auto best = std::ranges::find_if(
       schedules, [&](const Schedule& one) { return !is_joint || one.label.find('+') == std::string::npos; });
   ASSERT_NE(best, schedules.end());
+  if (std::string_view(row.name).starts_with("banded_weight")) {
+    EXPECT_NE(best->label.find("+ band"), std::string::npos);
+  }
   for (const Data data : {Data::integers, Data::random, Data::non_finite})
     EXPECT_TRUE(matches_reference(problem, *best, data, executor));
   if (executor != Executor::gpu) return;

@@ -221,6 +221,35 @@ TEST(EmulatedBanded, SchedulesThatWinOnlyOnLargerProblems) {
   }
 }
 
+class BandedWeightGradient : public TestOnExecutor<Executor> {};
+
+// On a card of two multiprocessors, a block of even a small problem has several items, and goes around its ring.
+TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
+  Gpu gpu = *card_of(GetParam());
+  gpu.multiprocessors = 2;
+  gpu.shared_bytes_per_block = 48 << 10;
+  for (const auto& [line, words] : {
+           std::pair{"input=50x3x20x24 filter=19x19 padding=9 dtype=float16", " rows="},
+           {"input=3x3x90x83 filter=9x9 padding=4 dtype=bfloat16", " shifts="},
+           {"input=9x24x20x21 filter=7x7 padding=3 dtype=float16 layout=last", " crews=2 "},
+           {"input=9x12x20x21 filter=7x7 padding=3 layout=last", " in_place"},
+           {"input=40x3x14x14 filter=13x13 padding=6", " rows="},
+       }) {
+    const Depthwise problem = parse_depthwise(std::string(line) + " bias=yes pass=grad_weight");
+    const std::string algorithm = problem.input.dtype == DType::float32 ? "banded_split" : "banded";
+    const Offer offer = offers_for(problem, &gpu, {.algorithm = algorithm}, SIZE_MAX).front();
+    const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
+    const auto schedule = std::ranges::find_if(
+        schedules, [&](const Schedule& offered) { return offered.label.find(words) != std::string::npos; });
+    ASSERT_NE(schedule, schedules.end()) << line;
+    for (const Data data : {Data::integers, Data::non_finite})
+      EXPECT_TRUE(matches_reference(problem, *schedule, data, GetParam(), precision_of(algorithm)));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));
+INSTANTIATE_TEST_SUITE_P(OnGpu, BandedWeightGradient, ::testing::Values(Executor::gpu));
+
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
   const auto& [executor, row, pass] = info.param;
   return std::string(row.algorithm) + "_" + row.name + "_" + pass;

@@ -43,8 +43,9 @@ struct StagedSchedule {
   int parts = 0;  // of the sums
 };
 
-/// None, if the direct kernels refuse. The problem is the convolution of a DepthwiseBlock, in any pass.
+/// None, if those kernels refuse. The problem is the convolution of a DepthwiseBlock, in any pass.
 std::vector<StagedSchedule> plan_direct_stages(const Depthwise& problem, const Stages& stages, const Request& request);
+std::vector<StagedSchedule> plan_banded_stages(const Depthwise& problem, const Stages& stages, const Request& request);
 
 /// Appends the constants of the stages.
 void add_stages(const Depthwise& problem, const Stages& stages, Kernel& kernel);

@@ -136,28 +136,31 @@ std::optional<Oriented> with_margin(Oriented seen) {
 }
 
 void offer_schedules(const Oriented& plain, Shortlist& shortlist) {
-  const auto offer = plain.problem.pass == Pass::grad_weight ? offer_gradient_schedules : offer_filter_schedules;
+  if (plain.problem.pass == Pass::grad_weight) return offer_gradient_schedules(plain, shortlist);
   const std::optional<Oriented> moved = with_margin(plain);
-  if (moved) offer(*moved, shortlist);
+  if (moved) offer_filter_schedules(*moved, shortlist);
   // Each band has kernels of its own, so both are tried only where the plain one fits the rows exactly.
-  if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer(plain, shortlist);
+  if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer_filter_schedules(plain, shortlist);
 }
 
-Verdict plan(const Depthwise& problem, const Request& request) {
+Verdict plan(const Depthwise& problem, const Request& request, const Stages& stages = {}) {
   const Geometry geometry = geometry_of(problem);
   if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
 
   Shortlist shortlist(request);
   const auto offer = [&](Orientation orientation) {
-    offer_schedules(oriented(problem, request, orientation), shortlist);
+    Oriented seen = oriented(problem, request, orientation);
+    seen.stages = stages;
+    offer_schedules(seen, shortlist);
   };
   // A filter row costs whole blocks however few taps it has, so a tall filter may be cheaper on its side, and one that
-  // is taller by a block's width nearly always is. Not so in a weight gradient, which then turns two tiles.
+  // is taller by a block's width nearly always is. A weight gradient only follows the way that its operands lie.
   const Axis& height = geometry.axes[1];
   const Axis& width = geometry.axes[2];
-  if (height.taps > width.taps) offer(Orientation::transposed);
-  const int tallest = (problem.pass == Pass::grad_weight ? 2 : 1) * block_columns;
-  if (height.taps < tallest * width.taps || shortlist.empty()) offer(Orientation::upright);
+  const bool sums = problem.pass == Pass::grad_weight;
+  const bool lies_on_side = height.input > 1 && (width.input == 1 || geometry.input.spatial[1] == 1);
+  if (sums ? lies_on_side : height.taps > width.taps) offer(Orientation::transposed);
+  if (sums || height.taps < block_columns * width.taps || shortlist.empty()) offer(Orientation::upright);
   if (problem.input.sizes.size() == 3 && width.stride == 1 && width.dilation == 1) offer(Orientation::folded);
 
   std::vector<Schedule> schedules = shortlist.take();
@@ -171,6 +174,16 @@ Verdict plan(const Depthwise& problem, const Request& request) {
 Verdict plan_banded(const Depthwise& problem, const Request& request) {
   if (size_of(problem.weight.dtype) > 2) return Refusal{Reason::dtype, "needs float16, bfloat16 or int8"};
   return plan(problem, request);
+}
+
+std::vector<StagedSchedule> plan_banded_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
+  if (problem.pass != Pass::grad_weight || size_of(problem.weight.dtype) != 2 || stages.mean_gradient) return {};
+  Verdict verdict = plan(problem, request, stages);
+  std::vector<StagedSchedule> staged;
+  if (auto* schedules = std::get_if<std::vector<Schedule>>(&verdict)) {
+    for (Schedule& schedule : *schedules) staged.push_back({std::move(schedule)});
+  }
+  return staged;
 }
 
 Verdict plan_banded_split(const Depthwise& problem, const Request& request) {

@@ -1,6 +1,7 @@
 #include "ops/depthwise/banded/tile_layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
@@ -19,6 +20,8 @@ int conflicts_of(MatrixRows rows, int row_blocks, int slice_blocks) {
   return std::ranges::max(hits);
 }
 
+}  // namespace
+
 int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost) {
   if (tensor.stride[innermost] != 1) return 1;
   // Tiles of rows overlap by their halos, so they start anywhere.
@@ -28,18 +31,15 @@ int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost) {
   return static_cast<int>(lengths & -lengths);
 }
 
-// How many elements of the tile are neighbours in global memory.
-double run_length(const TileCopy& copy, const TileSizes& size) {
+double run_length(const TiledTensor& tensor, const TileSizes& size) {
   double run = 1;
   for (int place = 0; place < tile_axes; ++place) {
-    const int axis = axis_in_place(copy.innermost, place);
-    if (static_cast<double>(std::abs(copy.layout.stride[axis])) > run) break;
+    const int axis = axis_in_place(tensor.innermost(), place);
+    if (static_cast<double>(std::abs(tensor.stride[axis])) > run) break;
     run *= size[axis];
   }
   return run;
 }
-
-}  // namespace
 
 int TiledTensor::innermost() const {
   int best = column_axis;
@@ -70,14 +70,35 @@ Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows 
   return best;
 }
 
+Pitches column_pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows) {
+  // Odd pitches spread a copy's neighbouring packets over the banks, and so do the gaps between packets of channels.
+  const int blocks = ceil_div(size[column_axis], tensor.block_width());
+  const int height = size[row_axis] | (blocks > 1 ? 1 : 0);
+  const auto packets = std::bit_ceil(static_cast<unsigned>(ceil_div(size[channel_axis], 8)));
+  Pitches best{.row = block_bytes,
+               .conflicts = bank_groups + 1,
+               .channel_gap = bank_bytes / static_cast<int>(std::min<unsigned>(packets, bank_groups)),
+               .block = height * block_bytes};
+  for (int more = 0; more < (rows.slice_bits == 0 ? 1 : bank_groups) && best.conflicts > 1; ++more) {
+    const int conflicts = conflicts_of(rows, 1, blocks * height + more);
+    if (conflicts >= best.conflicts) continue;
+    best.conflicts = conflicts;
+    best.slice = (blocks * height + more) * block_bytes;
+  }
+  best.part = size[slice_axis] * best.slice;
+  best.channel = tensor.parts * best.part;
+  return best;
+}
+
 TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
-                   Direction direction) {
+                   Direction direction, bool in_rounds) {
   const int innermost = tensor.innermost();
   TileCopy copy{.direction = direction,
                 .innermost = innermost,
                 .parts = tensor.parts,
                 .element_bytes = tensor.element_bytes(),
                 .layout = {.pitch = {tensor.unit_bytes, pitches.row, pitches.channel, pitches.slice},
+                           .block_pitch = pitches.block,
                            .channel_gap = pitches.channel_gap,
                            .part_pitch = pitches.part,
                            .grain = grain_of(tensor, size, innermost)}};
@@ -92,6 +113,16 @@ TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitch
   // Walking the slices leaves a warp whole planes to coalesce, but takes enough of them to pay for the coordinates.
   layout.walks_slices = innermost == row_axis || starts[slice_axis] >= std::min(starts[row_axis], 8);
   const int walked = layout.walks_slices ? slice_axis : row_axis;
+  layout.round_rows = size[row_axis];
+  if (in_rounds && layout.walks_slices && innermost != row_axis) {
+    const int in_row = starts[column_axis] * (innermost == channel_axis ? starts[channel_axis] : 1);
+    const int others = innermost == channel_axis ? 1 : starts[channel_axis];
+    // Fewer rows make a warp's accesses less contiguous.
+    const int rows = std::max({threads / in_row / others, 32 / in_row, 1});
+    starts[row_axis] = layout.round_rows = even_part(size[row_axis], rows);
+  }
+  layout.round_pitch = layout.round_rows * layout.pitch[row_axis];
+  layout.round_bytes = layout.round_rows * layout.stride[row_axis] * copy.element_bytes;
   const int across = starts[0] * starts[1] * starts[2] * starts[3] / starts[walked];
   // Few walks, but not so few that the last round of them leaves most threads idle.
   const auto time_at = [&](int step) {
@@ -127,7 +158,8 @@ Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, CostW
   const double accesses = walks * length;
   const double shared_accesses = accesses * copy.parts * (scatters ? layout.grain : 1) / copy.step_packets();
   const double conflicts = !scatters ? 1 : copy.innermost == row_axis && layout.starts[row_axis].value > 4 ? 8 : 4;
-  const double run_bytes = copy.element_bytes * run_length(copy, size);
+  const double run_bytes =
+      copy.element_bytes * run_length({.stride = std::to_array(layout.stride), .extent = size}, size);
   const double runs = 2 * halves / run_bytes;
   const double waits = asynchronous ? 1 : ceil_div(layout.walks, threads) * ceil_div(length, batch);
   return {.shared_passes = std::max(shared_accesses * conflicts, halves / 64) + accesses,

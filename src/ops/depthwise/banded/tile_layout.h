@@ -39,12 +39,21 @@ struct Pitches {
   int channel;
   int conflicts;        // passes through shared memory for one 8x8 matrix
   int channel_gap = 0;  // after every 8 channels
+  int block = block_bytes;
 
   [[nodiscard]] i64 bytes(int channels) const { return i64{channels} * channel + (channels - 1) / 8 * channel_gap; }
 };
 
 /// The most compact pitches of those with the fewest bank conflicts.
 Pitches pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows);
+/// The same, where each block of columns has its rows together.
+Pitches column_pitches_of(const TiledTensor& tensor, const TileSizes& size, MatrixRows rows);
+
+/// The elements in each packet of such tiles.
+int grain_of(const TiledTensor& tensor, const TileSizes& size, int innermost);
+
+/// How many elements of a tile are neighbours in global memory.
+double run_length(const TiledTensor& tensor, const TileSizes& size);
 
 enum class Direction : bool { load, store };
 
@@ -60,15 +69,17 @@ struct TileCopy {
     return is_asynchronous(innermost, layout.grain * element_bytes, parts);
   }
   [[nodiscard]] int compiled_grain() const {
-    return loose ? loose_grain : can_be_asynchronous() ? any_grain : layout.grain;
+    const bool in_words =
+        innermost == column_axis && layout.stride[innermost] == 1 && layout.grain * element_bytes >= 4;
+    return loose ? loose_grain : in_words ? any_grain : layout.grain;
   }
   [[nodiscard]] int step_packets() const { return packets_in_step(innermost, compiled_grain()); }
 };
 
 /// `size` is that of the largest tile. Tiles start at multiples of a block or of their width, and of their channel
-/// count.
+/// count. `in_rounds` gives a thread fewer and longer walks, which suits a few threads with a large tile.
 TileCopy tile_copy(const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches, int threads,
-                   Direction direction);
+                   Direction direction, bool in_rounds = true);
 
 Demand demand_of(const TileCopy& copy, const TileSizes& size, int threads, CostWeights weights);
 

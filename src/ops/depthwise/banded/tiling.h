@@ -10,6 +10,7 @@
 #include "ops/depthwise/banded/tile_layout.h"
 #include "ops/depthwise/banded/tiling_parameters.h"
 #include "ops/depthwise/problem.h"
+#include "ops/depthwise/stages.h"
 
 namespace chanwise::depthwise {
 
@@ -38,6 +39,7 @@ struct Oriented {
   TiledTensor input;
   TiledTensor output;
   int margin = 0;  // columns of padding that `geometry` and `input` count as the input's own
+  Stages stages;
 
   /// The products of parts that make up one of elements.
   [[nodiscard]] int terms() const { return input.parts == 1 ? 1 : 3; }

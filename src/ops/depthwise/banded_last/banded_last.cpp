@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
-#include <set>
+#include <utility>
 
 #include "ops/depthwise/algorithms.h"
+#include "ops/depthwise/banded/tiling.h"
 #include "ops/depthwise/banded_last/march_parameters.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/shared/cost.h"
@@ -95,33 +96,29 @@ double estimate_of(const Depthwise& problem, const March& march, double blocks, 
   return launch_us + std::max(marching, memory) + weights["banded_last.exposed"] * std::min(marching, memory);
 }
 
-std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const Request& request) {
-  const bool sums_weights = problem.pass == Pass::grad_weight;
+int shared_bytes_of(const Depthwise& problem, const March& march) {
   const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
   const int ring_bytes = stages_in_ring * piece_bytes * staged_pieces(problem, march);
-  const int shared_bytes =
-      sums_weights ? std::max(ring_bytes, block_channels * taps * products_bytes) : 2 * output_row_bytes + ring_bytes;
-  const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, march.band);
-  if (shared_bytes > request.gpu->shared_bytes_per_block ||
-      (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)))
-    return std::nullopt;
-  march.sums.parts = static_cast<int>(parts);
+  return problem.pass == Pass::grad_weight ? std::max(ring_bytes, block_channels * (taps + 1) * products_bytes)
+                                           : 2 * output_row_bytes + ring_bytes;
+}
 
+Schedule schedule_of(const Depthwise& problem, const March& march) {
+  const bool sums_weights = problem.pass == Pass::grad_weight;
   Launch launch{
       .kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
                  .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
-                 .constants = {{"Element", problem.input.dtype}, {"ROW_TAPS", taps}}},
-      .blocks = static_cast<u32>(parts * march.channel_groups.value),
+                 .constants = {{"Element", problem.input.dtype},
+                               {"ROW_TAPS", static_cast<int>(march.sums.geometry.axes[1].taps)}}},
+      .blocks = static_cast<u32>(march.sums.parts * march.channel_groups.value),
       .threads = 32 * warps,
-      .shared_bytes = shared_bytes,
+      .shared_bytes = shared_bytes_of(problem, march),
       .parameters = bytes_of(march)};
   Schedule schedule{.label = "sheet" + number_word("across", march.across) + number_word("band", march.band),
-                    .estimate_us = estimate_of(problem, march, launch.blocks, *request.gpu),
                     .fast = true};
   if (sums_weights) {
     launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     schedule.launches = {launch};
-    schedule.estimate_us += adding_us(parts, march.sums.filters * march.sums.results, *request.gpu);
     add_up_parts(march.sums, problem.input.dtype, schedule, weight_slot, bias_slot);
   } else {
     launch.pointers = filtering_of(problem).pointers;
@@ -132,6 +129,25 @@ std::optional<Schedule> schedule_of(const Depthwise& problem, March march, const
   return schedule;
 }
 
+// Bands that fill the card once, twice and so on, or as few as can be.
+void offer_bands(const Depthwise& problem, March march, const Request& request, Shortlist& shortlist) {
+  const Gpu& gpu = *request.gpu;
+  if (shared_bytes_of(problem, march) > gpu.shared_bytes_per_block) return;
+  const bool sums_weights = problem.pass == Pass::grad_weight;
+  const i64 columns = i64{march.channel_groups.value} * march.piece_groups.value;
+  for (const int waves : {0, 1, 2, 3, 4}) {
+    const auto count = static_cast<int>(std::max<i64>(waves * gpu.multiprocessors / columns, 1));
+    const int band = even_part(march.rows, std::min(ceil_div(march.rows, count), longest_band));
+    const i64 parts = i64{march.piece_groups.value} * ceil_div(march.rows, band);
+    if (std::exchange(march.band, band) == band) continue;
+    if (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)) return;
+    march.sums.parts = static_cast<int>(parts);
+    shortlist.offer(estimate_of(problem, march, 1.0 * march.sums.parts * march.channel_groups.value, gpu) +
+                        (sums_weights ? adding_us(parts, march.sums.filters * march.sums.results, gpu) : 0),
+                    [&] { return schedule_of(problem, march); });
+  }
+}
+
 }  // namespace
 }  // namespace last
 
@@ -140,23 +156,13 @@ Verdict plan_banded_last(const Depthwise& problem, const Request& request) {
   if (const auto refusal = refusal_of(problem, *request.gpu)) return *refusal;
   const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
 
-  std::vector<Schedule> schedules;
-  for (int across = 1; across <= std::min<i64>(geometry.images, 4 * pieces); across += across < pieces ? 1 : pieces) {
-    March march = sheet_of(problem, geometry, across);
-    // Bands that fill the card once, twice and so on, or as few as can be.
-    const i64 columns = i64{march.channel_groups.value} * march.piece_groups.value;
-    std::set<int> bands;
-    for (const int waves : {0, 1, 2, 3, 4}) {
-      const auto count = static_cast<int>(std::max<i64>(waves * request.gpu->multiprocessors / columns, 1));
-      bands.insert(even_part(march.rows, std::min(ceil_div(march.rows, count), longest_band)));
-    }
-    for (const int band : bands) {
-      march.band = band;
-      if (auto schedule = schedule_of(problem, march, request)) schedules.push_back(std::move(*schedule));
-    }
-  }
+  Shortlist shortlist(request);
+  for (int across = 1; across <= std::min<i64>(geometry.images, 4 * last::pieces);
+       across += across < last::pieces ? 1 : last::pieces)
+    offer_bands(problem, sheet_of(problem, geometry, across), request, shortlist);
+  std::vector<Schedule> schedules = shortlist.take();
   if (schedules.empty()) return Refusal{Reason::workspace, "needs more workspace or shared memory"};
-  return best_of(std::move(schedules), request);
+  return schedules;
 }
 
 }  // namespace chanwise::depthwise

@@ -58,18 +58,54 @@ __device__ inline float keep(Sums& sums, const Scales& scales, const Finisher (&
   return probe;
 }
 
-// The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are NaN are made again.
+// Makes again the results that are NaN.
 __device__ __noinline__ void repair(const March& p, const Element* input, const Element* weight, Element* output,
                                     const Bias* bias, const Element* residual) {
   const Geometry& geometry = p.sums.geometry;
   const WorkRange share(p);
-  const int channel = share.first_channel + lane_index();
-  if (channel >= geometry.channels) return;
-  share.for_outputs(p, channel, warp_index(), warps, [&](const Position<int>& at) {
-    Element* result = output + offset_of(geometry.output, at);
-    if (is_nan(widen(load_global(result))))
-      store_global(result, narrow<Element>(finish_at(geometry, filter_at(geometry, input, weight, at), bias, residual,
-                                                     nullptr, at)));
+  const int channel = share.first_channel + lane_index(), tap_columns = static_cast<int>(geometry.axes[2].taps);
+  float taps[ROW_TAPS][piece_columns];
+#pragma unroll
+  for (int i = 0; i < ROW_TAPS * piece_columns; ++i) {
+    const int row = i / piece_columns, column = i % piece_columns;
+    const Element* tap =
+        weight + geometry.first_tap + offset_of(geometry.weight, Position<int>{0, channel, {0, row, column}});
+    taps[row][column] = element_if(channel < geometry.channels && column < tap_columns, tap);
+  }
+  share.for_patches(p, [&](Position<int> at, int columns) {
+    Element* results = output + offset_of(geometry.output, at);
+    // A NaN in the middle of its window makes a result right. That settles most of a tensor that is all NaN.
+    Position<int> middle = at;
+    middle.spatial[1] += ROW_TAPS / 2 - static_cast<int>(geometry.axes[1].pad);
+    middle.spatial[2] += tap_columns / 2 - static_cast<int>(geometry.axes[2].pad);
+    const Element* middles = input + offset_of(geometry.input, middle);
+    u32 spoilt = 0;
+#pragma unroll
+    for (int i = 0; i < patch_columns; ++i) {
+      const bool has_middle = static_cast<u32>(middle.spatial[1]) < geometry.axes[1].input &&
+                              static_cast<u32>(middle.spatial[2] + i) < geometry.axes[2].input;
+      const float result = element_if(i < columns, results + i * geometry.output.spatial[2]);
+      const float source = element_if(has_middle, middles + i * geometry.input.spatial[2]);
+      spoilt |= u32{is_nan(result) && !is_nan(source)} << i;
+    }
+    if (spoilt == 0) return true;
+    const Window window(geometry, input, at);
+    float sums[patch_columns] = {};
+#pragma unroll
+    for (int column = 0; column < piece_columns; ++column) {
+      if (column >= tap_columns) break;
+#pragma unroll
+      for (int i = 0; i < ROW_TAPS * patch_columns; ++i) {
+        const int row = i / patch_columns, own = i % patch_columns;
+        sums[own] += window.values[row][own + column] * taps[row][column];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < patch_columns; ++i, ++at.spatial[2]) {
+      if ((spoilt >> i & 1) == 0) continue;
+      store_global(results + i * geometry.output.spatial[2],
+                   narrow<Element>(finish_at(geometry, sums[i], bias, residual, nullptr, at)));
+    }
     return true;
   });
 }

@@ -1,4 +1,4 @@
-// The formula of banded/gradient.cu, for small filters with the channels last, on the rows of filter.cu. For one row of
+// The formula of banded/gradient/, for small filters with the channels last, on the rows of filter.cu. For one row of
 // the filter, input^T * gradient over the 16 pieces is one product, and tap s is the sum of one of its diagonals.
 //
 // Tiles:  block = 32 channels of 16 pieces, marching down a band of the sheet.
@@ -14,17 +14,56 @@ using Products = float[ROW_TAPS][4];
 // No window reaches a piece's last input. Ones take its place, and so give the gradient of the bias.
 inline constexpr int ones_column = 15;
 
-// The zeros around an image turn a NaN or Inf into NaNs in taps that it never meets, so such a total is made again.
-__device__ __noinline__ float repaired(const March& p, const Element* input, const Element* gradient, int channel,
-                                       int result) {
-  int tap[3];
-  tap_of(p.sums.geometry, result, tap);
-  double total = 0;
-  WorkRange(p).for_outputs(p, channel, 0, 1, [&](const Position<int>& at) {
-    total += term_at(p.sums, input, gradient, result, tap, at);
-    return !is_nan(total);
+// Where a total that is made again waits. Those of the bias follow the last row.
+__device__ inline int repaired_offset(int channel, int row, int column) {
+  return block_channels * (ROW_TAPS * products_bytes + 4 * (row * piece_columns + column)) + 4 * channel;
+}
+
+// A NaN or Inf in the gradient meets only inputs and padding. One in the input also meets the zeros around the
+// gradient, so then all totals are made again. Returns whether they were.
+__device__ __noinline__ bool repair(const March& p, const Element* input, const Element* gradient) {
+  constexpr int taps = ROW_TAPS * piece_columns;
+  const Geometry& geometry = p.sums.geometry;
+  const WorkRange share(p);
+  Rows<true, const Element> inputs(p, share, input, geometry.input);
+  bool found = false;
+#pragma unroll 1
+  for (int step = 0; step < share.rows + ROW_TAPS - 1; ++step) found |= inputs.finds_non_finite();
+  if (!sync_block_any(found)) return false;
+
+  float sums[taps + 1] = {};
+  share.for_patches(p, [&](const Position<int>& at, int columns) {
+    const Element* first = gradient + offset_of(geometry.output, at);
+    float changes[patch_columns];
+#pragma unroll
+    for (int i = 0; i < patch_columns; ++i)
+      changes[i] = element_if(i < columns, first + i * geometry.output.spatial[2]);
+    const Window window(geometry, input, at);
+#pragma unroll
+    for (int i = 0; i < patch_columns; ++i) {
+      if (i >= columns) break;
+#pragma unroll
+      for (int tap = 0; tap < taps; ++tap)
+        sums[tap] += window.values[tap / piece_columns][i + tap % piece_columns] * changes[i];
+      sums[taps] += changes[i];
+    }
+    bool open = false;  // a NaN is final
+#pragma unroll
+    for (int tap = 0; tap < taps; ++tap) open = open || !is_nan(sums[tap]);
+    return open || !is_nan(sums[taps]);
   });
-  return static_cast<float>(total);
+#pragma unroll 1
+  for (int turn = 0; turn < warps; ++turn) {
+    if (turn == warp_index()) {
+#pragma unroll
+      for (int i = 0; i <= taps; ++i) {
+        const int offset = repaired_offset(lane_index(), 0, i);
+        store_shared(offset, (turn > 0 ? load_shared<float>(offset) : 0) + sums[i]);
+      }
+    }
+    sync_block();
+  }
+  return true;
 }
 
 // Puts one channel's products at `offset`. Of two inputs that lie 8 apart, only one can be in an output's window.
@@ -103,18 +142,28 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
   sync_block();
   const int scratch = warp_index() * warp_channels * ROW_TAPS * products_bytes;
   const int first_channel = share.first_channel + warp_index() * warp_channels;
-  if (first_channel >= p.sums.filters) return;
 #pragma unroll
   for (int channel = 0; channel < warp_channels; ++channel)
     spread_out(products[channel], scratch + channel * ROW_TAPS * products_bytes);
   sync_warp();
 #pragma unroll 1
-  for (int index = lane_index(); index < warp_channels * p.sums.results; index += 32) {
-    int channel = index;
-    const int result = take_from(channel, p.sums.results);
-    float total = total_of(p.sums, scratch + channel * ROW_TAPS * products_bytes, result);
-    if (total * 0 != 0) total = repaired(p, input, gradient, first_channel + channel, result);
-    store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);
+  for (bool repaired = false;; repaired = true) {
+    bool spoilt = false;
+#pragma unroll 1
+    for (int index = lane_index(); first_channel < p.sums.filters && index < warp_channels * p.sums.results;
+         index += 32) {
+      int channel = index;
+      const int result = take_from(channel, p.sums.results);
+      float total = total_of(p.sums, scratch + channel * ROW_TAPS * products_bytes, result);
+      spoilt = spoilt || total * 0 != 0;
+      if (repaired && total * 0 != 0) {
+        int row = result;
+        const int column = take_from(row, p.sums.geometry.axes[2].taps);
+        total = load_shared<float>(repaired_offset(warp_index() * warp_channels + channel, row, column));
+      }
+      store_part(p.sums, {weight, bias, partial}, share.part, first_channel + channel, result, total);
+    }
+    if (repaired || !sync_block_any(spoilt) || !repair(p, input, gradient)) return;
   }
 }
 

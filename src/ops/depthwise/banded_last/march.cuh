@@ -1,6 +1,7 @@
 // What the two kernels share: a block's place in the sheet, the copies of its rows, and their way into matrices.
 #pragma once
 
+#include "device/non_finite.cuh"
 #include "ops/depthwise/banded_last/march_parameters.h"
 #include "ops/depthwise/definition.cuh"
 
@@ -8,8 +9,16 @@ namespace chanwise::depthwise::last {
 
 using Pixel = Packet<warp_channels>;
 
+/// Zeros in a matrix spread a NaN or Inf. A block that meets one goes over its outputs again with ordinary arithmetic,
+/// a *patch* of so many at a time.
+inline constexpr int patch_columns = 4;
+
 __device__ inline int lane_index() { return thread_index() & 31; }
 __device__ inline int warp_index() { return thread_index() >> 5; }
+
+__device__ inline float element_if(bool present, const Element* address) {
+  return widen(Element{load_global_if<1>(present, address).words[0]});
+}
 
 /// A block's share of the sheet.
 struct WorkRange {
@@ -36,21 +45,60 @@ struct WorkRange {
     return (input_piece(p, piece) - input_piece(p, 0)) * piece_bytes;
   }
 
-  /// Calls `use(at)` for each of its outputs in a channel, while that returns true. `team` threads share them, of which
-  /// this is `member`.
+  /// Calls `use(at, columns)` for a warp's share of the block's outputs, while that returns true. Each call gets up to
+  /// `patch_columns` of a row, and a lane has one channel.
   template <class Use>
-  __device__ void for_outputs(const March& p, int channel, int member, int team, const Use& use) const {
+  __device__ __forceinline__ void for_patches(const March& p, const Use& use) const {
+    constexpr int across = pieces * piece_columns / patch_columns;
     const Geometry& geometry = p.sums.geometry;
+    const int channel = first_channel + lane_index();
+    if (channel >= geometry.channels) return;
 #pragma unroll 1
-    for (int index = member; index < rows * pieces * piece_columns; index += team) {
-      int beside = first_piece + index / piece_columns % pieces;
-      const int column = p.output_pieces.take_from(beside) * piece_columns + index % piece_columns;
-      int above = first_row + index / (pieces * piece_columns);
+    for (int index = warp_index(); index < rows * across; index += warps) {
+      const int place = index % across * patch_columns;
+      int beside = first_piece + place / piece_columns;
+      const int column = p.output_pieces.take_from(beside) * piece_columns + place % piece_columns;
+      int above = first_row + index / across;
       const int row = p.image_rows.take_from(above);
       const int image = above * p.across + beside;
-      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output &&
-                          column < geometry.axes[2].output;
-      if (exists && !use(Position<int>{image, channel, {0, row, column}})) return;
+      const int columns = static_cast<int>(geometry.axes[2].output) - column;
+      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output && columns > 0;
+      if (exists && !use(Position<int>{image, channel, {0, row, column}}, columns)) return;
+    }
+  }
+};
+
+/// The inputs that a patch meets through any 8 columns of taps, with zeros for the padding.
+struct Window {
+  static constexpr int columns = patch_columns + piece_columns - 1;
+
+  float values[ROW_TAPS][columns];
+
+  // The nearest input stands in for one that is absent. Loads with tests of their own would wait for each other.
+  __device__ __forceinline__ Window(const Geometry& geometry, const Element* input, const Position<int>& at) {
+    const auto wanted = [&](int axis, int tap) {
+      return at.spatial[axis] + tap - static_cast<int>(geometry.axes[axis].pad);
+    };
+    const auto nearest = [&](int axis, int tap) {
+      return greater(lesser(wanted(axis, tap), static_cast<int>(geometry.axes[axis].input) - 1), 0);
+    };
+    const auto mask = [&](int axis, int tap) { return opaque(wanted(axis, tap) == nearest(axis, tap) ? ~0U : 0); };
+    input += offset_of(geometry.input, Position<int>{at.image, at.channel});
+    i64 offsets[columns];
+    u32 masks[columns];
+#pragma unroll
+    for (int column = 0; column < columns; ++column) {
+      offsets[column] = nearest(2, column) * geometry.input.spatial[2];
+      masks[column] = mask(2, column);
+    }
+#pragma unroll
+    for (int row = 0; row < ROW_TAPS; ++row) {
+      const Element* line = opaque(input + nearest(1, row) * geometry.input.spatial[1]);
+      const u32 row_mask = mask(1, row);
+#pragma unroll
+      for (int column = 0; column < columns; ++column)
+        values[row][column] =
+            float_of_bits(bits_of_float(widen(load_global(line + offsets[column]))) & masks[column] & row_mask);
     }
   }
 };
@@ -79,6 +127,15 @@ class Rows {
   /// Starts to copy the next row to `offset`. It is zeros where the tensor has none, and unless `wanted`.
   __device__ void load(int offset, bool wanted) {
     for_packets(offset, wanted, [](int place, T* address, bool present) { copy_async<16>(place, address, present); });
+  }
+
+  /// Whether its packets of the next row hold a NaN or an Inf.
+  __device__ bool finds_non_finite() {
+    bool found = false;
+    for_packets(0, true, [&](int /*place*/, T* address, bool present) {
+      found |= any_non_finite<Element>(load_global_if<packet_channels>(present, address).words);
+    });
+    return found;
   }
 
   __device__ void store(int offset) {

@@ -1,6 +1,7 @@
 // A block's schedules. The work of its norms is a few stages, each of which the convolution's kernel either does on the
 // way or leaves to a pass of the norm operator beside it. Every combination is planned, and the estimate decides.
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <string>
 #include <utility>
@@ -220,6 +221,8 @@ class Planner {
     slots[depthwise::kept_gradient_slot] = gradient_slot;
     slots[depthwise::parts_slot] = sums_slot;
     std::vector<StagedSchedule> schedules = depthwise::plan_direct_stages(step, stages, request);
+    std::ranges::move(depthwise::plan_banded_stages(step, stages, request), std::back_inserter(schedules));
+    std::ranges::stable_sort(schedules, {}, [](const StagedSchedule& staged) { return staged.schedule.estimate_us; });
     for (StagedSchedule& staged : schedules) rewire(staged.schedule, slots);
     return schedules;
   }

@@ -32,6 +32,10 @@ void store_matrices(int offset, const u32 (&matrices)[4], emulator::Site site = 
 }
 #endif
 
+inline u32 pick_halves(u32 low, int low_half, u32 high, int high_half, int /*tag*/) {
+  return (low >> 16 * low_half & 0xffff) | high >> 16 * high_half << 16;
+}
+
 template <int Count>
 void lend_registers() {
   static_assert(Count % 8 == 0 && Count >= 24 && Count <= 256);
