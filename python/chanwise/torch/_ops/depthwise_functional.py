@@ -152,6 +152,7 @@ def _conv(
     elif padding == "same" and per_axis("stride", stride, rank) != [1] * rank:
         raise ValueError(f'padding="same" needs stride 1, as in PyTorch, but stride is {stride!r}')
     window = window_of(rank, stride, padding, dilation, 0)
+    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)  # as PyTorch takes them
     return _convolve(x, w, bias, window, "zeros", stock)
 
 
@@ -172,7 +173,9 @@ def _conv_transpose(
     if not _is_depthwise(rank, x, w, groups) or shape_of(w)[0] != size_of(groups):
         _count_hand_back()
         return stock()
-    window = window_of(rank, stride, per_axis("padding", padding, rank), dilation, output_padding)
+    padding, output_padding = per_axis("padding", padding, rank), per_axis("output_padding", output_padding, rank)
+    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)  # as PyTorch takes them
+    window = window_of(rank, stride, padding, dilation, output_padding)
     return _convolve(x, w.flatten(0, 1).unsqueeze(1), bias, window, TRANSPOSED, stock)
 
 
@@ -210,7 +213,8 @@ def _is_faster_in_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, window: Win
         or type(w) not in _PLAIN
     ):
         return False
-    if bias is not None and (bias.dtype, bias.shape[0]) != (w.dtype, w.shape[0]):
+    has_odd_bias = bias is not None and (bias.dtype, bias.device, bias.shape[0]) != (w.dtype, w.device, w.shape[0])
+    if has_odd_bias or w.device != x.device:
         return False
     problem = _problem_of((x.dtype, x.shape, x.stride()), (w.dtype, w.shape, w.stride()), tuple(window), form)
     return problem is not None and _core.torch_is_fast(problem, x.get_device() if x.is_cuda else None) is False

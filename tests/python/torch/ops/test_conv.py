@@ -134,6 +134,15 @@ def test_a_bank_of_filters_goes_to_pytorch_and_keeps_its_layout(place):
     assert len(calls) == 1 and "torch" not in calls
 
 
+def test_a_call_that_may_go_to_pytorch_takes_and_refuses_the_same_arguments():
+    x, w = torch.randn(2, 2, 4000), torch.randn(64, 1, 9)
+    assert torch.equal(cw.conv1d(x, w, stride=range(2, 3), groups=2), F.conv1d(x, w, stride=2, groups=2))
+    with pytest.raises(ValueError, match="different devices"):
+        cw.conv1d(x, w.to("meta"), groups=2)
+    with pytest.raises(ValueError, match="different devices"):
+        cw.conv1d(x, w, torch.empty(64, device="meta"), groups=2)
+
+
 @table(
     large_filter=("filter", {"weight": torch.zeros(3, 1, 7, 2)}),
     weight_shape=("weight", {"weight": torch.zeros(3, 2, 2, 2)}),
