@@ -144,6 +144,7 @@ std::optional<Schedule> Composer::restated(const Convolution& pass, double rival
   std::optional<Schedule> best;
   for (std::size_t index = 0; index < restatements_.size(); ++index) {
     Composer inner(plan_, forms_, restatements_.subspan(index + 1), request_);
+    inner.planned_ = planned_;
     inner.scratch_bytes_ = scratch_bytes_;
     inner.rival_us_ = best ? best->estimate_us : rival_us;
     restatements_[index].compose(pass, inner);
@@ -164,10 +165,17 @@ Request Composer::step_request() const {
 }
 
 std::optional<Schedule> Composer::as_given(const Convolution& pass) const {
-  Verdict verdict = plan_ordinary(plan_, forms_, pass.problem(), step_request());
-  auto* schedules = std::get_if<std::vector<Schedule>>(&verdict);
-  if (schedules == nullptr) return std::nullopt;
-  return bound(std::move(schedules->front()),
+  const Depthwise problem = pass.problem();
+  const Request request = step_request();
+  auto known = std::ranges::find_if(*planned_, [&](const Planned& one) {
+    return one.workspace_limit == request.workspace_limit && one.problem == problem;
+  });
+  if (known == planned_->end()) {
+    known = planned_->insert(known, {.problem = problem, .workspace_limit = request.workspace_limit});
+    Verdict verdict = plan_ordinary(plan_, forms_, problem, request);
+    if (auto* schedules = std::get_if<std::vector<Schedule>>(&verdict)) known->schedule = std::move(schedules->front());
+  }
+  return bound(known->schedule,
                {&pass.input, &pass.weight, &pass.output, if_present(pass.bias), if_present(pass.residual)});
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "ops/depthwise/forms.h"
 #include "ops/shared/copy.h"
@@ -86,6 +88,12 @@ class Composer {
   [[nodiscard]] std::optional<Schedule> restated(const Convolution& pass, double rival_us) const;
 
  private:
+  struct Planned {
+    Depthwise problem;
+    std::size_t workspace_limit;
+    std::optional<Schedule> schedule;
+  };
+
   [[nodiscard]] Request step_request() const;
   [[nodiscard]] std::optional<Schedule> as_given(const Convolution& pass) const;
   [[nodiscard]] std::optional<Schedule> bound(std::optional<Schedule> step,
@@ -96,6 +104,8 @@ class Composer {
   Forms forms_;
   std::span<const Restatement> restatements_;
   Request request_;
+  // Slices, pieces and channels are mostly the same pass, so the inner composers share what has been planned.
+  std::shared_ptr<std::vector<Planned>> planned_ = std::make_shared<std::vector<Planned>>();
   std::size_t scratch_bytes_ = 0;
   double rival_us_ = 0;
   Schedule schedule_;
