@@ -55,6 +55,7 @@ constexpr std::array with_large_strides{
     "depthwise input=8x32x512x512 filter=14x14 stride=14",
     "depthwise input=8x32x512x512 filter=31x31 stride=16",
     "depthwise input=2x32x96x96x96 filter=16x16x16 stride=16",
+    "depthwise input=8x32x512x512 filter=16x16 stride=16 multiplier=8",
 };
 // clang-format on
 

@@ -36,6 +36,7 @@ constexpr auto restated = std::to_array<Restated>({
     {"direct", "weight_pieces", "pieces", "input=1x1x1100 filter=1030 bias=yes pass=grad_weight"},
     {"direct", "slices", "pieces", "input=5x2x200 filter=70", 3000},
     {"gemm", "bank", "windows", "input=2x2x90 filter=11 stride=4 padding=2 multiplier=16 bias=yes dtype=float16"},
+    {"gemm", "small_padded_bank", "padded windows", "input=2x3x90 filter=11 stride=9 padding=5 padding_mode=reflect multiplier=3 bias=yes"},
     {"gemm", "bank_input", "windows", "input=2x1x9x8 filter=3x2 stride=2 multiplier=17 dtype=float16 pass=grad_input"},
     {"gemm", "bank_weight", "windows", "input=2x2x90 filter=11 stride=4 padding=2 multiplier=16 bias=yes dtype=float16 pass=grad_weight"},
 });

@@ -31,8 +31,8 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
                                      .regions = true,
                                      .restates = true,
                                      .takes_parts = true}>},
-      {"gemm", cuda, {}, plan_forms<plan_gemm>},
-      {"gemm_split", cuda, {.precision = Precision::split}, plan_forms<plan_gemm_split>},
+      {"gemm", cuda, {}, plan_forms<plan_gemm, Forms{.padding_modes = true}>},
+      {"gemm_split", cuda, {.precision = Precision::split}, plan_forms<plan_gemm_split, Forms{.padding_modes = true}>},
       {"general", cuda, {.batch_invariant = true}, plan_forms<plan_general, all_forms>},
   });
   return list;

@@ -91,14 +91,21 @@ bool can_restate(const Depthwise& problem, const Request& request) {
 
 template <Precision Products>
 Verdict plan_product(const Depthwise& problem, const Request& request) {
-  if (problem.weight.sizes[0] < least_bank * problem.input.sizes[1] || !can_restate(problem, request)) {
-    return Refusal{Reason::multiplier, "needs multiplier >= 16, and a non-empty floating-point input"};
+  // Windows that lie far apart are cheap to copy.
+  const bool is_sparse = std::ranges::any_of(problem.window.stride, [](i64 stride) { return stride > 8; });
+  if (problem.weight.sizes[0] < (is_sparse ? 2 : least_bank) * problem.input.sizes[1] ||
+      !can_restate(problem, request)) {
+    return Refusal{Reason::multiplier,
+                   "needs multiplier >= 16 (2 if stride > 8), and a non-empty floating-point input"};
   }
   if (problem.input.sizes.size() > 4 || is_fused(problem) || (problem.pass == Pass::grad_input && problem.bias)) {
     return Refusal{Reason::form, "needs at most two spatial axes, and no epilogue but a bias"};
   }
-  static constexpr std::array product{Restatement{"windows", multiply_windows<Products>}};
-  std::optional<Schedule> schedule = best_restatement(nullptr, {}, product, problem, request, any_us);
+  static constexpr std::array product{padded, Restatement{"windows", multiply_windows<Products>}};
+  const Planner none = [](const Depthwise&, const Request&) -> Verdict {
+    return Refusal{Reason::form, "has no kernel"};
+  };
+  std::optional<Schedule> schedule = best_restatement(none, {}, product, problem, request, any_us);
   if (!schedule) return Refusal{Reason::workspace, "needs more workspace, to copy the windows"};
   return std::vector{std::move(*schedule)};
 }
