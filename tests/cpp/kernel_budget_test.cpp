@@ -69,6 +69,7 @@ TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
            "depthwise input=1x2x5000 filter=16777216 padding=same",
            "depthwise input=2x32x40x40x40 filter=32x32x32 padding=same dtype=float64",
            "depthwise input=2x32x200x200 filter=127x127 padding=same labels=int32",
+           "depthwise input=8x32x33x33 filter=2x2 multiplier=32 pass=grad_input",
            "causal input=2x64x3000 filter=1000 activation=silu pass=backward",
            "correlation input=1x32x128x128 patch=255 pass=backward",
            "correlation input=1x32x128x128 patch=9 window=31 measure=difference",

@@ -17,11 +17,14 @@ struct Index {
 };
 
 /// Calls `body` with each index below `Count` as a constant. Unrolling before the optimiser runs keeps compiles short.
-template <int Count, class Body>
+template <int Count, int First = 0, class Body>
 __device__ __forceinline__ void unrolled(const Body& body) {
-  if constexpr (Count > 0) {
-    unrolled<Count - 1>(body);
-    body(Index<Count - 1>{});
+  if constexpr (Count > 32) {  // NVRTC allows a recursion only 200 levels
+    unrolled<Count / 2, First>(body);
+    unrolled<Count - Count / 2, First + Count / 2>(body);
+  } else if constexpr (Count > 0) {
+    unrolled<Count - 1, First>(body);
+    body(Index<First + Count - 1>{});
   }
 }
 

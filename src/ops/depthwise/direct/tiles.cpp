@@ -224,6 +224,9 @@ bool offer_one_shot(const Task& task, int channels, int rows, int columns, std::
   const Method method = task.sums_weights ? Method::one_shot_gradient : Method::one_shot;
   Tile tile = tile_of(task, method, std::min(channels, most_channels), columns);
   tile.rows = round_up(rows, tile.row_pace.spread);
+  constexpr int most_input_rows = 128;  // each has code of its own
+  const int input_rows = tile.row_pace.end_input(tile.rows) - tile.row_pace.first_input();
+  if (task.geometry.summands * input_rows > most_input_rows) return false;
   tile.registers = one_shot_registers(task, tile);
   if (tile.registers > most_registers || products_of(task, tile) / tile.row_pace.spread > most_products) return false;
   tiles.push_back(tile);
