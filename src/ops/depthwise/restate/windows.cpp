@@ -118,6 +118,8 @@ void split_phases(Convolution pass, Composer& composer) {
   const Phases phases(pass, Order);
   const bool spreads = pass.pass == Pass::grad_input;
   if (pass.multiplier() > 1 || std::ranges::max(phases.window.stride) == 1) return;
+  // A thread sums a channel's phases one by one, so with those innermost its neighbours would read far from it.
+  if (Order == Layout::channels_last && pass.pass == Pass::forward) return;
   if (spreads && !phases.cover_once && (pass.bias || is_fused(pass))) {
     const View& image = pass.input.view;
     const Located sums = composer.scratch(View::dense(sum_type(pass.dtype()), image.sizes, layout_like(image)));
