@@ -106,36 +106,31 @@ class Patch {
     step_ = first_step + static_cast<int>(number / across % along) * patch_steps;
   }
 
-  /// Zeros outside the tensor, and if it is not `Used`.
-  template <bool Used = true>
+  /// Zeros outside the tensor, and if it is not `Used`. `Prefetches` asks the L2 cache for the same patch of the tile
+  /// before.
+  template <bool Used = true, bool Prefetches = false>
   [[nodiscard]] __device__ Values load(const Element* tensor, const Signal& signal) const {
     Values values;
+    if constexpr (!Used) return values;
+    const Element* address = first_in(tensor, signal);
 #pragma unroll
-    for (int access = 0; Used && access < accesses; ++access) {
-      values.vectors[access] = Access::load(tensor + offset_in(signal, access), has(access));
+    for (int access = 0; access < accesses; ++access, address += pitch_in(signal)) {
+      values.vectors[access] = Access::load(address, has(access));
+      if (Prefetches) prefetch_if(has(access - tile_steps), address - pitch_in(signal) * tile_steps);
     }
     return values;
-  }
-
-  /// Asks the L2 cache for the same patch of the tile before.
-  template <bool Used = true>
-  __device__ void prefetch(const Element* tensor, const Signal& signal) const {
-    const i64 back = signal.step * segment_.march.phases.value * tile_steps;
-#pragma unroll
-    for (int access = 0; Used && access < accesses; ++access) {
-      prefetch_if(has(access - tile_steps), tensor + offset_in(signal, access) - back);
-    }
   }
 
   /// Stores `value_of(index)`.
   template <class ValueOf>
   __device__ void store(Element* tensor, const Signal& signal, const ValueOf& value_of) const {
+    Element* address = first_in(tensor, signal);
 #pragma unroll
-    for (int access = 0; access < accesses; ++access) {
+    for (int access = 0; access < accesses; ++access, address += pitch_in(signal)) {
       float values[GRAIN];
 #pragma unroll
       for (int index = 0; index < GRAIN; ++index) values[index] = value_of(index * accesses + access);
-      if (has(access)) Access::rounded(values).store(tensor + offset_in(signal, access));
+      if (has(access)) Access::rounded(values).store(address);
     }
   }
 
@@ -161,9 +156,13 @@ class Patch {
     return static_cast<u32>(step_ + later) < static_cast<u32>(segment_.steps) &&
            channel() < static_cast<int>(segment_.march.shape.channels);
   }
-  [[nodiscard]] __device__ i64 offset_in(const Signal& signal, int later) const {
-    const i64 step = ALONG_STEPS && GRAIN > 1 ? step_ : segment_.image_step(step_ + later) * signal.step;
-    return signal.offset(segment_.image, channel()) + step;
+  [[nodiscard]] __device__ i64 pitch_in(const Signal& signal) const {
+    return ALONG_STEPS && GRAIN > 1 ? 1 : signal.step * segment_.march.phases.value;
+  }
+  template <class T>
+  [[nodiscard]] __device__ T* first_in(T* tensor, const Signal& signal) const {
+    const i64 step = ALONG_STEPS && GRAIN > 1 ? step_ : segment_.image_step(step_) * signal.step;
+    return opaque(tensor + signal.offset(segment_.image, channel()) + step);
   }
 
   const Segment& segment_;
@@ -182,10 +181,8 @@ class Incoming {
 #pragma unroll
     for (int index = 0; index < patches; ++index) {
       const Patch patch(segment, first_step, index);
-      values_[index] = patch.load(tensor, signal);
-      gates_[index] = patch.load<Gated>(gate, gate_signal);
-      patch.prefetch(tensor, signal);
-      patch.prefetch<Gated>(gate, gate_signal);
+      values_[index] = patch.load<true, true>(tensor, signal);
+      gates_[index] = patch.load<Gated, true>(gate, gate_signal);
     }
   }
 
