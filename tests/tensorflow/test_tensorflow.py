@@ -114,6 +114,23 @@ def test_an_empty_batch_has_a_weight_gradient_of_zeros():
     assert y.shape == dx.shape == (0, 5, 5, 3) and not dw.numpy().any()
 
 
+def test_it_runs_while_functions_are_debugged_eagerly():
+    x, w = normal((2, 6, 7, 3), (3, 3, 3, 2))
+    tf.config.run_functions_eagerly(True)
+    try:
+        with kernels_run(3):
+            ours = value_and_gradients(ct.depthwise_conv2d, x, w, strides=UNIT, padding="SAME")
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert_close(ours, value_and_gradients(tf.nn.depthwise_conv2d, x, w, strides=UNIT, padding="SAME"))
+
+
+def test_the_result_has_the_name():
+    function = tf.function(lambda x: ct.depthwise_conv2d(x, tf.ones((3, 3, 4, 1)), UNIT, "SAME", name="blur"))
+    graph = function.get_concrete_function(tf.TensorSpec((1, 5, 5, 4))).graph
+    assert graph.outputs[0].op.inputs[0].name == "blur:0"
+
+
 def test_xla_gets_tensorflows_own_operator():
     x, w = normal((2, 6, 7, 3), (3, 3, 3, 2))
     with kernels_run(0):

@@ -49,7 +49,7 @@ def depthwise_conv2d(
             filters = tf.reshape(w, [*sizes[:2], 1, sizes[2] * sizes[3]])
         image = "".join(map(str, order))
         y = run_pass(call, {"input": image, "weight": "3201", "output": image}, {"input": x, "weight": filters})
-        return tf.ensure_shape(y, shape)
+        return tf.ensure_shape(y, shape, scope)
 
 
 def _runs_on_cpu(x: Any) -> bool:

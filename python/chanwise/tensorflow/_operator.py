@@ -26,7 +26,10 @@ def run_pass(call: str, orders: Mapping[str, str], operands: Mapping[str, Any], 
 
 @functools.cache
 def _node(call: str, roles: str, dtype: Any) -> Any:
-    """In a function, which is TensorFlow's public way to run an operator eagerly and to have a tape record it."""
+    """In a function, which is TensorFlow's public way to run an operator eagerly and to have a tape record it.
+
+    It is traced here, as `tf.config.run_functions_eagerly` would otherwise run it without a graph.
+    """
     value = tf.compat.v1.AttrValue
 
     def chanwise(first: Any, second: Any, shape: Any) -> Any:
@@ -36,7 +39,7 @@ def _node(call: str, roles: str, dtype: Any) -> Any:
         return graph.create_op("Chanwise", [first, second, shape], attrs=attributes).outputs[0]
 
     signature = [tf.TensorSpec(None, dtype), tf.TensorSpec(None, dtype), tf.TensorSpec([None], tf.int64)]
-    return tf.function(chanwise, input_signature=signature, autograph=False)
+    return tf.function(chanwise, autograph=False).get_concrete_function(*signature)
 
 
 @tf.RegisterGradient("Chanwise")  # type: ignore[untyped-decorator]
