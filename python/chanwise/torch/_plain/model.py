@@ -2,7 +2,9 @@
 
 import inspect
 import operator
+import sys
 import warnings
+from types import CodeType
 from typing import Any
 
 import torch
@@ -81,7 +83,7 @@ class _Conversion:
             del hooks[key]
         if isinstance(module, fx.GraphModule):
             _release_graph(module, name)
-        elif _calls_us(type(module).forward):
+        elif _calls_us(type(module).forward, module, set()):
             message = f"the forward of {name} calls chanwise itself, and still does: export the model instead"
             warnings.warn(message, stacklevel=2)
 
@@ -100,6 +102,8 @@ class _Conversion:
         old = set(layer.modules())
         for module in new.modules():
             module.training = module.training if module in old else layer.training
+        if (own := list(layer.parameters())) and not any(one.requires_grad for one in own):
+            new.requires_grad_(False)
         keep_options(layer, new)
         for name in ("weight", "bias"):  # which the model's code may read
             if name in layer._parameters and not hasattr(new, name):
@@ -122,16 +126,29 @@ def _given_a_residual(model: nn.Module) -> set[nn.Module]:
     return {layer for layer in layers if not gets_only_input(layer)}
 
 
+def _package_of(thing: Any) -> str | None:
+    name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else None
+
+
 def _is_ours(thing: Any) -> bool:
-    name = getattr(thing, "__module__", None) or getattr(thing, "__name__", None)
-    return isinstance(name, str) and name.partition(".")[0] == "chanwise"
+    return _package_of(thing) == "chanwise"
 
 
-def _calls_us(function: Any) -> bool:
-    """Whether it is the user's, and names a module or a function of ours."""
-    function = inspect.unwrap(function)
-    names = function.__code__.co_names if inspect.isfunction(function) and not _is_ours(function) else ()
-    return any(_is_ours(function.__globals__.get(name)) for name in names)
+def _calls_us(function: Any, module: nn.Module, seen: set[Any]) -> bool:
+    """Whether it is the user's, and names something of ours, itself or in the methods and functions that it names."""
+    function = inspect.unwrap(function) if inspect.isfunction(function) else None
+    if not inspect.isfunction(function) or function in seen or _package_of(function) in ("chanwise", "torch"):
+        return False
+    seen.add(function)
+    names = _names_in(function.__code__)
+    named = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+    named += [inspect.getattr_static(module, name, None) for name in names]
+    return any((_is_ours(one) and not isinstance(one, nn.Module)) or _calls_us(one, module, seen) for one in named)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(one) for one in code.co_consts if isinstance(one, CodeType)))
 
 
 def _calls(module: fx.GraphModule, node: fx.Node, layer: nn.Module) -> bool:

@@ -222,11 +222,29 @@ class Calling(nn.Module):
         return cw.glu(x)
 
 
+class CallingThroughOthers(nn.Module):
+    def forward(self, x):
+        return self.halves(x)
+
+    def halves(self, x):
+        return tuple(gated(half) for half in x.chunk(2))
+
+
+def gated(x):
+    return cw.glu(x)
+
+
+def test_a_frozen_layer_stays_frozen():
+    frozen, free = LAYERS["scaled"]().requires_grad_(False), LAYERS["scaled"]()
+    assert [one.requires_grad for one in cw.plain(nn.Sequential(frozen, free)).parameters()] == [False] * 2 + [True] * 2
+
+
 def test_what_cannot_be_replaced_is_named():
     with pytest.raises(ValueError, match="1 is a Derived"):
         cw.plain(nn.Sequential(pointwise(), Derived(C)))
-    with pytest.warns(UserWarning, match="the forward of 0 calls chanwise"):
-        cw.plain(nn.Sequential(Calling()))
+    for layer in (Calling(), CallingThroughOthers()):
+        with pytest.warns(UserWarning, match="the forward of 0 calls chanwise"):
+            cw.plain(nn.Sequential(layer))
     with pytest.raises(ValueError, match=r"is a graph that calls chanwise\._glu"):
         cw.plain(torch.export.export(Calling(), (image(),)).module())
     with pytest.raises(ValueError, match="has seen no data"):
