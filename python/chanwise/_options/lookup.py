@@ -96,11 +96,13 @@ class Formula(NamedTuple):
     fields are what array libraries spell differently.
     """
 
-    module: Any  # has where, floor and concatenate
+    module: Any  # has where and floor
     arange: Callable[[Any, Any], Any]  # the integers below a number, on the device of an array
     select: Callable[[Any, int, Any], Any]  # a list of indices along an axis
     take: Callable[[Any, Any], Any]  # each line's own indices along the last axis
     merge: Callable[[Any, int], Any]  # the axes from this one on
+    join: Callable[[Any, int], Any]  # arrays along an axis
+    swap: Callable[[Any, int, int], Any]  # two axes
     cast: Callable[[Any, Any], Any]  # to the dtype of another array
 
     def halve(self, array: Any, axis: int) -> Any:
@@ -112,22 +114,23 @@ class Formula(NamedTuple):
     ) -> Any:
         """Without the division by the square root of the channels."""
         if not stereo:
-            return self.merge(self._in_plane(a @ pyramid.swapaxes(1, 2)[:, None], coords, second, levels, radius), 3)
+            pairs = a @ self.swap(pyramid, 1, 2)[:, None]
+            return self.merge(self._in_plane(pairs, coords, second, levels, radius), 3)
         rows, start = [], 0
         for height, width in level_sizes(second, levels, stereo):
             rows.append(start + width * self.arange(height, a)[:, None] + self.arange(width, a))
             start = start + height * width
-        positions = self.module.concatenate(rows, 1)
+        positions = self.join(rows, 1)
         features = self.select(pyramid, 1, self.merge(positions, 0)).reshape(a.shape[0], *positions.shape, a.shape[3])
-        return self.merge(self._along_row(a @ features.swapaxes(2, 3), coords, second[1], levels, radius), 3)
+        return self.merge(self._along_row(a @ self.swap(features, 2, 3), coords, second[1], levels, radius), 3)
 
     def volume_lookup(self, volume: Any, coords: Any, levels: int, radius: int) -> Any:
         """`volume` is (N, H, W, G, D), and `coords` (N, H, W, G, 1)."""
         pooled = [volume]
         for _ in range(1, levels):
             pooled.append(self.halve(pooled[-1], 4))
-        taps = self._along_row(self.module.concatenate(pooled, 4), coords, volume.shape[4], levels, radius)
-        return self.merge(taps.swapaxes(3, 4), 3)
+        taps = self._along_row(self.join(pooled, 4), coords, volume.shape[4], levels, radius)
+        return self.merge(self.swap(taps, 3, 4), 3)
 
     def _along_row(self, volume: Any, x: Any, width: Any, levels: int, radius: int) -> Any:
         widths, columns, inside, right = self._corners(x, width, levels, radius, volume)

@@ -21,6 +21,8 @@ _FORMULA = options.Formula(
     select=lambda array, axis, indices: jnp.take(array, indices, axis),
     take=lambda array, indices: jnp.take_along_axis(array, indices, -1),
     merge=jax.lax.collapse,
+    join=jnp.concatenate,
+    swap=jnp.swapaxes,
     cast=lambda array, like: array.astype(like.dtype),
 )
 

@@ -67,8 +67,12 @@ class _Volumes(collections.UserList[Tensor]):
                 volumes.append(F.avg_pool2d(volumes[-1], 2))
         return volumes
 
+    def __copy__(self) -> "_Volumes":
+        return self.copy()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (self.data,)
+        """A copy or a pickle of a model must not take more memory than its run. So it gets a new block's list."""
+        return list, (vars(self).get("data", [torch.tensor(0)]),)
 
 
 def _build(block: Any, fmap1: Any, fmap2: Any) -> Any:

@@ -1,6 +1,7 @@
 """The operators of the correlation lookups.
 
-First derivatives in reverse mode run on kernels. Forward mode and higher derivatives follow from the formula.
+A lookup is linear in each image, and between two whole numbers in each coordinate, on every level. So its derivatives
+of any order run on the same two operators: a slope is the difference of the values at a cell's ends.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +25,9 @@ _FORMULA = options.Formula(
     select=torch.index_select,
     take=lambda tensor, indices: tensor.gather(tensor.ndim - 1, indices),
     merge=torch.flatten,
+    # Not their aliases, which the legacy ONNX exporter does not know inside the autograd.Function of RAFT's code.
+    join=torch.cat,
+    swap=torch.transpose,
     cast=lambda tensor, like: tensor.to(like.dtype),
 )
 
@@ -116,31 +120,49 @@ class _PyramidGradient(Rules):
         return _unpool(tangents[0], *ctx.options)
 
 
-def _pull_back(function: Callable[..., Any], inputs: Sequence[Tensor], cotangent: Any) -> tuple[Tensor, ...]:
-    return torch.func.vjp(function, *inputs)[1](cotangent)  # type: ignore[no-any-return]
+def _total(terms: Sequence[Any]) -> Tensor:
+    total: Tensor = sum(terms[1:], terms[0])
+    return total
 
 
-def _push_forward(function: Callable[..., Any], inputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
-    """By two reverse passes, as forward mode does not nest."""
-    result, pull_back = torch.func.vjp(function, *inputs)[:2]
-    return _pull_back(pull_back, [result], tuple(tangents))[0]
+def _cell_ends(coords: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The coordinates moved down and up to whole numbers on one axis, and a mask of that axis."""
+    moved = (torch.arange(coords.shape[1], device=coords.device) == axis)[:, None, None]
+    low = torch.where(moved, coords.floor(), coords)
+    return low, low + moved, moved
 
 
 def _rules_for(
-    sampling: Any, differentiating: Any, formula: Callable[..., Tensor], count: int
+    sampling: Any, differentiating: Any, count: int
 ) -> tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, ...]]]:
-    """Registers two operators. The first takes `count` tensors. The second takes the result's gradient after those, and
-    at its end whether each one's gradient is wanted. One that is not is empty.
+    """Registers two operators. The first takes `count` tensors, of which the last is the coordinates. The second takes
+    the result's gradient after those, and at its end whether each one's gradient is wanted. One that is not is empty.
     """
 
-    def gradients_by_formula(settings: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
-        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-            found = _pull_back(lambda *moved: formula(*moved, *settings[:-count]), tensors[:count], tensors[count])
-            return tuple(
-                one if asked else one.flatten()[:0] for one, asked in zip(found, settings[-count:], strict=True)
-            )
+    def change(tensors: Sequence[Tensor], tangents: Sequence[Tensor], settings: Sequence[Any]) -> Tensor:
+        """Of the result, in float32 or wider."""
+        (*images, coords), (*of_images, of_coords) = map(widened, tensors), map(widened, tangents)
+        terms = [run(*images[:at], one, *images[at + 1 :], coords, *settings) for at, one in enumerate(of_images)]
+        for axis in range(coords.shape[1]):
+            low, high = (run(*images, end, *settings) for end in _cell_ends(coords, axis)[:2])
+            terms.append((high - low) * of_coords[:, axis, None])
+        return _total(terms)
 
-        return run
+    def change_of_gradients(kept: Sequence[Tensor], tangents: Sequence[Tensor], settings: Sequence[Any]) -> Any:
+        """For a fixed gradient of the result. It is a product with the Hessian, so it serves both modes."""
+        (*images, coords, dy), (*of_images, of_coords) = map(widened, kept), map(widened, tangents)
+        terms = []
+        for at, one in enumerate(of_images):
+            others = [index != at for index in range(count)]
+            found = run_backward(*images[:at], one, *images[at + 1 :], coords, dy, *settings, *others)
+            terms.append([*found[:at], 0, *found[at + 1 :]])
+        for axis in range(coords.shape[1]):
+            *ends, moved = _cell_ends(coords, axis)
+            weighted = (dy * of_coords[:, axis, None]).to(dy.dtype)
+            low, high = (run_backward(*images, end, weighted, *settings, *[True] * count) for end in ends)
+            *slopes, across = map(torch.sub, high, low)
+            terms.append([*slopes, across.masked_fill(moved, 0)])
+        return [_total(parts).to(like.dtype) for *parts, like in zip(*terms, kept[:count], strict=True)]
 
     class Gradients(Rules):
         operator = differentiating
@@ -148,17 +170,25 @@ def _rules_for(
 
         @staticmethod
         def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
-            return _pull_back(gradients_by_formula(ctx.options), kept, tuple(gradients))
+            settings, wanted = ctx.options[:-count], ctx.options[-count:]
+            given = [gradients[at] if asked else torch.zeros_like(kept[at]) for at, asked in enumerate(wanted)]
+            return *change_of_gradients(kept, given, settings), change(kept[:count], given, settings).to(kept[-1].dtype)
 
         @staticmethod
         def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            return _push_forward(gradients_by_formula(ctx.options), kept, tangents[: count + 1])
-
-    run_backward = register(Gradients)
+            settings, wanted = ctx.options[:-count], ctx.options[-count:]
+            of_dy = run_backward(*kept[:count], tangents[count], *ctx.options)
+            others = change_of_gradients(kept, tangents[:count], settings)
+            return tuple(of_dy[at] + others[at] if asked else of_dy[at] for at, asked in enumerate(wanted))
 
     class Forward(Rules):
         operator = sampling
         input_axes, output_axes = (0,) * count, (0,)
+
+        @classmethod
+        def keep(cls, ctx: Any, arguments: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
+            ctx.dtype = results.dtype
+            return super().keep(ctx, arguments, results)
 
         @staticmethod
         def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
@@ -168,9 +198,10 @@ def _rules_for(
 
         @staticmethod
         def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            return _push_forward(lambda *moved: formula(*moved, *ctx.options), kept, tangents[:count])
+            return change(kept, tangents[:count], ctx.options).to(ctx.dtype)
 
-    return register(Forward), run_backward
+    run, run_backward = register(Forward), register(Gradients)
+    return run, run_backward
 
 
 def _run_backward(
@@ -269,7 +300,6 @@ look_up, lookup_gradients = _rules_for(
         _fake_lookup_gradients,
         _translate_lookup_gradients,
     ),
-    plain_lookup,
     3,
 )
 sample_volume, volume_gradients = _rules_for(
@@ -284,6 +314,5 @@ sample_volume, volume_gradients = _rules_for(
         _fake_volume_gradients,
         _translate_volume_gradients,
     ),
-    plain_volume_lookup,
     2,
 )

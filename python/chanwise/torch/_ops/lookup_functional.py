@@ -35,14 +35,18 @@ def correlation_lookup(
     """
     check_tensors({"a": a, "b": b, "coords": coords}, pyramid=pyramid)
     stereo = options.is_stereo(shape_of(coords))
+    is_like_b = pyramid is not None and pyramid.dtype == b.dtype
     a, b = _features(a, b, stereo)
     options.check_coords(shape_of(coords), shape_of(a))
     settings = options.checked_levels(levels), options.checked_radius(radius, stereo)
     normalize = options.checked_flag("normalize", normalize)
-    pyramid = pool(b, settings[0], stereo) if pyramid is None else pyramid
+    if pyramid is None:
+        pyramid = pool(b, settings[0], stereo)
+    elif is_like_b:  # autocast may have promoted that
+        pyramid = pyramid.to(b.dtype)
     channels_last = is_channels_last(shape_of(a), a.stride())
-    if pyramid.requires_grad:  # whose gradient reads each pixel of `a` many times
-        a = a.contiguous(memory_format=torch.channels_last)
+    if pyramid.requires_grad and not channels_last:  # its gradient reads each pixel of `a` many times
+        a = _copy_with_channels_last(a)
     return look_up(a, pyramid, coords, shape_of(b)[2:], *settings, normalize, stereo, channels_last, False)
 
 
@@ -69,7 +73,7 @@ class CorrBlock:
         self.num_levels = options.checked_levels(num_levels, "num_levels")
         self.radius = options.checked_radius(radius, stereo)
         a, b = _features(fmap1, fmap2, stereo)
-        self.first = a.clone(memory_format=torch.channels_last)
+        self.first = _copy_with_channels_last(a)
         self.pyramid: Tensor = pool(b, self.num_levels, stereo)
         self._size = shape_of(b)[2:]
 
@@ -86,6 +90,11 @@ def volume_lookup(volume: Tensor, coords: Tensor, levels: int = 4, radius: int =
     options.check_volume(shape_of(volume), shape_of(coords))
     grouped = volume[:, None] if volume.ndim == 4 else volume
     return sample_volume(grouped, coords, options.checked_levels(levels), options.checked_radius(radius, True))
+
+
+def _copy_with_channels_last(image: Tensor) -> Tensor:
+    """vmap does not take that memory format."""
+    return image.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
 
 
 def _features(a: Tensor, b: Tensor, stereo: bool) -> tuple[Tensor, Tensor]:

@@ -4,13 +4,13 @@ import chanwise.torch as cw
 import pytest
 import torch
 from chanwise._options.activations import ACTIVATIONS
-from chanwise.compat import causal_conv1d, causal_conv1d_cuda
+from chanwise.compat import alt_cuda_corr, causal_conv1d, causal_conv1d_cuda, corr_sampler
 from chanwise.compat.causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 from chanwise.compat.correlation_package.correlation import Correlation
 from chanwise.compat.mmcv import ops as mmcv
 from chanwise.compat.spatial_correlation_sampler import SpatialCorrelationSampler
 from chanwise.torch._ops.decompositions import DECOMPOSITIONS, FAKES
-from exporting import decomposed, either_exporter, exported, in_onnx, operators_in
+from exporting import decomposed, either_exporter, exported, in_legacy_onnx, in_onnx, operators_in
 from support import channels_last, on_chanwise, table
 from torch import nn
 from torch.testing import assert_close
@@ -187,6 +187,21 @@ def test_an_export_gives_the_kernels_results_on_other_sizes(calls, export):
         assert_close(runtime(x), expected, rtol=1e-4, atol=1e-4)
         if runtime.program is not None:
             assert_close(runtime.program.module()(x), expected, rtol=1e-4, atol=1e-4)
+
+
+@table(
+    alt_cuda_corr=lambda x: alt_cuda_corr.forward(x, x.cos(), 3 + x[:, None, :, :, :2], 1)[0],
+    corr_sampler=lambda x: corr_sampler.forward(x, 3 + x.permute(0, 3, 1, 2), 1)[0],
+)
+def test_the_legacy_exporter_sees_into_a_function_as_rafts_are(row):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return row(x)
+
+    runtime = in_legacy_onnx(Calls(lambda x: [Function.apply(x)]).eval(), (torch.randn(2, C, 5, 6),))
+    x = torch.randn(3, C, 5, 6)
+    assert_close(runtime(x), row(x))
 
 
 def test_every_forward_operator_decomposes():

@@ -98,6 +98,44 @@ def test_derivatives_of_both_modes_and_of_second_order(row):
     assert torch.autograd.gradgradcheck(function, tensors, check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize("stereo", [False, True])
+def test_torch_func_takes_every_derivative(stereo):
+    tensors = features_and_coords((1, 2, 2, 2), (5, 6), stereo)
+    every = (0, 1, 2)
+
+    def ours(a, b, coords):
+        return cw.correlation_lookup(a, b, coords, 2, 1) + cw.CorrBlock(a, b, 2, 1, stereo=stereo)(coords)
+
+    def loss(*tensors):
+        return ours(*tensors).square().sum()
+
+    wanted = torch.autograd.functional.jacobian(lambda *given: 2 * raft_lookup(*given, 2, 1), tensors)
+    assert_close(torch.func.jacfwd(ours, every)(*tensors), wanted)
+    assert_close(torch.func.jacrev(ours, every)(*tensors), wanted)
+    assert_close(torch.func.hessian(loss, every)(*tensors), torch.autograd.functional.hessian(loss, tensors))
+    gradient, pairs = torch.func.grad(loss, every), [torch.stack([one, one + 0.3]) for one in tensors]
+    assert_close([one[0] for one in torch.vmap(gradient)(*pairs)], gradient(*tensors))
+
+
+def test_forward_mode_runs_on_the_kernels_and_in_float32(device):
+    a, b, coords = features_and_coords(device=device, dtype=torch.bfloat16)
+    tensors = a, b.repeat(1, 1, 30, 30), coords + 256  # where bfloat16 has only every other whole number
+    wide = tuple(one.double() for one in tensors)
+    with on_chanwise():
+        _, change = torch.func.jvp(cw.correlation_lookup, tensors, tensors)
+    _, wanted = torch.func.jvp(cw.correlation_lookup, wide, wide)
+    assert change.dtype == torch.bfloat16
+    assert_close(change.double(), wanted, rtol=0, atol=2**-7 * wanted.abs().max().item())
+
+
+def test_autocast_promotes_a_pyramid_with_its_image():
+    a, b, coords = features_and_coords(dtype=torch.float32)
+    b = b.bfloat16()
+    with torch.autocast("cpu"):
+        y = cw.correlation_lookup(a, b, coords, 1, pyramid=cw.correlation_pyramid(b, 1))
+    assert_close(y, cw.correlation_lookup(a, b.float(), coords, 1))
+
+
 def test_vmap_compile_and_fake_tensors_agree_with_the_kernels():
     a, b, coords = features_and_coords()
     mapped = torch.vmap(cw.correlation_lookup, (None, None, 0))(a, b, torch.stack([coords, coords + 1]))
@@ -214,11 +252,23 @@ def test_torchvisions_block_keeps_its_volumes_and_its_errors():
             block.index_pyramid(coords[..., 1:])
         block.build_pyramid(a, b)
         assert type(pickle.loads(pickle.dumps(block)).corr_pyramid) is list
+        assert len(copy.copy(block.corr_pyramid)) == 3
         block.corr_pyramid[1] = 2 * block.corr_pyramid[1]
         with pytest.raises(ValueError, match="too small"):
             block.build_pyramid(a[..., :7], b[..., :7])
     assert_close(list(ours.corr_pyramid), stock.corr_pyramid)
     assert_close(ours.index_pyramid(coords), stock.index_pyramid(coords))
+
+
+def test_a_copy_of_torchvisions_block_computes_no_volume():
+    ours, stock, inputs = blocks_and_inputs()
+    wanted = through(stock, *inputs)
+    through(ours, *inputs)
+    with FlopCounterMode(display=False) as counter:
+        copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), cw.plain(ours)
+    assert counter.get_total_flops() == 0
+    for block in copies:
+        assert_close(through(block, *inputs), wanted)
 
 
 class Model(torch.nn.Module):
