@@ -30,7 +30,9 @@ Gpu for_matrix_kernels(const Gpu& gpu) {
   return seen;
 }
 
-int most_matrix_threads(const Gpu& gpu) { return gpu.is_amd() ? most_twinned_threads : 1024; }
+int matrix_warps(int wanted, const Gpu& gpu) {
+  return gpu.is_amd() ? std::min(wanted, most_twinned_threads / 32) : wanted;
+}
 
 void add_twin_lanes(Kernel& kernel) { kernel.add({twin_lanes}); }
 

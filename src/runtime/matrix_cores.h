@@ -17,8 +17,8 @@ bool multiplies_matrices_of(DType dtype, const Gpu& gpu);
 /// The card as the planner of a kernel that multiplies matrices should see it.
 Gpu for_matrix_kernels(const Gpu& gpu);
 
-/// In a block of such a kernel.
-int most_matrix_threads(const Gpu& gpu);
+/// How many warps a block of such a kernel has, if it wants so many.
+int matrix_warps(int wanted, const Gpu& gpu);
 
 /// Every such kernel needs this on an AMD card, and does not link without it.
 void add_twin_lanes(Kernel& kernel);

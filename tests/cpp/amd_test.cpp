@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "device/amd/twins.h"
 #include "emulator/emulator.h"
 #include "emulator/samples.h"
 #include "emulator/wavefront.h"
@@ -138,7 +139,7 @@ class AmdCard : public ::testing::TestWithParam<const char*> {
     const auto add = [&](const Schedule& schedule) {
       for (const Launch& launch : schedule.launches) {
         EXPECT_LE(launch.shared_bytes, 64 << 10) << launch.kernel.entry;
-        EXPECT_LE(launch.threads, has_twin_lanes(launch.kernel) ? 512 : 1024) << launch.kernel.entry;
+        EXPECT_LE(launch.threads, has_twin_lanes(launch.kernel) ? most_twinned_threads : 1024) << launch.kernel.entry;
         launches.emplace(std::pair(launch.kernel.entry, has_twin_lanes(launch.kernel)), launch);
       }
     };
@@ -157,14 +158,15 @@ class AmdCard : public ::testing::TestWithParam<const char*> {
   const Gpu& gpu_ = card_named(GetParam());
 };
 
-TEST_P(AmdCard, GetsEveryKernelButThoseForTensorCores) {
+TEST_P(AmdCard, GetsEveryKernelThatItHasTheInstructionsFor) {
   std::set<std::string_view> reached;
   for (const auto& [entry, launch] : samples()) reached.insert(launch.kernel.file);
   for (const SourceFile& file : embedded_sources()) {
     if (!file.path.ends_with(".cu")) continue;
     const bool multiplies_matrices =
         file.path.find("banded") != std::string_view::npos || file.path.ends_with("probe.cu");
-    const bool on_matrix_cores = has_matrix_cores(gpu_) && file.path.ends_with("probe.cu");
+    const bool on_matrix_cores =
+        has_matrix_cores(gpu_) && (file.path.ends_with("probe.cu") || file.path.starts_with("ops/depthwise/banded/"));
     EXPECT_EQ(reached.contains(file.path), !multiplies_matrices || on_matrix_cores) << file.path;
   }
 }
@@ -192,6 +194,10 @@ TEST_P(AmdCard, HiprtcGivesCommonLayersMatrixInstructionsWithoutSpills) {
   if (!environment("ROCM_PATH")) GTEST_SKIP() << "needs ROCM_PATH, which `make test-hip` sets";
   if (!has_matrix_cores(gpu_)) return;
   for (const char* line : {
+           "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16",
+           "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16 pass=grad_weight",
+           "depthwise input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last pass=grad_weight",
+           "depthwise input=64x256x28x28 filter=29x29 padding=14 dtype=int8",
            "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 dtype=bfloat16 layout=last",
            "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 layout=last pass=grad_input",
            "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=bfloat16 layout=last",
@@ -200,6 +206,7 @@ TEST_P(AmdCard, HiprtcGivesCommonLayersMatrixInstructionsWithoutSpills) {
     const Compiled compiled = gpu::compile(schedule.launches.front().kernel, gpu_);
     EXPECT_TRUE(holds_matrix_instruction(compiled.code)) << line;
     EXPECT_EQ(compiled.spill_bytes, 0) << line;
+    EXPECT_LT(compiled.stack_bytes, 256) << line;  // a few small arrays, but no sums or parameters
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "cpu_test_support.h"
 #include "harness.h"
+#include "matrix_core_rows.h"
 #include "ops/dense_conv/problem.h"
 #include "runtime/gpu/compiler.h"
 #include "runtime/gpu/runtime.h"
@@ -84,20 +85,16 @@ INSTANTIATE_TEST_SUITE_P(OnGpuShared, DenseConvKernels, shared_on(Executor::gpu)
 INSTANTIATE_TEST_SUITE_P(EmulatedFused, DenseConvKernels, fused_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpuFused, DenseConvKernels, fused_on(Executor::gpu), name_of);
 
-template <std::size_t Count>
-auto on_matrix_cores(const std::array<Case, Count>& table, const std::vector<const char*>& own_passes) {
-  std::vector<Case> rows;
-  for (const Case& row : table) {
-    const std::string_view algorithm = row.algorithm;
-    if (algorithm == "gemm" || algorithm == "gemm_split") rows.push_back(row);
-  }
-  return ::testing::Combine(::testing::Values(Executor::amd_wave64), ::testing::ValuesIn(rows),
-                            ::testing::ValuesIn(own_passes));
-}
-
 INSTANTIATE_TEST_SUITE_P(EmulatedWave64Shared, DenseConvKernels,
-                         on_matrix_cores(shared, {passes.begin(), passes.end()}), name_of);
-INSTANTIATE_TEST_SUITE_P(EmulatedWave64Fused, DenseConvKernels, on_matrix_cores(fused, {""}), name_of);
+                         ::testing::Combine(::testing::Values(Executor::amd_wave64),
+                                            ::testing::ValuesIn(matrix_core_rows(shared, "gemm", 2)),
+                                            ::testing::ValuesIn(passes)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave64Fused, DenseConvKernels,
+                         ::testing::Combine(::testing::Values(Executor::amd_wave64),
+                                            ::testing::ValuesIn(matrix_core_rows(fused, "gemm", 1)),
+                                            ::testing::Values("")),
+                         name_of);
 
 // Every fourth seed gives a fused weight gradient, and the others the passes of a local-share convolution.
 Problem random_problem(int seed) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "harness.h"
+#include "matrix_core_rows.h"
 #include "ops/depthwise/problem.h"
 
 namespace chanwise::testing {
@@ -166,8 +167,9 @@ Depthwise problem_of(const Row& row, const char* pass) {
 TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
   const auto is_joint = [](const Launch& launch) { return launch.kernel.entry == "direct_backward"; };
-  EXPECT_EQ(std::ranges::any_of(check_schedules(problem_of(row, pass), row.algorithm, executor).launches, is_joint),
-            std::string_view(row.name).starts_with("joint"));
+  const Schedule best =
+      check_schedules(problem_of(row, pass), row.algorithm, executor, executor == Executor::amd_wave64 ? 0 : 3);
+  EXPECT_EQ(std::ranges::any_of(best.launches, is_joint), std::string_view(row.name).starts_with("joint"));
 }
 
 // Small problems go to one shot, and large ones march, so each must meet what the other would take from it.
@@ -269,6 +271,11 @@ auto backward_on(Executor executor) {
 INSTANTIATE_TEST_SUITE_P(EmulatedBackward, DepthwiseKernels, backward_on(Executor::emulator), name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpuBackward, DepthwiseKernels, backward_on(Executor::gpu), name_of);
 INSTANTIATE_TEST_SUITE_P(Emulated, DepthwiseKernels, all_on(Executor::emulator), name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave64, DepthwiseKernels,
+                         ::testing::Combine(::testing::Values(Executor::amd_wave64),
+                                            ::testing::ValuesIn(matrix_core_rows(cases, "banded", 11)),
+                                            ::testing::Values("forward", "grad_input", "grad_weight")),
+                         name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, DepthwiseKernels, all_on(Executor::gpu), name_of);
 
 }  // namespace

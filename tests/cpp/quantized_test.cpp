@@ -9,6 +9,7 @@
 
 #include "cpu_test_support.h"
 #include "harness.h"
+#include "matrix_core_rows.h"
 
 namespace chanwise::testing {
 namespace {
@@ -57,6 +58,10 @@ std::string name_of(const ::testing::TestParamInfo<QuantizedKernels::ParamType>&
 
 INSTANTIATE_TEST_SUITE_P(Emulated, QuantizedKernels,
                          ::testing::Combine(::testing::Values(Executor::emulator), ::testing::ValuesIn(cases)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave64, QuantizedKernels,
+                         ::testing::Combine(::testing::Values(Executor::amd_wave64),
+                                            ::testing::ValuesIn(matrix_core_rows(cases, "banded", 6))),
                          name_of);
 INSTANTIATE_TEST_SUITE_P(OnGpu, QuantizedKernels,
                          ::testing::Combine(::testing::Values(Executor::gpu), ::testing::ValuesIn(cases)), name_of);

@@ -7,6 +7,8 @@ namespace chanwise {
 
 using emulator::lane_in_block;
 
+inline int anew(int value) { return value; }
+
 // These two count the mask's bits that stand for lower lanes, in the lower and in the upper half of a wavefront.
 inline int __builtin_amdgcn_mbcnt_lo(u32 mask, int sum) {
   return sum + __builtin_popcountll(mask & ((u64{1} << emulator::wavefront_lane()) - 1));

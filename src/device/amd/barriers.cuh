@@ -34,6 +34,10 @@ __device__ inline void sync_warps(int name, int warps) {
   wait_for_arrivals(count, [&](u32 arrivals) { return arrivals >= wanted; });
 }
 
+__device__ inline u32 pick_halves(u32 low, int low_half, u32 high, int high_half, int /*tag*/) {
+  return (low >> 16 * low_half & 0xffff) | high >> 16 * high_half << 16;
+}
+
 template <int Count>
 __device__ inline void lend_registers() {}
 template <int Count>

@@ -11,9 +11,13 @@
 // HIP's second argument counts wavefronts on a quarter of a multiprocessor, where the kernels mean blocks on all of it.
 #undef __launch_bounds__
 #ifdef CHANWISE_TWIN_LANES
-// With room for two wavefronts, the matrix instructions use the ordinary registers.
+// No block has more than `most_twinned_threads`, whatever it may on other cards. With room for two wavefronts, the
+// matrix instructions use the ordinary registers.
 #define __launch_bounds__(THREADS, ...) \
-  __attribute__((amdgpu_flat_work_group_size(1, (THREADS) < 512 ? 2 * (THREADS) : 1024), amdgpu_waves_per_eu(2)))
+  __attribute__((amdgpu_flat_work_group_size(1, 2 * chanwise::most_twinned_threads), amdgpu_waves_per_eu(2)))
+// To pass its parameters to a call, each lane would first copy them to memory.
+#undef __noinline__
+#define __noinline__ inline __attribute__((always_inline))
 #else
 #define __launch_bounds__(THREADS, ...) __attribute__((amdgpu_flat_work_group_size(1, THREADS)))
 #endif

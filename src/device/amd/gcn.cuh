@@ -12,6 +12,12 @@ __device__ inline double error_complement(double value) { return erfc(value); }
 
 __device__ inline int lane_in_block() { return threadIdx.x; }
 
+/// The same value. What depends on it stays in its loop, where the compiler would hold it in a register from the start.
+__device__ inline int anew(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 }  // namespace chanwise
 
 #include "device/amd/lanes.cuh"

@@ -1,5 +1,5 @@
 // The threads of device/ptx.cuh and the exchanges between them, for AMD cards. The test emulator compiles this very
-// file, after declaring `lane_in_block`.
+// file, after declaring `lane_in_block` and `anew`.
 #pragma once
 
 #include "device/amd/twins.h"
@@ -27,7 +27,10 @@ __device__ inline T of_twin(T value) {
   return __builtin_bit_cast(T, __builtin_amdgcn_update_dpp(0, __builtin_bit_cast(int, value), sources, 15, 15, true));
 }
 
-__device__ inline int thread_index() { return lane_in_block() >> 6 << 5 | warp_lane_of(lane_in_block()); }
+__device__ inline int own_lane() { return warp_lane_of(lane_in_block()); }
+__device__ inline int thread_index() {
+  return anew(lane_in_block() >> 6 << 5 | own_lane()) & (most_twinned_threads - 1);
+}
 
 template <class T>
 __device__ inline T exchange_lanes(T value, int mask) {

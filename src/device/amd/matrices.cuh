@@ -9,7 +9,7 @@ namespace chanwise {
 // A lane's word of the matrix whose rows lanes `first` and on give.
 template <bool Transpose>
 __device__ inline u32 load_matrix(int offset, int first) {
-  const int row = thread_index() % 32 / 4, pair = thread_index() % 4;
+  const int row = own_lane() / 4, pair = own_lane() % 4;
   const auto start_of = [&](int line) { return static_cast<int>(read_lane(offset, first + line)); };
   if constexpr (Transpose) {
     const u32 low = load_shared_for_warp<u16>(start_of(2 * pair) + 2 * row);
@@ -31,7 +31,7 @@ __device__ inline void load_matrices(u32 (&matrices)[Count], int offset) {
 }
 
 __device__ inline u32 transposed_matrix(u32 matrix) {
-  const int row = thread_index() % 32 / 4, pair = thread_index() % 4;
+  const int row = own_lane() / 4, pair = own_lane() % 4;
   const u32 word = read_lane(matrix, 4 * (2 * pair + own_twin()) + row / 2);
   const u32 value = word >> row % 2 * 16 & 0xffff;
   return of_twin<0>(value) | of_twin<1>(value) << 16;
@@ -39,7 +39,7 @@ __device__ inline u32 transposed_matrix(u32 matrix) {
 
 template <bool Transpose>
 __device__ inline void store_matrices(int offset, const u32 (&matrices)[4]) {
-  const int lane = thread_index() % 32;
+  const int lane = own_lane();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 word = Transpose ? transposed_matrix(matrices[i]) : matrices[i];

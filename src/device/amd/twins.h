@@ -11,8 +11,8 @@
 
 namespace chanwise {
 
-/// A thread block has at most 1024 lanes.
-inline constexpr int most_twinned_threads = 512;
+/// In a block, which leaves each lane 256 registers. The banded kernels would spill with half as many.
+inline constexpr int most_twinned_threads = 256;
 
 /// The shared memory that such a kernel's barriers may take beside the launch's.
 inline constexpr int twinned_barrier_bytes = 128;

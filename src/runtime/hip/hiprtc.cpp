@@ -40,6 +40,11 @@ class Hiprtc final : public Rtc {
         "-O3",
         "-fno-strict-aliasing",     // Kernels write shared memory as one type and read it as another.
         "-mcode-object-version=5",  // Every HIP from 6 on loads it.
+        // As hipcc does. A call would pass a large kernel's sums through memory.
+        "-mllvm",
+        "-amdgpu-early-inline-all=true",
+        "-mllvm",
+        "-amdgpu-function-calls=false",
         "-Rpass-analysis=kernel-resource-usage",
     };
   }

@@ -74,18 +74,22 @@ def findings(result):
     return {one["subject"]: one for one in map(json.loads, result.stdout.splitlines())}
 
 
-@table(mi250="mi250", mi300x="mi300x", rx7900="rx7900")
-def test_explain_refuses_tensor_cores(row, capsys):
+@table(
+    mi250=("mi250", "bfloat16", True),
+    mi250_float16=("mi250", "float16", False),
+    mi300x=("mi300x", "float16", True),
+    rx7900=("rx7900", "bfloat16", False),
+)
+def test_explain_takes_the_matrix_cores_that_a_card_has(row, capsys):
+    card, dtype, has_them = row
     lines = [
-        "depthwise pass=forward input=64x128x56x56 filter=31x31 padding=same dtype=float16",
-        "correlation pass=forward input=8x32x96x128 patch=9 dtype=float16",
+        f"depthwise pass=forward input=64x128x56x56 filter=31x31 padding=same dtype={dtype}",
+        f"fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype={dtype} layout=last",
+        f"correlation pass=forward input=8x32x96x128 patch=9 dtype={dtype}",
     ]
-    assert main(["explain", "--json", "--split", "--card", row, *lines]) == 0
-    for line in capsys.readouterr().out.splitlines():
-        assert [one["algorithm"] for one in json.loads(line)["candidates"] if "refusal" not in one] == [
-            "direct",
-            "general",
-        ]
+    assert main(["explain", "--json", "--split", "--card", card, *lines]) == 0
+    chosen = [json.loads(line)["candidates"][0]["algorithm"] for line in capsys.readouterr().out.splitlines()]
+    assert chosen == (["banded", "gemm", "direct"] if has_them else ["direct"] * 3)
 
 
 def test_cards_are_described_and_a_bad_index_is_named(on_amd):

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "device/amd/twins.h"
 #include "ops/dense_conv/algorithms.h"
 
 namespace chanwise::dense_conv::gemm {
@@ -63,7 +64,9 @@ struct Tiling {
   [[nodiscard]] std::size_t partial_bytes() const {
     return all_parts() == 1 ? 0 : sizeof(float) * all_parts() * tiles * shape.rows() * shape.columns();
   }
-  [[nodiscard]] int adding_warps() const { return lesser(ceil_div(all_parts(), 8), most_adding_warps); }
+  [[nodiscard]] int adding_warps() const {
+    return lesser(ceil_div(all_parts(), 8), twin_lanes ? most_twinned_threads / 32 : most_adding_warps);
+  }
 };
 
 /// All that fit on the card.

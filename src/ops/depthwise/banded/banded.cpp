@@ -3,9 +3,11 @@
 #include <optional>
 #include <utility>
 
+#include "device/amd/twins.h"
 #include "ops/depthwise/algorithms.h"
 #include "ops/depthwise/banded/tiling.h"
 #include "ops/depthwise/quantization.h"
+#include "ops/shared/matrix_kernels.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -19,7 +21,7 @@ constexpr i64 largest_extent = 1 << 24;
 constexpr i64 most_rows = i64{1} << 30;
 
 std::optional<Refusal> refusal_of(const Depthwise& problem, const Geometry& geometry, const Gpu& gpu) {
-  if (!gpu.has_tensor_cores_for(problem.weight.dtype)) return lacks_tensor_cores;
+  if (!multiplies_matrices_of(problem.weight.dtype, gpu)) return lacks_matrix_products(gpu);
   if (geometry.multiplier > largest_multiplier) return Refusal{Reason::multiplier, "needs multiplier <= 8"};
   if (element_count(problem.input.sizes) == 0) return Refusal{Reason::size, "needs a non-empty input"};
   for (const Axis& axis : geometry.axes) {
@@ -143,10 +145,13 @@ void offer_schedules(const Oriented& plain, Shortlist& shortlist) {
   if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer_filter_schedules(plain, shortlist);
 }
 
-Verdict plan(const Depthwise& problem, const Request& request, const Stages& stages = {}) {
+Verdict plan(const Depthwise& problem, Request request, const Stages& stages = {}) {
   const Geometry geometry = geometry_of(problem);
   if (const auto refusal = refusal_of(problem, geometry, *request.gpu)) return *refusal;
 
+  Gpu gpu = for_matrix_kernels(*request.gpu);
+  if (gpu.is_amd()) gpu.shared_bytes_per_block -= twinned_barrier_bytes;
+  request.gpu = &gpu;
   Shortlist shortlist(request);
   const auto offer = [&](Orientation orientation) {
     Oriented seen = oriented(problem, request, orientation);
@@ -165,7 +170,10 @@ Verdict plan(const Depthwise& problem, const Request& request, const Stages& sta
 
   std::vector<Schedule> schedules = shortlist.take();
   if (schedules.empty()) return Refusal{Reason::size, "has no tile that fits this filter"};
-  for (Schedule& schedule : schedules) schedule.fast = true;
+  for (Schedule& schedule : schedules) {
+    schedule.fast = true;
+    if (gpu.is_amd()) add_twin_lanes(schedule.launches.front().kernel);
+  }
   return schedules;
 }
 

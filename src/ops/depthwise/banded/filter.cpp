@@ -8,6 +8,7 @@
 #include "ops/depthwise/banded/tiling.h"
 #include "ops/depthwise/epilogue.h"
 #include "ops/depthwise/quantization.h"
+#include "runtime/matrix_cores.h"
 
 namespace chanwise::depthwise {
 namespace {
@@ -107,9 +108,9 @@ class FilterPlanner {
     if (problem_.terms() > 1 && planes_ * row_cost_.chunks * steps > longest_float_sum) return;
     all_jobs_ = static_cast<double>(problem_.geometry.images * phases);
     for (int axis = 0; axis < tile_axes; ++axis) all_jobs_ *= ceil_div(problem_.output.extent[axis], job[axis]);
-    for (const int across : cuts(column_axis, most_warps / phases)) {
-      for (const int down : cuts(row_axis, most_warps / phases / across)) {
-        for (const int deep : cuts(slice_axis, most_warps / phases / across / down)) {
+    for (const int across : cuts(column_axis, most_warps_ / phases)) {
+      for (const int down : cuts(row_axis, most_warps_ / phases / across)) {
+        for (const int deep : cuts(slice_axis, most_warps_ / phases / across / down)) {
           const TileSizes size{across * job[column_axis], down * job[row_axis], 1, deep * job[slice_axis]};
           offer_teams({problem_, size, slice_bits, shape_.rows, down * phases}, across, across * down * phases * deep,
                       steps);
@@ -137,7 +138,7 @@ class FilterPlanner {
       if (shared_bytes > problem_.request.gpu->shared_bytes_per_block) break;
       const double filter_loads = channels * planes_ * ceil_div(tap_rows, filter_walk) * row_words / 32.0;
       const double blocks = 1.0 * tile.tiling.count[channel_axis].value * tile.tiling.tiles;
-      for (const int teams : even_cuts(channels, most_warps / jobs)) {
+      for (const int teams : even_cuts(channels, most_warps_ / jobs)) {
         const int threads = 32 * teams * jobs;
         if (threads < 64 && teams < channels) continue;
         const int rounds = ceil_div(channels, teams);
@@ -250,6 +251,7 @@ class FilterPlanner {
 
   const Oriented& problem_;
   Shortlist& shortlist_;
+  int most_warps_ = matrix_warps(most_warps, *problem_.request.gpu);
   JobShape shape_;
   RowCost row_cost_;
   int planes_;  // of the filter, for one channel

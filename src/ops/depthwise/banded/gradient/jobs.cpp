@@ -84,7 +84,7 @@ Demand shifted_step(const Oriented& problem, const Job& job, Pace pace) {
 std::optional<Job> shifted_job(const Oriented& problem, int rows, int pairs) {
   const Axis& width = problem.width();
   const bool folded = problem.orientation == Orientation::folded;
-  const int windows = std::min({most_products / pairs, most_quads / (pairs + 1), most_windows});
+  const int windows = std::min({most_products(*problem.request.gpu) / pairs, most_quads / (pairs + 1), most_windows});
   Job job{.shape = {.rows = rows, .pairs = pairs, .blocks = windows, .slices = 1}};
   Shape& shape = job.shape;
   const auto taps = static_cast<int>(width.taps), pad = static_cast<int>(width.pad);

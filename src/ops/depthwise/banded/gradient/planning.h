@@ -10,8 +10,8 @@
 
 namespace chanwise::depthwise::gradient {
 
-/// That a warp of shifts.cu sums, with 128 registers to a thread. Each takes four.
-inline constexpr int most_products = 18;
+/// That a warp of shifts.cu sums, with 128 registers to a thread. Each takes four, and from AMD's compiler more.
+inline int most_products(const Gpu& gpu) { return gpu.is_amd() ? 12 : 18; }
 
 /// Shared memory holds zeros, the ring's barriers, the totals, and then the ring's slots.
 inline constexpr int most_slots = 12;

@@ -6,6 +6,7 @@
 
 #include "ops/depthwise/banded/gradient/planning.h"
 #include "ops/shared/partial_sums.h"
+#include "runtime/matrix_cores.h"
 
 namespace chanwise::depthwise {
 namespace gradient {
@@ -42,8 +43,9 @@ class Planner {
 
   // More multipliers hide each other's latencies, but loaders that work on each element may need the warps more.
   void offer(const Job& job) {
+    const int loaders = gpu_.is_amd() ? 2 : 4;
     // On other cards, the registers of so many warps would spill.
-    if (gpu_.architecture != 90) return offer_channels(job, 8, 4);
+    if (gpu_.architecture != 90) return offer_channels(job, matrix_warps(12, gpu_) - loaders, loaders);
     offer_channels(job, 12, 4);
     if (loaders_work_) offer_channels(job, 8, 8);
   }
@@ -58,7 +60,8 @@ class Planner {
       const int channels = std::min(round_up(wanted, multiplier), problem_.output.extent[channel_axis]);
       if (most_teams == 0 || std::exchange(previous, channels) == channels) continue;
       const auto each = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(channels, most_teams))));
-      const bool may_have_several = last && !job.band && multiplier == 1 && each * job.products() <= most_products;
+      const bool may_have_several =
+          last && !job.band && multiplier == 1 && each * job.products() <= most_products(gpu_);
       if (channels % each != 0 || (each > 1 && !may_have_several) || each > 8) continue;
       const int teams = channels / each;
       const Warps warps{teams, most_teams / teams, job.row_sets, each, loaders};
