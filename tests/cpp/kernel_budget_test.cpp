@@ -61,6 +61,7 @@ TEST(KernelBudget, ImagesOfManySizesShareADozenKernels) {
 
 // A kernel that unrolled such a filter would have huge code, and take as long to compile.
 TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
+  std::set<std::string> compiled;
   for (const char* line : {
            "depthwise input=2x32x300x300 filter=181x181 padding=same pass=backward",
            "depthwise input=2x32x300x300 filter=1024x1 padding=same multiplier=8 dtype=float16 layout=last",
@@ -77,6 +78,7 @@ TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
            "local_share input=2x32x128x128 outputs=32 filter=63 padding=31 tiles=2",
        }) {
     for (const Launch& launch : choose(parse_problem(line), &h100, {.allow_split = true}).schedule.launches) {
+      if (!compiled.insert(identity(launch.kernel)).second) continue;
       EXPECT_LT(gpu::compile(launch.kernel, h100).code.size(), 160 << 10) << line;
     }
   }
