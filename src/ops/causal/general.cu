@@ -122,6 +122,7 @@ extern "C" __global__ void causal_steps(const __grid_constant__ Convolution shap
                                         const void* cu_seqlens, Element* grad_input, State* grad_initial_states,
                                         const Element* input_gate, const Element* output_gate, const Element* residual,
                                         Element* grad_input_gate, Element* grad_output_gate) {
+  follow_earlier_kernels();
   const i64 positions = shape.positions() + shape.state_positions();
   for (i64 next = first_thread(); next < positions * shape.channels; next += grid_threads()) {
     i64 index = next;
@@ -161,6 +162,7 @@ extern "C" __global__ void causal_weight_gradient(const __grid_constant__ Weight
                                                   const State* initial_states, const void* seq_idx,
                                                   const void* cu_seqlens, Weight* grad_weight, Weight* grad_bias,
                                                   Sum* partial, const Element* input_gate, const Element* output_gate) {
+  follow_earlier_kernels();
   const Convolution& shape = p.convolution;
   const FilterSums& sums = p.sums;
   const i64 parts = sums.parts - p.first_part;

@@ -10,6 +10,7 @@ namespace chanwise::causal {
 
 extern "C" __global__ void causal_tap_masks(const __grid_constant__ TapMasks p, const void* seq_idx,
                                             const void* cu_seqlens, char* workspace) {
+  follow_earlier_kernels();
   const Convolution& shape = p.convolution;
   const Sequences sequences{shape, seq_idx, cu_seqlens};
   auto* masks = reinterpret_cast<streaming::TapMask*>(workspace + p.workspace_offset);

@@ -19,6 +19,7 @@ extern "C" __global__ void causal_update(const __grid_constant__ Update p, const
                                          Element* output, const Weight* bias, State* state, const void* cache_seqlens,
                                          const void* state_indices, const Element* input_gate,
                                          const Element* output_gate, const Element* residual) {
+  follow_earlier_kernels();
   const i64 taps = TAPS > 0 ? TAPS : p.taps;
   const i64 steps = ONE_STEP ? 1 : p.steps;
   for (i64 next = first_thread(); next < p.images * p.channels; next += grid_threads()) {

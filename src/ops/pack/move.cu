@@ -61,6 +61,7 @@ __device__ inline void copy(u64 to, u64 from, int bytes, bool reads) {
 
 extern "C" __global__ void __launch_bounds__(threads)
     pack_move(const __grid_constant__ Move move, const Piece* table, u8* buffer) {
+  follow_earlier_kernels();
   u32 index = 0;
   for (u32 beyond = move.pieces; beyond - index > 1;) {
     const u32 middle = (index + beyond) / 2;
@@ -82,6 +83,7 @@ extern "C" __global__ void __launch_bounds__(threads)
 
 /// Stores a part of the table. It runs as one block.
 extern "C" __global__ void __launch_bounds__(threads) pack_page(const __grid_constant__ Page page, Piece* table) {
+  follow_earlier_kernels();
   static_assert(Page::capacity <= threads);
   if (thread_index() < page.count) store_global(table + thread_index(), page.pieces[thread_index()]);
 }
