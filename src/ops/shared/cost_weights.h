@@ -137,7 +137,7 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"causal_tiled.setup", 300},
     {"causal_tiled.chunk", 24},
     {"causal_tiled.element", 2},
-    {"causal_tiled.access", 25},
+    {"causal_tiled.access", 8},
     {"causal_tiled.activation", 10},
     {"causal_tiled.run_bytes", 12},  // lost on each run
     {"causal_tiled.tile_trips", 1},  // round trips for each tile

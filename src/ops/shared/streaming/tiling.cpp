@@ -60,9 +60,9 @@ struct ThreadWork {
 ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeights weights) {
   const double history = work.taps - 1;
   const double activation = !work.activated ? 0 : work.backward ? work.taps + 8 : 6;
-  // A long filter's windows no longer stay where they are in the registers.
-  const double moves = gives_all_gradients(work) ? std::max(work.taps - 8, 0) : 0;
-  const double arithmetic = moves + (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
+  // As measured: from 6 taps on, the three windows of such a pass crowd the registers.
+  const double crowding = gives_all_gradients(work) && work.activated ? 4.5 * std::max(work.taps - 5, 0) : 0;
+  const double arithmetic = crowding + (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
                             activation + (work.backward ? 5 : 2) * work.gates;
   const double results = tiling.channels * (work.taps + 1);
   const double setup = weights["streaming.setup"] + 6 * results +
@@ -88,8 +88,11 @@ ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeight
   const double halo = tiling.segments_per_image > 1
                           ? weights["streaming.reread"] * (history + overrun_of(work)) / static_cast<double>(length)
                           : 0;
+  // After each batch, the windows move back to where the loop expects them.
+  const double moves = gives_all_gradients(work) ? 4 * history / tiling.depth : 0;
   return {.instructions =
-              setup + 100 + steps * (tiling.channels * arithmetic + weights["streaming.column_access"] * work.tensors),
+              setup + 100 +
+              steps * (tiling.channels * (arithmetic + moves) + weights["streaming.column_access"] * work.tensors),
           .batches = steps / tiling.depth,
           .lines = steps * (work.tensors * 32 / lanes * std::ceil(run_bytes / 128) + 64 * work.scattered_tensors),
           .traffic = 1 + halo + weights["streaming.run_bytes"] / std::max(run_bytes, 32.0)};
