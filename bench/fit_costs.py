@@ -21,7 +21,9 @@ ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "src/ops/shared/cost_weights.h"
 WEIGHT = re.compile(r'\{"([\w.]+)", ([\d.]+)\}')
 # The algorithms that a group of weights acts on, where that is not the one of its name.
-ALGORITHMS = {"grid": ".*", "banded": "banded(_split)?", "banded_gradient": "banded(_split)?", "gemm": "gemm.*|direct"}
+ALGORITHMS = {"grid": ".*", "gemm": "gemm.*|direct"} | dict.fromkeys(
+    ("banded", "banded_gradient", "banded_pipeline"), "banded(_split)?"
+)
 SHARED_ERROR = 0.3  # how much an error counts that all schedules of a problem share
 RESTRAINT = 0.5  # how much the logarithm of a weight's change counts, beside one timing's error
 STEP = 0.05  # of a logarithm, for a slope

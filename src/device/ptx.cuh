@@ -376,10 +376,15 @@ __device__ inline void load_matrices(u32 (&matrices)[4], int offset) {
 /// Loads two, whose rows the first 16 lanes give.
 template <bool Transpose>
 __device__ inline void load_matrices(u32 (&matrices)[2], int offset) {
-  static_assert(Transpose, "no kernel needs the other form");
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-               : "=r"(matrices[0]), "=r"(matrices[1])
-               : "r"(shared_address(offset)));
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(matrices[0]), "=r"(matrices[1])
+                 : "r"(shared_address(offset)));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(matrices[0]), "=r"(matrices[1])
+                 : "r"(shared_address(offset)));
+  }
 }
 
 /// sum (16x8) += a (16x8) * b (8x8). `a0` and `a1` are a's upper and lower halves, and `b` is transposed. `sum` is two

@@ -165,8 +165,9 @@ TEST_P(AmdCard, GetsEveryKernelThatItHasTheInstructionsFor) {
     if (!file.path.ends_with(".cu")) continue;
     const bool multiplies_matrices =
         file.path.find("banded") != std::string_view::npos || file.path.ends_with("probe.cu");
-    const bool on_matrix_cores =
-        has_matrix_cores(gpu_) && (file.path.ends_with("probe.cu") || file.path.starts_with("ops/depthwise/banded/"));
+    // The pipeline needs more shared memory than these cards have.
+    const bool is_banded = file.path.starts_with("ops/depthwise/banded/") && !file.path.ends_with("pipeline/filter.cu");
+    const bool on_matrix_cores = has_matrix_cores(gpu_) && (file.path.ends_with("probe.cu") || is_banded);
     EXPECT_EQ(reached.contains(file.path), !multiplies_matrices || on_matrix_cores) << file.path;
   }
 }

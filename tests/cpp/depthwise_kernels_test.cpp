@@ -252,6 +252,41 @@ TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, BandedWeightGradient, ::testing::Values(Executor::gpu));
 
+class BandedPipeline : public TestOnExecutor<Executor> {};
+
+// On a card this small and slow, these problems are large. So the rings go round, and tables are replaced.
+TEST_P(BandedPipeline, RunsManyTilesInABlock) {
+  Gpu small = *card_of(GetParam());
+  small.multiprocessors = 2;
+  small.bytes_per_us = 1000;
+  small.shared_bytes_per_block = 48 << 10;
+  small.shared_bytes_per_multiprocessor = h100.shared_bytes_per_multiprocessor;
+  for (const auto& [line, band] : {
+           std::pair{"input=41x9x14x14 filter=13x13 padding=6 bias=yes residual=yes dtype=float16", "width"},
+           {"input=16x2x33x21 filter=35x19 padding=17x9 multiplier=2 bias=yes dtype=float16", "width"},
+           {"input=16x5x56x8 filter=21x7 padding=10x3 dtype=float16", "height"},
+           {"input=16x20x18x19 filter=15x15 padding=7 layout=last dtype=float16", "width"},
+           {"input=16x2x30x24 filter=7x7 padding=9 dilation=3 dtype=float16", "width"},
+           {"input=17x2x31x40 filter=15x15 padding=7 stride=2 pass=grad_input dtype=float16", "width"},
+           {"input=2x2x19x10x16 filter=5x5x5 padding=2 activation=relu dtype=float16", "width margin=4"},
+           {"input=16x3x20x36 filter=13x13 padding=6 bias=yes output_scale=4 dtype=int8", "width"},
+           {"input=16x2x12x21 filter=9x11 padding=same dtype=int8 output.dtype=int32", "width"},
+       }) {
+    const Depthwise problem = parse_depthwise(line);
+    const Offer offer = offers_for(problem, &small, {.algorithm = "banded"}, SIZE_MAX).front();
+    const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
+    const std::string words = std::string("pipeline band=") + band;
+    const auto schedule =
+        std::ranges::find_if(schedules, [&](const Schedule& offered) { return offered.label.starts_with(words); });
+    ASSERT_NE(schedule, schedules.end()) << line;
+    for (const Data data : {Data::integers, Data::non_finite})
+      EXPECT_TRUE(matches_reference(problem, *schedule, data, GetParam()));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, BandedPipeline, ::testing::Values(Executor::emulator));
+INSTANTIATE_TEST_SUITE_P(OnGpu, BandedPipeline, ::testing::Values(Executor::gpu));
+
 std::string name_of(const ::testing::TestParamInfo<Parameters>& info) {
   const auto& [executor, row, pass] = info.param;
   return std::string(row.algorithm) + "_" + row.name + "_" + pass;

@@ -10,6 +10,7 @@ namespace chanwise::testing {
 
 inline constexpr std::array sample_problems{
     "depthwise input=16x32x28x28 filter=13x13 padding=6 bias=yes dtype=float16",
+    "depthwise input=64x128x32x32 filter=13x13 padding=6 bias=yes residual=yes dtype=float16",
     "depthwise input=16x32x28x28 filter=7x7 stride=2 padding=3 dtype=bfloat16 layout=last pass=grad_input",
     "depthwise input=64x8x56x56 filter=5x5 padding=2 bias=yes dtype=bfloat16 pass=grad_weight",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 bias=yes dtype=bfloat16 layout=last pass=grad_weight",

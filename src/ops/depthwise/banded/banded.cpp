@@ -137,12 +137,35 @@ std::optional<Oriented> with_margin(Oriented seen) {
   return seen.band.last - seen.band.first + 1 < diagonals ? std::optional(seen) : std::nullopt;
 }
 
-void offer_schedules(const Oriented& plain, Shortlist& shortlist) {
-  if (plain.problem.pass == Pass::grad_weight) return offer_gradient_schedules(plain, shortlist);
+// A block of the pipeline has a multiprocessor to itself, and needs room there for several tiles.
+bool can_pipeline(const Gpu& gpu) { return gpu.shared_bytes_per_multiprocessor >= 160 << 10; }
+
+// The pipeline takes longer to start than the plain kernel, and skips padding only where its pieces are whole slices.
+// With a stride too few of its jobs fit in shared memory, and its few copying warps keep up with channels that are
+// innermost only under a large filter.
+bool suits_pipeline(const Oriented& seen) {
+  constexpr double least_us = 4.5;  // of traffic
+  constexpr int least_turned_taps = 15 * 15;
+  const Gpu& gpu = *seen.request.gpu;
+  if (seen.has_channels_innermost() && seen.height().taps * seen.width().taps < least_turned_taps) return false;
+  return can_pipeline(gpu) && seen.bytes >= least_us * gpu.bytes_per_us && seen.output.extent[slice_axis] >= pieces &&
+         seen.rows.stride == 1 && seen.orientation != Orientation::folded && seen.terms() == 1;
+}
+
+void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(const Oriented&, Shortlist&)) {
   const std::optional<Oriented> moved = with_margin(plain);
-  if (moved) offer_filter_schedules(*moved, shortlist);
+  if (moved) offer(*moved, shortlist);
   // Each band has kernels of its own, so both are tried only where the plain one fits the rows exactly.
-  if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer_filter_schedules(plain, shortlist);
+  if (!moved || plain.width().input % block_columns == 0 || shortlist.empty()) offer(plain, shortlist);
+}
+
+void offer_schedules(const Oriented& seen, Shortlist& shortlist) {
+  if (seen.problem.pass == Pass::grad_weight) return offer_gradient_schedules(seen, shortlist);
+  if (seen.stages.any() || suits_pipeline(seen)) {
+    offer_bands(seen, shortlist, pipeline::offer_schedules);
+    if (seen.stages.any() || !shortlist.empty()) return;
+  }
+  offer_bands(seen, shortlist, offer_filter_schedules);
 }
 
 Verdict plan(const Depthwise& problem, Request request, const Stages& stages = {}) {
@@ -185,11 +208,20 @@ Verdict plan_banded(const Depthwise& problem, const Request& request) {
 }
 
 std::vector<StagedSchedule> plan_banded_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
-  if (problem.pass != Pass::grad_weight || size_of(problem.weight.dtype) != 2 || stages.mean_gradient) return {};
+  if (size_of(problem.weight.dtype) != 2 || problem.pass == Pass::backward || stages.mean_gradient) return {};
+  // The direct kernels hold a smaller filter in registers, together with its stages.
+  constexpr int least_taps = 26;
+  const bool filters = problem.pass != Pass::grad_weight;
+  if (filters && (!can_pipeline(*request.gpu) || request.batch_invariant ||
+                  element_count(problem.weight.sizes) < least_taps * problem.weight.sizes[0]))
+    return {};
   Verdict verdict = plan(problem, request, stages);
   std::vector<StagedSchedule> staged;
   if (auto* schedules = std::get_if<std::vector<Schedule>>(&verdict)) {
-    for (Schedule& schedule : *schedules) staged.push_back({std::move(schedule)});
+    for (Schedule& schedule : *schedules) {
+      const int parts = filters && stages.sums ? pipeline::parts_summed_by(schedule) : 0;
+      staged.push_back({std::move(schedule), parts});
+    }
   }
   return staged;
 }

@@ -172,7 +172,7 @@ class FilterPlanner {
   Copies copies_of(const TilePair& tile, int offset, Grid& grid) const {
     const auto copy = [&](const TiledTensor& tensor, const TileSizes& size, const Pitches& pitches,
                           Direction direction) {
-      TileCopy result = tile_copy(tensor, size, pitches, grid.threads, direction);
+      TileCopy result = tile_copy(tensor, size, pitches, grid.threads, direction, /*in_rounds=*/false);
       result.layout.offset = offset;
       grid.copying += demand_of(result, size, grid.threads, CostWeights(*problem_.request.gpu));
       return result;

@@ -8,8 +8,8 @@
 //         Each input row that is loaded serves all JOB_ROWS rows. Blocks outside the band, and rows and chunks outside
 //         the image, are skipped.
 // Limits: int8 or 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
+#include "ops/depthwise/banded/careful_sums.cuh"
 #include "ops/depthwise/banded/filter_parameters.h"
-#include "ops/depthwise/banded/tiling.cuh"
 #include "ops/depthwise/epilogue.cuh"
 
 namespace chanwise::depthwise {
@@ -171,6 +171,78 @@ class WarpTile {
   }
 
   __device__ void multiply(Sums& sums, int channel) const {
+    for_each_pass(channel, [&](const Pass& pass) {
+      add_chunks(sums, tile_.input, tile_.input_block(first_column_), pass.cursor, pass.filter, pass.steps);
+    });
+  }
+
+  // Makes again the blocks of sums that are not finite.
+  template <class T>
+  __device__ void repair(T (&sums)[JOB_ROWS][JOB_BLOCKS][4], int channel, const Element* input,
+                         const Element* weight) const {
+    if constexpr (is_same<T, float>) {
+      constexpr int cells = JOB_ROWS * JOB_BLOCKS;
+      // An input that is not finite spoils all of a block's row, so one sum in two is enough.
+      const auto probe_of = [&](int cell, float start) {
+        const float* own = sums[cell / JOB_BLOCKS][cell % JOB_BLOCKS];
+        return own[0] * own[2] + start;
+      };
+      float probe = 0;
+#pragma unroll
+      for (int cell = 0; cell < cells; ++cell) probe = probe_of(cell, probe);
+      if (lanes_where(!is_finite(probe)) == 0) return;
+      u32 spoilt = 0;
+#pragma unroll
+      for (int cell = 0; cell < cells; ++cell) spoilt |= u32{!is_finite(probe_of(cell, 0))} << cell;
+#pragma unroll 1
+      for (int cell = 0; cell < cells; ++cell) {
+        if (lanes_where((spoilt >> cell & 1) != 0) == 0) continue;
+        T own[4];
+        multiply_carefully(own, channel, cell / JOB_BLOCKS, cell % JOB_BLOCKS, input, weight);
+#pragma unroll
+        for (int i = 0; i < 4 * cells; ++i) {
+          T& sum = sums[i / 4 / JOB_BLOCKS][i / 4 % JOB_BLOCKS][i % 4];
+          sum = i / 4 == cell ? own[i % 4] : sum;
+        }
+      }
+    }
+  }
+
+  // Puts the results in the output's tile.
+  __device__ void keep(const Sums& sums, int channel, const Finisher& finisher) const {
+    const int* size = tile_.output.size;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int piece = lane_index() / 4 + 8 * half;
+      const int slice = group_.slice_of(piece);
+      const int top = group_.first_row + group_.steps_to(piece) * output_step;
+      const int rows_left = slice < size[slice_axis] ? size[row_axis] - top : 0;
+      int offset = tile_offset<Result>(p_.output, channel, slice, top, first_column_ + lane_index() % 4 * 2);
+#pragma unroll
+      for (int row = 0; row < JOB_ROWS; ++row, offset += output_step * p_.output.pitch[row_axis]) {
+        const int columns_left = row * output_step < rows_left ? size[column_axis] - first_column_ : 0;
+#pragma unroll
+        for (int block = 0; block < JOB_BLOCKS; ++block) {
+          const Total* pair = &sums[row][block][2 * half];
+          keep_pair(block * block_columns < columns_left, offset + block * block_columns * unit_bytes<Result>, pair,
+                    finisher);
+        }
+      }
+    }
+  }
+
+ private:
+  // A way down the filter.
+  struct Pass {
+    RowCursor<input_step> cursor;
+    int filter;
+    int steps;
+    int first_tap_row;
+    int term;
+  };
+
+  template <class Use>
+  __device__ __forceinline__ void for_each_pass(int channel, const Use& use) const {
     constexpr int planes = SUMMANDS * SLICE_TAPS;
     const Axis& height = p_.geometry.axes[1];
     const int piece = lane_index() % pieces;
@@ -192,38 +264,68 @@ class WarpTile {
                                          row + (steps.first + group_.steps_to(piece)) * input_step);
       const int filter = filter_offset(p_.geometry, right_part<Element>(term), channel * planes + plane,
                                        phase + steps.first * tap_step, word);
-      add_chunks(sums, tile_.input, tile_.input_block(first_column_), cursor, filter, steps.size);
+      use(Pass{cursor, filter, steps.size, phase + steps.first * tap_step, term});
     }
   }
 
-  // Puts the results in the output's tile. Returns whether the sums are finite.
-  [[nodiscard]] __device__ bool keep(const Sums& sums, int channel, const Finisher& finisher) const {
+  // This lane's word of a filter row on a diagonal, `with_gaps`.
+  [[nodiscard]] __device__ u32 taps_on(int diagonal, int filter, int tap_row) const {
+    if (!band.holds(diagonal)) return pair_signs;
+    const Axis* axes = p_.geometry.axes;
+    u32 gaps = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 position = word_of(band, diagonal, lane_index() % 4 * 2 + i, lane_index() / 4) -
+                           word_of(band, 0, 0, 0) + static_cast<int>(axes[2].pad);
+      const u32 unfolded = tap_row * fold_columns + position + fold_origin(p_.unfolded.axes[2], axes[1]);
+      const bool present = position % COLUMN_DILATION == 0 &&
+                           position / COLUMN_DILATION < static_cast<u32>(axes[2].taps) &&
+                           (!FOLDED || unfolded < static_cast<u32>(p_.unfolded.axes[2].taps));
+      gaps |= present ? 0 : 0x8000U << 16 * i;
+    }
+    return with_gaps(load_shared<u32>(filter + 4 * block_columns * diagonal), gaps);
+  }
+
+  template <class T>
+  __device__ void multiply_carefully(T (&sums)[4], int channel, int row, int block, const Element* input,
+                                     const Element* weight) const {
     const int* size = tile_.output.size;
-    float probe = 0;
+    const auto slice_of = [&](int index) { return group_.slice_of(lane_index() / 4 + index / 2 * 8); };
+    const auto row_of = [&](int index) {
+      return group_.first_row + (group_.steps_to(lane_index() / 4 + index / 2 * 8) + row) * output_step;
+    };
+    const int column = first_column_ + block * block_columns + lane_index() % 4 * 2;
+    u32 wanted = 0;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int piece = lane_index() / 4 + 8 * half;
-      const int slice = group_.slice_of(piece);
-      const int top = group_.first_row + group_.steps_to(piece) * output_step;
-      const int rows_left = slice < size[slice_axis] ? size[row_axis] - top : 0;
-      int offset = tile_offset<Result>(p_.output, channel, slice, top, first_column_ + lane_index() % 4 * 2);
-#pragma unroll
-      for (int row = 0; row < JOB_ROWS; ++row, offset += output_step * p_.output.pitch[row_axis]) {
-        const int columns_left = row * output_step < rows_left ? size[column_axis] - first_column_ : 0;
-#pragma unroll
-        for (int block = 0; block < JOB_BLOCKS; ++block) {
-          const Total* pair = &sums[row][block][2 * half];
-          // An input that is not finite spoils all of a block's row, so one sum in two is enough.
-          if (!quantized) probe += pair[0];
-          keep_pair(block * block_columns < columns_left, offset + block * block_columns * unit_bytes<Result>, pair,
-                    finisher);
+    for (int i = 0; i < 4; ++i)
+      wanted |= u32{slice_of(i) < size[slice_axis] && row_of(i) < size[row_axis] && column + i % 2 < size[column_axis]}
+                << i;
+    CarefulSums<Choose<is_same<T, float>, Part, T>> careful(wanted);
+    for_each_pass(channel, [&](const Pass& pass) {
+#pragma unroll 1
+      for (int chunk = first_chunk(band); chunk <= last_chunk(band, JOB_BLOCKS); ++chunk) {
+        const int diagonal = band.diagonal(2 * chunk, block);
+        if (!band.holds(diagonal) && !band.holds(diagonal + block_step)) continue;
+        const int mine = tile_.input_block(first_column_) + 2 * chunk + lane_index() / pieces;
+        auto cursor = pass.cursor.moved(mine, has_block(tile_.input, mine));
+#pragma unroll 1
+        for (int step = -row; step < pass.steps && careful.is_open(); ++step) {
+          const int offset = cursor.next();
+          if (step < 0) continue;
+          const int filter = pass.filter + 4 * step * tap_step * row_words,
+                    tap_row = pass.first_tap_row + step * tap_step;
+          const u32 taps[2] = {taps_on(diagonal, filter, tap_row), taps_on(diagonal + block_step, filter, tap_row)};
+          u32 inputs[4];
+          load_matrices<false>(inputs, offset);
+          careful.add(taps, inputs, pass.term);
         }
       }
-    }
-    return is_finite(probe);
+    });
+    careful.finish(sums, p_.unfolded, input, weight, [&](int index) {
+      return tile_.position(channel, slice_of(index), row_of(index), column + index % 2);
+    });
   }
 
- private:
   __device__ void keep_pair(bool wanted, int offset, const Total* pair, const Finisher& finisher) const {
     float biases[2] = {};
     float residuals[2] = {};
@@ -231,11 +333,7 @@ class WarpTile {
     if constexpr (RESIDUAL) read_pair(p_.residual, wanted, offset, residuals);
     Finished results[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      // The NaNs that the band makes must stay in sight of `repair`, and only a derivative can hide one.
-      results[i] =
-          DERIVATIVE && !is_finite(pair[i]) ? pair[i] : finisher(p_.geometry.scales, pair[i], biases[i], residuals[i]);
-    }
+    for (int i = 0; i < 2; ++i) results[i] = finisher(p_.geometry.scales, pair[i], biases[i], residuals[i]);
     Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
     Split<Result>::to_fields(results[0], results[1], fields);
 #pragma unroll
@@ -268,30 +366,6 @@ __device__ inline Tile tile_of_block(const BandedFilter& p) {
   return {p.geometry, p.unfolded, p.tiling, channel_group, index * p.neighbours.value + neighbour};
 }
 
-// The band's zeros turn a NaN or Inf into NaNs beyond its window, so results that are not finite are made again.
-__device__ __noinline__ void repair(const BandedFilter& p, const Element* input, const Element* weight,
-                                    const Bias* bias, const Element* residual) {
-  const Tile tile = tile_of_block(p);
-  const int* size = tile.output.size;
-#pragma unroll 1
-  for (int index = thread_index(); index < size[0] * size[1] * size[2] * size[3]; index += thread_count()) {
-    int slice = index;
-    const int column = take_from(slice, size[column_axis]);
-    const int row = take_from(slice, size[row_axis]);
-    const int channel = take_from(slice, size[channel_axis]);
-    const int offset = tile_offset(p.output, channel, slice, row, column);
-    if (column >= tile.columns_in(row) || is_finite(widen(load_shared<Split<Result>::Part>(offset)))) continue;
-    const Position<int> at = tile.position(channel, slice, row, column);
-    const float result = finish_at(p.unfolded, filter_at(p.unfolded, input, weight, at), bias, residual, nullptr, at);
-    Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
-    Split<Result>::to_fields(result, 0, fields);
-#pragma unroll
-    for (int part = 0; part < Split<Result>::parts; ++part)
-      store_shared(offset + part * p.output.part_pitch, fields[part].get(0));
-  }
-  sync_block();
-}
-
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Result* output,
                   const Bias* bias, const Element* residual, const float* weight_scales) {
@@ -312,7 +386,6 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
   wait_for_tiles();
 
   const int channels = tile.output.size[channel_axis];
-  bool finite = true;
 #pragma unroll 1
   for (int channel = team; channel - team < channels; channel += p.teams) {
     const bool exists = job.exists() && channel < channels;
@@ -320,11 +393,14 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
                                                     tile.output.first[channel_axis] + channel)
                                      : Finisher{};
     Sums sums = {};
-    if (exists) job.multiply(sums, channel);
+    if (exists) {
+      job.multiply(sums, channel);
+      job.repair(sums, channel, input, weight);
+    }
     sync_block();  // the team is done with its channel's input
-    if (exists) finite &= job.keep(sums, channel, finisher);
+    if (exists) job.keep(sums, channel, finisher);
   }
-  if (sync_block_any(!finite) && !quantized) repair(p, input, weight, p.has_bias ? bias : nullptr, residual);
+  sync_block();
   store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * geometry.output.image);
 }
 

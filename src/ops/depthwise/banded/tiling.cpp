@@ -5,9 +5,7 @@
 #include <utility>
 
 namespace chanwise::depthwise {
-namespace {
 
-// An upper bound that is exact for one or two tiles, where the image's edges cut every halo.
 int largest_read(const Axis& axis, Pace pace, int tile, int unit) {
   const auto outputs = static_cast<int>(axis.output);
   const auto read = [&](const Axis& window, int first) {
@@ -20,8 +18,6 @@ int largest_read(const Axis& axis, Pace pace, int tile, int unit) {
   endless.input = i64{1} << 30;
   return std::clamp(read(endless, 0) + (tile % pace.spread == 0 ? 0 : 1), 1, static_cast<int>(axis.input));
 }
-
-}  // namespace
 
 TiledTensor Oriented::tensor(i64 Axis::* size, const Strides& strides, const View& view) const {
   const auto extent = [&](int axis) { return static_cast<int>(geometry.axes[axis].*size); };

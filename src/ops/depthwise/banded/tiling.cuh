@@ -76,10 +76,6 @@ struct Tile {
     return {first, lesser(ceil_div(input.size[row_axis] - row, input_step), count) - first};
   }
 
-  [[nodiscard]] __device__ int columns_in(int row) const {
-    return output.size[column_axis] - (row + 1 == output.size[row_axis] ? greater(output.missing, 0) : 0);
-  }
-
   /// The place of an output in the unfolded problem.
   [[nodiscard]] __device__ Position<int> position(int channel, int slice, int row, int column) const {
     row += output.first[row_axis];

@@ -78,6 +78,10 @@ struct TilePair {
   Pitches output_pitches;
 };
 
+/// The most inputs that a tile of so many outputs reads, in multiples of `unit`. It is an upper bound that is exact for
+/// one or two tiles, where the image's edges cut every halo.
+int largest_read(const Axis& axis, Pace pace, int tile, int unit);
+
 /// The sizes up to `most`, about doubling, that cut `total` into parts as equal as can be.
 std::vector<int> even_cuts(int total, int most);
 
@@ -111,5 +115,11 @@ class Shortlist {
 
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist);
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist);
+
+namespace pipeline {
+/// Of the forward pass and the input gradient, with `problem.stages`.
+void offer_schedules(const Oriented& problem, Shortlist& shortlist);
+int parts_summed_by(const Schedule& filter);
+}  // namespace pipeline
 
 }  // namespace chanwise::depthwise
