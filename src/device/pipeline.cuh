@@ -92,11 +92,10 @@ __device__ inline void publish_shared() {
 #endif
 }
 
-/// One thread does this, before a `sync_block`.
+/// One thread does this, before a `sync_block`. The copy engine sees it after `publish_shared`.
 __device__ inline void init_barrier(int barrier, int arrivals) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
-  publish_shared();
 #else
   // Older cards count all arrivals in one word, and keep those of a phase in the other.
   store_shared(barrier, Packet<4>{{0, static_cast<u32>(arrivals)}});

@@ -76,8 +76,8 @@ __device__ inline Walk<T> walk_of(const TileLayout& layout, const Box& box, T* t
 /// Steps that a copy takes at a time, where they need no tests.
 inline constexpr int even_steps = 4;
 
-/// Calls `use(walk)` for each round of rows.
-template <class T, class Use>
+/// Calls `use(walk)` for each round of rows. A layout that has only one needs no registers for more.
+template <bool InRounds = true, class T, class Use>
 __device__ __forceinline__ void for_each_round(const TileLayout& layout, const Box& box, Walk<T> walk, const Use& use) {
 #pragma unroll 1
   do {
@@ -87,17 +87,17 @@ __device__ __forceinline__ void for_each_round(const TileLayout& layout, const B
     walk.address = reinterpret_cast<T*>(reinterpret_cast<u64>(walk.address) + layout.round_bytes);
     walk.offset += layout.round_pitch;
     walk.rows -= layout.round_rows;
-  } while (walk.rows > 0);
+  } while (InRounds && walk.rows > 0);
 }
 
 /// Calls `use.operator()<Count>(walk)` for batches of `Count` steps that are as wide as each other, largest first.
-template <int Most, class T, class Use>
+template <int Most, bool InRounds = true, class T, class Use>
 __device__ __forceinline__ void for_each_batch(const TileLayout& layout, const Box& box, Walk<T> walk, const Use& use) {
   const int uneven = Most > 1 && box.missing > 0 && !layout.walks_slices ? 1 : 0;
 #pragma unroll 1
   for (; walk.steps >= Most + uneven; walk.advance(layout, Most))
-    for_each_round(layout, box, walk, [&](const Walk<T>& round) { use.template operator()<Most>(round); });
-  if constexpr (Most > 1) for_each_batch<(Most > even_steps ? even_steps : 1)>(layout, box, walk, use);
+    for_each_round<InRounds>(layout, box, walk, [&](const Walk<T>& round) { use.template operator()<Most>(round); });
+  if constexpr (Most > 1) for_each_batch<(Most > even_steps ? even_steps : 1), InRounds>(layout, box, walk, use);
 }
 
 // Packets that lie across the rows are turned into blocks of those, 8 pitches from the next packets' and so in the same
@@ -328,14 +328,15 @@ __device__ __forceinline__ void store_steps(const TileLayout& layout, const Walk
 }
 
 /// Writes out a tile of the results' fields.
-template <int Innermost, int Grain, int Most = even_steps, class T>
+template <int Innermost, int Grain, int Most = even_steps, bool InRounds = true, class T>
 __device__ inline void store_tile(const TileLayout& layout, const Box& box, T* tensor, Crew crew = {}, int slot = 0) {
   for_each_walk<Innermost, Grain>(layout, box, tensor, crew, slot, [&]<int Size>(Walk<T> walk) {
     if (walk.columns <= 0) return;
-    for_each_batch<Innermost == column_axis ? Most : 1>(layout, box, walk, [&]<int Count>(const Walk<T>& batch) {
-      const int columns = Count > 1 ? batch.columns : batch.columns_at(0);
-      if (columns > 0) store_steps<Innermost, Size, Count>(layout, batch, columns);
-    });
+    for_each_batch<Innermost == column_axis ? Most : 1, InRounds>(
+        layout, box, walk, [&]<int Count>(const Walk<T>& batch) {
+          const int columns = Count > 1 ? batch.columns : batch.columns_at(0);
+          if (columns > 0) store_steps<Innermost, Size, Count>(layout, batch, columns);
+        });
   });
 }
 

@@ -252,15 +252,22 @@ TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, BandedWeightGradient, ::testing::Values(Executor::gpu));
 
-class BandedPipeline : public TestOnExecutor<Executor> {};
+class BandedPipeline : public TestOnExecutor<Executor> {
+ protected:
+  // On a card this small and slow, the problems here are large.
+  static Gpu small_card(int shared_bytes) {
+    Gpu card = *card_of(GetParam());
+    card.multiprocessors = 2;
+    card.bytes_per_us = 1000;
+    card.shared_bytes_per_block = std::min(card.shared_bytes_per_block, shared_bytes);
+    card.shared_bytes_per_multiprocessor = h100.shared_bytes_per_multiprocessor;
+    return card;
+  }
+};
 
-// On a card this small and slow, these problems are large. So the rings go round, and tables are replaced.
+// The rings go round, and tables are replaced.
 TEST_P(BandedPipeline, RunsManyTilesInABlock) {
-  Gpu small = *card_of(GetParam());
-  small.multiprocessors = 2;
-  small.bytes_per_us = 1000;
-  small.shared_bytes_per_block = 48 << 10;
-  small.shared_bytes_per_multiprocessor = h100.shared_bytes_per_multiprocessor;
+  const Gpu small = small_card(48 << 10);
   for (const auto& [line, band] : {
            std::pair{"input=41x9x14x14 filter=13x13 padding=6 bias=yes residual=yes dtype=float16", "width"},
            {"input=16x2x33x21 filter=35x19 padding=17x9 multiplier=2 bias=yes dtype=float16", "width"},
@@ -282,6 +289,20 @@ TEST_P(BandedPipeline, RunsManyTilesInABlock) {
     for (const Data data : {Data::integers, Data::non_finite})
       EXPECT_TRUE(matches_reference(problem, *schedule, data, GetParam()));
   }
+}
+
+// A job that meets an Inf takes far longer than the others, so warps come to their barriers out of turn.
+TEST_P(BandedPipeline, WaitsForALateJobWithAnyCrews) {
+  const Depthwise problem = parse_depthwise("input=16x2x56x56 filter=13x13 padding=6 dtype=float16");
+  const Gpu card = small_card(128 << 10);
+  const Offer offer = offers_for(problem, &card, {.algorithm = "banded"}, SIZE_MAX).front();
+  int tried = 0;
+  for (const Schedule& schedule : std::get<std::vector<Schedule>>(offer.verdict)) {
+    if (schedule.label.find("job=1x14 warps=4x8x3x1") == std::string::npos) continue;
+    EXPECT_TRUE(matches_reference(problem, schedule, Data::non_finite, GetParam()));
+    ++tried;
+  }
+  EXPECT_GT(tried, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedPipeline, ::testing::Values(Executor::emulator));

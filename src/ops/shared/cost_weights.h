@@ -85,44 +85,45 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded.plain_access", 5},
     {"banded.short_run_sectors", 1.6},
     // The banded pipeline, on an H200, in cycles unless said
-    {"banded_pipeline.block", 2030},
-    {"banded_pipeline.round_trip", 1080},
-    {"banded_pipeline.table_walk", 1800},
-    {"banded_pipeline.issue", 0.28},    // of the multiprocessor, for an instruction other than a product
-    {"banded_pipeline.latency", 4.13},  // of a multiplier's instruction
-    {"banded_pipeline.product_latency", 8.23},
-    {"banded_pipeline.copy_latency", 3.44},  // of a copying warp's instruction
-    {"banded_pipeline.loaded_line", 1.49},
-    {"banded_pipeline.stored_line", 2.03},
-    {"banded_pipeline.short_run", 0.685},  // for a store of less than a sector
+    {"banded_pipeline.block", 1930},
+    {"banded_pipeline.round_trip", 976},
+    {"banded_pipeline.table_walk", 1430},
+    {"banded_pipeline.issue", 0.235},   // of the multiprocessor, for an instruction other than a product
+    {"banded_pipeline.latency", 3.66},  // of a multiplier's instruction
+    {"banded_pipeline.product_latency", 8.54},
+    {"banded_pipeline.copy_latency", 3.29},  // of a copying warp's instruction
+    {"banded_pipeline.loaded_line", 1.17},
+    {"banded_pipeline.stored_line", 1.6},
+    {"banded_pipeline.short_run", 0.796},  // for a store of less than a sector
     // The same, as factors
-    {"banded_pipeline.product", 0.934},  // of the card's product_cycles
-    {"banded_pipeline.traffic", 1.1},    // over that of moving each tensor once
-    {"banded_pipeline.copy_pass", 2.67},
-    {"banded_pipeline.job_pass", 0.789},
-    {"banded_pipeline.starved_pass", 0.632},  // of a load that waits for room in L1
-    {"banded_pipeline.arrival", 1.31},        // round trips, until a tile has landed
-    {"banded_pipeline.tile_held", 0.677},
-    {"banded_pipeline.box_held", 0.793},
-    {"banded_pipeline.first_tile", 0.988},
-    {"banded_pipeline.last_job", 0.406},
-    {"banded_pipeline.last_box", 1.26},
+    {"banded_pipeline.product", 0.993},  // of the card's product_cycles
+    {"banded_pipeline.traffic", 1.11},   // over that of moving each tensor once
+    {"banded_pipeline.copy_pass", 3.75},
+    {"banded_pipeline.job_pass", 0.725},
+    {"banded_pipeline.starved_pass", 0.641},  // of a load that waits for room in L1
+    {"banded_pipeline.arrival", 1.47},        // round trips, until a tile has landed
+    {"banded_pipeline.tile_held", 0.724},
+    {"banded_pipeline.box_held", 0.761},
+    {"banded_pipeline.first_tile", 1.23},
+    {"banded_pipeline.last_tile", 0.2},
+    {"banded_pipeline.last_job", 0.403},
+    {"banded_pipeline.last_box", 1.05},
     // The same, in instructions of a warp
-    {"banded_pipeline.box", 352},     // or tile, that it copies
-    {"banded_pipeline.start", 88.2},  // of a walk
-    {"banded_pipeline.round", 14},
-    {"banded_pipeline.copy", 3.56},
-    {"banded_pipeline.load", 4.86},
-    {"banded_pipeline.store", 6.75},
-    {"banded_pipeline.turn", 1.58},  // for each word, like the next two
+    {"banded_pipeline.box", 332},     // or tile, that it copies
+    {"banded_pipeline.start", 91.2},  // of a walk
+    {"banded_pipeline.round", 14.2},
+    {"banded_pipeline.copy", 2.96},
+    {"banded_pipeline.load", 5.78},
+    {"banded_pipeline.store", 6.58},
+    {"banded_pipeline.turn", 1.37},  // for each word, like the next two
     {"banded_pipeline.split", 2.35},
     {"banded_pipeline.stage", 8},
-    {"banded_pipeline.job", 198},
-    {"banded_pipeline.pass", 24.4},
-    {"banded_pipeline.sweep", 12.4},
-    {"banded_pipeline.step", 3.55},
-    {"banded_pipeline.input", 2.86},
-    {"banded_pipeline.pair", 28.8},
+    {"banded_pipeline.job", 186},
+    {"banded_pipeline.pass", 20.1},
+    {"banded_pipeline.sweep", 11.5},
+    {"banded_pipeline.step", 3.61},
+    {"banded_pipeline.input", 3.22},
+    {"banded_pipeline.pair", 29.8},
     // The banded weight gradient, on an H200, in cycles unless said
     {"banded_gradient.start", 1350},
     {"banded_gradient.item", 1460},

@@ -26,6 +26,7 @@ extern "C" __global__ void relay(const __grid_constant__ Relay p, const Packet<8
   if (thread_index() < slots) {
     init_barrier(full + 8 * lane, p.feed == Feed::copies ? 32 : 1);
     init_barrier(empty + 8 * lane, 1);
+    publish_shared();
   }
   sync_block();
   for (int tile = 0; tile < p.tiles; ++tile) {

@@ -144,7 +144,7 @@ bool can_pipeline(const Gpu& gpu) { return gpu.shared_bytes_per_multiprocessor >
 // With a stride too few of its jobs fit in shared memory, and its few copying warps keep up with channels that are
 // innermost only under a large filter.
 bool suits_pipeline(const Oriented& seen) {
-  constexpr double least_us = 4.5;  // of traffic
+  constexpr double least_us = 2.5;  // of traffic
   constexpr int least_turned_taps = 15 * 15;
   const Gpu& gpu = *seen.request.gpu;
   if (seen.has_channels_innermost() && seen.height().taps * seen.width().taps < least_turned_taps) return false;

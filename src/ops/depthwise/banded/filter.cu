@@ -401,7 +401,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     if (exists) job.keep(sums, channel, finisher);
   }
   sync_block();
-  store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN>(p.output, tile.output, output + tile.volume * geometry.output.image);
+  store_tile<OUTPUT_INNERMOST, OUTPUT_GRAIN, even_steps, /*InRounds=*/false>(
+      p.output, tile.output, output + tile.volume * geometry.output.image);
 }
 
 }  // namespace chanwise::depthwise

@@ -141,7 +141,7 @@ double Estimate::us(const Arrangement& plan) const {
       run * boxes > plan.boxes.slots ? weights_["banded_pipeline.box_held"] * boxes * box_held / plan.boxes.slots : 0);
   const double start = slowest(weights_["banded_pipeline.first_tile"] * arriving,
                                filling(std::min<double>(groups, plan.table_slots), roles.multipliers));
-  const double end = weights_["banded_pipeline.last_job"] * job +
+  const double end = weights_["banded_pipeline.last_tile"] * pace + weights_["banded_pipeline.last_job"] * job +
                      weights_["banded_pipeline.last_box"] * slowest(storing, store_.passes);
   const double stalls = plan.table_slots == 1 ? refills + (groups - 1) * job : 0;
   return launch_us + (weights_["banded_pipeline.block"] + start + run * pace + stalls + end) / gpu_.cycles_per_us;

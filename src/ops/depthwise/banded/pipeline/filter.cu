@@ -60,8 +60,7 @@ __device__ inline void describe_jobs(const Pipeline& p, const Run& run, const Po
 #pragma unroll 1
     for (int index = lane_index(); index < p.tile_jobs.value; index += 32) {
       const Job job(p, run, tile * p.tile_jobs.value + index);
-      Descriptor descriptor{job.exists() ? JobInputs(p, run, job) : JobInputs(), {p, run, job, pointers}};
-      if constexpr (starts_from_bias) descriptor.inputs.start = descriptor.outputs.finisher.bias;
+      const Descriptor descriptor{job.exists() ? JobInputs(p, run, job) : JobInputs(), {p, run, job, pointers}};
       store_shared(slot.offset + index * descriptor_bytes, descriptor);
     }
     arrive_as_warp(slot.full);
@@ -93,7 +92,8 @@ __device__ inline void load_tiles(const Pipeline& p, const Run& run, const Point
   wait_copies<0>();
 }
 
-// A crew that has stored a box opens its slot for a later one, with the addends that that needs. Slots open in order.
+// A crew that has stored a box opens its slot for a later one, with the addends that that needs. Slots open in order,
+// beyond the last box too: only that keeps a crew from waiting for a slot whose previous box is not full yet.
 __device__ inline void store_boxes(const Pipeline& p, const Run& run, const Pointers& pointers, int first, Crew crew) {
   const Geometry& geometry = p.geometry;
   const auto transfer_of = [&](int number) {
@@ -111,8 +111,7 @@ __device__ inline void store_boxes(const Pipeline& p, const Run& run, const Poin
           done.slot.offset);
     }
     const int next = number + p.boxes.slots.value;
-    if (next >= run.boxes()) continue;
-    if constexpr (has_addends) {
+    if (has_addends && next < run.boxes()) {
       const auto [box, volume, slot] = transfer_of(next);
       if constexpr (FULL_BIAS) {
         load_tile<BIAS_INNERMOST, BIAS_GRAIN, 0, true>(
@@ -135,7 +134,7 @@ __device__ inline void store_boxes(const Pipeline& p, const Run& run, const Poin
 template <class T = Part>
 __device__ __noinline__ void redo(const Pipeline& p, Pointers pointers, int number, int place) {
   if constexpr (!is_same<T, i8>) {
-    const auto [inputs, outputs] = load_shared<Descriptor>(place);
+    const auto outputs = load_shared<JobOutputs>(place + sizeof(JobInputs));
     Results results(p, outputs);
 #pragma unroll 1
     for (int pair = 0; 2 * pair < p.strip_rows; ++pair) {
@@ -143,22 +142,20 @@ __device__ __noinline__ void redo(const Pipeline& p, Pointers pointers, int numb
 #pragma unroll 1
       for (int block = 0; block < 2; ++block) {
         CarefulSums<T> careful(5 * (u32{results.has(pair, block, 0)} + 2 * u32{results.has(pair, block, 1)}));
-        multiply_carefully(careful, p, inputs, pair, block);
+        multiply_carefully(careful, p, place, pair, block);
         float own[4];
         careful.finish(own, p.unfolded, pointers.input, pointers.weight,
                        [&](int index) { return position_of(p, Job(p, Run(p), number), pair, block, index); });
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-          sums[i / 4][i % 4] = i / 4 == block ? own[i % 4] + inputs.start : sums[i / 4][i % 4];
+        for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] = i / 4 == block ? own[i % 4] : sums[i / 4][i % 4];
       }
-      results.keep(sums, pair);
+      results.keep(sums, pair, true);
     }
     if constexpr (SUMS) results.store_sums(pointers.parts);
   }
 }
 
 __device__ inline void take_jobs(const Pipeline& p, const Run& run, const Pointers& pointers) {
-  const int tiles = opaque(run.tiles());
   fill_tables(p, run, pointers.weight, first_groups(p, run), {thread_index(), 32 * p.multipliers});
   sync_warps(1, p.multipliers);
 #pragma unroll 1
@@ -166,19 +163,23 @@ __device__ inline void take_jobs(const Pipeline& p, const Run& run, const Pointe
     const int number = first_lane(lane_index() == 0 ? add_shared(ticket_offset, 1) : 0);
     int tile_number = number;
     const int index = p.tile_jobs.take_from(tile_number);
-    if (tile_number >= tiles) return;
+    if (tile_number >= run.tiles()) return;
     const Ring::Place tile = p.tiles[tile_number];
     const int place = tile.offset + index * descriptor_bytes;
     wait_barrier(tile.full, tile.phase);
     PairSums sums[PAIRS];
-    multiply(sums, p, load_shared<JobInputs>(place));
+    multiply(sums, p, place);
     const auto job = load_shared<JobOutputs>(place + sizeof(JobInputs));
     if (are_finite(sums)) {
       arrive_as_warp(tile.empty);
       Results results(p, job);
       wait_barrier(job.box.empty, job.box.phase);
+      if (!FUSED && p.has_bias) {  // in a branch, since most layers have none
 #pragma unroll
-      for (int pair = 0; pair < PAIRS; ++pair) results.keep(sums[pair], pair);
+        for (int i = 0; i < 8 * PAIRS; ++i) sums[i / 8][i / 4 % 2][i % 4] += job.finisher.bias;
+      }
+#pragma unroll
+      for (int pair = 0; pair < PAIRS; ++pair) results.keep(sums[pair], pair, FUSED);
       if constexpr (SUMS) results.store_sums(pointers.parts);
     } else {
       wait_barrier(job.box.empty, job.box.phase);

@@ -30,7 +30,6 @@ struct alignas(16) JobInputs {
   int first_block = 0;
   int last_block = -1;
   int paired_end = 0;  // From this block on, the second meets none.
-  Total start = 0;     // of its sums
 
   JobInputs() = default;
   __device__ JobInputs(const Pipeline& p, const Run& run, const Job& job) {
@@ -86,13 +85,14 @@ struct Sweep {
 };
 
 /// Calls `use(sweep, first, second)` for all that adds to these pairs of a job's rows, and tells it to which blocks.
+/// `place` is that of the job's descriptor.
 template <class Use>
-__device__ __forceinline__ void for_each_sweep(const Pipeline& p, const JobInputs& job, Interval pairs,
-                                               const Use& use) {
+__device__ __forceinline__ void for_each_sweep(const Pipeline& p, int place, Interval pairs, const Use& use) {
   const int piece = lane_index() % job_pieces;
   const int entry = entry_of(band, 0, lane_index() % 4 * word_taps, lane_column());
 #pragma unroll 1
   for (u32 pass = 0; pass < terms * planes * tap_step * SECTIONS; ++pass) {
+    const auto job = load_shared<JobInputs>(opaque(place));  // anew, as the registers are full
     u32 term = pass;
     const int first_step = take_from(term, SECTIONS) * STEPS;
     const int phase = take_from(term, tap_step);
@@ -161,10 +161,10 @@ __device__ __forceinline__ void add_sweep(PairSums (&sums)[PAIRS], const Sweep& 
   if (sweep.below) add.template operator()<input_pairs - halo, input_pairs>();
 }
 
-__device__ __forceinline__ void multiply(PairSums (&sums)[PAIRS], const Pipeline& p, const JobInputs& job) {
+__device__ __forceinline__ void multiply(PairSums (&sums)[PAIRS], const Pipeline& p, int place) {
 #pragma unroll
-  for (int i = 0; i < 8 * PAIRS; ++i) sums[i / 8][i / 4 % 2][i % 4] = opaque(job.start);  // or each branch does this
-  for_each_sweep(p, job, {0, PAIRS}, [&](const Sweep& sweep, bool first, bool second) {
+  for (int i = 0; i < 8 * PAIRS; ++i) sums[i / 8][i / 4 % 2][i % 4] = opaque(Total{});  // or each branch does this
+  for_each_sweep(p, place, {0, PAIRS}, [&](const Sweep& sweep, bool first, bool second) {
     if (first && second) {
       add_sweep<0, 2>(sums, sweep);
     } else if (first) {
@@ -190,10 +190,9 @@ __device__ inline bool are_finite(const PairSums (&sums)[PAIRS]) {
 
 /// Adds what one pair of rows of one block is made of.
 template <class T>
-__device__ inline void multiply_carefully(CarefulSums<T>& sums, const Pipeline& p, const JobInputs& job, int pair,
-                                          int block) {
+__device__ inline void multiply_carefully(CarefulSums<T>& sums, const Pipeline& p, int place, int pair, int block) {
   constexpr int batch = even_part(STEPS, 4);  // of steps, whose inputs are tested together
-  for_each_sweep(p, job, {pair, 1}, [&](const Sweep& sweep, bool first, bool second) {
+  for_each_sweep(p, place, {pair, 1}, [&](const Sweep& sweep, bool first, bool second) {
     if (!(block == 0 ? first : second)) return;
 #pragma unroll 1
     for (int start = 0; start < STEPS && sums.is_open(); start += batch) {

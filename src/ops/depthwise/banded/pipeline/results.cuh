@@ -32,9 +32,6 @@ __device__ inline Load<float, Activation, true> norm_of(const Pipeline& p, const
   return {moment_of(p, moments, scale_row, channel), moment_of(p, moments, shift_row, channel)};
 }
 
-/// If the bias is all of the epilogue, the sums start from it. A float's would then lose more to truncation.
-inline constexpr bool starts_from_bias = !FUSED && terms == 1;
-
 /// Where a job's results go, and the numbers of its channel.
 struct alignas(16) JobOutputs {
   static constexpr int activation = BACKWARD ? ACTIVATION_BEFORE : ACTIVATION_AFTER;
@@ -113,8 +110,8 @@ class Results {
     return 2 * pair < (block == 0 || second_block * block_columns < job_.columns ? rows_[which] : 0);
   }
 
-  /// Pair 0 comes first.
-  __device__ __forceinline__ void keep(const PairSums& sums, int pair) {
+  /// Pair 0 comes first. The sums are the convolution's results, unless it `finishes` them.
+  __device__ __forceinline__ void keep(const PairSums& sums, int pair, bool finishes) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int block = i / 2, which = i % 2;
@@ -128,8 +125,7 @@ class Results {
 #pragma unroll
       for (int column = 0; column < 2; ++column) {
         const Total sum = sums[block][2 * column + which];
-        results[column] =
-            starts_from_bias ? sum : job_.finisher(p_.geometry.scales, sum, biases[column], residuals[column]);
+        results[column] = finishes ? job_.finisher(p_.geometry.scales, sum, biases[column], residuals[column]) : sum;
         if constexpr (NORMALIZES) results[column] = job_.norm(results[column]);
       }
       Packet<2, UnitOf<Result>> fields[Split<Result>::parts];
