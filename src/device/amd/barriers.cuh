@@ -1,5 +1,5 @@
 // Stands in for device/pipeline.cuh, which documents these functions, for the twin lanes of twins.h. A warp is then a
-// wavefront, and so may spin while others work. There is no copy engine.
+// wavefront, and so may spin while others work. Only what the banded kernels use is here.
 #pragma once
 
 #include "device/ptx.cuh"
@@ -37,12 +37,6 @@ __device__ inline void sync_warps(int name, int warps) {
 __device__ inline u32 pick_halves(u32 low, int low_half, u32 high, int high_half, int /*tag*/) {
   return (low >> 16 * low_half & 0xffff) | high >> 16 * high_half << 16;
 }
-
-template <int Count>
-__device__ inline void lend_registers() {}
-template <int Count>
-__device__ inline void borrow_registers() {}
-__device__ inline void publish_shared() {}
 
 // One word counts all arrivals, and the other holds those of a phase. The named barriers start here too.
 __device__ inline void init_barrier(int barrier, int arrivals) {

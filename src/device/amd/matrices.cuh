@@ -1,5 +1,5 @@
-// The matrices of device/ptx.cuh and device/pipeline.cuh, for the twin lanes of twins.h. The test emulator compiles
-// this very file, after declaring what gcn.cuh has for the matrix cores.
+// The matrices of device/ptx.cuh, for the twin lanes of twins.h. The test emulator compiles this very file, after
+// declaring what gcn.cuh has for the matrix cores.
 #pragma once
 
 #include "device/amd/lanes.cuh"
@@ -27,23 +27,6 @@ __device__ inline void load_matrices(u32 (&matrices)[Count], int offset) {
     const u32 word = load_matrix<Transpose>(offset, 8 * (i + own_twin()));
     matrices[i] = of_twin<0>(word);
     matrices[i + 1] = of_twin<1>(word);
-  }
-}
-
-__device__ inline u32 transposed_matrix(u32 matrix) {
-  const int row = own_lane() / 4, pair = own_lane() % 4;
-  const u32 word = read_lane(matrix, 4 * (2 * pair + own_twin()) + row / 2);
-  const u32 value = word >> row % 2 * 16 & 0xffff;
-  return of_twin<0>(value) | of_twin<1>(value) << 16;
-}
-
-template <bool Transpose>
-__device__ inline void store_matrices(int offset, const u32 (&matrices)[4]) {
-  const int lane = own_lane();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 word = Transpose ? transposed_matrix(matrices[i]) : matrices[i];
-    store_shared(static_cast<int>(read_lane(offset, 8 * i + lane / 4)) + lane % 4 * 4, word);
   }
 }
 
