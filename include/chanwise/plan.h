@@ -26,6 +26,7 @@
 #include "chanwise/lookup.h"
 #include "chanwise/norm.h"
 #include "chanwise/pad.h"
+#include "chanwise/quantized_conv.h"
 #include "chanwise/sliding_window.h"
 #include "chanwise/threads.h"
 
@@ -33,7 +34,7 @@ namespace chanwise {
 
 /// One pass of one operator. This list is the registry of operators, and later releases add to it.
 using Problem = std::variant<Depthwise, Causal, CausalUpdate, Correlation, SlidingWindow, Pad, LocalShare, FusedWgrad,
-                             Norm, DepthwiseBlock, LayerNorm, Gate, Glu, Pyramid, Lookup, VolumeLookup>;
+                             Norm, DepthwiseBlock, LayerNorm, Gate, Glu, Pyramid, Lookup, VolumeLookup, QuantizedConv>;
 
 /// The problem as one line of text, such as "depthwise input=8x96x56x56 filter=13x13 padding=6 dtype=bfloat16".
 std::string to_string(const Problem& problem);

@@ -28,6 +28,16 @@ __device__ inline u32 join_halves(u32 low, u32 high, int half) {
   return (low >> 16 * half & 0xffff) | high >> 16 * half << 16;
 }
 
+__device__ inline u32 interleave_bytes(u32 even, u32 odd, int half) {
+  const auto spread = [&](u32 word) { return (word >> 16 * half & 0xff) | (word >> 16 * half & 0xff00) << 8; };
+  return spread(even) | spread(odd) << 8;
+}
+
+__device__ inline int add_byte_products(int sum, u32 a, u32 b) {
+  for (int shift = 0; shift < 32; shift += 8) sum += static_cast<i8>(a >> shift) * static_cast<i8>(b >> shift);
+  return sum;
+}
+
 /// It only steers NVIDIA's optimiser.
 template <class T>
 __device__ inline T opaque(T value) {

@@ -75,6 +75,17 @@ __device__ inline u32 join_halves(u32 low, u32 high, int half) {
   return __byte_perm(low, high, half == 0 ? 0x5410 : 0x7632);
 }
 
+/// The same half of two words, a byte of each in turn.
+__device__ inline u32 interleave_bytes(u32 even, u32 odd, int half) {
+  return __byte_perm(even, odd, half == 0 ? 0x5140 : 0x7362);
+}
+
+/// Each word is four int8.
+__device__ inline int add_byte_products(int sum, u32 a, u32 b) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 /// The same value, of which the optimiser then knows nothing. It can neither work the value out again at each use, nor
 /// take apart what depends on it. An address must be in global memory.
 __device__ inline u32 opaque(u32 value) {

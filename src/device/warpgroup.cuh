@@ -46,11 +46,21 @@ __device__ __forceinline__ void claim_sums(float (&sums)[Blocks][4]) {
   for (int i = 0; i < 4 * Blocks; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-// An instruction names every one of its registers.
-#define CHANWISE_BLOCK(B) "+f"(sums[B][0]), "+f"(sums[B][1]), "+f"(sums[B][2]), "+f"(sums[B][3])
-#define CHANWISE_PANEL(B)                                                                       \
-  CHANWISE_BLOCK(B), CHANWISE_BLOCK((B) + 1), CHANWISE_BLOCK((B) + 2), CHANWISE_BLOCK((B) + 3), \
-      CHANWISE_BLOCK((B) + 4), CHANWISE_BLOCK((B) + 5), CHANWISE_BLOCK((B) + 6), CHANWISE_BLOCK((B) + 7)
+template <int Blocks>
+__device__ __forceinline__ void claim_sums(int (&sums)[Blocks][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Blocks; ++i) asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+}
+
+// An instruction names every one of its registers. K is their constraint.
+#define CHANWISE_BLOCK(K, B) K(sums[B][0]), K(sums[B][1]), K(sums[B][2]), K(sums[B][3])
+#define CHANWISE_PANEL(K, B)                                                                                \
+  CHANWISE_BLOCK(K, B), CHANWISE_BLOCK(K, (B) + 1), CHANWISE_BLOCK(K, (B) + 2), CHANWISE_BLOCK(K, (B) + 3), \
+      CHANWISE_BLOCK(K, (B) + 4), CHANWISE_BLOCK(K, (B) + 5), CHANWISE_BLOCK(K, (B) + 6), CHANWISE_BLOCK(K, (B) + 7)
+#define CHANWISE_SUMS_64(K) CHANWISE_PANEL(K, 0)
+#define CHANWISE_SUMS_128(K) CHANWISE_SUMS_64(K), CHANWISE_PANEL(K, 8)
+#define CHANWISE_SUMS_192(K) CHANWISE_SUMS_128(K), CHANWISE_PANEL(K, 16)
+#define CHANWISE_SUMS_256(K) CHANWISE_SUMS_192(K), CHANWISE_PANEL(K, 24)
 #define CHANWISE_NAMES_64                                  \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -66,27 +76,28 @@ __device__ __forceinline__ void claim_sums(float (&sums)[Blocks][4]) {
   CHANWISE_NAMES_192                                                              \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define CHANWISE_PRODUCT_OF(TYPE, COLUMNS, REST, ...)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE "." TYPE " {" CHANWISE_NAMES_##COLUMNS \
-               "}, " REST ";"                                                                                      \
-               : __VA_ARGS__                                                                                       \
+#define CHANWISE_PRODUCT_OF(FORM, K, COLUMNS, REST)                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS FORM " {" CHANWISE_NAMES_##COLUMNS "}, " REST ";" \
+               : CHANWISE_SUMS_##COLUMNS(K)                                                                   \
                : "l"(a.descriptor()), "l"(b.descriptor()), "n"(+TransposedA), "n"(+TransposedB))
-#define CHANWISE_PRODUCT(COLUMNS, ...)                            \
-  if constexpr (8 * Blocks == (COLUMNS) && is_same<T, Float16>) { \
-    CHANWISE_PRODUCT_OF("f16", COLUMNS, __VA_ARGS__);             \
-  } else if constexpr (8 * Blocks == (COLUMNS)) {                 \
-    CHANWISE_PRODUCT_OF("bf16", COLUMNS, __VA_ARGS__);            \
+#define CHANWISE_PRODUCT(COLUMNS, MATRICES, TRANSPOSES)                                         \
+  if constexpr (8 * Blocks == (COLUMNS) && is_same<T, i8>) {                                    \
+    CHANWISE_PRODUCT_OF("k32.s32.s8.s8", "+r", COLUMNS, MATRICES ", 1");                        \
+  } else if constexpr (8 * Blocks == (COLUMNS) && is_same<T, Float16>) {                        \
+    CHANWISE_PRODUCT_OF("k16.f32.f16.f16", "+f", COLUMNS, MATRICES ", 1, 1, 1, " TRANSPOSES);   \
+  } else if constexpr (8 * Blocks == (COLUMNS)) {                                               \
+    CHANWISE_PRODUCT_OF("k16.f32.bf16.bf16", "+f", COLUMNS, MATRICES ", 1, 1, 1, " TRANSPOSES); \
   }
 
 /// Starts sums (64 x 8 Blocks) += a (64x16) * b. Warp w of the four has rows 16w on, laid out as in `multiply_16`.
-template <class T, bool TransposedA, bool TransposedB, int Blocks>
-__device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b) {
-  static_assert(Blocks % 8 == 0 && Blocks <= 32);
-  CHANWISE_PRODUCT(64, "%32, %33, 1, 1, 1, %34, %35", CHANWISE_PANEL(0))
-  CHANWISE_PRODUCT(128, "%64, %65, 1, 1, 1, %66, %67", CHANWISE_PANEL(0), CHANWISE_PANEL(8))
-  CHANWISE_PRODUCT(192, "%96, %97, 1, 1, 1, %98, %99", CHANWISE_PANEL(0), CHANWISE_PANEL(8), CHANWISE_PANEL(16))
-  CHANWISE_PRODUCT(256, "%128, %129, 1, 1, 1, %130, %131", CHANWISE_PANEL(0), CHANWISE_PANEL(8), CHANWISE_PANEL(16),
-                   CHANWISE_PANEL(24))
+/// In int8 the product is twice as deep, and no operand can be transposed.
+template <class T, bool TransposedA, bool TransposedB, class Sum, int Blocks>
+__device__ __forceinline__ void multiply_async(Sum (&sums)[Blocks][4], Matrix a, Matrix b) {
+  static_assert(Blocks % 8 == 0 && Blocks <= 32 && (sizeof(T) == 2 || !(TransposedA || TransposedB)));
+  CHANWISE_PRODUCT(64, "%32, %33", "%34, %35")
+  CHANWISE_PRODUCT(128, "%64, %65", "%66, %67")
+  CHANWISE_PRODUCT(192, "%96, %97", "%98, %99")
+  CHANWISE_PRODUCT(256, "%128, %129", "%130, %131")
 }
 
 }  // namespace chanwise

@@ -14,4 +14,12 @@ bool is_supported(InstructionSet set) {
   return set == InstructionSet::baseline;
 }
 
+bool has_byte_products() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 }  // namespace chanwise::simd

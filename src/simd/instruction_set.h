@@ -9,4 +9,7 @@ enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
 
 bool is_supported(InstructionSet set);
 
+/// AVX-512 VNNI, which sums four products of bytes in each lane.
+bool has_byte_products();
+
 }  // namespace chanwise::simd

@@ -135,7 +135,12 @@ template <class Integer, class T>
 [[gnu::always_inline]] inline void store_integers(const Vector<T>& values, std::byte* to) {
   constexpr T limit = 1LL << (8 * sizeof(Integer) - 1);
   constexpr T rounder = T{3} * (sizeof(T) == 8 ? 0x1p51 : 0x1p22);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Integer) == 1 && sizeof(T) == 4) {
+    const __m512i words = _mm512_cvtps_epi32(_mm512_min_ps(_mm512_set1_ps(limit), bits_as<__m512>(values)));
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(words));
+  }
+#elif defined(__AVX2__)
   if constexpr (sizeof(Integer) == 1 && sizeof(T) == 4) {  // GCC takes 30 instructions for what follows
     const __m256i words = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_set1_ps(limit), bits_as<__m256>(values)));
     const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));

@@ -46,6 +46,7 @@ constexpr Row rows[] = {
     {"gather", "pad input=2x3x7x9 padding=0x0x2x3 mode=reflect pass=backward"},
     {"general", "local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2"},
     {"direct", "local_share input=5x24x6x12 outputs=40 filter=3 tiles=2x3 padding=1 layout=last"},
+    {"direct", "quantized_conv input=2x24x5x7 outputs=40 filter=3 padding=1 affine=yes dtype=int8 layout=last"},
     {"direct", "fused_wgrad input=3x24x9x11 outputs=40 filter=3 padding=1 layout=last"},
 };
 

@@ -1,5 +1,6 @@
 #include "emulator/instructions.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <numeric>
@@ -105,7 +106,7 @@ struct Product {
   }
 };
 
-using Slab = std::vector<std::array<float, 16>>;  // rows or columns, each with its depth
+using Slab = std::vector<std::array<float, 32>>;  // rows or columns, each with its depth, which only int8 fills
 
 // So many rows or columns of an operand, as the running warp reads them.
 Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int first, int count) {
@@ -120,6 +121,10 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
           operand.offset + (operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2);
       std::array<u16, 8> piece{};
       block.shared().read(warp, piece.data(), {offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
+      if (product.is_int8) {
+        std::ranges::copy(std::bit_cast<std::array<i8, 16>>(piece), &slab[side][2 * depth]);
+        continue;
+      }
       for (int i = 0; i < 8; ++i)
         (operand.transposed ? slab[side + i][depth] : slab[side][depth + i]) = values[piece[i]];
     }
@@ -136,7 +141,13 @@ void execute_async(Lanes<AsyncProduct> lanes) {
     for (int i = 0; i < product.columns / 2; ++i) {
       const auto& row = a[row_of(lane) + i % 4 / 2 * 8];
       const auto& column = b[i / 4 * 8 + column_of(lane) + i % 2];
-      lanes[lane].sums[i] += std::inner_product(row.begin(), row.end(), column.begin(), 0.0F);
+      const float sum =
+          std::inner_product(row.begin(), row.begin() + (product.is_int8 ? 32 : 16), column.begin(), 0.0F);
+      if (product.is_int8) {
+        static_cast<int*>(lanes[lane].sums)[i] += static_cast<int>(sum);
+      } else {
+        static_cast<float*>(lanes[lane].sums)[i] += sum;
+      }
     }
   }
 }

@@ -50,9 +50,10 @@ struct AsyncProduct {
     bool transposed;
   };
 
-  float* sums;
+  void* sums;
   int columns;
   bool is_float16;
+  bool is_int8;
   Operand a;
   Operand b;
   int group;

@@ -60,6 +60,8 @@ inline constexpr std::array sample_problems{
     "lookup input=2x64x46x62 layout=last pass=backward",
     "volume_lookup input=2x8x48x20x24 dtype=float16",
     "volume_lookup input=2x1x48x20x24 grad_volume=yes grad_coords=yes",
+    "quantized_conv input=8x24x28x28 outputs=144 filter=1 affine=yes activation=relu6 dtype=int8 layout=last",
+    "quantized_conv input=8x32x28x28 outputs=32 groups=32 filter=3 padding=1 affine=yes dtype=int8 layout=last",
 };
 
 /// The kernels that belong to no operator.

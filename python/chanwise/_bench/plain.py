@@ -19,7 +19,7 @@ def expression_of(fields: Fields, rank: int) -> Expression | None:
     """The forward pass, as a function of the operands that it reads."""
     if fields[""] == "correlation":
         return _correlation(fields)
-    if fields[""] in ("norm", "depthwise_block"):
+    if fields[""] in ("norm", "depthwise_block", "quantized_conv"):
         return None
     if fields[""] == "layer_norm":
         return _layer_norm(fields)

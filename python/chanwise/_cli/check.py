@@ -58,6 +58,8 @@ local_share input=5x24x6x12 outputs=40 filter=3 tiles=2x3 padding=1 dtype=float1
 local_share input=2x10x9x9 outputs=6 filter=3 tiles=2 groups=2 stride=2
 fused_wgrad input=3x24x9x11 outputs=40 filter=3 padding=1 alpha=0.5 beta=2 dtype=bfloat16 layout=last
 fused_wgrad input=2x10x9x7 outputs=12 filter=2x3 stride=2
+quantized_conv input=2x24x9x11 outputs=40 filter=3 padding=1 output.dtype=int32 dtype=int8 layout=last
+quantized_conv input=2x6x9x11 outputs=6 groups=6 filter=3 affine=yes activation=silu output.dtype=int8
 """
 
 

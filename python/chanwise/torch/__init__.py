@@ -32,6 +32,7 @@ from chanwise.torch._ops.gather_functional import fold, pad, sliding_window, sli
 from chanwise.torch._ops.layer_norm import layer_norm
 from chanwise.torch._ops.lookup_functional import CorrBlock, correlation_lookup, correlation_pyramid, volume_lookup
 from chanwise.torch._ops.pack import pack, unpack, unpack_into
+from chanwise.torch._ops.quantized_conv import quantized_conv2d
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
 from chanwise.torch._override import disable, enable, enabled
 from chanwise.torch._plain.model import plain
@@ -85,6 +86,7 @@ __all__ = [
     "prepare_qat",
     "profile",
     "quantization",
+    "quantized_conv2d",
     "quantized_depthwise",
     "sliding_window",
     "sliding_window_transpose",

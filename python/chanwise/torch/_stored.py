@@ -513,6 +513,7 @@ class _Upgrade:
         """A norm is part of a quantised layer, or apart from it, as the state has it."""
         places = {module.norm: name for name, module in self.modules.items() if isinstance(module, Adopted)}
         follows = {part.conv: part.norms[0].name for parts in self.layout.sums for part in parts if part.norms}
+        has_scales = any(key.endswith(("x_scale", "input_observer.max")) for key in self.state)
         for name, layer in self.modules.items():
             if not hasattr(layer, "input_observer"):
                 continue
@@ -526,13 +527,11 @@ class _Upgrade:
                 if norm is not None and is_norm(norm):
                     swap(self.model, {norm: Adopted(norm, plain := without_tail(norm))})
                     layer.norm = plain
-            if (
-                is_old
-                and layer.padding == "same"
-                and self.get(name, "weight") is not None
-                and not self.is_quantised(name)
-            ):
-                swap(self.model, {layer: layer._in_floats()})  # as timm's Conv2dSame then stayed
+            # Version 0.1 left timm's Conv2dSame in floating point, and later ones still left transposed layers.
+            stayed = is_old and layer.padding == "same" and not self.is_quantised(name)
+            stayed |= layer.transposed and has_scales and self.get(name, "version") is None
+            if stayed and self.get(name, "weight") is not None:
+                swap(self.model, {layer: layer._in_floats()})
         self.modules = dict(self.model.named_modules())
 
 

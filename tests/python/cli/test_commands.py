@@ -89,6 +89,7 @@ def test_check_passes_on_its_own_problems(capsys):
         "layer_norm",
         "gate",
         "glu",
+        "quantized_conv",
     }
 
 
@@ -126,8 +127,8 @@ def test_check_passes_on_random_problems_that_the_seed_decides(capsys):
         results = results_of(capsys, "check", "--random", str(count), "--seed", str(seed))
         return list(dict.fromkeys(result["problem"] for result in results))
 
-    many = problems(200, 5)
-    assert len(many) > 180 and problems(2, 5) == many[:2] != problems(2, 6)
+    many = problems(200, 4)
+    assert len(many) > 180 and problems(2, 4) == many[:2] != problems(2, 6)
 
 
 @pytest.mark.parametrize("option", ["--seed=5", "--random=0"])

@@ -43,7 +43,7 @@ def paths_in(data):
     fused=(lambda: cw.fuse(network()), {*LAYOUT, *SHORTCUT, FOLDED}),
     merged=(lambda: cw.fuse(Branches([dw_bn(), dw_bn()])), {*LAYOUT, *SHORTCUT, FOLDED, ZEROS}),
     qat=(trained, {*LAYOUT, *STEPS, HOOK, ADOPTED, FOLDED, QAT, OBSERVER}),
-    int8=(lambda: cw.convert(trained()), {*LAYOUT, HOOK, FOLDED, INT8}),
+    int8=(lambda: cw.convert(trained()), {*LAYOUT, *SHORTCUT, HOOK, FOLDED, INT8}),
     depthwise_1d=(lambda: cw.nn.DepthwiseConv1d(4, 3), {"chanwise.torch.nn.DepthwiseConv1d"}),
     depthwise_2d=(lambda: cw.nn.DepthwiseConv2d(4, 3), {"chanwise.torch.nn.DepthwiseConv2d"}),
     depthwise_3d=(lambda: cw.nn.DepthwiseConv3d(4, 3), {"chanwise.torch.nn.DepthwiseConv3d"}),

@@ -509,6 +509,12 @@ def operator_samples(device):
         ),
         **norm_samples(a),
         **layer_norm_and_gate_samples(a),
+        "_quantized_conv(Tensor x, Tensor w, Tensor? residual, Tensor? padding_values, Tensor? affine, "
+        "Tensor? rounded_affine, Tensor? output_affine, SymInt[] window, str padding_mode, str activation, "
+        "str dtype, bool channels_last) -> Tensor": (
+            *(a.char(), a[:, :, :2, :2].char(), *[None] * 5),
+            *([1, 1, 0, 1, 0] * 2, "zeros", "identity", "int32", True),
+        ),
         "_quantized_depthwise(Tensor x, Tensor w, Tensor? bias, Tensor? residual, Tensor? w_scales, "
         "SymInt[] window, str form, str activation, float x_scale, float w_scale, float residual_scale, "
         "float y_scale, bool gives_sums) -> Tensor": (

@@ -48,6 +48,12 @@ def _depthwise_int8(x: Shape, w: Shape, *others: Any, result: Shape) -> int:
     return _depthwise_pass(x, w, result, form=others[4])
 
 
+@_counts("_quantized_conv")
+def _quantized_layer(x: Shape, w: Shape, *others: Any, result: Shape) -> int:
+    """One weight for each channel only converts a tensor."""
+    return 0 if prod(w) == w[0] == x[1] else prod(result) * prod(w[1:])
+
+
 @_counts("_depthwise_conv_grad_input")
 def _depthwise_grad_input(dy: Shape, w: Shape, x: Shape, *others: Any, result: Any) -> int:
     return _depthwise_pass(x, w, dy, form=others[3])

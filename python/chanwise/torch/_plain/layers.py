@@ -158,14 +158,18 @@ def _convolution(layer: Any, weight: Tensor, bias: Tensor | None, groups: int) -
     (filters, depth, *taps), mode = weight.shape, layer.padding_mode
     window = window_of(len(taps), layer.stride, layer.padding, layer.dilation, 0)
     pad, options = None, dict[str, Any](stride=layer.stride, dilation=layer.dilation, groups=groups, device="meta")
-    if depends_on_size(window):
+    kind = "ConvTranspose" if getattr(layer, "transposed", False) else "Conv"
+    if kind == "ConvTranspose":
+        options |= {"padding": tuple(window[2::5]), "output_padding": layer.output_padding}
+        weight = weight if filters == groups else weight.detach().reshape(groups, -1, *taps)
+    elif depends_on_size(window):
         pad = _traced("SamePad", lambda input: padded(input, taps, window, mode, fully=True)[0])
     elif is_symmetric(*(ends := ends_of(None, taps, window))):
         options |= {"padding": tuple(ends[0]), "padding_mode": mode}
     else:
         amounts = tuple(amount for pair in zip(*(end[::-1] for end in ends), strict=True) for amount in pair)
         pad = getattr(nn, f"{_PADS[mode]}{len(taps)}d")(amounts)
-    conv = getattr(nn, f"Conv{len(taps)}d")(depth * groups, filters, tuple(taps), **options)
+    conv = getattr(nn, f"{kind}{len(taps)}d")(depth * groups, filters, tuple(taps), **options)
     conv.weight, conv.bias = _parameter(weight), _parameter(bias)
     return {"pad": pad, "conv": conv}
 

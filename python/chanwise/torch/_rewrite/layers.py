@@ -23,6 +23,7 @@ _CONV_FORWARDS = (
     "chanwise.torch.nn._depthwise._DepthwiseConv",
     _DROP_IN,
 )
+_TRANSPOSED_FORWARDS = tuple(f"torch.nn.modules.conv.ConvTranspose{rank}d" for rank in (1, 2, 3))
 _NORM_FORWARDS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm.SyncBatchNorm")
 _NORMS_WITH_TAIL: dict[str, type[nn.Module] | None] = {
     "timm.layers.norm_act.BatchNormAct2d": nn.BatchNorm2d,
@@ -56,6 +57,10 @@ def is_quantised(layer: Any) -> bool:
     return type(layer).__module__ == "chanwise.torch.quantization" and not has_additions(layer)
 
 
+def is_int8(layer: Any) -> bool:
+    return is_quantised(layer) and type(layer).__name__ == "Int8Conv"
+
+
 def is_depthwise(conv: Any) -> bool:
     return isinstance(conv, _DepthwiseConv) or bool(conv.groups == conv.in_channels > 1)
 
@@ -69,7 +74,7 @@ def pads_by_size(conv: nn.Module) -> bool:
     return _class_of(conv.forward) == "timm.layers.conv2d_same.Conv2dSame"
 
 
-def why_not_plain(layer: Any) -> str:
+def why_not_plain(layer: Any, *, may_be_transposed: bool = False) -> str:
     """Why the attributes of a convolution or a norm may not tell what it computes. Empty if they do."""
     if has_additions(layer):
         return "has hooks or a replaced forward"
@@ -78,12 +83,14 @@ def why_not_plain(layer: Any) -> str:
     if not isinstance(layer, CONVS):
         if layer.running_mean is None or getattr(layer, "running_var", None) is None:
             return "has no running statistics"
-    elif getattr(layer, "transposed", False):
+    elif getattr(layer, "transposed", False) and not may_be_transposed:
         return "is transposed"
     elif type(layer.weight) not in (nn.Parameter, FakeTensor) or not layer.weight.is_floating_point():
         return "has a weight that is no floating-point parameter"
     if any(isinstance(one, nn.UninitializedBuffer) for one in layer._buffers.values()):
         return "is lazy, and has not run yet"
+    if getattr(layer, "transposed", False):
+        return "" if _class_of(layer.forward) in _TRANSPOSED_FORWARDS else OWN_FORWARD
     convolve = getattr(layer, "_conv_forward", nn.Conv2d._conv_forward)
     is_known = _class_of(layer.forward) in _CONV_FORWARDS + _NORM_FORWARDS and _class_of(convolve) in _CONV_FORWARDS
     return "" if is_known else OWN_FORWARD

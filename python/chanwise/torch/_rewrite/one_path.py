@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from chanwise.torch._rewrite.layers import CONVS, is_norm, is_stock
+from chanwise.torch._rewrite.layers import CONVS, is_int8, is_norm, is_stock
 from chanwise.torch._rewrite.recorder import Arguments, Keywords, Recorder
 from chanwise.torch._rewrite.stand_ins import Folded, Zeros
 from chanwise.torch._rewrite.values import CODE, MISSING, Call, Display, Unreadable, is_library, is_literal, modules_in
@@ -231,7 +231,7 @@ class OnePath(Recorder):
 
     def call_layer(self, layer: nn.Module, arguments: Arguments, keywords: Keywords, *, whole: bool = True) -> fx.Node:
         node = super().call_layer(layer, arguments, keywords, whole=whole)
-        is_known = is_stock(layer) or "role" in node.meta or isinstance(layer, Folded | Zeros)
+        is_known = is_stock(layer) or is_int8(layer) or "role" in node.meta or isinstance(layer, Folded | Zeros)
         is_known |= (isinstance(layer, CONVS) or is_norm(layer)) and is_library(type(layer).forward)
         if not (is_known or (self.opened is not None and layer in self.harmless)):
             self.disturb([layer])

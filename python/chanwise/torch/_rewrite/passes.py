@@ -1,6 +1,7 @@
-"""Which nodes, of those that no join has taken, one of the calls in `streaming` may stand for."""
+"""Which nodes, of those that no join has taken, a call in `streaming` or a chain of int8 layers may stand for."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from chanwise._options.activations import Activation
+from chanwise._options.activations import CLAMPS, Activation
 from chanwise.torch._rewrite import streaming
-from chanwise.torch._rewrite.layers import ignores_autocast, is_depthwise, is_stock
+from chanwise.torch._rewrite.layers import ignores_autocast, is_depthwise, is_int8, is_stock
 from chanwise.torch._rewrite.lookalikes import is_metadata
 from chanwise.torch._rewrite.nodes import (
     Role,
@@ -50,7 +51,7 @@ def passes_in(graph: fx.Graph, joins: Sequence[Join]) -> Iterator[Pass]:
     taken = {node for join in joins for node in join.nodes}
     starting = {join.nodes[0]: join for join in joins}
     for node in graph.nodes:
-        for one in (*_of_dense(node), *_of_product(node), *_of_layer_norm(node)):
+        for one in itertools.chain(_of_dense(node), _of_int8(node, taken), _of_product(node), _of_layer_norm(node)):
             if taken.isdisjoint(one.nodes) and is_undisturbed(one.nodes[0], one.nodes[-1]):
                 taken.update(one.nodes)
                 yield one
@@ -113,6 +114,37 @@ def _into_depthwise(first: Pass, join: Join) -> Iterator[Pass]:
     if is_chain and is_plain and is_undisturbed(nodes[0], nodes[-1]):
         both = functools.partial(dense.into_depthwise, conv, join.activation)
         yield Pass(f"its {dense.activation} in the next depthwise layer", nodes, both, first.arguments[:1])
+
+
+def _is_int8(node: fx.Node) -> bool:
+    return is_int8(layer := layer_of(node)) and input_of(node) is not None and layer._has_kernel
+
+
+def _of_int8(first: fx.Node, taken: set[fx.Node]) -> Iterator[Pass]:
+    """The chains that start here, the longest first."""
+    nodes, layers, activations, residuals = list[fx.Node](), list[Any](), list[Activation](), list[Any]()
+    ends: list[tuple[int, int]] = []
+    node: fx.Node | None = first
+    while node is not None and node not in taken and _is_int8(node):
+        if layers and not layers[-1]._can_feed(layer_of(node)):
+            break
+        nodes.append(node)
+        layers.append(layer := layer_of(node))
+        added = _sum_after(node) if layer.activation == "identity" else None
+        added = None if added is None or added[0] in taken else added
+        nodes += added[:1] if added else ()
+        residuals.append(added and added[1])
+        user, name = _activation_after(nodes[-1]) or (None, "identity")
+        # A clamp changes nothing the second time.
+        is_joined = user is not None and layer.activation in ("identity", name if name in CLAMPS else None)
+        nodes += [user] if user is not None and is_joined else []
+        activations.append(name if is_joined else "identity")
+        ends.append((len(nodes), len(layers)))
+        node = sole_user(nodes[-1])
+    for length, count in reversed(ends):
+        if length > 1:
+            chain = functools.partial(layers[0]._run_chain, layers[:count], activations[:count])
+            yield Pass("", tuple(nodes[:length]), chain, (first.args[0], *residuals[:count]))
 
 
 def _of_product(node: fx.Node) -> Iterator[Pass]:

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from chanwise.torch._ops.jit_trace import is_tracing
 from chanwise.torch._ops.transforms import is_transformed
-from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_stock, twin_of
+from chanwise.torch._rewrite.layers import CONVS, is_depthwise, is_int8, is_stock, twin_of
 from chanwise.torch._rewrite.merging import Image
 from chanwise.torch._rewrite.nodes import Role, is_addition, layer_of, role_of
 from chanwise.torch._rewrite.one_path import Kinds, OnePath, kinds_of
@@ -116,7 +116,7 @@ class Shortcut:
         programs = self.programs[weights]
         for program in programs:
             if program.kinds == kinds and program.holds(is_compiling):
-                if not program.tensors or _versions(program.tensors) == program.versions:
+                if not program.tensors or versions_of(program.tensors) == program.versions:
                     return program
                 programs = self.programs[weights] = [one for one in programs if one is not program]
         is_symbolic = any(issubclass(kind, fx.Proxy) for _, kind, _ in kinds)  # torch.fx is to see every layer
@@ -149,7 +149,7 @@ class Shortcut:
             _rely_on_options(reading, layer, _OPTIONS + _ACTIVATION_OPTIONS)
         inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         run = reading.code.function(inputs, [*_lines(_statements(plan, steps))]) if plan.joins or plan.passes else None
-        return Program(kinds, reading.checker(), list(reading.hookless), run, tensors, _versions(tensors))
+        return Program(kinds, reading.checker(), list(reading.hookless), run, tensors, versions_of(tensors))
 
     def steps(self, join: Join, needs_weights: bool) -> Steps:
         """Each takes the one before as its residual."""
@@ -184,7 +184,9 @@ def add_shortcuts(model: nn.Module, images: Mapping[nn.Module, Image]) -> dict[n
     for module in model.modules():
         parts = list(module.modules())
         is_code = type(module).forward is not nn.Module.forward and not isinstance(module, (*CONVS, Layer))
-        can_gain = isinstance(module, nn.LayerNorm) or any(isinstance(one, (*CONVS, Zeros)) for one in parts)
+        can_gain = isinstance(module, nn.LayerNorm) or any(
+            isinstance(one, (*CONVS, Zeros)) or is_int8(one) for one in parts
+        )
         if is_code and can_gain and "forward" not in vars(module) and not is_stock(module):
             plans[module] = plan = Plan(module)
             if plan.joins or plan.passes:
@@ -332,5 +334,5 @@ def _has_global_hooks() -> bool:
     )
 
 
-def _versions(tensors: Any) -> tuple[tuple[int, int], ...]:
+def versions_of(tensors: Any) -> tuple[tuple[int, int], ...]:
     return tuple((one.data_ptr(), 0 if one.is_inference() else one._version) for one in tensors)

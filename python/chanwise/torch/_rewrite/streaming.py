@@ -78,7 +78,7 @@ class Dense:
         if not (is_image and x.is_contiguous(memory_format=torch.channels_last)):
             return False
         is_large = x.numel() * self.growth >= LARGE
-        if x.is_cuda != (_convolved_dtype(x).itemsize == 2) or not (self.is_aligned if is_large else x.is_cuda):
+        if x.is_cuda != (convolved_dtype(x).itemsize == 2) or not (self.is_aligned if is_large else x.is_cuda):
             return False
         weight = self.layer.weight
         is_last = 1 not in x.shape[1:] or (x.is_cuda and has_channels_last(weight))
@@ -89,7 +89,7 @@ class Dense:
         return is_large and self.step.takes_one_pass(x, self.layer.weight, None)
 
     def is_like_result(self, residual: Any, x: Tensor) -> bool:
-        is_plain = type(residual) is Tensor and residual.dtype == _convolved_dtype(x) and 1 not in x.shape[1:]
+        is_plain = type(residual) is Tensor and residual.dtype == convolved_dtype(x) and 1 not in x.shape[1:]
         return is_plain and self.step.takes_one_pass(x, self.layer.weight, residual)
 
 
@@ -168,7 +168,7 @@ def _lies_along(a: Sequence[int], a_strides: Sequence[int], b: Sequence[int], b_
     return all(list(steps) == sorted(steps, reverse=True) for steps in orders) and b_strides[0] == max(b_strides)
 
 
-def _convolved_dtype(x: Tensor) -> torch.dtype:
+def convolved_dtype(x: Tensor) -> torch.dtype:
     return autocast(x.new_empty(0))[0].dtype if torch._C._is_any_autocast_enabled() else x.dtype
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chanwise._options.activations import Activation
 from chanwise._options.depthwise import PaddingMode
-from chanwise._options.geometry import Padding
+from chanwise._options.geometry import Padding, PerAxis
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.depthwise import Window
 from chanwise.torch._ops.depthwise_formula import convolution
@@ -31,6 +31,8 @@ class Options(NamedTuple):
     groups: int
     padding_mode: PaddingMode
     activation: Activation
+    transposed: bool = False  # only if it is depthwise. Its weight then has the shape that it would have otherwise.
+    output_padding: PerAxis = 0
 
 
 class Conv(KeepsFloat32):
@@ -41,8 +43,11 @@ class Conv(KeepsFloat32):
     padding: Any
     dilation: tuple[int, ...]
     groups: int
-    padding_mode: PaddingMode = "zeros"  # for a pickle that has none
     activation: Activation
+    # These are for a pickle that has none.
+    padding_mode: PaddingMode = "zeros"
+    transposed: bool = False
+    output_padding: PerAxis = 0
 
     def __init__(self, options: "Options | Conv") -> None:
         super().__init__()
@@ -75,7 +80,7 @@ class Conv(KeepsFloat32):
         return self._run(input[None], None if residual is None else residual[None]).squeeze(0)
 
     def extra_repr(self) -> str:
-        options = (f"{name}={getattr(self, name)!r}" for name in Options._fields[1:])
+        options = (f"{name}={getattr(self, name)!r}" for name in Options._fields[1 : None if self.transposed else -2])
         return ", ".join([f"weight={tuple(self.weight.shape)}", *options])
 
     def _run(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -96,10 +101,11 @@ class Conv(KeepsFloat32):
         return finish(y, residual, activation)
 
     def _flat_window(self) -> Window:
-        return window_of(self.weight.ndim - 2, self.stride, self.padding, self.dilation, 0)
+        return window_of(self.weight.ndim - 2, self.stride, self.padding, self.dilation, self.output_padding)
 
     def _window(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "padding_mode")}
+        names = ("stride", "padding", "dilation", "padding_mode", *("transposed", "output_padding") * self.transposed)
+        return {name: getattr(self, name) for name in names}
 
     def _along_inputs(self, values: Tensor) -> Tensor:
         """For each weight, the value of the input channel that it multiplies, in a shape that broadcasts."""
@@ -152,6 +158,8 @@ class Conv(KeepsFloat32):
     def _part_of(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """Empty if a partial state dict leaves the whole layer out."""
         saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if self.transposed and isinstance(weight := saved.get("weight"), Tensor) and weight.ndim > 2:
+            saved["weight"] = weight.flatten(0, 1).unsqueeze(1)  # as it may be that of nn.ConvTranspose*d
         return self._upgraded(saved) if any("." not in key for key in saved) else {}
 
     def _read_state(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:

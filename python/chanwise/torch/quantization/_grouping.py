@@ -46,6 +46,9 @@ def with_qat_layers(model: nn.Module, make: Callable[[FloatConv], QatConv], skip
             group.name = name
             qat = make(group)
             vars(qat)["_options"] = keep_options(layer, qat)
+            if qat.transposed and (reason := _why_not_swap_transposed(layer, qat, uses)):
+                left[name] = reason
+                continue
             new |= stand_ins
             if _is_looked_at(layer, qat, uses):
                 beside[layer] = qat
@@ -89,6 +92,13 @@ def _is_looked_at(conv: nn.Module, layer: QatConv, uses: Uses) -> bool:
     """Whether the model's code reads what the int8 layer would not have."""
     asked = uses.questions[conv].keys()
     return bool(conv in uses.exposed or {"weight", "bias"} & asked or uses.why_not_swap(conv, layer))
+
+
+def _why_not_swap_transposed(conv: nn.Module, layer: QatConv, uses: Uses) -> str:
+    """The second argument of its call is an `output_size`, where that of a quantised layer is a residual."""
+    if conv in uses.obstacles or any(len(call.args) + len(call.kwargs) > 1 for call in uses.calls[conv]):
+        return "is transposed, and may be given an output_size"
+    return "is transposed, and the model's code reads its weight or its class" * _is_looked_at(conv, layer, uses)
 
 
 def _group(conv: nn.Module, uses: Uses) -> tuple[FloatConv, dict[nn.Module, nn.Module]]:

@@ -1,17 +1,23 @@
 """The inference form."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from chanwise._arrays.call import is_channels_last
 from chanwise.torch import _stored
 from chanwise.torch._ops.activations import activate
-from chanwise.torch._ops.jit_trace import is_exporting_to_onnx
-from chanwise.torch._ops.operators import autocast
+from chanwise.torch._ops.depthwise import output_shape
+from chanwise.torch._ops.jit_trace import is_exporting_to_onnx, is_tracing, shape_of
+from chanwise.torch._ops.operators import autocast, has_kernels
+from chanwise.torch._ops.quantized_conv import RESULTS
 from chanwise.torch._ops.quantized_depthwise import quantized_depthwise
+from chanwise.torch._rewrite.stand_ins import has_channels_last
+from chanwise.torch.quantization._calls import Use, calls_for, forget_calls, run
+from chanwise.torch.quantization._chain import FEW_CHANNELS, run_chain
 from chanwise.torch.quantization._conv import Conv, finish
 from chanwise.torch.quantization._onnx import in_onnx
 from chanwise.torch.quantization._qat import QatConv
@@ -20,12 +26,14 @@ from chanwise.torch.quantization._rounding import Grid, along_channels
 _GRIDS = ("x", "residual", "y")
 _SCALES = ("w_scale", *(f"{name}_scale" for name in _GRIDS))
 _OBSERVED = ("x_range", "x_mean", "y_range")  # of the tensors that only ONNX rounds
+_MOST_DEPTHWISE_TAPS = 49  # A larger filter is left to the depthwise operator, which has it on tensor cores.
+_MOST_TERMS = 2**17 - 1  # whose sum fits in int32
 
 
 class Int8Conv(Conv):
-    """Has int8 weights. A depthwise one runs on the int8 kernels, any other in floating point.
+    """Has int8 weights. It rounds those of its input, residual and output for which its state dict has zero points.
 
-    It rounds those of its input, residual and output for which its state dict has zero points.
+    If it rounds its input, it sums integers.
     """
 
     _version = 2
@@ -33,6 +41,7 @@ class Int8Conv(Conv):
     bias: Tensor
     w_scale: Tensor
     x_scale: Tensor
+    _run_chain = staticmethod(run_chain)  # for the shortcuts, which this package imports
 
     def __init__(self, layer: QatConv) -> None:
         """A layer of the same shape, which waits for its state dict."""
@@ -55,6 +64,8 @@ class Int8Conv(Conv):
                 raise self._error("got a residual, but saw none in training or calibration")
             residual = residual_grid.rounded(residual)
 
+        if self._takes_one_call(x, residual):
+            return self._in_one_call(x, residual, dtype)
         if x_grid is not None and self.is_depthwise:
             y = self._convolve_integers(x, x_grid)
         else:
@@ -64,8 +75,58 @@ class Int8Conv(Conv):
         y = finish(y, residual, before, inplace=True)
         return activate(after, (y if y_grid is None else y_grid.rounded(y)).to(dtype))
 
+    @property
+    def _rounds_input(self) -> bool:
+        return self._buffers["x_zero_point"] is not None
+
+    @property
+    def _has_kernel(self) -> bool:
+        """Whether `quantized_conv` runs it."""
+        filters, *others = shape_of(self.weight)
+        if self.is_depthwise and self.groups > 1:
+            return not self.transposed and filters == self.groups and math.prod(others) <= _MOST_DEPTHWISE_TAPS
+        if self._rounds_input:
+            return not self.transposed and math.prod(others) <= _MOST_TERMS
+        return self._is_pointwise or self._channels <= FEW_CHANNELS  # PyTorch is as fast on other layers of floats.
+
+    @property
+    def _is_pointwise(self) -> bool:
+        return self.groups == 1 and math.prod(self._taps) == 1
+
+    @property
+    def _puts_channels_last(self) -> bool:
+        """As PyTorch's convolution does for such a weight, whatever its input."""
+        return not self.is_depthwise and has_channels_last(self._buffers["weight"])  # type: ignore[arg-type]
+
+    def _can_feed(self, reader: "Int8Conv") -> bool:
+        return reader.weight.ndim == self.weight.ndim and reader._channels == len(self.weight)
+
+    def _gains_alone(self, channels_last: bool) -> bool:
+        """Whether it does so even with floats on both sides."""
+        return self._rounds_input or (channels_last and self._is_pointwise)
+
+    def _takes_one_call(self, x: Tensor, residual: Tensor | None) -> bool:
+        if not (has_kernels(x) and self._has_kernel and self._gains_alone(is_channels_last(shape_of(x), x.stride()))):
+            return False
+        if residual is None or self.is_depthwise:
+            return True
+        # Any other's residual may broadcast.
+        return not is_tracing() and list(residual.shape) == output_shape(x, self.weight, self._flat_window(), "zeros")
+
+    def _in_one_call(self, x: Tensor, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+        def operand(values: Tensor) -> Tensor:
+            values = values if values.dtype in RESULTS and values.is_floating_point() else values.float()
+            return values if values.ndim == 4 else values.unsqueeze(2)
+
+        channels_last = is_channels_last(shape_of(x), x.stride()) or self._puts_channels_last
+        source = operand(x if self._rounds_input else x.to(dtype))
+        addend = None if residual is None else operand(residual)
+        use = Use(source.dtype, dtype if dtype in RESULTS else torch.float32, residual is not None)
+        y = run(calls_for(self, source, use), source, addend, channels_last).to(dtype)
+        return y if x.ndim == 4 else y.squeeze(2).detach()
+
     def _convolve_integers(self, x: Tensor, grid: Grid) -> Tensor:
-        """The kernels know no zero point, and pad with the integer 0.
+        """The depthwise operator knows no zero point, and pads with the integer 0.
 
         So an image of zero points joins the batch, and its sums are taken from the others'. That holds at the
         borders too.
@@ -113,7 +174,15 @@ class Int8Conv(Conv):
                 raise self._error(f"has a {name} that is not finite")
         return attributes
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        weight = self.weight
+        super()._apply(fn, recurse)
+        if self.weight is not weight:
+            forget_calls(self)
+        return self
+
     def _adapt_to(self, saved: Mapping[str, Any]) -> None:
+        forget_calls(self)
         for name, blank in self._grid_buffers(saved).items():
             if blank is None or self._buffers[name] is None:
                 self._buffers[name] = blank

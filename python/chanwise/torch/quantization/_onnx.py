@@ -70,7 +70,9 @@ class _Source(NamedTuple):
 
 
 def in_onnx(layer: Any, x: Tensor, residual: Tensor | None) -> Tensor | None:
-    """What `layer._run` gives. None if the layer lacks the ranges."""
+    """What `layer._run` gives. None if the layer lacks the ranges, or is transposed, which has no such kernel."""
+    if layer.transposed:
+        return None
     with _unseen(), _reparametrize_module(layer, _real_tensors_of(layer), tie_weights=True):
         state = {name: tensor.clone() for name, tensor in layer._int8_state().items()}
     # As in squeeze-and-excitation. Int8 would save no time, and a value an image is too few for a reliable range.

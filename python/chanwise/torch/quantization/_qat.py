@@ -1,5 +1,6 @@
 """The training form, which rounds as the int8 form will, and lets gradients through."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -153,7 +154,8 @@ class QatConv(Conv):
 
     def _drift(self, rounded: Tensor, weight: Tensor, inputs: Statistics) -> Tensor:
         """What rounding the weight adds to each channel's mean output. The bias takes it back."""
-        return ((rounded - weight).detach() * self._along_inputs(inputs.mean)).sum(list(range(1, weight.ndim)))
+        drift = ((rounded - weight).detach() * self._along_inputs(inputs.mean)).sum(list(range(1, weight.ndim)))
+        return drift / math.prod(self.stride) if self.transposed else drift
 
     def _input_grid(self, inputs: Statistics) -> Grid | None:
         return inputs.grid() if self.is_depthwise or self.round_all else None

@@ -2,7 +2,7 @@
 // Tiles:  block = pixels of one cell and phase x channels of the results. The depth is visits x the source's channels,
 //         and a visit is a tap of one tile's filter. Taps that meet only padding are left out.
 // Limits: see gemm.cpp.
-#include "ops/dense_conv/gemm/pipeline.cuh"
+#include "ops/dense_conv/gemm/results.cuh"
 
 namespace chanwise::dense_conv::gemm {
 

@@ -18,8 +18,7 @@ constexpr double largest_count = 1 << 30;
 constexpr int most_pieces = 256;
 
 std::optional<Refusal> refusal_of(const DenseConv& problem, Engine engine, const Gpu& gpu) {
-  if (engine == Engine::warpgroup && gpu.architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
-  if (engine == Engine::warp && !multiplies_matrices_of(problem.input.dtype, gpu)) return lacks_matrix_products(gpu);
+  if (const auto refusal = lacks_engine(engine, problem.input.dtype, gpu)) return refusal;
   if (element_count(problem.input.sizes) == 0 || element_count(problem.weight.sizes) == 0) {
     return Refusal{Reason::size, "needs a non-empty input and weight"};
   }
@@ -66,7 +65,6 @@ Task task_of(const DenseConv& problem, Engine engine, int pieces, const Request&
 }
 
 Schedule schedule_of(const Task& task, const Tiling& tiling) {
-  const Shape& shape = tiling.shape;
   const Packing& packing = task.packing;
   const std::vector<Launch> launches = launches_of(task, tiling);
   Schedule each{.launches = launches, .estimate_us = tiling.estimate_us};
@@ -89,9 +87,7 @@ Schedule schedule_of(const Task& task, const Tiling& tiling) {
     if (tiling.rounds > 1) moved.launches.back().shift(workspace_slot_at(packing.bytes), piece * round_bytes);
     run_before(moved, schedule);
   }
-  schedule.label = "tile=" + join({shape.rows(), shape.columns()}) + number_word("teams", shape.teams) +
-                   number_word("ahead", shape.ahead) + number_word("lag", shape.lag) +
-                   number_word("parts", tiling.parts);
+  schedule.label = label_of(tiling);
   if (packing.pieces > 1) schedule.label += number_word("pieces", packing.pieces);
   schedule.workspace_bytes = task.packing.bytes + tiling.partial_bytes();
   schedule.fast = true;
@@ -99,6 +95,19 @@ Schedule schedule_of(const Task& task, const Tiling& tiling) {
 }
 
 }  // namespace
+
+std::optional<Refusal> lacks_engine(Engine engine, DType dtype, const Gpu& gpu) {
+  if (engine == Engine::warpgroup && gpu.architecture != 90) return Refusal{Reason::architecture, "needs sm_90"};
+  if (engine == Engine::warp && !multiplies_matrices_of(dtype, gpu)) return lacks_matrix_products(gpu);
+  return std::nullopt;
+}
+
+std::string label_of(const Tiling& tiling) {
+  const Shape& shape = tiling.shape;
+  return "tile=" + join({shape.rows(), shape.columns()}) + number_word("teams", shape.teams) +
+         number_word("ahead", shape.ahead) + number_word("lag", shape.lag) + number_word("parts", tiling.parts);
+}
+
 }  // namespace gemm
 
 Verdict plan_gemm(const DenseConv& problem, const Request& request, gemm::Engine engine) {

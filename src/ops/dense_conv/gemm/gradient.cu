@@ -2,7 +2,7 @@
 // Tiles:  block = features x output channels of one tile's filter, or with FEATURE_COLUMNS the other way round.
 //         The depth is the tile's pixels, through which each line steps without a division.
 // Limits: see gemm.cpp.
-#include "ops/dense_conv/gemm/pipeline.cuh"
+#include "ops/dense_conv/gemm/results.cuh"
 
 namespace chanwise::dense_conv::gemm {
 

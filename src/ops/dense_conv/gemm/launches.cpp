@@ -117,6 +117,22 @@ bool is_gapless(const Sweep& sweep) { return sweep.carry.input == 0 && sweep.car
 
 }  // namespace
 
+void add_tiling(Engine engine, const Tiling& tiling, Launch& launch) {
+  const Shape& shape = tiling.shape;
+  launch.kernel.add({{"ENGINE", static_cast<int>(engine)},
+                     {"TEAMS", shape.teams},
+                     {"TEAM_PANELS", shape.team_panels},
+                     {"COLUMN_PANELS", shape.column_panels},
+                     {"AHEAD", shape.ahead},
+                     {"LAG", shape.lag},
+                     {"FLUSHES", tiling.flushes},
+                     {"RESIDENT_BLOCKS", tiling.resident_blocks}});
+  if (tiling.twin_lanes) add_twin_lanes(launch.kernel);
+  launch.blocks = static_cast<u32>(tiling.tiles * tiling.parts);
+  launch.threads = shape.threads();
+  launch.shared_bytes = tiling.shared_bytes;
+}
+
 std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
   const DenseConv& problem = task.problem();
   const Packing& slots = task.packing;
@@ -131,21 +147,10 @@ std::vector<Launch> launches_of(const Task& task, const Tiling& tiling) {
   Launch product{.kernel = {.constants = {{"Element", problem.input.dtype},
                                           {"Result", problem.result().dtype},
                                           {"WIDE_INDICES", needs_wide_indices(task)},
-                                          {"ENGINE", static_cast<int>(task.engine)},
-                                          {"TEAMS", shape.teams},
-                                          {"TEAM_PANELS", shape.team_panels},
-                                          {"COLUMN_PANELS", shape.column_panels},
-                                          {"AHEAD", shape.ahead},
-                                          {"LAG", shape.lag},
-                                          {"FLUSHES", tiling.flushes},
                                           {"IN_PARTS", tiling.all_parts() > 1},
-                                          {"SCALES", problem.alpha != 1 || problem.beta != 0},
-                                          {"RESIDENT_BLOCKS", tiling.resident_blocks}}},
-                 .blocks = static_cast<u32>(tiling.tiles * tiling.parts),
-                 .threads = shape.threads(),
-                 .shared_bytes = tiling.shared_bytes};
+                                          {"SCALES", problem.alpha != 1 || problem.beta != 0}}}};
+  add_tiling(task.engine, tiling, product);
   Kernel& kernel = product.kernel;
-  if (tiling.twin_lanes) add_twin_lanes(kernel);
   const Slot partial = workspace_slot_at(slots.bytes);
   if (task.is_gradient()) {
     const Correlating p = correlating_of(task, division);

@@ -8,22 +8,9 @@
 //   transform(piece, panel, turn, note)
 #pragma once
 
-#include "ops/dense_conv/gemm/results.cuh"
+#include "ops/dense_conv/gemm/products.cuh"
 
 namespace chanwise::dense_conv::gemm {
-
-struct WorkRange {
-  int begin, end;
-};
-
-/// Takes the part out of a block's number, which leaves its tile.
-__device__ inline WorkRange take_share(const Division& division, int& number) {
-  if (!IN_PARTS) return {0, division.depth};
-  const int part = division.tiles.quotient(number);
-  number -= part * division.tiles.value;
-  const int least = division.depth / division.parts, longer = division.depth % division.parts;
-  return {part * least + lesser(part, longer), (part + 1) * least + lesser(part + 1, longer)};
-}
 
 __device__ inline int next_stage(int stage) { return stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes; }
 
@@ -46,10 +33,9 @@ __device__ __forceinline__ void for_each_sum(Sums& first, Sums& second, const Vi
   }
 }
 
-template <class Tile, class Loader>
-__device__ __forceinline__ void run(const Division& division, const Tile& tile, Loader& loader, Result* results,
-                                    Quad* partial) {
-  const ThreadPosition position;
+/// `totals` must start as zeros.
+template <class Loader>
+__device__ __forceinline__ void sum_steps(Loader& loader, const ThreadPosition& position, Sums& totals) {
   u32 notes[AHEAD] = {};  // of the steps in flight, the oldest first
 #pragma unroll
   for (int step = 0; step < AHEAD; ++step) {
@@ -82,17 +68,15 @@ __device__ __forceinline__ void run(const Division& division, const Tile& tile, 
     settle(sums);
   };
 
-  Sums totals = {};
   if constexpr (FLUSHES) {
     while (step < loader.steps) {
       Sums sums = {};
       sum_up_to(lesser(step + flush_steps, loader.steps), sums);
-      for_each_sum(totals, sums, [](float& total, float sum) { total += sum; });
+      for_each_sum(totals, sums, [](Sum& total, Sum sum) { total += sum; });
     }
   } else {
     sum_up_to(loader.steps, totals);
   }
-  store_sums(division, tile, position, totals, results, partial);
 }
 
 }  // namespace chanwise::dense_conv::gemm

@@ -14,7 +14,8 @@ constexpr int terms = Split<Element>::terms;
 constexpr int column_blocks = tile_columns / 8;
 
 /// For each of the team's panels, the warp's 16 rows as blocks of 8 columns, which `multiply_16` describes.
-using Sums = float[TEAM_PANELS][column_blocks][4];
+using Sum = Choose<is_same<Element, i8>, int, float>;
+using Sums = Sum[TEAM_PANELS][column_blocks][4];
 
 /// A thread's place among the results.
 struct ThreadPosition {
@@ -133,12 +134,41 @@ __device__ __forceinline__ void multiply_by_thread(Sums& sums, const ThreadPosit
   }
 }
 
+/// The same for int8, where the lines are rows and columns.
+template <class Total>
+__device__ __forceinline__ void multiply_bytes(Total (&sums)[TEAM_PANELS][column_blocks][4],
+                                               const ThreadPosition& position, int stage) {
+#pragma unroll 1
+  for (int piece = 0; piece < line_pieces; ++piece) {
+    Piece a[2 * TEAM_PANELS];
+#pragma unroll
+    for (int row = 0; row < 2 * TEAM_PANELS; ++row) {
+      const int line = position.first_row + row / 2 * panel_side + row % 2 * 8 + position.lane / 4;
+      a[row] = load_shared<Piece>(stage + piece_offset(line, piece));
+    }
+#pragma unroll
+    for (int column = 0; column < 2 * column_blocks; ++column) {
+      const int line = tile_rows + column / 2 * 8 + position.lane % 4 * 2 + column % 2;
+      const auto b = load_shared<Piece>(stage + piece_offset(line, piece));
+#pragma unroll
+      for (int i = 0; i < 2 * TEAM_PANELS * Piece::word_count; ++i) {
+        const int row = i / Piece::word_count, word = i % Piece::word_count;
+        Total& sum = sums[row / 2][column / 2][row % 2 * 2 + column % 2];
+        sum = add_byte_products(sum, a[row].words[word], b.words[word]);
+      }
+    }
+  }
+}
+
 template <bool RowLines, bool ColumnLines>
 __device__ __forceinline__ void multiply(Sums& sums, const ThreadPosition& position, int stage) {
   if constexpr (engine == Engine::warpgroup) {
     multiply_by_warpgroup<RowLines, ColumnLines>(sums, position, stage);
   } else if constexpr (engine == Engine::warp) {
     multiply_by_warp<RowLines, ColumnLines>(sums, position, stage);
+  } else if constexpr (sizeof(Element) == 1) {
+    static_assert(RowLines && ColumnLines);
+    multiply_bytes(sums, position, stage);
   } else {
     multiply_by_thread<RowLines, ColumnLines>(sums, position, stage);
   }

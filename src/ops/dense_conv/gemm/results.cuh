@@ -3,9 +3,22 @@
 // A kernel's `Tile` says where its results go: that of a row and a column lies at the sum of their offsets.
 #pragma once
 
-#include "ops/dense_conv/gemm/products.cuh"
+#include "ops/dense_conv/gemm/pipeline.cuh"
 
 namespace chanwise::dense_conv::gemm {
+
+struct WorkRange {
+  int begin, end;
+};
+
+/// Takes the part out of a block's number, which leaves its tile.
+__device__ inline WorkRange take_share(const Division& division, int& number) {
+  if (!IN_PARTS) return {0, division.depth};
+  const int part = division.tiles.quotient(number);
+  number -= part * division.tiles.value;
+  const int least = division.depth / division.parts, longer = division.depth % division.parts;
+  return {part * least + lesser(part, longer), (part + 1) * least + lesser(part + 1, longer)};
+}
 
 struct Spot {
   Index offset;
@@ -69,6 +82,15 @@ __device__ __forceinline__ void store_sums(const Division& division, const Tile&
       }
     }
   }
+}
+
+template <class Tile, class Loader>
+__device__ __forceinline__ void run(const Division& division, const Tile& tile, Loader& loader, Result* results,
+                                    Quad* partial) {
+  const ThreadPosition position;
+  Sums sums = {};
+  sum_steps(loader, position, sums);
+  store_sums(division, tile, position, sums, results, partial);
 }
 
 /// The second launch: block = one patch; warp = every few of its parts, added in a fixed order.

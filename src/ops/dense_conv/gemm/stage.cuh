@@ -3,6 +3,7 @@
 // A line's eight pieces are permuted by its number, so that neither a line nor a column of pieces meets a bank twice.
 // That is the 128-byte swizzle of wgmma. A line of float32 has its first 32 elements in one plane and the rest in the
 // other; once it is split, it has the leading parts of all 64 in the first and the remainders in the second.
+// A line of int8 has 128 elements, and the tensor cores take each pair of them like one element of 16 bits.
 #pragma once
 
 #include "device/index.cuh"
@@ -12,7 +13,7 @@
 
 namespace chanwise::dense_conv::gemm {
 
-constexpr Shape shape{TEAMS, TEAM_PANELS, COLUMN_PANELS, AHEAD, LAG, sizeof(Element) / 2};
+constexpr Shape shape{TEAMS, TEAM_PANELS, COLUMN_PANELS, AHEAD, LAG, sizeof(Element) == 4 ? 2 : 1};
 constexpr auto engine = static_cast<Engine>(ENGINE);
 constexpr bool splits = sizeof(Element) == 4 && engine != Engine::scalar;
 
@@ -29,7 +30,8 @@ constexpr int ring_bytes = shape.stages() * stage_bytes;
 constexpr int turns = shape.turns();
 
 constexpr int piece_elements = piece_bytes / sizeof(Element);
-constexpr int line_pieces = panel_side / piece_elements;
+constexpr int step_depth = sizeof(Element) == 1 ? 2 * panel_side : panel_side;
+constexpr int line_pieces = step_depth / piece_elements;
 constexpr int turn_lines = threads / line_pieces;
 static_assert(turn_lines % 8 == 0, "all of a thread's lines are permuted alike");
 

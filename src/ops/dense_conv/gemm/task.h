@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "device/amd/twins.h"
@@ -79,6 +80,13 @@ inline i64 cell_length(const Geometry& geometry, Pass pass, int index) {
   const Axis& axis = geometry.axes[index];
   return ceil_div(pass == Pass::grad_input ? ceil_div(axis.input, axis.stride) : axis.output, geometry.tiles[index]);
 }
+
+std::optional<Refusal> lacks_engine(Engine engine, DType dtype, const Gpu& gpu);
+
+/// Gives a launch its grid, and the constants of the pipeline.
+void add_tiling(Engine engine, const Tiling& tiling, Launch& launch);
+
+std::string label_of(const Tiling& tiling);
 
 /// The product's launch and, if it is summed in parts, the one that adds them up.
 std::vector<Launch> launches_of(const Task& task, const Tiling& tiling);

@@ -20,14 +20,15 @@ void wait_products(emulator::Site site = emulator::here()) {
   emulator::wait_products(Pending, site);
 }
 
-template <int Blocks>
-void claim_sums(float (& /*sums*/)[Blocks][4]) {}
+template <class Sum, int Blocks>
+void claim_sums(Sum (& /*sums*/)[Blocks][4]) {}
 
-template <class T, bool TransposedA, bool TransposedB, int Blocks>
-void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b, emulator::Site site = emulator::here()) {
+template <class T, bool TransposedA, bool TransposedB, class Sum, int Blocks>
+void multiply_async(Sum (&sums)[Blocks][4], Matrix a, Matrix b, emulator::Site site = emulator::here()) {
   emulator::start_product({.sums = sums[0],
                            .columns = 8 * Blocks,
                            .is_float16 = is_same<T, Float16>,
+                           .is_int8 = is_same<T, i8>,
                            .a = {a.offset, TransposedA},
                            .b = {b.offset, TransposedB}},
                           site);

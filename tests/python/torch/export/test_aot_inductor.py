@@ -51,6 +51,7 @@ def decoding_step(x):
     transposed=lambda x: cw.conv_transpose2d(x, W, stride=2, groups=4),
     int8=lambda x: cw.quantized_depthwise((9 * x).to(torch.int8), (9 * W).to(torch.int8), 0.1, 0.1, 0.3),
     int32_sums=lambda x: cw.quantized_depthwise((9 * x).to(torch.int8), (9 * W).to(torch.int8), None, None, None),
+    int8_layer=lambda x: cw.quantized_conv2d((9 * x).to(torch.int8), (9 * W).to(torch.int8), 2, "same", dtype=x.dtype),
     causal=lambda x: cw.causal_conv(x[..., 0], TAPS, BIAS, activation="silu", return_final_states=True),
     decoding_step=decoding_step,
     correlation=lambda x: cw.correlation(x, x.flip(3), max_displacement=2, pad_size=2),
@@ -171,7 +172,7 @@ def test_a_package_runs_our_kernels_from_cpp_and_from_python_at_any_batch_size(p
     for batch in 1, 5:
         with cw.enabled(), counting() as calls:
             wanted = model(image_of(batch, device))
-        assert sum(calls.values()) == 7 and "torch" not in calls
+        assert sum(calls.values()) == 8 and "torch" not in calls
         with on_chanwise(at_least=6):
             torch.testing.assert_close(loaded(image_of(batch, device)), wanted, rtol=1e-3, atol=1e-3)
 

@@ -57,6 +57,7 @@ def transposed_and_regions(x):
 
 def int8(x):
     q = (30 * x).to(torch.int8)
+    yield cw.quantized_conv2d(q, I8, 2, "same", padding_values=I8[:C, 0, 0, 0], dtype=torch.int32)
     yield cw.quantized_depthwise(q, I8, None, None, None, BIAS32, 2, "same")
     yield cw.quantized_depthwise(q, I8, None, None, None, stride=2, transposed=True)
     yield cw.quantized_depthwise(q, I8, 0.25, 2**-6, 1.0, BIAS32, 1, 1, "relu", residual=q, residual_scale=0.5)

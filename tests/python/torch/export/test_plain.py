@@ -163,6 +163,11 @@ def test_prepared_and_int8_models(round_all):
         assert_close(cw.plain(model)(x), model(x), **ONE_STEP)
 
 
+def test_a_transposed_int8_layer():
+    model = nn.Sequential(nn.ConvTranspose2d(4, 8, 3, 2, 1, 1, groups=4), nn.BatchNorm2d(8), nn.ReLU())
+    assert "ConvTranspose2d" in kinds(assert_plain(cw.convert(calibrated(model, image())), image(), **ONE_STEP))
+
+
 @pytest.mark.parametrize("name", ["mobileone", "crossed", "weight_read", "unused_head", "norm_act", "shared_conv"])
 @pytest.mark.filterwarnings("ignore:these layers")
 def test_models_with_code_of_their_own(name):
