@@ -291,14 +291,14 @@ TEST_P(BandedPipeline, RunsManyTilesInABlock) {
   }
 }
 
-// A job that meets an Inf takes far longer than the others, so warps come to their barriers out of turn.
+// Three crews share a ring whose slots are no multiple of three, behind a job that is late, as one with an Inf is.
 TEST_P(BandedPipeline, WaitsForALateJobWithAnyCrews) {
-  const Depthwise problem = parse_depthwise("input=16x2x56x56 filter=13x13 padding=6 dtype=float16");
+  const Depthwise problem = parse_depthwise("input=16x1x56x56 filter=13x13 padding=6 dtype=float16");
   const Gpu card = small_card(128 << 10);
   const Offer offer = offers_for(problem, &card, {.algorithm = "banded"}, SIZE_MAX).front();
   int tried = 0;
   for (const Schedule& schedule : std::get<std::vector<Schedule>>(offer.verdict)) {
-    if (schedule.label.find("job=1x14 warps=4x8x3x1") == std::string::npos) continue;
+    if (schedule.label.find("warps=4x8x3x1") == std::string::npos) continue;
     EXPECT_TRUE(matches_reference(problem, schedule, Data::non_finite, GetParam()));
     ++tried;
   }

@@ -49,8 +49,10 @@ void Block::run(u32 index) {
     if (at % (twins_ * warp_size) == 0) warps_.push_back({.first_lane = &threads_[at]});
   }
 
+  // In most blocks one warp leaves each `wait_barrier` as late as can be, so the others get as far ahead as they may.
+  const int late = static_cast<int>(index % (warps_.size() + 1)) - 1;
   while (!warps_.empty()) {
-    if (!take_turns()) pass_block_barrier();
+    if (!take_turns(late) && !take_turns(-1)) pass_block_barrier();
   }
 
   for (const Thread& thread : threads_) {
@@ -58,10 +60,11 @@ void Block::run(u32 index) {
   }
 }
 
-bool Block::take_turns() {
+bool Block::take_turns(int late_warp) {
   bool any = false;
   for (Warp& warp : warps_) {
     if (warp.instruction == block_barrier || (warp.barrier && !warp.barrier->has_ended(warp.phase))) continue;
+    if (warp.instruction == "wait_barrier" && warp.first_lane->warp() == late_warp) continue;
     if (warp.barrier) shared_.acquire(warp.first_lane->warp(), std::exchange(warp.barrier, nullptr)->ended());
     warp_ = &warp;
     thread_ = warp.first_lane;

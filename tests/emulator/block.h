@@ -121,8 +121,8 @@ class Block {
 
   static void thread_main();
 
-  /// Gives a turn to each warp that can go on, and tells whether there was one.
-  bool take_turns();
+  /// Gives a turn to each warp that can go on, and tells whether there was one. `late_warp` stays at a `wait_barrier`.
+  bool take_turns(int late_warp);
   /// For when none can.
   void pass_block_barrier();
   void require_whole_wavefronts() const;
