@@ -41,6 +41,7 @@ depthwise input=2x6x13x16 filter=5x5 padding=same labels=uint8 dtype=float16
 correlation input=2x40x13x22 patch=9 mean=yes dtype=float16
 correlation input=1x19x12x17 patch=5 patch_dilation=2 window=3 stride=2 padding=1 layout=last
 correlation input=1x12x9x14 patch=3x7 padding=-1 measure=difference dtype=bfloat16
+correlation input=2x24x5x28 groups=2 patch=1x24 one_sided=yes mean=yes dtype=float16
 pyramid input=2x35x13x22 dtype=float16
 lookup input=2x40x13x22 dtype=bfloat16 layout=last
 lookup input=1x19x5x17 second=5x40 levels=3 radius=2 stereo=yes

@@ -20,7 +20,7 @@ _FORMULAS: dict[str, Formula] = {}
 
 
 def register_flops(name: str) -> None:
-    """For an operator that has just been defined. One that only moves or normalises elements has no formula."""
+    """For an operator that has just been defined. One that only moves, averages or normalises has no formula."""
     if formula := _FORMULAS.get(name):
         register = register_flop_formula(getattr(torch.ops.chanwise, name))
         register(lambda *arguments, out_shape: 2 * formula(*arguments, result=out_shape))

@@ -73,4 +73,5 @@ def test_every_operator_that_multiplies_has_a_formula():
     names = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("chanwise::")}
     uncounted = {name for name in names if getattr(torch.ops.chanwise, name) not in flop_registry}
     kinds = "_pack", "_unpack", "_pad", "_sliding_window", "_batch_norm", "_layer_norm", "_gate", "_glu"
+    kinds += "_correlation_pyramid", "_volume_lookup", "_run"  # the last stands only in AOTInductor's packages
     assert all(name.startswith(kinds) for name in uncounted), uncounted
