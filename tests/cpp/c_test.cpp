@@ -49,7 +49,9 @@ TEST(Entrance, ViewsTakeThePlaceOfTheWordsThatDescribeThem) {
     std::string call;
     for (const std::string_view word : split(line, ' ')) {
       const std::string_view key = split(word, '=')[0];
-      if (key.find('.') == std::string::npos && std::ranges::count(described, key) == 0) call.append(word).append(" ");
+      const bool is_option = key == "groups" && std::holds_alternative<Correlation>(problem);
+      if (is_option || (key.find('.') == std::string::npos && std::ranges::count(described, key) == 0))
+        call.append(word).append(" ");
     }
     std::vector<NamedView> views;
     for (const OperandInfo& operand : describe_operands(problem)) {
