@@ -8,6 +8,7 @@
 
 #include "cpu_test_support.h"
 #include "harness.h"
+#include "matrix_core_rows.h"
 #include "plan/random_problem.h"
 #include "runtime/gpu/compiler.h"
 
@@ -60,6 +61,10 @@ std::string layer_name(const ::testing::TestParamInfo<std::tuple<Executor, Case>
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, QuantizedConvKernels, layers_on(Executor::emulator), layer_name);
+INSTANTIATE_TEST_SUITE_P(EmulatedWave64, QuantizedConvKernels,
+                         ::testing::Combine(::testing::Values(Executor::amd_wave64),
+                                            ::testing::ValuesIn(matrix_core_rows(layers, "gemm", 2))),
+                         layer_name);
 INSTANTIATE_TEST_SUITE_P(OnGpu, QuantizedConvKernels, layers_on(Executor::gpu), layer_name);
 
 class RandomQuantizedConv : public TestOnExecutor<std::tuple<Executor, int>> {};

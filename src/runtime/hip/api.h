@@ -8,12 +8,12 @@ namespace chanwise::hip {
 
 // Enumerations pass as int, and handles as pointers.
 using Result = int;
-using Module = struct OpaqueModule*;
-using Function = struct OpaqueFunction*;
-using Stream = struct OpaqueStream*;
-using Event = struct OpaqueEvent*;
-using Graph = struct OpaqueGraph*;
-using GraphInstance = struct OpaqueGraphInstance*;
+using Module = struct OpaqueHipModule*;
+using Function = struct OpaqueHipFunction*;
+using Stream = struct OpaqueHipStream*;
+using Event = struct OpaqueHipEvent*;
+using Graph = struct OpaqueHipGraph*;
+using GraphInstance = struct OpaqueHipGraphInstance*;
 
 struct alignas(8) Properties {
   char name[256];
