@@ -182,10 +182,10 @@ __device__ void begin_products();
 __device__ void commit_products();
 template <int Pending>
 __device__ void wait_products();
-template <int Blocks>
-__device__ void claim_sums(float (&sums)[Blocks][4]);
-template <class T, bool TransposedA, bool TransposedB, int Blocks>
-__device__ void multiply_async(float (&sums)[Blocks][4], Matrix a, Matrix b);
+template <class Sum, int Blocks>
+__device__ void claim_sums(Sum (&sums)[Blocks][4]);
+template <class T, bool TransposedA, bool TransposedB, class Sum, int Blocks>
+__device__ void multiply_async(Sum (&sums)[Blocks][4], Matrix a, Matrix b);
 
 }  // namespace chanwise
 
