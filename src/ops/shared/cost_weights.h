@@ -115,8 +115,7 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded_pipeline.copy", 2.96},
     {"banded_pipeline.load", 5.78},
     {"banded_pipeline.store", 6.58},
-    {"banded_pipeline.turn", 1.37},  // for each word, like the next two
-    {"banded_pipeline.split", 2.35},
+    {"banded_pipeline.turn", 1.37},  // for each word, like the next
     {"banded_pipeline.stage", 8},
     {"banded_pipeline.job", 186},
     {"banded_pipeline.pass", 20.1},

@@ -20,7 +20,7 @@ class CarefulSums {
 
   /// The taps are `with_gaps`.
   template <int Taps, int Inputs>
-  __device__ void add(const u32 (&taps)[Taps], u32 (&inputs)[Inputs], int term) {
+  __device__ void add(const u32 (&taps)[Taps], u32 (&inputs)[Inputs], int term = 0) {
     if (lanes_where(any_non_finite<T>(inputs)) != 0) {
       if (term == terms - 1) found_.add(taps, inputs);
       u32 open = wanted_;
@@ -39,14 +39,19 @@ class CarefulSums {
     multiply_words<T>(sums_, taps, inputs);
   }
 
+  __device__ void finish(float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = sums_[i] + found_.sum(i);
+  }
+
   /// A sum that splitting a float has spoilt is taken from the definition, at `position_of(index)`.
   template <class PositionOf>
   __device__ void finish(float (&sums)[4], const Geometry& geometry, const Element* input, const Element* weight,
                          const PositionOf& position_of) const {
+    finish(sums);
     u32 spoilt = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sums[i] = sums_[i] + found_.sum(i);
       if (parts > 1 && !is_finite(sums_[i])) spoilt |= wanted_ & 1U << i;
     }
 #pragma unroll 1

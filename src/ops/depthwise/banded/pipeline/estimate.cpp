@@ -47,7 +47,7 @@ Estimate::Copy Estimate::copy_of(const TiledTensor& tensor, const TileSizes& siz
   const int innermost = tensor.innermost(), grain = grain_of(tensor, size, innermost);
   const int packet_bytes = grain * tensor.element_bytes();
   const bool loads = direction == Direction::load, turns = innermost != column_axis;
-  const int step = packets_in_step(innermost, loads && grain == 1 && tensor.parts == 1 ? loose_grain : grain);
+  const int step = packets_in_step(innermost, loads && grain == 1 ? loose_grain : grain);
   TileSizes padded = size;
   padded[column_axis] = round_up(size[column_axis], tensor.block_width());
   const double packets = product_of(padded) / grain / 32;
@@ -68,7 +68,6 @@ Estimate::Copy Estimate::copy_of(const TiledTensor& tensor, const TileSizes& siz
       .through_cache = !asynchronous || packet_bytes < 16,
       .batch = loads && !asynchronous ? 1.0 * packets_in_flight(packet_bytes) : 0,
       .instructions = access * packets + words * ((turns ? weights_["banded_pipeline.turn"] : 0) +
-                                                  (tensor.parts > 1 ? weights_["banded_pipeline.split"] : 0) +
                                                   (loads && staged_ ? weights_["banded_pipeline.stage"] : 0)),
       .passes = weights_["banded_pipeline.copy_pass"] * std::max(words, packets) +
                 (loads ? weights_["banded_pipeline.loaded_line"] : weights_["banded_pipeline.stored_line"]) * lines +

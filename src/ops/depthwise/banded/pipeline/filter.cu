@@ -12,13 +12,13 @@
 //
 // Tiles:  job = 8 pieces of up to PAIRS pairs of rows by 2 blocks of 8 columns, summed in registers. Blocks outside the
 //         band, and rows and columns outside the image, are skipped.
-// Limits: int8 or 16-bit elements, or floats split in two. With a multiplier, a tile has one channel. Unless a ring
+// Limits: int8 or 16-bit elements. With a multiplier, a tile has one channel. Unless a ring
 //         holds the whole run, it holds a job for each multiplier, so that none waits two phases ahead.
 #include "ops/depthwise/banded/pipeline/results.cuh"
 
 namespace chanwise::depthwise::pipeline {
 
-inline constexpr bool loads_asynchronously = INPUT_GRAIN == any_grain && parts == 1 && !PROLOGUE;
+inline constexpr bool loads_asynchronously = INPUT_GRAIN == any_grain && !PROLOGUE;
 inline constexpr bool has_addends = FULL_BIAS || reads_residual;
 
 // Of a copy's walk. Each batch queues behind the multipliers' loads, and few warps copy.
@@ -132,7 +132,7 @@ __device__ inline void store_boxes(const Pipeline& p, const Run& run, const Poin
 
 // Does a job again whose sums are not finite.
 template <class T = Part>
-__device__ __noinline__ void redo(const Pipeline& p, Pointers pointers, int number, int place) {
+__device__ __noinline__ void redo(const Pipeline& p, float* parts, int place) {
   if constexpr (!is_same<T, i8>) {
     const auto outputs = load_shared<JobOutputs>(place + sizeof(JobInputs));
     Results results(p, outputs);
@@ -144,14 +144,13 @@ __device__ __noinline__ void redo(const Pipeline& p, Pointers pointers, int numb
         CarefulSums<T> careful(5 * (u32{results.has(pair, block, 0)} + 2 * u32{results.has(pair, block, 1)}));
         multiply_carefully(careful, p, place, pair, block);
         float own[4];
-        careful.finish(own, p.unfolded, pointers.input, pointers.weight,
-                       [&](int index) { return position_of(p, Job(p, Run(p), number), pair, block, index); });
+        careful.finish(own);
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] = i / 4 == block ? own[i % 4] : sums[i / 4][i % 4];
       }
       results.keep(sums, pair, true);
     }
-    if constexpr (SUMS) results.store_sums(pointers.parts);
+    if constexpr (SUMS) results.store_sums(parts);
   }
 }
 
@@ -183,7 +182,7 @@ __device__ inline void take_jobs(const Pipeline& p, const Run& run, const Pointe
       if constexpr (SUMS) results.store_sums(pointers.parts);
     } else {
       wait_barrier(job.box.empty, job.box.phase);
-      redo(p, pointers, number, place);
+      redo(p, pointers.parts, place);
       arrive_as_warp(tile.empty);
     }
     arrive_as_warp(job.box.full);

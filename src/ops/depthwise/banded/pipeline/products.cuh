@@ -40,7 +40,7 @@ struct alignas(16) JobInputs {
                          job.start(column_axis) / block_columns * COLUMN_STRIDE - p.first_diagonal;
     tile = p.tiles[job.box.tile_number].offset + tile_offset(p.input, channel * SUMMANDS, 0, 0, 0);
     table = p.tables[run.group_of(job.box.tile_number)].offset +
-            table_offset(p, channel, 0, 0, 0, diagonal * (block_columns / 2));
+            table_offset(p, channel, 0, 0, diagonal * (block_columns / 2));
     top = job.start(row_axis) * ROW_STRIDE - static_cast<int>(p.geometry.axes[1].pad) -
           input.first[row_axis] * ROW_SPREAD;
     rows = input.size[row_axis];
@@ -65,7 +65,6 @@ struct Sweep {
   bool above;      // whether any lane finds a row of the upper halo
   bool below;
   int table;  // the offset of this lane's first entry
-  int term;
 
   // Zeros are read from the bank that the row would have had.
   template <int Words>
@@ -91,12 +90,12 @@ __device__ __forceinline__ void for_each_sweep(const Pipeline& p, int place, Int
   const int piece = lane_index() % job_pieces;
   const int entry = entry_of(band, 0, lane_index() % 4 * word_taps, lane_column());
 #pragma unroll 1
-  for (u32 pass = 0; pass < terms * planes * tap_step * SECTIONS; ++pass) {
+  for (u32 pass = 0; pass < planes * tap_step * SECTIONS; ++pass) {
     const auto job = load_shared<JobInputs>(opaque(place));  // anew, as the registers are full
-    u32 term = pass;
-    const int first_step = take_from(term, SECTIONS) * STEPS;
-    const int phase = take_from(term, tap_step);
-    const int plane = take_from(term, planes);
+    u32 rest = pass;
+    const int first_step = take_from(rest, SECTIONS) * STEPS;
+    const int phase = take_from(rest, tap_step);
+    const int plane = take_from(rest, planes);
     const int top = job.top + phase * ROW_DILATION;
     if (top % ROW_SPREAD != 0) continue;
     const int row = top / ROW_SPREAD +
@@ -112,16 +111,14 @@ __device__ __forceinline__ void for_each_sweep(const Pipeline& p, int place, Int
     const bool below = halo > 0 && lanes_where(present >> (input_pairs - halo) != 0) != 0;
 
     const int rows = job.tile + plane / SLICE_TAPS * p.input.pitch[channel_axis] +
-                     left_part<Element>(term) * p.input.part_pitch + front / SLICE_SPREAD * p.input.pitch[slice_axis] +
-                     row * block_bytes;
+                     front / SLICE_SPREAD * p.input.pitch[slice_axis] + row * block_bytes;
     const int pitch = p.input.block_pitch;
-    const int table = job.table + table_offset(p, 0, plane, right_part<Element>(term), phase, entry) +
-                      (2 * first_step + 1 - lane_row()) * entry_bytes;
+    const int table =
+        job.table + table_offset(p, 0, plane, phase, entry) + (2 * first_step + 1 - lane_row()) * entry_bytes;
 #pragma unroll 1
     for (int block = job.first_block; block <= job.last_block; ++block) {
       use(Sweep{rows + block * pitch, second_input * pitch, opaque(present), above, below,
-                table + block * (band.block_step() * block_columns / 2 * entry_rows * entry_bytes),
-                static_cast<int>(term)},
+                table + block * (band.block_step() * block_columns / 2 * entry_rows * entry_bytes)},
           block >= 0, block < job.paired_end);
     }
   }
@@ -216,7 +213,7 @@ __device__ inline void multiply_carefully(CarefulSums<T>& sums, const Pipeline& 
       for (int step = start; step < lesser(start + batch, STEPS) && sums.is_open(); ++step) {
         sweep.load_inputs(inputs[0], step, block);
         sweep.load_step(taps[0], step);
-        sums.add(taps[0], inputs[0], sweep.term);
+        sums.add(taps[0], inputs[0]);
       }
     }
   });

@@ -82,16 +82,6 @@ __device__ inline int row_of(const Pipeline& p, int pair, int which) {
 }
 __device__ inline int column_of(int block) { return block * second_block * block_columns + lane_column(); }
 
-/// The place of a lane's sum in the unfolded problem.
-__device__ inline Position<int> position_of(const Pipeline& p, const Job& job, int pair, int block, int index) {
-  const int row = job.start(row_axis) + row_of(p, pair, index % 2);
-  const int column = job.start(column_axis) + column_of(block) + index / 2;
-  return {job.box.tile.volume,
-          job.start(channel_axis),
-          {job.start(slice_axis) + slice_of(p, index % 2), FOLDED ? 0 : row,
-           FOLDED ? row * fold_columns + column : column}};
-}
-
 class Results {
  public:
   __device__ Results(const Pipeline& p, const JobOutputs& job) : p_(p), job_(job) {
@@ -171,11 +161,7 @@ class Results {
  private:
   // Reads a tile that is laid out like the box, at the place that is `offset` in that.
   __device__ void read_pair(const TileLayout& layout, bool wanted, int offset, float (&values)[2]) const {
-    Packet<2, Unit> fields[parts];
-#pragma unroll
-    for (int part = 0; part < parts; ++part)
-      fields[part] = load_shared_if<2, Unit>(wanted, offset + layout.offset + part * layout.part_pitch);
-    const auto elements = Split<Element>::from_fields(fields);
+    const auto elements = load_shared_if<2, Unit>(wanted, offset + layout.offset);
 #pragma unroll
     for (int i = 0; i < 2; ++i) values[i] = Split<Element>::value_at(elements, i);
   }

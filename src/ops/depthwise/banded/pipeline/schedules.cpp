@@ -30,9 +30,8 @@ Tables tables_of(const Oriented& problem) {
   Tables tables{.sections = ceil_div(steps, most_steps),
                 .steps = even_part(steps, most_steps),
                 .entries = entry_of(band, band.last - band.first, band.width - band.word_columns(), 0) + 1};
-  tables.passes = problem.terms() * planes * phases * tables.sections;
-  tables.bytes = i64{planes} * problem.input.parts * phases * tables.entries *
-                 table_rows(tables.sections * tables.steps) * entry_bytes;
+  tables.passes = planes * phases * tables.sections;
+  tables.bytes = i64{planes} * phases * tables.entries * table_rows(tables.sections * tables.steps) * entry_bytes;
   return tables;
 }
 
@@ -80,8 +79,6 @@ class Planner {
         if (cost(pairs) > 1.25 * least && (pairs == tall || !shortlist_.empty())) continue;
         plan_.shape = shape_of(problem_, pairs, slice_bits);
         work_ = work_of(problem_, plan_.tables, plan_.shape);
-        if (problem_.terms() > 1 && work_.products > 2.0 * plan_.shape.pairs * problem_.terms() * longest_float_sum)
-          continue;
         offer_channels();
       }
       // Strips skip no padding. They serve a tile that has room for few slices, or fill the pieces that a batch leaves.

@@ -1,4 +1,4 @@
-// The filters' tables in shared memory. A channel has one for each plane of its filter, each part of its elements and
+// The filters' tables in shared memory. A channel has one for each plane of its filter and
 // each phase of its rows. Where the band has no tap, a table holds -0, which no tap is: so the two can be told apart.
 #pragma once
 
@@ -11,9 +11,8 @@ inline constexpr int planes = SUMMANDS * SLICE_TAPS;
 inline constexpr int entry_rows = table_rows(STEPS * SECTIONS);  // which lie together
 
 /// From the start of the group's slot.
-__device__ inline int table_offset(const Pipeline& p, int channel, int plane, int part, int phase, int entry) {
-  return ((((channel * planes + plane) * parts + part) * tap_step + phase) * p.entries.value + entry) * entry_rows *
-         entry_bytes;
+__device__ inline int table_offset(const Pipeline& p, int channel, int plane, int phase, int entry) {
+  return (((channel * planes + plane) * tap_step + phase) * p.entries.value + entry) * entry_rows * entry_bytes;
 }
 
 inline constexpr int word_taps = band.word_columns();
@@ -36,10 +35,10 @@ inline constexpr int table_walk = even_part(entry_rows, 36 / lesser(tap_places, 
 inline constexpr int table_walks = ceil_div(entry_rows, table_walk);
 
 __device__ inline void fill_entry(const Pipeline& p, const Element* filter, int phase, int entry, int first_row,
-                                  int offset, int part_pitch) {
+                                  int offset) {
   const Geometry& geometry = p.geometry;
   const int first_tap_row = phase + (first_row - 1) * tap_step;
-  Packet<parts, Unit> taps[table_walk][tap_places];
+  Packet<1, Unit> taps[table_walk][tap_places];
   u32 absent[tap_places];  // a bit for each row
 #pragma unroll
   for (int place = 0; place < tap_places; ++place) {
@@ -59,25 +58,21 @@ __device__ inline void fill_entry(const Pipeline& p, const Element* filter, int 
     const Element* tap = filter + first_tap_row * geometry.weight.spatial[1] + column * geometry.weight.spatial[2];
 #pragma unroll
     for (int row = 0; row < table_walk; ++row, tap += tap_step * geometry.weight.spatial[1])
-      taps[row][place] = load_global_if<parts, Unit>((absent[place] >> row & 1) == 0, tap);
+      taps[row][place] = load_global_if<1, Unit>((absent[place] >> row & 1) == 0, tap);
   }
 #pragma unroll
   for (int row = 0; row < table_walk; ++row) {
-    Packet<2 * word_taps * parts, Unit> elements{};
+    Packet<2 * word_taps, Unit> elements{};
 #pragma unroll
-    for (int i = 0; i < 2 * word_taps * parts; ++i) elements.put(i, taps[row][tap_place(i / parts)].get(i % parts));
-    Packet<2 * word_taps, Unit> split[parts];
-    Split<Element>::split(elements, split);
+    for (int i = 0; i < 2 * word_taps; ++i) elements.put(i, taps[row][tap_place(i)].get(0));
     if constexpr (!quantized) {
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
         const u32 gaps = (absent[tap_place(2 * word)] & 0xffff) | absent[tap_place(2 * word + 1)] << 16;
-        split[0].words[word] = with_gaps(split[0].words[word], gaps << (15 - row));
+        elements.words[word] = with_gaps(elements.words[word], gaps << (15 - row));
       }
     }
-#pragma unroll
-    for (int part = 0; part < parts; ++part)
-      store_shared_if(first_row + row < entry_rows, offset + part * part_pitch + row * entry_bytes, split[part]);
+    store_shared_if(first_row + row < entry_rows, offset + row * entry_bytes, elements);
   }
 }
 
@@ -101,8 +96,7 @@ __device__ __forceinline__ void fill_tables(const Pipeline& p, const Run& run, c
                weight + p.geometry.first_tap + (filter * SUMMANDS + plane / SLICE_TAPS) * strides.channel +
                    plane % SLICE_TAPS * strides.spatial[0],
                phase, entry, first_row,
-               p.tables[group].offset + table_offset(p, channel, plane, 0, phase, entry) + first_row * entry_bytes,
-               table_offset(p, 0, 0, 1, 0, 0));
+               p.tables[group].offset + table_offset(p, channel, plane, phase, entry) + first_row * entry_bytes);
   }
 }
 
