@@ -252,6 +252,21 @@ TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, BandedWeightGradient, ::testing::Values(Executor::gpu));
 
+TEST(DepthwiseChoice, LargeFiltersOnLargeBatchesGetThePipeline) {
+  for (const auto& [line, pipelined] : {
+           std::pair{"input=64x128x56x56 filter=31x31 padding=15", true},
+           {"input=64x128x56x56 filter=31x31 padding=15 layout=last pass=grad_input", true},
+           {"input=2x64x64x64x64 filter=5x5x5 padding=2", true},
+           {"input=1x128x56x56 filter=31x31 padding=15", false},
+           {"input=64x128x56x56 filter=31x31 padding=15 stride=2", false},
+           {"input=64x384x32x32 filter=5x5 padding=2", false},
+       }) {
+    const Choice choice = choose(parse_depthwise(std::string(line) + " dtype=bfloat16"), &h100, {});
+    EXPECT_EQ(choice.algorithm, "banded") << line;
+    EXPECT_EQ(choice.schedule.label.starts_with("pipeline"), pipelined) << line;
+  }
+}
+
 class BandedPipeline : public TestOnExecutor<Executor> {
  protected:
   // On a card this small and slow, the problems here are large.

@@ -137,8 +137,12 @@ std::optional<Oriented> with_margin(Oriented seen) {
   return seen.band.last - seen.band.first + 1 < diagonals ? std::optional(seen) : std::nullopt;
 }
 
-// A block of the pipeline has a multiprocessor to itself, and needs room there for several tiles.
-bool can_pipeline(const Gpu& gpu) { return gpu.shared_bytes_per_multiprocessor >= 160 << 10; }
+// A block of the pipeline has a multiprocessor to itself, and needs room there for several tiles. Up to 5x5 taps, a job
+// has too few products for its other instructions.
+bool can_pipeline(const Depthwise& problem, const Gpu& gpu) {
+  return gpu.shared_bytes_per_multiprocessor >= 160 << 10 &&
+         element_count(problem.weight.sizes) > 25 * problem.weight.sizes[0] * problem.weight.sizes[1];
+}
 
 // The pipeline takes longer to start than the plain kernel, and skips padding only where its pieces are whole slices.
 // With a stride too few of its jobs fit in shared memory, and its few copying warps keep up with channels that are
@@ -148,8 +152,9 @@ bool suits_pipeline(const Oriented& seen) {
   constexpr int least_turned_taps = 15 * 15;
   const Gpu& gpu = *seen.request.gpu;
   if (seen.has_channels_innermost() && seen.height().taps * seen.width().taps < least_turned_taps) return false;
-  return can_pipeline(gpu) && seen.bytes >= least_us * gpu.bytes_per_us && seen.output.extent[slice_axis] >= pieces &&
-         seen.rows.stride == 1 && seen.orientation != Orientation::folded && seen.terms() == 1;
+  return can_pipeline(seen.problem, gpu) && seen.bytes >= least_us * gpu.bytes_per_us &&
+         seen.output.extent[slice_axis] >= pieces && seen.rows.stride == 1 && seen.orientation != Orientation::folded &&
+         seen.terms() == 1;
 }
 
 void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(const Oriented&, Shortlist&)) {
@@ -209,12 +214,8 @@ Verdict plan_banded(const Depthwise& problem, const Request& request) {
 
 std::vector<StagedSchedule> plan_banded_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
   if (size_of(problem.weight.dtype) != 2 || problem.pass == Pass::backward || stages.mean_gradient) return {};
-  // The direct kernels hold a smaller filter in registers, together with its stages.
-  constexpr int least_taps = 26;
   const bool filters = problem.pass != Pass::grad_weight;
-  if (filters && (!can_pipeline(*request.gpu) || request.batch_invariant ||
-                  element_count(problem.weight.sizes) < least_taps * problem.weight.sizes[0]))
-    return {};
+  if (filters && (!can_pipeline(problem, *request.gpu) || request.batch_invariant)) return {};
   Verdict verdict = plan(problem, request, stages);
   std::vector<StagedSchedule> staged;
   if (auto* schedules = std::get_if<std::vector<Schedule>>(&verdict)) {

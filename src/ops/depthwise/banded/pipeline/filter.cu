@@ -12,8 +12,8 @@
 //
 // Tiles:  job = 8 pieces of up to PAIRS pairs of rows by 2 blocks of 8 columns, summed in registers. Blocks outside the
 //         band, and rows and columns outside the image, are skipped.
-// Limits: int8 or 16-bit elements. With a multiplier, a tile has one channel. Unless a ring
-//         holds the whole run, it holds a job for each multiplier, so that none waits two phases ahead.
+// Limits: int8 or 16-bit elements. With a multiplier, a tile has one channel. Unless a ring holds the whole run, it
+//         holds a job for each multiplier, so that none waits two phases ahead.
 #include "ops/depthwise/banded/pipeline/results.cuh"
 
 namespace chanwise::depthwise::pipeline {

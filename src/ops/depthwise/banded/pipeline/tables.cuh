@@ -1,5 +1,5 @@
-// The filters' tables in shared memory. A channel has one for each plane of its filter and
-// each phase of its rows. Where the band has no tap, a table holds -0, which no tap is: so the two can be told apart.
+// The filters' tables in shared memory. A channel has one for each plane of its filter and each phase of its rows.
+// Where the band has no tap, a table holds -0, which no tap is: so the two can be told apart.
 #pragma once
 
 #include "device/non_finite.cuh"
