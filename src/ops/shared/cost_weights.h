@@ -124,33 +124,33 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded_pipeline.input", 3.22},
     {"banded_pipeline.pair", 29.8},
     // The banded weight gradient, on an H200, in cycles unless said
-    {"banded_gradient.start", 1350},
-    {"banded_gradient.item", 1460},
-    {"banded_gradient.tile_latency", 392},
-    {"banded_gradient.product", 0.882},         // in units of the card's product_cycles
-    {"banded_gradient.product_latency", 5.53},  // the same, for a warp alone
-    {"banded_gradient.instruction", 0.291},
-    {"banded_gradient.latency", 2.84},       // of a multiplier's instruction
-    {"banded_gradient.load_latency", 1.42},  // of a loader's
-    {"banded_gradient.shared_pass", 0.865},
-    {"banded_gradient.round_trip", 1800},
-    {"banded_gradient.line", 1.55},              // passes through shared memory, for each line of the cache
+    {"banded_gradient.start", 1290},
+    {"banded_gradient.item", 1280},
+    {"banded_gradient.tile_latency", 308},
+    {"banded_gradient.product", 0.819},         // in units of the card's product_cycles
+    {"banded_gradient.product_latency", 6.38},  // the same, for a warp alone
+    {"banded_gradient.instruction", 0.315},
+    {"banded_gradient.latency", 4.32},       // of a multiplier's instruction
+    {"banded_gradient.load_latency", 1.89},  // of a loader's
+    {"banded_gradient.shared_pass", 0.781},
+    {"banded_gradient.round_trip", 1470},
+    {"banded_gradient.line", 1.03},              // passes through shared memory, for each line of the cache
     {"banded_gradient.traffic", 1.08},           // over that of moving each tensor once
-    {"banded_gradient.reread", 1.18},            // the same, for what several blocks read
-    {"banded_gradient.sector", 1.37},            // the share of a sector's unused bytes that counts
-    {"banded_gradient.stall", 0.302},            // the share of the shorter phase that a ring of one slot exposes
-    {"banded_gradient.uneven", 0.429},           // the share of a warp's wait for the last turn that counts
-    {"banded_gradient.band_instruction", 1.19},  // a factor
+    {"banded_gradient.reread", 0.748},           // the same, for what several blocks read
+    {"banded_gradient.sector", 0.888},           // the share of a sector's unused bytes that counts
+    {"banded_gradient.stall", 0.457},            // the share of the shorter phase that a ring of one slot exposes
+    {"banded_gradient.uneven", 0.315},           // the share of a warp's wait for the last turn that counts
+    {"banded_gradient.band_instruction", 0.78},  // a factor
     // The same, in instructions of a warp
-    {"banded_gradient.tile", 168},
-    {"banded_gradient.piece", 98.5},
-    {"banded_gradient.result", 9.45},
-    {"banded_gradient.kept", 5.83},  // sum
-    {"banded_gradient.copy", 7.28},
-    {"banded_gradient.load", 22.6},
-    {"banded_gradient.block", 73.6},   // that is shifted into place
-    {"banded_gradient.finish", 57.1},  // a block, in place
-    {"banded_gradient.stage", 60},
+    {"banded_gradient.tile", 169},
+    {"banded_gradient.piece", 76.5},
+    {"banded_gradient.result", 6.69},
+    {"banded_gradient.kept", 5.65},  // sum
+    {"banded_gradient.copy", 5.16},
+    {"banded_gradient.load", 18.3},
+    {"banded_gradient.block", 95.1},   // that is shifted into place
+    {"banded_gradient.finish", 42.8},  // a block, in place
+    {"banded_gradient.stage", 160},
     // banded_last, in cycles unless said
     {"banded_last.gradient_setup", 6100},
     {"banded_last.setup", 4300},

@@ -49,6 +49,8 @@ class Line {
 
 class BandProducts {
  public:
+  static constexpr bool calls_out = true;  // With the careful pass inlined, the sums spill.
+
   __device__ BandProducts(const Parameters& p, const Member& member)
       : p_(p), member_(member), first_group_(member.split), turn_(p.row_splits.take_from(first_group_)) {}
 

@@ -37,7 +37,7 @@ class Loading {
     add(phased.gradient, tiles.gradient.size, fill * (2 * tiles.gradients - 1));
     const Stages& stages = phased.problem.stages;
     const double rewritten =
-        (stages.prologue ? tiles.input.bytes() : 0) + (stages.norm_gradient ? 4.0 * tiles.gradient.bytes() : 0);
+        (stages.prologue ? tiles.input.bytes() : 0) + (stages.norm_gradient ? 1.6 * tiles.gradient.bytes() : 0);
     instructions += weights_["banded_gradient.tile"] * 2 * design.warps.loaders +
                     weights_["banded_gradient.stage"] * fill * rewritten / warp_block_bytes;
     if (design.in_place || stages.any()) round_trips += 1.0 / design.warps.crews;
@@ -45,6 +45,7 @@ class Loading {
 
  private:
   static constexpr int warp_block_bytes = 32 * block_bytes;
+  static constexpr int lines_in_flight = 512;
 
   void add(const TiledTensor& tensor, const TileSizes& size, double fill) {
     const int innermost = tensor.innermost();
@@ -55,15 +56,16 @@ class Loading {
     const double padded = own_bytes * round_up(size[column_axis], block_columns) / size[column_axis];
     const double packets = padded / (32 * (in_blocks ? block_columns * tensor.element_bytes() : packet));
     const double run_bytes = tensor.element_bytes() * run_length(tensor, size);
+    const double lines = own_bytes / std::min(run_bytes, 128.0);
     bytes += own_bytes * (1 + weights_["banded_gradient.sector"] * std::max(32 / run_bytes - 1, 0.0));
     shared_passes += std::max(packets, own_bytes / bank_bytes) * (asynchronous ? 1 : 2) +
-                     weights_["banded_gradient.line"] * own_bytes / std::min(run_bytes, 128.0);
+                     weights_["banded_gradient.line"] * lines;
     if (asynchronous) {
       // Narrow copies each hold a line of the L1 cache, which has few.
-      if (packet < block_bytes) round_trips += own_bytes / std::min(run_bytes, 128.0) / 800;
+      if (packet < block_bytes) round_trips += lines / lines_in_flight;
       instructions += packets * weights_["banded_gradient.copy"];
     } else if (in_blocks) {
-      instructions += packets * weights_["banded_gradient.block"] * 1.3;
+      instructions += packets * weights_["banded_gradient.block"];
       round_trips += std::ceil(packets / (4 * design_.warps.loaders));
     } else {
       instructions += packets * weights_["banded_gradient.load"];

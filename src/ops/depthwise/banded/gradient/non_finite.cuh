@@ -196,13 +196,10 @@ class NonFinite {
   int totals_;
 };
 
-/// All multipliers take part. Inlined, its branches would make the compiler take their own loop to be divergent.
-__device__ __noinline__ void take_out_non_finite(const Parameters& p, Pointers pointers, int warp, int item_index,
-                                                 int index, int number) {
-  const Member member(p, warp);
-  const Item item(p, item_index);
+/// All multipliers take part.
+__device__ inline void take_out_non_finite(const Parameters& p, const Pointers& pointers, const Member& member,
+                                           const Item& item, int index, const Ring::Place& slot) {
   const Tile tile(p, item, index);
-  const Ring::Place slot = p.ring[number];
   wait_barrier(slot.full, slot.phase);
   sync_warp();  // Other lanes have added to the totals.
   u32 found = 0;
@@ -215,6 +212,12 @@ __device__ __noinline__ void take_out_non_finite(const Parameters& p, Pointers p
     if ((found >> i & 1) != 0) NonFinite(p, pointers, member, item, tile, slot.offset, i / 2).take_out(i % 2 == 0);
   }
   sync_warps(1, p.multipliers);
+}
+
+/// The same as a call, so that none of its work is hoisted into registers that the products need.
+__device__ __noinline__ void call_take_out_non_finite(const Parameters& p, Pointers pointers, int warp, int item_index,
+                                                      int index, int number) {
+  take_out_non_finite(p, pointers, Member(p, warp), Item(p, item_index), index, p.ring[number]);
 }
 
 }  // namespace chanwise::depthwise::gradient

@@ -159,7 +159,11 @@ __device__ inline bool multiply_tiles(const Parameters& p, const Pointers& point
 #pragma unroll 1
     for (int index = item.first_tile; index < item.end_tile;) {
       // No sums are in the registers here, so this has them all.
-      if (careful) take_out_non_finite(p, pointers, warp, item_index, index, number);
+      if constexpr (Products::calls_out) {
+        if (careful) call_take_out_non_finite(p, pointers, warp, item_index, index, number);
+      } else {
+        if (careful) take_out_non_finite(p, pointers, member, item, index, p.ring[number]);
+      }
       products.start();
       int length = 0;
 #pragma unroll 1

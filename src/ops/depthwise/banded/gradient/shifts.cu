@@ -125,6 +125,8 @@ class Piece {
 
 class ShiftedProducts {
  public:
+  static constexpr bool calls_out = false;  // A call makes these steps 4 to 10% slower on an H200.
+
   __device__ ShiftedProducts(const Parameters& p, const Member& member) : p_(p), member_(member), turn_(member.split) {}
 
   __device__ __forceinline__ void start() { clear(sums_); }
