@@ -58,8 +58,8 @@ class Loading {
     const double run_bytes = tensor.element_bytes() * run_length(tensor, size);
     const double lines = own_bytes / std::min(run_bytes, 128.0);
     bytes += own_bytes * (1 + weights_["banded_gradient.sector"] * std::max(32 / run_bytes - 1, 0.0));
-    shared_passes += std::max(packets, own_bytes / bank_bytes) * (asynchronous ? 1 : 2) +
-                     weights_["banded_gradient.line"] * lines;
+    shared_passes +=
+        std::max(packets, own_bytes / bank_bytes) * (asynchronous ? 1 : 2) + weights_["banded_gradient.line"] * lines;
     if (asynchronous) {
       // Narrow copies each hold a line of the L1 cache, which has few.
       if (packet < block_bytes) round_trips += lines / lines_in_flight;

@@ -8,7 +8,8 @@
 namespace chanwise::depthwise::gradient {
 namespace {
 
-constexpr int longest_strip = 32;  // in steps
+constexpr int longest_strip = 32;      // in steps
+constexpr double tile_elements = 512;  // that take as long as starting a tile, at least
 
 // In blocks. The slices' pitch leaves `remainder` when it is divided by `period`.
 struct Spacing {
@@ -69,7 +70,7 @@ class Tiler {
     // Rows shorter than a line of the cache cost more than their bytes.
     const bool is_cut = columns < job_.columns.output && problem_.input.innermost() == column_axis;
     const double loaded = (1.0 * (input_columns(columns) + (is_cut ? 32 : 0)) * rows * slices +
-                           1.0 * columns * gradient_rows(rows) * depth) *
+                           1.0 * columns * gradient_rows(rows) * depth + tile_elements / channels_) *
                           ceil_div(job_.columns.output, columns) * ceil_div(job_.input_rows, rows) *
                           ceil_div(job_.input_slices, slices);
     if (best_ && loaded >= least_loaded_) return;
