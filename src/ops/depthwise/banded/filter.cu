@@ -277,7 +277,8 @@ class WarpTile {
     for (int i = 0; i < 2; ++i) {
       const u32 position = word_of(band, diagonal, lane_index() % 4 * 2 + i, lane_index() / 4) -
                            word_of(band, 0, 0, 0) + static_cast<int>(axes[2].pad);
-      const u32 unfolded = tap_row * fold_columns + position + fold_origin(p_.unfolded.axes[2], axes[1]);
+      [[maybe_unused]] const u32 unfolded =
+          tap_row * fold_columns + position + fold_origin(p_.unfolded.axes[2], axes[1]);
       const bool present = position % COLUMN_DILATION == 0 &&
                            position / COLUMN_DILATION < static_cast<u32>(axes[2].taps) &&
                            (!FOLDED || unfolded < static_cast<u32>(p_.unfolded.axes[2].taps));
@@ -369,6 +370,7 @@ __device__ inline Tile tile_of_block(const BandedFilter& p) {
 extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     banded_filter(const __grid_constant__ BandedFilter p, const Element* input, const Element* weight, Result* output,
                   const Bias* bias, const Element* residual, const float* weight_scales) {
+  follow_earlier_kernels();
   const Geometry& geometry = p.geometry;
   const Tile tile = tile_of_block(p);
   load_tile<INPUT_INNERMOST, INPUT_GRAIN, MARGIN>(p.input, tile.input, input + tile.volume * geometry.input.image);
