@@ -19,11 +19,16 @@ from torch.nn.modules.conv import _ConvNd
 from chanwise.torch._accelerate import raft, surroundings
 from chanwise.torch._accelerate.graphs import Graph, Graphs, Refusal, no_new_graphs
 from chanwise.torch._accelerate.surroundings import modules_of
+from chanwise.torch._rewrite.stand_ins import Folded
+from chanwise.torch.quantization._int8 import Int8Conv
+from chanwise.torch.quantization._qat import QatConv
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _CALL, _FORWARD = "_compiled_call_impl", "_accelerated_forward"  # our attributes of a module
 _IGNORED = "__jit_ignored_attributes__"  # TorchScript would trip over them
+# They have nothing to fuse, each would be traced by itself, and in a trace they hand on no int8.
+_QUANTIZED = QatConv, Int8Conv
 _frames: Any = torch._C._dynamo.eval_frame
 
 
@@ -75,6 +80,9 @@ def forward_of(module: nn.Module) -> "_Forward | None":
 def _attach_within(module: nn.Module) -> None:
     if surroundings.is_compiled(module, _Call):
         return
+    if isinstance(module, _QUANTIZED):
+        accelerate(module, False)  # its norm may come from an accelerated model
+        return
     if forward_of(module) is None and _may_gain(module):
         _Call(module, Graphs()).attach(module)
     if raft.is_block(module):
@@ -88,7 +96,7 @@ def _is_attached(module: nn.Module) -> bool:
 
 
 def _may_gain(module: nn.Module) -> bool:
-    if getattr(module._call_impl, "__func__", None) is not nn.Module._call_impl:
+    if isinstance(module, Folded) or getattr(module._call_impl, "__func__", None) is not nn.Module._call_impl:
         return False
     return bool(module._modules) or _is_fusable_layer(module) or not type(module).__module__.startswith("torch.nn.")
 
@@ -150,6 +158,8 @@ class _Forward:
             found: Graph | Refusal = _HOOKED
         elif any(surroundings.is_compiled(one, _Call) for one in inner):
             found = self.graphs.refuse(scope, Refusal("a part of it is already compiled"))
+        elif any(isinstance(one, _QUANTIZED) for one in inner):
+            found = self.graphs.refuse(scope, Refusal("it has quantised layers, which do their own fusing"))
         elif any(map(raft.is_block, inner)):
             found = self.graphs.refuse(scope, Refusal("it has RAFT's correlation block, which runs on our lookup"))
         else:

@@ -149,6 +149,19 @@ def test_our_own_rewriters_see_the_plain_model(row):
     assert_same([result.train(row is cw.prepare_qat)(x)], [right.train(row is cw.prepare_qat)(x)])
 
 
+@table(
+    before=lambda model: cw.prepare_qat(cw.accelerate(model)), after=lambda model: cw.accelerate(cw.prepare_qat(model))
+)
+def test_quantised_layers_are_not_traced(row):
+    stock, x = nn.Sequential(block()[2:4], nn.ReLU(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)), images()
+    right, prepared = cw.prepare_qat(stock), row(stock)
+    with captures() as started:
+        assert torch.equal(prepared(x), right(x))
+        with torch.no_grad():
+            assert torch.equal(cw.convert(prepared)(x), cw.convert(right)(x))
+    assert not started
+
+
 @needs_cuda
 def test_data_parallel():
     stock, model, x = warm_pair("cuda")
