@@ -144,17 +144,18 @@ bool can_pipeline(const Depthwise& problem, const Gpu& gpu) {
          element_count(problem.weight.sizes) > 25 * problem.weight.sizes[0] * problem.weight.sizes[1];
 }
 
-// The pipeline takes longer to start than the plain kernel, and skips padding only where its pieces are whole slices.
-// With a stride too few of its jobs fit in shared memory, and its few copying warps keep up with channels that are
-// innermost only under a large filter.
+// The pipeline's few copying warps keep up with channels that are innermost only under a large filter. It takes longer
+// to start than the plain kernel, and skips padding only where its pieces are whole slices. With a stride, too few of
+// its jobs fit in shared memory.
 bool suits_pipeline(const Oriented& seen) {
-  constexpr double least_us = 2.5;  // of traffic
   constexpr int least_turned_taps = 15 * 15;
+  constexpr double least_us = 2.5;  // of traffic
   const Gpu& gpu = *seen.request.gpu;
+  if (!can_pipeline(seen.problem, gpu)) return false;
   if (seen.has_channels_innermost() && seen.height().taps * seen.width().taps < least_turned_taps) return false;
-  return can_pipeline(seen.problem, gpu) && seen.bytes >= least_us * gpu.bytes_per_us &&
-         seen.output.extent[slice_axis] >= pieces && seen.rows.stride == 1 && seen.orientation != Orientation::folded &&
-         seen.terms() == 1;
+  if (seen.stages.any()) return true;  // which the plain kernel lacks
+  return seen.bytes >= least_us * gpu.bytes_per_us && seen.output.extent[slice_axis] >= pieces &&
+         seen.rows.stride == 1 && seen.orientation != Orientation::folded && seen.terms() == 1;
 }
 
 void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(const Oriented&, Shortlist&)) {
@@ -166,10 +167,9 @@ void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(cons
 
 void offer_schedules(const Oriented& seen, Shortlist& shortlist) {
   if (seen.problem.pass == Pass::grad_weight) return offer_gradient_schedules(seen, shortlist);
-  if (seen.stages.any() || suits_pipeline(seen)) {
-    offer_bands(seen, shortlist, pipeline::offer_schedules);
-    if (seen.stages.any() || !shortlist.empty()) return;
-  }
+  const bool pipelines = suits_pipeline(seen);
+  if (pipelines) offer_bands(seen, shortlist, pipeline::offer_schedules);
+  if (seen.stages.any() || (pipelines && !shortlist.empty())) return;
   offer_bands(seen, shortlist, offer_filter_schedules);
 }
 
