@@ -10,3 +10,6 @@
 #define __noinline__ __attribute__((noinline))
 #define __grid_constant__
 #define __launch_bounds__(...)  // compiler.cpp reads them from the text
+
+// NVRTC knows it without a header.
+extern "C" void* memcpy(void* to, const void* from, decltype(sizeof 0) bytes) noexcept;

@@ -130,12 +130,17 @@ class Lookahead {
   __device__ Lookahead(int first, int step, Make make) : first_(first), step_(step), make_(make) {}
 
   __device__ auto next() {
-    if (taken_ % 32 == 0) own_ = __builtin_bit_cast(Words, make_(first_ + (taken_ + lane_index()) * step_));
+    if (taken_ % 32 == 0) {
+      const Value made = make_(first_ + (taken_ + lane_index()) * step_);
+      memcpy(&own_, &made, sizeof made);
+    }
     Words words;
 #pragma unroll
     for (int i = 0; i < size; ++i) words.all[i] = read_lane(own_.all[i], taken_ % 32);
     ++taken_;
-    return __builtin_bit_cast(Value, words);
+    Value value;
+    memcpy(static_cast<void*>(&value), &words, sizeof value);
+    return value;
   }
 
  private:
