@@ -4,7 +4,7 @@
 //   output = activation(sum) * output_gate + residual
 //
 // X is input * input_gate, preceded by its H = (K - 1) * dilation initial states, oldest first, or by zeros.
-// docs/causal.md has the details.
+// docs/operators/causal.md has the details.
 // The signals have one type, the states one, and the weight and the bias one, each with its gradients. The three may
 // differ, except that float64 mixes with nothing. Indices are int32 or int64, and none leads to an access out of
 // bounds.

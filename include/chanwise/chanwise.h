@@ -1,4 +1,4 @@
-/* chanwise in C99, for any language that can call C. docs/c.md is its manual.
+/* chanwise in C99, for any language that can call C. docs/c/c.md is its manual.
  *
  * Describe a problem, plan it for a device, and run the plan on any buffers of that description. Every function is
  * thread-safe, and none throws. One that fails has written nothing but, where it makes an object, a null pointer. */

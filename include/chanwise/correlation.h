@@ -3,7 +3,7 @@
 //   output[n, p, q, oh, ow] = sum over c, i, j of F(first[n, c, h, w], second[n, c, h + shift(p), w + shift(q)])
 //
 // where h = oh*stride - padding + i*dilation, w is alike, and shift(p) = (p - (patch - 1) / 2) * patch_dilation.
-// Both images are zero outside. docs/correlation.md has the details.
+// Both images are zero outside. docs/operators/correlation.md has the details.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 //
 //   output[n, f, o] = bias[f] + sum over k of input[n, c, o*stride - pad_before + k*dilation] * weight[f, 0, k]
 //
-// docs/depthwise.md has the other forms and the gradients, and docs/limits.md the accuracy.
+// docs/operators/depthwise.md has the other forms and the gradients, and docs/limits.md the accuracy.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// A depthwise convolution between two batch norms, either of which may be absent. See docs/depthwise-block.md.
+// A depthwise convolution between two batch norms, either of which may be absent. See
+// docs/operators/depthwise-block.md.
 //
 //   convolved = convolution(before.activation(norm(input))),  output = after.activation(norm(convolved))
 //

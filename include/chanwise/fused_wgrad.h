@@ -4,7 +4,8 @@
 //   weight[k, c, i, j] = alpha * sum over n, oh, ow of output[n, k, oh, ow] * t[n, c, h, w]
 //                        + beta * previous[k, c, i, j]
 //
-// where h = oh*stride - pad_before + i*dilation and w is alike. t is never stored. docs/fused-wgrad.md has the details.
+// where h = oh*stride - pad_before + i*dilation and w is alike. t is never stored. docs/operators/fused-wgrad.md has
+// the details.
 #pragma once
 
 #include <optional>

@@ -2,7 +2,7 @@
 //
 //   output = activation(gate) * input + residual
 //
-// docs/gates.md has the details.
+// docs/operators/gates.md has the details.
 #pragma once
 
 #include <optional>

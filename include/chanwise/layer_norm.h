@@ -2,7 +2,7 @@
 //
 //   output[n, c, ...] = (input[n, c, ...] - mean[n, ...]) / sqrt(variance[n, ...] + epsilon) * weight[c] + bias[c]
 //
-// docs/layer-norm.md has the details.
+// docs/operators/layer-norm.md has the details.
 #pragma once
 
 #include <optional>

@@ -3,7 +3,7 @@
 //
 //   output[n, g*O + o, oh, ow] = sum over c, i, j of input[n, g*C + c, h + i, w + j] * weight[g, th, tw, c, i, j, o]
 //
-// where h = oh*stride - pad_before and w is alike. docs/local-share.md has the details.
+// where h = oh*stride - pad_before and w is alike. docs/operators/local-share.md has the details.
 #pragma once
 
 #include "chanwise/depthwise.h"

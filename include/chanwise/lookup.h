@@ -4,7 +4,7 @@
 //                                                                                y[p]/2^l + j - radius)
 //
 // Level l is the second image averaged over blocks of 2^l x 2^l. It is sampled bilinearly, and is zero outside. In
-// stereo all of that happens along x alone, in p's own row. docs/lookup.md has the details.
+// stereo all of that happens along x alone, in p's own row. docs/operators/lookup.md has the details.
 #pragma once
 
 #include <cstdint>

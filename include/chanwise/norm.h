@@ -1,4 +1,4 @@
-// Batch norm with what follows it. docs/norm.md has the definition and the problem line.
+// Batch norm with what follows it. docs/operators/batch-norm.md has the definition.
 //
 //   output = activation(norm(main.input) + norm(branch.input) + residual)
 //   norm(x) = x * scale + shift,  scale = weight / sqrt(variance + epsilon),  shift = bias - mean * scale

@@ -1,5 +1,5 @@
 // Padding of any axes of a tensor of any type. On each axis, output o is input o - before, and outside the input
-// what the mode gives. docs/windows.md has the details.
+// what the mode gives. docs/operators/windows.md has the details.
 #pragma once
 
 #include <bit>

@@ -2,7 +2,7 @@
 //
 //   output[n, c, oh, ow, i, j] = input[n, c, oh*stride - pad_before + i*dilation, ow*stride - pad_before + j*dilation]
 //
-// The output's strides say how the windows lie in memory. docs/windows.md has the details.
+// The output's strides say how the windows lie in memory. docs/operators/windows.md has the details.
 #pragma once
 
 #include "chanwise/tensor.h"

@@ -1,4 +1,4 @@
-// Measuring which schedule is fastest on a card, and keeping the answer. docs/tuning.md has the formats.
+// Measuring which schedule is fastest on a card, and keeping the answer. docs/deploy/tuning.md has the formats.
 #pragma once
 
 #include <filesystem>

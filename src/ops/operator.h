@@ -1,5 +1,6 @@
 // How an operator describes itself. Its problem line and that line's parser, its hash, its slots, its passes, its
-// random problems and its place in every front end follow from this. docs/architecture.md walks through adding one.
+// random problems and its place in every front end follow from this. docs/contributing/architecture.md walks through
+// adding one.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// The text of a tuning file. docs/tuning.md gives the format.
+// The text of a tuning file. docs/deploy/tuning.md gives the format.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Compiled kernels on disk, shared between processes and machines. docs/runtime.md gives the format.
+// Compiled kernels on disk, shared between processes and machines. docs/deploy/runtime.md gives the format.
 //
 // Writers publish whole files by renaming, and readers check all that they read, so nobody takes a lock: locks hang on
 // some network file systems, whereas a lost race only costs a compile. A failing disk is never an error.

@@ -212,6 +212,14 @@ def test_links_lead_somewhere(page):
     assert list(filter(is_broken, links_of(page))) == []
 
 
+def test_the_pages_that_sources_name_exist():
+    folders = "adapters", "bench", "examples", "include", "python", "src"
+    kinds = ".py", ".h", ".cpp", ".cu", ".cuh"
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in kinds]
+    named = {ROOT / page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named and named - set(PAGES) == set()
+
+
 def test_the_readme_leads_to_every_page():
     assert set(PAGES[1:]) - {ROOT / link for link in links_of(PAGES[0])} == set()
 

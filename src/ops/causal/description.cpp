@@ -1,4 +1,4 @@
-// The descriptions of causal convolution and its decoding step. docs/causal.md explains their fields.
+// The descriptions of causal convolution and its decoding step. docs/problem-lines.md explains their fields.
 #include "core/fields.h"
 #include "ops/causal/problem.h"
 #include "ops/draw.h"

@@ -1,4 +1,4 @@
-// The decoding update, for any valid problem. docs/causal.md has the formulas.
+// The decoding update, for any valid problem. docs/operators/causal.md has the formulas.
 // Tiles:  thread = one channel of one row, whose outputs it computes before it changes the state.
 // Limits: none. TAPS is the filter's width if that is short enough to unroll, so that its loads overlap, and else 0.
 #include "ops/causal/common.cuh"

@@ -1,4 +1,4 @@
-// The description of a correlation. docs/correlation.md explains its fields.
+// The description of a correlation. docs/problem-lines.md explains its fields.
 #include <array>
 
 #include "core/fields.h"

@@ -1,4 +1,4 @@
-// The descriptions of both problems. docs/local-share.md and docs/fused-wgrad.md explain their fields.
+// The descriptions of both problems. docs/problem-lines.md explains their fields.
 #include "core/fields.h"
 #include "core/window.h"
 #include "ops/dense_conv/problem.h"

@@ -1,4 +1,4 @@
-// The description of depthwise convolution. docs/depthwise.md explains its fields.
+// The description of depthwise convolution. docs/problem-lines.md explains its fields.
 #include <algorithm>
 #include <array>
 

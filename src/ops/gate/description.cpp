@@ -1,4 +1,4 @@
-// The descriptions of the gates. docs/gates.md explains their fields.
+// The descriptions of the gates. docs/problem-lines.md explains their fields.
 #include "core/fields.h"
 #include "ops/draw.h"
 #include "ops/gate/problem.h"

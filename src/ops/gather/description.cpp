@@ -1,4 +1,4 @@
-// The descriptions of padding and sliding windows. docs/windows.md explains their fields.
+// The descriptions of padding and sliding windows. docs/problem-lines.md explains their fields.
 #include <array>
 #include <cmath>
 

@@ -1,4 +1,4 @@
-// The description of a layer norm. docs/layer-norm.md explains its fields.
+// The description of a layer norm. docs/problem-lines.md explains its fields.
 #include "core/fields.h"
 #include "ops/draw.h"
 #include "ops/layer_norm/problem.h"

@@ -1,4 +1,4 @@
-// The description of a batch norm. docs/norm.md explains its fields.
+// The description of a batch norm. docs/problem-lines.md explains its fields.
 #include <array>
 #include <string>
 

@@ -36,8 +36,9 @@ inline constexpr int oldest_nvrtc_major = 12;
 /// The newest major version of NVRTC whose output the driver, if there is one, can load.
 int newest_usable_major();
 
-/// The first copy, in the order that docs/runtime.md gives, that knows the architecture and whose output the driver,
-/// if there is one, can load. Failing that, the one that comes closest. Else a CannotCompile says what to install.
+/// The first copy, in the order that docs/deploy/runtime.md gives, that knows the architecture and whose output the
+/// driver, if there is one, can load. Failing that, the one that comes closest. Else a CannotCompile says what to
+/// install.
 const Nvrtc& nvrtc_for(int architecture);
 
 }  // namespace chanwise::cuda

@@ -25,7 +25,7 @@ struct Found {
   std::string obstacle;  // if there is none: why a copy could not be loaded, in brackets, or else empty
 };
 
-/// The first copy of one of ROCm's libraries, such as "libhiprtc", in the order that docs/runtime.md gives.
+/// The first copy of one of ROCm's libraries, such as "libhiprtc", in the order that docs/deploy/runtime.md gives.
 Found find_library(const std::string& stem);
 
 /// It is a DeviceError if there is none, or if it is too old.

@@ -1,4 +1,4 @@
-// The description of a depthwise block. docs/depthwise-block.md explains its fields.
+// The description of a depthwise block. docs/problem-lines.md explains its fields.
 #include <array>
 #include <string>
 
