@@ -43,6 +43,7 @@ struct Expected {
   /// in float64. If there are none, or one is not finite, that result must be exact.
   std::vector<Values> magnitudes = std::vector<Values>(wanted.size());
   std::vector<std::vector<bool>> may_be_nan = std::vector<std::vector<bool>>(wanted.size());
+  bool counts_split = false;  ///< Whether the magnitudes already allow for split products.
 };
 
 /// One operand's axis in a `SharedAxis`. If it is longer than the shortest, each place there stands for several

@@ -140,7 +140,8 @@ Finding Trial::judge(const std::vector<HostTensor>& after, Precision precision) 
     }
     // 32 roundings of the sum's type: the accuracy that the documentation states.
     const DType dtype = roles[slot].view->dtype;
-    const double share = precision == Precision::split ? 0x1p-15 : std::ldexp(32, dtype == DType::float64 ? -53 : -24);
+    const bool widens = precision == Precision::split && !expected_.counts_split;
+    const double share = widens ? 0x1p-15 : std::ldexp(32, dtype == DType::float64 ? -53 : -24);
     const Values& magnitudes = expected_.magnitudes[slot];
     const std::vector<bool>& may_be_nan = expected_.may_be_nan[slot];
     const Values results = after[slot].read(places_[slot]);

@@ -24,6 +24,7 @@ constexpr auto layers = std::to_array<Case>({
     {"gemm", "sums", "input=2x10x9x8 outputs=6 filter=3x2 groups=2 stride=2x1 dilation=1x2 padding=2:1x2 padding_mode=reflect output.dtype=int32 dtype=int8"},
     {"gemm", "projection", "input=2x200x9x8 outputs=40 filter=1 groups=2 affine=yes residual=yes residual.dtype=float16 activation=relu output.dtype=float16 dtype=int8 layout=last"},
     {"gemm_split", "circular", "input=1x8x6x6 outputs=12 filter=3 padding=1 padding_mode=circular affine=yes output.dtype=int8 input.strides=400,1,-56,8"},
+    {"gemm_split", "rounded_twice", "input=2x48x12x16 outputs=51 filter=3 groups=3 stride=9 padding=2 affine=yes rounded_affine=yes activation=relu6 output_affine=yes output.dtype=int8"},
     {"direct", "sums", "input=2x48x5x6 outputs=20 filter=2 padding=1 padding_mode=replicate output.dtype=int32 dtype=int8 layout=last"},
     {"direct", "from_floats", "input=1x72x5x6 outputs=9 filter=1 stride=2 affine=yes activation=gelu dtype=bfloat16 layout=last"},
     {"depthwise", "sums", "input=2x72x9x11 outputs=72 groups=72 filter=3 padding=1 padding_values=yes output.dtype=int32 dtype=int8 layout=last"},

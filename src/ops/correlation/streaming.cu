@@ -53,10 +53,11 @@ struct Place {
 __device__ __forceinline__ void store(const Parameters& p, Sum (&sums)[run], Element* address) {
 #pragma unroll
   for (Sum& sum : sums) {
+    if (!MEAN) break;
     // Rounding to 16 bits hides the error of a product with the reciprocal.
     const Sum mean =
         sizeof(Element) == 2 ? sum * p.reciprocal : finite_quotient(sum, static_cast<Sum>(p.sides.geometry.divisor));
-    if (MEAN && (sizeof(Element) == 2 || !is_nan(mean))) sum = mean;
+    if (sizeof(Element) == 2 || !is_nan(mean)) sum = mean;
   }
   Run::rounded(sums).store(address);
 }

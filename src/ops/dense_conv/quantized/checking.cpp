@@ -57,7 +57,7 @@ Expected expect_layer(const QuantizedConv& problem, Data data, const std::vector
                            .padding_values = problem.padding_values,
                            .window = problem.window,
                            .padding_mode = problem.padding_mode};
-  Expected expected{reference_of(bare, given)};
+  Expected expected{.wanted = reference_of(bare, given), .counts_split = true};
   if (problem.output.dtype == DType::int32) return expected;
   const bool has_exact_sums = data != Data::random || problem.input.dtype == DType::int8;
   const Values terms = has_exact_sums ? Values{} : magnitudes_of(bare, given)[output_slot];
