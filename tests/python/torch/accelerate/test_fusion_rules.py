@@ -198,8 +198,8 @@ def test_a_result_lies_as_the_weight_and_the_input_have_it(rank, device):
 
 
 def test_a_convolution_without_a_fast_kernel_is_left(device):
-    model = nn.Sequential(nn.Conv2d(C, C, 3, stride=2**21, groups=C), nn.BatchNorm2d(C)).to(device, torch.float64)
-    rewritten = assert_same(model, torch.randn(3, C, 3, 50, device=device, dtype=torch.float64))
+    model = nn.Sequential(nn.Conv2d(C, C, 3, stride=(2**21, 11), groups=C), nn.BatchNorm2d(C)).to(device, torch.float64)
+    rewritten = assert_same(model, torch.randn(3, C, 3, 550, device=device, dtype=torch.float64))
     assert rewritten.fused == ["batch norm"] and "no fast kernel" in rewritten.reasons
 
 
