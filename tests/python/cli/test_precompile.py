@@ -44,7 +44,7 @@ def test_a_folder_serves_without_loading_nvrtc(with_gpu, tmp_path):
 def test_a_folder_for_a_named_card_serves_its_sibling_and_other_sizes(with_gpu, tmp_path, capsys):
     assert new_kernels(capsys, "--card", "H100", "--output", tmp_path, LINE) == [1]
     assert new_kernels(capsys, "--card", "h100", "--output", tmp_path, LINE) == [0]
-    lines = [LINE.replace("64x128", sizes) for sizes in ("64x128", "16x32", "20x96", "200x24")]
+    lines = [LINE.replace("64x128x56", sizes) for sizes in ("64x128x56", "16x32x56", "17x40x40", "200x24x56")]
     result = with_gpu(tmp_path, "-c", PLAN, *lines, CHANWISE_NO_COMPILE="1")
     assert result.stdout.split()[:-1] == ["banded"] * 4, result.stderr
     # With a compiler, some of them would have had a kernel of their own.

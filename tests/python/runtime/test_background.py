@@ -31,7 +31,7 @@ def compiled(result):
     ("wanted", "which", "kernels"),
     [
         ("True, True", "backward", ["add_partial_sums", "direct_backward"]),
-        ("True, False", "grad_input", ["direct_march"]),
+        ("True, False", "grad_input", ["direct_one_shot"]),
         ("False, True", "grad_weight", ["add_partial_sums", "direct_gradient"]),
     ],
 )

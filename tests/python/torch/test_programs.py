@@ -379,6 +379,36 @@ def layer_norm_and_gate_samples(x):
     }
 
 
+def lookup_samples(a, b):
+    """From images of 2x3x4x5, with two levels and a radius of 1."""
+    pyramid = cw.correlation_pyramid(b.detach(), 2).requires_grad_()
+    shapes = (2, 2, 4, 5), (2, 18, 4, 5), (2, 1, 6, 4, 5)
+    coords, dy, volume = ((3 * torch.rand(shape)).to(a).requires_grad_() for shape in shapes)
+    places, of_volume = (
+        one.detach()[:, :channels].clone().requires_grad_() for one, channels in ((coords, 1), (dy, 6))
+    )
+    tensors = "Tensor a, Tensor pyramid, Tensor coords"
+    settings = "SymInt[] second, int levels, int radius, bool normalize, bool stereo, bool channels_last, bool widens"
+    chosen = [4, 5], 2, 1, True, False, True, False
+    return {
+        "_correlation_pyramid(Tensor b, int levels, bool stereo) -> Tensor": (b, 2, False),
+        "_correlation_pyramid_grad(Tensor dy, SymInt[] size, bool channels_last, int levels, bool stereo) -> Tensor": (
+            *(pyramid, [4, 5]),
+            *(True, 2, False),
+        ),
+        f"_correlation_lookup({tensors}, {settings}) -> Tensor": (a, pyramid, coords, *chosen),
+        f"_correlation_lookup_grad({tensors}, Tensor dy, {settings}, bool of_a, bool of_pyramid, bool of_coords) "
+        "-> (Tensor, Tensor, Tensor)": (a, pyramid, coords, dy, *chosen, True, True, True),
+        "_volume_lookup(Tensor volume, Tensor coords, int levels, int radius) -> Tensor": (volume, places, 2, 1),
+        "_volume_lookup_grad(Tensor volume, Tensor coords, Tensor dy, int levels, int radius, bool of_volume, "
+        "bool of_coords) -> (Tensor, Tensor)": (volume, places, of_volume, 2, 1, True, True),
+        "_run(Tensor[] inputs, Tensor(a!)[] outputs, str recipe, SymInt[]? numbers) -> ()": (
+            *([a.detach(), b.detach()], [torch.zeros_like(a)]),
+            *("gate input@0 gate@1 output@2", None),
+        ),
+    }
+
+
 def operator_samples(device):
     """By the operator's schema, which saved programs rely on."""
     x, w, bias = operands(device)
@@ -508,6 +538,7 @@ def operator_samples(device):
             False,
         ),
         **norm_samples(a),
+        **lookup_samples(a, b),
         **layer_norm_and_gate_samples(a),
         "_quantized_conv(Tensor x, Tensor w, Tensor? residual, Tensor? padding_values, Tensor? affine, "
         "Tensor? rounded_affine, Tensor? output_affine, SymInt[] window, str padding_mode, str activation, "

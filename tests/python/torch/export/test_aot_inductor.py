@@ -1,5 +1,6 @@
 """Packages from AOTInductor, which run our kernels without Python."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -176,7 +177,9 @@ def test_a_package_runs_our_kernels_from_cpp_and_from_python_at_any_batch_size(p
         with on_chanwise(at_least=6):
             torch.testing.assert_close(loaded(image_of(batch, device)), wanted, rtol=1e-3, atol=1e-3)
 
-        ran = subprocess.run([program, package, *map(str, (batch, 8, 12, 12))], capture_output=True, text=True)
+        exact = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}  # as these tests are, where libtorch allows TF32
+        command = [program, package, *map(str, (batch, 8, 12, 12))]
+        ran = subprocess.run(command, env=exact, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
         *outputs, counters = ran.stdout.splitlines()
         assert counters == "counters: " + " ".join(f"{name}={count}" for name, count in sorted(calls.items()))
