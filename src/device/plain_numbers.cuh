@@ -34,8 +34,12 @@ __device__ inline u32 interleave_bytes(u32 even, u32 odd, int half) {
 }
 
 __device__ inline int add_byte_products(int sum, u32 a, u32 b) {
+#ifdef __GFX11__  // where the compiler would unpack all bytes at once, and spill
+  return __builtin_amdgcn_sudot4(true, static_cast<int>(a), true, static_cast<int>(b), sum, false);  // both signed
+#else
   for (int shift = 0; shift < 32; shift += 8) sum += static_cast<i8>(a >> shift) * static_cast<i8>(b >> shift);
   return sum;
+#endif
 }
 
 /// It only steers NVIDIA's optimiser.

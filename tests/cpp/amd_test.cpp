@@ -195,21 +195,26 @@ TEST_P(AmdCard, HiprtcCompilesASampleOfEach) {
 TEST_P(AmdCard, HiprtcGivesCommonLayersMatrixInstructionsWithoutSpills) {
   if (!environment("ROCM_PATH")) GTEST_SKIP() << "needs ROCM_PATH, which `make test-hip` sets";
   if (!has_matrix_cores(gpu_)) return;
+  const auto expect_matrices = [&](const char* line, const Options& options) {
+    const Schedule schedule = choose(parse_problem(line), &gpu_, options).schedule;
+    const Compiled compiled = gpu::compile(schedule.launches.front().kernel, gpu_);
+    EXPECT_TRUE(holds_matrix_instruction(compiled.code)) << line;
+    EXPECT_EQ(compiled.spill_bytes, 0) << line;
+    EXPECT_LT(compiled.stack_bytes, 256) << line;  // a few small arrays, but no sums or parameters
+  };
   for (const char* line : {
            "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16",
            "depthwise input=64x128x56x56 filter=31x31 padding=15 dtype=bfloat16 pass=grad_weight",
-           "depthwise input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last pass=grad_weight",
            "depthwise input=64x256x28x28 filter=29x29 padding=14 dtype=int8",
            "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 dtype=bfloat16 layout=last",
            "local_share input=64x128x24x24 outputs=128 filter=3 padding=1 tiles=3 layout=last pass=grad_input",
            "fused_wgrad input=128x128x28x28 outputs=128 filter=3 padding=1 dtype=bfloat16 layout=last",
        }) {
-    const Schedule schedule = choose(parse_problem(line), &gpu_, {.allow_split = true}).schedule;
-    const Compiled compiled = gpu::compile(schedule.launches.front().kernel, gpu_);
-    EXPECT_TRUE(holds_matrix_instruction(compiled.code)) << line;
-    EXPECT_EQ(compiled.spill_bytes, 0) << line;
-    EXPECT_LT(compiled.stack_bytes, 256) << line;  // a few small arrays, but no sums or parameters
+    expect_matrices(line, {.allow_split = true});
   }
+  // On planes this small, `direct` is estimated to be about as fast.
+  expect_matrices("depthwise input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last pass=grad_weight",
+                  {.algorithm = "banded"});
 }
 
 INSTANTIATE_TEST_SUITE_P(KernelBudget, AmdCard, ::testing::Values("mi250", "mi300x", "rx7900"),
