@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from chanwise import _core
 from chanwise._arrays.call import Array, Call, Result, check_gradient
 from chanwise._options.activations import Activation
 from chanwise._options.batch_norm import apply_fields, by_prefix, prefixed, statistics_fields
@@ -50,16 +51,22 @@ def batch_norm(
     """
     call, fields = Call("x", x), apply_fields(activation) | {"mean": bool(return_mean)}
     operands, results = {"residual": call.read_optional("residual", residual)}, [Result("output", call.channels_last)]
-    for prefix, norm in by_prefix(
-        (x, running_mean, running_var, weight, bias, training, momentum, eps), branch
-    ).items():
+    main = x, running_mean, running_var, weight, bias, training, momentum, eps
+    for prefix, norm in by_prefix(main, branch).items():
         fields |= prefixed(prefix, statistics_fields(*norm[1:3], *norm[5:]))
         operands[f"{prefix}input"] = call.read(f"{prefix}x", norm[0])
-        for name, array in zip(("running_mean", "running_var", "weight", "bias"), norm[1:5], strict=True):
-            is_written = norm[5] and name.startswith("running") and array is not None
-            operands[prefix + name] = (call.write if is_written else call.read_optional)(prefix + name, array)
+        operands |= borrow_vectors(call, prefix, norm[1:5], norm[5])
         results.append(Result(f"{prefix}moments"))
     return tuple(call.run(fields, operands, results + [Result("mean")] * bool(return_mean), out, algorithm))
+
+
+def borrow_vectors(call: Call, prefix: str, vectors: Sequence[Any], training: bool) -> dict[str, _core.Array | None]:
+    """A norm's running mean and variance, which training writes, and its weight and bias."""
+    operands = {}
+    for name, array in zip(("running_mean", "running_var", "weight", "bias"), vectors, strict=True):
+        is_written = training and name.startswith("running") and array is not None
+        operands[prefix + name] = (call.write if is_written else call.read_optional)(prefix + name, array)
+    return operands
 
 
 def batch_norm_grad(

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from chanwise._arrays.batch_norm import borrow_vectors
 from chanwise._arrays.call import Array, Call, Result
 from chanwise._options.activations import Activation
-from chanwise._options.depthwise_block import SIDES, VECTORS, block_fields, norms_of
+from chanwise._options.depthwise_block import SIDES, block_fields, norms_of
 from chanwise._options.geometry import Padding, PerAxis
 
 
@@ -46,9 +47,7 @@ def depthwise_block(
     call = Call("x", x)
     operands = {"input": call.first, "weight": call.read("w", w), "bias": call.read_optional("bias", bias)}
     for side, norm in norms.items():
-        for vector, array in zip(VECTORS, norm, strict=False):
-            moves = array is not None and norm.training and vector.startswith("running")
-            operands[f"{side}_{vector}"] = (call.write if moves else call.read_optional)(f"{side}_{vector}", array)
+        operands |= borrow_vectors(call, f"{side}_", norm[:4], norm.training)
     results = [Result("output", call.channels_last), Result("convolved", call.channels_last) if after else None]
     results += [Result(f"{side}_moments") if side in norms else None for side in SIDES]
     y, *saved = call.run(fields | {"convolved": "after" in norms}, operands, results, None, algorithm)

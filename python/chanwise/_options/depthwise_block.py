@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chanwise._options.activations import ACTIVATIONS, Activation
-from chanwise._options.batch_norm import statistics_fields
+from chanwise._options.batch_norm import prefixed, statistics_fields
 from chanwise._options.choices import check_choice
 from chanwise._options.depthwise import form_of
 from chanwise._options.geometry import Padding, PerAxis
 from chanwise._options.problem_line import Fields
 
 SIDES = "before", "after"
-VECTORS = "running_mean", "running_var", "weight", "bias"
 
 
 class Norm(NamedTuple):
@@ -48,7 +47,7 @@ def block_fields(
         check_choice(name, activation, ACTIVATIONS)
         if (norm := norms.get(side)) is not None:
             own = statistics_fields(*norm[:2], norm.training, norm.momentum, norm.eps)
-            fields |= {side: activation} | {f"{side}_{key}": value for key, value in own.items() if key}
+            fields |= {side: activation} | prefixed(f"{side}_", own)
         elif activation != "identity":
             raise ValueError(f"{name} needs a norm {side} the convolution")
     return fields

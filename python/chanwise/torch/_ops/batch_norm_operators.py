@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from chanwise import _core
+from chanwise._options.batch_norm import prefixed
 from chanwise._options.problem_line import Fields
 from chanwise.torch._ops.operators import define, empty_in_layout_of
 from chanwise.torch._ops.recipe import Buffer, Recipe
@@ -61,8 +62,8 @@ def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[s
     """The fields and the operands of a problem, for F.batch_norm's arguments."""
     *buffers, training, momentum, eps = norm
     names = "input", "running_mean", "running_var", "weight", "bias"
-    fields = {f"{prefix}frozen": not training, f"{prefix}momentum": momentum, f"{prefix}epsilon": eps}
-    return fields, {prefix + name: buffer for name, buffer in zip(names, buffers, strict=True)}
+    fields = {"frozen": not training, "momentum": momentum, "epsilon": eps}
+    return prefixed(prefix, fields), prefixed(prefix, dict(zip(names, buffers, strict=True)))
 
 
 def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer | None]:
