@@ -1,7 +1,6 @@
 """Quantisation-aware training, conversion to int8, and the saved format."""
 
 import copy
-import io
 import math
 import re
 
@@ -11,7 +10,22 @@ import torch
 import torch.nn.functional as F
 from chanwise.compat.depthwise_conv2d_implicit_gemm import DepthWiseConv2dImplicitGEMM
 from chanwise.torch.quantization import FloatConv, Int8Conv, Observer, QatConv, calibrating, convert, load, prepare_qat
-from support import ROOT, VECTOR, counting, needs_cuda, on_chanwise, run_python, table
+from quantizing import (
+    assert_agrees,
+    assert_channels_near_float,
+    assert_near_float,
+    assert_same,
+    calibrated,
+    depthwise,
+    either_rounding,
+    images,
+    layers,
+    network,
+    norm,
+    saved_and_read,
+    snapshot,
+)
+from support import ROOT, needs_cuda, on_chanwise, run_python, table
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -20,78 +34,6 @@ from torch.utils.checkpoint import checkpoint
 
 PADDING_MODES = ["zeros", "reflect", "replicate", "circular"]
 OBSERVERS = ["recent", "moving_average", "min_max"]
-either_rounding = pytest.mark.parametrize("round_all", [False, True], ids=["default", "round_all"])
-
-
-def norm(kind=nn.BatchNorm2d, channels=4, **options):
-    layer = kind(channels, **options)
-    for tensor in (*layer.parameters(), layer.running_mean, layer.running_var):
-        nn.init.uniform_(tensor, 0.5, 1.5)
-    return layer
-
-
-def depthwise(**options):
-    return nn.Conv2d(4, 4, 3, padding=1, groups=4, **options)
-
-
-def network(padding_mode="reflect"):
-    return nn.Sequential(
-        nn.Conv2d(4, 4, 3, padding=1, bias=False, padding_mode=padding_mode),
-        norm(),
-        nn.ReLU(),
-        depthwise(padding_mode=padding_mode),
-        norm(),
-        nn.Tanh(),
-        nn.Conv2d(4, 3, 1),
-    )
-
-
-def images(device="cpu", dtype=None):
-    return torch.randn(3, 4, 9, 8).to(device, dtype)
-
-
-def calibrated(model, *inputs, **options):
-    prepared = prepare_qat(model, **options).eval()
-    with calibrating(prepared):
-        prepared(*inputs)
-    return prepared
-
-
-def layers(model, kind):
-    return [module for module in model.modules() if isinstance(module, kind)]
-
-
-def snapshot(model):
-    return copy.deepcopy(model.state_dict())
-
-
-def assert_same(one, other):
-    assert_close(one, other, rtol=0, atol=0)
-
-
-def assert_agrees(y, expected):
-    """Two ways to compute the same may round a few values to different neighbours."""
-    assert (y.shape, y.dtype, y.device) == (expected.shape, expected.dtype, expected.device)
-    differences = (y.double() - expected.double()).abs() / expected.abs().max()
-    noise = 8 * max(torch.finfo(y.dtype).eps, torch.finfo().eps)
-    assert differences.max() <= 0.02 + noise and differences.quantile(0.9) <= noise
-
-
-def assert_near_float(y, expected):
-    """Each rounding adds under a percent, and a wrong padding, norm or activation tens of percent."""
-    assert (y - expected).norm() < 0.05 * expected.norm()
-
-
-def assert_channels_near_float(y, expected):
-    assert (
-        (y - expected).norm(dim=0).flatten(1).norm(dim=1) < 0.05 * expected.norm(dim=0).flatten(1).norm(dim=1)
-    ).all()
-
-
-def saved_and_read(value, weights_only=True):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
 
 
 # The definitions
@@ -642,112 +584,6 @@ def test_code_that_reads_the_mode_still_follows_it():
     assert not prepared(x).equal(prepared(x))
     converted = convert(prepared)
     assert_same(converted(x), converted(x))
-
-
-def test_a_timm_model_runs_each_layer_as_one_kernel():
-    timm = pytest.importorskip("timm")
-    model, x = timm.create_model("mobilenetv2_035").eval(), torch.randn(2, 3, 32, 32)
-    converted = convert(calibrated(model, x))
-    assert len(layers(converted, Int8Conv)) == len(layers(model, nn.Conv2d))
-    with counting() as calls, torch.no_grad():
-        assert converted(x).isfinite().all()
-    assert calls == {VECTOR: len(layers(model, nn.Conv2d))}
-
-
-class Block(nn.Module):
-    def __init__(self, activation, rank, padding_mode):
-        super().__init__()
-        conv, kind = (nn.Conv1d, nn.BatchNorm1d) if rank == 1 else (nn.Conv2d, nn.BatchNorm2d)
-        options = {"padding": 1, "padding_mode": padding_mode}
-        self.layers = nn.Sequential(
-            *(conv(4, 12, 3, groups=2, **options), norm(kind, 12), activation()),
-            *(conv(12, 12, 3, groups=12, **options), norm(kind, 12), activation()),
-            *(conv(12, 4, 1), norm(kind)),
-        )
-
-    def forward(self, x, other=None):
-        return F.gelu((x if other is None else other) + self.layers(x))
-
-
-class Layers(TorchDispatchMode):
-    """Notes the dtypes that each call of the int8 kernels takes and gives, and what else runs."""
-
-    def __init__(self):
-        super().__init__()
-        self.dtypes, self.others = [], set()
-
-    def __torch_dispatch__(self, operator, types, arguments, options=None):
-        result = operator(*arguments, **options or {})
-        if operator.namespace == "chanwise":
-            self.dtypes.append("".join("f" if one.is_floating_point() else "i" for one in (arguments[0], result)))
-        elif not operator.is_view:
-            self.others.add(operator._opname)
-        return result
-
-
-@either_rounding
-@table(
-    relu6=(nn.ReLU6, 2, "zeros", torch.channels_last),
-    silu=(nn.SiLU, 2, "reflect", torch.contiguous_format),
-    hswish=(nn.Hardswish, 2, "circular", torch.channels_last),
-    one_dimension=(nn.ReLU, 1, "replicate", torch.contiguous_format),
-)
-def test_a_layer_hands_int8_to_the_next(row, round_all, device):
-    *options, layout = row
-    model, x = Block(*options).to(device).eval(), images(device).contiguous(memory_format=layout)
-    x = x if options[1] == 2 else x.flatten(2)
-    converted = convert(calibrated(model, x, round_all=round_all))
-    expected = converted(x)  # With gradients on, each layer runs alone.
-    with torch.no_grad():
-        converted(x)
-        with Layers() as seen:
-            y = converted(x)
-    again = ["ii"] * (2 if options[0] is nn.Hardswish else 0)  # which is rounded, and then moves to the next grid
-    assert seen.dtypes == (["fi", "ii", "ii", *again, "if"] if round_all else ["fi", "if", "ff"]) and not seen.others
-    assert y.stride() == expected.stride()
-    assert_agrees(y, expected)
-    assert_near_float(y, model(x))
-
-
-@torch.no_grad()
-def test_a_chain_follows_later_changes(device):
-    model, x = Block(nn.ReLU, 2, "zeros").to(device).eval(), images(device)
-    converted, other = (convert(calibrated(model, size * x)) for size in (1, 5))
-    converted(x)
-    converted.load_state_dict(other.state_dict())
-    assert_same(converted(x), other(x))
-    converted.layers[3].x_scale *= 2
-    assert_same(converted(x), copy.deepcopy(converted)(x))
-    assert not converted(x).equal(other(x))
-
-    seen = []
-    for residual in (x[:, :, :1], x.double(), 1.5):  # which no kernel takes
-        assert_agrees(other(x, residual), F.gelu(residual + other.layers(x)))
-    other.layers[0].register_forward_hook(lambda _, inputs, y: seen.append(y.dtype))
-    other(x)
-    assert seen == [torch.float32]
-
-
-@torch.no_grad()
-def test_a_chain_keeps_its_tensors_while_other_models_change(device):
-    """A CUDA graph holds their addresses."""
-    model, x = Block(nn.ReLU, 2, "zeros").to(device).eval(), images(device)
-    converted = convert(prepared := calibrated(model, x))
-    converted(x)
-    convert(prepared).to("meta")
-    converted.to(device)
-    with Layers() as seen:
-        converted(x)
-    assert not seen.others
-
-
-@torch.inference_mode()
-def test_a_chain_follows_a_reader_whose_tensors_have_no_version():
-    model, x = Block(nn.ReLU, 2, "zeros").eval(), images()
-    converted, other = (convert(calibrated(model, size * x)) for size in (1, 5))
-    converted(x)
-    converted.layers[3].load_state_dict(other.layers[3].state_dict())
-    assert_same(converted(x), copy.deepcopy(converted)(x))
 
 
 class Upsampler(nn.Sequential):
