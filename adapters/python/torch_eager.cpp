@@ -1,13 +1,16 @@
 // Calls an operator's kernel from Python, where PyTorch's dispatcher would do nothing but convert the arguments twice.
 // That takes longer than the launches of a small layer.
 #include <dlfcn.h>
+#include <nanobind/stl/string.h>
 
 #include <algorithm>
 #include <exception>
 #include <span>
 
+#include "plan/tuner.h"
 #include "python/module.h"
 #include "torch/kernel.h"
+#include "torch/key_writer.h"
 
 namespace chanwise::python {
 namespace {
@@ -25,6 +28,7 @@ struct Internals {
   void (*raise)(const std::exception_ptr&) = nullptr;
   bool (*has_function_mode)() = nullptr;
   bool (*has_profiler)() = nullptr;
+  std::int8_t (*autocast_dtype)(std::int8_t device_type) = nullptr;
 };
 std::optional<Internals> internals;
 
@@ -32,7 +36,7 @@ std::optional<Internals> internals;
 TensorHandle handle_of(nb::handle tensor) { return reinterpret_cast<TensorHandle>(tensor.ptr() + 1); }
 const KeySet* impl_of(nb::handle tensor) { return *reinterpret_cast<const KeySet* const*>(handle_of(tensor)); }
 
-// The keys that modes, tracers and transforms have switched on for this thread.
+// The keys that modes, tracers and transforms have switched on for this thread. Those that are switched off follow.
 const KeySet* included_keys() {
   thread_local const void* const keys = dlsym(torch::abi().cpu_library, "_ZN3c104impl26raw_local_dispatch_key_setE");
   return static_cast<const KeySet*>(keys);
@@ -54,7 +58,8 @@ bool find_internals(nb::handle sample, Address impl, KeySet keys, nb::handle par
   if (found.key_set_index < impl_words && find(found.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE") &&
       find(found.raise, "_ZN5torch29translate_exception_to_pythonERKNSt15__exception_ptr13exception_ptrE") &&
       find(found.has_function_mode, "_ZN2at4impl27torch_function_mode_enabledEv") &&
-      find(found.has_profiler, "_ZN2at12hasCallbacksEv")) {
+      find(found.has_profiler, "_ZN2at12hasCallbacksEv") &&
+      find(found.autocast_dtype, "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE")) {
     internals = found;
   }
   return internals.has_value();
@@ -145,12 +150,57 @@ nb::object call_kernel(std::optional<std::size_t> kernel, const nb::tuple& argum
   return results.empty() ? nb::none() : nb::object(nb::tuple(wrapped));
 }
 
+// Tells whether the value is of the plainest kind.
+bool describe(const torch::KeyWriter& write, nb::handle value, const Internals& known, bool may_nest) {
+  write(value.type().ptr());
+  if (is_plain_tensor(value, known)) {
+    const TensorHandle tensor = handle_of(value);
+    const std::span<const torch::Int> sizes = torch::sizes_of(tensor);
+    write(std::array{torch::ask(torch::abi().get_dtype, tensor), torch::ask(torch::abi().get_device_index, tensor)});
+    write.range(sizes);
+    write.range(std::span(torch::ask(torch::abi().get_strides, tensor), sizes.size()));
+    return true;
+  }
+  if (value.is_none() || PyBool_Check(value.ptr())) return write(value.ptr() == Py_True), true;
+  if (torch::Int number = 0; PyLong_CheckExact(value.ptr())) return read(value, number) && (write(number), true);
+  if (PyFloat_CheckExact(value.ptr())) return write(PyFloat_AsDouble(value.ptr())), true;
+  if (std::string text; PyUnicode_CheckExact(value.ptr())) return nb::try_cast(value, text) && (write(text), true);
+  if (!may_nest || !is_sequence(value)) return false;
+  write(nb::len(value));
+  for (const nb::handle item : value) {
+    if (!describe(write, item, known, false)) return false;
+  }
+  return true;
+}
+
+// Equal for calls that differ only in their tensors' memory. None if an argument is unusual, or a tracer, a transform
+// or a dispatch mode is at work.
+nb::object signature_of(const nb::tuple& arguments) {
+  if (!internals || !is_harmless(*included_keys(), *internals)) return nb::none();
+  const Internals& known = *internals;
+  const Options options = torch::current_options();
+  std::string key;
+  key.reserve(torch::KeyWriter::usual_bytes);
+  const torch::KeyWriter write{key};
+  write(std::array{included_keys()[1], tuning_count()});
+  write(std::array{known.has_function_mode(), options.allow_split, options.batch_invariant});
+  for (const std::int32_t type : {torch::abi().cpu_type, torch::abi().cuda_type}) {
+    write(known.autocast_dtype(static_cast<std::int8_t>(type)));
+  }
+  for (const nb::handle argument : arguments) {
+    if (!describe(write, argument, known, true)) return nb::none();
+  }
+  return nb::bytes(key.data(), key.size());
+}
+
 }  // namespace
 
 void bind_torch_eager(nb::module_& module) {
   module.def("find_torch_internals", find_internals);
   module.def("call_torch_kernel", call_kernel, "kernel"_a.none(), "arguments"_a,
              nb::sig("def call_torch_kernel(kernel: int | None, arguments: tuple[typing.Any, ...]) -> typing.Any"));
+  module.def("torch_signature", signature_of, "arguments"_a,
+             nb::sig("def torch_signature(arguments: tuple[typing.Any, ...]) -> bytes | None"));
 }
 
 }  // namespace chanwise::python

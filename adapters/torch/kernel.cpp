@@ -10,6 +10,7 @@
 #include "plan/forecast.h"
 #include "plan/lru_cache.h"
 #include "plan/tuner.h"
+#include "torch/key_writer.h"
 
 namespace chanwise::torch {
 namespace {
@@ -19,27 +20,6 @@ constexpr std::size_t most_schemas = 64;
 constexpr std::size_t scratch_alignment = 512;  // that of PyTorch's allocator
 
 std::array<const Schema*, most_schemas> schemas{};
-
-// Appends bytes that tell a value from every other.
-struct KeyWriter {
-  std::string& key;
-
-  void bytes(const void* data, std::size_t size) const { key.append(static_cast<const char*>(data), size); }
-  void range(const auto& values) const {
-    (*this)(values.size());
-    bytes(std::to_address(values.begin()), values.size() * sizeof(*values.begin()));
-  }
-
-  void operator()(std::monostate /*absent*/) const { (*this)(-1); }
-  void operator()(const View& view) const {
-    (*this)(view.alignment << 8 | static_cast<int>(view.dtype));
-    range(view.sizes);
-    range(view.strides);
-  }
-  void operator()(const std::string& text) const { range(text); }
-  void operator()(const std::vector<Int>& list) const { range(list); }
-  void operator()(const auto& number) const { bytes(&number, sizeof number); }
-};
 
 // A recipe with its problems planned. An allocation takes as long as half a launch, so the workspace and all tensors
 // that are no results share one, which begins with the workspace.
@@ -129,7 +109,7 @@ std::vector<OwnedTensor> Call::run() {
   if (!device_) throw InvalidArgument(schema_.arguments[0] + " is empty");
   const Device device = *device_;
   std::string key;
-  key.reserve(1000);  // malloc is slower for more
+  key.reserve(KeyWriter::usual_bytes);
   const Options options = current_options();
   // Tuning retires the plans that were made before it.
   KeyWriter{key}(std::array<std::uint64_t, 6>{

@@ -1,7 +1,5 @@
 """The convolutions of torch.nn.functional, with the depthwise ones on chanwise, and their fused form."""
 
-import atexit
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from chanwise._options.depthwise import Mode, PaddingMode, labels_of
 from chanwise._options.geometry import Padding, PerAxis, per_axis
 from chanwise._options.problem_line import line_of
 from chanwise.torch._ops import depthwise
+from chanwise.torch._ops.decisions import remembered
 from chanwise.torch._ops.depthwise import TRANSPOSED, Window
 from chanwise.torch._ops.depthwise_formula import STOCK, STOCK_TRANSPOSED
 from chanwise.torch._ops.jit_trace import is_tracing, shape_of, size_of
@@ -141,19 +140,26 @@ def depthwise_conv(
 def _conv(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
-    def stock() -> Tensor:
-        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
-
-    if not _is_depthwise(rank, x, w, groups):
+    if (geometry := _geometry_of(rank, x, w, stride, padding, dilation, groups)) is None:
         _count_hand_back()
-        return stock()
+        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
+    window, options = geometry
+    return _convolve(x, w, bias, window, "zeros", lambda: STOCK[rank](x, w, bias, *options, groups))
+
+
+@remembered
+def _geometry_of(
+    rank: int, x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
+) -> tuple[Window, tuple[Any, ...]] | None:
+    """The window, and the stride, padding and dilation as PyTorch takes them. None unless it is depthwise."""
+    if not _is_depthwise(rank, x, w, groups):
+        return None
     if not isinstance(padding, str):
         padding = per_axis("padding", padding, rank)  # PyTorch takes no (before, after) pairs
     elif padding == "same" and per_axis("stride", stride, rank) != [1] * rank:
         raise ValueError(f'padding="same" needs stride 1, as in PyTorch, but stride is {stride!r}')
     window = window_of(rank, stride, padding, dilation, 0)
-    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)  # as PyTorch takes them
-    return _convolve(x, w, bias, window, "zeros", stock)
+    return window, (per_axis("stride", stride, rank), padding, per_axis("dilation", dilation, rank))
 
 
 def _conv_transpose(
@@ -195,7 +201,7 @@ def _convolve(
     x, w, bias = autocast(x, w, bias)
     batched = x.ndim == w.ndim
     x = x if batched else x.unsqueeze(0)
-    if _is_faster_in_pytorch(x, w, bias, window, form):
+    if not is_transformed() and _is_faster_in_pytorch(x, w, bias, window, form):
         _count_hand_back()
         y = _in_layout_of(x, stock() if batched else stock().unsqueeze(0))
     else:
@@ -203,41 +209,24 @@ def _convolve(
     return y if batched else y.squeeze(0)
 
 
+@remembered
 def _is_faster_in_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, window: Window, form: str) -> bool:
-    """As enable() judges it. A graph may be run on other sizes, so it always holds our operator."""
-    if (
-        torch.compiler.is_compiling()
-        or is_tracing()
-        or is_transformed()
-        or type(x) not in _PLAIN
-        or type(w) not in _PLAIN
-    ):
+    """As enable() judges it. Our operator explains an invalid call, and takes those that PyTorch may refuse."""
+    # A graph may be run on other sizes, so it always holds our operator.
+    if torch.compiler.is_compiling() or is_tracing() or type(x) not in _PLAIN or type(w) not in _PLAIN:
         return False
     has_odd_bias = bias is not None and (bias.dtype, bias.device, bias.shape[0]) != (w.dtype, w.device, w.shape[0])
-    if has_odd_bias or w.device != x.device:
+    if has_odd_bias or (w.device, w.dtype) != (x.device, x.dtype) or 0 in x.shape:
         return False
-    problem = _problem_of((x.dtype, x.shape, x.stride()), (w.dtype, w.shape, w.stride()), tuple(window), form)
-    return problem is not None and _core.torch_is_fast(problem, x.get_device() if x.is_cuda else None) is False
-
-
-@functools.lru_cache(maxsize=1024)
-def _problem_of(x: tuple[Any, ...], w: tuple[Any, ...], window: tuple[int, ...], form: str) -> _core.Problem | None:
-    """None for a call that is invalid, which our operator explains, or that PyTorch may refuse."""
-    if (
-        x[0] != w[0]
-        or 0 in x[1]
-        or any(extra >= stride for extra, stride in zip(window[4::5], window[::5], strict=True))
-    ):
-        return None
-    dtype = _core.DType[FLOATING[x[0]]]
-    views = {"input": _core.View(dtype, *x[1:]), "weight": _core.View(dtype, *w[1:])}
+    if any(extra >= stride for extra, stride in zip(window[4::5], window[::5], strict=True)):
+        return False
+    dtype = _core.DType[FLOATING[x.dtype]]
+    views = {"input": _core.View(dtype, x.shape, x.stride()), "weight": _core.View(dtype, w.shape, w.stride())}
     try:
-        return _core.make_problem(line_of(depthwise.fields_of(list(window), form)), views)
+        problem = _core.make_problem(line_of(depthwise.fields_of(window, form)), views)
     except ValueError:
-        return None
-
-
-atexit.register(_problem_of.cache_clear)  # or the extension reports its objects as leaked
+        return False
+    return _core.torch_is_fast(problem, x.get_device() if x.is_cuda else None) is False
 
 
 def _in_layout_of(x: Tensor, y: Tensor) -> Tensor:

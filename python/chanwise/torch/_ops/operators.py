@@ -170,6 +170,11 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
 
 
+def convolved_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that `autocast` gives it."""
+    return autocast(tensor.new_empty(0))[0].dtype if torch._C._is_any_autocast_enabled() else tensor.dtype
+
+
 def widened(tensor: Tensor) -> Tensor:
     """In the dtype in which kernels sum it."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

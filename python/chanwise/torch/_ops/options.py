@@ -1,19 +1,16 @@
 """From the options that callers write to the arguments of the depthwise operators."""
 
-import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from chanwise._options.activations import ACTIVATIONS
 from chanwise._options.choices import check_choice
 from chanwise._options.depthwise import MODES, PADDING_MODES, output_padding_of, scales_of
 from chanwise._options.geometry import is_plain, padding_ends, per_axis
+from chanwise.torch._ops.decisions import remembered
 from chanwise.torch._ops.depthwise import SAME, TRANSPOSED, Window
 from chanwise.torch._ops.jit_trace import TracedSize, require
-
-_PLAIN = frozenset((bool, int, float, str))
 
 
 def check_choices(padding_mode: str, activation: str, mode: str = "correlation") -> None:
@@ -26,20 +23,9 @@ def mirrored(w: Tensor, mode: str) -> Tensor:
     return w.flip(list(range(2, w.ndim))) if mode == "convolution" else w
 
 
-def forward_options(*options: Any) -> Any:
-    """The forward operator's arguments after its tensors, from those of `_forward_options`.
-
-    Checking them takes longer than a small layer, so plain ones are checked once.
-    """
-    if torch.compiler.is_compiling():
-        return _forward_options(*options)
-    for option in options:
-        if type(option) not in _PLAIN and not (type(option) is tuple and is_plain(option, len(option))):
-            return _forward_options(*options)
-    return _remembered(*options)
-
-
-def _forward_options(mode: str, activation: str, alpha: float, beta: float, gamma: float, *geometry: Any) -> Any:
+@remembered
+def forward_options(mode: str, activation: str, alpha: float, beta: float, gamma: float, *geometry: Any) -> Any:
+    """The forward operator's arguments after its tensors."""
     x_ndim, w_ndim, stride, padding, dilation, padding_mode, transposed, output_padding = geometry
     check_choices(padding_mode, activation, mode)
     if not (3 <= x_ndim == w_ndim <= 5):
@@ -50,9 +36,6 @@ def _forward_options(mode: str, activation: str, alpha: float, beta: float, gamm
         x_ndim - 2, stride, padding, dilation, output_padding_of(transposed, output_padding, padding) or 0
     )
     return window, TRANSPOSED if transposed else padding_mode, activation, *scales_of(alpha, beta, gamma), False
-
-
-_remembered = functools.lru_cache(maxsize=1024, typed=True)(_forward_options)
 
 
 def window_of(rank: int, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> Window:

@@ -65,6 +65,12 @@ def is_depthwise(conv: Any) -> bool:
     return isinstance(conv, _DepthwiseConv) or bool(conv.groups == conv.in_channels > 1)
 
 
+def weights_of(layer: Any) -> tuple[Any, Any]:
+    """Its weight and its bias, which as attributes would each take a failed search and an exception to find."""
+    own = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
 def ignores_autocast(conv: nn.Module) -> bool:
     return _class_of(conv.forward) == _DROP_IN
 

@@ -90,7 +90,7 @@ def _of_dense(node: fx.Node) -> Iterator[Pass]:
         choices.insert(0, ((node, added[0]), added[1]))
     for nodes, residual in choices:
         endings: list[tuple[tuple[fx.Node, ...], Activation]] = [((), "identity")]
-        if activated := _activation_after(nodes[-1]):
+        if (activated := _activation_after(nodes[-1])) and not (residual is None and _is_gate(activated[0])):
             endings.insert(0, (activated[:1], activated[1]))
         for last, activation in endings:
             parts = ["residual"] * (residual is not None) + [activation] * bool(last)
@@ -147,32 +147,43 @@ def _of_int8(first: fx.Node, taken: set[fx.Node]) -> Iterator[Pass]:
             yield Pass("", tuple(nodes[:length]), chain, (first.args[0], *residuals[:count]))
 
 
+def _is_product(node: fx.Node) -> bool:
+    is_call = node.op != "call_module" and node.target in _PRODUCTS and not node.kwargs and len(node.args) == 2
+    return is_call and all(isinstance(one, fx.Node) and not is_metadata(one) for one in node.args)
+
+
+def _gate_of(node: fx.Node) -> Any:
+    """The factor whose activation a product can take, or None."""
+    factors: Any = node.args if _is_product(node) else ()
+    return next((one for one in factors if sole_user(one) and activation_of(one) and not is_in_place(one)), None)
+
+
+def _is_gate(node: fx.Node) -> bool:
+    return (user := sole_user(node)) is not None and _gate_of(user) is node
+
+
 def _of_product(node: fx.Node) -> Iterator[Pass]:
-    if node.op == "call_module" or node.target not in _PRODUCTS or node.kwargs or len(node.args) != 2:
+    if not _is_product(node):
         return
-    if not all(isinstance(one, fx.Node) and not is_metadata(one) for one in node.args):
-        return
-    factors: list[Any] = list(node.args)
-    activations: list[Activation] = ["identity", "identity"]
-    nodes = [node]
-    for index, factor in enumerate(factors):
-        if sole_user(factor) and (name := activation_of(factor)) and not is_in_place(factor) and len(nodes) == 1:
-            factors[index], activations[index], nodes = factor.args[0], name, [factor, node]
-    product = functools.partial(streaming.product, activations[0], activations[1])
+    gate = _gate_of(node)
+    nodes = (node,) if gate is None else (gate, node)
+    factors = tuple(gate.args[0] if one is gate else one for one in node.args)
+    activations = [activation_of(gate) if one is gate else "identity" for one in node.args]
     if added := _sum_after(node):
-        yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1], is_in_place(added[0])))
-    if len(nodes) > 1:
-        yield Pass("gate", tuple(nodes), product, tuple(factors))
-    yield Pass("", (node,), functools.partial(streaming.product, "identity", "identity"), node.args)
+        product = streaming.Product(activations, is_in_place(added[0]))
+        yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1]))
+    if gate is not None:
+        yield Pass("gate", nodes, streaming.Product(activations), factors)
+    yield Pass("", (node,), streaming.Product(), node.args)
 
 
 def _of_layer_norm(node: fx.Node) -> Iterator[Pass]:
     layer = layer_of(node)
     if type(layer) is nn.LayerNorm and is_stock(layer) and input_of(node) is not None:
-        yield Pass("layer norm", (node,), streaming.call_layer_norm, (layer, node.args[0]))
+        yield Pass("layer norm", (node,), streaming.LayerNorm().of_layer, (layer, node.args[0]))
     elif node.target is nn.LayerNorm.forward and len(node.args) == 2:
-        yield Pass("layer norm", (node,), streaming.call_layer_norm, node.args)
+        yield Pass("layer norm", (node,), streaming.LayerNorm().of_layer, node.args)
     elif node.target is F.layer_norm:
         given = _NORM_DEFAULTS | dict(zip(_NORM_DEFAULTS, node.args, strict=False)) | node.kwargs
         if len(given) == len(_NORM_DEFAULTS) >= len(node.args):
-            yield Pass("layer norm", (node,), streaming.layer_norm, tuple(given.values()))
+            yield Pass("layer norm", (node,), streaming.LayerNorm(), tuple(given.values()))

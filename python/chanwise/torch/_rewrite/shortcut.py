@@ -306,7 +306,8 @@ def _statements(plan: Plan, steps: Mapping[fx.Node, Steps]) -> list[_Statement]:
             own = [statement for statement in statements if statement.node in one.nodes]
             reads = [read for statement in own for read in statement.reads if read not in one.nodes]
             statements = [statement for statement in statements if statement.node not in one.nodes]
-            statements.append(_Statement(node, f"{name(one.function)}(*{name(one.arguments)})", reads, own))
+            call = f"{name(one.function)}({', '.join(map(name, one.arguments))})"
+            statements.append(_Statement(node, call, reads, own))
     return statements
 
 

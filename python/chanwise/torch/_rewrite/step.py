@@ -8,11 +8,12 @@ from torch import Tensor
 from chanwise._options.activations import Activation
 from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.activations import activate
+from chanwise.torch._ops.decisions import remembered
 from chanwise.torch._ops.jit_trace import is_tracing
-from chanwise.torch._ops.operators import autocast, has_kernels
+from chanwise.torch._ops.operators import autocast, convolved_dtype, has_kernels
 from chanwise.torch._ops.options import window_of
 from chanwise.torch._rewrite.filter import axes_of
-from chanwise.torch._rewrite.layers import is_depthwise
+from chanwise.torch._rewrite.layers import is_depthwise, weights_of
 from chanwise.torch._rewrite.stand_ins import has_channels_last
 from chanwise.torch.nn._depthwise import _DepthwiseConv
 
@@ -42,28 +43,33 @@ class Step:
         self.input_leads, self.residual_leads = input_leads, residual_leads
         self.input_widens, self.residual_widens = input_widens, residual_widens
         self.is_depthwise = is_depthwise(layer)
-        self.scales = (layer.alpha, layer.beta) if isinstance(layer, _DepthwiseConv) else (1.0, 1.0)
+        scales = (layer.alpha, layer.beta) if isinstance(layer, _DepthwiseConv) else (1.0, 1.0)
         self.channels = layer.channels if isinstance(layer, _DepthwiseConv) else layer.in_channels
         axes = axes_of(layer)
         self.sizings = [axis.sizing for axis in axes]
         padding: Any = [axis.padding for axis in axes] if axes[0].padding is not None else "same"
-        self.window = window_of(len(axes), layer.stride, padding, layer.dilation, 0)
+        window = window_of(len(axes), layer.stride, padding, layer.dilation, 0)
+        self.options = None, None, window, layer.padding_mode, activation, *scales, 1.0, False
+        self.is_one_call = remembered(self._is_one_call)
 
     def __call__(self, x: Any, residual: Any = None) -> Tensor:
         layer = self.layer
-        if self.is_depthwise and self.takes_one_pass(x, weight := layer.weight, residual):
-            tensors = autocast(x, weight, layer.bias, residual)
-            if all(
-                one is None or one.dtype == tensors[0].dtype
-                for one in (tensors[1], residual, x if self.input_widens else None)
-            ):
-                options = None, None, self.window, layer.padding_mode, self.activation, *self.scales, 1.0, False
-                return depthwise.forward(*tensors, *options)  # type: ignore[no-any-return]
+        if self.is_depthwise:
+            weight, bias = weights_of(layer)
+            if self.is_one_call(x, weight, residual):
+                return depthwise.forward(*autocast(x, weight, bias, residual), *self.options)  # type: ignore[no-any-return]
         y = like_input(x, layer(x), leads=self.input_leads, widens=self.input_widens)
         if residual is not None:
             total = residual + y if self.residual_leads else y + residual
             y = total if self.residual_widens else total.to(y.dtype)
         return activate(self.activation, y)
+
+    def _is_one_call(self, x: Any, weight: Tensor, residual: Any) -> bool:
+        if not self.takes_one_pass(x, weight, residual):
+            return False
+        dtype = convolved_dtype(x)
+        others = [one.dtype for one in (residual, x if self.input_widens else None) if one is not None]
+        return all(one == dtype for one in (convolved_dtype(weight), *others))
 
     def takes_one_pass(self, x: Any, weight: Tensor, residual: Any) -> bool:
         """Whether the kernel's result has the layout of PyTorch's, and the residual its shape."""

@@ -9,8 +9,7 @@ from torch import Tensor
 from chanwise._arrays.call import is_channels_last
 from chanwise._options.activations import Activation
 from chanwise.torch._ops.depthwise import output_shape
-from chanwise.torch._ops.operators import has_kernels
-from chanwise.torch._rewrite.streaming import convolved_dtype
+from chanwise.torch._ops.operators import convolved_dtype, has_kernels
 from chanwise.torch.quantization._calls import Call, Use, calls_for, run
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
