@@ -36,6 +36,8 @@ constexpr auto cases = std::to_array<Case>({
     {"general", "no_channels", "causal input=2x0x5 filter=3"},
 
     {"streaming", "rows", "causal input=3x2x520 filter=4 bias=yes activation=silu dtype=bfloat16 weight.dtype=float32"},
+    {"streaming", "rows_shared_among_lanes", "causal input=3x2x1096 filter=7 bias=yes activation=silu dtype=bfloat16"},
+    {"streaming", "rows_shared_among_three_lanes", "causal input=37x2x21 filter=10 activation=gelu initial_states=yes output_gate=yes"},
     {"streaming", "rows_states", "causal input=3x2x43 filter=4 bias=yes initial_states=yes final_states=yes dtype=float16"},
     {"streaming", "rows_shorter_than_filter", "causal input=3x2x2 filter=4 initial_states=yes final_states=yes dtype=float16"},
     {"streaming", "rows_relu", "causal input=3x4x49 filter=1 bias=yes activation=relu dtype=float16 weight.dtype=float32"},

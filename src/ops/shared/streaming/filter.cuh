@@ -139,6 +139,11 @@ struct WorkRange {
             .stride = thread_count() >> lane_bits,
             .end = lesser(begin + stream.segments_per_part, stream.segments)};
   }
+
+  /// The range if the last lanes of each warp repeat the first of the next.
+  [[nodiscard]] __device__ WorkRange overlapped_by(int lanes) const {
+    return {part, group, first - thread_index() / 32 * lanes, stride - thread_count() / 32 * lanes, end};
+  }
 };
 
 /// Adds up the block's shares in a fixed order, and stores them as its part. All threads call it.

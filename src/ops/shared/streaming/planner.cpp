@@ -146,6 +146,7 @@ class Planner {
                         {"MASKED", work.masked},
                         {"WRITES_STEPS", work.writes_steps},
                         {"DEPTH", tiling.depth},
+                        {"LENDERS", tiling.lenders},
                         tiling.rows ? Constant{"ALIGNED", work.aligned} : Constant{"CHANNELS", tiling.channels}};
     add_epilogue(task_.epilogue,
                  {.full_bias = task_.full_bias.has_value(), .residual = task_.residual && !task_.late_residual},

@@ -45,8 +45,8 @@ struct Run {
 
   /// Aligned in `written`, if there is such a tensor. Segments past the end repeat the last, so that their loads need
   /// no test.
-  __device__ static Run of(const Stream& stream, const WorkRange& share, int segment, const Rows<Element>& written) {
-    int image = lesser(segment, share.end - 1);
+  __device__ static Run of(const Stream& stream, int segment, const Rows<Element>& written) {
+    int image = lesser(segment, stream.segments - 1);
     const int start = stream.segments_per_image.take_from(image) * run;
     return {image, start - (ALIGNED || !WRITES_STEPS ? 0 : phase_of(written[image], 0))};
   }

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(most_threads)
 #pragma unroll
     for (int index = 0; index < DEPTH; ++index) {
       Windows& windows = batch[index];
-      windows.at = Run::of(stream, share, segment + index * share.stride, outputs);
+      windows.at = Run::of(stream, segment + index * share.stride, outputs);
       windows.input.request(stream, inputs, windows.at);
       windows.input_gate.request(stream, input_gates, windows.at);
       windows.masks.request(masks, windows.at);

@@ -29,6 +29,12 @@ int reach_of(const Workload& work) { return (work.taps - 1) * std::min(work.dila
 // How many separate pieces of a row that window holds.
 int pieces_of(const Workload& work) { return work.dilation > run_of(work) ? work.taps : 1; }
 
+// Beyond half a run, the activation's derivative costs more than taking it from other lanes.
+int lenders_of(const Workload& work) {
+  const bool pays = gives_all_gradients(work) && work.activated && work.taps > 4;
+  return pays && !work.masked && work.dilation == 1 ? ceil_div(reach_of(work), run_of(work)) : 0;
+}
+
 // The columns kernels walk along each phase of a dilated filter as along an image.
 Workload in_phases(Workload work) {
   work.images *= work.dilation;
@@ -61,16 +67,17 @@ ThreadWork thread_work_of(const Workload& work, const Tiling& tiling, CostWeight
   const double history = work.taps - 1;
   const double activation = !work.activated ? 0 : work.backward ? work.taps + 8 : 6;
   // As measured: from 6 taps on, the three windows of such a pass crowd the registers.
-  const double crowding = gives_all_gradients(work) && work.activated ? 4.5 * std::max(work.taps - 5, 0) : 0;
+  const double crowding =
+      gives_all_gradients(work) && work.activated && tiling.lenders == 0 ? 4.5 * std::max(work.taps - 5, 0) : 0;
   const double arithmetic = crowding + (work.taps + 3) * (gives_all_gradients(work) ? 2 : 1) * (work.masked ? 1.5 : 1) +
                             activation + (work.backward ? 5 : 2) * work.gates;
   const double results = tiling.channels * (work.taps + 1);
   const double setup = weights["streaming.setup"] + 6 * results +
                        (work.backward ? weights["streaming.backward_setup"] + 2 * results * (6 - tiling.lane_bits) : 0);
-  const i64 segments = tiling.segments_per_part / (tiling.threads >> tiling.lane_bits);
+  const i64 segments = tiling.segments_per_part / tiling.side_by_side();
   if (tiling.rows) {
     const auto runs = static_cast<double>(round_up(segments, tiling.depth));
-    const double halo = reach_of(work) * (2 + (work.backward ? activation : 0));
+    const double halo = reach_of(work) * (2 + (tiling.lenders > 0 ? 2 : work.backward ? activation : 0));
     // The share of the warps that hold an end of a row, and so take the careful path as well.
     const double edges = std::min(64 / static_cast<double>(tiling.segments_per_image), 1.0);
     const double access = work.aligned ? weights["streaming.aligned_access"]
@@ -124,7 +131,7 @@ class Tilings {
     const i64 steps = work_.steps + (work_.aligned || !work_.writes_steps ? 0 : run_of(work_) - 1);
     const int fewest_threads = work_.images * steps < i64{256} * run_of(work_) ? 32 : 128;
     for (const int depth : {1, 2, 4}) {
-      Tiling tiling{.rows = true, .depth = depth, .segment_steps = run_of(work_)};
+      Tiling tiling{.rows = true, .depth = depth, .lenders = lenders_of(work_), .segment_steps = run_of(work_)};
       if (depth > 1 && registers_of(work_, tiling) > most_registers / 2) break;
       if (depth == 4 && (work_.backward || !work_.aligned)) break;
       for (tiling.threads = fewest_threads; tiling.threads <= most_threads; tiling.threads *= 2) {
@@ -177,7 +184,7 @@ class Tilings {
     tiling.segments_per_image = ceil_div(steps, tiling.segment_steps);
     tiling.groups = ceil_div(work_.channels, tiling.channels << tiling.lane_bits);
     const i64 segments = work_.images * tiling.segments_per_image;
-    const i64 side_by_side = tiling.threads >> tiling.lane_bits;
+    const i64 side_by_side = tiling.side_by_side();
     const i64 parts = std::min(ceil_div(segments, side_by_side * segments_per_thread), work_.most_parts);
     tiling.segments_per_part = round_up(ceil_div(segments, parts), side_by_side);
     tiling.parts = ceil_div(segments, tiling.segments_per_part);

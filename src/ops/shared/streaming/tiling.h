@@ -35,6 +35,7 @@ struct Tiling {
   int depth = 1;     // how many runs (rows) or steps (columns) a thread loads at a time
   int threads = 0;
   int lane_bits = 0;
+  int lenders = 0;  // the lanes of a warp that only compute for the others: see rows_backward.cu
   i64 segment_steps = 0;
   i64 segments_per_image = 0;  // or, for the columns of a dilated filter, per phase of one
   i64 segments_per_part = 0;
@@ -42,6 +43,7 @@ struct Tiling {
   i64 groups = 0;
   double estimate_us = 0;
 
+  [[nodiscard]] int side_by_side() const { return (threads >> lane_bits) - threads / 32 * lenders; }
   bool operator==(const Tiling&) const = default;
 };
 
