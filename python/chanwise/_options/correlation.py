@@ -66,7 +66,8 @@ class Comparison(NamedTuple):
         """The volume of `measure(*firsts, *seconds)`, in a framework's own operations, for what has no kernel.
 
         `pad(image, before, after)` pads the last two axes with zeros, or crops them by a negative amount. `stack` is
-        the framework's. It takes a row of the patch at a time, so that a graph of it stays short.
+        the framework's. It takes a row of the patch at a time, so that a graph of it stays short. It is not for
+        a stereo pair's volume.
         """
         patch, spacing, window, stride, dilation, padding = (self.pairs[at : at + 2] for at in range(0, 12, 2))
 
@@ -76,29 +77,19 @@ class Comparison(NamedTuple):
             after = [(place + 1 - count) * step for place, count, step in zip(places, counts, steps, strict=True)]
             return pad(image, before, after)
 
-        def summed(terms: Any) -> Any:
-            """Over each group's channels, from (N, PW, C, H, W) to (N, groups, PW, H, W) if there are groups."""
-            if self.groups == 1:
-                return terms.sum(2)
-            images, entries, channels, *pixels = terms.shape
-            return terms.reshape(images, entries, self.groups, channels // self.groups, *pixels).sum(3).swapaxes(1, 2)
-
-        leads = [size - 1 if self.one_sided else (size - 1) // 2 for size in patch]
+        leads = [(size - 1) // 2 for size in patch]
         before = [padding[axis] + leads[axis] * spacing[axis] for axis in (0, 1)]
         after = [padding[axis] + (patch[axis] - 1 - leads[axis]) * spacing[axis] for axis in (0, 1)]
-        down, across = (range(size)[:: -1 if self.one_sided else 1] for size in patch)
         own = [pad(image, padding, padding)[:, None] for image in firsts]
         columns = [
-            stack([shifted(image, (0, column), (1, patch[1]), spacing) for column in across], 1)
+            stack([shifted(image, (0, column), (1, patch[1]), spacing) for column in range(patch[1])], 1)
             for image in (pad(one, before, after) for one in seconds)
         ]
-        rows = ([shifted(image, (row, 0), (patch[0], 1), spacing) for image in columns] for row in down)
-        pixels = stack([summed(measure(*own, *row)) for row in rows], -4)
-        if self.groups > 1:
-            pixels = pixels.reshape(pixels.shape[0], self.groups * patch[0], *pixels.shape[3:])
+        rows = ([shifted(image, (row, 0), (patch[0], 1), spacing) for image in columns] for row in range(patch[0]))
+        pixels = stack([measure(*own, *row).sum(2) for row in rows], 1)
         first, *others = (shifted(pixels, tap, window, dilation) for tap in itertools.product(*map(range, window)))
         volume = sum(others, first)[:, :, :, :: stride[0], :: stride[1]]
-        terms = firsts[0].shape[1] // self.groups * window[0] * window[1]
+        terms = firsts[0].shape[1] * window[0] * window[1]
         return volume / (max(terms, 1) if isinstance(terms, int) else terms) if self.mean else volume
 
 
@@ -126,8 +117,9 @@ def sampler(
     return Comparison(patch + window + pair_of("padding", padding, 0), False, False)
 
 
-def stereo(disparities: int, groups: int, mean: bool) -> Comparison:
-    rows = [1, _single("disparities", disparities, 1), *[1] * 8, 0, 0]
+def stereo(disparities: int, groups: int, mean: bool, is_symbolic: bool = False) -> Comparison:
+    """A check would fix symbolic disparities at their present value, so it is left to the kernel."""
+    rows = [1, disparities if is_symbolic else _single("disparities", disparities, 1), *[1] * 8, 0, 0]
     return Comparison([*rows, _single("groups", groups, 1), 1], False, bool(mean))
 
 

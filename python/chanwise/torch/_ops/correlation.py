@@ -53,8 +53,9 @@ def correlation_sample(
 def group_correlation(left: Tensor, right: Tensor, disparities: int, groups: int = 1, *, mean: bool = True) -> Tensor:
     """A stereo pair's contiguous (N, groups, disparities, H, W) volume. See `chanwise.group_correlation`."""
     check_tensors({"left": left, "right": right})
+    comparison = stereo(disparities, groups, mean, is_symbolic=isinstance(disparities, torch.SymInt))
     # The features are small beside the volume, and the fastest kernel reads them by rows.
-    return _correlate(left.contiguous(), right.contiguous(), stereo(disparities, groups, mean)).contiguous()
+    return _correlate(left.contiguous(), right.contiguous(), comparison).contiguous()
 
 
 def _correlate(a: Tensor, b: Tensor, comparison: Comparison) -> Tensor:
@@ -71,9 +72,22 @@ def _correlate(a: Tensor, b: Tensor, comparison: Comparison) -> Tensor:
 @decomposition("_correlation")
 def plain_correlation(a: Tensor, b: Tensor, *options: Any) -> Tensor:
     comparison = Comparison(*options)
+    if comparison.one_sided:
+        return _plain_group_volume(a, b, comparison)
     measure: Any = (lambda a, b: (a - b).abs()) if comparison.difference else torch.mul
     volume: Tensor = comparison.by_definition(measure, [a], [b], _pad_pixels, torch.stack)
     return volume
+
+
+def _plain_group_volume(left: Tensor, right: Tensor, comparison: Comparison) -> Tensor:
+    """It has no loop over the disparities, whose number may follow the width."""
+    disparities, groups = comparison.pairs[1], comparison.groups
+    places = torch.arange(left.shape[3], device=left.device) - torch.arange(disparities, device=left.device)[:, None]
+    products = left[:, :, :, None] * right[:, :, :, places.clamp(min=0)]
+    terms = left.shape[1] // groups
+    sums = products.reshape(left.shape[0], groups, terms, left.shape[2], disparities, left.shape[3]).sum(2)
+    volume = sums.masked_fill(places < 0, 0).transpose(2, 3)
+    return volume / (terms + (terms == 0)) if comparison.mean else volume
 
 
 def _pad_pixels(image: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:

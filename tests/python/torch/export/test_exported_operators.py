@@ -104,7 +104,8 @@ def correlation(x):
     yield cw.correlation(x, x.cos(), 1, 2, 2, 2, 3)
     yield cw.correlation(x, x.cos(), max_displacement=1, is_multiply=False)
     yield cw.correlation_sample(x, x.cos(), (2, 1), (2, 3), (1, 2), 1, 2, (2, 1))
-    yield cw.group_correlation(x, x.cos(), 3, 2)
+    yield cw.group_correlation(x, x.cos(), x.shape[3] // 2, 2)
+    yield cw.group_correlation(x / 0, x.cos(), 3, mean=False) == 0
 
 
 def lookups(x):
