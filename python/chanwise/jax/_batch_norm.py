@@ -50,7 +50,7 @@ def batch_norm(
         found = running | apply(
             _Statistics(tuple(own.items())),
             jax.lax.stop_gradient({"input": batch} | parameters) | running,
-            {"moments": _table(image, 4)} | ({} if own["frozen"] else running),
+            {"moments": table_for(image, 4)} | ({} if own["frozen"] else running),
         )
         fields |= prefixed(prefix, own)
         operands |= prefixed(prefix, {"input": image, "moments": found["moments"]} | parameters)
@@ -59,8 +59,17 @@ def batch_norm(
     return apply(kind(tuple(fields.items())), operands, {"output": operands["input"]})["output"], *statistics
 
 
-def _table(x: jax.Array, rows: int) -> jax.ShapeDtypeStruct:
+def table_for(x: jax.Array, rows: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((rows, x.shape[-1]), jnp.promote_types(x.dtype, jnp.float32))
+
+
+def normalised(x: jax.Array, prefix: str, operands: Arrays, fields: Fields, moments: Any = None) -> jax.Array:
+    """The formula of the norm with this prefix. Without `moments` it takes the batch's."""
+    axes = tuple(range(x.ndim - 1))
+    if moments is None:
+        moments = x.mean(axes), jax.lax.rsqrt(x.var(axes) + fields[f"{prefix}epsilon"])
+    scaled: jax.Array = (x - moments[0]) * moments[1] * operands.get(f"{prefix}weight", 1)
+    return scaled + operands.get(f"{prefix}bias", 0)
 
 
 class _Statistics(Operation):
@@ -90,11 +99,8 @@ class _Apply(WithFormula):
     def formula(self, operands: Arrays) -> jax.Array:
         fields, total = dict(self.fields), jnp.asarray(operands.get("residual", 0))
         for prefix in (name.removesuffix("input") for name in self.always_written):
-            x, (mean, inverse) = operands[f"{prefix}input"], operands[f"{prefix}moments"][:2]
-            if prefix in self.training:
-                axes = tuple(range(x.ndim - 1))
-                mean, inverse = x.mean(axes), jax.lax.rsqrt(x.var(axes) + fields[f"{prefix}epsilon"])
-            total += (x - mean) * inverse * operands.get(f"{prefix}weight", 1) + operands.get(f"{prefix}bias", 0)
+            x, known = operands[f"{prefix}input"], None if prefix in self.training else operands[f"{prefix}moments"]
+            total += normalised(x, prefix, operands, fields, known)
         return activate(fields["activation"], total)
 
     def operand(self, name: str) -> str:
@@ -110,7 +116,7 @@ class _Apply(WithFormula):
         if any(name.startswith("grad_") for name in operands):
             return super().run(operands, results)
         corrected = [] if "output" in results else self.training
-        scratch = {f"{prefix}correction": _table(operands["input"], 2) for prefix in corrected}
+        scratch = {f"{prefix}correction": table_for(operands["input"], 2) for prefix in corrected}
         found = super().run(_without_parameters(operands), {**results, **scratch})
         return {name: found[name] for name in results}
 

@@ -51,13 +51,13 @@ def depthwise_conv(
     be spelled "SAME" or "VALID".
     """
     x, w = floating("x", x), floating("w", w)
-    form = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    form = shared_fields(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     operands = {"input": x, "weight": w, **optional(bias=bias, residual=residual, **labels_of(regions))}
     if "bias" in operands and operands["bias"].ndim > 1:
         operands["full_bias"] = operands.pop("bias")
     scales = scales_of(alpha, beta, gamma)
     epilogue = check_choice("activation", activation, ACTIVATIONS), *scales
-    operation = _Pass(form, *epilogue, allow_split=split_is_allowed())
+    operation = DepthwisePass(form, *epilogue, allow_split=split_is_allowed())
     return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
@@ -84,14 +84,16 @@ def quantized_depthwise(
     scales, per_filter = int8_scales.scales_of(x_scale, w_scale, y_scale, residual, residual_scale, activation)
     x, w = array_of("x", x), numeric("w", w)
     int8_scales.check_int8("x", x.dtype)
-    form = _form_of(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
+    form = shared_fields(x, w, stride, padding, dilation, mode, padding_mode, transposed, output_padding)
     operands = {"input": x, "weight": w, **optional(bias=bias, residual=residual, weight_scales=per_filter)}
     dtype = "int32" if y_scale is None else "int8"
     operation = _Quantized((*form, *scales._asdict().items(), ("output.dtype", dtype)), activation)
     return apply(operation, operands, {"output": operation.output(operands)})["output"]
 
 
-def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any) -> tuple[tuple[str, Any], ...]:
+def shared_fields(
+    x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options: Any
+) -> tuple[tuple[str, Any], ...]:
     """The fields that all passes share."""
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"x must be (batch, 1 to 3 spatial axes, channels), but has shape {x.shape}")
@@ -102,12 +104,19 @@ def _form_of(x: jax.Array, w: jax.Array, stride: PerAxis, padding: Any, *options
     return tuple(form_of(stride, pads, *options).items())
 
 
+def filters_view(like: Any) -> _core.View:
+    """A weight of shape (*taps, C, M), as the operators take it."""
+    *taps, channels, multiplier = like.shape
+    strides = [math.prod(like.shape[axis + 1 :]) for axis in range(len(taps))]
+    return _core.View(_core.DType[like.dtype.name], (channels * multiplier, 1, *taps), (1, 1, *strides))
+
+
 def _labels_in(operands: Arrays) -> Arrays:
     return {name: array for name, array in operands.items() if name.endswith("_labels")}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(Operation):
+class DepthwisePass(Operation):
     activation: str = "identity"
     alpha: float = 1.0
     beta: float = 1.0
@@ -121,11 +130,7 @@ class _Pass(Operation):
         return range(rank) if name.endswith("_labels") else super().order(name, rank)
 
     def view(self, name: str, like: Any) -> _core.View:
-        if name != "weight":
-            return super().view(name, like)
-        *taps, channels, multiplier = like.shape
-        strides = [math.prod(like.shape[axis + 1 :]) for axis in range(len(taps))]
-        return _core.View(_core.DType[like.dtype.name], (channels * multiplier, 1, *taps), (1, 1, *strides))
+        return filters_view(like) if name == "weight" else super().view(name, like)
 
     def axis(self, name: str, kind: str) -> int | None:
         if (name, kind) == ("weight", "channel"):
@@ -164,8 +169,8 @@ class _Pass(Operation):
         results = apply(self._without_epilogue(), known | cotangents, unknown)
         return {name: result if self.alpha == 1 else self.alpha * result for name, result in results.items()}
 
-    def _without_epilogue(self) -> "_Pass":
-        return _Pass(self.fields, allow_split=self.allow_split)
+    def _without_epilogue(self) -> "DepthwisePass":
+        return DepthwisePass(self.fields, allow_split=self.allow_split)
 
     def _plain(self, factors: Arrays, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return apply(self._without_epilogue(), factors, {name: jax.ShapeDtypeStruct(shape, dtype)})[name]
@@ -187,6 +192,6 @@ class _Pass(Operation):
         return slope
 
 
-class _Quantized(_Pass):
+class _Quantized(DepthwisePass):
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         raise NotImplementedError("quantized_depthwise has no derivative")

@@ -1,19 +1,34 @@
-"""A depthwise convolution between two batch norms, as three calls, each of which has all its derivatives."""
+"""A depthwise convolution between two batch norms: one call in training, and otherwise three.
 
-from collections.abc import Sequence
+The one call cannot be sharded by its batch. Nor can a norm in training, so there that loses nothing.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
+from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS, Activation
+from chanwise._options.batch_norm import prefixed
 from chanwise._options.choices import check_choice
-from chanwise._options.depthwise_block import norms_of
+from chanwise._options.depthwise_block import SIDES, Norm, block_fields, norms_of
 from chanwise._options.geometry import Padding, PerAxis
+from chanwise._options.problem_line import Fields
 from chanwise.jax._activations import activate
-from chanwise.jax._arguments import floating
-from chanwise.jax._batch_norm import batch_norm
-from chanwise.jax._depthwise import depthwise_conv
+from chanwise.jax._arguments import floating, optional
+from chanwise.jax._batch_norm import batch_norm, normalised, table_for
+from chanwise.jax._depthwise import DepthwisePass, depthwise_conv, filters_view, shared_fields
+from chanwise.jax._formula import WithFormula
+from chanwise.jax._operation import Arrays, Types, split_is_allowed
+from chanwise.jax._primitive import apply
+
+_RUNNING = "running_mean", "running_var"
+_SAVED = "convolved", "before_moments", "after_moments"
+_VECTORS = "bias", "before_weight", "before_bias", "after_weight", "after_bias"
 
 
 def depthwise_block(
@@ -36,6 +51,14 @@ def depthwise_block(
     norms = norms_of(before, after)
     check_choice("activation_before", activation_before, ACTIVATIONS)
     check_choice("activation", activation, ACTIVATIONS)
+    x, w = floating("x", x), floating("w", w)
+    form = shared_fields(x, w, stride, padding, dilation, "correlation", "zeros", False, 0)
+    activations = dict(zip(SIDES, (activation_before, activation), strict=True))
+    operands = {"input": x, "weight": w, **optional(bias=bias)}
+    if _is_one_call(operands, norms, activations):
+        fields = block_fields(norms, (activation_before, activation), 1, 0, 1)
+        fields |= {key: value for key, value in form if key in fields and key}
+        return _in_one_call(_Block(tuple(fields.items()), form, allow_split=split_is_allowed()), operands, norms)
 
     def normed(y: jax.Array, side: str, name: Activation) -> tuple[jax.Array, Any]:
         if side not in norms:
@@ -43,8 +66,79 @@ def depthwise_block(
         y, mean, variance = batch_norm(y, *norms[side], activation=name)
         return y, (mean, variance)
 
-    y, first = normed(floating("x", x), "before", activation_before)
+    y, first = normed(x, "before", activation_before)
     y, second = normed(
         depthwise_conv(y, w, bias, stride=stride, padding=padding, dilation=dilation), "after", activation
     )
     return y, first, second
+
+
+def _is_one_call(operands: Arrays, norms: dict[str, Norm], activations: dict[str, Activation]) -> bool:
+    is_plain = operands["weight"].shape[-1] == 1 and ("bias" not in operands or operands["bias"].ndim == 1)
+    sides = (norms[side].training if side in norms else activations[side] == "identity" for side in SIDES)
+    return bool(norms) and is_plain and all(sides)
+
+
+def _in_one_call(block: "_Block", operands: Arrays, norms: dict[str, Norm]) -> tuple[jax.Array, Any, Any]:
+    results: dict[str, Any] = {"output": DepthwisePass(block.form).output(operands)}
+    if "after" in norms:
+        results["convolved"] = results["output"]
+    for side, norm in norms.items():
+        running = prefixed(f"{side}_", optional(running_mean=norm.running_mean, running_var=norm.running_var))
+        operands |= prefixed(f"{side}_", optional(weight=norm.weight, bias=norm.bias)) | jax.lax.stop_gradient(running)
+        results |= {f"{side}_moments": table_for(operands["input"], 4)} | running
+    found = apply(block, operands, results)
+    first, second = (
+        tuple(found.get(f"{side}_{name}") for name in _RUNNING) if side in norms else None for side in SIDES
+    )
+    return found["output"], first, second
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block(WithFormula):
+    """What the forward pass saves is constant to JAX, as only the backward kernels read it."""
+
+    form: tuple[tuple[str, Any], ...]  # the fields of the convolution alone
+    always_written = "input", "weight"
+
+    def operand(self, name: str) -> str:
+        return name.removeprefix("grad_") if name.removeprefix("grad_") in _VECTORS else name
+
+    def view(self, name: str, like: Any) -> _core.View:
+        return filters_view(like) if name in ("weight", "grad_weight") else super().view(name, like)
+
+    def axis(self, name: str, kind: str) -> int | None:
+        return None if kind == "batch" else -2 if name in ("weight", "grad_weight") else -1
+
+    def pass_fields(self, results: Collection[str]) -> Fields:
+        return {"pass": "forward" if "output" in results else "backward"}
+
+    def formula(self, operands: Arrays) -> jax.Array:
+        fields = dict(self.fields)
+
+        def normed(y: jax.Array, side: str) -> jax.Array:
+            return activate(fields[side], normalised(y, f"{side}_", operands, fields)) if side in fields else y
+
+        convolution = DepthwisePass(self.form, allow_split=self.allow_split)
+        factors: Arrays = {name: operands[name] for name in ("weight", "bias") if name in operands}
+        factors["input"] = normed(operands["input"], "before")
+        return normed(apply(convolution, factors, {"output": convolution.output(factors)})["output"], "after")
+
+    def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+        saved = {name: results[name] for name in _SAVED if name in results}
+        if not saved:
+            return super().jvp(operands, results, tangents)
+        kept = {name: array for name, array in operands.items() if not name.endswith(_RUNNING)} | saved
+        constants: Any = {name: ad.Zero(jax.typeof(array).to_tangent_aval()) for name, array in results.items()}
+        return dict(constants) | super().jvp(kept, {"output": results["output"]}, tangents)
+
+    def problem(self, operands: Types, results: Types) -> _core.Problem:
+        return super().problem(_as_read(operands, results), results)
+
+    def run(self, operands: Arrays, results: Types) -> Arrays:
+        return super().run(_as_read(operands, results), results)
+
+
+def _as_read(operands: Types, results: Types) -> Arrays:
+    """In the backward pass, the vectors' names stand for their gradients. Only the formula reads them then."""
+    return {name: array for name, array in operands.items() if "output" in results or name not in _VECTORS}

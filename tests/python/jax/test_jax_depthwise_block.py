@@ -28,3 +28,41 @@ def test_results_gradients_and_running_statistics():
     gradients = chanwise.depthwise_block_grad(dy.swapaxes(1, 2), *operands, saved, **options)
     for ours, wanted in zip(got, [y, *gradients[:2], *before[:2], *after[:2]], strict=True):
         assert np.linalg.norm(np.asarray(ours) - wanted) <= 2**-16 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("sides", [("before", "after"), ("before",), ("after",)])
+def test_one_call_has_the_derivatives_of_three(sides):
+    random = np.random.default_rng(0)
+    shapes = (2, 6, 7, 4), (3, 2, 4, 1), (4,), (2, 2, 4)
+    given = [jax.numpy.asarray(random.normal(size=shape), "float32") for shape in shapes]
+    options = {"stride": (1, 2), "padding": "SAME", "dilation": (2, 1)}
+
+    def one(x, w, bias, vectors):
+        norms = {side: (None, None, *pair, True, 0.1, 1e-3) for side, pair in zip(sides, vectors, strict=False)}
+        names = {
+            key: "silu" for key, side in (("activation_before", "before"), ("activation", "after")) if side in sides
+        }
+        return cj.depthwise_block(x, w, bias, **options, **norms, **names)[0]
+
+    def three(x, w, bias, vectors):
+        def normed(y, side):
+            if side not in sides:
+                return y
+            return cj.batch_norm(y, None, None, *vectors[sides.index(side)], True, eps=1e-3, activation="silu")[0]
+
+        return normed(cj.depthwise_conv(normed(x, "before"), w, bias, **options), "after")
+
+    def everything(block):
+        gradients = jax.grad(lambda *arrays: jax.numpy.sin(block(*arrays)).sum(), range(4))
+        mapped = jax.vmap(gradients, (0, None, None, None))(jax.numpy.stack([given[0], -given[0]]), *given[1:])
+        return (
+            jax.jvp(block, given, given),
+            jax.jvp(gradients, given, given[:1] + [1 - one for one in given[1:]]),
+            mapped,
+        )
+
+    step = jax.jit(jax.grad(lambda *arrays: one(*arrays).sum(), range(4))).lower(*given).as_text()
+    assert step.count('problem = "depthwise_block') == step.count("problem = ") == 2
+    found, expected = (jax.tree.leaves(jax.jit(everything, static_argnums=0)(block)) for block in (one, three))
+    for ours, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-3)
