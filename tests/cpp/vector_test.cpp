@@ -37,6 +37,8 @@ constexpr auto lines = std::to_array({
     "input=2x37x21x19 filter=3x3 padding=1 stride=2 layout=last bias=yes dtype=float64",
     "input=1x70x12x12 filter=15x15 padding=7 layout=last bias=yes",
     "input=2x19x9x31 filter=5x5 padding=2 layout=last bias=yes dtype=bfloat16",
+    "input=1x16x5x6 filter=2x5 padding=0x1:2 layout=last",
+    "input=1x16x3x46 filter=2x7 padding=0x3:1 layout=last",
     "input=1x3x40x50 filter=3x3 layout=last dtype=float16",
     "input=2x20x12x16 filter=3x3 padding=1 layout=last output.strides=3840,192,16,1",
     // Lanes that take several images or tiles.

@@ -39,6 +39,18 @@ struct Cursor {
   }
 };
 
+/// How many elements of padding a run meets at each end, and how many taps it has.
+struct Overhang {
+  int before, after;
+  i64 taps;
+
+  Overhang(const Run& run, int size)
+      : before(run.head_last > 0 ? size - run.head_first : 0),
+        after(run.tail_first > 0 ? size - run.tail_last : 0),
+        taps(run.body + (before > 0 ? run.head_last - run.head_first + 1 : 0) +
+             (after > 0 ? run.tail_first - run.tail_last + 1 : 0)) {}
+};
+
 template <class T, int Size, int Sets>
 class Sums {
  public:
@@ -53,6 +65,25 @@ class Sums {
     for (; left >= held_taps; left -= held_taps) add_body<held_taps>(taps, signal);
     if (left > 0) add_rest<held_taps - 1>(left, taps, signal);
     if (run.tail_first > 0) add_tail<Size - 1>(run, taps, signal);
+  }
+
+  /// All of a run's `Count` taps at once, so that each element of the signal is loaded only once.
+  template <int Count>
+  [[gnu::always_inline]] void add_whole(const Overhang& overhang, Cursor<T> taps, Cursor<T> signal) {
+    constexpr int length = Size + Count - 1;
+    Vector<T> held[Count];
+#pragma GCC unroll 8
+    for (int tap = 0; tap < Count; ++tap) held[tap] = taps.next();
+#pragma GCC unroll 32
+    for (int i = 0; i < length; ++i) {
+      if (i < Count / 2 && i < overhang.before) continue;
+      if (length - i <= Count / 2 && length - i <= overhang.after) break;
+      const Vector<T> value = signal.next();
+#pragma GCC unroll 8
+      for (int tap = 0; tap < Count; ++tap) {
+        if (i >= tap && i - tap < Size) multiply_add<T>(sums_[i - tap], held[tap], value);
+      }
+    }
   }
 
   [[gnu::always_inline]] void write(std::byte* to, i64 step, bool add) {
@@ -128,8 +159,8 @@ class Sums {
   if (lines.count == 0) ++ahead.next;
 }
 
-/// One block of the inner axis, for all results on the outer two.
-template <class T, int Size, int Sets>
+/// One block of the inner axis, for all results on the outer two. With `Taps`, it has one run of that many.
+template <class T, int Size, int Sets, int Taps = 0>
 void correlate_block(const Correlation& all, const Block& block, const Run* runs) {
   const auto& [planes, rows, columns] = all.sweeps;
   const Grid taps = all.taps;
@@ -142,6 +173,8 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
     signal_steps[axis] = all.sweeps[axis].signal_step * signal.steps[axis];
   }
   const i64 result_step = columns.result_step * result.steps[2];
+  const Run* const end = runs + (Taps > 0 ? 1 : block.runs);
+  const Overhang overhang(Taps > 0 ? *runs : Run{}, Size);
   for (i64 shift = 0; shift < block.repeats * Size; shift += Size) {
     for (i64 plane = 0; plane < planes.count; ++plane) {
       const Meeting deep = planes.meetings[plane];
@@ -151,7 +184,7 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
       for (i64 row = 0; row < rows.count; ++row, to += result.steps[1]) {
         const Meeting& high = rows.meetings[row];
         Sums<T, Size, Sets> sums(all.start != nullptr ? load<T>(all.start) : 0);
-        for (const Run* run = runs; run < runs + block.runs; ++run) {
+        for (const Run* run = runs; run < end; ++run) {
           const std::byte* first_tap = plane_taps + high.tap * taps.steps[1] + run->tap * taps.steps[2];
           const std::byte* first = plane_signal + high.signal * signal.steps[1] + run->signal * signal.steps[2];
           for (i64 layer = deep.count; layer > 0; --layer, first_tap += tap_steps[0], first += signal_steps[0]) {
@@ -159,7 +192,11 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
             const std::byte* from = first;
             for (i64 line = high.count; line > 0; --line, tap += tap_steps[1], from += signal_steps[1]) {
               fetch(*all.ahead);
-              sums.add(*run, {tap, tap_steps[2]}, {from, signal_steps[2]});
+              if constexpr (Taps > 0) {
+                sums.template add_whole<Taps>(overhang, {tap, tap_steps[2]}, {from, signal_steps[2]});
+              } else {
+                sums.add(*run, {tap, tap_steps[2]}, {from, signal_steps[2]});
+              }
             }
           }
         }
@@ -169,15 +206,37 @@ void correlate_block(const Correlation& all, const Block& block, const Run* runs
   }
 }
 
+using BlockKernel = void (*)(const Correlation&, const Block&, const Run*);
+
+// The common filters get kernels of their own, where the registers hold a block with all their taps.
+template <class T, int Size, int Taps>
+BlockKernel whole_kernel(const Overhang& overhang) {
+  if constexpr (sizeof(T) == 4 && vector_bytes > 16 && Size >= Taps && Size + Taps < registers) {
+    if (overhang.taps == Taps && overhang.before <= Taps / 2 && overhang.after <= Taps / 2) {
+      return correlate_block<T, Size, 1, Taps>;
+    }
+  }
+  return nullptr;
+}
+
+template <class T, int Size>
+BlockKernel kernel_for(const Block& block, const Run* runs, bool any_order) {
+  if (block.runs == 1) {
+    const Overhang overhang(*runs, Size);
+    for (const BlockKernel kernel : {whole_kernel<T, Size, 5>(overhang), whole_kernel<T, Size, 7>(overhang)}) {
+      if (kernel != nullptr) return kernel;
+    }
+  }
+  return any_order ? correlate_block<T, Size, sets_for(Size)> : correlate_block<T, Size, 1>;
+}
+
 template <class T, int... Less>
 void correlate_blocks(const Correlation& all, std::integer_sequence<int, Less...> /*sizes less one*/) {
-  using Kernel = void (*)(const Correlation&, const Block&, const Run*);
-  static constexpr Kernel kernels[2][sizeof...(Less)] = {{correlate_block<T, Less + 1, 1>...},
-                                                         {correlate_block<T, Less + 1, sets_for(Less + 1)>...}};
+  static constexpr decltype(&kernel_for<T, 1>) choosers[] = {kernel_for<T, Less + 1>...};
   const Sweep& columns = all.sweeps[2];
   const Run* runs = columns.runs;
   for (const Block* block = columns.blocks; block < columns.blocks + columns.count; runs += block++->runs) {
-    kernels[all.any_order][block->size - 1](all, *block, runs);
+    choosers[block->size - 1](*block, runs, all.any_order)(all, *block, runs);
   }
 }
 
