@@ -85,6 +85,21 @@ TEST(CpuBlocks, MatchTheReference) {
   for (const BlockCase& row : block_cases) check_schedules(block_of(row.line), "block_separate", Executor::cpu);
 }
 
+// Each has a last slab that is narrower than the others.
+TEST(CpuBlocks, MatchTheReferenceInSlabs) {
+  for (const char* line : {
+           "input=8x5x71x69 filter=2x1 stride=2 bias=yes before=relu6 before_weight=yes before_running_mean=yes "
+           "after=silu after_bias=yes after_running_mean=yes convolved=yes mean=yes",
+           "pass=backward input=1x35x2051 filter=3 padding=1 bias=yes before=silu before_weight=yes before_bias=yes "
+           "after=sigmoid after_weight=yes mean=yes dtype=float64",
+       }) {
+    const Problem problem = block_of(line);
+    const Schedule schedule = choose(problem, nullptr, {}, std::nullopt).schedule;
+    EXPECT_TRUE(schedule.label.starts_with("slabs")) << schedule.label;
+    EXPECT_TRUE(matches_reference(problem, schedule, Data::random, Executor::cpu)) << line;
+  }
+}
+
 class BlockStatistics : public TestOnExecutor<Executor> {};
 
 // In float32, a sum of squares would have no correct digit.

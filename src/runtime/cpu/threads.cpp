@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <limits>
 #include <new>
 #include <utility>
 #include <vector>
@@ -36,12 +37,23 @@ class OpenMp final : public ThreadPool {
   }
 };
 
+class OwnThread final : public ThreadPool {
+ public:
+  [[nodiscard]] int size() const override { return 1; }
+
+  void run(int count, const std::function<void(int)>& work) override {
+    for (int index = 0; index < count; ++index) work(index);
+  }
+};
+
 std::atomic<ThreadPool*>& default_pool() {
   static std::atomic<ThreadPool*> pool = new OpenMp;
   return pool;
 }
 
 thread_local ThreadPool* scoped_pool = nullptr;
+
+ThreadPool& current_pool() { return scoped_pool != nullptr ? *scoped_pool : *default_pool(); }
 
 bool forked = false;
 [[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -80,7 +92,7 @@ std::optional<std::int64_t> Tasks::next() {
 }
 
 void share_out(std::int64_t count, double cycles, const std::function<void(Tasks&)>& work) {
-  ThreadPool& pool = scoped_pool != nullptr ? *scoped_pool : *default_pool();
+  ThreadPool& pool = current_pool();
   const double useful = std::min(static_cast<double>(count), cycles / least_cycles_per_thread);
   const bool alone = useful < 2 || (forked && scoped_pool == nullptr);
   const int threads = alone ? 1 : static_cast<int>(std::clamp<double>(pool.size(), 1, useful));
@@ -95,6 +107,16 @@ void share_out(std::int64_t count, double cycles, const std::function<void(Tasks
     pool.run(threads, [&job](int thread) { job.run(thread); });
   }
   if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void share_out_jobs(std::int64_t count, const std::function<void(std::int64_t)>& job) {
+  const std::int64_t side_by_side = count - count % std::max(current_pool().size(), 1);
+  share_out(side_by_side, std::numeric_limits<double>::infinity(), [&](Tasks& tasks) {
+    OwnThread alone;
+    const PoolScope scope(alone);
+    while (const auto task = tasks.next()) job(*task);
+  });
+  for (std::int64_t index = side_by_side; index < count; ++index) job(index);
 }
 
 Scratch::~Scratch() { operator delete(data_, std::align_val_t{alignment}); }

@@ -50,6 +50,9 @@ class Tasks {
 /// forked child the default pool gives one, because OpenMP would wait there for threads that the fork left behind.
 void share_out(std::int64_t count, double cycles, const std::function<void(Tasks&)>& work);
 
+/// Runs large jobs that share out work themselves. Each has one thread while there are enough for all, and then all.
+void share_out_jobs(std::int64_t count, const std::function<void(std::int64_t)>& job);
+
 /// Memory that only grows, so that a thread which keeps it allocates nothing in later calls.
 class Scratch {
  public:

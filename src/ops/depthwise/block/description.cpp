@@ -191,7 +191,7 @@ Work work_of(const DepthwiseBlock& problem) {
 std::span<const Algorithm<DepthwiseBlock>> algorithms_for(const DepthwiseBlock& /*problem*/) {
   using enum Device::Kind;
   static constexpr auto list = std::to_array<Algorithm<DepthwiseBlock>>({
-      {"block_separate", cpu, {.batch_invariant = true}, block::plan_separate},
+      {"block_separate", cpu, {.batch_invariant = true}, block::plan_in_slabs},
       {"reference", cpu, {.batch_invariant = true}, block::plan_reference},
       {"block_fused", cuda, {}, block::plan_fused},
       {"block_separate", cuda, {.batch_invariant = true}, block::plan_separate},

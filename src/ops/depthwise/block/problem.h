@@ -79,6 +79,7 @@ Norm step_of(const BlockNorm& norm, NormPass pass, const View& input);
 
 Verdict plan_fused(const Block& problem, const Request& request);
 Verdict plan_separate(const Block& problem, const Request& request);
+Verdict plan_in_slabs(const Block& problem, const Request& request);
 Verdict plan_reference(const Block& problem, const Request& request);
 
 }  // namespace block
