@@ -77,4 +77,19 @@ struct alignas(greater<int>(Count * sizeof(T), 4)) Vector {
   }
 };
 
+template <class T, int Rows, int Columns>
+__device__ inline void transpose(const Vector<T, Columns> (&from)[Rows], Vector<T, Rows> (&to)[Columns]) {
+  constexpr int per_word = Vector<T, Rows>::per_word;
+  static_assert(per_word <= 2 && Rows % per_word == 0);
+#pragma unroll
+  for (int column = 0; column < Columns; ++column) {
+#pragma unroll
+    for (int row = 0; row < Rows; row += per_word) {
+      auto word = from[row].words[column / per_word];
+      if constexpr (per_word == 2) word = join_halves(word, from[row + 1].words[column / 2], column % 2);
+      to[column].words[row / per_word] = word;
+    }
+  }
+}
+
 }  // namespace chanwise

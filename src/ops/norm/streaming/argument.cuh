@@ -1,14 +1,12 @@
 // The activation's argument, which every step but the statistics computes from the inputs, and its gradient.
 //
 // Constants: ACTIVATION  the number of a row in device/activation.h
-//            BRANCH, RESIDUAL, MEAN  whether the problem has that operand
+//            RESIDUAL, MEAN  whether the problem has that operand
 #pragma once
 
 #include "ops/norm/streaming/walk.cuh"
 
 namespace chanwise::norm {
-
-inline constexpr int sides = BRANCH ? 2 : 1;
 
 /// The pointers that the kernels start with.
 struct Sources {
@@ -17,18 +15,23 @@ struct Sources {
   const Element* residual;
 };
 
-/// What a thread loads of one row.
+/// What a thread loads of one batch.
 struct Loaded {
-  Piece inputs[sides], residual, change;
+  Pieces inputs[sides], residual, change;
+
+  [[nodiscard]] __device__ Sum input(int side, int row, int element) const {
+    return inputs[side].rows[row].widened(element);
+  }
 };
 
 class Argument {
  public:
-  __device__ Argument(const Streams& streams, const Walker& walker, const Sources& sources)
-      : residual_(walker.lane_of(sources.residual, streams.residual)) {
+  __device__ Argument(const Walker& walker, const Sources& sources)
+      : input_(walker.lane_of<input_stream>(sources.inputs[0])),
+        branch_(walker.lane_of<input_stream + 1>(sources.inputs[1])),
+        residual_(walker.lane_of<residual_stream>(sources.residual)) {
 #pragma unroll
     for (int side = 0; side < sides; ++side) {
-      inputs_[side] = walker.lane_of(sources.inputs[side], side == 0 ? streams.input : streams.branch);
       scales[side] = walker.numbers(sources.moments[side], scale_row);
       const PerColumn shift = walker.numbers(sources.moments[side], shift_row);
 #pragma unroll
@@ -38,25 +41,26 @@ class Argument {
     }
   }
 
-  [[nodiscard]] __device__ Loaded load(Index row, bool present) const {
-    Loaded loaded{};
-#pragma unroll
-    for (int side = 0; side < sides; ++side) loaded.inputs[side] = inputs_[side].load(row, present);
-    if constexpr (RESIDUAL) loaded.residual = residual_.load(row, present);
+  [[nodiscard]] __device__ Loaded load(const Batch& batch) const {
+    Loaded loaded{{input_.load(batch)}};
+    if constexpr (BRANCH) loaded.inputs[sides - 1] = branch_.load(batch);
+    if constexpr (RESIDUAL) loaded.residual = residual_.load(batch);
     return loaded;
   }
 
-  [[nodiscard]] __device__ Sum at(const Loaded& loaded, int element) const {
+  [[nodiscard]] __device__ Sum at(const Loaded& loaded, int row, int element) const {
     Sum v = shift_[element];
 #pragma unroll
-    for (int side = 0; side < sides; ++side) v += loaded.inputs[side].widened(element) * scales[side][element];
-    return RESIDUAL ? v + loaded.residual.widened(element) : v;
+    for (int side = 0; side < sides; ++side) v += loaded.input(side, row, element) * scales[side][element];
+    return RESIDUAL ? v + loaded.residual.rows[row].widened(element) : v;
   }
 
   PerColumn scales[sides];
 
  private:
-  Lane<const Element> inputs_[sides], residual_;
+  Lane<const Element, input_stream> input_;
+  Lane<const Element, input_stream + 1> branch_;
+  Lane<const Element, residual_stream> residual_;
   PerColumn shift_;
 };
 
@@ -65,7 +69,7 @@ class ArgumentGradient {
   /// From the gradients of the output and of its mean. With a mean, a group is an image.
   __device__ ArgumentGradient(const Streams& streams, const Walker& walker, const Sources& sources,
                               const Element* of_output, const Element* of_mean)
-      : argument(streams, walker, sources), change_(walker.lane_of(of_output, streams.output)) {
+      : argument(walker, sources), change_(walker.lane_of<output_stream>(of_output)) {
 #pragma unroll
     for (int column = 0; MEAN && column < WIDTH; ++column) {
       const i64 at = walker.group() * streams.mean_image + walker.channel(column) * streams.mean_channel;
@@ -73,21 +77,21 @@ class ArgumentGradient {
     }
   }
 
-  [[nodiscard]] __device__ Loaded load(Index row, bool present) const {
-    Loaded loaded = argument.load(row, present);
-    loaded.change = change_.load(row, present);
+  [[nodiscard]] __device__ Loaded load(const Batch& batch) const {
+    Loaded loaded = argument.load(batch);
+    loaded.change = change_.load(batch);
     return loaded;
   }
 
-  [[nodiscard]] __device__ Sum at(const Loaded& loaded, int element) const {
-    const Sum change = loaded.change.widened(element);
-    return times_slope<ACTIVATION>(MEAN ? change + from_mean_[element] : change, argument.at(loaded, element));
+  [[nodiscard]] __device__ Sum at(const Loaded& loaded, int row, int element) const {
+    const Sum change = loaded.change.rows[row].widened(element);
+    return times_slope<ACTIVATION>(MEAN ? change + from_mean_[element] : change, argument.at(loaded, row, element));
   }
 
   Argument argument;
 
  private:
-  Lane<const Element> change_;
+  Lane<const Element, output_stream> change_;
   PerColumn from_mean_;
 };
 

@@ -10,27 +10,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
               const Sum* branch_moments, const Element* residual, const Element* of_output, const Element* of_mean,
               Element* of_residual, Sum* parts, Sum* branch_parts) {
   follow_earlier_kernels();
-  const Walker walker(streams.walk);
+  const Walker walker(streams);
   const Sources sources{{input, branch}, {moments, branch_moments}, residual};
   const ArgumentGradient gradient(streams, walker, sources, of_output, of_mean);
-  [[maybe_unused]] const auto results = walker.lane_of(of_residual, streams.results[0]);
+  [[maybe_unused]] auto results = walker.lane_of<result_stream>(of_residual);
   PerColumn means[sides];
 #pragma unroll
   for (int side = 0; side < sides; ++side) means[side] = walker.numbers(sources.moments[side], mean_row);
 
   GradientSums<Sum> sums[sides][WIDTH];
-  walker.each_row([&](Index row, bool present) { return gradient.load(row, present); },
-                  [&](Index row, const Loaded& loaded) {
+  walker.each_row([&](const Batch& batch) { return gradient.load(batch); },
+                  [&](const Batch& batch, int row, const Loaded& loaded) {
                     Sum values[GRAIN];
 #pragma unroll
                     for (int i = 0; i < GRAIN; ++i) {
-                      values[i] = gradient.at(loaded, i);
+                      values[i] = gradient.at(loaded, row, i);
 #pragma unroll
                       for (int side = 0; side < sides; ++side) {
-                        sums[side][column_of(i)].add(values[i], loaded.inputs[side].widened(i) - means[side][i]);
+                        sums[side][column_of(i)].add(values[i], loaded.input(side, row, i) - means[side][i]);
                       }
                     }
-                    if constexpr (GRAD_RESIDUAL) results.store(row, Piece::rounded(values));
+                    if constexpr (GRAD_RESIDUAL) results.store(batch, row, Piece::rounded(values));
                   });
   walker.store_part(sums[0], parts);
   if constexpr (BRANCH) {

@@ -1,10 +1,12 @@
 #include "ops/norm/streaming/tiling.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <vector>
 
 #include "ops/shared/cost.h"
 
@@ -38,7 +40,7 @@ Matrix with_pixels_as_rows(Matrix matrix, const Shape& shape, std::span<const Vi
   matrix.groups = is_tall ? 1 : shape.images;
   matrix.rows = is_tall ? shape.values() : shape.pixels;
   // A row takes as many pixels as make whole vectors.
-  if (all([&](const View& image) { return matrix.steps_of(image).row == shape.channels; })) {
+  if (matrix.turn == 0 && all([&](const View& image) { return matrix.steps_of(image).row == shape.channels; })) {
     matrix.fold =
         static_cast<int>(std::gcd<i64>(matrix.rows, matrix.grain / std::gcd<i64>(matrix.grain, shape.channels)));
   }
@@ -46,6 +48,30 @@ Matrix with_pixels_as_rows(Matrix matrix, const Shape& shape, std::span<const Vi
   matrix.grain = aligned_grain(matrix, images, shape.channels * matrix.fold);
   matrix.lanes = shape.channels * matrix.fold / matrix.grain;
   return matrix;
+}
+
+// With narrower vectors, a copy into the other layout is faster.
+std::optional<Matrix> with_both_layouts(Matrix matrix, const Shape& shape, std::span<const View> images, bool by_image,
+                                        Patch most) {
+  constexpr int fewest = 4;  // elements in a vector
+  if (shape.values() > std::numeric_limits<int>::max() / 2) return std::nullopt;
+  std::vector<View> inside;
+  i64 turn = std::gcd<i64>(std::min(matrix.grain, most.pixels), shape.pixels);
+  for (const View& image : images) {
+    if (is_streamable(image, true)) {
+      inside.push_back(image);
+      continue;
+    }
+    if (!is_streamable(image, false)) return std::nullopt;
+    for (const i64 step :
+         std::array<i64, 3>{step_of(image, 0), step_of(image, 1), image.alignment / size_of(image.dtype)}) {
+      turn = std::gcd(turn, step);
+    }
+  }
+  matrix.turn = static_cast<int>(turn);
+  matrix.grain = std::min(matrix.grain, most.channels);
+  matrix = with_pixels_as_rows(matrix, shape, inside, by_image);
+  return std::min(matrix.turn, matrix.grain) >= fewest ? std::optional(matrix) : std::nullopt;
 }
 
 std::optional<Matrix> with_images_as_rows(Matrix matrix, const Shape& shape, std::span<const View> images) {
@@ -88,8 +114,12 @@ double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& wal
   const auto all_parts = static_cast<double>(walk.parts.value) * walk.groups;
   const double image_bytes = static_cast<double>(walk.groups * walk.rows * walk.lanes) * piece_bytes;
   const double part_bytes = all_parts * walk.slots * footprint.fields * size_of(sum_type_of(matrix.dtype));
-  const double streaming_us =
-      footprint.images * image_bytes * (1 + waste / run_bytes) / (share_of_peak * gpu.bytes_per_us);
+  // Stores are slow if they start within a sector, as those to a plane may.
+  const bool splits_sectors = matrix.pixels * size_of(matrix.dtype) % sector_bytes != 0;
+  const double passes = matrix.turn == 0
+                            ? footprint.images * (1 + waste / run_bytes)
+                            : 1.1 * footprint.images + (splits_sectors ? 0.7 : 0) * footprint.planar_results;
+  const double streaming_us = passes * image_bytes / (share_of_peak * gpu.bytes_per_us);
 
   const double busy = share_used(walk.lanes, block.lanes) * block.lanes * block.depth / footprint.threads *
                       share_used(walk.rows, i64{footprint.unroll} * block.depth);
@@ -111,6 +141,12 @@ std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) 
     }
     return blocks;
   }
+  if (matrix.turn > 0) {
+    // A warp then moves runs of about this length in either layout.
+    constexpr int run_bytes = 64;
+    const int lanes = even_part(matrix.lanes, run_bytes / (matrix.grain * size_of(matrix.dtype)));
+    return {block_of(footprint.threads, lanes, footprint.threads / lanes, matrix.width(), 1)};
+  }
   const auto unit = static_cast<int>(matrix.run / std::gcd<i64>(matrix.run, matrix.grain));  // has whole channels
   const auto span = static_cast<int>(matrix.run * matrix.width() / matrix.grain);
   for (int lanes = unit; lanes <= std::min<i64>(footprint.threads, matrix.lanes); lanes += unit) {
@@ -121,8 +157,15 @@ std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) 
 
 }  // namespace
 
+bool Matrix::is_planar(const View& image) const { return turn > 0 && !is_streamable(image, true); }
+
 Steps Matrix::steps_of(const View& image) const {
   const i64 image_step = step_of(image, 0);
+  if (is_planar(image)) {
+    const i64 plane_step = step_of(image, 1);
+    return {
+        .group = groups > 1 ? image_step : 0, .lane = grain * plane_step, .image = image_step, .column = plane_step};
+  }
   if (kind == Rows::images) return {.row = image_step, .lane = grain};
   if (kind == Rows::vectors) return {.group = image_step, .row = grain, .lane = step_of(image, 1)};
   const bool has_pixels = element_count(sizes_from(image.sizes, 2)) > 1;
@@ -136,9 +179,16 @@ bool is_streamable(const View& image, bool channels_inside) {
   return channels_inside ? pixel_step && (image.sizes[1] == 1 || step_of(image, 1) == 1) : pixel_step == 1;
 }
 
-Matrix matrix_of(const Shape& shape, std::span<const View> images, bool channels_inside, bool by_image) {
+std::optional<Matrix> matrix_of(const Shape& shape, std::span<const View> images, bool channels_inside, bool by_image,
+                                Patch most) {
   const DType dtype = images.front().dtype;
-  const Matrix blank{.dtype = dtype, .grain = max_alignment / size_of(dtype), .channels = shape.channels};
+  const Matrix blank{
+      .dtype = dtype, .grain = max_alignment / size_of(dtype), .channels = shape.channels, .pixels = shape.pixels};
+  const auto all_have = [&](bool inside) {
+    return std::ranges::all_of(images, [&](const View& image) { return is_streamable(image, inside); });
+  };
+  if (!all_have(channels_inside)) channels_inside = !channels_inside;
+  if (!all_have(channels_inside)) return with_both_layouts(blank, shape, images, by_image, most);
   if (channels_inside) return with_pixels_as_rows(blank, shape, images, by_image);
   // Either way, a thread should have several rows.
   const Matrix planes = with_vectors_as_rows(blank, shape, images);
@@ -167,7 +217,8 @@ Tiling tiling_of(const Matrix& matrix, const Footprint& footprint, const Request
             .lanes = matrix.lanes,
             .groups = request.batch_invariant ? usual_batch : static_cast<int>(matrix.groups),
             .slots = static_cast<int>(matrix.channels * matrix.fold),
-            .channels = Divisor::of(static_cast<int>(matrix.channels))};
+            .channels = Divisor::of(static_cast<int>(matrix.channels)),
+            .pixels = Divisor::of(matrix.turn > 0 ? static_cast<int>(matrix.pixels) : 1)};
   const i64 resident = i64{gpu.multiprocessors} * footprint.resident_blocks;
   // A walk this short is over sooner if each block starts just once.
   const bool is_short = walk.groups * walk.rows * walk.lanes <= 4 * resident * footprint.threads * footprint.unroll;

@@ -5,6 +5,8 @@
 //            WIDTH        GRAIN, or 1 if a lane has one channel
 //            CONSECUTIVE  whether a lane's channels are consecutive, so that their numbers load as aligned vectors
 //            UNROLL       rows that a thread loads before it uses one
+//            PLANAR       a bit for each stream that is
+//            BRANCH       whether there is a second input
 #pragma once
 
 #include "device/index.cuh"
@@ -13,6 +15,8 @@
 #include "ops/norm/streaming/block_sums.cuh"
 
 namespace chanwise::norm {
+
+inline constexpr int sides = BRANCH ? 2 : 1;
 
 using Piece = Vector<Element, GRAIN>;
 
@@ -26,25 +30,78 @@ struct PerColumn {
   __device__ Sum operator[](int element) const { return values[column_of(element)]; }
 };
 
-/// One lane of an operand.
-template <class T>
-struct Lane {
-  T* first;
-  Index step;  // in bytes
+/// The rows that a thread loads together.
+struct Batch {
+  Index first, step, rows;
+  int image, pixel;  // of the first, with both layouts
 
-  /// One instruction, if the compiler cannot widen the factors beforehand.
-  [[nodiscard]] __device__ T* address(Index row) const {
-    using Byte = Choose<is_same<T, Element>, char, const char>;
-    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + i64{opaque(row)} * opaque(step));
+  [[nodiscard]] __device__ Index row(int index) const { return first + index * step; }
+  [[nodiscard]] __device__ bool has(int index) const { return PLANAR != 0 || row(index) < rows; }
+};
+
+/// One lane of a batch.
+struct Pieces {
+  Piece rows[UNROLL];
+};
+
+/// One lane of an operand.
+template <class T, int Stream>
+class Lane {
+ public:
+  __device__ Lane(T* first, const Steps& steps)
+      : first_(first), steps_(steps), row_bytes_(static_cast<Index>(steps.row * i64{sizeof(T)})) {}
+
+  [[nodiscard]] __device__ Pieces load(const Batch& batch) const {
+    Pieces pieces;
+    if constexpr (is_planar) {
+      Run runs[GRAIN];
+#pragma unroll
+      for (int column = 0; column < GRAIN; ++column) runs[column] = Run::load(run_address(batch, column));
+      transpose(runs, pieces.rows);
+    } else {
+#pragma unroll
+      for (int i = 0; i < UNROLL; ++i) pieces.rows[i] = Piece::load(row_address(batch.row(i)), batch.has(i));
+    }
+    return pieces;
   }
 
-  [[nodiscard]] __device__ Piece load(Index row, bool present) const { return Piece::load(address(row), present); }
-  __device__ void store(Index row, const Piece& piece) const { piece.store(address(row)); }
+  /// Takes a batch's rows in their order.
+  __device__ void store(const Batch& batch, int index, const Piece& piece) {
+    if constexpr (is_planar) {
+      waiting_.rows[index] = piece;
+      if (index < UNROLL - 1) return;
+      Run runs[GRAIN];
+      transpose(waiting_.rows, runs);
+#pragma unroll
+      for (int column = 0; column < GRAIN; ++column) runs[column].store(run_address(batch, column));
+    } else {
+      piece.store(row_address(batch.row(index)));
+    }
+  }
+
+ private:
+  using Run = Vector<Element, UNROLL>;
+  static constexpr bool is_planar = (PLANAR >> Stream & 1) != 0;
+
+  // One instruction, if the compiler cannot widen the factors beforehand.
+  [[nodiscard]] __device__ T* row_address(Index row) const {
+    using Byte = Choose<is_same<T, Element>, char, const char>;
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first_) + i64{opaque(row)} * opaque(row_bytes_));
+  }
+  [[nodiscard]] __device__ T* run_address(const Batch& batch, int column) const {
+    return opaque(first_ + batch.image * steps_.image + batch.pixel) + column * steps_.column;
+  }
+
+  T* first_;
+  const Steps& steps_;
+  Index row_bytes_;
+  Pieces waiting_;
 };
 
 class Walker {
  public:
-  __device__ explicit Walker(const Walk& walk) : walk_(walk), place_(walk.block) {
+  __device__ explicit Walker(const Streams& streams) : streams_(streams), walk_(streams.walk), place_(walk_.block) {
+    const Walk& walk = streams.walk;
     group_ = static_cast<int>(walk.descending ? block_count() - 1 - block_index() : block_index());
     tile_ = walk.tiles.take_from(group_);
     part_ = walk.parts.take_from(group_);
@@ -54,10 +111,10 @@ class Walker {
 
   [[nodiscard]] __device__ int group() const { return group_; }
 
-  template <class T>
-  [[nodiscard]] __device__ Lane<T> lane_of(T* operand, const Steps& steps) const {
-    return {opaque(operand + group_ * steps.group + lane_ * steps.lane),
-            static_cast<Index>(steps.row * i64{sizeof(T)})};
+  template <int Stream, class T>
+  [[nodiscard]] __device__ Lane<T, Stream> lane_of(T* operand) const {
+    const Steps& steps = streams_.steps[Stream];
+    return {opaque(operand + group_ * steps.group + lane_ * steps.lane), steps};
   }
 
   /// An idle thread gets a valid one too.
@@ -80,23 +137,24 @@ class Walker {
     return numbers;
   }
 
-  /// Calls `use(row, load(row, true))` for each of the thread's rows. `load(row, false)` must access nothing.
+  /// Calls `use(batch, index, load(batch))` for each of the thread's rows.
   template <class Fetch, class Use>
   __device__ void each_row(const Fetch& load, const Use& use) const {
     if (is_idle_) return;
     const auto rows = static_cast<Index>(walk_.rows), turns = static_cast<Index>(walk_.turns);
     const Index depth = walk_.block.depth, batch_rows = UNROLL * depth;
     Index step = (walk_.interleaved ? walk_.parts.value : 1) * batch_rows;
-    Index first = (walk_.interleaved ? part_ : part_ * turns) * batch_rows + place_.level;
+    Index first = (walk_.interleaved ? part_ : part_ * turns) * batch_rows + place_.level * (PLANAR != 0 ? UNROLL : 1);
     if (walk_.descending) first += (turns - 1) * step, step = -step;
 #pragma unroll 1
     for (Index turn = 0; turn < turns; ++turn, first += step) {
-      decltype(load(first, true)) loaded[UNROLL];
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) loaded[i] = load(first + i * depth, first + i * depth < rows);
+      if (PLANAR != 0 && first >= rows) continue;
+      Batch batch{first, PLANAR != 0 ? 1 : depth, rows, static_cast<int>(first), 0};
+      if constexpr (PLANAR != 0) batch.pixel = walk_.pixels.take_from(batch.image);
+      const auto loaded = load(batch);
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i) {
-        if (first + i * depth < rows) use(first + i * depth, loaded[i]);
+        if (batch.has(i)) use(batch, i, loaded);
       }
     }
   }
@@ -107,13 +165,14 @@ class Walker {
     const i64 field_step = i64{walk_.groups} * walk_.parts.value * walk_.slots;
     const int first = tile_ * walk_.block.slots;
     Sum* const part = parts + (i64{group_} * walk_.parts.value + part_) * walk_.slots + first;
-    add_up_block(walk_.block, own, [&](int slot, Sums total) {
+    add_up_block<CONSECUTIVE>(walk_.block, own, [&](int slot, Sums total) {
       if (first + slot >= walk_.slots) return;
       each_field(total, [&](int field, Sum value) { store_global(part + field * field_step + slot, value); });
     });
   }
 
  private:
+  const Streams& streams_;
   const Walk& walk_;
   Place place_;
   int tile_, part_, group_;

@@ -7,6 +7,10 @@
 //   channels last       a pixel, or a few              the batch, or an image
 //   channels first      an image                       the batch
 //   ... large planes    one vector of each plane       an image
+//   both layouts        a pixel                        the batch, or an image
+//
+// With both layouts, the rows that a thread loads together are consecutive pixels. It moves a *planar* operand, which
+// has the channels first, as one vector for each column, and transposes those in its registers.
 #pragma once
 
 #include "device/arithmetic.h"
@@ -39,6 +43,7 @@ struct Walk {
   int groups = 0;
   int slots = 0;  // in a row: a multiple of the channels
   Divisor channels;
+  Divisor pixels;            // of an image, with both layouts
   bool interleaved = false;  // whether the parts take turns, rather than a run of batches each
   bool descending = false;
 };
@@ -46,30 +51,38 @@ struct Walk {
 /// Of an operand, in elements.
 struct Steps {
   i64 group = 0, row = 0, lane = 0;
+  i64 image = 0, column = 0;  // only of a planar one
 };
+
+/// The images of a kernel. The backward steps' results are the gradient of the residual, or those of the two inputs.
+inline constexpr int input_stream = 0, residual_stream = 2, output_stream = 3, result_stream = 4, stream_count = 6;
 
 struct Streams {
   Walk walk;
-  Steps input, branch, residual, output;
-  Steps results[2];  // the backward steps': the gradient of the residual, or those of the two inputs
+  Steps steps[stream_count];
   i64 mean_image = 0, mean_channel = 0;  // steps of the mean's gradient
   double per_pixel = 0;
 };
 
-/// For the kernels that add up parts. Those are (fields, groups, parts, channels), and a lane is a channel.
-struct Finish {
-  Block block;
-  i64 parts = 0;
-  int channels = 0;
-  int groups = 1;
-  Divisor tiles;
-  /// Of the kernel's optional vectors, in the order of its arguments; or the mean's two.
+/// What a kernel that adds up parts knows of one norm.
+struct FinishSide {
+  /// Of its optional vectors, in the order of the kernel's arguments; or the mean's two.
   i64 steps[4] = {};
   bool present[4] = {};
   bool frozen = false;
-  double per_value = 0;  // one over the number of values in a sum
+  i64 parts = 0;
   double momentum = 0;
   double epsilon = 0;
+};
+
+/// Parts are (fields, groups, parts, channels), and a lane is a channel. The branch's blocks follow the main norm's.
+struct Finish {
+  Block block;
+  int channels = 0;
+  int groups = 1;
+  Divisor tiles;
+  double per_value = 0;  // one over the number of values in a sum
+  FinishSide sides[2];
 };
 
 /// How many parts a thread of those loads before it uses one.
