@@ -22,6 +22,7 @@ constexpr auto cases = std::to_array<Case>({
     {"layer_norm", "channels_first", "layer_norm input=2x44x6x20 weight=yes bias=yes dtype=float16"},
     {"layer_norm", "odd_sizes", "layer_norm input=3x37x5x3 bias=yes epsilon=0.001 dtype=float64"},
     {"layer_norm", "transposing", "layer_norm input=2x24x5x7 weight=yes bias=yes input.strides=1000,-40,8,1 weight.strides=2 layout=last"},
+    {"layer_norm", "gradient_turned", "layer_norm input=3x40x6x10 weight=yes bias=yes output.strides=2400,1,400,40 dtype=bfloat16"},
     {"layer_norm", "beyond_registers", "layer_norm input=3x20001 weight=yes bias=yes"},
     {"layer_norm", "empty_batch", "layer_norm input=0x8x3x5 weight=yes bias=yes"},
 

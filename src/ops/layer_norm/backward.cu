@@ -30,7 +30,8 @@ __device__ void store_sums(const Parameters& parameters, const GradientsOf<Param
   const auto part = static_cast<int>(block_index());
 #pragma unroll 1
   for (int column = thread_index(); column < round_columns && first + column < layout.filters; column += threads) {
-    const int run = column / (ACROSS * run_columns), x = column / run_columns % ACROSS;
+    const int run = CROSSED ? column % RUNS : column / (ACROSS * run_columns);
+    const int x = CROSSED ? column / RUNS : column / run_columns % ACROSS;
     const int top = (run * run_columns + column % run_columns) * pitch + (ROW_MAJOR ? x : x * DOWN);
     Sum total =
         add ? load_global(gradients.partial + (part * layout.filters + first + column) * layout.results + result) : 0;
@@ -58,22 +59,38 @@ struct Totals {
 template <int Operand, class T, int Start>
 struct Ahead {
   using Run = matrix::Run<Operand, T>;
-  static constexpr int end = Start + RUNS * threads * sizeof(Run);
+  static constexpr bool crossed = CROSSED && Operand == output_slot;
+  using Access = Choose<crossed, Vector<T, crossed ? RUNS : 1>, Run>;
+  static constexpr int accesses = crossed ? WIDTH : RUNS;
+  static constexpr int end = Start + accesses * threads * sizeof(Access);
 
-  __device__ static int place(int run) { return Start + (run * threads + thread_index()) * sizeof(Run); }
+  __device__ static int place(int access) { return Start + (access * threads + thread_index()) * sizeof(Access); }
 
   __device__ static void start(const Pixels& pixels, const T* data) {
+    const auto pixel_step = static_cast<Index>(pixels.parameters.matrix.rows.strides[Operand][0]);
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
+    for (int access = 0; access < accesses; ++access) {
+      const int run = crossed ? 0 : access;
       const bool present = pixels.row.present && pixels.has(0, run);
-      const Index offset = pixels.row.offset(Operand) + pixels.channel_offset<Operand>(0, run);
-      if constexpr (AHEAD) copy_async<sizeof(Run)>(place(run), data + (present ? offset : 0), present);
+      const Index offset =
+          pixels.row.offset(Operand) + pixels.channel_offset<Operand>(0, run) + (crossed ? access * pixel_step : 0);
+      if constexpr (AHEAD) copy_async<sizeof(Access)>(place(access), data + (present ? offset : 0), present);
     }
   }
 
   __device__ static void take(Run (&runs)[RUNS]) {
+    Access loaded[accesses];
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) runs[run] = load_shared<Run>(place(run));
+    for (int access = 0; access < accesses; ++access) loaded[access] = load_shared<Access>(place(access));
+    if constexpr (crossed) {
+      Vector<T, WIDTH> turned[RUNS];
+      transpose(loaded, turned);
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) runs[run] = {{turned[run]}};
+    } else {
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) runs[run] = loaded[run];
+    }
   }
 };
 // The teams exchange their sums below these.

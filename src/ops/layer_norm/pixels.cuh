@@ -7,6 +7,9 @@
 //                                      each sweep over them loads them again, as a rule from the L2 cache.
 //            RESIDENT_BLOCKS           how many a multiprocessor should hold
 //            WEIGHT, BIAS              whether there is one
+//            CROSSED                   whether the output's gradient has its channels innermost, unlike the input. A
+//                                      thread's channels are then neighbours, which it loads as a vector for each
+//                                      pixel.
 #pragma once
 
 #include "ops/layer_norm/layer_norm_parameters.h"
@@ -40,7 +43,7 @@ struct Pixels {
 
   /// The first channel of a run, in the round that starts at `first`.
   [[nodiscard]] __device__ Index channel(Index first, int run) const {
-    return first + (run * ACROSS + thread.x) * run_columns;
+    return first + (CROSSED ? thread.x * RUNS + run : (run * ACROSS + thread.x) * run_columns);
   }
   [[nodiscard]] __device__ bool has(Index first, int run) const {
     return channel(first, run) < static_cast<Index>(parameters.matrix.columns.count);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "core/line.h"
 #include "ops/layer_norm/problem.h"
@@ -79,12 +80,16 @@ class Planner {
     // A warp's access should take at least two sectors from each place.
     const int segment = (row_major ? tile.across : tile.down) * tile.width * std::min(input_bytes_, output_bytes_);
     const double scattering = row_major && tile.runs == 1 ? 0 : 0.14 * std::max(64.0 / segment - 1, 0.0);
+    // An operand of the other layout takes an access, and a line of L1, for each element or each pixel's channels.
+    const bool gathers = backward_ && !row_major && step_of(problem_.output, 1) == 1;
+    const double gathering = gathers ? 2.0 / (is_crossed(tile) ? tile.runs : 1) : 0;
     // A thread that holds more makes a small problem too few blocks.
     const double coarseness = 0.012 * std::max(tile.runs - 3, 0);
     const double barriers = lanes < tile.across ? 4e-4 * tile.threads() : 0;
     // Each block of the backward pass leaves a part to add up.
     const double parts = backward_ ? std::min(0.01 * static_cast<double>(channels_), 10.0) / tile.threads() : 0;
-    return std::hypot(1 + scattering + 0.5 * (sweeps - 1), issuing, waiting) + coarseness + barriers + parts;
+    return std::hypot(1 + scattering + gathering + 0.5 * (sweeps - 1), issuing, waiting) + coarseness + barriers +
+           parts;
   }
 
   [[nodiscard]] std::optional<Schedule> schedule_of(const Tile& tile) const {
@@ -122,12 +127,14 @@ class Planner {
                                            {"WEIGHT", problem_.weight.has_value()},
                                            {"BIAS", problem_.bias.has_value()},
                                            {"SUMS", has_sums},
-                                           {"AHEAD", copies_ahead(tile)}}},
+                                           {"AHEAD", copies_ahead(tile)},
+                                           {"CROSSED", is_crossed(tile)}}},
                   .blocks = static_cast<u32>(blocks),
                   .threads = tile.threads(),
                   .shared_bytes = shared_bytes_of(tile),
                   .parameters = bytes_of(parameters)};
-    add_tensors(arrangement_, tile.width, (backward_ ? input_gradient_slot : output_slot) + 1, launch);
+    add_tensors(arrangement_, tile.width, (backward_ ? input_gradient_slot : output_slot) + 1, launch,
+                is_crossed(tile) ? output_slot : -1);
     if (backward_) {
       launch.pointers.insert(launch.pointers.end(), {weight_gradient_slot, bias_gradient_slot, workspace_slot});
       launch.shifts.resize(launch.pointers.size());
@@ -155,8 +162,19 @@ class Planner {
   /// An asynchronous copy takes a run in one access of at least a word.
   [[nodiscard]] bool copies_ahead(const Tile& tile) const {
     return backward_ && is_whole(tile) && tile.width * std::min(input_bytes_, output_bytes_) >= 4 &&
-           !is_scattered(arrangement_, input_slot, tile.width) && !is_scattered(arrangement_, output_slot, tile.width);
+           !is_scattered(arrangement_, input_slot, tile.width) &&
+           (!is_scattered(arrangement_, output_slot, tile.width) || can_cross(tile));
   }
+
+  /// Whether a thread's channels of each pixel are one access in the output's gradient.
+  [[nodiscard]] bool can_cross(const Tile& tile) const {
+    const View& view = problem_.output;
+    i64 grain = std::gcd<i64>(view.alignment / output_bytes_, channels_);
+    for (std::size_t axis = 0; axis < view.sizes.size(); ++axis)
+      grain = axis == 1 ? grain : std::gcd(grain, step_of(view, axis));
+    return !arrangement_.row_major && step_of(view, 1) == 1 && grain % tile.runs == 0 && tile.runs * output_bytes_ >= 4;
+  }
+  [[nodiscard]] bool is_crossed(const Tile& tile) const { return copies_ahead(tile) && can_cross(tile); }
 
   [[nodiscard]] int registers_of(const Tile& tile) const {
     const int values = tile.runs * tile.width, rows = rows_of(tile);

@@ -116,11 +116,11 @@ bool is_scattered(const Arrangement& arrangement, int operand, int width) {
          grain_in(arrangement, operand) < std::min(width, max_alignment / size_of(arrangement.dtype(operand)));
 }
 
-void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch) {
+void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch, int transposed) {
   int scattered = 0;
   for (int operand = 0; operand < operands; ++operand) {
     const Tensor& tensor = arrangement.tensors[arrangement.tensors[operand] ? operand : 0];
-    if (is_scattered(arrangement, operand, width)) scattered |= 1 << operand;
+    if (operand != transposed && is_scattered(arrangement, operand, width)) scattered |= 1 << operand;
     launch.pointers.push_back(tensor.slot);
     launch.shifts.push_back(tensor.shift);
   }

@@ -46,8 +46,9 @@ int widest_run(const Arrangement& arrangement);
 /// Whether such a run of this tensor takes an access for each element.
 bool is_scattered(const Arrangement& arrangement, int operand, int width);
 
-/// Gives a launch the constants of matrix.cuh, and the pointers of the first `operands` tensors.
-void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch);
+/// Gives a launch the constants of matrix.cuh, and the pointers of the first `operands` tensors. The kernel
+/// assembles the runs of the `transposed` operand itself, so those are not scattered.
+void add_tensors(const Arrangement& arrangement, int width, int operands, Launch& launch, int transposed = -1);
 
 /// Throws unless the operands that are present have floating-point types, of which all or none are float64.
 void check_dtypes(std::span<const Operand> operands);
