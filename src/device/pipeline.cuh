@@ -150,6 +150,14 @@ __device__ inline void wait_barrier(int barrier, int phase) {
 // The copy engine, from sm_90 on. One thread starts a copy. A box lies at a multiple of 128 bytes in shared memory, and
 // starts at a multiple of 16 bytes along axis 0.
 
+/// True in one lane, which is always the same. Unlike a test of its number, this tells the compiler that there is just
+/// one. All lanes take part.
+__device__ inline bool is_elected() {
+  u32 elected = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 /// Arrives, and makes the phase last until the engine has brought so many more bytes.
 __device__ inline void arrive_expecting(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
@@ -187,6 +195,9 @@ template <int Pending>
 __device__ inline void wait_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
+
+/// Waits until all of this thread's boxes are in global memory, too.
+__device__ inline void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace chanwise
 #endif

@@ -223,6 +223,19 @@ TEST(EmulatedBanded, SchedulesThatWinOnlyOnLargerProblems) {
   }
 }
 
+class BandedLast : public TestOnExecutor<Executor> {};
+
+TEST_P(BandedLast, LargerFilters) {
+  for (const char* line : {"input=5x24x15x19 filter=13x13 padding=6 bias=yes residual=yes dtype=bfloat16",
+                           "input=3x8x12x21 filter=9x9 padding=4 pass=grad_input dtype=float16",
+                           "input=2x8x5x70 filter=2x11 padding=1x5 dtype=float16"}) {
+    check_schedules(parse_depthwise(std::string(line) + " layout=last"), "banded_last", GetParam(), 1);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, BandedLast, ::testing::Values(Executor::emulator));
+INSTANTIATE_TEST_SUITE_P(OnGpu, BandedLast, ::testing::Values(Executor::gpu));
+
 class BandedWeightGradient : public TestOnExecutor<Executor> {};
 
 // On a card of two multiprocessors, a block of even a small problem has several items, and goes around its ring.

@@ -154,12 +154,14 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     // banded_last, in cycles unless said
     {"banded_last.gradient_setup", 6100},
     {"banded_last.setup", 4300},
-    {"banded_last.step", 100},
-    {"banded_last.tap_products", 40},  // matrix products for each row of taps
-    {"banded_last.piece", 22},         // that a step copies
-    {"banded_last.traffic", 1.24},     // over that of moving each tensor once
-    {"banded_last.reread", 0.33},      // the share of a band's halo that misses L2
-    {"banded_last.exposed", 0.29},     // the share of the shorter phase that the longer does not hide
+    {"banded_last.step", 290},
+    {"banded_last.product", 7.5},   // for each matrix product of a warp, in those of a multiprocessor
+    {"banded_last.piece", 16},      // that a step copies
+    {"banded_last.box_piece", 2},   // the same, by the copy engine
+    {"banded_last.traffic", 1.24},  // over that of moving each tensor once
+    {"banded_last.reread", 0.33},   // the share of a band's halo that misses L2
+    {"banded_last.halo", 0.08},     // the cost of the columns that a strip reads of its neighbour
+    {"banded_last.exposed", 0.29},  // the share of the shorter phase that the longer does not hide
     // streaming, in instructions of a thread unless said
     {"streaming.setup", 70},
     {"streaming.backward_setup", 100},

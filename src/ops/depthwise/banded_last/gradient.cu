@@ -1,9 +1,9 @@
 // The formula of banded/gradient/, for small filters with the channels last, on the rows of filter.cu. For one row of
 // the filter, input^T * gradient over the 16 pieces is one product, and tap s is the sum of one of its diagonals.
 //
-// Tiles:  block = 32 channels of 16 pieces, marching down a band of the sheet.
+// Tiles:  block = 32 channels of two strips, marching down a band of the sheet.
 //         warp  = 4 channels, with their products and the latest rows of the gradient in registers.
-// Limits: those of filter.cu.
+// Limits: those of filter.cu, and up to 7 by 8 taps.
 #include "ops/depthwise/banded_last/march.cuh"
 #include "ops/shared/partial_sums.cuh"
 
@@ -16,7 +16,7 @@ inline constexpr int ones_column = 15;
 
 // Where a total that is made again waits. Those of the bias follow the last row.
 __device__ inline int repaired_offset(int channel, int row, int column) {
-  return block_channels * (ROW_TAPS * products_bytes + 4 * (row * piece_columns + column)) + 4 * channel;
+  return ring_offset + block_channels * (ROW_TAPS * products_bytes + 4 * (row * piece_columns + column)) + 4 * channel;
 }
 
 // A NaN or Inf in the gradient meets only inputs and padding. One in the input also meets the zeros around the
@@ -25,20 +25,24 @@ __device__ __noinline__ bool repair(const March& p, const Element* input, const 
   constexpr int taps = ROW_TAPS * piece_columns;
   const Geometry& geometry = p.sums.geometry;
   const WorkRange share(p);
-  Rows<true, const Element> inputs(p, share, input, geometry.input);
+  const Packets<input_map, const Element> inputs(p, share, input, geometry.input);
   bool found = false;
-#pragma unroll 1
-  for (int step = 0; step < share.rows + ROW_TAPS - 1; ++step) found |= inputs.finds_non_finite();
+#pragma unroll 4
+  for (int step = 0; step < share.rows + ROW_TAPS - 1; ++step) found |= inputs.finds_non_finite(step);
   if (!sync_block_any(found)) return false;
 
   float sums[taps + 1] = {};
-  share.for_patches(p, [&](const Position<int>& at, int columns) {
+#pragma unroll 1
+  for (int patch = warp_index(); patch < share.rows * pieces * piece_patches; patch += warps) {
+    const auto [at, columns] =
+        share.span(p, patch / piece_patches, patch % piece_patches * patch_columns, lane_index());
+    if (columns <= 0) continue;
     const Element* first = gradient + offset_of(geometry.output, at);
     float changes[patch_columns];
 #pragma unroll
     for (int i = 0; i < patch_columns; ++i)
       changes[i] = element_if(i < columns, first + i * geometry.output.spatial[2]);
-    const Window window(geometry, input, at);
+    const Window<ROW_TAPS> window(geometry, input, at);
 #pragma unroll
     for (int i = 0; i < patch_columns; ++i) {
       if (i >= columns) break;
@@ -50,8 +54,8 @@ __device__ __noinline__ bool repair(const March& p, const Element* input, const 
     bool open = false;  // a NaN is final
 #pragma unroll
     for (int tap = 0; tap < taps; ++tap) open = open || !is_nan(sums[tap]);
-    return open || !is_nan(sums[taps]);
-  });
+    if (!open && is_nan(sums[taps])) break;
+  }
 #pragma unroll 1
   for (int turn = 0; turn < warps; ++turn) {
     if (turn == warp_index()) {
@@ -91,31 +95,45 @@ __device__ inline float total_of(const PartialSums& sums, int offset, int result
   return total;
 }
 
+// No box reaches the gradient's pieces that a strip does not use. Each lane zeroes the places that it reads there.
+__device__ inline void clear_unused(const March& p, int own) {
+#pragma unroll 1
+  for (int slot = 0; slot < STAGES; ++slot) {
+#pragma unroll
+    for (int piece = 0; piece < pieces; piece += 4) {
+      store_shared_if(!is_used(p, lane_index() % 4 + piece), Step::at(slot).stage(p) + own + output_offset(piece),
+                      Pixel{});
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32 * warps, 1)
     banded_last_gradient(const __grid_constant__ March p, const Element* input, const Element* gradient,
                          Element* weight, Element* bias, float* partial) {
+  follow_earlier_kernels();
   const WorkRange share(p);
-  const int steps = share.rows + ROW_TAPS - 1;
-  Rows<true, const Element> inputs(p, share, input, p.sums.geometry.input);
-  Rows<false, const Element> gradients(p, share, gradient, p.sums.geometry.output);
-  // A word's two pieces lie 4 apart, which leaves neighbouring lanes different banks.
-  const int column = pixel_offset(lane_index() / 4);
+  const Rows<input_map, const Element> inputs(p, share, input, p.sums.geometry.input);
+  const Rows<output_map, const Element> gradients(p, share, gradient, p.sums.geometry.output);
+  // A word's two pieces lie 4 apart, which leaves neighbouring lanes different strips.
   int own_pieces[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    own_pieces[i] = output_row_bytes + share.input_offset(p, lane_index() % 4 + 4 * i) + column;
-  const int own_gradient = lane_index() % 4 * piece_bytes + column;
+    own_pieces[i] = opaque(place_of(input_offset(p, lane_index() % 4 + 4 * i), lane_index() / 4));
+  const int own_gradient = opaque(place_of(output_offset(lane_index() % 4), lane_index() / 4));
 
+  const u32 ones = narrow_pair<Element>(1, 1);
   Products products[warp_channels] = {};
   u32 latest[ROW_TAPS][warp_channels][2] = {};
-  march(
-      steps, Stages(0, output_row_bytes + p.input_row_pieces * piece_bytes),
-      [&](int step, int offset) {
-        gradients.load(offset, step < share.rows);
-        inputs.load(offset + output_row_bytes, step < steps);
+  march<2, false>(
+      p, share.rows + ROW_TAPS - 1,
+      [&](int step, int stage, int barrier) {
+        gradients.load(step, stage, barrier, step < share.rows);
+        inputs.load(step, stage, barrier);
       },
-      [] {},
-      [&](int turn, int /*step*/, int offset) {
+      [&] {
+        if constexpr (has_boxes) clear_unused(p, own_gradient);
+      },
+      [&](int turn, int offset) {
         u32 matrices[warp_channels][4];
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
@@ -123,13 +141,13 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
           load_word(matrices, word, place + own_pieces[word / 2 * 2], place + own_pieces[word / 2 * 2 + 1]);
 #pragma unroll
           for (auto& matrix : matrices) {
-            if (word % 2 == 1 && lane_index() / 4 + 8 == ones_column) matrix[word] = narrow_pair<Element>(1, 1);
+            if (word % 2 == 1 && lane_index() / 4 + 8 == ones_column) matrix[word] = ones;
           }
         }
 #pragma unroll
         for (int word = 0; word < 2; ++word) {
-          const int place = offset + own_gradient + 8 * word * piece_bytes;
-          load_word(latest[turn], word, place, place + 4 * piece_bytes);
+          const int place = offset + own_gradient + output_offset(8 * word);
+          load_word(latest[turn], word, place, place + output_offset(4));
         }
 #pragma unroll
         for (int i = warp_channels * ROW_TAPS - 1; i >= 0; --i) {
@@ -137,10 +155,11 @@ extern "C" __global__ void __launch_bounds__(32 * warps, 1)
           const auto& own = latest[(turn + ROW_TAPS - row) % ROW_TAPS][channel];
           multiply_16<Element>(products[channel][row], matrices[channel], own[0], own[1]);
         }
-      });
+      },
+      [](int /*step*/, int /*stage*/) {});
 
   sync_block();
-  const int scratch = warp_index() * warp_channels * ROW_TAPS * products_bytes;
+  const int scratch = ring_offset + warp_index() * warp_channels * ROW_TAPS * products_bytes;
   const int first_channel = share.first_channel + warp_index() * warp_channels;
 #pragma unroll
   for (int channel = 0; channel < warp_channels; ++channel)

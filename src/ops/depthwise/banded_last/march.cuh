@@ -1,81 +1,126 @@
 // What the two kernels share: a block's place in the sheet, the copies of its rows, and their way into matrices.
+//
+// Constants: ROW_TAPS
+//            WARP_CHANNELS, REACH  the Form
+//            tensor_maps           if there are any, the copy engine moves the rows. Otherwise all threads do.
+//            STAGES                in the ring
+//            LAG                   by how many steps a warp may be ahead of the last
 #pragma once
 
 #include "device/non_finite.cuh"
+#include "device/pipeline.cuh"
 #include "ops/depthwise/banded_last/march_parameters.h"
 #include "ops/depthwise/definition.cuh"
 
 namespace chanwise::depthwise::last {
 
+inline constexpr bool has_boxes = tensor_maps > 0;
+inline constexpr Form form{WARP_CHANNELS, REACH};
+inline constexpr int warp_channels = WARP_CHANNELS;
+inline constexpr int block_channels = form.block_channels();
+inline constexpr int pixel_bytes = form.pixel_bytes();
+inline constexpr int piece_bytes = form.piece_bytes();
+inline constexpr int output_strip_bytes = form.strip_bytes(strip_pieces);
+inline constexpr int output_row_bytes = strips * output_strip_bytes;
+inline constexpr int most_column_taps = REACH == 2 ? most_taps : warp_channels == 4 ? piece_columns : piece_columns + 1;
+
 using Pixel = Packet<warp_channels>;
 
 /// Zeros in a matrix spread a NaN or Inf. A block that meets one goes over its outputs again with ordinary arithmetic,
-/// a *patch* of so many at a time.
+/// a *patch* of so many at a time, with a lane for each channel.
 inline constexpr int patch_columns = 4;
+inline constexpr int piece_patches = piece_columns / patch_columns;
 
 __device__ inline int lane_index() { return thread_index() & 31; }
 __device__ inline int warp_index() { return thread_index() >> 5; }
+/// The compiler knows that all lanes have this one.
+__device__ inline u32 uniform_warp_index() { return read_lane(warp_index(), 0); }
 
 __device__ inline float element_if(bool present, const Element* address) {
   return widen(Element{load_global_if<1>(present, address).words[0]});
 }
 
+/// Where a warp's channels of a pixel lie in a stage, if the row of its piece starts at `piece`.
+__device__ inline int place_of(int piece, int column) {
+  return swizzled(piece + column * pixel_bytes + warp_index() * int{sizeof(Pixel)}, pixel_bytes);
+}
+
+// A block's pieces are numbered in turn from its two strips.
+__device__ inline bool is_used(const March& p, int piece) {
+  return piece / strips < p.strip_images * p.output_pieces.value;
+}
+__device__ inline int output_offset(int piece) {
+  return piece % strips * output_strip_bytes + piece / strips * piece_bytes;
+}
+/// One that is not used has the inputs of its strip's first.
+__device__ inline int input_offset(const March& p, int piece) {
+  const int index = is_used(p, piece) ? piece / strips : 0;
+  return output_row_bytes + piece % strips * p.input_strip_bytes +
+         (index + REACH * p.output_pieces.quotient(index)) * piece_bytes;
+}
+
+/// The first of its images in a row of the sheet, and the first of its outputs' columns.
+struct Strip {
+  int beside;
+  int column;
+};
+
+/// The outputs from one on to the end of its row. It is empty unless `columns` is positive.
+struct Span {
+  Position<int> at;
+  int columns;
+};
+
 /// A block's share of the sheet.
 struct WorkRange {
   int part;
   int first_channel;
-  int first_piece;
+  int first_strip;
   int first_row;
   int rows;
 
   __device__ explicit WorkRange(const March& p) : part(static_cast<int>(block_index())) {
     first_channel = p.channel_groups.take_from(part) * block_channels;
     int band = part;
-    first_piece = p.piece_groups.take_from(band) * pieces;
+    first_strip = p.strip_groups.take_from(band) * strips;
     first_row = band * p.band;
     rows = lesser(p.band, p.rows - first_row);
   }
 
-  /// Where the inputs of one of its pieces start, counted in the sheet's.
-  [[nodiscard]] __device__ int input_piece(const March& p, int piece) const {
-    return first_piece + piece + p.output_pieces.quotient(first_piece + piece);
-  }
-  /// And in a row in shared memory.
-  [[nodiscard]] __device__ int input_offset(const March& p, int piece) const {
-    return (input_piece(p, piece) - input_piece(p, 0)) * piece_bytes;
+  /// One that lies beyond the sheet has images beyond the batch.
+  [[nodiscard]] __device__ Strip strip(const March& p, int which) const {
+    int group = first_strip + which;
+    const int column = p.image_strips.take_from(group) * p.output_pieces.value * piece_columns;
+    const int beside = group * p.strip_images;
+    return {beside < p.across ? beside : static_cast<int>(p.sums.geometry.images), column};
   }
 
-  /// Calls `use(at, columns)` for a warp's share of the block's outputs, while that returns true. Each call gets up to
-  /// `patch_columns` of a row, and a lane has one channel.
-  template <class Use>
-  __device__ __forceinline__ void for_patches(const March& p, const Use& use) const {
-    constexpr int across = pieces * piece_columns / patch_columns;
+  /// Some of its outputs, by their number among its `rows * pieces`: those from a column of that piece on.
+  [[nodiscard]] __device__ Span span(const March& p, int index, int from, int channel) const {
     const Geometry& geometry = p.sums.geometry;
-    const int channel = first_channel + lane_index();
-    if (channel >= geometry.channels) return;
-#pragma unroll 1
-    for (int index = warp_index(); index < rows * across; index += warps) {
-      const int place = index % across * patch_columns;
-      int beside = first_piece + place / piece_columns;
-      const int column = p.output_pieces.take_from(beside) * piece_columns + place % piece_columns;
-      int above = first_row + index / across;
-      const int row = p.image_rows.take_from(above);
-      const int image = above * p.across + beside;
-      const int columns = static_cast<int>(geometry.axes[2].output) - column;
-      const bool exists = beside < p.across && image < geometry.images && row < geometry.axes[1].output && columns > 0;
-      if (exists && !use(Position<int>{image, channel, {0, row, column}}, columns)) return;
-    }
+    const int piece = index % pieces;
+    const Strip own = strip(p, piece % strips);
+    int beside = piece / strips, above = first_row + index / pieces;
+    const int column = own.column + p.output_pieces.take_from(beside) * piece_columns + from;
+    const int row = p.image_rows.take_from(above), image = above * p.across + own.beside + beside;
+    channel += first_channel;
+    const bool exists =
+        is_used(p, piece) && image < geometry.images && channel < geometry.channels && row < geometry.axes[1].output;
+    return {{image, channel, {0, row, column}}, exists ? static_cast<int>(geometry.axes[2].output) - column : 0};
   }
 };
 
-/// The inputs that a patch meets through any 8 columns of taps, with zeros for the padding.
+/// The inputs that a patch meets through so many rows of taps, with zeros for the padding.
+template <int Height>
 struct Window {
-  static constexpr int columns = patch_columns + piece_columns - 1;
+  static constexpr int columns = patch_columns + most_column_taps - 1;
 
-  float values[ROW_TAPS][columns];
+  float values[Height][columns];
 
   // The nearest input stands in for one that is absent. Loads with tests of their own would wait for each other.
-  __device__ __forceinline__ Window(const Geometry& geometry, const Element* input, const Position<int>& at) {
+  __device__ __forceinline__ Window(const Geometry& geometry, const Element* input, Position<int> at,
+                                    int first_row = 0) {
+    at.spatial[1] += first_row;
     const auto wanted = [&](int axis, int tap) {
       return at.spatial[axis] + tap - static_cast<int>(geometry.axes[axis].pad);
     };
@@ -92,7 +137,7 @@ struct Window {
       masks[column] = mask(2, column);
     }
 #pragma unroll
-    for (int row = 0; row < ROW_TAPS; ++row) {
+    for (int row = 0; row < Height; ++row) {
       const Element* line = opaque(input + nearest(1, row) * geometry.input.spatial[1]);
       const u32 row_mask = mask(1, row);
 #pragma unroll
@@ -103,129 +148,218 @@ struct Window {
   }
 };
 
-/// One thread's packets of a tensor's rows, from the block's first row down. A warp takes every eighth piece.
-template <bool Input, class T>
-class Rows {
+/// A row of the sheet in a tensor, which may lack it.
+struct Line {
+  int image;  // the first
+  int row;
+
+  __device__ Line(const March& p, int sheet_row, bool is_input, bool wanted) : image(sheet_row) {
+    const Geometry& geometry = p.sums.geometry;
+    row = p.image_rows.take_from(image) - (is_input ? static_cast<int>(geometry.axes[1].pad) : 0);
+    image = wanted ? image * p.across : static_cast<int>(geometry.images);
+  }
+};
+
+/// One thread's packets of a tensor's rows, which are counted from the block's first. A warp takes every fourth piece
+/// of one strip.
+template <int Map, class T>
+class Packets {
  public:
-  __device__ Rows(const March& p, const WorkRange& share, T* tensor, const Strides& strides)
-      : p_(p), strides_(strides), above_(share.first_row) {
-    row_ = p.image_rows.take_from(above_);
+  __device__ Packets(const March& p, const WorkRange& share, T* tensor, const Strides& strides)
+      : p_(p), strides_(strides), first_row_(share.first_row) {
     const Axis& width = geometry().axes[2];
+    const Strip strip = share.strip(p, warp_index() % strips);
     const int channel = share.first_channel + lane_index() % 4 * packet_channels;
 #pragma unroll
     for (int slot = 0; slot < slots; ++slot) {
-      int beside = (Input ? share.input_piece(p, 0) : share.first_piece) + warp_index() + slot * warps;
-      const int column = (Input ? p.input_pieces : p.output_pieces).take_from(beside) * piece_columns +
-                         lane_index() / 4 - (Input ? static_cast<int>(width.pad) : 0);
-      const bool present = beside < p.across && channel < geometry().channels &&
-                           static_cast<u32>(column) < static_cast<u32>(Input ? width.input : width.output);
-      images_[slot] = present ? static_cast<int>(geometry().images) - beside : 0;
-      origins_[slot] = opaque(tensor + offset_of(strides, Position<int>{beside, channel, {0, 0, column}}));
+      int image = index_of(slot);
+      const int column = strip.column + (is_input ? p.input_pieces : p.output_pieces).take_from(image) * piece_columns +
+                         lane_index() / 4 - (is_input ? static_cast<int>(width.pad) : 0);
+      const bool present = image < p.strip_images && channel < geometry().channels &&
+                           static_cast<u32>(column) < static_cast<u32>(is_input ? width.input : width.output);
+      image += strip.beside;
+      images_[slot] = present ? static_cast<int>(geometry().images) - image : 0;
+      origins_[slot] = opaque(tensor + offset_of(strides, Position<int>{image, channel, {0, 0, column}}));
     }
   }
 
-  /// Starts to copy the next row to `offset`. It is zeros where the tensor has none, and unless `wanted`.
-  __device__ void load(int offset, bool wanted) {
-    for_packets(offset, wanted, [](int place, T* address, bool present) { copy_async<16>(place, address, present); });
+  /// Starts to copy a row to a stage. It is zeros where the tensor has none, and unless `wanted`.
+  __device__ void load(int row, int stage, int barrier, bool wanted = true) const {
+    for_packets(row, wanted, [&](int slot, int place, T* address, bool present) {
+      if (!is_input || index_of(slot) < p_.strip_images * p_.input_pieces.value)
+        copy_async<16>(stage + place, address, present);
+    });
+    arrive_after_copies(barrier);
   }
 
-  /// Whether its packets of the next row hold a NaN or an Inf.
-  __device__ bool finds_non_finite() {
+  __device__ void store(int row, int stage) const {
+    for_packets(row, true, [&](int /*slot*/, int place, T* address, bool present) {
+      store_global_if(present, address, load_shared_if<packet_channels>(present, stage + place));
+    });
+  }
+
+  /// Whether its packets of a row hold a NaN or an Inf.
+  [[nodiscard]] __device__ bool finds_non_finite(int row) const {
     bool found = false;
-    for_packets(0, true, [&](int /*place*/, T* address, bool present) {
+    for_packets(row, true, [&](int /*slot*/, int /*place*/, T* address, bool present) {
       found |= any_non_finite<Element>(load_global_if<packet_channels>(present, address).words);
     });
     return found;
   }
 
-  __device__ void store(int offset) {
-    for_packets(offset, true, [](int place, T* address, bool present) {
-      store_global_if(present, address, load_shared_if<packet_channels>(present, place));
-    });
-  }
-
  private:
-  static constexpr int slots = (Input ? 2 : 1) * pieces / warps;
+  static_assert(has_boxes || warp_channels == 4);
+  static constexpr bool is_input = Map == input_map;
+  static constexpr int slots = (is_input ? 2 : 1) * pieces / warps;
 
   [[nodiscard]] __device__ const Geometry& geometry() const { return p_.sums.geometry; }
+  __device__ static int index_of(int slot) { return (warp_index() + slot * warps) / strips; }
 
   template <class Use>
-  __device__ __forceinline__ void for_packets(int offset, bool wanted, const Use& use) {
+  __device__ __forceinline__ void for_packets(int row, bool wanted, const Use& use) const {
     const Axis& height = geometry().axes[1];
-    const int row = row_ - (Input ? static_cast<int>(height.pad) : 0);
-    const bool exists = wanted && static_cast<u32>(row) < static_cast<u32>(Input ? height.input : height.output);
-    const int image = above_ * p_.across;
-    const i64 distance = image * strides_.image + row * strides_.spatial[1];
-    offset += warp_index() * piece_bytes + pixel_offset(lane_index() / 4) + lane_index() % 4 * 16;
+    const Line line(p_, first_row_ + row, is_input, wanted);
+    const bool exists = static_cast<u32>(line.row) < static_cast<u32>(is_input ? height.input : height.output);
+    const i64 distance = line.image * strides_.image + line.row * strides_.spatial[1];
+    const int strip = is_input ? input_offset(p_, warp_index() % strips) : output_offset(warp_index() % strips);
+    const int place = swizzled(strip + index_of(0) * piece_bytes + lane_index() * 16, pixel_bytes);
 #pragma unroll
     for (int slot = 0; slot < slots; ++slot) {
-      if (slot * warps >= pieces && warp_index() + slot * warps >= p_.input_row_pieces) break;
-      use(offset + slot * warps * piece_bytes, origins_[slot] + distance, exists && image < images_[slot]);
+      use(slot, place + slot * warps / strips * piece_bytes, origins_[slot] + distance,
+          exists && line.image < images_[slot]);
     }
-    if (++row_ == p_.image_rows.value) row_ = 0, ++above_;
   }
 
   const March& p_;
   const Strides& strides_;
-  int above_;
-  int row_;
+  int first_row_;
   T* origins_[slots];
   int images_[slots];  // the packet exists in those rows of images that start before this one
 };
 
-/// The places of the rows in the ring.
-class Stages {
+/// The same by the copy engine, for one thread of each strip.
+template <int Map, class T>
+class Boxes {
  public:
-  __device__ Stages(int offset, int bytes) : first_(offset), bytes_(bytes), offset_(offset) {}
+  __device__ Boxes(const March& p, const WorkRange& share, T* /*tensor*/, const Strides& /*strides*/)
+      : p_(p), share_(share), which_(static_cast<int>(uniform_warp_index() % strips)), strip_(share.strip(p, which_)) {}
 
-  __device__ int next() {
-    const int current = offset_;
-    offset_ = offset_ == first_ + (stages_in_ring - 1) * bytes_ ? first_ : offset_ + bytes_;
-    return current;
+  __device__ void load(int row, int stage, int barrier, bool wanted = true) const {
+    const Line line(p_, share_.first_row + row, is_input, wanted);
+    const int column = strip_.column - (is_input ? static_cast<int>(p_.sums.geometry.axes[2].pad) : 0);
+    arrive_expecting(barrier, p_.strip_images * (is_input ? p_.input_pieces : p_.output_pieces).value * piece_bytes);
+    load_box(stage + offset(), p_.maps[Map], {share_.first_channel, column, line.row, line.image + strip_.beside, 0},
+             barrier);
+  }
+
+  __device__ void store(int row, int stage) const {
+    const Line line(p_, share_.first_row + row, false, true);
+    store_box(p_.maps[Map], {share_.first_channel, strip_.column, line.row, line.image + strip_.beside, 0},
+              stage + offset());
   }
 
  private:
-  int first_;
-  int bytes_;
-  int offset_;
+  static constexpr bool is_input = Map == input_map;
+
+  [[nodiscard]] __device__ int offset() const {
+    return is_input ? output_row_bytes + which_ * p_.input_strip_bytes : which_ * output_strip_bytes;
+  }
+
+  const March& p_;
+  const WorkRange& share_;
+  int which_;
+  Strip strip_;
 };
+
+template <int Map, class T>
+using Rows = Choose<has_boxes, Boxes<Map, T>, Packets<Map, T>>;
 
 /// Turns this warp's channels of two pixels into a word of a matrix for each channel.
 template <int Words>
 __device__ inline void load_word(u32 (&matrices)[warp_channels][Words], int word, int first, int second) {
-  const int own = warp_index() * int{sizeof(Pixel)};
-  const auto low = load_shared<Pixel>(first + own), high = load_shared<Pixel>(second + own);
+  const auto low = load_shared<Pixel>(first), high = load_shared<Pixel>(second);
 #pragma unroll
   for (int channel = 0; channel < warp_channels; ++channel)
     matrices[channel][word] = join_halves(low.words[channel / 2], high.words[channel / 2], channel % 2);
 }
 
-/// Takes so many steps. `use(turn, step, offset)` finds its row at `offset`, which `load(step, offset)` started to
-/// copy earlier. `turn` is the step modulo ROW_TAPS, and a constant once unrolled.
-template <class Load, class Prepare, class Use>
-__device__ __forceinline__ void march(int steps, Stages stages, const Load& load, const Prepare& prepare,
-                                      const Use& use) {
-  Stages ahead = stages;
+/// A step of the march, and its place in the ring.
+struct Step {
+  int number = 0;
+  int slot = 0;
+  int round = 0;
+
+  [[nodiscard]] __device__ int stage(const March& p) const { return ring_offset + slot * p.stage_bytes; }
+  /// The barriers for the arrival of its rows, and for the end of all warps' work on them.
+  [[nodiscard]] __device__ int loaded() const { return 8 * slot; }
+  [[nodiscard]] __device__ int used() const { return 8 * (STAGES + slot); }
+
+  __device__ static Step at(int number) {
+    return {number, static_cast<int>(static_cast<u32>(number) % STAGES),
+            static_cast<int>(static_cast<u32>(number) / STAGES)};
+  }
+};
+
+/// Takes so many steps, in each of which `load(step, stage, barrier)` makes `Loads` calls of a `Rows::load`. Then
+/// `use(turn, stage)` finds those rows, and later `store(step, stage)` finds what all warps have left. `turn` is the
+/// step modulo ROW_TAPS, and a constant once unrolled.
+template <int Loads, bool Stores, class Load, class Prepare, class Use, class Store>
+__device__ __forceinline__ void march(const March& p, int steps, const Load& load, const Prepare& prepare,
+                                      const Use& use, const Store& store) {
+  static_assert(STAGES >= 2 * LAG && STAGES > LAG + 1);
+  if (thread_index() < STAGES) {
+    init_barrier(Step::at(thread_index()).loaded(), Loads * (has_boxes ? strips : 32 * warps));
+    init_barrier(Step::at(thread_index()).used(), warps);
+    publish_shared();
+  }
+  sync_block();
+  // To start a box takes about as long as a step, so the warps take turns. One that has emptied a stage fills it again
+  // a step later, when the engine has read it.
+  const u32 pair = uniform_warp_index() / strips;
+  const auto tends = [&](int number) { return !has_boxes || static_cast<u32>(number) % (warps / strips) == pair; };
+  const auto lane_copies = [] {
+    if constexpr (has_boxes) return is_elected();
+    return true;
+  };
+  const auto empty = [&](int number) {
+    const Step step = Step::at(number);
+    wait_barrier(step.used(), step.round);
+    if (lane_copies()) store(number, step.stage(p));
+    sync_warp();
+  };
+  const auto fill = [&](int number) {
+    if (number < steps && lane_copies()) {
+      if constexpr (has_boxes && Stores) wait_stores<0>();
+      load(number, Step::at(number).stage(p), Step::at(number).loaded());
+    }
+    sync_warp();
+  };
 #pragma unroll 1
-  for (int step = 0; step < stages_in_ring - 1; ++step) {
-    load(step, ahead.next());
-    commit_copies();
+  for (int number = 0; number < STAGES; ++number) {
+    if (tends(number)) fill(number);
   }
   prepare();
-  int step = 0;
+  int number = 0;
 #pragma unroll 1
-  while (step < steps) {
+  while (number < steps) {
 #pragma unroll
     for (int turn = 0; turn < ROW_TAPS; ++turn) {
-      wait_copies<stages_in_ring - 2>();
-      sync_block();
-      load(step + stages_in_ring - 1, ahead.next());
-      commit_copies();
-      use(turn, step, stages.next());
-      if (++step == steps) break;
+      const Step step = Step::at(number);
+      if (number > LAG && tends(number - LAG - 1)) fill(number - LAG - 1 + STAGES);
+      if (number >= LAG && tends(number - LAG)) empty(number - LAG);
+      wait_barrier(step.loaded(), step.round);
+      use(turn, step.stage(p));
+      if constexpr (has_boxes && Stores) publish_shared();
+      sync_warp();
+      if (lane_index() == 0) arrive(step.used());
+      if (++number == steps) break;
     }
   }
-  wait_copies<0>();
+#pragma unroll 1
+  for (number = greater(steps - LAG, 0); Stores && number < steps; ++number) {
+    if (tends(number)) empty(number);
+  }
+  if constexpr (has_boxes && Stores) wait_stores<0>();
 }
 
 }  // namespace chanwise::depthwise::last

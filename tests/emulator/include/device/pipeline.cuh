@@ -49,5 +49,7 @@ template <int Pending>
 void wait_stores(emulator::Site site = emulator::here()) {
   emulator::wait_stores(Pending, site);
 }
+inline bool is_elected() { return thread_index() % 32 == 0; }
+inline void finish_stores(emulator::Site site = emulator::here()) { emulator::wait_stores(0, site); }
 
 }  // namespace chanwise
