@@ -26,7 +26,7 @@ enum class Type : std::uint8_t {
 /// Takes over the values on a stack, which is then free for the results. Readers borrow; the destructor frees.
 class Arguments {
  public:
-  static constexpr std::size_t capacity = 24;
+  static constexpr std::size_t capacity = 32;
 
   Arguments(const Boxed* stack, std::span<const Type> types);
   Arguments(const Arguments&) = delete;

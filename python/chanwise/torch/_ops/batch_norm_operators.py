@@ -5,7 +5,7 @@ moments. Backward it gives the gradients of each norm's input, weight and bias, 
 is not wanted is None.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _groups(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
+def groups_of(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [values[at : at + size] for at in range(0, len(values), size)]
 
 
@@ -66,13 +66,20 @@ def forward_terms(norm: Sequence[Any], prefix: str = "") -> tuple[Fields, dict[s
     return prefixed(prefix, fields), prefixed(prefix, dict(zip(names, buffers, strict=True)))
 
 
-def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer | None]:
-    *norms, residual, activation, gives_mean = arguments
+def run_forward(
+    recipe: Recipe, norms: Sequence[Sequence[Any]], activation: str, **operands: Buffer | None
+) -> list[Buffer]:
+    """Adds the problem of one or two norms, each with F.batch_norm's arguments. Returns their moments."""
     fields: Fields = {"": "norm", "activation": activation}
-    operands: dict[str, Buffer | None] = {"residual": residual}
-    for prefix, norm in zip(_PREFIXES, _groups(norms, SIDE), strict=False):
+    for prefix, norm in zip(_PREFIXES, norms, strict=False):
         own_fields, own_operands = forward_terms(norm, prefix)
         fields, operands = fields | own_fields, operands | own_operands
+    results = recipe.run(fields, **operands)
+    return [results[f"{prefix}moments"] for prefix in _PREFIXES[: len(norms)]]
+
+
+def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer | None]:
+    *norms, residual, activation, gives_mean = arguments
     view = norms[0].view
     if 0 in view.shape or norms[7] == 0 or (norms[1] is None) != (norms[2] is None):
         raise ValueError("PyTorch has its own rules for an empty input, an eps of 0 and a lone running statistic")
@@ -80,8 +87,8 @@ def _translate_forward(recipe: Recipe, *arguments: Any) -> list[Buffer | None]:
     x = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="meta")
     y = recipe.new(_core.View(view.dtype, view.shape, _empty_result(x, recipe.is_for_gpu, parameters).stride(), 16))
     mean = recipe.new(_core.View.dense(view.dtype, mean_shape(view.shape))) if gives_mean else None
-    results = recipe.run(fields, **operands, output=y, mean=mean and as_matrix(mean))
-    return [y, mean, *(results[f"{prefix}moments"] for prefix in _PREFIXES[: len(norms) // SIDE])]
+    operands = {"residual": residual, "output": y, "mean": mean and as_matrix(mean)}
+    return [y, mean, *run_forward(recipe, groups_of(norms, SIDE), activation, **operands)]
 
 
 def _fake_backward(dy: Tensor, dmean: Tensor | None, residual: Tensor | None, *others: Any) -> Any:
@@ -91,7 +98,7 @@ def _fake_backward(dy: Tensor, dmean: Tensor | None, residual: Tensor | None, *o
         return empty_in_layout_of(like, like.shape) if wanted & bit else None
 
     gradients = []
-    for x, _, parameter, _ in _groups(norms, 4):
+    for x, _, parameter, _ in groups_of(norms, 4):
         vectors = [None if parameter is None else parameter.new_empty(x.shape[1]) for _ in range(2)]
         gradients += [image(x, INPUTS), *vectors]
     return *gradients, image(norms[0], RESIDUAL)
@@ -107,7 +114,7 @@ def _translate_backward(recipe: Recipe, dy: Buffer, dmean: Buffer | None, residu
         operands[name] = like and recipe.new_like(like)
         gradients.append(operands[name])
 
-    for prefix, (x, moments, parameter, training) in zip(_PREFIXES, _groups(norms, 4), strict=False):
+    for prefix, (x, moments, parameter, training) in zip(_PREFIXES, groups_of(norms, 4), strict=False):
         fields[f"{prefix}frozen"] = not training
         operands |= {f"{prefix}input": x, f"{prefix}moments": moments}
         add(f"{prefix}grad_input", x if wanted & INPUTS else None)
@@ -118,15 +125,20 @@ def _translate_backward(recipe: Recipe, dy: Buffer, dmean: Buffer | None, residu
     return gradients
 
 
+def norm_schema(prefix: str, sets: Iterator[str] | None) -> str:
+    """F.batch_norm's arguments after its input. With names for sets of aliases, it writes the running statistics."""
+    mean, variance = ("Tensor?" if sets is None else f"Tensor({next(sets)}!)?" for _ in range(2))
+    return (
+        f"{mean} {prefix}running_mean, {variance} {prefix}running_var, Tensor? {prefix}weight, "
+        f"Tensor? {prefix}bias, bool {prefix}training, float {prefix}momentum, float {prefix}eps"
+    )
+
+
 def _define_forward(has_branch: bool, updates: bool) -> Any:
-    sets = iter("abcd")  # of aliases
+    sets = iter("abcd") if updates else None
 
     def norm(prefix: str) -> str:
-        mean, variance = (f"Tensor({next(sets)}!)?" if updates else "Tensor?" for _ in range(2))
-        return (
-            f"Tensor {prefix}x, {mean} {prefix}running_mean, {variance} {prefix}running_var, Tensor? {prefix}weight, "
-            f"Tensor? {prefix}bias, bool {prefix}training, float {prefix}momentum, float {prefix}eps"
-        )
+        return f"Tensor {prefix}x, {norm_schema(prefix, sets)}"
 
     name = "_batch_norm" + "_pair" * has_branch + "_update" * updates
     norms, results = ", ".join(map(norm, _PREFIXES[: 1 + has_branch])), ", ".join(["Tensor"] * (3 + has_branch))

@@ -15,7 +15,7 @@ from chanwise import _core
 from chanwise._options.depthwise_block import SIDES
 from chanwise._options.problem_line import Fields
 from chanwise.torch._ops import depthwise
-from chanwise.torch._ops.batch_norm_operators import as_matrix, forward_terms, mean_shape, sum_dtype
+from chanwise.torch._ops.batch_norm_operators import as_matrix, forward_terms, mean_shape, norm_schema, sum_dtype
 from chanwise.torch._ops.operators import define, empty_in_layout_of
 from chanwise.torch._ops.recipe import Buffer, Recipe
 
@@ -83,14 +83,10 @@ def _translate_backward(recipe: Recipe, dy: Buffer, x: Buffer, w: Buffer, *other
 
 
 def _define_forward(updates: bool) -> Any:
-    sets = iter("abcd")  # of aliases
+    sets = iter("abcd") if updates else None
 
     def norm(side: str) -> str:
-        mean, variance = (f"Tensor({next(sets)}!)?" if updates else "Tensor?" for _ in range(2))
-        return (
-            f"{mean} {side}_running_mean, {variance} {side}_running_var, Tensor? {side}_weight, Tensor? {side}_bias, "
-            f"bool {side}_training, float {side}_momentum, float {side}_eps, str {side}_activation"
-        )
+        return f"{norm_schema(f'{side}_', sets)}, str {side}_activation"
 
     arguments = f"Tensor x, Tensor w, Tensor? bias, {', '.join(map(norm, SIDES))}, SymInt[] window, bool gives_mean"
     schema = f"_depthwise_block{'_update' * updates}({arguments}, bool keeps) -> ({', '.join(['Tensor'] * 5)})"

@@ -79,6 +79,17 @@ def _block_gradients(dy: Shape, x: Shape, w: Shape, *_: Any, result: Any) -> int
     return 2 * _depthwise_pass(x, w, dy, form="zeros")
 
 
+@_counts("_depthwise_branches", "_depthwise_branches_update")
+def _branches_forward(x: Shape, *others: Any, result: Any) -> int:
+    return sum(_depthwise_pass(x, w, result[0], form="zeros") for w in others[8:19:10])
+
+
+@_counts("_depthwise_branches_grad")
+def _branches_gradients(dy: Shape, x: Shape, *others: Any, result: Any) -> int:
+    to_source = others[-1] or others[2] is not None
+    return sum((to_source + others[at + 2]) * _depthwise_pass(x, others[at], dy, form="zeros") for at in (5, 13))
+
+
 @_counts("_causal_conv", "_causal_conv_into", "_causal_conv_update")
 @_counts("_causal_conv1d", "_causal_conv1d_into", "_causal_conv1d_update")
 def _causal_forward(x: Shape, w: Shape, *_: Any, result: Any) -> int:

@@ -48,6 +48,16 @@ def mobileone(m, x, r):
     return F.gelu(y)
 
 
+def replknet(m, x, r):
+    u = m.a(x).relu()
+    return F.gelu(m.b(m.dw(u)) + m.frozen(m.wide(u)))
+
+
+def shared_branches(m, x, r):
+    u = m.a(x).relu()
+    return m.b(m.large(u)) + m.bare(m.dw(u)), u
+
+
 def excited(m, x, r):
     y = F.silu(m.a(m.dw(x)))
     return y * m.pw(y.mean((2, 3), keepdim=True)).sigmoid()
@@ -122,6 +132,8 @@ def swish(m, x, r):
     residual=(lambda m, x, r: F.relu(r + m.a(r)), ["batch norm + residual + relu"]),
     resnet=(resnet, ["batch norm + branch + relu"]),
     mobileone=(mobileone, ["depthwise", "batch norm + branch", "depthwise", "batch norm + residual + branch + gelu"]),
+    replknet=(replknet, ["batch norm + relu + depthwise branches + gelu"]),
+    shared_branches=(shared_branches, ["batch norm + relu", "depthwise branches"]),
     excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
     pooled=(pooled, ["batch norm + relu + mean", "gate"]),
     convnext=(convnext, ["depthwise", "layer norm", "gate + residual"]),
@@ -384,6 +396,7 @@ def autocast_begins(m, x, r):
     seen=(lambda m, x, r: (y := m.ln(x.permute(0, 2, 3, 1)), m.linear(y)), ["layer norm"]),
     ends=(autocast_ends, ["layer norm", "depthwise + batch norm"]),
     begins=(autocast_begins, ["batch norm", "layer norm + cast", "depthwise + batch norm"]),
+    branches=(lambda m, x, r: m.b(m.dw(u := m.a(m.pw(x)))) + m.c(m.large(u)), ["batch norm + depthwise branches"]),
     excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
 )
 def test_autocast(row, device):

@@ -209,7 +209,9 @@ def test_the_legacy_exporter_sees_into_a_function_as_rafts_are(row):
 def test_every_forward_operator_decomposes():
     """The norms give PyTorch's operations to an exporter themselves."""
     others = [name for name in FAKES if name not in DECOMPOSITIONS and "_grad" not in name]
-    assert all(name.startswith(("_batch_norm", "_depthwise_block", "_run")) for name in others), others
+    assert all(
+        name.startswith(("_batch_norm", "_depthwise_block", "_depthwise_branches", "_run")) for name in others
+    ), others
 
 
 def test_a_decomposition_keeps_the_layout():

@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from chanwise.torch._accelerate.rules import causal, depthwise, gates, layer_norms, norms
+from chanwise.torch._accelerate.rules import branches, causal, depthwise, gates, layer_norms, norms
 from chanwise.torch._accelerate.rules.block import Block, Replacer
 from chanwise.torch._accelerate.rules.casts import batch_casts
 from chanwise.torch._accelerate.rules.tidying import Autocast, current_autocast, note_autocast, tidy
 from chanwise.torch._rewrite.nodes import name_of
 
 # A convolution takes the norms and gates next to it, before those are fused by themselves.
-_RULES = (layer_norms.blocks_at, causal.blocks_at, depthwise.blocks_at, norms.blocks_at, gates.blocks_at)
+_RULES = tuple(rule.blocks_at for rule in (layer_norms, causal, branches, depthwise, norms, gates))
 # The higher-order operators that run their subgraph as it stands.
 _WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 

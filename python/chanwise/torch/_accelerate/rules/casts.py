@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from chanwise.torch._accelerate.rules.block import faking_like
 from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, calls
 from chanwise.torch._ops.batch_norm import is_recorded
+from chanwise.torch._ops.branches import depthwise_branches
 from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import depthwise_conv
 from chanwise.torch._ops.operators import has_kernels
@@ -67,9 +68,11 @@ def _groups_of(graph: fx.Graph, trained: set[fx.Node]) -> Iterator[list[fx.Node]
 
 def _weights_of(node: fx.Node) -> list[Any]:
     """The weight and the bias of a layer, if autocast copies them for that layer alone."""
-    if not (calls(node, "linear", *CONVOLUTIONS) or node.target in (depthwise_block, depthwise_conv)):
+    if not (
+        calls(node, "linear", *CONVOLUTIONS) or node.target in (depthwise_block, depthwise_branches, depthwise_conv)
+    ):
         return []
-    weights: list[Any] = list(filter(_is_own_weight, node.args[1:3]))
+    weights: list[Any] = list(filter(_is_own_weight, node.args[1 : 5 if node.target is depthwise_branches else 3]))
     return weights if weights and type(example_of(node.args[0])) is FakeTensor and _dtype_for(weights[0]) else []
 
 

@@ -1,6 +1,6 @@
 """Depthwise convolutions, with the norms and activations on both sides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -20,26 +20,41 @@ from chanwise.torch._rewrite.nodes import example_of, sole_user
 _WIDEST_WITH_NORM_BEFORE = 7
 
 
-class _Opening(NamedTuple):
+class Opening(NamedTuple):
     """What comes before a convolution in its block."""
 
     nodes: tuple[fx.Node, ...] = ()
     norm: Norm | None = None
     activation: str = "identity"
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"before": self.norm.arguments, "activation_before": self.activation} if self.norm else {}
 
-def _openings_of(conv: Conv) -> Iterator[_Opening]:
-    value, y = conv.source, example_of(conv.node)
-    gains = max(conv.taps) <= _WIDEST_WITH_NORM_BEFORE or not y.requires_grad
-    if gains and sole_user(value) is not None and example_of(value).dtype == y.dtype:
+    @property
+    def words(self) -> list[str]:
+        return ["batch norm", self.activation][: len(self.nodes)]
+
+
+def opening_before(conv: Conv) -> Opening:
+    """Whoever else may read its result."""
+    value = conv.source
+    if example_of(value).dtype == example_of(conv.node).dtype:
         for norm in filter(None, map(norm_of, (value, *value.all_input_nodes))):
             activation, nodes = activation_after(norm.node)
             if (norm.node, *nodes)[-1] is value:
-                yield _Opening((norm.node, *nodes), norm, activation)
-    yield _Opening()
+                return Opening((norm.node, *nodes), norm, activation)
+    return Opening()
 
 
-def _closings_of(conv: Conv, opening: _Opening) -> Iterator[tuple[Norm | None, Ending]]:
+def _openings_of(conv: Conv) -> Iterator[Opening]:
+    gains = max(conv.taps) <= _WIDEST_WITH_NORM_BEFORE or not example_of(conv.node).requires_grad
+    if gains and sole_user(conv.source) is not None and (opening := opening_before(conv)).norm is not None:
+        yield opening
+    yield Opening()
+
+
+def _closings_of(conv: Conv, opening: Opening) -> Iterator[tuple[Norm | None, Ending]]:
     last = conv.nodes[-1]
     keeps_layout = len(conv.taps) > 1 or not has_channels_last(conv.node)  # PyTorch's norm may turn a signal
     if keeps_layout and (norm := norm_of(sole_user(last))) is not None and norm.source is last:
@@ -67,20 +82,16 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
                     yield _block_of(opening, conv, norm, ending, inductor, reason)
 
 
-def _block_of(opening: _Opening, conv: Conv, norm: Norm | None, ending: Ending, inductor: bool, reason: Any) -> Block:
+def _block_of(opening: Opening, conv: Conv, norm: Norm | None, ending: Ending, inductor: bool, reason: Any) -> Block:
     nodes, options = (*opening.nodes, *conv.nodes, *ending.nodes), ending.options
     is_even = all(before == after for before, after in conv.padding)
     padding = tuple(before for before, _ in conv.padding) if is_even else conv.padding
     options |= {"stride": conv.stride, "padding": padding, "dilation": conv.dilation}
-    source: Any = opening.norm.source if opening.norm else conv.source
-    # Our result lies like the input. PyTorch's may not: it also looks at the weight, and makes a signal contiguous.
-    is_last, may_differ = has_channels_last(conv.node), len(conv.taps) == 1 or has_channels_last(conv.weight)
-    if has_channels_last(source) != is_last or (may_differ and not inductor):
-        source = Call(_with_channels, source, is_last)
+    source = laid_out_for([conv], opening.norm.source if opening.norm else conv.source, inductor)
     words, kept = ["depthwise", *["batch norm"] * (norm is not None), *ending.words], conv.kept
     if opening.norm is not None:
-        options |= {"before": opening.norm.arguments, "activation_before": opening.activation}
-        words, kept = ["batch norm", *[opening.activation] * (len(opening.nodes) > 1), *words], opening.norm.kept
+        options |= opening.options
+        words, kept = [*opening.words, *words], opening.norm.kept
     if norm is not None:
         options["after"] = norm.arguments
     elif ending.activation in CLAMPS and ending.activation != "relu":  # PyTorch keeps the argument of those
@@ -89,6 +100,15 @@ def _block_of(opening: _Opening, conv: Conv, norm: Norm | None, ending: Ending, 
         reason = reason or "it has nothing to fuse with, and enable() runs it with less CPU overhead"
     call = Call(depthwise_block if opening.norm or norm else depthwise_conv, source, conv.weight, conv.bias, **options)
     return Block(" + ".join(words), nodes, ending.results(call), kept, reason=reason)
+
+
+def laid_out_for(convs: Sequence[Conv], source: fx.Node, inductor: bool) -> fx.Node | Call:
+    """Our result lies like the input. PyTorch's may not: it also looks at the weight, and makes a signal contiguous."""
+    is_last = has_channels_last(convs[0].node)
+    may_differ = any(len(one.taps) == 1 or has_channels_last(one.weight) for one in convs)
+    if has_channels_last(source) != is_last or (may_differ and not inductor):
+        return Call(_with_channels, source, is_last)
+    return source
 
 
 def _with_channels(x: Tensor, last: bool) -> Tensor:
