@@ -29,6 +29,24 @@ struct Matrix {
   }
 };
 
+/// A right factor made of 8x8 matrices of 128 bytes, in which each 16 bytes are one of the factor's columns. They may
+/// lie at any multiple of 16 bytes, and overlap.
+struct Matrices {
+  u32 low;  // word of the descriptor
+  u32 high;
+
+  /// The pitches lead to the next matrix along the depth, and along the columns.
+  __device__ Matrices(int offset, int depth_pitch, int column_pitch)
+      : low(Matrix(offset).address + (depth_pitch << 12)), high(column_pitch >> 4) {}
+  __device__ Matrices operator+(int bytes) const {
+    Matrices moved = *this;
+    moved.low += bytes >> 4;
+    return moved;
+  }
+
+  [[nodiscard]] __device__ u64 descriptor() const { return u64{high} << 32 | low; }
+};
+
 /// These two enclose a group of products.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -57,17 +75,29 @@ __device__ __forceinline__ void claim_sums(int (&sums)[Blocks][4]) {
 #define CHANWISE_PANEL(K, B)                                                                                \
   CHANWISE_BLOCK(K, B), CHANWISE_BLOCK(K, (B) + 1), CHANWISE_BLOCK(K, (B) + 2), CHANWISE_BLOCK(K, (B) + 3), \
       CHANWISE_BLOCK(K, (B) + 4), CHANWISE_BLOCK(K, (B) + 5), CHANWISE_BLOCK(K, (B) + 6), CHANWISE_BLOCK(K, (B) + 7)
+#define CHANWISE_SUMS_8(K) CHANWISE_BLOCK(K, 0)
+#define CHANWISE_SUMS_16(K) CHANWISE_SUMS_8(K), CHANWISE_BLOCK(K, 1)
+#define CHANWISE_SUMS_24(K) CHANWISE_SUMS_16(K), CHANWISE_BLOCK(K, 2)
+#define CHANWISE_SUMS_32(K) CHANWISE_SUMS_24(K), CHANWISE_BLOCK(K, 3)
+#define CHANWISE_SUMS_40(K) CHANWISE_SUMS_32(K), CHANWISE_BLOCK(K, 4)
+#define CHANWISE_SUMS_48(K) CHANWISE_SUMS_40(K), CHANWISE_BLOCK(K, 5)
+#define CHANWISE_SUMS_56(K) CHANWISE_SUMS_48(K), CHANWISE_BLOCK(K, 6)
+#define CHANWISE_SUMS_112(K) CHANWISE_SUMS_48(K), CHANWISE_PANEL(K, 6)
 #define CHANWISE_SUMS_64(K) CHANWISE_PANEL(K, 0)
 #define CHANWISE_SUMS_128(K) CHANWISE_SUMS_64(K), CHANWISE_PANEL(K, 8)
 #define CHANWISE_SUMS_192(K) CHANWISE_SUMS_128(K), CHANWISE_PANEL(K, 16)
 #define CHANWISE_SUMS_256(K) CHANWISE_SUMS_192(K), CHANWISE_PANEL(K, 24)
-#define CHANWISE_NAMES_64                                  \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define CHANWISE_NAMES_128                                            \
-  CHANWISE_NAMES_64                                                   \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define CHANWISE_NAMES_8 "%0,%1,%2,%3"
+#define CHANWISE_NAMES_16 CHANWISE_NAMES_8 ",%4,%5,%6,%7"
+#define CHANWISE_NAMES_24 CHANWISE_NAMES_16 ",%8,%9,%10,%11"
+#define CHANWISE_NAMES_32 CHANWISE_NAMES_24 ",%12,%13,%14,%15"
+#define CHANWISE_NAMES_40 CHANWISE_NAMES_32 ",%16,%17,%18,%19"
+#define CHANWISE_NAMES_48 CHANWISE_NAMES_40 ",%20,%21,%22,%23"
+#define CHANWISE_NAMES_56 CHANWISE_NAMES_48 ",%24,%25,%26,%27"
+#define CHANWISE_NAMES_64 CHANWISE_NAMES_56 ",%28,%29,%30,%31"
+#define CHANWISE_NAMES_112 \
+  CHANWISE_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55"
+#define CHANWISE_NAMES_128 CHANWISE_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define CHANWISE_NAMES_192                                            \
   CHANWISE_NAMES_128                                                  \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
@@ -98,6 +128,34 @@ __device__ __forceinline__ void multiply_async(Sum (&sums)[Blocks][4], Matrix a,
   CHANWISE_PRODUCT(128, "%64, %65", "%66, %67")
   CHANWISE_PRODUCT(192, "%96, %97", "%98, %99")
   CHANWISE_PRODUCT(256, "%128, %129", "%130, %131")
+}
+
+#define CHANWISE_FROM_REGISTERS_OF(TYPE, COLUMNS, FACTORS)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPE "." TYPE " {" CHANWISE_NAMES_##COLUMNS \
+               "}, " FACTORS ", 1, 1, 1, 0;"                                                                       \
+               : CHANWISE_SUMS_##COLUMNS("+f")                                                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
+#define CHANWISE_FROM_REGISTERS(COLUMNS, FACTORS)                 \
+  if constexpr (8 * Blocks == (COLUMNS) && is_same<T, Float16>) { \
+    CHANWISE_FROM_REGISTERS_OF("f16", COLUMNS, FACTORS);          \
+  } else if constexpr (8 * Blocks == (COLUMNS)) {                 \
+    CHANWISE_FROM_REGISTERS_OF("bf16", COLUMNS, FACTORS);         \
+  }
+
+/// The same, where each warp has its part of `a` in registers, as for `multiply_16`.
+template <class T, int Blocks>
+__device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], const u32 (&a)[4], Matrices b) {
+  static_assert(Blocks <= 8 || Blocks == 14 || Blocks == 16);
+  CHANWISE_FROM_REGISTERS(8, "{%4,%5,%6,%7}, %8")
+  CHANWISE_FROM_REGISTERS(16, "{%8,%9,%10,%11}, %12")
+  CHANWISE_FROM_REGISTERS(24, "{%12,%13,%14,%15}, %16")
+  CHANWISE_FROM_REGISTERS(32, "{%16,%17,%18,%19}, %20")
+  CHANWISE_FROM_REGISTERS(40, "{%20,%21,%22,%23}, %24")
+  CHANWISE_FROM_REGISTERS(48, "{%24,%25,%26,%27}, %28")
+  CHANWISE_FROM_REGISTERS(56, "{%28,%29,%30,%31}, %32")
+  CHANWISE_FROM_REGISTERS(64, "{%32,%33,%34,%35}, %36")
+  CHANWISE_FROM_REGISTERS(112, "{%56,%57,%58,%59}, %60")
+  CHANWISE_FROM_REGISTERS(128, "{%64,%65,%66,%67}, %68")
 }
 
 }  // namespace chanwise

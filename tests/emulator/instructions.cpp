@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/element.h"
+#include "device/tensor_map.h"
 #include "emulator/block.h"
 
 namespace chanwise::emulator {
@@ -117,10 +118,12 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
   for (int side = 0; side < count; side += operand.transposed ? 8 : 1) {
     for (int depth = 0; depth < 16; depth += operand.transposed ? 1 : 8) {
       const int at = first + side;
+      const int in_panels = operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2;
+      const int in_matrices = depth / 8 * operand.depth_pitch + at / 8 * operand.side_pitch + at % 8 * 16;
       const int offset =
-          operand.offset + (operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2);
+          operand.depth_pitch == 0 ? swizzled(operand.offset + in_panels, 128) : operand.offset + in_matrices;
       std::array<u16, 8> piece{};
-      block.shared().read(warp, piece.data(), {offset ^ (offset >> 7 & 7) << 4, sizeof piece}, sizeof piece);
+      block.shared().read(warp, piece.data(), {offset, sizeof piece}, sizeof piece);
       if (product.is_int8) {
         std::ranges::copy(std::bit_cast<std::array<i8, 16>>(piece), &slab[side][2 * depth]);
         continue;
@@ -132,10 +135,23 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
   return slab;
 }
 
+Slab slab_in_registers(Lanes<AsyncProduct> lanes) {
+  const float* values = lanes[0].is_float16 ? value_table<Float16>() : value_table<BFloat16>();
+  Slab slab(16);
+  for (int lane = 0; lane < warp_size; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      slab[row_of(lane) + i / 2 % 2 * 8][column_of(lane) + i / 4 * 8 + i % 2] =
+          values[lanes[lane].a.words[i / 2] >> i % 2 * 16 & 0xffff];
+    }
+  }
+  return slab;
+}
+
 template <bool Finish>
 void execute_async(Lanes<AsyncProduct> lanes) {
   const AsyncProduct& product = lanes[0];
-  const Slab a = read_slab(product, product.a, Block::current().thread().warp() % 4 * 16, 16);
+  const Slab a = product.a.in_registers ? slab_in_registers(lanes)
+                                        : read_slab(product, product.a, Block::current().thread().warp() % 4 * 16, 16);
   const Slab b = read_slab(product, product.b, 0, product.columns);
   for (int lane = 0; Finish && lane < warp_size; ++lane) {
     for (int i = 0; i < product.columns / 2; ++i) {

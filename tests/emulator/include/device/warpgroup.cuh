@@ -12,6 +12,16 @@ struct Matrix {
   Matrix operator+(int bytes) const { return Matrix(offset + bytes); }
 };
 
+struct Matrices {
+  int offset;
+  int depth_pitch;
+  int column_pitch;
+
+  Matrices(int offset, int depth_pitch, int column_pitch)
+      : offset(offset), depth_pitch(depth_pitch), column_pitch(column_pitch) {}
+  Matrices operator+(int bytes) const { return {offset + bytes, depth_pitch, column_pitch}; }
+};
+
 inline void begin_products() {}
 using emulator::commit_products;
 
@@ -31,6 +41,16 @@ void multiply_async(Sum (&sums)[Blocks][4], Matrix a, Matrix b, emulator::Site s
                            .is_int8 = is_same<T, i8>,
                            .a = {a.offset, TransposedA},
                            .b = {b.offset, TransposedB}},
+                          site);
+}
+
+template <class T, int Blocks>
+void multiply_async(float (&sums)[Blocks][4], const u32 (&a)[4], Matrices b, emulator::Site site = emulator::here()) {
+  emulator::start_product({.sums = sums[0],
+                           .columns = 8 * Blocks,
+                           .is_float16 = is_same<T, Float16>,
+                           .a = {.in_registers = true, .words = {a[0], a[1], a[2], a[3]}},
+                           .b = {.offset = b.offset, .depth_pitch = b.depth_pitch, .side_pitch = b.column_pitch}},
                           site);
 }
 
