@@ -12,6 +12,7 @@ from chanwise.torch._rewrite import streaming
 from small_layers import Net, assert_same, image, steps, trained
 from support import needs_cuda, on_chanwise, table
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 C = 8
 LAST = torch.channels_last
@@ -180,6 +181,21 @@ def test_later_changes_to_the_layers_count(all_are_large):
     for change in changes:
         change(fused), change(model)
         assert_same(fused, model, x)
+
+
+def test_a_gate_takes_the_activation_of_a_convolution_with_a_bias(all_are_large):
+    model = trained(Net(lambda m, x: x * m.conv(x).sigmoid(), conv=conv())).to(memory_format=LAST)
+    fused, x = cw.fuse(model), image(shape=(2, C, 9, 8)).to(memory_format=LAST)
+    assert steps(fused, x) == ["addmm", "gate"]
+    assert_same(fused, model, x)
+
+
+@torch.no_grad()
+def test_a_tracer_follows_a_matrix_product(all_are_large):
+    model = trained(BLOCKS["pointwise"][0]()).to(memory_format=LAST)
+    fused, (x, other) = cw.fuse(model), image(shape=(4, C, 9, 8)).to(memory_format=LAST).chunk(2)
+    fused(x)
+    assert_same(make_fx(fused)(x), model, other)
 
 
 def test_a_weight_may_get_another_size(all_are_large):
