@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   bind_checker(module);
   bind_tune(module);
   bind_interrupt(module);
+  bind_snapshot(module);
   bind_torch(module);
   bind_tensorflow(module);
   bind_jax(module);

@@ -27,6 +27,7 @@ void bind_plan(nb::module_& module);
 void bind_checker(nb::module_& module);
 void bind_tune(nb::module_& module);
 void bind_interrupt(nb::module_& module);
+void bind_snapshot(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_tensorflow(nb::module_& module);

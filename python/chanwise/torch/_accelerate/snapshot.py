@@ -3,15 +3,15 @@
 Those walk a tree with some twenty nodes for each layer. That takes milliseconds for a large model.
 """
 
-import gc
-import itertools
-import operator
 import re
+from collections import OrderedDict
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import nn
 
+from chanwise import _core
 from chanwise.torch._accelerate.surroundings import HOOKS, modules_of
 
 _TABLES = "_modules", "_parameters", "_buffers", *HOOKS
@@ -22,23 +22,23 @@ class Snapshot:
     """It leaves out the module's own attributes, among which it is kept."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._layers = modules_of(module)[1:]
-        self._types = list(map(type, self._layers))
-        self._tables = [table for one in self._layers for table in (vars(one), *map(vars(one).get, _TABLES))]
-        self._values = gc.get_referents(module._modules, *self._tables)
-        self._filled = list(filter(None, (module._modules, *self._tables)))
-        self._keys = list(itertools.chain.from_iterable(self._filled))  # strings are no referents
-        self._tensors = list({id(one): one for one in self._values if _is_dense(one)}.values())  # a tied one, once
+        layers = modules_of(module)[1:]
+        self._children = module._modules
+        tables = [self._children, *(table for one in layers for table in (vars(one), *map(vars(one).get, _TABLES)))]
+        self._objects = *layers, *tables
+        self._contents = _core.contents_of(self._objects)
+        self._is_complete = all(type(one) in (dict, OrderedDict, NoneType) for one in tables)
+        self._orders = [(one, list(one)) for one in tables if type(one) is OrderedDict and len(one) > 1]
+        self._tensors = list({id(one): one for one in self._contents if _is_dense(one)}.values())  # a tied one, once
         guards: Any = torch._C._dynamo.guards
         self._metadata = guards.TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def holds(self, module: nn.Module) -> bool:
-        values = gc.get_referents(module._modules, *self._tables)
         return (
-            len(values) == len(self._values)
-            and all(map(operator.is_, values, self._values))
-            and list(itertools.chain.from_iterable(self._filled)) == self._keys
-            and list(map(type, self._layers)) == self._types
+            self._is_complete
+            and module._modules is self._children
+            and _core.have_contents(self._objects, self._contents)
+            and all(list(table) == keys for table, keys in self._orders)
             and self._metadata.check(*self._tensors)
         )
 

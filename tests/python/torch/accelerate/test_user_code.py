@@ -282,6 +282,15 @@ def test_a_snapshot_notices_any_change_to_a_layer(row):
     assert not snapshot.holds(model)
 
 
+def test_a_snapshot_notices_another_order_of_layers():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid())
+    del model[0]  # which leaves an OrderedDict
+    snapshot = Snapshot(model)
+    assert snapshot.holds(model)
+    model._modules.move_to_end("0")
+    assert not snapshot.holds(model)
+
+
 def test_changes_are_followed_once_a_snapshot_stands_in_for_the_guards():
     def scales(self, x):
         return self.block(x) * self.scale
