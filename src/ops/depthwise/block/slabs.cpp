@@ -10,7 +10,6 @@
 
 #include "device/arithmetic.h"
 #include "ops/depthwise/block/problem.h"
-#include "ops/norm/problem.h"
 #include "runtime/cpu/threads.h"
 
 namespace chanwise::block {
@@ -22,6 +21,10 @@ constexpr i64 moment_rows = 4;
 
 bool is_moments(Slot slot) { return slot == before.moments || slot == after.moments; }
 std::size_t channel_axis(Slot slot) { return roles[slot].axes.batch ? 1 : 0; }
+
+bool has_planes(const View& image) {
+  return element_count(sizes_from(image.sizes, 2)) > 1 && layout_like(image) == Layout::channels_first;
+}
 
 // The convolution fills its vectors with channels, and then with images.
 i64 slab_channels(const View& input) {
@@ -82,7 +85,7 @@ Verdict plan_in_slabs(const Block& problem, const Request& request) {
   const View &input = problem.convolution.input, &output = problem.convolution.output;
   const i64 all = input.sizes[1];
   const bool can_cut = output.sizes[1] == all && element_count(input.sizes) > 0 && !request.batch_invariant &&
-                       !norm::has_channels_inside(input) && !norm::has_channels_inside(output);
+                       has_planes(input) && has_planes(output);
   const i64 pitch = can_cut ? slab_channels(input) : all;
   if (2 * pitch > all) return plan_separate(problem, request);
 
