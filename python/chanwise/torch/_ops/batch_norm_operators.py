@@ -155,6 +155,17 @@ def _define_backward(has_branch: bool) -> Any:
     return define(schema, _fake_backward, _translate_backward)
 
 
+def _translate_again(recipe: Recipe, x: Buffer, moments: Buffer, activation: str) -> list[Buffer]:
+    fields: Fields = {"": "norm", "pass": "apply", "activation": activation}
+    return [recipe.run(fields, input=x, moments=moments, output=recipe.new_like(x))["output"]]
+
+
+# A result that a backward pass needs, from the moments that the forward pass has kept.
+AGAIN = define(
+    "_batch_norm_again(Tensor x, Tensor moments, str activation) -> Tensor",
+    lambda x, *_: empty_in_layout_of(x, x.shape),
+    _translate_again,
+)
 # By whether there is a branch, and whether running statistics change.
 FORWARD = {(branch, updates): _define_forward(branch, updates) for branch in (False, True) for updates in (False, True)}
 BACKWARD = {branch: _define_backward(branch) for branch in (False, True)}

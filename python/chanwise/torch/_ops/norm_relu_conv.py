@@ -1,6 +1,7 @@
 """Batch norm, ReLU and a convolution, as one function that keeps only its input for the backward pass.
 
-The convolution and its input gradient are PyTorch's. The weight gradient applies the norm again as it loads the input.
+The convolution and its input gradient are PyTorch's. The weight gradient applies the norm again as it loads the input,
+or is PyTorch's too, after a pass that does so.
 """
 
 from typing import Any
@@ -10,9 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chanwise.torch._ops.batch_norm import arguments_of, differentiable_gradients, kernels_take, plain_norm
-from chanwise.torch._ops.batch_norm_operators import BACKWARD, FORWARD, INPUTS
+from chanwise.torch._ops.batch_norm_operators import AGAIN, BACKWARD, FORWARD, INPUTS
 from chanwise.torch._ops.dense_conv import weight_gradient
 from chanwise.torch._ops.operators import AUTOCAST, autocast, call_unrecorded, dispatch
+
+# With so many products for each input, PyTorch's weight gradient gains more than it costs to write its input again.
+_LEAST_PRODUCTS = 1024
 
 
 def norm_relu_conv(x: Tensor, norm: Any, conv: torch.nn.Conv2d) -> Tensor:
@@ -69,12 +73,16 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     x, gain, shift, moments, weight, _ = ctx.saved_tensors
     ((of_batch, _, _), (stride, padding, dilation)), needs = ctx.options, ctx.needs_input_grad
     mixed = x.dtype != dy.dtype  # as when autocast meets a float32 input
-    dweight = None
-    if needs[3]:
-        steps, change = [*stride, *dilation, *padding, *padding], dy.to(x.dtype) if mixed else dy
-        dweight = weight_gradient(x, change, moments[2], moments[3], None, weight.shape[2:], steps, 1.0, 0.0, False)
-    like = torch.empty_like(x, dtype=dy.dtype) if mixed else x
-    dt, _, dconv_bias = _convolution_gradients(ctx, dy, like, weight, False)
+    if needs[3] and weight.numel() >= _LEAST_PRODUCTS * weight.shape[1] * stride[0] * stride[1]:
+        t = dispatch(AGAIN, x, moments, "relu")
+        dt, dweight, dconv_bias = _convolution_gradients(ctx, dy, t.to(dy.dtype) if mixed else t, weight, True)
+    else:
+        dweight = None
+        if needs[3]:
+            steps, change = [*stride, *dilation, *padding, *padding], dy.to(x.dtype) if mixed else dy
+            dweight = weight_gradient(x, change, moments[2], moments[3], None, weight.shape[2:], steps, 1.0, 0.0, False)
+        like = torch.empty_like(x, dtype=dy.dtype) if mixed else x
+        dt, _, dconv_bias = _convolution_gradients(ctx, dy, like, weight, False)
     if not any(needs[:3]):
         return [None, None, None, dweight, dconv_bias]
     parameter = gain if needs[1] else shift if needs[2] else None

@@ -236,6 +236,17 @@ def test_the_block_matches_the_three_modules(device, layout, options):
             torch.testing.assert_close(step(block.train(training), x), step(plain.train(training), x))
 
 
+@LAYOUTS
+def test_a_block_with_many_filters_norms_again_for_pytorchs_weight_gradient(device, layout):
+    plain = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 128, 3)).to(device, torch.float64)
+    block = cw.nn.NormReluConv2d.from_modules(*copy.deepcopy(plain)[::2])
+    x = randn(2, 4, 5, 6, device=device).contiguous(memory_format=layout)
+    for call in (block, torch.compile(block, fullgraph=True, backend="aot_eager")):
+        with counting() as calls:
+            torch.testing.assert_close(step(block, x, call), step(plain, x))
+        assert sum(count for name, count in calls.items() if name.startswith("norm")) == sum(calls.values()) == 3
+
+
 @pytest.mark.parametrize("given", [torch.bfloat16, torch.float32], ids=str)
 def test_under_autocast_the_block_is_as_accurate_as_they_are(device, given):
     x = (randn(8, 16, 20, 20, device=device, dtype=given) + 1).contiguous(memory_format=torch.channels_last)
