@@ -160,7 +160,8 @@ int shared_bytes_of(const Depthwise& problem, const March& march, const Ring& ri
   return ring_offset + std::max(ring.stages * march.stage_bytes, scratch_bytes);
 }
 
-Schedule schedule_of(const Depthwise& problem, March march, const Ring& ring) {
+Schedule schedule_of(const Depthwise& problem, const March& sheet, const Ring& ring) {
+  March march = sheet;
   const bool sums_weights = problem.pass == Pass::grad_weight;
   const Geometry& geometry = march.sums.geometry;
   march.maps[input_map] = map_of(march, 0, geometry.input, true);
@@ -197,9 +198,10 @@ Schedule schedule_of(const Depthwise& problem, March march, const Ring& ring) {
 }
 
 // Bands that fill the card once, twice and so on, or as few as can be.
-void offer_bands(const Depthwise& problem, March march, const Ring& ring, const Request& request,
+void offer_bands(const Depthwise& problem, const March& sheet, const Ring& ring, const Request& request,
                  Shortlist& shortlist) {
   const Gpu& gpu = *request.gpu;
+  March march = sheet;
   if (shared_bytes_of(problem, march, ring) > gpu.shared_bytes_per_block) return;
   const bool sums_weights = problem.pass == Pass::grad_weight;
   const i64 columns = i64{march.channel_groups.value} * march.strip_groups.value;

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   follow_earlier_kernels();
   const Walker walker(streams);
   const auto lane = walker.lane_of<input_stream>(input);
-  const auto branch_lane = walker.lane_of<input_stream + 1>(branch);
+  [[maybe_unused]] const auto branch_lane = walker.lane_of<input_stream + 1>(branch);
   struct Loaded {
     Pieces inputs[sides];
   };

@@ -6,6 +6,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -116,7 +117,9 @@ class Planner {
     const bool is_first_pass = fields > 1, is_statistics = kernel.entry == "norm_statistics";
     const bool by_image = !is_statistics && problem_.mean;
     const std::vector<View> images = images_among(operands);
-    const Matrix matrix = matrix_of(shape_, images, channels_inside_, by_image, patch_).value();
+    const std::optional<Matrix> found = matrix_of(shape_, images, channels_inside_, by_image, patch_);
+    if (!found) throw std::logic_error("a norm's images have not been packed");
+    const Matrix& matrix = *found;
     const bool has_branch = is_image(operands[1]);
     const bool aligned = std::ranges::all_of(operands, [&](Slot slot) {
       return slot == unused || roles[slot].axes.batch || view(slot) == nullptr ||
