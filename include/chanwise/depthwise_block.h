@@ -1,4 +1,4 @@
-// A depthwise convolution between two batch norms, either of which may be absent. See
+// A depthwise convolution between two batch norms, either of which may be absent, or be a gate instead. See
 // docs/operators/depthwise-block.md.
 //
 //   convolved = convolution(before.activation(norm(input))),  output = after.activation(norm(convolved))
@@ -29,8 +29,16 @@ struct BlockNorm {
   bool operator==(const BlockNorm&) const = default;
 };
 
-/// `Plan::run` takes input, weight, output, bias, the gradients of the input and the weight, `convolved`, `mean`, and
-/// the five views of `before` and of `after`.
+/// One half of the channels times the activation of the other, as for `Glu` in gate.h.
+struct BlockGate {
+  Activation activation = Activation::sigmoid;
+  bool gate_first = false;  ///< Whether the first half is the one that is activated.
+
+  bool operator==(const BlockGate&) const = default;
+};
+
+/// `Plan::run` takes input, weight, output, bias, the gradients of the input and the weight, `convolved`, `mean`, the
+/// five views of `before` and of `after`, and `gate_bias`.
 struct DepthwiseBlock {
   /// `Pass::forward` or `Pass::backward`, with multiplier 1, a window and perhaps a bias for each channel, but no other
   /// option. Its input and output are those of the whole block.
@@ -42,6 +50,10 @@ struct DepthwiseBlock {
   /// Only with `after`, like the next. The backward pass needs it, and the forward pass writes it if it is given.
   std::optional<View> convolved;
   std::optional<View> mean;  ///< (N, C): of the output over its pixels. The backward pass reads its gradient here.
+  std::optional<BlockGate> gate_before;  ///< In place of `before`. The input then has two channels for each filter.
+  std::optional<BlockGate> gate;         ///< In place of `after`. The output then has one channel for two filters.
+  /// The backward pass of `gate` convolves again, so it reads the convolution's bias here, if there is one.
+  std::optional<View> gate_bias;
 
   bool operator==(const DepthwiseBlock&) const = default;
 };

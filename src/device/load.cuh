@@ -38,6 +38,24 @@ struct Load {
   }
 };
 
+/// An element of each half of a tensor's channels. That of the half `Activated` is the gate of the other.
+template <class T, int Activation, int Activated>
+struct Halves {
+  using Gate = Load<T, Activation, false, true>;
+
+  T of[2];
+
+  [[nodiscard]] __device__ T gated() const { return Gate{}(of[Activated], of[1 - Activated]); }
+
+  /// Their gradients, from that of the product.
+  [[nodiscard]] __device__ Halves gradients(T change) const {
+    Halves found;
+    found.of[Activated] = Gate{}.argument_gradient(change, of[Activated], of[1 - Activated]);
+    found.of[1 - Activated] = Gate{}.gate_gradient(change, of[Activated]);
+    return found;
+  }
+};
+
 /// Backward: the gradient of a batch norm's input z, from that of activation(z * scale + shift). The last two numbers
 /// are the share of the batch's statistics, which a frozen norm lacks.
 template <class T, int Activation = 0, bool Corrected = true>

@@ -38,6 +38,19 @@ constexpr auto block_cases = std::to_array<BlockCase>({
     {"banded_weight_first", "pass=backward input=17x2x15x13 filter=13x13 padding=6 before=silu before_frozen=yes after=identity after_weight=yes dtype=bfloat16", "norm_gradient prologue"},
     {"gradient_of_other_layout", "pass=backward input=2x4x9x8 filter=3x3 padding=1 before=hardtanh after=identity layout=last output.strides=0,1,0,4", "prologue sums"},
     {"input_of_other_layout", "pass=backward input=2x4x37 filter=4 padding=3:0 dilation=2 before=gelu after=relu input.strides=400,80,-2 dtype=float64", "norm_gradient prologue"},
+    {"gate_first", "input=2x6x19x24 filter=3x3 padding=1 bias=yes gate=gelu gate_first=yes", "gate march"},
+    {"gate_last", "input=2x12x9x11 filter=3x3 padding=1 bias=yes gate=silu dtype=bfloat16 layout=last", "gate march"},
+    {"gate_volume", "input=2x6x4x7x6 filter=2x2x3 padding=1x0x1 stride=2 gate=identity layout=last", "gate march"},
+    {"joint_gate_first", "pass=backward input=2x6x19x24 filter=3x3 padding=1 bias=yes gate_bias=yes gate=gelu gate_first=yes", "gate"},
+    {"joint_gate_last", "pass=backward input=3x14x10x13 filter=3x3 padding=1:0x2:0 bias=yes gate=identity dtype=float16 layout=last", "gate"},
+    {"joint_gate_signal", "pass=backward input=2x8x70 filter=4 padding=3:0 gate_bias=yes gate=sigmoid layout=last", "gate"},
+    {"overlap_forward", "input=3x6x200 filter=31 padding=15 bias=yes gate_before=sigmoid after=silu after_running_mean=yes convolved=yes", "gate_before sums overlap"},
+    {"overlap_frozen", "input=5x2x131 filter=9 padding=8:0 gate_before=gelu gate_before_first=yes after=relu after_frozen=yes after_bias=yes dtype=float16", "gate_before normalizes overlap"},
+    {"overlap_backward", "pass=backward input=3x6x200 filter=31 padding=15 bias=yes gate_before=sigmoid after=silu after_weight=yes", "norm_gradient gate_before overlap"},
+    {"overlap_without_norm", "pass=backward input=9x4x34 filter=7 padding=6:2 gate_before=identity dtype=bfloat16", "gate_before overlap"},
+    {"overlap_without_gate", "pass=backward input=4x3x77 filter=32 padding=3:5 bias=yes after=relu after_frozen=yes", "norm_gradient overlap"},
+    {"two_gates", "pass=backward input=2x12x9x8 filter=3x3 padding=1 gate_before=silu gate=sigmoid layout=last", "gate march"},
+    {"norm_beside_gate", "pass=backward input=2x4x9x8 filter=3x3 padding=1 stride=2 before=silu gate_bias=yes gate=silu", "prologue sums"},
 });
 // clang-format on
 
@@ -123,13 +136,18 @@ INSTANTIATE_TEST_SUITE_P(Emulated, BlockStatistics, ::testing::Values(Executor::
 INSTANTIATE_TEST_SUITE_P(OnGpu, BlockStatistics, ::testing::Values(Executor::gpu));
 
 TEST(KernelBudget, CommonBlocksAreFusedAndDoNotSpill) {
-  for (const std::string line : {"input=128x144x56x56 filter=3x3 padding=1 before=relu6 after=relu6",
-                                 "input=256x672x14x14 filter=5x5 padding=2 before=silu after=silu mean=yes"}) {
-    for (const Problem& problem : all_passes(block_of(line + " convolved=yes dtype=bfloat16 layout=last"))) {
+  for (const std::string line : {
+           "input=128x144x56x56 filter=3x3 padding=1 before=relu6 after=relu6 convolved=yes layout=last",
+           "input=256x672x14x14 filter=5x5 padding=2 before=silu after=silu mean=yes convolved=yes layout=last",
+           "input=8x510x128x128 filter=3x3 padding=1 bias=yes gate=gelu",
+           "input=8x11200x32x32 filter=3x3 padding=1 bias=yes gate=silu layout=last",
+           "input=48x2048x750 filter=9 padding=4 gate_before=sigmoid after=silu convolved=yes",
+       }) {
+    for (const Problem& problem : all_passes(block_of(line + " dtype=bfloat16"))) {
       const Choice choice = choose(problem, &h100, {}, std::nullopt);
       EXPECT_EQ(choice.algorithm, "block_fused") << to_string(problem);
       for (const Launch& launch : choice.schedule.launches) {
-        if (!launch.kernel.entry.starts_with("direct")) continue;
+        if (!launch.kernel.entry.starts_with("direct") && !launch.kernel.entry.starts_with("overlap")) continue;
         EXPECT_EQ(gpu::compile(launch.kernel, h100).spill_bytes, 0) << line << " " << choice.schedule.label;
       }
     }

@@ -49,6 +49,8 @@ volume_lookup input=2x3x21x5x7 levels=3
 norm input=3x24x14x14 activation=silu weight=yes running_mean=yes mean=yes dtype=bfloat16 layout=last
 norm input=9x24x7x7 activation=silu residual=yes branch=yes
 depthwise_block input=4x32x24x24 filter=3x3 padding=1 stride=2 before=relu6 after=relu6 dtype=bfloat16
+depthwise_block input=2x30x20x24 filter=3x3 padding=1 bias=yes gate=gelu dtype=bfloat16
+depthwise_block input=3x16x200 filter=31 padding=15 gate_before=sigmoid after=silu dtype=float16
 layer_norm input=3x96x7x9 weight=yes bias=yes dtype=bfloat16 layout=last weight.dtype=float32
 gate input=3x40x9x12 gate=3x40x1x1 residual=yes activation=sigmoid dtype=float16 layout=last
 glu input=2x10x9x12 activation=gelu

@@ -15,7 +15,7 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.batch_norm import prefixed
 from chanwise._options.choices import check_choice
-from chanwise._options.depthwise_block import SIDES, Norm, block_fields, norms_of
+from chanwise._options.depthwise_block import SIDES, Gate, Norm, block_fields, check_gates, norms_of
 from chanwise._options.geometry import Padding, PerAxis
 from chanwise._options.problem_line import Fields
 from chanwise.jax._activations import activate
@@ -23,6 +23,7 @@ from chanwise.jax._arguments import floating, optional
 from chanwise.jax._batch_norm import batch_norm, normalised, table_for
 from chanwise.jax._depthwise import DepthwisePass, depthwise_conv, filters_view, shared_fields
 from chanwise.jax._formula import WithFormula
+from chanwise.jax._gate import glu
 from chanwise.jax._operation import Arrays, Types, split_is_allowed
 from chanwise.jax._primitive import apply
 
@@ -41,22 +42,27 @@ def depthwise_block(
     *,
     before: Sequence[Any] | None = None,
     activation_before: Activation = "identity",
+    gate_before: Gate | None = None,
     after: Sequence[Any] | None = None,
     activation: Activation = "identity",
+    gate: Gate | None = None,
 ) -> tuple[jax.Array, Any, Any]:
     """`chanwise.depthwise_block`, with the shapes of `depthwise_conv`.
 
     Returns the result, and for each norm a pair of its new running mean and variance, or None if it is absent.
     """
     norms = norms_of(before, after)
+    check_gates(gate_before, before, gate, after)
     check_choice("activation_before", activation_before, ACTIVATIONS)
     check_choice("activation", activation, ACTIVATIONS)
     x, w = floating("x", x), floating("w", w)
+    if gate_before is not None:
+        x, activation_before = glu(x, activation_before, gate_before == "first"), "identity"
     form = shared_fields(x, w, stride, padding, dilation, "correlation", "zeros", False, 0)
     activations = dict(zip(SIDES, (activation_before, activation), strict=True))
     operands = {"input": x, "weight": w, **optional(bias=bias)}
-    if _is_one_call(operands, norms, activations):
-        fields = block_fields(norms, (activation_before, activation), 1, 0, 1)
+    if gate is None and _is_one_call(operands, norms, activations):
+        fields = block_fields(norms, (activation_before, activation), (None, None), 1, 0, 1)
         fields |= {key: value for key, value in form if key in fields and key}
         return _in_one_call(_Block(tuple(fields.items()), form, allow_split=split_is_allowed()), operands, norms)
 
@@ -67,9 +73,8 @@ def depthwise_block(
         return y, (mean, variance)
 
     y, first = normed(x, "before", activation_before)
-    y, second = normed(
-        depthwise_conv(y, w, bias, stride=stride, padding=padding, dilation=dilation), "after", activation
-    )
+    y = depthwise_conv(y, w, bias, stride=stride, padding=padding, dilation=dilation)
+    y, second = normed(y, "after", activation) if gate is None else (glu(y, activation, gate == "first"), None)
     return y, first, second
 
 

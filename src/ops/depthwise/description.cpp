@@ -60,32 +60,7 @@ Dims output_sizes(Fields& fields, Depthwise& problem, const Dims& input, const D
   return output;
 }
 
-void shapes(Fields& fields, Depthwise& problem, Format format) {
-  const Dims input = fields.sizes("input", problem.input.sizes);
-  fields.require("input", input.size() >= 3, "expected batch x channels x one to three spatial sizes");
-  const Dims weight = weight_sizes(fields, problem.weight.sizes, input);
-  const Dims output = output_sizes(fields, problem, input, weight);
-  fields.view("input", problem.input, format.dense(input));
-  fields.view("weight", problem.weight, View::dense(format.dtype, weight));
-  fields.view("output", problem.output,
-              View::dense(fields.dtype("output.dtype", problem.output, format.dtype), output, format.layout));
-
-  Bias bias = has_full_bias(problem) ? Bias::full : problem.bias ? Bias::per_channel : Bias::none;
-  fields.choice("bias", bias, bias_names);
-  if (bias != Bias::none) {
-    fields.view("bias", made(problem.bias),
-                View::dense(format.dtype == DType::int8 ? DType::int32 : format.dtype,
-                            bias == Bias::full ? output : Dims{weight[0]}, format.layout));
-  }
-  fields.view("residual", problem.residual, format.dense(output));
-  fields.view("weight_scales", problem.quantization.weight_scales, View::dense(DType::float32, {weight[0]}));
-  if (problem.regions || fields.find("labels") != nullptr) {
-    Regions& regions = made(problem.regions);
-    fields.choice("labels", regions.input.dtype, dtype_names, std::nullopt);
-    fields.view("input_labels", regions.input, View::dense(regions.input.dtype, label_sizes(input)));
-    fields.view("output_labels", regions.output, View::dense(regions.input.dtype, label_sizes(output)));
-  }
-}
+void shapes(Fields& fields, Depthwise& problem, Format format) { list_operands(fields, problem, format, false, false); }
 
 std::optional<Depthwise> in_named_pass(const Depthwise& forward, std::string_view name) {
   const auto pass = Field{"pass", std::string(name)}.one_of<Pass>(convolution_pass_names);
@@ -150,6 +125,37 @@ void draw_quantized(Draw& draw) {
 }
 
 }  // namespace
+
+void depthwise::list_operands(Fields& fields, Depthwise& problem, Format format, bool halves_input,
+                              bool halves_output) {
+  const Dims input = fields.sizes("input", problem.input.sizes);
+  fields.require("input", input.size() >= 3, "expected batch x channels x one to three spatial sizes");
+  Dims filtered = input;
+  if (halves_input) filtered[1] /= 2;
+  const Dims weight = weight_sizes(fields, problem.weight.sizes, filtered);
+  Dims output = output_sizes(fields, problem, filtered, weight);
+  if (halves_output) output[1] /= 2;
+  fields.view("input", problem.input, format.dense(input));
+  fields.view("weight", problem.weight, View::dense(format.dtype, weight));
+  fields.view("output", problem.output,
+              View::dense(fields.dtype("output.dtype", problem.output, format.dtype), output, format.layout));
+
+  Bias bias = has_full_bias(problem) ? Bias::full : problem.bias ? Bias::per_channel : Bias::none;
+  fields.choice("bias", bias, bias_names);
+  if (bias != Bias::none) {
+    fields.view("bias", made(problem.bias),
+                View::dense(format.dtype == DType::int8 ? DType::int32 : format.dtype,
+                            bias == Bias::full ? output : Dims{weight[0]}, format.layout));
+  }
+  fields.view("residual", problem.residual, format.dense(output));
+  fields.view("weight_scales", problem.quantization.weight_scales, View::dense(DType::float32, {weight[0]}));
+  if (problem.regions || fields.find("labels") != nullptr) {
+    Regions& regions = made(problem.regions);
+    fields.choice("labels", regions.input.dtype, dtype_names, std::nullopt);
+    fields.view("input_labels", regions.input, View::dense(regions.input.dtype, label_sizes(input)));
+    fields.view("output_labels", regions.output, View::dense(regions.input.dtype, label_sizes(output)));
+  }
+}
 
 template <>
 Description<Depthwise> description_of() {

@@ -49,6 +49,10 @@ inline constexpr Slot input_labels_slot = slot_of(roles, "input_labels");
 inline constexpr Slot output_labels_slot = slot_of(roles, "output_labels");
 inline constexpr Slot weight_scales_slot = slot_of(roles, "weight_scales");
 
+/// The fields of a line that describe the operands. A gate that `halves_input` lies between the input and the
+/// convolution, and one that `halves_output` between that and the output.
+void list_operands(Fields& fields, Depthwise& problem, Format format, bool halves_input, bool halves_output);
+
 /// Whether the direct kernels give both gradients in one launch.
 bool can_join_gradients(const Depthwise& problem);
 

@@ -18,6 +18,8 @@ struct StageParameters {
   i64 mean_image_stride = 0;
   i64 mean_channel_stride = 0;
   double pixel_share = 0;  // of the mean's gradient
+  bool has_gate_bias = false;
+  i64 gate_bias_stride = 0;
 };
 
 }  // namespace chanwise::depthwise

@@ -39,6 +39,7 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"direct.clamp", 2},
     {"direct.curve", 6},
     {"direct.norm_gradient", 3},
+    {"direct.convolved_again", 2},  // for each tap, in a gate's backward pass
     {"direct.sums", 2},
     {"direct.sums_setup", 1200},  // for adding up a block's sums
     {"direct.label_test", 1.2},
@@ -68,6 +69,12 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"direct.shot_run_bytes", 4.32},
     {"direct.shot_trips", 0.408},
     {"direct.shot_block", 1.8},  // cycles of the whole card, to start one
+    // overlap, in instructions of a thread unless said
+    {"overlap.setup", 300},
+    {"overlap.step", 5},  // of each pass, beside its products
+    {"overlap.stage", 7},
+    {"overlap.access", 45},
+    {"overlap.traffic", 1.05},  // over that of moving each tensor once
     // banded, in instructions of a warp unless said
     {"banded.filter_passes", 27},  // through shared memory, for each load of the filter
     {"banded.setup", 145},

@@ -24,6 +24,21 @@ def test_results_gradients_and_running_statistics():
     )
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_gate_and_its_gradients(has_bias):
+    x, w, bias, dy = (torch.randn(shape).double() for shape in ((2, 6, 8, 7), (6, 1, 3, 3), (6,), (2, 3, 8, 7)))
+    bias, options = bias * has_bias, {"padding": 1, "activation": "sigmoid", "gate": "second"}
+    y, saved = chanwise.depthwise_block(x.numpy(), w.numpy(), bias.numpy() if has_bias else None, **options)
+    gradients = chanwise.depthwise_block_grad(dy.numpy(), x.numpy(), w.numpy(), saved, **options)
+
+    inputs = [t.requires_grad_() for t in (x, w, bias)]
+    want = F.glu(F.conv2d(*inputs, padding=1, groups=6), 1)
+    wanted = [want, *torch.autograd.grad(want, inputs, dy)]
+    torch.testing.assert_close([torch.from_numpy(one) for one in (y, *gradients[:3])], wanted)
+    with pytest.raises(ValueError, match="even number of channels"):
+        chanwise.depthwise_block(np.ones((1, 3, 4)), np.ones((3, 1, 3)), **options)
+
+
 def test_bad_arguments_leave_the_running_statistics_alone():
     x, w, mean = np.ones((1, 2, 3), np.float32), np.ones((2, 1, 3), np.float32), np.zeros(2, np.float32)
     norm, bare = (mean, mean.copy(), None, None, True, 0.1, 1e-5), (None, None, None, None, True, 0.1, 1e-5)

@@ -66,3 +66,13 @@ def test_one_call_has_the_derivatives_of_three(sides):
     found, expected = (jax.tree.leaves(jax.jit(everything, static_argnums=0)(block)) for block in (one, three))
     for ours, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_gate():
+    random = np.random.default_rng(0)
+    x, w = (random.normal(size=shape).astype(np.float32) for shape in ((2, 9, 6), (3, 6, 1)))
+    options = {"activation": "gelu", "gate": "first"}
+    wanted, _ = chanwise.depthwise_block(x.swapaxes(1, 2), w.transpose(1, 2, 0), **options)
+    assert np.linalg.norm(np.asarray(cj.depthwise_block(x, w, **options)[0].mT) - wanted) <= 2**-16 * np.linalg.norm(
+        wanted
+    )

@@ -348,9 +348,9 @@ def norm_samples(x):
         norms = [
             (*(torch.rand(3).to(x) for _ in range(2)), weight, None, training, 0.1, 1e-5, "silu") for _ in range(2)
         ]
-        samples["_depthwise_block" + suffix] = x, w, None, *sum(norms, ()), window, training, True
+        samples["_depthwise_block" + suffix] = x, w, None, *sum(norms, ()), window, training, True, "", "", False
     image, norm = x.detach(), (moments, weight.detach(), True, "silu")
-    samples["_depthwise_block_grad"] = image, image, w.detach(), None, image, *norm * 2, window, True
+    samples["_depthwise_block_grad"] = image, image, w.detach(), None, image, *norm * 2, window, True, "", "", False
     schemas = {name: str(getattr(torch.ops.chanwise, name).default._schema) for name in samples}
     return {schemas[name].removeprefix("chanwise::"): arguments for name, arguments in samples.items()}
 

@@ -178,6 +178,12 @@ def _halves(x: Tensor, dim: int, gate_first: bool) -> tuple[Tensor, Tensor]:
     return (first, second) if gate_first else (second, first)
 
 
+def glu_gradient(x: Tensor, dy: Tensor, activation: Activation, dim: int, gate_first: bool) -> Tensor:
+    """In operations that have derivatives."""
+    halves = _gradients(activation, *_halves(x, dim, gate_first), dy)
+    return torch.cat(halves if gate_first else halves[::-1], dim).to(x.dtype)
+
+
 def _translate_glu(recipe: Recipe, x: Buffer, activation: Activation, dim: int, gate_first: bool) -> list[Buffer]:
     y = new_like(recipe, x, _halved(x.view.shape, dim))
     fields = {"": "glu", "activation": activation, "gate_first": gate_first}
@@ -193,7 +199,7 @@ def _translate_glu_gradient(
     return [dx]
 
 
-_glu_gradient = define(
+_glu_grad = define(
     "_glu_grad(Tensor x, Tensor dy, str activation, int dim, bool gate_first) -> Tensor",
     lambda x, *_: empty_like(x),
     _translate_glu_gradient,
@@ -216,10 +222,8 @@ class _Glu(Rules):
     @staticmethod
     def backward(ctx: Any, kept: Sequence[Any], gradients: Sequence[Any]) -> Any:
         if not is_differentiated():
-            return (compute(_glu_gradient, (*kept, *gradients, *ctx.options)),)
-        activation, dim, gate_first = ctx.options
-        halves = _gradients(activation, *_halves(kept[0], dim, gate_first), gradients[0])
-        return (torch.cat(halves if gate_first else halves[::-1], dim),)
+            return (compute(_glu_grad, (*kept, *gradients, *ctx.options)),)
+        return (glu_gradient(kept[0], gradients[0], *ctx.options),)
 
     @staticmethod
     def jvp(ctx: Any, kept: Sequence[Any], tangents: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from chanwise._options.dense_conv import conv_steps
 from chanwise.torch._ops.activations import layer_of_activation
 from chanwise.torch._ops.dense_conv import plain_local_share
 from chanwise.torch._ops.depthwise_formula import depends_on_size, ends_of, is_symmetric, padded, scaled
+from chanwise.torch._ops.gate import plain_gate
 from chanwise.torch._ops.layer_norm import plain_layer_norm
 from chanwise.torch._ops.options import window_of
 from chanwise.torch._rewrite.stand_ins import Folded, Zeros
@@ -101,7 +102,14 @@ def _(layer: BatchNormAct, setting: Setting) -> nn.Module:
 
 @plain_layer.register
 def _(layer: DepthwiseBlock, setting: Setting) -> nn.Module:
-    first, second = map(layer_of_activation, (layer.activation_before, layer.activation))
+    def activation(name: Any, gate: str | None) -> Any:
+        def gated(input: Any) -> Any:
+            halves = input.chunk(2, 1 - layer.conv.weight.ndim)
+            return plain_gate(halves[int(gate != "first")], halves[int(gate == "first")], None, name)
+
+        return layer_of_activation(name) if gate is None else _traced("Gate", gated)
+
+    first, second = activation(layer.activation_before, layer.gate_before), activation(layer.activation, layer.gate)
     parts = {"before": layer.before, "activation_before": first, "conv": layer.conv, "after": layer.after}
     return _sequence(parts | {"activation": second})
 

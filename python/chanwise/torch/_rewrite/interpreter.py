@@ -235,7 +235,7 @@ class Frame:
         elif isinstance(target, ast.Subscript):
             self.apply(operator.setitem, self.value(target.value), self.value(target.slice), value)
         elif isinstance(target, ast.Tuple | ast.List):
-            items = self.recorder.items_of(value)
+            items = self.recorder.parts_of(value, len(target.elts))
             if items is None or len(items) != len(target.elts) or _has_star(target.elts):
                 self.recorder.fork("it unpacks a value")
                 items = [self.recorder.item_of(value) for _ in target.elts]

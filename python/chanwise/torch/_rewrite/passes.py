@@ -29,6 +29,8 @@ from chanwise.torch._rewrite.nodes import (
 from chanwise.torch._rewrite.rules import Join
 
 _PRODUCTS = (operator.mul, torch.mul, "mul")
+_CHUNKS = (torch.chunk, "chunk")
+_IN_HALVES = ((2, 1), (2, ("dim", 1)), (("chunks", 2), ("dim", 1)))  # their arguments after the tensor
 _NORM_DEFAULTS = {"input": None, "normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5}
 
 
@@ -51,7 +53,8 @@ def passes_in(graph: fx.Graph, joins: Sequence[Join]) -> Iterator[Pass]:
     taken = {node for join in joins for node in join.nodes}
     starting = {join.nodes[0]: join for join in joins}
     for node in graph.nodes:
-        for one in itertools.chain(_of_dense(node), _of_int8(node, taken), _of_product(node), _of_layer_norm(node)):
+        convolutions = _of_dense(node), _of_int8(node, taken), _of_halves(node)
+        for one in itertools.chain(*convolutions, _of_product(node), _of_layer_norm(node)):
             if taken.isdisjoint(one.nodes) and is_undisturbed(one.nodes[0], one.nodes[-1]):
                 taken.update(one.nodes)
                 yield one
@@ -104,16 +107,41 @@ def _of_dense(node: fx.Node) -> Iterator[Pass]:
                 )
 
 
+def _is_plain_depthwise(conv: Any) -> bool:
+    is_torch = isinstance(conv, nn.modules.conv._ConvNd)
+    return is_torch and is_depthwise(conv) and not ignores_autocast(conv) and conv.padding_mode == "zeros"
+
+
 def _into_depthwise(first: Pass, join: Join) -> Iterator[Pass]:
     """Where the pass is a dense convolution and the join a depthwise one, each with only an activation."""
     nodes, conv = first.nodes + join.nodes, layer_of(join.nodes[0])
-    if not (isinstance(dense := first.function, streaming.Dense) and isinstance(conv, nn.modules.conv._ConvNd)):
+    if not (isinstance(dense := first.function, streaming.Dense) and _is_plain_depthwise(conv)):
         return
     is_chain = len(first.nodes) == len(join.nodes) == 2 and activation_of(nodes[1]) and activation_of(nodes[3])
-    is_plain = is_depthwise(conv) and not ignores_autocast(conv) and conv.padding_mode == "zeros"
-    if is_chain and is_plain and is_undisturbed(nodes[0], nodes[-1]):
+    if is_chain and is_undisturbed(nodes[0], nodes[-1]):
         both = functools.partial(dense.into_depthwise, conv, join.activation)
         yield Pass(f"its {dense.activation} in the next depthwise layer", nodes, both, first.arguments[:1])
+
+
+def _of_halves(node: fx.Node) -> Iterator[Pass]:
+    """A depthwise convolution, and the product of its halves, of which one may be activated."""
+    is_call = role_of(node) is Role.CONV and input_of(node) is not None and _is_plain_depthwise(layer_of(node))
+    if not is_call or (cut := sole_user(node)) is None or cut.op == "call_module" or cut.target not in _CHUNKS:
+        return
+    parts = list(cut.users)
+    if (*cut.args[1:], *cut.kwargs.items()) not in _IN_HALVES or any(
+        one.target is not operator.getitem for one in parts
+    ):
+        return
+    if [one.args[1] for one in parts] not in ([0, 1], [1, 0]):
+        return
+    for part, other in (parts, parts[::-1]):
+        last, activation = _activation_after(part) or (part, "identity")
+        product = sole_user(last)
+        if product is not None and product is sole_user(other) and _is_product(product):
+            nodes = tuple(sorted({node, cut, *parts, last, product}))
+            gated = streaming.Gated(layer_of(node), activation, "first" if part.args[1] == 0 else "second")
+            yield Pass("the product of its halves in one pass", nodes, gated, node.args[:1])
 
 
 def _is_int8(node: fx.Node) -> bool:

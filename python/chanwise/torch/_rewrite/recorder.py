@@ -158,6 +158,13 @@ class Recorder(abc.ABC):
             return list(value)  # type: ignore[call-overload,no-any-return]
         return list(value) if isinstance(value, tuple | range | str) else None
 
+    def parts_of(self, value: Any, count: int) -> list[Any] | None:
+        """What it gives if it is unpacked into so many. A call of `chunk` that gives fewer fails either way."""
+        is_cut = isinstance(value, fx.Node) and value.op != "call_module" and value.target in (torch.chunk, "chunk")
+        if is_cut and (*value.args[1:2], value.kwargs.get("chunks"))[0] == count:
+            return [self.call(operator.getitem, (value, index), {}) for index in range(count)]
+        return self.items_of(value)
+
     def item_of(self, value: Any) -> fx.Node:
         """Any of its items."""
         node, source = self.emit(one_of, (value,)), self.operand(value)

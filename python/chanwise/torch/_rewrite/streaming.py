@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from chanwise import _core
 from chanwise._options.activations import Activation
+from chanwise._options.depthwise_block import Gate
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.batch_norm import batch_norm
 from chanwise.torch._ops.decisions import remembered
@@ -108,6 +109,24 @@ class Dense:
     def is_like_result(self, residual: Any, x: Tensor, weight: Tensor) -> bool:
         is_plain = type(residual) is Tensor and residual.dtype == convolved_dtype(x) and 1 not in x.shape[1:]
         return is_plain and self.step.takes_one_pass(x, weight, residual)
+
+
+class Gated:
+    """The product of the halves of a depthwise layer's result, of which `gate` is activated."""
+
+    def __init__(self, layer: Any, activation: Activation, gate: Gate) -> None:
+        self.layer, self.activation, self.gate, self.step = layer, activation, gate, Step(layer, "identity")
+
+    def __call__(self, x: Any) -> Tensor | None:
+        layer = self.layer
+        is_whole = layer.out_channels % 2 == 0 and layer.out_channels > 2  # a half of one channel has no layout
+        if not (is_whole and _is_large(x) and 1 not in x.shape[1:] and self.step.takes_one_pass(x, layer.weight, None)):
+            return None
+        if x.is_cpu and convolved_dtype(x).itemsize == 2:  # where the gate is slower than PyTorch's product
+            return None
+        window = layer.stride, layer.padding, layer.dilation
+        y: Tensor = depthwise_block(x, layer.weight, layer.bias, *window, activation=self.activation, gate=self.gate)
+        return y
 
 
 def _as_product(x: Tensor, weight: Tensor) -> _Convolve:

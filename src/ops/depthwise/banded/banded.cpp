@@ -213,7 +213,9 @@ Verdict plan_banded(const Depthwise& problem, const Request& request) {
 }
 
 std::vector<StagedSchedule> plan_banded_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
-  if (size_of(problem.weight.dtype) != 2 || problem.pass == Pass::backward || stages.mean_gradient) return {};
+  if (size_of(problem.weight.dtype) != 2 || problem.pass == Pass::backward || stages.mean_gradient ||
+      stages.gate_before || stages.gate)
+    return {};
   const bool filters = problem.pass != Pass::grad_weight;
   if (filters && (!can_pipeline(problem, *request.gpu) || request.batch_invariant)) return {};
   Verdict verdict = plan(problem, request, stages);

@@ -25,7 +25,8 @@ void fill_operand(const Block& problem, Filling& operand) {
   const bool is_stopped = is_backward(problem) && operand.slot == input_slot && problem.before &&
                           traits_of(problem.before->activation).is_clamp;
   if (is_stopped) operand.draw();
-  if (!is_trained(problem.before) && !is_trained(problem.after)) return;
+  // A gate multiplies an infinity by a sum whose rounding decides whether it is 0.
+  if (!is_trained(problem.before) && !is_trained(problem.after) && !problem.gate_before && !problem.gate) return;
   std::ranges::replace_if(operand.values, [](double value) { return std::isinf(value); }, NAN);
 }
 
@@ -49,20 +50,57 @@ class Bounds {
 
   void add_channel(i64 channel) {
     channel_ = channel;
-    filter_ = 0;
-    for_each(weight_slot, [&](std::size_t i) { filter_ += std::abs(values_[weight_slot][i]); });
     is_forward(problem_) ? forward() : backward();
   }
 
  private:
-  void forward() {
+  // The largest value of a tensor between two steps, and its bound.
+  struct Size {
+    double peak, error;
+  };
+
+  // The sum of the magnitudes of the channel's taps.
+  [[nodiscard]] double filter() const {
+    double sum = 0;
+    for_each(weight_slot, [&](std::size_t i) { sum += std::abs(values_[weight_slot][i]); });
+    return sum;
+  }
+
+  // The most that a gate before the convolution multiplies a half of its input by, or a gradient.
+  [[nodiscard]] double gate_factor() const { return problem_.gate_before ? steepest * peak(input_slot) + 1 : 1; }
+
+  // Of the convolution's output. Forward, it also bounds the statistics of the norm before.
+  Size convolution() {
     const Reach first = reach_of(before, input_slot);
     double input = peak(input_slot), error = input;
+    if (problem_.gate_before) {
+      input *= gate_factor();
+      error = (1 + rounding_) * input;
+    }
     if (problem_.before) {
       input = steepest * first.argument + 1;
       error = through_norm(before, first, peak(input_slot), 0) + rounding_ * input;
     }
-    error = filter_ * (error + input) + peak(bias_slot);
+    const double bias = peak(is_forward(problem_) ? bias_slot : gate_bias_slot);
+    return {filter() * input + bias, filter() * (error + input) + bias};
+  }
+
+  // Of a product of the two halves, each as it is or activated, or of one and the other's slope.
+  Size gate() {
+    const i64 own = channel_, half = problem_.convolution.output.sizes[1];
+    Size product{1, 0};
+    for (const i64 channel : {own % half, own % half + half}) {
+      channel_ = channel;
+      const Size one = convolution();
+      const Size activated{steepest * one.peak + 1, steepest * (one.error + rounding_ * one.peak) + 1};
+      product = {product.peak * activated.peak, product.error * activated.peak + product.peak * activated.error};
+    }
+    channel_ = own;
+    return product;
+  }
+
+  void forward() {
+    double error = problem_.gate ? gate().error : convolution().error;
     if (problem_.after) {
       allow(convolved_slot, error);
       const double convolved = peak(convolved_slot);
@@ -78,48 +116,52 @@ class Bounds {
     const double growth = is_trained(problem_.*side.norm) ? 2 * (1 + reach.distance) : 1;
     const double result = growth * reach.scale * error + reach.argument + 1;
     const double inverse = reach.inverse_deviation;
+    if (is_backward(problem_)) return steepest * result;
     allow(side.moments, error + reach.mean + result + (inverse + reach.scale) * (1 + 2 * inverse * error));
     allow(side.running_mean, error + 4 * peak(side.running_mean) + 1);
     allow(side.running_var, 8 * input * error + 4 * peak(side.running_var) + 1);
     return steepest * result;
   }
 
-  // A gradient's largest value, and its bound.
-  struct Gradient {
-    double peak, error;
-  };
-
   void backward() {
     const double outputs = count(output_slot),
                  pixels = outputs / static_cast<double>(problem_.convolution.output.sizes[0]);
     const double given = peak(output_slot) + (problem_.mean ? peak(mean_slot) / pixels : 0);
-    Gradient gradient{given, given};
+    Size gradient{given, given};
     if (problem_.after) {
       gradient = back_through(after, convolved_slot, gradient);
       if (!stays_whole(problem_.after) || problem_.mean) gradient.error += rounding_ * gradient.peak;
     }
-    const double input = problem_.before ? steepest * reach_of(before, input_slot).argument + 1 : peak(input_slot);
-    const double input_error = input * (stays_whole(problem_.before) ? 1 : 1 + rounding_);
+    if (problem_.gate) {
+      const Size factor = gate();
+      gradient = {given * factor.peak, given * (factor.error + rounding_ * factor.peak)};
+    }
+    const double input =
+        problem_.before ? steepest * reach_of(before, input_slot).argument + 1 : peak(input_slot) * gate_factor();
+    const double input_error = input * (stays_whole(problem_.before) && !problem_.gate_before ? 1 : 1 + rounding_);
     allow(bias_slot, outputs * gradient.error);
     allow(grad_weight_slot, outputs * (input * gradient.error + input_error * gradient.peak));
-    gradient = {filter_ * gradient.peak, filter_ * gradient.error};
+    gradient = {filter() * gradient.peak, filter() * gradient.error};
     if (problem_.before) {
-      const bool is_whole = stays_whole(problem_.after) && !problem_.mean && gradient.peak <= 256 * steepest;
+      const bool is_whole =
+          stays_whole(problem_.after) && !problem_.mean && !problem_.gate && gradient.peak <= 256 * steepest;
       gradient = back_through(before, input_slot,
                               {gradient.peak, gradient.error + (is_whole ? 0 : rounding_ * gradient.peak)});
     }
+    if (problem_.gate_before) gradient.error = gate_factor() * (gradient.error + (1 + rounding_) * gradient.peak);
     allow(grad_input_slot, gradient.error);
 
     // A gradient that is not finite times zero padding may be nothing or NaN.
     bool is_spoilt = false;
     for (const Slot slot : {output_slot, convolved_slot, mean_slot})
       for_each(slot, [&](std::size_t i) { is_spoilt = is_spoilt || !std::isfinite(values_[slot][i]); });
+    if (problem_.gate) is_spoilt = is_spoilt || data_ == Data::non_finite;
     expected_.may_be_nan[grad_weight_slot].resize(values_[grad_weight_slot].size());
     for_each(grad_weight_slot, [&](std::size_t i) { expected_.may_be_nan[grad_weight_slot][i] = is_spoilt; });
   }
 
   // Bounds the gradients of a norm's parameters, and returns that of its input.
-  Gradient back_through(const Side& side, Slot input, Gradient gradient) {
+  Size back_through(const Side& side, Slot input, Size gradient) {
     const Reach reach = reach_of(side, input);
     const double values = count(input), error = steepest * (gradient.error + gradient.peak * reach.argument);
     allow(side.bias, values * error);
@@ -140,7 +182,7 @@ class Bounds {
   [[nodiscard]] Reach reach_of(const Side& side, Slot input) const {
     if (!(problem_.*side.norm)) return {};
     const auto at = [&](int row) {
-      const double value = values_[side.moments][row * problem_.convolution.input.sizes[1] + channel_];
+      const double value = values_[side.moments][row * filters() + channel_];
       return std::isfinite(value) ? std::abs(value) : 0;
     };
     const double scale = at(depthwise::scale_row), inverse = at(depthwise::mean_row + 1),
@@ -152,16 +194,20 @@ class Bounds {
             .distance = (peak(input) + mean) * inverse};
   }
 
-  // Calls `use` with the index of each of the channel's elements.
+  // Calls `use` with the index of each of the channel's elements. Both halves of a gate share its result.
   void for_each(Slot slot, const auto& use) const {
     if (operands_[slot].view == &absent_view()) return;
     const Dims& sizes = operands_[slot].view->sizes;
     const std::size_t axis = roles[slot].axes.channel && !roles[slot].axes.batch ? 0 : 1;
     const i64 run = element_count(sizes_from(sizes, axis + 1));
     for (i64 outer = 0; outer < (axis == 0 ? 1 : sizes[0]); ++outer) {
-      for (i64 i = 0; i < run; ++i) use((outer * sizes[axis] + channel_) * run + i);
+      for (i64 channel = channel_ % sizes[axis]; channel < sizes[axis]; channel += filters()) {
+        for (i64 i = 0; i < run; ++i) use((outer * sizes[axis] + channel) * run + i);
+      }
     }
   }
+
+  [[nodiscard]] i64 filters() const { return problem_.convolution.weight.sizes[0]; }
 
   [[nodiscard]] double count(Slot image) const {
     return static_cast<double>(element_count(operands_[image].view->sizes)) /
@@ -189,11 +235,10 @@ class Bounds {
   Expected& expected_;
   double rounding_;  // to the images' type, as a magnitude
   i64 channel_ = 0;
-  double filter_ = 0;  // the sum of its taps' magnitudes
 };
 
 Expected expect_results(const Block& problem, Data data, const std::vector<Values>& given) {
-  const i64 channel_count = problem.convolution.input.sizes[1];
+  const i64 channel_count = problem.convolution.weight.sizes[0];
   Block whole = problem;
   if (whole.after && !whole.convolved) whole.convolved = whole.convolution.output;
   for (const Side& side : {before, after}) {
@@ -212,10 +257,11 @@ Expected expect_results(const Block& problem, Data data, const std::vector<Value
   return expected;
 }
 
-void share_moments(const Block& problem, SharedAxes& axes) {
+void share_channels(const Block& problem, SharedAxes& axes) {
   for (const Side& side : {before, after}) {
     if (problem.*side.norm) axes.channel.push_back({side.moments, 1});
   }
+  for (OperandAxis& axis : axes.channel) axis.repeats = true;  // in the halves of a gate
 }
 
 }  // namespace
@@ -225,7 +271,7 @@ namespace chanwise {
 
 template <>
 Checking<DepthwiseBlock> checking_of() {
-  return {.fill = block::fill_operand, .expect = block::expect_results, .share = block::share_moments};
+  return {.fill = block::fill_operand, .expect = block::expect_results, .share = block::share_channels};
 }
 
 }  // namespace chanwise

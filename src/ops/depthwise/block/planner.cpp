@@ -1,5 +1,6 @@
-// A block's schedules. The work of its norms is a few stages, each of which the convolution's kernel either does on the
-// way or leaves to a pass of the norm operator beside it. Every combination is planned, and the estimate decides.
+// A block's schedules. The work of its norms and its gate is a few stages, each of which the convolution's kernel
+// either does on the way or leaves to a pass of another operator beside it. Every combination is planned, and the
+// estimate decides.
 #include <algorithm>
 #include <iterator>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "chanwise/gate.h"
 #include "ops/depthwise/block/problem.h"
 #include "ops/depthwise/stages.h"
 #include "ops/shared/steps.h"
@@ -23,7 +25,8 @@ constexpr Slot activated_slot = roles.size();         // the convolution's input
 constexpr Slot gradient_slot = activated_slot + 1;    // of the convolution's output
 constexpr Slot correction_slot = activated_slot + 2;  // of one norm, and then of the other
 constexpr Slot sums_slot = activated_slot + 3;
-static_assert(sums_slot < unused_slot);
+constexpr Slot ungated_slot = activated_slot + 4;  // the gradient of the convolution's input, after a gate
+static_assert(ungated_slot < unused_slot);
 
 struct Image {
   View view;
@@ -40,9 +43,16 @@ std::optional<View> common_view(View view, const View& other) {
 
 bool needs_sums(const std::optional<BlockNorm>& norm) { return norm && (!norm->frozen || norm->weight || norm->bias); }
 
+// The output, where nothing keeps it. A gate's input is larger than that, and is scratch.
+Image convolved_of(const Block& problem) {
+  if (problem.gate) return {convolution_of(problem).output, convolved_slot};
+  return problem.convolved ? Image{*problem.convolved, convolved_slot} : Image{problem.convolution.output, output_slot};
+}
+
 std::string label_of(const Stages& stages) {
   return std::string(stages.norm_gradient ? "norm_gradient " : "") + (stages.prologue ? "prologue " : "") +
-         (stages.sums ? "sums " : "") + (stages.normalizes ? "normalizes " : "");
+         (stages.gate_before ? "gate_before " : "") + (stages.sums ? "sums " : "") +
+         (stages.normalizes ? "normalizes " : "") + (stages.gate ? "gate " : "");
 }
 
 class Planner {
@@ -54,13 +64,14 @@ class Planner {
         algorithm_(algorithm),
         input_{problem.convolution.input, input_slot},
         output_{problem.convolution.output, output_slot},
-        convolved_(problem.convolved ? Image{*problem.convolved, convolved_slot} : output_),
+        convolved_(convolved_of(problem)),
         weight_gradient_(problem.grad_weight.value_or(problem.convolution.weight)) {}
 
   /// Adds the schedules whose kernels have these stages, unless one of them does not apply.
   void offer(Stages stages) {
     if (problem_.before) stages.before = problem_.before->activation;
     if (problem_.after) stages.after = problem_.after->activation;
+    if (stages.gate) stages.gate_bias = problem_.gate_bias;
     if (stages.prologue && !problem_.before) return;
     is_forward(problem_) ? offer_forward(stages) : offer_backward(stages);
   }
@@ -81,18 +92,22 @@ class Planner {
     if (problem_.before) first.push_back(norm_step(before, NormPass::statistics, input_));
     const Image source = source_for(stages, first);
     if (norm && norm->frozen) first.push_back(norm_step(after, NormPass::statistics, convolved_));
-    for (const auto& [schedule, parts] : convolutions(Pass::forward, stages, source, convolved_)) {
+    const Image result = stages.gate ? output_ : convolved_;
+    for (const auto& [schedule, parts] : convolutions(Pass::forward, stages, source, result)) {
       Steps steps = first;
       steps.emplace_back(schedule);
       if (norm && !norm->frozen) steps.push_back(norm_step(after, NormPass::statistics, convolved_, {}, parts));
       if (norm && !stages.normalizes) steps.push_back(norm_step(after, NormPass::apply, convolved_, output_));
-      keep(steps, label_of(stages) + schedule.label, parts, source, convolved_);
+      if (problem_.gate && !stages.gate) steps.push_back(gate_step(*problem_.gate, convolved_, output_));
+      keep(steps, stages, schedule.label, parts, source, result);
     }
   }
 
   void offer_backward(Stages stages) {
     // The gradient of the convolution's input lies in the block's, until the norm before turns it into that.
-    const Image result{problem_.grad_input.value_or(input_.view), grad_input_slot};
+    const Image whole{problem_.grad_input.value_or(input_.view), grad_input_slot};
+    const bool ungates = problem_.gate_before && !stages.gate_before;
+    const Image result = ungates ? Image{convolution_of(problem_).input, ungated_slot} : whole;
     const std::optional<View> beside_input = common_view(result.view, input_.view);
     stages.sums = stages.prologue && needs_sums(problem_.before) && beside_input;
     Steps first;
@@ -109,6 +124,14 @@ class Planner {
       first.push_back(norm_step(after, NormPass::grad_input, convolved_, output_, 0, gradient));
     }
     const Image source = source_for(stages, first);
+    if (problem_.gate && !stages.gate) {
+      const auto again = convolutions(
+          Pass::forward, {.prologue = stages.prologue, .gate_before = stages.gate_before, .before = stages.before},
+          source, convolved_);
+      if (again.empty()) return;
+      gradient = scratch_like(convolved_, gradient_slot);
+      first.insert(first.end(), {again.front().schedule, gate_step(*problem_.gate, convolved_, output_, gradient)});
+    }
 
     const auto finish = [&](const StagedSchedule& main, const Schedule* second) {
       Steps steps = first;
@@ -116,8 +139,9 @@ class Planner {
       steps.emplace_back(main.schedule);
       if (needs_sums(problem_.before)) steps.push_back(norm_step(before, NormPass::sums, input_, result, main.parts));
       if (problem_.before) steps.push_back(norm_step(before, NormPass::grad_input, input_, result, 0, result));
-      keep(steps, label_of(stages) + main.schedule.label + (second != nullptr ? " + " + second->label : ""), main.parts,
-           source, gradient);
+      if (ungates) steps.push_back(gate_step(*problem_.gate_before, input_, result, whole));
+      keep(steps, stages, main.schedule.label + (second != nullptr ? " + " + second->label : ""), main.parts, source,
+           gradient);
     };
     const std::optional<View> both = common_view(source.view, result.view);
     if (both && lie_alike(problem_.convolution.weight, weight_gradient_)) {
@@ -142,8 +166,13 @@ class Planner {
     return {View::dense(image.view.dtype, image.view.sizes, layout_like(input_.view)), slot};
   }
 
-  // What the convolution reads. Without a prologue, that takes one more step.
+  // What the convolution reads. Without a stage on its loads, that takes one more step.
   Image source_for(const Stages& stages, Steps& steps) const {
+    if (problem_.gate_before && !stages.gate_before) {
+      const Image gated{convolution_of(problem_).input, activated_slot};
+      steps.push_back(gate_step(*problem_.gate_before, input_, gated));
+      return gated;
+    }
     if (!problem_.before || stages.prologue) return input_;
     const Image activated = scratch_like(input_, activated_slot);
     steps.push_back(norm_step(before, NormPass::apply, input_, activated));
@@ -178,6 +207,16 @@ class Planner {
     return plan_step(step, present_only(step, slots), request_, algorithm_);
   }
 
+  // With `gradient`, which it writes, it is the backward pass.
+  [[nodiscard]] std::optional<Schedule> gate_step(const BlockGate& gate, const Image& input, const Image& output,
+                                                  const std::optional<Image>& gradient = {}) const {
+    Glu step{.input = input.view, .output = output.view, .activation = gate.activation, .gate_first = gate.gate_first};
+    if (gradient) step.input_gradient = gradient->view;
+    const std::vector<Slot> slots = slots_of<Glu>(
+        {{"input", input.slot}, {"output", output.slot}, {"grad_input", gradient ? gradient->slot : unused_slot}});
+    return plan_step(step, slots, request_, algorithm_);
+  }
+
   // A kernel may tell by a null pointer that an operand is absent.
   template <class Kind>
   static std::vector<Slot> present_only(const Kind& step, std::vector<Slot> slots) {
@@ -193,15 +232,23 @@ class Planner {
     Depthwise step = depthwise::in_pass(problem_.convolution, pass);
     step.input = input.view;
     step.output = output.view;
+    if (stages.gate_before) step.input.sizes[1] /= 2;
+    const bool is_again = pass == Pass::forward && is_backward(problem_);
+    if (is_again) {
+      step.pass = pass;
+      step.bias = problem_.gate_bias;
+    }
     if (pass == Pass::grad_weight) step.weight = weight_gradient_;
     if (pass == Pass::backward) step.weight.alignment = std::min(step.weight.alignment, weight_gradient_.alignment);
-    std::vector<Slot> slots =
-        slots_of<Depthwise>({{"input", input.slot},
-                             {"weight", pass == Pass::grad_weight ? grad_weight_slot : weight_slot},
-                             {"output", output.slot},
-                             {"bias", step.bias ? bias_slot : unused_slot},
-                             {"grad_input", grad_input_slot},
-                             {"grad_weight", grad_weight_slot}});
+    std::vector<Slot> slots = slots_of<Depthwise>(
+        {{"input", input.slot},
+         {"weight", pass == Pass::grad_weight ? grad_weight_slot : weight_slot},
+         {"output", output.slot},
+         {"bias", !step.bias ? unused_slot
+                  : is_again ? gate_bias_slot
+                             : bias_slot},
+         {"grad_input", problem_.gate_before && !stages.gate_before ? ungated_slot : grad_input_slot},
+         {"grad_weight", grad_weight_slot}});
     Request request = request_;
     request.batch_invariant &= pass != Pass::grad_weight;
     if (!stages.any()) {
@@ -219,9 +266,12 @@ class Planner {
     slots[depthwise::correction_slot] = correction_slot;
     slots[depthwise::saved_input_slot] = input_slot;
     slots[depthwise::kept_gradient_slot] = gradient_slot;
+    slots[depthwise::gate_bias_slot] = gate_bias_slot;
     slots[depthwise::parts_slot] = sums_slot;
-    std::vector<StagedSchedule> schedules = depthwise::plan_direct_stages(step, stages, request);
-    std::ranges::move(depthwise::plan_banded_stages(step, stages, request), std::back_inserter(schedules));
+    std::vector<StagedSchedule> schedules;
+    for (const auto plan :
+         {depthwise::plan_direct_stages, depthwise::plan_banded_stages, depthwise::plan_overlap_stages})
+      std::ranges::move(plan(step, stages, request), std::back_inserter(schedules));
     std::ranges::stable_sort(schedules, {}, [](const StagedSchedule& staged) { return staged.schedule.estimate_us; });
     for (StagedSchedule& staged : schedules) rewire(staged.schedule, slots);
     return schedules;
@@ -233,13 +283,17 @@ class Planner {
   }
 
   // `input` and `output` are the convolution's.
-  void keep(const Steps& steps, std::string label, int parts, const Image& input, const Image& output) {
+  void keep(const Steps& steps, const Stages& stages, const std::string& label, int parts, const Image& input,
+            const Image& output) {
     std::optional<Schedule> schedule = in_turn(steps);
     if (!schedule) return;
-    schedule->label = std::move(label);
+    schedule->label = label_of(stages) + label;
     schedule->fast = true;
     if (input.slot == activated_slot) add_scratch(*schedule, activated_slot, bytes_in(input.view));
     if (output.slot == gradient_slot) add_scratch(*schedule, gradient_slot, bytes_in(output.view));
+    if (problem_.gate && !stages.gate) add_scratch(*schedule, convolved_slot, bytes_in(convolved_.view));
+    if (is_backward(problem_) && problem_.gate_before && !stages.gate_before)
+      add_scratch(*schedule, ungated_slot, bytes_in(input.view));
     if (is_backward(problem_)) add_scratch(*schedule, correction_slot, bytes_in(sums_in(1)));
     add_scratch(*schedule, sums_slot, bytes_in(sums_in(parts)));
     schedules_.push_back(std::move(*schedule));
@@ -250,7 +304,7 @@ class Planner {
   std::string_view algorithm_;
   Image input_;
   Image output_;
-  Image convolved_;  // the output, where nothing keeps it
+  Image convolved_;
   View weight_gradient_;
   std::vector<Schedule> schedules_;
 };
@@ -264,16 +318,22 @@ Verdict plan_without_stages(Planner planner) {
 
 Verdict plan_fused(const Block& problem, const Request& request) {
   Planner planner(problem, request);
-  for (const bool prologue : {true, false}) {
-    if (prologue) planner.offer({.prologue = true});
+  if (problem.gate) planner.offer({.gate = problem.gate});
+  const Stages opening{.prologue = !problem.gate_before, .gate_before = problem.gate_before};
+  planner.offer(opening);
+  const auto offer_with = [&](Stages stages, bool Stages::* ending) {
+    stages.*ending = true;
+    planner.offer(stages);
+  };
+  for (const Stages& stages : {opening, Stages{}}) {
     if (is_forward(problem)) {
-      planner.offer({.prologue = prologue, .sums = true});
-      planner.offer({.prologue = prologue, .normalizes = true});
+      offer_with(stages, &Stages::sums);
+      offer_with(stages, &Stages::normalizes);
     } else {
-      planner.offer({.prologue = prologue, .norm_gradient = true});
+      offer_with(stages, &Stages::norm_gradient);
     }
   }
-  return std::move(planner).verdict({Reason::window, "needs a norm, and a filter that fits in registers"});
+  return std::move(planner).verdict({Reason::window, "needs a norm or a gate, and a filter that fits in registers"});
 }
 
 Verdict plan_separate(const Block& problem, const Request& request) { return plan_without_stages({problem, request}); }

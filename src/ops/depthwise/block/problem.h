@@ -51,6 +51,7 @@ inline constexpr auto roles = std::to_array<Role<Block>>({
     {"after_bias", field<&Block::after, &BlockNorm::bias>, channels, is_backward},
     {"after_running_mean", field<&Block::after, &BlockNorm::running_mean>, channels, updates<&Block::after>},
     {"after_running_var", field<&Block::after, &BlockNorm::running_var>, channels, updates<&Block::after>},
+    {"gate_bias", field<&Block::gate_bias>, channels},
 });
 inline constexpr Slot input_slot = slot_of(roles, "input");
 inline constexpr Slot weight_slot = slot_of(roles, "weight");
@@ -60,6 +61,7 @@ inline constexpr Slot grad_input_slot = slot_of(roles, "grad_input");
 inline constexpr Slot grad_weight_slot = slot_of(roles, "grad_weight");
 inline constexpr Slot convolved_slot = slot_of(roles, "convolved");
 inline constexpr Slot mean_slot = slot_of(roles, "mean");
+inline constexpr Slot gate_bias_slot = slot_of(roles, "gate_bias");
 
 /// One of the two norms, and the slots of its operands.
 struct Side {
@@ -73,6 +75,9 @@ struct Side {
 };
 inline constexpr Side before{.norm = &Block::before, .name = "before", .moments = slot_of(roles, "before_moments")};
 inline constexpr Side after{.norm = &Block::after, .name = "after", .moments = slot_of(roles, "after_moments")};
+
+/// The convolution without its neighbours. Beside a gate, its input or its output is dense.
+Depthwise convolution_of(const Block& problem);
 
 /// A step of a norm on this input, without its other images.
 Norm step_of(const BlockNorm& norm, NormPass pass, const View& input);

@@ -4,34 +4,9 @@
 //         the same place of x goes to the tap's gradient.
 // Limits: a plane or a signal, multiplier 1, dilation 1, less padding than taps and no more outputs than strides fit in
 //         the input. The filter, its gradient and the open rows of x and dx must fit in registers.
-#include "ops/depthwise/direct/filtering.cuh"
-#include "ops/depthwise/direct/totals.cuh"
+#include "ops/depthwise/direct/backward.cuh"
 
 namespace chanwise::depthwise::direct {
-
-/// Adds the products of a row of dy and a row of x to a row of taps. Columns of dy past its edge are left out rather
-/// than taken as zeros, which would carry a NaN in x to taps that never meet it.
-__device__ __forceinline__ void add_products(Totals& totals, int row_tap, const Window& gradients,
-                                             const Source::Columns& present, const Values<COLUMNS>& inputs) {
-  unrolled<window_columns>([&](auto column) {
-    if (!present.has(column)) return;
-#pragma unroll
-    for (int i = 0; i < COLUMNS * CHANNELS; ++i) {
-      const int channel = i % CHANNELS;
-      const int tap = column_pace.tap_between(i / CHANNELS, column);
-      if (tap >= 0)
-        totals[channel][row_tap * COLUMN_TAPS + tap] += gradients.at[column * CHANNELS + channel] * inputs.at[i];
-    }
-  });
-}
-
-/// Windows overlap, so an element of dy counts for the bias in the piece that holds its index times the stride.
-__device__ __forceinline__ void add_to_bias(Totals& totals, const Window& gradients) {
-#pragma unroll
-  for (int i = 0; i < COLUMNS / COLUMN_SPREAD * CHANNELS; ++i) {
-    totals[i % CHANNELS][section_taps] += gradients.at[OWN_COLUMN * CHANNELS + i];
-  }
-}
 
 __device__ __forceinline__ void take_piece(Totals& totals, const GradientParameters& p, const Piece& piece, int channel,
                                            ThreadStages& stages, const Sum* taps, const Element* input,
@@ -75,7 +50,7 @@ __device__ __forceinline__ void take_piece(Totals& totals, const GradientParamet
           constexpr int tap = row_pace.tap_between(decltype(slot)::value - lag * ROW_SPREAD, 0);
           if constexpr (tap >= 0) {
             add_products(totals, tap, window, source.columns().in_row(exists && input_rows.has(top_row + slot)),
-                         inputs[slot]);
+                         inputs[slot].at);
           }
         });
       });

@@ -123,6 +123,8 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, 
     swap_rows_and_columns(geometry);
   const DType dtype = problem.weight.dtype;
   const PartialSums sums = partial_sums_of(problem, geometry);
+  const int halves = stages.gate ? 2 : 1;
+  geometry.summands *= halves;
   const auto bytes_in = [&](const View& view) {
     return static_cast<double>(element_count(view.sizes)) * size_of(dtype);
   };
@@ -130,6 +132,7 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, 
   const bool reads_input = stages.sums && problem.pass == Pass::grad_input;
   // Short bands are mostly halo, and pay only while they give idle multiprocessors something to do.
   const bool is_small = work_of(problem).bytes <= (2 << 20) * size_of(dtype);
+  const double bytes = halves * work_of(problem).bytes - (stages.gate ? bytes_in(problem.output) : 0);
   const bool has_dense_filters = lie_alike(problem.weight, View::dense(dtype, problem.weight.sizes));
   return {.geometry = geometry,
           .writes_images = problem.pass != Pass::grad_weight,
@@ -140,10 +143,9 @@ Task task_of(const Depthwise& problem, Geometry geometry, const Stages& stages, 
           .sum_bytes = std::max(size_of(dtype), 4),
           .addends = int{problem.residual.has_value()} + int{has_full_bias(problem)} + int{reads_input},
           .label_bytes = problem.regions ? size_of(problem.regions->input.dtype) : 0,
-          .most_parts = most_parts(sums, dtype, request),
-          .results = sums.filters * sums.results,
-          .bytes = work_of(problem).bytes + (reads_input ? bytes_in(problem.input) : 0) +
-                   more_outputs * bytes_in(problem.output),
+          .most_parts = std::max(most_parts(sums, dtype, request) / halves, 1),
+          .results = halves * sums.filters * sums.results,
+          .bytes = bytes + (reads_input ? bytes_in(problem.input) : 0) + more_outputs * bytes_in(problem.output),
           .weight_grain = has_dense_filters ? std::max(problem.weight.alignment / size_of(dtype), 1) : 0,
           .takes_short_bands = is_small && !request.batch_invariant,
           .grains = grains_of(problem, geometry, channels),
@@ -244,8 +246,9 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
     const Cut& columns = tiling.division.columns;
     if (task.writes_images) {
       const int own_column = (columns.pad + tile.column_pace.lead) / tile.column_pace.spread;
-      select("ops/depthwise/direct/backward.cu", "direct_backward",
-             {{"AHEAD", tile.ahead}, {"OWN_COLUMN", own_column}});
+      const bool gated = task.stages.gate.has_value();
+      select(gated ? "ops/depthwise/direct/gated_backward.cu" : "ops/depthwise/direct/backward.cu",
+             gated ? "direct_gated_backward" : "direct_backward", {{"AHEAD", tile.ahead}, {"OWN_COLUMN", own_column}});
       launch.pointers = {input_slot,           weight_slot, output_slot,   input_gradient_slot,
                          weight_gradient_slot, bias_slot,   workspace_slot};
     } else {
@@ -260,10 +263,15 @@ Schedule schedule_of(const Depthwise& problem, const Task& task, const Tiling& t
       launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
     }
     add_regions(problem, launch);
-    launch.pointers.insert(launch.pointers.end(),
-                           {saved_output_slot, mean_gradient_slot, moments_before_slot, moments_after_slot,
-                            correction_slot, task.writes_images ? parts_slot : kept_gradient_slot});
     PartialSums sums = partial_sums_of(problem, task.geometry);
+    if (task.stages.gate) {
+      launch.pointers.push_back(gate_bias_slot);
+      sums.filters *= 2;
+    } else {
+      launch.pointers.insert(launch.pointers.end(),
+                             {saved_output_slot, mean_gradient_slot, moments_before_slot, moments_after_slot,
+                              correction_slot, task.writes_images ? parts_slot : kept_gradient_slot});
+    }
     sums.parts = tiling.parts;
     launch.parameters = bytes_of(GradientParameters{.sums = sums,
                                                     .division = tiling.division,
@@ -307,6 +315,22 @@ Geometry geometry_for(const Depthwise& problem) {
   Geometry geometry = geometry_of(problem);
   geometry.summands = 1;  // as each filter has a gradient of its own
   return geometry;
+}
+
+// A gated problem is planned as its first half, whose output has a summand from each half.
+Depthwise first_half_of(Depthwise problem) {
+  problem.input.sizes[1] /= 2;
+  problem.weight.sizes[0] /= 2;
+  if (problem.bias) problem.bias->sizes[0] /= 2;
+  return problem;
+}
+
+// A half of one channel would have no stride to find the other by.
+bool takes_gate(const Depthwise& half) {
+  const auto is_unstrided = [](const Axis& axis) { return axis.stride == 1; };
+  return half.input.sizes[1] > 1 &&
+         (half.pass == Pass::forward ||
+          (half.pass == Pass::backward && std::ranges::all_of(geometry_of(half).axes, is_unstrided)));
 }
 
 // As many as the request wants, the lowest estimate first.
@@ -353,8 +377,10 @@ Verdict plan_direct(const Depthwise& problem, const Request& request) {
   return schedules;
 }
 
-std::vector<StagedSchedule> plan_direct_stages(const Depthwise& problem, const Stages& stages, const Request& request) {
+std::vector<StagedSchedule> plan_direct_stages(const Depthwise& whole, const Stages& stages, const Request& request) {
   using namespace direct;
+  const Depthwise problem = stages.gate ? first_half_of(whole) : whole;
+  if (stages.gate_before || (stages.gate && !takes_gate(problem))) return {};
   const Geometry geometry = geometry_for(problem);
   if (refusal_of(problem, geometry) || (problem.pass == Pass::backward && !can_join_gradients(problem))) return {};
   const Task task = task_of(problem, geometry, stages, request);

@@ -47,6 +47,12 @@ std::pair<double, double> stage_instructions(const Task& task, CostWeights weigh
   const double store =
       through(stages.normalizes, stages.after) +
       through(stages.sums, task.filters_gradient ? stages.before : Activation::identity, weights["direct.sums"]);
+  if (stages.gate) {  // Backward, the windows count once for each half, and each is convolved again.
+    const double gate = through(true, stages.gate->activation);
+    const auto taps = static_cast<double>(task.geometry.axes[1].taps * task.geometry.axes[2].taps);
+    return task.filters_gradient ? std::pair(gate + weights["direct.convolved_again"] * taps, 0.0)
+                                 : std::pair(0.0, gate);
+  }
   return task.filters_gradient ? std::pair(gradient, input + store) : std::pair(input, gradient + store);
 }
 

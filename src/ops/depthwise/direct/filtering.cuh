@@ -22,7 +22,7 @@ __device__ inline void stage_filters(const Geometry& geometry, const Division& d
   constexpr int taps = CHANNELS * layers * ROW_TAPS * COLUMN_TAPS;
   const int lanes = lesser(division.lanes.value, division.groups - position.first_group);
   const int teams = greater(thread_count() / taps, 1);
-  const i64 lane_stride = CHANNELS * SUMMANDS * geometry.weight.channel;
+  const i64 lane_stride = summand_channel<SUMMANDS>(division, CHANNELS, 0) * geometry.weight.channel;
 #pragma unroll 1
   for (int job = thread_index(); job < teams * taps; job += thread_count()) {
     u32 rest = job;
@@ -31,9 +31,9 @@ __device__ inline void stage_filters(const Geometry& geometry, const Division& d
     const int layer = take_from(rest, layers);
     const int channel = take_from(rest, CHANNELS);
     const int team = rest;
-    const Position<int> tap{
-        .channel = ((position.first_group + team) * CHANNELS + channel) * SUMMANDS + layer / DEPTH_TAPS,
-        .spatial = {layer % DEPTH_TAPS, row, column}};
+    const Position<int> tap{.channel = summand_channel<SUMMANDS>(
+                                division, (position.first_group + team) * CHANNELS + channel, layer / DEPTH_TAPS),
+                            .spatial = {layer % DEPTH_TAPS, row, column}};
     const Element* from = weight + geometry.first_tap + offset_of(geometry.weight, tap);
     const int to = (layer * FILTER_LAYER + staged_place(row, column, channel)) * sizeof(Sum);
     constexpr int batch = 8;  // loads in flight

@@ -3,7 +3,8 @@
 // Tiles:  thread = CHANNELS channels by COLUMNS columns, marching down a band of rows with the whole filter in
 //         registers. Each input row is loaded once, AHEAD steps before its use, and added to every output row that is
 //         open; each step completes the oldest of those. With regions, labels go along with the rows.
-//         Stages act on a row as it is widened, and on the results as they are stored.
+//         Stages act on a row as it is widened, and on the results as they are stored. With a gate, the two
+//         halves are the summands, and each has open rows of its own.
 // Limits: the filter and the open rows must fit in registers.
 #include "ops/depthwise/direct/filtering.cuh"
 #include "ops/depthwise/direct/sink.cuh"
@@ -17,17 +18,18 @@ __device__ __forceinline__ void march(const Piece& piece, const Source& source, 
   unrolled<AHEAD * ROW_SPREAD>(
       [&](auto i) { sink.fetch(addends[i / ROW_SPREAD][i % ROW_SPREAD], (first_step - lag) * ROW_SPREAD + i); });
 
-  Values<COLUMNS> sums[open_rows];
-  unrolled<open_rows>([&](auto slot) { sums[slot] = sink.fresh(); });
+  Values<COLUMNS> sums[halves][open_rows];
+  unrolled<halves * open_rows>([&](auto i) { sums[i % halves][i / halves] = sink.fresh(i % halves); });
   FetchedLabels new_labels[AHEAD];
-  unrolled<lag>([&](auto slot) { labels.load(sums[slot + 1], first_step - lag + slot); });
+  unrolled<lag>([&](auto slot) { labels.load(sums[0][slot + 1], first_step - lag + slot); });
   unrolled<AHEAD>([&](auto turn) { labels.fetch(new_labels[turn], first_step + turn); });
   // Moving a row up costs nothing where the next instruction is its first multiply-add, which can write elsewhere.
-  const auto move_up = [&](auto slot) {
+  const auto move_up = [&](auto i) {
+    constexpr int half = decltype(i)::value % halves, slot = decltype(i)::value / halves;
     if constexpr (slot + ROW_SPREAD < open_rows) {
-      sums[slot] = sums[slot + ROW_SPREAD];
+      sums[half][slot] = sums[half][slot + ROW_SPREAD];
     } else {
-      sums[slot] = sink.fresh();
+      sums[half][slot] = sink.fresh(half);
     }
   };
 
@@ -37,14 +39,14 @@ __device__ __forceinline__ void march(const Piece& piece, const Source& source, 
   while (step * ROW_STRIDE < source.end_row) {
     unrolled<AHEAD>([&](auto turn) {
       const int top_row = (step - lag) * ROW_SPREAD;
-      unrolled<open_rows>(move_up);
-      new_labels[turn].widen_into(sums[lag].labels);
+      unrolled<halves * open_rows>(move_up);
+      new_labels[turn].widen_into(sums[0][lag].labels);
       labels.fetch(new_labels[turn], step + AHEAD);
       feed.take_step(turn, step, [&](const Window& window, int row, int layer, bool /*exists*/) {
-        add_window(sums, window, row, taps + layer * FILTER_LAYER);
+        add_window(sums[GATED ? layer / DEPTH_TAPS : 0], window, row, taps + layer * FILTER_LAYER);
       });
       unrolled<ROW_SPREAD>([&](auto slot) {
-        sink.store(top_row + slot, sums[slot], addends[turn][slot]);
+        sink.store(top_row + slot, finished(sums, slot), addends[turn][slot]);
         sink.fetch(addends[turn][slot], top_row + AHEAD * ROW_SPREAD + slot);
       });
       ++step;
@@ -54,8 +56,8 @@ __device__ __forceinline__ void march(const Piece& piece, const Source& source, 
   // Below the image, the rows that are still open only pass out.
 #pragma unroll 1
   for (int top_row = (step - lag) * ROW_SPREAD; top_row < piece.rows.outputs; top_row += ROW_SPREAD) {
-    unrolled<open_rows>(move_up);
-    unrolled<ROW_SPREAD>([&](auto slot) { sink.store(top_row + slot, sums[slot]); });
+    unrolled<halves * open_rows>(move_up);
+    unrolled<ROW_SPREAD>([&](auto slot) { sink.store(top_row + slot, finished(sums, slot)); });
   }
 }
 

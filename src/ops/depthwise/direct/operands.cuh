@@ -62,7 +62,8 @@ class Source {
   /// One of the layers that an output channel sums, each of its input channels having DEPTH_TAPS of them.
   template <int Summands>
   [[nodiscard]] __device__ Layer layer(const Element* input, int output_channel, int index) const {
-    return layer(input, output_channel / MULTIPLIER * Summands + index / DEPTH_TAPS, index % DEPTH_TAPS);
+    return layer(input, summand_channel<Summands>(division_, output_channel / MULTIPLIER, index / DEPTH_TAPS),
+                 index % DEPTH_TAPS);
   }
 
   [[nodiscard]] __device__ Layer layer(const Element* input, int channel, int depth_tap) const {

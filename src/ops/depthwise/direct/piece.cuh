@@ -9,6 +9,13 @@ namespace chanwise::depthwise::direct {
 constexpr Pace row_pace{ROW_TAPS, ROW_STRIDE, ROW_SPREAD, ROW_DILATION, ROW_LEAD};
 constexpr Pace column_pace{COLUMN_TAPS, COLUMN_STRIDE, COLUMN_SPREAD, COLUMN_DILATION, COLUMN_LEAD};
 constexpr int lag = row_pace.lag();
+constexpr int halves = GATED ? 2 : 1;  // of the convolution's channels
+
+/// The channel of one of the summands of an output's channel. Those of a gate lie in the two halves.
+template <int Summands>
+__device__ __forceinline__ int summand_channel(const Division& division, int channel, int summand) {
+  return GATED ? channel + summand * division.groups * CHANNELS : channel * Summands + summand;
+}
 
 /// A thread's place in its block.
 struct ThreadPosition {

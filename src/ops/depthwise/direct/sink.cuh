@@ -13,6 +13,16 @@ struct Addends {
   FetchedRow saved_input;  // for the sums of a backward pass
 };
 
+/// One row of the sums that a thread keeps for each half. With a gate, it is the product of both.
+template <int Rows>
+__device__ __forceinline__ Values<COLUMNS> finished(const Values<COLUMNS> (&sums)[halves][Rows], int row) {
+  Values<COLUMNS> results = sums[0][row];
+#pragma unroll
+  for (int i = 0; GATED && i < COLUMNS * CHANNELS; ++i)
+    results.at[i] = Gate{sums[0][row].at[i], sums[halves - 1][row].at[i]}.gated();
+  return results;
+}
+
 /// Turns finished sums into outputs.
 class Sink {
  public:
@@ -26,16 +36,18 @@ class Sink {
         residual_(residual, p.geometry.residual, piece, channel),
         saved_input_(saved_input, p.geometry.output, piece, channel) {
 #pragma unroll
-    for (int i = 0; i < CHANNELS; ++i) {
-      finishers_[i] = Finisher::of(p.geometry, p.has_bias ? bias : nullptr, weight_scales, channel + i);
+    for (int i = 0; i < halves * CHANNELS; ++i) {
+      finishers_[i] = Finisher::of(p.geometry, p.has_bias ? bias : nullptr, weight_scales,
+                                   summand_channel<1>(p.division, channel + i % CHANNELS, i / CHANNELS));
     }
   }
 
   /// What a row's sums start from. A bias alone costs nothing here.
-  [[nodiscard]] __device__ Values<COLUMNS> fresh() const {
+  [[nodiscard]] __device__ Values<COLUMNS> fresh(int half = 0) const {
     Values<COLUMNS> sums{};
 #pragma unroll
-    for (int i = 0; i < COLUMNS * CHANNELS; ++i) sums.at[i] = FUSED ? 0 : finishers_[i % CHANNELS].bias;
+    for (int i = 0; i < COLUMNS * CHANNELS; ++i)
+      sums.at[i] = FUSED ? 0 : finishers_[half * CHANNELS + i % CHANNELS].bias;
     return sums;
   }
 
@@ -74,7 +86,7 @@ class Sink {
   OutputRows<const Element, BIAS_PITCH> full_bias_;
   OutputRows<const Element, RESIDUAL_PITCH> residual_;
   OutputRows<const Element, OUTPUT_PITCH> saved_input_;
-  Finisher finishers_[CHANNELS];
+  Finisher finishers_[halves * CHANNELS];
 };
 
 }  // namespace chanwise::depthwise::direct

@@ -4,6 +4,8 @@
 //            SUMS_BIAS          whether a weight gradient's kernel sums dy too
 //            PROLOGUE, NORM_GRADIENT, NORMALIZES, SUMS, CORRECTED, MEAN_GRADIENT, ACTIVATION_BEFORE, ACTIVATION_AFTER
 //                               the fields of `Stages`
+//            GATED, GATE_HALF, GATE_ACTIVATION
+//                               whether there is a gate, which half it activates, and how
 #pragma once
 
 #include "device/load.cuh"
@@ -47,6 +49,8 @@ struct GradientLoads {
     return of[channel](dy, saved, present);
   }
 };
+
+using Gate = Halves<Sum, GATE_ACTIVATION, GATE_HALF>;
 
 /// Columns `First` to before `End` of x or dy, on their way through `Loads`.
 template <class Loads, int Grain, int First, int End>

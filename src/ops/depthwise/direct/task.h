@@ -39,6 +39,9 @@ struct Task {
 
   /// Whether the windows hold dy, and the rows of the output's shape x or dx. It is set only with stages.
   bool filters_gradient = false;
+
+  /// The convolution's channels for each of the output's. They count as summands, but are summed apart.
+  [[nodiscard]] int halves() const { return stages.gate ? 2 : 1; }
 };
 
 enum class Method : std::uint8_t { march, patch, one_shot, gradient, one_shot_gradient, backward };

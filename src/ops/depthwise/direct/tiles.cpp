@@ -79,8 +79,18 @@ int words_of(const Task& task, const Tile& tile, int columns, int grain) {
   return ceil_div(columns, grain) * ceil_div(grain * tile.channels * task.element_bytes, 4);
 }
 
+// For both halves: the filter and its gradient, the open rows of x and dx, and a row of the convolution's gradient.
+int gated_backward_registers(const Task& task, const Tile& tile) {
+  const int wide = tile.window_columns() + tile.column_pace.taps - 1;
+  const int sums = 2 * taps_held(task, tile) + 2 * tile.channels * (tile.row_pace.taps * (wide + tile.columns) + 2);
+  const int in_flight = 2 * words_of(task, tile, wide, std::min(tile.output_grain, 2)) +
+                        words_of(task, tile, tile.window_columns(), std::min(tile.input_grain, 2));
+  return static_cast<int>(1.15 * sums * task.sum_bytes / 4 + 1.25 * tile.ahead * in_flight) + 26;
+}
+
 // The factors are a fit to what NVRTC 13 allots for sm_90.
 int registers_of(const Task& task, const Tile& tile) {
+  if (task.stages.gate && task.sums_weights) return gated_backward_registers(task, tile);
   const auto words = [&](int columns, int grain) { return words_of(task, tile, columns, grain); };
   const Pace& pace = tile.row_pace;
   const bool patch = tile.method == Method::patch;
@@ -92,7 +102,7 @@ int registers_of(const Task& task, const Tile& tile) {
                           (task.stages.sums && task.sums_weights ? pace.lag() * pace.spread : 0);
   const int in_flight = (windows + saved_windows) * words(tile.window_columns(), std::min(tile.input_grain, 2)) +
                         output_rows * words(tile.columns, tile.output_grain);
-  const int rows = patch ? tile.rows : ceil_div(pace.span(), pace.stride);
+  const int rows = patch ? tile.rows : ceil_div(pace.span(), pace.stride) * task.halves();
   const int sums = passes_of(tile) * (taps_held(task, tile) + tile.channels * rows * tile.columns) +
                    tile.channels * (tile.window_columns() + stage_numbers(task));
   const int mapped_columns = task.geometry.axes[2].outside != Outside::zeros ? 2 * tile.window_columns() : 0;
@@ -126,7 +136,7 @@ std::vector<int> columns_across_channels(const Task& task) {
   // Stages make a halo dearer.
   if (task.sums_weights && task.writes_images) return task.stages.any() ? std::vector{4} : std::vector{4, 2};
   if (task.geometry.axes[2].taps == 1) return {2, 1};
-  return {task.geometry.axes[2].spread > 1 ? 8 : 7, 4};
+  return {task.geometry.axes[2].spread > 1 || task.stages.gate ? 8 : 7, 4};
 }
 
 // Otherwise a warp's accesses scatter if a thread takes more than one grain, unless the filter has enough taps to hide
@@ -149,7 +159,7 @@ Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
   tile.prefetch = task.stages.any() && task.channels_inner && taps > few_taps && tile.column_pace.taps > 1;
   if (tile.prefetch) return tile;
   const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
-  tile.ahead = taps > few_taps ? 2 : 3;
+  tile.ahead = taps * task.halves() > few_taps ? 2 : 3;
   if (task.channels_inner && tile.column_pace.taps == 1 && taps > 4) tile.ahead = task.sums_weights ? 4 : 8;
   if (is_one_row(task)) tile.ahead = 1;
   while (tile.ahead > 1 &&
@@ -165,7 +175,9 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
   const i64 taps = depth.taps * height.taps * width.taps;
   const bool is_signal = task.channels_inner && width.output == 1;
   // Memory wants wide accesses, and many taps leave no registers for more channels.
-  const int most_channels = std::min(task.grains.channels, taps <= few_taps ? 4 : taps <= 36 ? 2 : 1);
+  const int most_channels = std::min(task.grains.channels, taps * task.halves() <= few_taps ? 4
+                                                           : taps * task.halves() <= 36     ? 2
+                                                                                            : 1);
   bool roomy = false;
   for (int channels = most_channels; channels >= std::max(most_channels / 2, 1); channels /= 2) {
     for (const int columns : task.channels_inner ? columns_across_channels(task) : columns_along_rows(task, taps)) {
@@ -233,11 +245,12 @@ bool offer_one_shot(const Task& task, int channels, int rows, int columns, std::
   return true;
 }
 
-// Stages on the inputs would be computed again for each halo, and sums need a block to stay.
+// Stages on the inputs would be computed again for each halo, and sums need a block to stay. With a gate, a march is
+// faster.
 bool suits_one_shot(const Task& task, i64 taps) {
   constexpr int most_taps = 128;
   const Stages& stages = task.stages;
-  if (stages.prologue || stages.norm_gradient || stages.sums || task.label_bytes > 0) return false;
+  if (stages.prologue || stages.norm_gradient || stages.sums || stages.gate || task.label_bytes > 0) return false;
   if (task.geometry.axes[0].taps > 1 || is_one_row(task) || taps > most_taps) return false;
   return task.sums_weights ? !task.writes_images : task.weight_grain > 0;
 }
@@ -270,10 +283,28 @@ void offer_one_shots(const Task& task, std::vector<Tile>& tiles) {
   }
 }
 
+// The halo is convolved again, so the widest tile that fits is the best. Its loads are one step ahead, or a whole turn
+// of its open rows.
+void offer_gated_backward(const Task& task, std::vector<Tile>& tiles) {
+  const bool is_signal = task.channels_inner && task.geometry.axes[2].output == 1;
+  for (const int columns : {8, 4, 2}) {
+    Tile tile = tile_of(task, Method::backward, 1, is_signal ? 1 : columns);
+    tile.ahead = tile.row_pace.taps;
+    if (offer(task, tile, tiles)) return;
+    tile.ahead = 1;
+    tile.prefetch = !task.channels_inner;
+    if (offer(task, tile, tiles)) return;
+  }
+}
+
 }  // namespace
 
 std::vector<Tile> tiles_for(const Task& task) {
   std::vector<Tile> tiles;
+  if (task.stages.gate && task.sums_weights) {
+    offer_gated_backward(task, tiles);
+    return tiles;
+  }
   offer_one_shots(task, tiles);
   if (offer_marches(task, tiles) || (task.sums_weights && task.writes_images) || task.stages.any()) return tiles;
   // What is left is barely worth trying, so the kernels for large filters compete with it.

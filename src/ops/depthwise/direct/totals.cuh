@@ -34,13 +34,13 @@ __device__ __forceinline__ void for_each_piece(const GradientParameters& p, cons
 /// Adds up the totals of the block's workers, and stores them.
 __device__ __forceinline__ void store_totals(const Totals& totals, const GradientParameters& p,
                                              const ThreadPosition& position, const Section& section, int part,
-                                             const Gradients& to) {
+                                             const Gradients& to, int half = 0) {
   const PartialSums& sums = p.sums;
   const auto filter_rows = static_cast<int>(sums.geometry.axes[1].taps);
   const auto filter_columns = static_cast<int>(sums.geometry.axes[2].taps);
   const auto own = [&](int index) { return totals[index / (section_taps + 1)][index % (section_taps + 1)]; };
   add_up_workers<CHANNELS*(section_taps + 1)>(p.division, position, own, [&](int job, Sum total) {
-    const int filter = position.first_group * CHANNELS + job / (section_taps + 1);
+    const int filter = summand_channel<1>(p.division, position.first_group * CHANNELS + job / (section_taps + 1), half);
     const int tap = job % (section_taps + 1);
     const int column = section.first_column + tap % COLUMN_TAPS;
     const int row = section.first_row + tap / COLUMN_TAPS % ROW_TAPS;

@@ -108,6 +108,11 @@ def plain_halves(m, x, r):
     return b * a
 
 
+def halves_and_whole(m, x, r):
+    a, b = (y := m.dw(x)).chunk(2, 1)
+    return F.gelu(a) * b, y
+
+
 def dropped_path(m, x, r):
     y = m.a(x)
     mask = y.new_empty(len(y), 1, 1, 1).bernoulli_(0.7)
@@ -138,7 +143,7 @@ def swish(m, x, r):
     pooled=(pooled, ["batch norm + relu + mean", "gate"]),
     convnext=(convnext, ["depthwise", "layer norm", "gate + residual"]),
     channels_first_norm=(channels_first_norm, ["layer norm"]),
-    halves=(halves, ["depthwise", "gated halves"]),
+    halves=(halves, ["depthwise + gated halves"]),
 )
 def test_blocks_of_images(row, layout, device):
     assert run(row[0], device, layout=layout).fused == row[1]
@@ -165,8 +170,11 @@ def test_blocks_of_images(row, layout, device):
     padded_with_ones=(lambda m, x, r: m.valid(F.pad(m.a(x), (1, 1), value=1)), ["batch norm", "depthwise"]),
     var_mean_norm=(var_mean_norm, ["layer norm"]),
     token_norm=(token_norm, ["layer norm"]),
-    sliced_halves=(sliced_halves, ["depthwise", "gated halves"]),
-    plain_halves=(plain_halves, ["depthwise", "gated halves"]),
+    sliced_halves=(sliced_halves, ["depthwise + gated halves"]),
+    plain_halves=(plain_halves, ["depthwise + gated halves"]),
+    glu=(lambda m, x, r: F.glu(m.dw(x), 1), ["depthwise + gated halves"]),
+    halves_of_columns=(lambda m, x, r: F.glu(m.dw(x), 3), ["depthwise", "gated halves"]),
+    halves_and_whole=(halves_and_whole, ["depthwise", "gated halves"]),
     two_tensors=(lambda m, x, r: F.silu(x) * r, ["gate"]),
     dropped_path=(dropped_path, ["batch norm", "gate + residual"]),
 )
@@ -195,7 +203,7 @@ def canon(m, x, r):
     conformer=(lambda m, x, r: F.silu(m.a(m.large(F.glu(torch.cat([x, r], 1), 1)))), None),
 )
 def test_blocks_of_signals(row, device):
-    assert run(row[0], device, rank=1).fused == (row[1] or ["gated halves", "depthwise + batch norm + silu"])
+    assert run(row[0], device, rank=1).fused == (row[1] or ["gated halves + depthwise + batch norm + silu"])
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

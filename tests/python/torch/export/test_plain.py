@@ -63,6 +63,8 @@ LAYERS = {
     "uneven": lambda: cw.nn.DepthwiseConv2d(C, (2, 3), padding=[(1, 0), 2], padding_mode="reflect", bias=False),
     "same": lambda: cw.nn.DepthwiseConv2d(C, (3, 2), (2, 3), "same", padding_mode="replicate"),
     "norm": lambda: cw.nn.BatchNormAct(C, activation="hswish"),
+    "gated_block": lambda: cw.nn.DepthwiseBlock(dw(), activation="gelu", gate="second"),
+    "block_after_gate": lambda: cw.nn.DepthwiseBlock(nn.Conv2d(C // 2, C // 2, 3, groups=C // 2), gate_before="first"),
     "block": lambda: cw.nn.DepthwiseBlock(dw(), before=bn(), activation_before="relu", after=bn(), activation="silu"),
     "layer_norm": lambda: cw.nn.LayerNorm(C),
     "layer_norm_last": lambda: cw.nn.LayerNorm(12, dim=-1, bias=False),

@@ -7,21 +7,24 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise.torch._ops import depthwise_block
 from definitions import ACTIVATIONS
-from support import table
+from support import needs_cuda, table
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 
-def stock(x, w, bias, stride=1, padding=1, before=None, after=None, return_mean=False, **activations):
-    def normed(y, norm, name):
-        y = y if norm is None else F.batch_norm(y, *norm)
-        return ACTIVATIONS[activations[name]](y) if name in activations else y
+def stock(x, w, bias, stride=1, padding=1, before=None, after=None, return_mean=False, **options):
+    def beside(y, norm, suffix):
+        activation = ACTIVATIONS[options.get(f"activation{suffix}", "identity")]
+        if gate := options.get(f"gate{suffix}"):
+            a, b = y.chunk(2, 1)[:: 1 if gate == "first" else -1]
+            return activation(a) * b
+        return activation(y if norm is None else F.batch_norm(y, *norm))
 
-    convolve = getattr(F, f"conv{x.ndim - 2}d")
-    y = convolve(normed(x, before, "activation_before"), w, bias, stride, padding, groups=x.shape[1])
-    y = normed(y, after, "activation")
+    u = beside(x, before, "_before")
+    y = beside(getattr(F, f"conv{x.ndim - 2}d")(u, w, bias, stride, padding, groups=u.shape[1]), after, "")
     return (y, y.mean(tuple(range(2, y.ndim)), keepdim=True)) if return_mean else y
 
 
@@ -201,3 +204,121 @@ def test_the_layer_follows_its_parts_and_exports(device):
         module.register_forward_hook(lambda module, inputs, y: y + 1)
     assert_close(layer(x), parts(x))
     assert runs() - calls == 3
+
+
+@pytest.fixture
+def gates_in_one_call(monkeypatch):
+    monkeypatch.setattr(depthwise_block, "_has_stages", lambda x: True)
+
+
+def gated_for(device, shape=(3, 6, 7, 6), **options):
+    return block_for(
+        device, shape, **{"before": None, "activation_before": "identity", "after": None, "gate": "first"} | options
+    )
+
+
+def conformer_for(device, steps=40, taps=9, dtype=torch.float64, shape=(3, 4), **options):
+    block = block_for(device, (*shape, steps), taps, dtype, before=None, activation_before="sigmoid", padding=taps // 2)
+    x = torch.randn(shape[0], 2 * shape[1], steps).to(block["x"]).requires_grad_()
+    return block | {"x": x, "gate_before": "second"} | options
+
+
+@table(
+    conformer=lambda x: {"return_mean": True},
+    frozen=lambda x: {"after": norm_for(x[:, :4], training=False), "gate_before": "first", "bias": None},
+    without_norm=lambda x: {"after": None, "activation_before": "gelu", "padding": 0},
+)
+def test_each_form_that_opens_with_a_gate(device, row, gates_in_one_call):
+    block = conformer_for(device)
+    check(block | row(block["x"]))
+
+
+@table(
+    first=lambda x: {"activation": "gelu"},
+    second=lambda x: {"gate": "second", "bias": None, "return_mean": True},
+    unpadded=lambda x: {"padding": (1, 0), "activation": "identity"},
+    norm_before=lambda x: {"before": norm_for(x), "activation_before": "relu6"},
+    channels_first=lambda x: {"x": x.detach().contiguous().requires_grad_()},
+)
+def test_each_gated_form(device, row, gates_in_one_call):
+    block = gated_for(device)
+    check(block | row(block["x"]))
+
+
+def test_a_gate_that_would_not_gain_runs_in_steps(device, gates_in_one_call):
+    check(conformer_for(device, stride=2, after=None), calls=0)
+    check(conformer_for(device, after=None, gate="first"))
+    block = gated_for(device)
+    check(block | {"stride": 2}, calls=0)
+    check(block | {"w": torch.randn(12, 1, 3, 3).to(block["x"]).requires_grad_(), "bias": None}, calls=0)
+    for change, cause in (
+        ({"gate": True}, "gate"),
+        ({"after": norm_for(block["x"])}, "after must be None"),
+        ({"x": block["x"][:, :3], "w": block["w"][:3], "bias": None}, "even"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            ours(**block | change)
+
+
+@table(
+    after=lambda device: gated_for(device, (2, 4, 3, 4)), before=lambda device: conformer_for(device, 32, 3, after=None)
+)
+def test_a_gate_has_all_derivatives_and_saves_one_image(device, row, gates_in_one_call):
+    block, sizes = row(device) | {"activation": "identity"}, []
+    inputs = block["x"], block["w"], block["bias"]
+
+    def function(x, w, bias):
+        return ours(**block | {"x": x, "w": w, "bias": bias})
+
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    assert_close(torch.func.vmap(function, (0, None, None))(inputs[0][None], *inputs[1:])[0], stock(**block))
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t)
+    with hooks, FlopCounterMode(display=False) as counter:
+        (y := ours(**block)).sum().backward()
+    assert list(filter(None, sizes)) == [t.numel() for t in inputs]
+    assert counter.get_total_flops() == 3 * 2 * block["w"].numel() * y[:, 0].numel()
+
+
+def test_a_gate_compiled_with_dynamic_sizes(device, gates_in_one_call):
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in ((3, 6, 7, 8), (5, 6, 9, 4)):
+        check(gated_for(device, shape), compiled)
+        check(conformer_for(device, 10 * shape[2], shape=shape[:2]), compiled)
+
+
+@needs_cuda
+@table(
+    first=lambda: (
+        gated_for("cuda", (8, 254, 40, 40), dtype=torch.float32, activation="gelu"),
+        torch.contiguous_format,
+    ),
+    last=lambda: (gated_for("cuda", (8, 254, 40, 40), dtype=torch.float32), torch.channels_last),
+    conformer=lambda: (conformer_for("cuda", 500, 31, torch.float32, (16, 256), bias=None), torch.contiguous_format),
+)
+def test_under_autocast_a_gate_is_fused_and_as_accurate_as_pytorch(row):
+    block, layout = row()
+    for name in (name for name in ("x", "w", "bias") if block[name] is not None):
+        block[name] = block[name].detach().bfloat16().float().requires_grad_()
+    exact, before = outcome(stock, block), runs("block_fused")
+    block["x"] = block["x"].detach().to(torch.bfloat16, memory_format=layout).requires_grad_()
+    got, want = (outcome(torch.autocast("cuda", torch.bfloat16)(function), block) for function in (ours, stock))
+    assert runs("block_fused") - before == 2
+    assert got[0].stride() == want[0].stride()
+    for mine, theirs, right in zip(got, want, exact, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert (mine - right).norm() <= 1.5 * (theirs - right).norm() + 2**-21 * right.norm()
+
+
+def test_the_gated_layer_follows_its_convolution(device):
+    conv, x = nn.Conv2d(4, 4, 3, groups=4).to(device), torch.randn(3, 4, 7, 6, device=device)
+    layer = cw.nn.DepthwiseBlock(conv, activation="sigmoid", gate="second")
+    assert_close(layer(x), F.glu(conv(x), 1))
+    assert_close(layer(x[0]), F.glu(conv(x[0]), 0))
+    conv.register_forward_hook(lambda module, inputs, y: y + 1)
+    assert_close(layer(x), F.glu(conv(x), 1))
+    opened, x = cw.nn.DepthwiseBlock(conv, activation_before="sigmoid", gate_before="second"), x.repeat(1, 2, 1, 1)
+    assert_close(opened(x), conv(F.glu(x, 1)))
+    with pytest.raises(ValueError, match="even"):
+        cw.nn.DepthwiseBlock(nn.Conv2d(3, 3, 3, groups=3), gate="first")

@@ -40,6 +40,11 @@ def excited(m, x):
     return x * m.gate(m.mix(x.mean((2, 3), keepdim=True)))
 
 
+def halves(m, x):
+    value, gate = m.conv(x).chunk(2, dim=1)
+    return value * m.act(gate)
+
+
 def convnext(m, x):
     y = m.norm(m.conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
     return y.mul(m.gamma.reshape(1, -1, 1, 1)) + x
@@ -78,6 +83,7 @@ BLOCKS = {
         ["mean", "conv", "hardsigmoid", "gate"],
     ),
     "gated": (lambda: Net(lambda m, x: F.gelu(x) * m.conv(x), conv=conv(3, groups=C)), ["conv", "gate"]),
+    "halves": (lambda: Net(halves, conv=conv(3, groups=C), act=nn.SiLU()), ["3x3", "glu"]),
     "convnext": (
         lambda: Net(convnext, conv=conv(7, groups=C), norm=nn.LayerNorm(C), gamma=scale(C)),
         ["conv", "layer_norm", "gate"],
@@ -96,7 +102,9 @@ def test_blocks(row, device, all_are_large):
     assert_same(cw.fuse(model), model, x)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     found = steps(cw.fuse(model.to(dtype)), x.to(dtype))
-    assert [{"mm": "conv"}.get(step, step) for step in found if step != "unsafe_view"] == row[1]
+    # Only a GPU's kernel takes a gate.
+    wanted = ["depthwise_block"] if "glu" in row[1] and device == "cuda" else row[1]
+    assert [{"mm": "conv"}.get(step, step) for step in found if step != "unsafe_view"] == wanted
 
 
 @table(**BLOCKS)

@@ -1,4 +1,4 @@
-"""Depthwise convolutions, with the norms and activations on both sides."""
+"""Depthwise convolutions, with the norms, activations and gates on both sides."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from chanwise._options.activations import CLAMPS
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_of, has_channels_last, why_slow
 from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, activation_after, calls
+from chanwise.torch._accelerate.rules.gates import Halves, halves_at, halves_of
 from chanwise.torch._accelerate.rules.norms import Ending, Norm, endings_of, norm_of, sums_of
 from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import depthwise_conv
@@ -26,14 +27,27 @@ class Opening(NamedTuple):
     nodes: tuple[fx.Node, ...] = ()
     norm: Norm | None = None
     activation: str = "identity"
+    halves: Halves | None = None
+
+    @property
+    def source(self) -> fx.Node | None:
+        return self.halves.whole if self.halves else self.norm.source if self.norm else None
+
+    @property
+    def kept(self) -> Sequence[fx.Node]:
+        if self.halves is not None:  # PyTorch keeps those only for their own gradient
+            return [] if example_of(self.halves.whole).requires_grad else [self.halves.whole]
+        return self.norm.kept if self.norm else []
 
     @property
     def options(self) -> dict[str, Any]:
+        if self.halves is not None:
+            return {"gate_before": self.halves.gate, "activation_before": self.activation}
         return {"before": self.norm.arguments, "activation_before": self.activation} if self.norm else {}
 
     @property
     def words(self) -> list[str]:
-        return ["batch norm", self.activation][: len(self.nodes)]
+        return ["gated halves"] if self.halves else ["batch norm", self.activation][: len(self.nodes)]
 
 
 def opening_before(conv: Conv) -> Opening:
@@ -51,6 +65,11 @@ def _openings_of(conv: Conv) -> Iterator[Opening]:
     gains = max(conv.taps) <= _WIDEST_WITH_NORM_BEFORE or not example_of(conv.node).requires_grad
     if gains and sole_user(conv.source) is not None and (opening := opening_before(conv)).norm is not None:
         yield opening
+    # Only the kernels for signals with contiguous steps take a gate on their loads.
+    halves = halves_at(conv.source) if len(conv.taps) == 1 and sole_user(conv.source) is not None else None
+    fits = halves and halves.dim == 1 and example_of(halves.whole).dtype == example_of(conv.node).dtype
+    if halves and fits and not has_channels_last(halves.whole):
+        yield Opening(halves.nodes, None, halves.activation, halves)
     yield Opening()
 
 
@@ -62,11 +81,13 @@ def _closings_of(conv: Conv, opening: Opening) -> Iterator[tuple[Norm | None, En
         is_in_sum = any(one.branch or one.residual for one in sums_of(norm))
         if not is_in_sum and not (opening.norm and opening.norm.shares_statistics(norm)):
             yield from ((norm, one._replace(nodes=(norm.node, *one.nodes))) for one in endings_of(norm.node))
+    if not opening.nodes and (halves := halves_of(last)) is not None and halves.dim == 1:
+        yield None, Ending(halves.nodes, halves.nodes[-1], halves.activation, gate=halves.gate)
     activation, nodes = activation_after(last)
     # For the slope of any other activation, the backward pass would convolve again. That loses what was gained, unless
     # the activation also lets the convolution take a slice.
     gains = activation in CLAMPS or not example_of(last).requires_grad or last is not conv.node
-    if nodes and gains and opening.norm is None:
+    if nodes and gains and not opening.nodes:
         yield None, Ending(nodes, nodes[-1], activation)
     yield None, Ending((), last)
 
@@ -87,18 +108,17 @@ def _block_of(opening: Opening, conv: Conv, norm: Norm | None, ending: Ending, i
     is_even = all(before == after for before, after in conv.padding)
     padding = tuple(before for before, _ in conv.padding) if is_even else conv.padding
     options |= {"stride": conv.stride, "padding": padding, "dilation": conv.dilation}
-    source = laid_out_for([conv], opening.norm.source if opening.norm else conv.source, inductor)
-    words, kept = ["depthwise", *["batch norm"] * (norm is not None), *ending.words], conv.kept
-    if opening.norm is not None:
-        options |= opening.options
-        words, kept = [*opening.words, *words], opening.norm.kept
+    source = laid_out_for([conv], opening.source or conv.source, inductor)
+    words = [*opening.words, "depthwise", *["batch norm"] * (norm is not None), *ending.words]
+    options, kept = options | opening.options, opening.kept if opening.nodes else conv.kept
     if norm is not None:
         options["after"] = norm.arguments
-    elif ending.activation in CLAMPS and ending.activation != "relu":  # PyTorch keeps the argument of those
-        kept = [*kept, ending.result]
+    elif ending.gate is None and ending.activation in CLAMPS and ending.activation != "relu":
+        kept = [*kept, ending.result]  # PyTorch keeps the argument of those
     if len(nodes) == 1 and _core.has_torch_override() and not inductor:  # Inductor would choose another layout for it
         reason = reason or "it has nothing to fuse with, and enable() runs it with less CPU overhead"
-    call = Call(depthwise_block if opening.norm or norm else depthwise_conv, source, conv.weight, conv.bias, **options)
+    function = depthwise_block if opening.nodes or norm or ending.gate else depthwise_conv
+    call = Call(function, source, conv.weight, conv.bias, **options)
     return Block(" + ".join(words), nodes, ending.results(call), kept, reason=reason)
 
 

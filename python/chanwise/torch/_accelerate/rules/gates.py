@@ -67,6 +67,57 @@ def parts_of(values: Sequence[Any]) -> Parts | None:
     return Parts(whole, dim, order, (*[cut] * is_split, *values))
 
 
+class Halves(NamedTuple):
+    """The product of a tensor's halves, of which one may be activated."""
+
+    whole: fx.Node
+    activation: str
+    dim: int
+    gate_first: bool
+    nodes: tuple[fx.Node, ...]  # of which the last gives the product
+
+    @property
+    def gate(self) -> str:
+        return "first" if self.gate_first else "second"
+
+
+def halves_at(node: fx.Node) -> Halves | None:
+    if calls(node, "glu") and is_tensor(x := source_of(node)) and isinstance(dim := arguments_of(node, dim=-1)[0], int):
+        return Halves(x, "sigmoid", dim % example_of(x).ndim, False, (node,))
+    for a, b, activation, nodes in _factors_of(node):
+        if (parts := parts_of((a, b))) is not None:
+            return Halves(parts.whole, activation, parts.dim, parts.order[0] == 0, (*parts.nodes, *nodes))
+    return None
+
+
+def halves_of(whole: fx.Node) -> Halves | None:
+    """The product is at most four nodes away: a split, a part of it, an activation, and itself."""
+    node = whole
+    for _ in range(4):
+        node = next(iter(readers_of(node)), node)
+        if (halves := halves_at(node)) is not None:
+            return halves if halves.whole is whole else None
+    return None
+
+
+def _factors_of(product: fx.Node) -> Iterator[tuple[Any, fx.Node, str, tuple[fx.Node, ...]]]:
+    """The ways to read it as activation(a) * b, each with the nodes that compute that."""
+    if not is_product(product) or product.args[0] is product.args[1]:
+        return
+    factors: list[Any] = sorted(
+        product.all_input_nodes, key=lambda one: not (fusable_activation(one) and sole_user(one))
+    )
+    for a, b in (factors, factors[::-1]):
+        nodes: tuple[fx.Node, ...] = (product,)
+        activation = "identity"
+        if calls(a, "expand", "expand_as") and sole_user(a):
+            nodes, a = (a, *nodes), source_of(a)
+        if (name := fusable_activation(a)) and sole_user(a):
+            nodes, a, activation = (a, *nodes), source_of(a), name
+        if traced_shape(b) == traced_shape(product):
+            yield a, b, activation, nodes
+
+
 def follows_depthwise(value: fx.Node) -> bool:
     while calls(value, *REARRANGEMENTS) and "fused" not in value.meta:
         value = source_of(value)
@@ -88,29 +139,16 @@ def _advice(source: fx.Node, result: fx.Node, inductor: bool) -> str | None:
 
 
 def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
-    if calls(node, "glu") and is_tensor(x := source_of(node)) and isinstance(dim := arguments_of(node, dim=-1)[0], int):
-        call = Call(glu, x, "sigmoid", dim % example_of(x).ndim)
-        yield Block("gated halves", (node,), {node: call}, reason=_advice(x, node, inductor))
-    if not is_product(node) or node.args[0] is node.args[1]:
-        return
-    factors = sorted(node.all_input_nodes, key=lambda one: not (fusable_activation(one) and sole_user(one)))
-    for first, second in (factors, factors[::-1]):
-        if traced_shape(second) == traced_shape(node):
-            yield from _gates(node, first, second, inductor)
+    if (halves := halves_at(node)) is not None:
+        call = Call(glu, halves.whole, halves.activation, halves.dim, halves.gate_first)
+        yield Block("gated halves", halves.nodes, {node: call}, reason=_advice(halves.whole, node, inductor))
+    for factors in _factors_of(node):
+        yield from _gates(*factors, inductor)
 
 
-def _gates(product: fx.Node, a: Any, b: fx.Node, inductor: bool) -> Iterator[Block]:
+def _gates(a: Any, b: fx.Node, activation: str, nodes: tuple[fx.Node, ...], inductor: bool) -> Iterator[Block]:
     """activation(a) * b"""
-    nodes: tuple[fx.Node, ...] = (product,)
-    activation = "identity"
-    if calls(a, "expand", "expand_as") and sole_user(a):
-        nodes, a = (a, *nodes), source_of(a)
-    if (name := fusable_activation(a)) and sole_user(a):
-        nodes, a, activation = (a, *nodes), source_of(a), name
-    if (parts := parts_of((a, b))) is not None:
-        call = Call(glu, parts.whole, activation, parts.dim, parts.order[0] == 0)
-        reason = _advice(parts.whole, product, inductor)
-        yield Block("gated halves", (*parts.nodes, *nodes), {product: call}, reason=reason)
+    product = nodes[-1]
     if a is b or not (_is_scale(a, b) or (traced_shape(a) == traced_shape(b) and activation != "identity")):
         return
     needs_a, needs_b = (example_of(one).requires_grad for one in (a, b))

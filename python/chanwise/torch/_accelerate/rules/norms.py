@@ -71,14 +71,17 @@ class Ending(NamedTuple):
     result: fx.Node
     activation: str = "identity"
     mean: fx.Node | None = None
+    gate: str | None = None  # the half that the activation takes, if it then multiplies the other
 
     @property
     def options(self) -> dict[str, Any]:
         options = {"activation": self.activation} if self.activation != "identity" else {}
-        return options | ({"return_mean": True} if self.mean else {})
+        return options | ({"return_mean": True} if self.mean else {}) | ({"gate": self.gate} if self.gate else {})
 
     @property
     def words(self) -> list[str]:
+        if self.gate is not None:
+            return ["gated halves"]
         return [self.activation] * (self.activation != "identity") + ["mean"] * (self.mean is not None)
 
     def results(self, call: Call) -> dict[fx.Node, Call]:
