@@ -19,10 +19,11 @@ struct Footprint {
 
 Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& strides, double columns) {
   const Division& division = tiling.division;
-  const bool along_channels = division.lanes.value > 1;
+  const bool along_channels = division.lanes.value > 1 && task.channels_inner;
   const int strips = division.columns.pieces.value * division.columns.phases;
   const bool whole_pixels = division.lanes.value == division.groups && task.channels_inner && columns <= 1;
-  const double neighbours = division.lanes.value * (!along_channels || whole_pixels ? strips : 1);
+  const double neighbours =
+      (along_channels ? division.lanes.value : 1) * (!along_channels || whole_pixels ? strips : 1);
   const double distance = along_channels ? tiling.tile.channels * static_cast<double>(std::abs(strides.channel))
                                          : columns * static_cast<double>(std::abs(strides.spatial[2]));
   const double lanes = std::min(neighbours, 32.0);
@@ -31,6 +32,12 @@ Footprint footprint_of(const Task& task, const Tiling& tiling, const Strides& st
     const double straddled = run == bytes * static_cast<double>(static_cast<i64>(run / bytes)) ? 0 : 0.5;
     return std::min(32 / lanes * (std::max(run / bytes, 1.0) + straddled), 32.0);
   };
+  // Planes of no more than a line share theirs with the next channel's.
+  const double plane_bytes = static_cast<double>(std::abs(strides.channel)) * task.element_bytes;
+  if (!along_channels && division.lanes.value > 1 && plane_bytes <= 128) {
+    const double planes = std::clamp(32.0 / strips, 1.0, 32.0);
+    return {division.lanes.value * plane_bytes, units(32), planes * plane_bytes / 128 + 1};
+  }
   const bool dense = distance * task.element_bytes <= 64;
   return {dense ? run * neighbours / lanes : task.element_bytes, units(32), units(128)};
 }
