@@ -2,11 +2,14 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
+#include <cmath>
 #include <memory>
 #include <ranges>
 
 #include "core/view.h"
 #include "device/arithmetic.h"
+#include "ops/shared/momentum.h"
 #include "plan/forecast.h"
 #include "plan/lru_cache.h"
 #include "plan/tuner.h"
@@ -80,6 +83,8 @@ void kernel(Boxed* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/
 }  // namespace
 
 void Call::add(Value value) {
+  const double* const real = std::get_if<double>(&value);
+  if (real != nullptr && *real != 0 && schema_.arguments[arguments_].ends_with("momentum")) add_momentum(*real);
   values_.at(count_++) = std::move(value);
   ++arguments_;
 }
@@ -94,6 +99,13 @@ void Call::add_tensors(const std::vector<TensorHandle>& tensors) {
   values_.at(count_++) = std::ssize(tensors);
   for (const TensorHandle tensor : tensors) add_view(tensor);
   ++arguments_;
+}
+
+// The run can give only one, so norms that differ keep theirs in the plans. Those also refuse one that is not finite.
+void Call::add_momentum(double momentum) {
+  const bool is_shared = std::isfinite(momentum) && (momentum_ == 0 || momentum_ == momentum);
+  momentum_ = is_shared ? momentum : NAN;
+  is_shared ? momenta_.set(count_) : momenta_.reset();
 }
 
 void Call::add_view(TensorHandle tensor) try {
@@ -116,7 +128,10 @@ std::vector<OwnedTensor> Call::run() {
       reinterpret_cast<std::uintptr_t>(&schema_), tuning_count(), static_cast<std::uint64_t>(device.kind),
       static_cast<std::uint64_t>(device.index), options.allow_split, options.batch_invariant});
   const std::span values(values_.data(), count_);
-  for (const Value& value : values) std::visit(KeyWriter{key}, value);
+  KeyWriter{key}(momenta_.to_ullong());
+  for (std::size_t index = 0; index < count_; ++index) {
+    if (!momenta_[index]) std::visit(KeyWriter{key}, values[index]);
+  }
   const auto found = cache.get(key, [&] {
     Recipe translated = schema_.translate({values.begin(), values.end()}, device);
     return std::make_shared<const Planned>(std::move(translated), count_, device, options);
@@ -139,6 +154,7 @@ std::vector<OwnedTensor> Call::run() {
   for (std::size_t step = 0; step < plans.size(); ++step) {
     const std::vector<int>& buffers = recipe.steps[step].second;
     Operands operands{};
+    if (momenta_.any()) operands[momentum_slot] = std::bit_cast<void*>(momentum_);
     for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
       if (buffers[slot] >= 0) operands.at(slot) = addresses_.at(buffers[slot]);
     }

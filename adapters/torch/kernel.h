@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -50,11 +51,14 @@ class Call {
 
  private:
   void add_view(TensorHandle tensor);
+  void add_momentum(double momentum);
 
   const Schema& schema_;
   std::size_t arguments_ = 0;  // so far
   std::optional<Device> device_;
-  std::size_t count_ = 0;  // of values
+  std::size_t count_ = 0;              // of values
+  double momentum_ = 0;                // that the run gives its norms, in place of their plans' own
+  std::bitset<most_buffers> momenta_;  // the values that equal it
   std::array<Value, most_buffers> values_;
   std::array<void*, most_buffers> addresses_{};
 };

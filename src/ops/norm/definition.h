@@ -35,6 +35,9 @@ struct ChannelCorrection {
   }
 };
 
+/// What the run has given holds for every norm that moves its statistics at all. 0 stands for nothing.
+constexpr double momentum_of(double own, double given) { return own != 0 && given != 0 ? given : own; }
+
 /// A running statistic after a batch.
 constexpr double moved_towards(double running, double batch, double momentum) {
   return (1 - momentum) * running + momentum * batch;

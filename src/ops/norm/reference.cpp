@@ -1,5 +1,6 @@
 // The definition, in float64 on the CPU, a channel at a time: what every other algorithm is tested against.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "ops/norm/algorithms.h"
 #include "ops/norm/definition.h"
 #include "ops/shared/epilogue.h"
+#include "ops/shared/momentum.h"
 
 namespace chanwise::norm {
 namespace {
@@ -73,8 +75,9 @@ class Channel {
         squares += get(parts_slot, 2 * parts() + at) + count_of(at) * std::pow(mean_of(at) - batch_mean, 2);
       }
       if (count > 0) {
-        set(first + running_mean_slot, 0, mean + norm.momentum * batch_mean - norm.momentum * mean);
-        set(first + running_var_slot, 0, variance + norm.momentum * squares / (count - 1) - norm.momentum * variance);
+        const double momentum = momentum_of(norm.momentum, std::bit_cast<double>(data_[momentum_slot]));
+        set(first + running_mean_slot, 0, mean + momentum * batch_mean - momentum * mean);
+        set(first + running_var_slot, 0, variance + momentum * squares / (count - 1) - momentum * variance);
       }
       mean = batch_mean;
       variance = count > 0 ? squares / count : 0;

@@ -11,6 +11,7 @@
 #include "chanwise/gate.h"
 #include "ops/depthwise/block/problem.h"
 #include "ops/depthwise/stages.h"
+#include "ops/shared/momentum.h"
 #include "ops/shared/steps.h"
 
 namespace chanwise::block {
@@ -26,7 +27,7 @@ constexpr Slot gradient_slot = activated_slot + 1;    // of the convolution's ou
 constexpr Slot correction_slot = activated_slot + 2;  // of one norm, and then of the other
 constexpr Slot sums_slot = activated_slot + 3;
 constexpr Slot ungated_slot = activated_slot + 4;  // the gradient of the convolution's input, after a gate
-static_assert(ungated_slot < unused_slot);
+static_assert(ungated_slot < momentum_slot);
 
 struct Image {
   View view;

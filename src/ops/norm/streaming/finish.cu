@@ -91,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     norm_finish_statistics(const __grid_constant__ Finish finish, const Sum* parts, Sum* moments,
                            const Parameter* weights, const Parameter* biases, Parameter* means, Parameter* variances,
                            const Sum* branch_parts, Sum* branch_moments, const Parameter* branch_weights,
-                           const Parameter* branch_biases, Parameter* branch_means, Parameter* branch_variances) {
+                           const Parameter* branch_biases, Parameter* branch_means, Parameter* branch_variances,
+                           const void* momentum_bits) {
   follow_earlier_kernels();
   const Finisher finisher(finish);
   const FinishSide& side = finisher.side();
@@ -108,8 +109,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     finisher.write_rows(finisher.own(moments, branch_moments),
                         ChannelMoments<Sum>::of(mean, inverse, side.present[0] ? late(weight) : 1, late(bias)));
     if (count == 0) return;
-    finisher.write(2, means, moved_towards(running_mean, mean, side.momentum));
-    finisher.write(3, variances, moved_towards(running_variance, squares * reciprocal(count - 1), side.momentum));
+    double momentum = 0;
+    memcpy(&momentum, static_cast<const void*>(&momentum_bits), sizeof momentum);
+    momentum = momentum_of(side.momentum, momentum);
+    finisher.write(2, means, moved_towards(running_mean, mean, momentum));
+    finisher.write(3, variances, moved_towards(running_variance, squares * reciprocal(count - 1), momentum));
   });
 }
 

@@ -14,6 +14,7 @@
 #include "ops/norm/streaming/tiling.h"
 #include "ops/shared/copy.h"
 #include "ops/shared/cost.h"
+#include "ops/shared/momentum.h"
 
 namespace chanwise::norm {
 namespace {
@@ -232,6 +233,7 @@ class Planner {
       ++side;
     }
     if (summaries.size() == 1 && entry != "norm_finish_mean") pointers.resize(2 * pointers.size(), unused);
+    if (entry == "norm_finish_statistics") pointers.push_back(momentum_slot);
     const i64 parts = std::max(finish.sides[0].parts, finish.sides[1].parts);
     finish.channels = static_cast<int>(shape_.channels);
     // One batch of loads for each thread, unless that would leave a block a single channel.

@@ -1,10 +1,12 @@
 #include "ops/norm/vector/totals.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/element.h"
 #include "ops/norm/definition.h"
+#include "ops/shared/momentum.h"
 
 namespace chanwise::norm {
 namespace {
@@ -47,6 +49,7 @@ void write_moments(const Side& side, std::span<const double> parts, const Operan
   const PerChannel running_mean{norm.running_mean, operands[first + running_mean_slot]};
   const PerChannel running_var{norm.running_var, operands[first + running_var_slot]};
   auto* const table = static_cast<Sum*>(operands[first + moments_slot]);
+  const double momentum = momentum_of(norm.momentum, std::bit_cast<double>(operands[momentum_slot]));
   for (i64 channel = 0; channel < channels; ++channel) {
     const double count = counts[channel], mean = running_mean.read(channel), variance = running_var.read(channel);
     const double inverse =
@@ -55,8 +58,8 @@ void write_moments(const Side& side, std::span<const double> parts, const Operan
                                                  biases.read(channel));
     for (i64 row = 0; const Sum value : moments.rows) table[row++ * channels + channel] = value;
     if (count == 0) continue;
-    running_mean.write(channel, moved_towards(mean, means[channel], norm.momentum));
-    running_var.write(channel, moved_towards(variance, squares[channel] / (count - 1), norm.momentum));
+    running_mean.write(channel, moved_towards(mean, means[channel], momentum));
+    running_var.write(channel, moved_towards(variance, squares[channel] / (count - 1), momentum));
   }
 }
 

@@ -7,6 +7,7 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise import _core
 from definitions import ACTIVATIONS
 from support import needs_cuda, table
 from torch import nn
@@ -237,6 +238,26 @@ def test_a_checkpoint_moves_the_statistics_as_often_as_with_pytorch(device, back
 
     main = norm_for(images(device))
     assert_close(outcome(checkpointed(cw.batch_norm), main), outcome(checkpointed(stock), main))
+
+
+@torch.no_grad()
+def test_a_changing_momentum_needs_no_new_plans(device):
+    x, w = images(device, dtype=torch.float32), torch.randn(6, 1, 1, 1, device=device)
+
+    def compare(first, second):
+        ours = [(*norm_for(x)[1:6], momentum, 1e-3) for momentum in (first, second, first, second)]
+        theirs = copy.deepcopy(ours)
+        cw.batch_norm(x, *ours[0], branch=(x, *ours[1]))
+        stock(x, *theirs[0], branch=(x, *theirs[1]))
+        cw.depthwise_block(x, w, before=ours[2], after=ours[3])
+        stock(F.conv2d(stock(x, *theirs[2]), w, groups=6), *theirs[3])
+        assert_close(ours, theirs, atol=1e-3, rtol=0)  # cuDNN may use TF32
+        return {_core.problem_line(one) for one in _core.used_problems(x.device.index)}
+
+    assert compare(1.0, 1.0) == compare(1 / 2, 1 / 2) == compare(1 / 3, 1 / 3)
+    assert compare(0.0, 0.4) == compare(0.0, 0.7)
+    compare(0.2, 0.6)
+    compare(0.5, 0.9)
 
 
 @table(
