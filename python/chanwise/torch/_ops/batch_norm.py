@@ -11,6 +11,7 @@ from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.choices import check_choice
 from chanwise.torch._ops.activations import CURVES, activate, times
 from chanwise.torch._ops.batch_norm_operators import BACKWARD, FORWARD, INPUTS, RESIDUAL, SIDE, sum_dtype
+from chanwise.torch._ops.decisions import remembered
 from chanwise.torch._ops.jit_trace import is_exporting, is_tracing
 from chanwise.torch._ops.operators import FLOATING, call_unrecorded, check_tensors, dispatch, has_kernels, library
 from chanwise.torch._ops.transforms import is_transformed
@@ -39,7 +40,7 @@ def batch_norm(
     main = input, running_mean, running_var, weight, bias, training, momentum, eps
     if activation not in ACTIVATIONS:
         check_choice("activation", activation, ACTIVATIONS)
-    if residual is not None:
+    if residual is not None and not isinstance(residual, Tensor):
         check_tensors({"residual": residual})
     if branch is not None and (not isinstance(branch, tuple | list) or len(branch) != SIDE):
         raise TypeError(f"branch must be a tuple of the {SIDE} arguments of F.batch_norm")
@@ -93,12 +94,19 @@ def kernels_take(
     x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: Any, momentum: Any, eps: Any
 ) -> bool:
     """All other arguments of a norm go to PyTorch, which computes the result or raises its own error."""
+    if not (isinstance(momentum, (float, int)) and isinstance(eps, (float, int))):
+        return False
+    if not (0 < eps < 1e300 and -1e300 < momentum < 1e300 and _take_tensors(x, mean, variance, weight, bias, training)):
+        return False
+    return mean is None or not (mean.requires_grad or variance.requires_grad or mean is variance)
+
+
+@remembered
+def _take_tensors(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: Any) -> bool:
     if not (isinstance(x, Tensor) and has_kernels(x) and 2 <= x.ndim <= 5 and x.dtype in FLOATING):
         return False
-    if not (isinstance(training, bool) and isinstance(momentum, (float, int)) and isinstance(eps, (float, int))):
-        return False
     channels = x.shape[1]
-    if not (0 < eps < 1e300 and -1e300 < momentum < 1e300 and x.numel() > (channels if training else 0)):
+    if not (isinstance(training, bool) and x.numel() > (channels if training else 0)):
         return False
     if (mean is None) != (variance is None) or (mean is None and not training):
         return False
@@ -111,11 +119,10 @@ def kernels_take(
                 dtype = vector.dtype
             elif vector.dtype != dtype:
                 return False
-    if mean is not None and (_is_learnt(mean, variance) or mean is variance):
-        return False
     return dtype is None or dtype == x.dtype or dtype == sum_dtype(x.dtype)
 
 
+@remembered
 def _is_like(other: Any, x: Tensor) -> bool:
     if not (isinstance(x, Tensor) and isinstance(other, Tensor) and has_kernels(other)):
         return False
