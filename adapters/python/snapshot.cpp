@@ -27,7 +27,8 @@ bool have_contents(const nb::tuple& objects, const nb::list& contents) {
   const auto count = static_cast<Py_ssize_t>(contents.size());
   Py_ssize_t index = 0;
   const auto is_next = [&](PyObject* found) {
-    return index < count && found == PyList_GetItem(contents.ptr(), index++);
+    const Py_ssize_t own = index++;
+    return own < count && found == PyList_GetItem(contents.ptr(), own);
   };
   return walk(objects, is_next) && index == count;
 }

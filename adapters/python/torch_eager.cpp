@@ -152,7 +152,7 @@ nb::object call_kernel(std::optional<std::size_t> kernel, const nb::tuple& argum
 
 // Tells whether the value is of the plainest kind.
 bool describe(const torch::KeyWriter& write, nb::handle value, const Internals& known, bool may_nest) {
-  write(value.type().ptr());
+  write(address_of(value.type().ptr()));
   if (is_plain_tensor(value, known)) {
     const TensorHandle tensor = handle_of(value);
     const std::span<const torch::Int> sizes = torch::sizes_of(tensor);

@@ -140,17 +140,20 @@ def depthwise_conv(
 def _conv(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
+    def stock() -> Tensor:
+        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
+
     if (geometry := _geometry_of(rank, x, w, stride, padding, dilation, groups)) is None:
         _count_hand_back()
-        return STOCK[rank](x, w, bias, stride, padding, dilation, groups)
-    window, options = geometry
-    return _convolve(x, w, bias, window, "zeros", lambda: STOCK[rank](x, w, bias, *options, groups))
+        return stock()
+    window, stride, padding, dilation = geometry
+    return _convolve(x, w, bias, window, "zeros", stock)
 
 
 @remembered
 def _geometry_of(
     rank: int, x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
-) -> tuple[Window, tuple[Any, ...]] | None:
+) -> tuple[Window, Any, Any, Any] | None:
     """The window, and the stride, padding and dilation as PyTorch takes them. None unless it is depthwise."""
     if not _is_depthwise(rank, x, w, groups):
         return None
@@ -159,7 +162,7 @@ def _geometry_of(
     elif padding == "same" and per_axis("stride", stride, rank) != [1] * rank:
         raise ValueError(f'padding="same" needs stride 1, as in PyTorch, but stride is {stride!r}')
     window = window_of(rank, stride, padding, dilation, 0)
-    return window, (per_axis("stride", stride, rank), padding, per_axis("dilation", dilation, rank))
+    return window, per_axis("stride", stride, rank), padding, per_axis("dilation", dilation, rank)
 
 
 def _conv_transpose(

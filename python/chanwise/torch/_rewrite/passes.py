@@ -194,9 +194,10 @@ def _of_product(node: fx.Node) -> Iterator[Pass]:
     if not _is_product(node):
         return
     gate = _gate_of(node)
+    operands: Any = node.args
     nodes = (node,) if gate is None else (gate, node)
-    factors = tuple(gate.args[0] if one is gate else one for one in node.args)
-    activations = [activation_of(gate) if one is gate else "identity" for one in node.args]
+    factors = tuple(gate.args[0] if one is gate else one for one in operands)
+    activations = [activation_of(gate) if one is gate else "identity" for one in operands]
     if added := _sum_after(node):
         product = streaming.Product(activations, is_in_place(added[0]))
         yield Pass("product and sum", (*nodes, added[0]), product, (*factors, added[1]))

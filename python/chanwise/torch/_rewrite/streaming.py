@@ -137,7 +137,7 @@ def _as_product(x: Tensor, weight: Tensor) -> _Convolve:
     image = (batch, outputs, height, width), (height * width * outputs, 1, width * outputs, outputs)
     is_watched = _core.torch_signature((x, weight)) is None or torch._C._is_torch_function_mode_enabled()
     # Inductor's function skips the dispatcher.
-    restride: Any = _restrided if is_watched else torch._C._dynamo.guards._reinterpret_tensor
+    restride: Any = _restrided if is_watched else getattr(torch._C._dynamo.guards, "_reinterpret_tensor", _restrided)
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight = restride(x, *rows), restride(weight, *columns)
