@@ -354,6 +354,21 @@ def test_hazards(row):
     assert run(row[0]).fused == row[1]
 
 
+@table(
+    norm=(lambda m, x, r: m.b(m.dw(m.a(x).relu())), ["batch norm + relu", "depthwise + batch norm"]),
+    convolution=(lambda m, x, r: m.b(m.large(x)), ["depthwise", "batch norm"]),
+    addend=(lambda m, x, r: m.b(r) + m.a(x), ["batch norm", "batch norm"]),
+    branches=(replknet, ["batch norm + relu", "depthwise branches + gelu"]),
+)
+def test_the_input_of_frozen_layers_may_be_overwritten(row):
+    def code(m, x, r):
+        return row[0](m, z := x.detach() * 2, r), z.add_(1)
+
+    program = shaken(Program(code)).double()
+    program.a.requires_grad_(False), program.large.requires_grad_(False)
+    assert sorted(assert_same(program, *torch.randn(2, 3, C, 9, 9).double()).fused) == sorted(row[1])
+
+
 def test_the_caller_may_overwrite_a_residual_before_the_backward_pass():
     rewritten = run(lambda m, x, r: F.silu(m.a(x) + r), afterwards=lambda results, inputs: inputs[1].mul_(2))
     assert rewritten.fused == ["batch norm + residual"]

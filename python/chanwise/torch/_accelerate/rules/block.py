@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
+from chanwise.torch._accelerate.rules.convolutions import conv_of
 from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, always_equal, calls, hints, is_tensor, source_of
 from chanwise.torch._accelerate.rules.tidying import autocast_at
 from chanwise.torch._ops.operators import FLOATING, has_kernels
@@ -130,6 +131,9 @@ class Replacer:
         """Autograd refuses a backward pass once a tensor that it needs has been overwritten."""
         if not example_of(block.place).requires_grad:
             return None
+        layers = (node for node in block.nodes if calls(node, "batch_norm") or conv_of(node))
+        if not all(example_of(node).requires_grad for node in layers):
+            return "one of its layers needs no gradient, so PyTorch keeps nothing for that one"
         for value in block.kept:
             memory = storages_of(value)
             if any(not node._erased and node > block.place and memory & _written_by(node) for node in self.writers):
