@@ -39,6 +39,12 @@ def test_a_gate_and_its_gradients(has_bias):
         chanwise.depthwise_block(np.ones((1, 3, 4)), np.ones((3, 1, 3)), **options)
 
 
+def test_no_channels():
+    x, w, norm = np.ones((2, 0, 5)), np.ones((0, 1, 3)), (None, None, None, None, True, 0.1, 1e-5)
+    y, saved = chanwise.depthwise_block(x, w, after=norm)
+    assert y.shape == (2, 0, 3) and chanwise.depthwise_block_grad(y, x, w, saved, after=norm)[0].shape == x.shape
+
+
 def test_bad_arguments_leave_the_running_statistics_alone():
     x, w, mean = np.ones((1, 2, 3), np.float32), np.ones((2, 1, 3), np.float32), np.zeros(2, np.float32)
     norm, bare = (mean, mean.copy(), None, None, True, 0.1, 1e-5), (None, None, None, None, True, 0.1, 1e-5)

@@ -86,10 +86,9 @@ Verdict plan_in_slabs(const Block& problem, const Request& request) {
   const i64 all = input.sizes[1];
   const bool can_cut = output.sizes[1] == all && element_count(input.sizes) > 0 && !request.batch_invariant &&
                        has_planes(input) && has_planes(output);
-  const i64 pitch = can_cut ? slab_channels(input) : all;
-  if (2 * pitch > all) return plan_separate(problem, request);
+  if (!can_cut || 2 * slab_channels(input) > all) return plan_separate(problem, request);
 
-  const i64 slabs = ceil_div(all, pitch), rest = all - (slabs - 1) * pitch;
+  const i64 pitch = slab_channels(input), slabs = ceil_div(all, pitch), rest = all - (slabs - 1) * pitch;
   std::vector<Schedule> parts;  // of a whole slab, and perhaps of the last
   for (const i64 count : {pitch, rest}) {
     Verdict verdict = plan_separate(slab_of(problem, count, pitch), request);
