@@ -217,6 +217,11 @@ def test_a_result_lies_as_the_weight_and_the_input_have_it(rank, device):
     assert fused[0].startswith("batch norm + relu6 + depthwise") and fused[-1] == "depthwise"
 
 
+@table(inverted=inverted, replknet=replknet)
+def test_a_result_lies_as_the_norm_of_a_slice_has_it(row, device):
+    assert run(lambda m, x, r: row(m, x[:, :, ::2], r), device, layout=channels_last).fused
+
+
 def test_a_convolution_without_a_fast_kernel_is_left(device):
     model = nn.Sequential(nn.Conv2d(C, C, 3, stride=(2**21, 11), groups=C), nn.BatchNorm2d(C)).to(device, torch.float64)
     rewritten = assert_same(model, torch.randn(3, C, 3, 550, device=device, dtype=torch.float64))

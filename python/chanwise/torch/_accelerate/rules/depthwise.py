@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
+from torch._prims_common import are_strides_like_channels_last_or_false
 
 from chanwise import _core
 from chanwise._arrays.call import is_channels_last
 from chanwise._options.activations import CLAMPS
 from chanwise.torch._accelerate.rules.block import Block, Call
 from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_of, has_channels_last, why_slow
-from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, activation_after, calls
+from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, activation_after, calls, hints, traced_shape
 from chanwise.torch._accelerate.rules.gates import Halves, halves_at, halves_of
 from chanwise.torch._accelerate.rules.norms import Ending, Norm, endings_of, norm_of, sums_of
 from chanwise.torch._ops.depthwise_block import depthwise_block
@@ -56,9 +57,15 @@ def opening_before(conv: Conv) -> Opening:
     if example_of(value).dtype == example_of(conv.node).dtype:
         for norm in filter(None, map(norm_of, (value, *value.all_input_nodes))):
             activation, nodes = activation_after(norm.node)
-            if (norm.node, *nodes)[-1] is value:
+            if (norm.node, *nodes)[-1] is value and not _is_turned_by_norms(norm.source):
                 return Opening((norm.node, *nodes), norm, activation)
     return Opening()
+
+
+def _is_turned_by_norms(image: fx.Node) -> bool:
+    """PyTorch's norm makes some slices of a channels-last image contiguous, though its fake result keeps the layout."""
+    shape, strides = [size or 1 for size in traced_shape(image)], hints(example_of(image).stride())
+    return len(shape) > 3 and has_channels_last(image) and not are_strides_like_channels_last_or_false(shape, strides)
 
 
 def _openings_of(conv: Conv) -> Iterator[Opening]:
