@@ -68,3 +68,9 @@ def test_a_pickle_without_a_padding_mode_loads_as_zeros():
     layer = float_layer()
     del layer.padding_mode
     assert pickle.loads(pickle.dumps(layer)).padding_mode == "zeros"
+
+
+def test_a_pickled_block_without_gates_has_none():
+    block, x = cw.nn.DepthwiseBlock(nn.Conv2d(4, 4, 3, groups=4), activation="relu"), torch.randn(2, 4, 6, 6)
+    del block.gate_before, block.gate
+    torch.testing.assert_close(pickle.loads(pickle.dumps(block))(x), block.conv(x).relu())

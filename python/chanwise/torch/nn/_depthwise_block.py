@@ -24,6 +24,10 @@ class DepthwiseBlock(Layer):
     `gate_before` or `gate` may be "first" or "second": that half of the channels, activated, multiplies the other.
     """
 
+    # A pickle may lack these.
+    gate_before: Gate | None = None
+    gate: Gate | None = None
+
     def __init__(
         self,
         conv: nn.Module,
