@@ -11,11 +11,10 @@ from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.activations import activate
 from chanwise.torch._ops.batch_norm import batch_norm, differentiable_gradients, is_recorded, kernels_take, plain_norm
 from chanwise.torch._ops.branches_operators import BACKWARD, BRANCH, FORWARD, NORM
-from chanwise.torch._ops.depthwise_block_operators import ABSENT
+from chanwise.torch._ops.depthwise_block_operators import ABSENT, NO_NORM
 from chanwise.torch._ops.operators import AUTOCAST, autocast, call_unrecorded, dispatch, library, reraise
 from chanwise.torch._ops.transforms import is_transformed
 
-_NO_NORM = None, None, None, None, False, 0.0, 0.0, ABSENT
 # Among the forward operator's arguments: where each branch starts, and the tensors that have gradients.
 _STARTS = 2 + NORM, 2 + NORM + BRANCH
 _TRAINED = 0, 3, 4, *(start + at for start in _STARTS for at in (0, 1, 5, 6))
@@ -48,7 +47,7 @@ def depthwise_branches(
         return batch_norm(a, *norms[0], branch=(b, *norms[1]), activation=activation)
     operator = FORWARD[any(norm[4] and norm[0] is not None for norm in every)]
     branches = *weights[:2], windows[0], *norms[0], *weights[2:], windows[1], *norms[1]
-    arguments = source, *(_NO_NORM if before is None else (*before, activation_before)), *branches, activation, planar
+    arguments = source, *(NO_NORM if before is None else (*before, activation_before)), *branches, activation, planar
     if torch.compiler.is_compiling():
         return operator(*arguments)[0]
     try:

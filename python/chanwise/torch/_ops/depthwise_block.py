@@ -19,7 +19,7 @@ from chanwise.torch._ops.batch_norm import (
     kernels_take,
     plain_norm,
 )
-from chanwise.torch._ops.depthwise_block_operators import ABSENT, BACKWARD, FORWARD
+from chanwise.torch._ops.depthwise_block_operators import ABSENT, BACKWARD, FORWARD, NO_NORM
 from chanwise.torch._ops.gate import glu, glu_gradient
 from chanwise.torch._ops.operators import (
     AUTOCAST,
@@ -27,6 +27,7 @@ from chanwise.torch._ops.operators import (
     autocast,
     call_unrecorded,
     check_tensors,
+    convolved_dtype,
     dispatch,
     has_kernels,
     library,
@@ -35,7 +36,6 @@ from chanwise.torch._ops.operators import (
 from chanwise.torch._ops.options import forward_options
 from chanwise.torch._ops.transforms import is_transformed
 
-_NO_NORM = None, None, None, None, False, 0.0, 0.0, ABSENT
 _NO_GATE = ABSENT, ABSENT, False
 # The kernels that give all gradients with a gate hold the filter and its gradient in registers.
 _MOST_TAPS_BEFORE_GATE = 3
@@ -101,8 +101,8 @@ def depthwise_block(
             return batch_norm(y, *after, activation=activation, return_mean=return_mean)
         return _finished(y, activation, return_mean)
 
-    first: Any = _NO_NORM if before is None else (*before, activation_before)
-    second: Any = _NO_NORM if after is None else (*after, activation)
+    first: Any = NO_NORM if before is None else (*before, activation_before)
+    second: Any = NO_NORM if after is None else (*after, activation)
     operator = FORWARD[(first[4] and first[0] is not None) or (second[4] and second[0] is not None)]
     records, gives_mean = torch.is_grad_enabled(), return_mean and after is not None
     arguments = source, w, bias, *first, *second, window, gives_mean, records and after is not None, *gating
@@ -154,7 +154,7 @@ def _gate_gains(x: Tensor, w: Tensor, bias: Tensor | None, window: depthwise.Win
 def _gate_before_gains(x: Tensor, w: Tensor, bias: Tensor | None, window: depthwise.Window, after: Any) -> bool:
     if not (_kernels_gate(x, w, bias) and x.ndim == 3 and 2 * w.shape[0] == x.shape[1] and x.stride(2) == 1):
         return False
-    is_cast = torch._C._is_any_autocast_enabled() and autocast(x.new_empty(0))[0].dtype != x.dtype
+    is_cast = convolved_dtype(x) != x.dtype
     is_taken = x.shape[2] >= _FEWEST_STEPS_AFTER_GATE and _is_short(w, window, _MOST_TAPS_AFTER_GATE) and not is_cast
     return is_taken and (after is None or kernels_take(x.detach()[:, : w.shape[0]], *after))
 

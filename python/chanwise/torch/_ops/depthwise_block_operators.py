@@ -21,6 +21,7 @@ from chanwise.torch._ops.operators import define, empty_in_layout_of
 from chanwise.torch._ops.recipe import Buffer, Recipe
 
 ABSENT = ""
+NO_NORM = None, None, None, None, False, 0.0, 0.0, ABSENT  # the arguments of an absent one, with its activation
 _GATE = "str gate, str gate_activation, bool gate_first"
 
 
