@@ -351,6 +351,15 @@ def norm_samples(x):
         samples["_depthwise_block" + suffix] = x, w, None, *sum(norms, ()), window, training, True, "", "", False
     image, norm = x.detach(), (moments, weight.detach(), True, "silu")
     samples["_depthwise_block_grad"] = image, image, w.detach(), None, image, *norm * 2, window, True, "", "", False
+    samples["_batch_norm_again"] = image, moments, "silu"
+    for suffix, training in (("", False), ("_update", True)):
+        first, *sides = [
+            (torch.rand(3).to(x), torch.rand(3).to(x), weight, None, training, 0.1, 1e-5) for _ in range(3)
+        ]
+        branches = sum(((w, None, window, *side) for side in sides), ())
+        samples["_depthwise_branches" + suffix] = x, *first, "silu", *branches, "gelu", False
+    branch = w.detach(), window, True, False, image, *norm[:3]
+    samples["_depthwise_branches_grad"] = image, image, image, *norm, *branch * 2, "gelu", True
     schemas = {name: str(getattr(torch.ops.chanwise, name).default._schema) for name in samples}
     return {schemas[name].removeprefix("chanwise::"): arguments for name, arguments in samples.items()}
 

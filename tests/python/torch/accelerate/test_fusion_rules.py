@@ -146,7 +146,20 @@ def swish(m, x, r):
     halves=(halves, ["depthwise + gated halves"]),
 )
 def test_blocks_of_images(row, layout, device):
-    assert run(row[0], device, layout=layout).fused == row[1]
+    fused = run(row[0], device, layout=layout).fused
+    # On a GPU, PyTorch's float64 convolutions give channels-first results, which the branches' operator would not.
+    turns = device == "cuda" and layout is channels_last and "branches" in row[1][-1]
+    assert fused.count("depthwise") == 2 if turns else fused == row[1]
+
+
+def test_channels_last_branches_under_autocast(device):
+    def code(m, x, r):
+        u = F.silu(m.a(m.pw(x)))
+        return F.gelu(m.b(m.dw(u)) + m.c(m.large(u)))
+
+    assert run(code, layout=channels_last, **autocast(device)).fused == [
+        "batch norm + silu + depthwise branches + gelu"
+    ]
 
 
 @table(
@@ -223,7 +236,8 @@ def test_a_result_lies_as_the_norm_of_a_slice_has_it(row, device):
 
 
 def test_a_convolution_without_a_fast_kernel_is_left(device):
-    model = nn.Sequential(nn.Conv2d(C, C, 3, stride=(2**21, 11), groups=C), nn.BatchNorm2d(C)).to(device, torch.float64)
+    conv = nn.Conv2d(C, C, 3, padding=(2**21, 0), dilation=(2**21, 1), groups=C)
+    model = nn.Sequential(conv, nn.BatchNorm2d(C)).to(device, torch.float64)
     rewritten = assert_same(model, torch.randn(3, C, 3, 550, device=device, dtype=torch.float64))
     assert rewritten.fused == ["batch norm"] and "no fast kernel" in rewritten.reasons
 
