@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from chanwise.torch._accelerate import rules
 from chanwise.torch._accelerate.rules.block import is_copied_by_norms
 from rewritten import C, Program, Rewritten, assert_alike, assert_same, observe, shaken
-from support import channels_last, table
+from support import channels_last, counting, table
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 INVERTED = "batch norm + relu6 + depthwise + batch norm + silu"
@@ -200,6 +200,15 @@ def lfm2(m, x, r):
     return after * m.causal(before * value)[..., : x.shape[-1]]
 
 
+def conformer(m, x, r):
+    return F.silu(m.a(m.large(F.glu(torch.cat([x, r], 1) if x.is_contiguous() else torch.cat([x.mT, r.mT], 2).mT, 1))))
+
+
+def padded_conformer(m, x, r):
+    gate, value = torch.cat([x, r], 1).chunk(2, 1)
+    return m.valid(F.pad(value * gate.sigmoid(), (2, 1)))
+
+
 def canon(m, x, r):
     tokens = x.mT.contiguous()
     return tokens + F.silu(m.dilated(tokens.transpose(1, 2))[..., :-4]).transpose(1, 2)
@@ -213,10 +222,19 @@ def canon(m, x, r):
     mamba=(lambda m, x, r: F.silu(m.causal(m.pw(x))[..., :50]), ["depthwise + silu"]),
     bare_slice=(lambda m, x, r: m.causal(x)[..., :50], ["depthwise"]),
     other_end=(lambda m, x, r: x + m.causal(x)[..., 2:], ["depthwise"]),
-    conformer=(lambda m, x, r: F.silu(m.a(m.large(F.glu(torch.cat([x, r], 1), 1)))), None),
+    conformer=(conformer, ["gated halves + depthwise + batch norm + silu"]),
+    padded_conformer=(padded_conformer, ["gated halves + depthwise"]),
 )
 def test_blocks_of_signals(row, device):
-    assert run(row[0], device, rank=1).fused == (row[1] or ["gated halves + depthwise + batch norm + silu"])
+    assert run(row[0], device, rank=1).fused == row[1]
+
+
+def test_a_large_signal_is_made_contiguous_by_our_own_kernel(device, monkeypatch):
+    monkeypatch.setattr(rules.depthwise, "_turns_faster", lambda x: not isinstance(x, FakeTensor))
+    with counting() as calls:
+        fused = run(conformer, device, rank=1, layout=channels_last).fused
+    assert sum(count for name, count in calls.items() if not name.startswith(("block", "gate"))) == 1, calls
+    assert fused == ["gated halves", "depthwise + batch norm + silu"]
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

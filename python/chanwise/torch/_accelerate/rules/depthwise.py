@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch._prims_common import are_strides_like_channels_last_or_false
 
@@ -14,12 +15,16 @@ from chanwise.torch._accelerate.rules.convolutions import Conv, conv_of, forms_o
 from chanwise.torch._accelerate.rules.examples import CONVOLUTIONS, activation_after, calls, hints, traced_shape
 from chanwise.torch._accelerate.rules.gates import Halves, halves_at, halves_of
 from chanwise.torch._accelerate.rules.norms import Ending, Norm, endings_of, norm_of, sums_of
+from chanwise.torch._ops.batch_norm import is_recorded
 from chanwise.torch._ops.depthwise_block import depthwise_block
 from chanwise.torch._ops.depthwise_functional import depthwise_conv
+from chanwise.torch._ops.gather import pad
 from chanwise.torch._rewrite.nodes import example_of, sole_user
 
 # The kernels for wider filters cannot norm what they load, so the backward pass would have to run that norm again.
 _WIDEST_WITH_NORM_BEFORE = 7
+# In elements. PyTorch transposes fewer in less time than a call of ours takes the CPU.
+_LEAST_TURNED = 1 << 21
 
 
 class Opening(NamedTuple):
@@ -142,4 +147,25 @@ def _with_channels(x: Tensor, last: bool) -> Tensor:
     """Runs in the graph. It copies only what has its channels at the other end."""
     if is_channels_last(x.shape, x.stride()) == last:
         return x
+    if x.ndim == 3 and not last and _turns_faster(x):
+        turned: Tensor = _Contiguous.apply(x)  # type: ignore[no-untyped-call]
+        return turned
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x.contiguous()
+
+
+def _turns_faster(x: Tensor) -> bool:
+    """PyTorch's eager copy transposes at a fifth of the memory's rate."""
+    is_eager = type(x) is Tensor and not (torch.compiler.is_compiling() or is_recorded())
+    return is_eager and x.is_cuda and x.numel() >= _LEAST_TURNED
+
+
+class _Contiguous(torch.autograd.Function):
+    """A contiguous copy of a signal."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Any:
+        return pad(x, [0] * 3, [0] * 3, "constant", 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
