@@ -198,7 +198,7 @@ double estimate_us(const Task& task, const Tiling& tiling, const ThreadWork& per
   grid.computing.round_trips =
       tile.is_one_shot()
           ? pieces * weights["direct.shot_trips"]
-          : pieces * (1 + weights["direct.step_trips"] * per_thread.steps / (tile.ahead + int{tile.prefetch}));
+          : pieces * (1 + weights["direct.step_trips"] * per_thread.steps / (tile.ahead + std::min(tile.prefetch, 1)));
   // The card starts blocks at a limited rate.
   if (tile.method == Method::one_shot)
     return std::max(chanwise::estimate_us(grid, gpu), weights["direct.shot_block"] * grid.blocks / gpu.cycles_per_us);

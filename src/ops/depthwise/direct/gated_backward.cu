@@ -29,7 +29,8 @@ class WideRows {
         first_row_(-piece.rows.first_output),
         end_row_(lesser(piece.rows.outputs + lag, division_.rows.output - piece.rows.first_output)),
         columns_(Columns::between(margin - piece.columns.first_output,
-                                  margin - piece.columns.first_output + division_.columns.output)) {}
+                                  margin - piece.columns.first_output + division_.columns.output)),
+        ahead_(margin, margin + piece.columns.outputs, PREFETCH * strides_.spatial[1]) {}
 
   __device__ __forceinline__ void fetch(FetchedWideRow (&fetched)[halves], int row) const {
     const auto row_pitch = static_cast<int>(strides_.spatial[1]);
@@ -38,10 +39,7 @@ class WideRows {
       const Element* start =
           opaque(origin_ + i64{row} * row_pitch + summand_channel<halves>(division_, 0, half) * strides_.channel);
       fetched[half].fetch(columns, [&](int column) { return start + i64{column} * OUTPUT_PITCH; });
-      if constexpr (PREFETCH) {
-        const Element* next = opaque(start + (row + 1 < end_row_ ? row_pitch : 0));
-        fetched[half].prefetch(columns, [&](int column) { return next + i64{column} * OUTPUT_PITCH; });
-      }
+      ahead_.ask(start, row + PREFETCH >= first_row_ && row + PREFETCH < end_row_);
     });
   }
 
@@ -52,6 +50,7 @@ class WideRows {
   int first_row_;
   int end_row_;
   Columns columns_;
+  Prefetcher<COLUMNS, OUTPUT_PITCH> ahead_;
 };
 
 /// A thread's filters and biases.

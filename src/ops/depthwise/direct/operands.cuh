@@ -25,7 +25,8 @@ constexpr int window_column(int column, int tap) {
 class Source {
   static constexpr auto outside = static_cast<Outside>(OUTSIDE);
   static constexpr bool zero_padded = outside == Outside::zeros;
-  static_assert(zero_padded || INPUT_GRAIN == 1);
+  static constexpr int rows_ahead = PREFETCH * ROW_STRIDE;
+  static_assert(zero_padded || (INPUT_GRAIN == 1 && PREFETCH == 0));
 
  public:
   using Columns = Presence<window_columns, INPUT_GRAIN>;
@@ -45,7 +46,9 @@ class Source {
         geometry_(geometry),
         division_(division),
         piece_(piece),
-        loads_(stages.of_windows()) {
+        loads_(stages.of_windows()),
+        ahead_(piece.columns.inputs_before(piece.columns.first_output * COLUMN_STRIDE / COLUMN_SPREAD),
+               piece.columns.inputs_before(division.columns.input), rows_ahead * ROW_PHASES * geometry.input.spatial[1]) {
     if constexpr (MASKED) {
       labels_ = opaque(labels + offset_at<INPUT_LABEL_PITCH>(geometry.input_labels, piece.image, 0, 0,
                                                              piece.rows.first_input, piece.columns.first_input));
@@ -90,11 +93,7 @@ class Source {
       const int place = zero_padded ? column * COLUMN_PHASES : mapped(division_.columns, piece_.columns.input(column));
       return i64{place} * INPUT_PITCH;
     });
-    if constexpr (PREFETCH) {
-      window.values.prefetch(loads_, columns,
-                             opaque(start + (row + ROW_STRIDE < end_row ? ROW_STRIDE * row_stride * ROW_PHASES : 0)),
-                             [](int column) { return i64{column} * COLUMN_PHASES * INPUT_PITCH; });
-    }
+    prefetch(ahead_, loads_, start, has(layer, row + rows_ahead));
     if constexpr (MASKED) {
       const Label* labels =
           opaque(labels_ + i64{row} * (static_cast<int>(geometry_.input_labels.spatial[1]) * ROW_PHASES));
@@ -119,6 +118,7 @@ class Source {
   const Division& division_;
   const Piece& piece_;
   const WindowLoads& loads_;
+  Prefetcher<COLUMNS * COLUMN_STRIDE / COLUMN_SPREAD, i64{COLUMN_PHASES} * INPUT_PITCH> ahead_;
   Columns columns_;
   const Label* labels_ = nullptr;
 };
@@ -178,7 +178,8 @@ class OutputRows {
       : origin_(opaque(tensor + piece.offset_in<Pitch>(strides, channel))),
         row_pitch_(static_cast<int>(strides.spatial[1]) * ROW_PHASES),
         rows_(piece.rows.outputs),
-        columns_(OutputColumns::between(0, piece.columns.outputs)) {}
+        columns_(OutputColumns::between(0, piece.columns.outputs)),
+        ahead_(0, piece.columns.outputs, i64{rows_ahead} * row_pitch_) {}
 
   [[nodiscard]] __device__ bool has(int row) const { return static_cast<u32>(row) < rows_; }
   [[nodiscard]] __device__ OutputColumns columns_in(int row) const { return columns_.in_row(has(row)); }
@@ -186,22 +187,16 @@ class OutputRows {
   template <class Row>
   __device__ __forceinline__ void fetch(Row& fetched, int row) const {
     T* const start = start_of(row);
-    const OutputColumns columns = columns_in(row);
-    fetched.fetch(columns, [&](int column) { return start + column * column_pitch; });
-    if constexpr (PREFETCH) {
-      T* const next = next_of(start, row);
-      fetched.prefetch(columns, [&](int column) { return next + column * column_pitch; });
-    }
+    fetched.fetch(columns_in(row), [&](int column) { return start + column * column_pitch; });
+    ahead_.ask(start, has(row + rows_ahead));
   }
 
   /// For a row that passes through a stage.
   template <class Loads>
   __device__ __forceinline__ void fetch(StagedRow<Loads>& fetched, const Loads& loads, int row) const {
-    const auto offset_of = [](int column) { return column * column_pitch; };
     T* const start = start_of(row);
-    const OutputColumns columns = columns_in(row);
-    fetched.fetch(loads, columns, start, offset_of);
-    if constexpr (PREFETCH) fetched.prefetch(loads, columns, next_of(start, row), offset_of);
+    fetched.fetch(loads, columns_in(row), start, [](int column) { return column * column_pitch; });
+    prefetch(ahead_, loads, start, has(row + rows_ahead));
   }
   template <class Loads>
   __device__ __forceinline__ void widen(const StagedRow<Loads>& fetched, Sum* to, const Loads& loads, int row) const {
@@ -222,17 +217,15 @@ class OutputRows {
 
  private:
   static constexpr i64 column_pitch = i64{COLUMN_PHASES} * Pitch;
+  static constexpr int rows_ahead = PREFETCH * ROW_SPREAD;
 
   [[nodiscard]] __device__ T* start_of(int row) const { return opaque(origin_ + i64{row} * row_pitch_); }
-
-  [[nodiscard]] __device__ T* next_of(T* start, int row) const {
-    return opaque(start + (has(row + ROW_SPREAD) ? ROW_SPREAD * row_pitch_ : 0));
-  }
 
   T* origin_;
   int row_pitch_;
   u32 rows_;
   OutputColumns columns_;
+  Prefetcher<COLUMNS, column_pitch> ahead_;
 };
 
 /// The labels of a piece's outputs. Without regions it does nothing.

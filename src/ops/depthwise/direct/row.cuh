@@ -112,12 +112,6 @@ struct Fetched {
     rest.fetch(presence, address_of);
   }
 
-  template <class Address>
-  __device__ __forceinline__ void prefetch(const Presence<End, Grain>& presence, const Address& address_of) const {
-    prefetch_if(presence.has(start), address_of(start));
-    rest.prefetch(presence, address_of);
-  }
-
   template <class T>
   __device__ __forceinline__ void widen_into(T* values) const {
 #pragma unroll
@@ -130,10 +124,35 @@ template <template <int> class AccessOf, int Grain, int First, int End>
 struct Fetched<AccessOf, Grain, First, End, true> {
   template <class Address>
   __device__ void fetch(const Presence<End, Grain>& /*presence*/, const Address& /*address_of*/) {}
-  template <class Address>
-  __device__ void prefetch(const Presence<End, Grain>& /*presence*/, const Address& /*address_of*/) const {}
   template <class T>
   __device__ void widen_into(T* /*values*/) const {}
+};
+
+/// Asks the L2 cache for rows PREFETCH steps before their loads. A request costs more than a load, so each sector is
+/// asked for once: a thread leaves its halo to its neighbours, and lanes that share a sector share out the columns.
+template <int Columns, i64 Pitch>
+class Prefetcher {
+  static constexpr int in_sector = greater<int>(32 / (CHANNELS * sizeof(Element)), 1);
+
+ public:
+  /// The thread's own columns start at `first`, and the row ends before `end`. `distance` leads to the later row.
+  __device__ Prefetcher(int first, int end, i64 distance) {
+    const int share = Pitch == 1 ? 0 : thread_index() % in_sector;
+    offset_ = distance + (first + share) * Pitch;
+    columns_ = lesser(end - first, Columns) - share;
+  }
+
+  /// `exists` is about the later row.
+  template <class T>
+  __device__ __forceinline__ void ask(const T* row, bool exists) const {
+#pragma unroll
+    for (int column = 0; PREFETCH > 0 && column < Columns; column += in_sector)
+      prefetch_if(exists && column < columns_, row + offset_ + column * Pitch);
+  }
+
+ private:
+  i64 offset_;
+  int columns_;
 };
 
 }  // namespace chanwise::depthwise::direct

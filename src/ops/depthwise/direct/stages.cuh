@@ -52,6 +52,13 @@ struct GradientLoads {
 
 using Gate = Halves<Sum, GATE_ACTIVATION, GATE_HALF>;
 
+/// Prefetches a row of x or dy, with all that `loads` reads beside it.
+template <class Loads, class Ahead>
+__device__ __forceinline__ void prefetch(const Ahead& ahead, const Loads& loads, const Element* row, bool exists) {
+  ahead.ask(row, exists);
+  if constexpr (Loads::reads_saved) ahead.ask(row + loads.saved_distance, exists);
+}
+
 /// Columns `First` to before `End` of x or dy, on their way through `Loads`.
 template <class Loads, int Grain, int First, int End>
 struct Staged {
@@ -68,16 +75,6 @@ struct Staged {
     if constexpr (Loads::reads_saved) {
       const Element* other = opaque(start + loads.saved_distance);
       saved.fetch(columns, [&](int column) { return other + offset_of(column); });
-    }
-  }
-
-  template <class Offset>
-  __device__ __forceinline__ void prefetch(const Loads& loads, const Columns& columns, const Element* start,
-                                           const Offset& offset_of) const {
-    values.prefetch(columns, [&](int column) { return start + offset_of(column); });
-    if constexpr (Loads::reads_saved) {
-      const Element* other = opaque(start + loads.saved_distance);
-      saved.prefetch(columns, [&](int column) { return other + offset_of(column); });
     }
   }
 

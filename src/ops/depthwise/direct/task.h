@@ -65,7 +65,7 @@ struct Tile {
   Pace row_pace;
   Pace column_pace;
   int ahead = 1;          // steps between a load and its use
-  bool prefetch = false;  // whether the L2 cache is asked for each row one step before its load
+  int prefetch = 0;       // steps between a request to the L2 cache and the load, if there is one
   int registers = 0;      // an estimate
 
   [[nodiscard]] bool is_one_shot() const { return method == Method::one_shot || method == Method::one_shot_gradient; }

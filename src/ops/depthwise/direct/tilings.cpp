@@ -49,7 +49,7 @@ std::vector<int> lane_counts(const Task& task, const Tile& tile, int groups, int
     // A sector that two blocks write at different times goes to device memory twice.
     const int sector_lanes = task.writes_images ? ceil_div(32, tile.channels * task.element_bytes) : 1;
     // On an H100, prefetching shorter runs than these was slower than not to.
-    const int fewest = tile.prefetch ? ceil_div(96, tile.channels * task.element_bytes) : 1;
+    const int fewest = tile.prefetch > 0 ? ceil_div(96, tile.channels * task.element_bytes) : 1;
     for (int& count : counts) count = std::min(round_up(std::max(count, fewest), sector_lanes), groups);
   } else {
     // Several channels only where one has too few pieces for a block.
