@@ -13,6 +13,8 @@ from chanwise._options.problem_line import Fields
 SIDES = "before", "after"
 Gate: TypeAlias = Literal["first", "second"]  # the half of the channels that is activated
 _GATES = get_args(Gate)
+# On each axis. The kernel that gives all gradients of a gated plane holds the filter and its gradient in registers.
+MOST_TAPS_BEFORE_GATE = 3
 
 
 class Norm(NamedTuple):

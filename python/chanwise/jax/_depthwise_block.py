@@ -1,6 +1,6 @@
-"""A depthwise convolution between two batch norms: one call in training, and otherwise three.
+"""A depthwise convolution between two batch norms or gates: one call where that gains, and otherwise three.
 
-The one call cannot be sharded by its batch. Nor can a norm in training, so there that loses nothing.
+With a norm, the one call cannot be sharded by its batch. Nor can a norm in training, so that loses nothing.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
@@ -15,7 +16,15 @@ from chanwise import _core
 from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.batch_norm import prefixed
 from chanwise._options.choices import check_choice
-from chanwise._options.depthwise_block import SIDES, Gate, Norm, block_fields, check_gates, norms_of
+from chanwise._options.depthwise_block import (
+    MOST_TAPS_BEFORE_GATE,
+    SIDES,
+    Gate,
+    Norm,
+    block_fields,
+    check_gates,
+    norms_of,
+)
 from chanwise._options.geometry import Padding, PerAxis
 from chanwise._options.problem_line import Fields
 from chanwise.jax._activations import activate
@@ -61,8 +70,9 @@ def depthwise_block(
     form = shared_fields(x, w, stride, padding, dilation, "correlation", "zeros", False, 0)
     activations = dict(zip(SIDES, (activation_before, activation), strict=True))
     operands = {"input": x, "weight": w, **optional(bias=bias)}
-    if gate is None and _is_one_call(operands, norms, activations):
-        fields = block_fields(norms, (activation_before, activation), (None, None), 1, 0, 1)
+    is_gated = gate is not None and not norms and activation_before == "identity" and _gate_gains(operands, form)
+    if is_gated or (gate is None and _is_one_call(operands, norms, activations)):
+        fields = block_fields(norms, (activation_before, activation), (None, gate), 1, 0, 1)
         fields |= {key: value for key, value in form if key in fields and key}
         return _in_one_call(_Block(tuple(fields.items()), form, allow_split=split_is_allowed()), operands, norms)
 
@@ -78,14 +88,33 @@ def depthwise_block(
     return y, first, second
 
 
+def _is_plain(operands: Arrays) -> bool:
+    return operands["weight"].shape[-1] == 1 and ("bias" not in operands or operands["bias"].ndim == 1)
+
+
+def _has_stages() -> bool:
+    """Whether the kernels can take a gate on the way."""
+    return jax.default_backend() == "gpu"
+
+
+def _gate_gains(operands: Arrays, form: tuple[tuple[str, Any], ...]) -> bool:
+    """Where no kernel gives all gradients, it is faster to keep what the gate reads than to compute it again."""
+    x, w, fields = operands["input"], operands["weight"], dict(form)
+    is_short = (
+        max(w.shape[:-2]) <= MOST_TAPS_BEFORE_GATE
+        and np.all(np.equal(fields["stride"], 1))
+        and np.all(np.equal(fields["dilation"], 1))
+    )
+    return bool(_has_stages() and _is_plain(operands) and x.ndim == 4 and x.dtype != np.float64 and is_short)
+
+
 def _is_one_call(operands: Arrays, norms: dict[str, Norm], activations: dict[str, Activation]) -> bool:
-    is_plain = operands["weight"].shape[-1] == 1 and ("bias" not in operands or operands["bias"].ndim == 1)
     sides = (norms[side].training if side in norms else activations[side] == "identity" for side in SIDES)
-    return bool(norms) and is_plain and all(sides)
+    return bool(norms) and _is_plain(operands) and all(sides)
 
 
 def _in_one_call(block: "_Block", operands: Arrays, norms: dict[str, Norm]) -> tuple[jax.Array, Any, Any]:
-    results: dict[str, Any] = {"output": DepthwisePass(block.form).output(operands)}
+    results: dict[str, Any] = {"output": (block if block.is_gated else DepthwisePass(block.form)).output(operands)}
     if "after" in norms:
         results["convolved"] = results["output"]
     for side, norm in norms.items():
@@ -106,6 +135,10 @@ class _Block(WithFormula):
     form: tuple[tuple[str, Any], ...]  # the fields of the convolution alone
     always_written = "input", "weight"
 
+    @property
+    def is_gated(self) -> bool:
+        return "gate" in dict(self.fields)
+
     def operand(self, name: str) -> str:
         return name.removeprefix("grad_") if name.removeprefix("grad_") in _VECTORS else name
 
@@ -113,6 +146,8 @@ class _Block(WithFormula):
         return filters_view(like) if name in ("weight", "grad_weight") else super().view(name, like)
 
     def axis(self, name: str, kind: str) -> int | None:
+        if self.is_gated:  # The halves do not let the channels be cut.
+            return super().axis(name, kind) if kind == "batch" else None
         return None if kind == "batch" else -2 if name in ("weight", "grad_weight") else -1
 
     def pass_fields(self, results: Collection[str]) -> Fields:
@@ -127,7 +162,8 @@ class _Block(WithFormula):
         convolution = DepthwisePass(self.form, allow_split=self.allow_split)
         factors: Arrays = {name: operands[name] for name in ("weight", "bias") if name in operands}
         factors["input"] = normed(operands["input"], "before")
-        return normed(apply(convolution, factors, {"output": convolution.output(factors)})["output"], "after")
+        y = apply(convolution, factors, {"output": convolution.output(factors)})["output"]
+        return glu(y, fields["gate"], fields["gate_first"]) if self.is_gated else normed(y, "after")
 
     def jvp(self, operands: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
         saved = {name: results[name] for name in _SAVED if name in results}
@@ -138,12 +174,14 @@ class _Block(WithFormula):
         return dict(constants) | super().jvp(kept, {"output": results["output"]}, tangents)
 
     def problem(self, operands: Types, results: Types) -> _core.Problem:
-        return super().problem(_as_read(operands, results), results)
+        return super().problem(self._as_read(operands, results), results)
 
     def run(self, operands: Arrays, results: Types) -> Arrays:
-        return super().run(_as_read(operands, results), results)
+        return super().run(self._as_read(operands, results), results)
 
-
-def _as_read(operands: Types, results: Types) -> Arrays:
-    """In the backward pass, the vectors' names stand for their gradients. Only the formula reads them then."""
-    return {name: array for name, array in operands.items() if "output" in results or name not in _VECTORS}
+    def _as_read(self, operands: Types, results: Types) -> Arrays:
+        """In the backward pass, the vectors' names stand for their gradients. Only a gate's kernel reads one then."""
+        if "output" in results:
+            return dict(operands)
+        bias = {"gate_bias": operands["bias"]} if self.is_gated and "bias" in operands else {}
+        return {name: array for name, array in operands.items() if name not in _VECTORS} | bias

@@ -68,11 +68,33 @@ def test_one_call_has_the_derivatives_of_three(sides):
         np.testing.assert_allclose(ours, wanted, rtol=1e-3, atol=1e-3)
 
 
-def test_a_gate():
+def test_gates():
     random = np.random.default_rng(0)
-    x, w = (random.normal(size=shape).astype(np.float32) for shape in ((2, 9, 6), (3, 6, 1)))
-    options = {"activation": "gelu", "gate": "first"}
+    x, w = (random.normal(size=shape).astype(np.float32) for shape in ((2, 9, 12), (3, 6, 1)))
+    options = {"activation_before": "sigmoid", "gate_before": "second", "activation": "gelu", "gate": "first"}
     wanted, _ = chanwise.depthwise_block(x.swapaxes(1, 2), w.transpose(1, 2, 0), **options)
-    assert np.linalg.norm(np.asarray(cj.depthwise_block(x, w, **options)[0].mT) - wanted) <= 2**-16 * np.linalg.norm(
-        wanted
-    )
+    found = np.asarray(cj.depthwise_block(x, w, **options)[0].mT)
+    assert np.linalg.norm(found - wanted) <= 2**-16 * np.linalg.norm(wanted)
+
+
+def test_a_gate_in_one_call_has_the_derivatives_of_two(monkeypatch):
+    monkeypatch.setattr("chanwise.jax._depthwise_block._has_stages", lambda: True)
+    random = np.random.default_rng(0)
+    given = [jax.numpy.asarray(random.normal(size=shape), "float32") for shape in ((2, 6, 7, 6), (3, 3, 6, 1), (6,))]
+
+    def one(*arrays):
+        return cj.depthwise_block(*arrays, padding="SAME", activation="silu", gate="first")[0]
+
+    def two(*arrays):
+        return cj.glu(cj.depthwise_conv(*arrays, padding="SAME"), "silu", gate_first=True)
+
+    def everything(block):
+        gradients = jax.grad(lambda *arrays: jax.numpy.sin(block(*arrays)).sum(), range(3))
+        mapped = jax.vmap(gradients, (0, None, None))(jax.numpy.stack([given[0], -given[0]]), *given[1:])
+        return jax.jvp(block, given, given), jax.jvp(gradients, given, given), mapped
+
+    step = jax.jit(jax.value_and_grad(lambda *arrays: one(*arrays).sum(), range(3))).lower(*given).as_text()
+    assert step.count('problem = "depthwise_block') == step.count("problem = ") == 2
+    found, expected = (jax.tree.leaves(jax.jit(everything, static_argnums=0)(block)) for block in (one, two))
+    for ours, wanted in zip(found, expected, strict=True):
+        assert np.linalg.norm(ours - wanted) <= 2**-14 * np.linalg.norm(wanted)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chanwise._options.activations import ACTIVATIONS, Activation
 from chanwise._options.choices import check_choice
-from chanwise._options.depthwise_block import Gate, check_gates, check_norm
+from chanwise._options.depthwise_block import MOST_TAPS_BEFORE_GATE, Gate, check_gates, check_norm
 from chanwise._options.geometry import Padding, PerAxis
 from chanwise.torch._ops import depthwise
 from chanwise.torch._ops.activations import activate
@@ -37,8 +37,7 @@ from chanwise.torch._ops.options import forward_options
 from chanwise.torch._ops.transforms import is_transformed
 
 _NO_GATE = ABSENT, ABSENT, False
-# The kernels that give all gradients with a gate hold the filter and its gradient in registers.
-_MOST_TAPS_BEFORE_GATE = 3
+# The limits of the kernels that gate a signal as they load it.
 _MOST_TAPS_AFTER_GATE = 33
 _FEWEST_STEPS_AFTER_GATE = 32
 # Where the results of the backward operator belong among the arguments of `_DepthwiseBlock`.
@@ -148,7 +147,7 @@ def _gate_gains(x: Tensor, w: Tensor, bias: Tensor | None, window: depthwise.Win
     if not (_kernels_gate(x, w, bias) and w.shape[0] == x.shape[1]):
         return False
     is_trained = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in (x, w, bias))
-    return not is_trained or (x.ndim == 4 and _is_short(w, window, _MOST_TAPS_BEFORE_GATE))
+    return not is_trained or (x.ndim == 4 and _is_short(w, window, MOST_TAPS_BEFORE_GATE))
 
 
 def _gate_before_gains(x: Tensor, w: Tensor, bias: Tensor | None, window: depthwise.Window, after: Any) -> bool:
