@@ -7,7 +7,7 @@
 
 namespace chanwise::depthwise::direct {
 
-static_assert(GATED && ROW_SPREAD == 1 && COLUMN_SPREAD == 1 && open_rows % AHEAD == 0);
+static_assert(GATED && ROW_SPREAD == 1 && COLUMN_SPREAD == 1);
 
 // A row of x starts on a grain, so many columns before dx.
 constexpr int reach = COLUMN_TAPS - 1;
@@ -90,22 +90,26 @@ __device__ __forceinline__ void take_piece(Totals (&totals)[halves], const Gradi
   const OutputRows<Element, OUTPUT_PITCH> result_rows[] = {
       {grad_input, geometry.output, piece, channel},
       {grad_input, geometry.output, piece, summand_channel<halves>(p.division, channel, 1)}};
-  Feed<AHEAD, 1> feed(source, 0, [&](int /*layer*/) { return source.layer(gradient, channel, 0); });
-  FetchedWideRow above[open_rows][halves], fetched[AHEAD][halves];
+  const Source::Layer layer = source.layer(gradient, channel, 0);
+  FetchedWideRow above[open_rows][halves], fetched[halves];
+  FetchedWindow changes;
+  const auto fetch = [&](int step) {
+    input_rows.fetch(fetched, step);
+    source.fetch(changes, layer, step);
+  };
   unrolled<lag>([&](auto slot) { input_rows.fetch(above[slot], slot - lag); });
-  unrolled<AHEAD>([&](auto row) { input_rows.fetch(fetched[row], row); });
+  fetch(0);
 
   Values<COLUMNS> sums[halves][open_rows] = {};
   WideRow inputs[halves][open_rows] = {};
   unrolled<halves * lag>(
       [&](auto i) { above[i / halves][i % halves].widen_into(inputs[i % halves][i / halves + 1].at); });
   const int first_own_step = piece.rows.first_output - piece.rows.first_input;
-  feed.begin(0);
   int step = 0;
 #pragma unroll 1
   while (step < piece.rows.outputs + lag) {
     // After so many steps, each row of x is back in its registers.
-    unrolled<open_rows>([&](auto turn) {
+    unrolled<open_rows>([&](auto /*turn*/) {
       const int top_row = step - lag;
       unrolled<halves>([&](auto half) {
         unrolled<lag>([&](auto slot) {
@@ -113,24 +117,27 @@ __device__ __forceinline__ void take_piece(Totals (&totals)[halves], const Gradi
           inputs[half][slot] = inputs[half][slot + 1];
         });
         sums[half][lag] = {};
-        fetched[turn % AHEAD][half].widen_into(inputs[half][lag].at);
+        fetched[half].widen_into(inputs[half][lag].at);
       });
-      input_rows.fetch(fetched[turn % AHEAD], step + AHEAD);
-      feed.take_step(turn % AHEAD, step, [&](const Window& window, int /*row*/, int /*layer*/, bool exists) {
-        if (!exists) return;
-        Window gradients[halves] = {};
+      const bool exists = source.has(layer, step);
+      Window gradients[halves] = {};
+      if (exists) {
+        Window window;
+        source.widen(changes, window, layer, step);
         through_gate(gradients, window, source.columns().in_row(exists), inputs, filters);
+      }
+      // Any earlier, the assembler may start these loads before it has waited for the last ones, and then waits for both.
+      fetch(step + 1);
+      unrolled<halves>([&](auto half) {
+        add_window(sums[half], gradients[half], 0, filters.taps + half * FILTER_LAYER);
+        if (SUMS_BIAS && static_cast<u32>(step - first_own_step) < piece.rows.outputs)
+          add_to_bias(totals[half], gradients[half]);
+      });
+      unrolled<open_rows>([&](auto slot) {
+        const Source::Columns present = source.columns().in_row(exists && result_rows[0].has(top_row + slot));
         unrolled<halves>([&](auto half) {
-          add_window(sums[half], gradients[half], 0, filters.taps + half * FILTER_LAYER);
-          if (SUMS_BIAS && static_cast<u32>(step - first_own_step) < piece.rows.outputs)
-            add_to_bias(totals[half], gradients[half]);
-        });
-        unrolled<open_rows>([&](auto slot) {
-          const Source::Columns present = source.columns().in_row(result_rows[0].has(top_row + slot));
-          unrolled<halves>([&](auto half) {
-            add_products(totals[half], row_pace.tap_between(slot - lag, 0), gradients[half], present,
-                         inputs[half][slot].at + margin * CHANNELS);
-          });
+          add_products(totals[half], row_pace.tap_between(slot - lag, 0), gradients[half], present,
+                       inputs[half][slot].at + margin * CHANNELS);
         });
       });
       unrolled<halves>([&](auto half) { result_rows[half].store(top_row, sums[half][0].at); });
