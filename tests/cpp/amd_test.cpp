@@ -38,6 +38,7 @@ constexpr Row rows[] = {
     {"direct", "depthwise input=4x24x9x13 filter=3x3 padding=1 bias=yes dtype=bfloat16 layout=last pass=backward"},
     {"direct", "depthwise input=2x8x9x12 filter=3x3 padding=1 bias=yes activation=relu output_scale=4 dtype=int8"},
     {"streaming", "depthwise input=3x4x1999 filter=4 padding=3 bias=yes dtype=float16 pass=grad_weight"},
+    {"block_fused", "depthwise_block input=3x6x99 filter=15 padding=7 gate_before=sigmoid after=silu pass=backward"},
     {"general", "correlation input=1x5x7x9 patch=3"},
     {"direct", "correlation input=1x19x12x17 patch=5 dtype=float16"},
     {"direct", "correlation input=1x19x12x17 patch=5 layout=last pass=backward"},
