@@ -44,9 +44,10 @@ __device__ __forceinline__ void store_gradients(const Share& share, const Buffer
       values[0][i] = found.of[0];
       values[1][i] = found.of[1];
     }
+    // Unless its address is opaque, the compiler stores a grain word by word.
 #pragma unroll
     for (int half = 0; half < input_halves; ++half)
-      Grain::rounded(values[half]).store(halves[half] + inputs.offsets[access]);
+      Grain::rounded(values[half]).store(opaque(halves[half] + inputs.offsets[access]));
   }
 }
 

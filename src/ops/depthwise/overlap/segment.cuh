@@ -77,8 +77,8 @@ struct Fetched {
                                      const Element* const* origins) {
 #pragma unroll
     for (int access = 0; access < accesses; ++access) {
-      offsets[access] =
-          opaque(segment < share.end ? Place(p, segment, share.step_of(access)).offset_in(p, signals) : -1);
+      const int offset = opaque(Place(p, segment, share.step_of(access)).offset_in(p, signals));
+      offsets[access] = segment < share.end ? offset : -1;
 #pragma unroll
       for (int i = 0; i < Count; ++i) grains[access][i] = Grain::load(origins[i] + offsets[access], has(access));
     }
