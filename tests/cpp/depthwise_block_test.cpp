@@ -31,6 +31,7 @@ constexpr auto block_cases = std::to_array<BlockCase>({
     {"banded_frozen", "input=2x16x12x13 filter=15x15 padding=7 bias=yes before=silu before_frozen=yes before_bias=yes after=relu6 after_frozen=yes after_weight=yes dtype=bfloat16 layout=last", "prologue normalizes pipeline"},
     {"banded_backward", "pass=backward input=9x8x19x14 filter=15x15 padding=7 before=relu before_weight=yes before_bias=yes dtype=float16 layout=last", "prologue sums pipeline"},
     {"joint_last", "pass=backward input=3x12x13x10 filter=3x3 padding=1 before=relu6 before_weight=yes after=silu after_weight=yes after_bias=yes mean=yes layout=last", "norm_gradient prologue sums"},
+    {"joint_wide", "pass=backward input=2x12x9x17 filter=3x3 padding=1 after=gelu after_frozen=yes dtype=float16 layout=last", "norm_gradient march channels=2 columns=7"},
     {"joint_stride_2", "pass=backward input=2x24x14x17 filter=3x3 padding=1 stride=2 bias=yes before=relu6 before_bias=yes before_weight=yes after=relu6 after_frozen=yes dtype=bfloat16 layout=last", "norm_gradient prologue sums"},
     {"volume", "input=2x3x4x5x8 filter=3x2x2 padding=2x1x1 before=sigmoid after=identity", "prologue sums"},
     {"split_last", "pass=backward input=2x6x18x20 filter=5x5 padding=2 bias=yes before=silu before_weight=yes after=relu mean=yes layout=last", "norm_gradient prologue sums"},
@@ -139,6 +140,7 @@ TEST(KernelBudget, CommonBlocksAreFusedAndDoNotSpill) {
   for (const std::string line : {
            "input=128x144x56x56 filter=3x3 padding=1 before=relu6 after=relu6 convolved=yes layout=last",
            "input=256x672x14x14 filter=5x5 padding=2 before=silu after=silu mean=yes convolved=yes layout=last",
+           "input=32x256x80x80 filter=3x3 padding=1 after=silu convolved=yes layout=last",
            "input=8x510x128x128 filter=3x3 padding=1 bias=yes gate=gelu",
            "input=8x11200x32x32 filter=3x3 padding=1 bias=yes gate=silu layout=last",
            "input=48x2048x750 filter=9 padding=4 gate_before=sigmoid after=silu convolved=yes",

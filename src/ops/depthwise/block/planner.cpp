@@ -280,7 +280,7 @@ class Planner {
 
   [[nodiscard]] View sums_in(int parts) const {
     const DType dtype = input_.view.dtype == DType::float64 ? DType::float64 : DType::float32;
-    return View::dense(dtype, {is_forward(problem_) ? 3 : 2, parts, input_.view.sizes[1]});
+    return View::dense(dtype, {is_forward(problem_) ? 3 : 2, parts, problem_.convolution.weight.sizes[0]});
   }
 
   // `input` and `output` are the convolution's.

@@ -208,9 +208,10 @@ std::string label_of(const Tiling& tiling) {
   const Division& division = tiling.division;
   const char* const method = tiling.tile.is_one_shot() ? "one_shot" : tiling.tile.rows > 0 ? "patch" : "march";
   return method + number_word("channels", tiling.tile.channels) + number_word("columns", tiling.tile.columns) +
-         number_word("ahead", tiling.tile.ahead) + (tiling.tile.prefetch > 0 ? number_word("prefetch", tiling.tile.prefetch) : "") + number_word("rows", division.rows.length) +
-         number_word("lanes", division.lanes.value) + number_word("workers", division.workers) +
-         number_word("parts", tiling.parts) +
+         number_word("ahead", tiling.tile.ahead) +
+         (tiling.tile.prefetch > 0 ? number_word("prefetch", tiling.tile.prefetch) : "") +
+         number_word("rows", division.rows.length) + number_word("lanes", division.lanes.value) +
+         number_word("workers", division.workers) + number_word("parts", tiling.parts) +
          (tiling.column_sections > 1 ? number_word("taps", tiling.tile.column_pace.taps) : "");
 }
 

@@ -210,7 +210,11 @@ double estimate_us(const Task& task, const Tiling& tiling, const ThreadWork& per
   // Each tap's place is worked out once for all lanes, which counts only for a large filter.
   if (tile.method == Method::patch)
     grid.copying.instructions += weights["direct.patch_word"] * shared_words / division.lanes.value;
-  return chanwise::estimate_us(grid, gpu) + (task.sums_weights ? adding_us(tiling.parts, task.results, gpu) : 0);
+  // Stages leave so few warps that the scheduler with the most sets the pace.
+  const int warps = resident_blocks(grid, gpu) * grid.threads / 32;
+  const double imbalance = task.stages.any() && !task.takes_short_bands ? 1.0 * round_up(warps, 4) / warps : 1;
+  return imbalance * chanwise::estimate_us(grid, gpu) +
+         (task.sums_weights ? adding_us(tiling.parts, task.results, gpu) : 0);
 }
 
 }  // namespace chanwise::depthwise::direct

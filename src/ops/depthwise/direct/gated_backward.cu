@@ -2,6 +2,7 @@
 // again to get the gradients of a and b, which costs less than to write those two and read them back.
 // Tiles:  as in backward.cu, for the same channels of both halves. The rows of x that are open are those that the
 //         convolution needs for a step's row of dy. They are wider than dx by the filter's reach on each side.
+//         A step's loads start in the middle of the one before, and the L2 cache has been asked for them earlier.
 // Limits: those of backward.cu, and stride 1. It takes no other stage.
 #include "ops/depthwise/direct/backward.cuh"
 
@@ -105,44 +106,39 @@ __device__ __forceinline__ void take_piece(Totals (&totals)[halves], const Gradi
   unrolled<halves * lag>(
       [&](auto i) { above[i / halves][i % halves].widen_into(inputs[i % halves][i / halves + 1].at); });
   const int first_own_step = piece.rows.first_output - piece.rows.first_input;
-  int step = 0;
 #pragma unroll 1
-  while (step < piece.rows.outputs + lag) {
-    // After so many steps, each row of x is back in its registers.
-    unrolled<open_rows>([&](auto /*turn*/) {
-      const int top_row = step - lag;
-      unrolled<halves>([&](auto half) {
-        unrolled<lag>([&](auto slot) {
-          sums[half][slot] = sums[half][slot + 1];
-          inputs[half][slot] = inputs[half][slot + 1];
-        });
-        sums[half][lag] = {};
-        fetched[half].widen_into(inputs[half][lag].at);
+  for (int step = 0; step < piece.rows.outputs + lag; ++step) {
+    const int top_row = step - lag;
+    unrolled<halves>([&](auto half) {
+      unrolled<lag>([&](auto slot) {
+        sums[half][slot] = sums[half][slot + 1];
+        inputs[half][slot] = inputs[half][slot + 1];
       });
-      const bool exists = source.has(layer, step);
-      Window gradients[halves] = {};
-      if (exists) {
-        Window window;
-        source.widen(changes, window, layer, step);
-        through_gate(gradients, window, source.columns().in_row(exists), inputs, filters);
-      }
-      // Any earlier, the assembler may start these loads before it has waited for the last ones, and then waits for both.
-      fetch(step + 1);
-      unrolled<halves>([&](auto half) {
-        add_window(sums[half], gradients[half], 0, filters.taps + half * FILTER_LAYER);
-        if (SUMS_BIAS && static_cast<u32>(step - first_own_step) < piece.rows.outputs)
-          add_to_bias(totals[half], gradients[half]);
-      });
-      unrolled<open_rows>([&](auto slot) {
-        const Source::Columns present = source.columns().in_row(exists && result_rows[0].has(top_row + slot));
-        unrolled<halves>([&](auto half) {
-          add_products(totals[half], row_pace.tap_between(slot - lag, 0), gradients[half], present,
-                       inputs[half][slot].at + margin * CHANNELS);
-        });
-      });
-      unrolled<halves>([&](auto half) { result_rows[half].store(top_row, sums[half][0].at); });
-      ++step;
+      sums[half][lag] = {};
+      fetched[half].widen_into(inputs[half][lag].at);
     });
+    const bool exists = source.has(layer, step);
+    Window gradients[halves] = {};
+    if (exists) {
+      Window window;
+      source.widen(changes, window, layer, step);
+      through_gate(gradients, window, source.columns().in_row(exists), inputs, filters);
+    }
+    // Any earlier, the assembler may start these loads before it has waited for the last ones, and then waits for both.
+    fetch(step + 1);
+    unrolled<halves>([&](auto half) {
+      add_window(sums[half], gradients[half], 0, filters.taps + half * FILTER_LAYER);
+      if (SUMS_BIAS && static_cast<u32>(step - first_own_step) < piece.rows.outputs)
+        add_to_bias(totals[half], gradients[half]);
+    });
+    unrolled<open_rows>([&](auto slot) {
+      const Source::Columns present = source.columns().in_row(exists && result_rows[0].has(top_row + slot));
+      unrolled<halves>([&](auto half) {
+        add_products(totals[half], row_pace.tap_between(slot - lag, 0), gradients[half], present,
+                     inputs[half][slot].at + margin * CHANNELS);
+      });
+    });
+    unrolled<halves>([&](auto half) { result_rows[half].store(top_row, sums[half][0].at); });
   }
 }
 

@@ -48,7 +48,8 @@ class Source {
         piece_(piece),
         loads_(stages.of_windows()),
         ahead_(piece.columns.inputs_before(piece.columns.first_output * COLUMN_STRIDE / COLUMN_SPREAD),
-               piece.columns.inputs_before(division.columns.input), rows_ahead * ROW_PHASES * geometry.input.spatial[1]) {
+               piece.columns.inputs_before(division.columns.input),
+               rows_ahead * ROW_PHASES * geometry.input.spatial[1]) {
     if constexpr (MASKED) {
       labels_ = opaque(labels + offset_at<INPUT_LABEL_PITCH>(geometry.input_labels, piece.image, 0, 0,
                                                              piece.rows.first_input, piece.columns.first_input));

@@ -64,9 +64,9 @@ struct Tile {
   int depth_taps = 1;  // these and the paces' taps are a section's, in a weight gradient
   Pace row_pace;
   Pace column_pace;
-  int ahead = 1;          // steps between a load and its use
-  int prefetch = 0;       // steps between a request to the L2 cache and the load, if there is one
-  int registers = 0;      // an estimate
+  int ahead = 1;      // steps between a load and its use
+  int prefetch = 0;   // steps between a request to the L2 cache and the load, if there is one
+  int registers = 0;  // an estimate
 
   [[nodiscard]] bool is_one_shot() const { return method == Method::one_shot || method == Method::one_shot_gradient; }
 

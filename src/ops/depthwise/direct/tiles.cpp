@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/activation.h"
 #include "ops/depthwise/direct/task.h"
 
 namespace chanwise::depthwise::direct {
@@ -80,12 +81,11 @@ int words_of(const Task& task, const Tile& tile, int columns, int grain) {
 }
 
 // For both halves: the filter and its gradient, the open rows of x and dx, and a row of the convolution's gradient.
+// The loads in flight take the place of what that row no longer needs.
 int gated_backward_registers(const Task& task, const Tile& tile) {
   const int wide = tile.window_columns() + tile.column_pace.taps - 1;
   const int sums = 2 * taps_held(task, tile) + 2 * tile.channels * (tile.row_pace.taps * (wide + tile.columns) + 2);
-  const int in_flight = 2 * words_of(task, tile, wide, std::min(tile.output_grain, 2)) +
-                        words_of(task, tile, tile.window_columns(), std::min(tile.input_grain, 2));
-  return static_cast<int>(1.15 * sums * task.sum_bytes / 4 + 1.25 * tile.ahead * in_flight) + 26;
+  return sums * task.sum_bytes / 4 + 76;
 }
 
 // The factors are a fit to what NVRTC 13 allots for sm_90.
@@ -152,12 +152,19 @@ std::vector<int> columns_along_rows(const Task& task, i64 taps) {
   return {4};
 }
 
+// For a tile whose registers hold no second step's loads.
+Tile prefetching(Tile tile) {
+  tile.prefetch = 2;
+  return tile;
+}
+
 // Only filters that are bound by memory gain from a third step. A plane with its channels innermost gains more from
 // loads in flight than from resident warps, and under a filter of one column a step has very few.
 Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
   // With stages as well, many taps leave so few registers that the assembler delays a second step's loads.
-  tile.prefetch = task.stages.any() && task.channels_inner && taps > few_taps && tile.column_pace.taps > 1;
-  if (tile.prefetch) return tile;
+  if (task.stages.any() && task.channels_inner && taps > few_taps && tile.column_pace.taps > 1)
+    return prefetching(tile);
+  if (task.stages.gate && tile.column_pace.taps > 1 && !is_one_row(task)) return prefetching(tile);
   const int registers = task.channels_inner && tile.depth_taps == 1 ? most_registers : twelve_warp_registers;
   tile.ahead = taps * task.halves() > few_taps ? 2 : 3;
   if (task.channels_inner && tile.column_pace.taps == 1 && taps > 4) tile.ahead = task.sums_weights ? 4 : 8;
@@ -166,6 +173,15 @@ Tile with_loads_ahead(const Task& task, Tile tile, i64 taps) {
          (registers_of(task, tile) > registers || (tile.ahead > 3 && products_of(task, tile) > most_products)))
     --tile.ahead;
   return tile;
+}
+
+// A norm's gradient is worked out again on the halo. Behind a curve, that costs more than loads in flight gain.
+void offer_wide_backward(const Task& task, std::vector<Tile>& tiles) {
+  const Axis& across = task.geometry.axes[2];
+  const bool is_dear =
+      task.stages.norm_gradient && task.stages.after != Activation::identity && !traits_of(task.stages.after).is_clamp;
+  if (!is_dear || !task.channels_inner || task.grains.channels < 2 || across.spread > 1 || across.output < 7) return;
+  for (const int columns : {8, 7}) offer(task, prefetching(tile_of(task, Method::backward, 2, columns)), tiles);
 }
 
 // Tells whether the filter leaves a march enough registers to run well.
@@ -186,7 +202,10 @@ bool offer_marches(const Task& task, std::vector<Tile>& tiles) {
       roomy = roomy || (offered && registers_of(task, tile) <= twelve_warp_registers);
       if (is_signal || (roomy && columns == 8 && !task.channels_inner)) break;
     }
+    // With fewer channels, those that prefetch only have more instructions.
+    if (!tiles.empty() && tiles.back().prefetch > 0 && !task.takes_short_bands) break;
   }
+  if (method == Method::backward) offer_wide_backward(task, tiles);
   return roomy;
 }
 
@@ -283,17 +302,11 @@ void offer_one_shots(const Task& task, std::vector<Tile>& tiles) {
   }
 }
 
-// The halo is convolved again, so the widest tile that fits is the best. Its loads are one step ahead, or a whole turn
-// of its open rows.
+// The halo is convolved again, so the widest tile that fits is the best.
 void offer_gated_backward(const Task& task, std::vector<Tile>& tiles) {
   const bool is_signal = task.channels_inner && task.geometry.axes[2].output == 1;
   for (const int columns : {8, 4, 2}) {
-    Tile tile = tile_of(task, Method::backward, 1, is_signal ? 1 : columns);
-    tile.ahead = tile.row_pace.taps;
-    if (offer(task, tile, tiles)) return;
-    tile.ahead = 1;
-    tile.prefetch = !task.channels_inner;
-    if (offer(task, tile, tiles)) return;
+    if (offer(task, prefetching(tile_of(task, Method::backward, 1, is_signal ? 1 : columns)), tiles)) return;
   }
 }
 
