@@ -131,15 +131,15 @@ class Planner {
     // the end: it pays to have fewer of them, with more rows in flight.
     const bool is_light = is_forward(problem_) && images.size() <= 2 && !is_statistics;
     const bool is_long = shape_.values() * shape_.channels * size_of(dtype_) >= i64{48} << 20;
-    const int threads = is_first_pass && !is_statistics && is_long && !by_image && style_.widens ? 512 : 256;
+    const int threads =
+        is_first_pass && !is_statistics && is_long && !by_image && matrix.turn == 0 && style_.widens ? 512 : 256;
     const bool consecutive = aligned && matrix.run == 1 && matrix.fold == 1;
     // A thread that gathers its numbers singly, or has twice as many, needs more rows to pay for them.
     const int turns = style_.turns * (by_image || (!consecutive && matrix.width() > 1) ? 2 : 1) *
                       (has_branch && matrix.turn == 0 ? 4 : 1);
     const int unroll = (is_statistics ? 8 : 4) / (has_branch && (is_statistics || !is_forward(problem_)) ? 2 : 1);
-    const auto is_planar_result = [&](Slot slot) {
-      return is_image(slot) && is_written(slot) && matrix.is_planar(*view(slot));
-    };
+    const auto is_planar = [&](Slot slot) { return is_image(slot) && matrix.is_planar(*view(slot)); };
+    const auto is_planar_result = [&](Slot slot) { return is_planar(slot) && is_written(slot); };
     const Footprint footprint{.threads = threads,
                               .resident_blocks = (is_light ? 1024 : 512) / threads,
                               .unroll = matrix.turn > 0                       ? matrix.turn
@@ -150,6 +150,7 @@ class Planner {
                               .turns = is_first_pass ? 0
                                        : fields == 0 ? turns
                                                      : style_.mean_turns,
+                              .planar_images = static_cast<int>(std::ranges::count_if(operands, is_planar)),
                               .planar_results = static_cast<int>(std::ranges::count_if(operands, is_planar_result))};
     auto [walk, estimate_us] = tiling_of(matrix, footprint, request_);
     walk.descending = is_first_pass;
@@ -169,7 +170,7 @@ class Planner {
       const Slot slot = streamed[stream];
       if (!is_image(slot) || std::ranges::count(operands, slot) == 0) continue;
       streams.steps[stream] = matrix.steps_of(*view(slot));
-      if (matrix.is_planar(*view(slot))) planar |= 1 << stream;
+      if (is_planar(slot)) planar |= 1 << stream;
     }
     i64 largest = (walk.turns + 1) * walk.parts.value * footprint.unroll * walk.block.depth;
     for (const View& image : images)
@@ -340,8 +341,8 @@ class Planner {
   DType dtype_ = problem_.main.input.dtype;
   DType sum_type_ = sum_type_of(dtype_);
   bool channels_inside_ = has_channels_inside(problem_.main.input);
-  // The backward steps of a pair have no registers for the numbers of 8 channels.
-  Patch patch_ = problem_.branch && !is_forward(problem_) ? Patch{4, 8} : Patch{8, 4};
+  // A pair leaves no registers for the numbers of 8 channels.
+  Patch patch_ = problem_.branch ? Patch{4, 8} : Patch{8, 4};
   std::array<Slot, roles.size()> slots_{};  // where each operand is
   Schedule schedule_, unpacking_;
 };

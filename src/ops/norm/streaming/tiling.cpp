@@ -82,6 +82,11 @@ std::optional<Matrix> with_images_as_rows(Matrix matrix, const Shape& shape, std
   matrix.rows = shape.images;
   matrix.run = shape.pixels;
   matrix.grain = aligned_grain(matrix, images, shape.channels * shape.pixels);
+  // A lane within one plane has a fraction of the numbers to hold and to add up, which is worth half a vector.
+  if (const i64 within = std::gcd<i64>(matrix.grain, shape.pixels);
+      2 * within * size_of(matrix.dtype) >= max_alignment) {
+    matrix.grain = static_cast<int>(within);
+  }
   matrix.lanes = shape.channels * shape.pixels / matrix.grain;
   if (matrix.run / std::gcd<i64>(matrix.run, matrix.grain) > fewest_threads) return std::nullopt;
   return matrix;
@@ -100,6 +105,9 @@ double share_used(i64 whole, i64 part) {
   return static_cast<double>(whole) / static_cast<double>(round_up(whole, part));
 }
 
+// Whether planes start within a sector, which slows the stores to them.
+bool splits_sectors(const Matrix& matrix) { return matrix.pixels * size_of(matrix.dtype) % sector_bytes != 0; }
+
 // Memory sets the pace, as long as enough loads are in flight.
 double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& walk, const Gpu& gpu) {
   constexpr double share_of_peak = 0.9;
@@ -114,11 +122,9 @@ double walk_us(const Matrix& matrix, const Footprint& footprint, const Walk& wal
   const auto all_parts = static_cast<double>(walk.parts.value) * walk.groups;
   const double image_bytes = static_cast<double>(walk.groups * walk.rows * walk.lanes) * piece_bytes;
   const double part_bytes = all_parts * walk.slots * footprint.fields * size_of(sum_type_of(matrix.dtype));
-  // Stores are slow if they start within a sector, as those to a plane may.
-  const bool splits_sectors = matrix.pixels * size_of(matrix.dtype) % sector_bytes != 0;
   const double passes = matrix.turn == 0
                             ? footprint.images * (1 + waste / run_bytes)
-                            : 1.1 * footprint.images + (splits_sectors ? 0.7 : 0) * footprint.planar_results;
+                            : 1.05 * footprint.images + (splits_sectors(matrix) ? 0.4 : 0) * footprint.planar_results;
   const double streaming_us = passes * image_bytes / (share_of_peak * gpu.bytes_per_us);
 
   const double busy = share_used(walk.lanes, block.lanes) * block.lanes * block.depth / footprint.threads *
@@ -142,8 +148,9 @@ std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) 
     return blocks;
   }
   if (matrix.turn > 0) {
-    // A warp then moves runs of about this length in either layout.
-    constexpr int run_bytes = 64;
+    // The less a warp takes of a pixel, the more it takes of a plane.
+    const int run_bytes =
+        2 * footprint.planar_images > footprint.images || splits_sectors(matrix) ? sector_bytes : 2 * sector_bytes;
     const int lanes = even_part(matrix.lanes, run_bytes / (matrix.grain * size_of(matrix.dtype)));
     return {block_of(footprint.threads, lanes, footprint.threads / lanes, matrix.width(), 1)};
   }

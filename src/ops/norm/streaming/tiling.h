@@ -45,10 +45,11 @@ struct Footprint {
   int threads = 0;
   int resident_blocks = 0;
   int unroll = 0;
-  int images = 0;          // that it reads or writes
-  int fields = 0;          // that it sums for each channel
-  int turns = 0;           // for each block, or 0 for as many as let all blocks run in a few waves
-  int planar_results = 0;  // of its images
+  int images = 0;  // that it reads or writes
+  int fields = 0;  // that it sums for each channel
+  int turns = 0;   // for each block, or 0 for as many as let all blocks run in a few waves
+  int planar_images = 0;
+  int planar_results = 0;  // of those
 };
 
 struct Tiling {
