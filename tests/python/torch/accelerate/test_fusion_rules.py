@@ -7,8 +7,11 @@ import chanwise.torch as cw
 import pytest
 import torch
 import torch.nn.functional as F
+from chanwise import _core
 from chanwise.torch._accelerate import rules
 from chanwise.torch._accelerate.rules.block import is_copied_by_norms
+from chanwise.torch._accelerate.rules.convolutions import Conv
+from chanwise.torch._ops.options import window_of
 from rewritten import C, Program, Rewritten, assert_alike, assert_same, observe, shaken
 from support import channels_last, counting, table
 from torch import nn
@@ -251,6 +254,25 @@ def test_a_result_lies_as_the_weight_and_the_input_have_it(rank, device):
 @table(inverted=inverted, replknet=replknet)
 def test_a_result_lies_as_the_norm_of_a_slice_has_it(row, device):
     assert run(lambda m, x, r: row(m, x[:, :, ::2], r), device, layout=channels_last).fused
+
+
+@table(large=(31, 56, True), odd_plane=(13, 7, False))
+def test_large_branches_run_channels_first_on_an_h100(row, monkeypatch):
+    taps, side, planar = row
+    monkeypatch.setattr(_core, "describe_gpu", lambda _: next(one for one in _core.known_cards() if one.name == "h100"))
+    graph, convs = torch.fx.Graph(), []
+
+    def node(*shape, **options):
+        with FakeTensorMode():
+            example = torch.empty(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True, **options)
+        (made := graph.placeholder("x")).meta["example_value"] = example
+        return made
+
+    x = node(64, 128, side, side, memory_format=torch.channels_last)
+    for size in (taps, 5):
+        convs.append(Conv(x, (x,), x, node(128, 1, size, size), None, (1, 1), ((size // 2,) * 2,) * 2, (1, 1)))
+    windows = [window_of(2, 1, one.padding, 1, 0) for one in convs]
+    assert rules.branches._gains_by_transposing(convs, windows) == planar
 
 
 def test_a_convolution_without_a_fast_kernel_is_left(device):

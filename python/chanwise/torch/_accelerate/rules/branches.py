@@ -20,6 +20,9 @@ from chanwise.torch._ops.operators import FLOATING
 from chanwise.torch._ops.options import window_of
 from chanwise.torch._rewrite.nodes import example_of, readers_of, sole_user
 
+# The estimates for the two layouts have errors of their own.
+_CLEAR_GAIN = 0.97
+
 
 def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
     if conv_of(node) is None or (norm := norm_of(sole_user(node))) is None:
@@ -43,7 +46,8 @@ def blocks_at(node: fx.Node, inductor: bool) -> Iterator[Block]:
         if opening.norm is not None:
             if any(map(opening.norm.shares_statistics, norms)):
                 continue
-            options |= opening.options | {"planar": _gains_by_transposing(convs, windows)}
+            # The choice depends on the batch size, which in evaluation mode must not change an image's bits.
+            options |= opening.options | {"planar": norm.is_training and _gains_by_transposing(convs, windows)}
             words, kept, x = [*opening.words, *words], opening.norm.kept, opening.norm.source
         weights = itertools.chain.from_iterable((one.weight, one.bias) for one in convs)
         call = Call(depthwise_branches, laid_out_for(convs, x, inductor), *weights, **options)
@@ -88,4 +92,4 @@ def _gains_by_transposing(convs: Sequence[Conv], windows: Sequence[Window]) -> b
                 time += estimate(fields_of(window, "zeros") | {"pass": name}, **views)
         return time
 
-    return total(False) < total(True)
+    return total(False) < _CLEAR_GAIN * total(True)
