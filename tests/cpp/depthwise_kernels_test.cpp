@@ -146,6 +146,8 @@ constexpr auto backward_cases = std::to_array<Row>({
     {"direct", "joint_uneven", "input=2x3x19x23 filter=4x3 padding=3:0x0 stride=3x1 mode=convolution dtype=float64 bias=yes"},
     {"direct", "joint_stride_beyond_filter", "input=2x2x21x24 filter=1x2 stride=2x4 bias=yes"},
     {"direct", "joint_signal", "input=2x8x75 filter=7 padding=6:0 layout=last dtype=float16 bias=yes"},
+    {"banded_last", "joint_small_images", "input=19x40x7x10 filter=7x5 padding=same layout=last dtype=bfloat16 bias=yes"},
+    {"banded_last", "less_padding", "input=2x8x9x12 filter=3x3 layout=last dtype=float16"},
     {"direct", "much_padding", "input=2x2x9x12 filter=3x3 padding=2 bias=yes"},
     {"direct", "regions", "input=2x2x9x12 filter=3x3 padding=1 labels=int32 bias=yes"},
     {"general", "transposed", "input=2x3x7x9 filter=3x2 stride=2 transposed=yes bias=yes"},
@@ -166,7 +168,7 @@ Depthwise problem_of(const Row& row, const char* pass) {
 
 TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto& [executor, row, pass] = GetParam();
-  const auto is_joint = [](const Launch& launch) { return launch.kernel.entry == "direct_backward"; };
+  const auto is_joint = [](const Launch& launch) { return launch.kernel.entry.ends_with("_backward"); };
   const Schedule best =
       check_schedules(problem_of(row, pass), row.algorithm, executor, executor == Executor::amd_wave64 ? 0 : 3);
   EXPECT_EQ(std::ranges::any_of(best.launches, is_joint), std::string_view(row.name).starts_with("joint"));

@@ -16,6 +16,7 @@ inline constexpr std::array sample_problems{
     "depthwise input=32x256x14x14 filter=27x27 padding=13 dtype=float16 pass=grad_weight",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 bias=yes dtype=bfloat16 layout=last pass=grad_weight",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 bias=yes dtype=float16 layout=last",
+    "depthwise input=8x32x28x28 filter=5x5 padding=2 dtype=bfloat16 layout=last pass=backward",
     "depthwise input=8x32x28x28 filter=11x11 padding=5 dtype=bfloat16 layout=last",
     "depthwise input=2x3x9 filter=3 padding=1 padding_mode=reflect bias=full residual=yes activation=hswish",
     "depthwise input=8x32x28x28 filter=3x3 padding=1 residual=yes activation=relu dtype=float16 layout=last",

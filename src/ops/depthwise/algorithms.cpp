@@ -21,7 +21,7 @@ std::span<const Algorithm<Depthwise>> algorithms_for(const Depthwise& /*problem*
       {"streaming", cuda, {}, plan_forms<plan_streaming>},
       {"banded", cuda, {}, plan_forms<plan_banded, Forms{.restates = true}>},
       {"banded_split", cuda, {.precision = Precision::split}, plan_forms<plan_banded_split, Forms{.restates = true}>},
-      {"banded_last", cuda, {}, plan_forms<plan_banded_last>},
+      {"banded_last", cuda, {}, plan_forms<plan_banded_last, Forms{.backward = true}>},
       {"direct",
        cuda,
        {.batch_invariant = true},

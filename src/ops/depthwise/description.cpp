@@ -64,7 +64,7 @@ void shapes(Fields& fields, Depthwise& problem, Format format) { list_operands(f
 
 std::optional<Depthwise> in_named_pass(const Depthwise& forward, std::string_view name) {
   const auto pass = Field{"pass", std::string(name)}.one_of<Pass>(convolution_pass_names);
-  if (pass == Pass::backward && !can_join_gradients(forward)) return std::nullopt;
+  if (pass == Pass::backward && !can_join_gradients(forward) && !can_pair_gradients(forward)) return std::nullopt;
   return in_pass(forward, pass);
 }
 

@@ -55,6 +55,8 @@ void list_operands(Fields& fields, Depthwise& problem, Format format, bool halve
 
 /// Whether the direct kernels give both gradients in one launch.
 bool can_join_gradients(const Depthwise& problem);
+/// Whether one launch of `banded_last` does so.
+bool can_pair_gradients(const Depthwise& problem);
 
 /// One value per spatial axis. All are zero unless the problem is transposed.
 Dims output_padding_of(const Depthwise& problem);

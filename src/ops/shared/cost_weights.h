@@ -168,7 +168,7 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded_last.traffic", 1.24},  // over that of moving each tensor once
     {"banded_last.reread", 0.33},   // the share of a band's halo that misses L2
     {"banded_last.halo", 0.08},     // the cost of the columns that a strip reads of its neighbour
-    {"banded_last.exposed", 0.29},  // the share of the shorter phase that the longer does not hide
+    {"banded_last.overlap", 2.5},   // the power in the norm of the two phases' times
     // streaming, in instructions of a thread unless said
     {"streaming.setup", 70},
     {"streaming.backward_setup", 100},

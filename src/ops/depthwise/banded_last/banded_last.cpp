@@ -31,6 +31,10 @@ i64 image_rows_of(const Axis& height) {
       {height.output, height.output + height.taps - 1 - std::max<i64>(height.pad, 0), height.pad + height.input});
 }
 
+bool sums_weights(const Depthwise& problem) {
+  return problem.pass == Pass::grad_weight || problem.pass == Pass::backward;
+}
+
 Form form_of(const Geometry& geometry) {
   const i64 rows = geometry.axes[1].taps, columns = geometry.axes[2].taps;
   return {.warp_channels = rows <= 7 && columns <= piece_columns ? 4 : 2,
@@ -60,8 +64,10 @@ std::optional<Refusal> refusal_of(const Depthwise& problem, const Gpu& gpu) {
       std::max({height.stride, height.dilation, width.stride, width.dilation}) > 1)
     return Refusal{Reason::window, "needs at most 13x13 taps, and no stride or dilation"};
   const Form form = form_of(geometry);
-  if (form.warp_channels < 4 && (problem.pass == Pass::grad_weight || !moves_in_boxes(problem, gpu)))
+  if (form.warp_channels < 4 && (sums_weights(problem) || !moves_in_boxes(problem, gpu)))
     return Refusal{Reason::window, "needs at most 7x8 taps for a weight gradient, or without the copy engine"};
+  if (problem.pass == Pass::backward && !can_pair_gradients(problem))
+    return Refusal{Reason::form, "joins the gradients only with even padding that keeps the sizes"};
   if (has_full_bias(problem) || problem.epilogue.derivative)
     return Refusal{Reason::form, "takes no full bias or derivative"};
   if (element_count(problem.input.sizes) == 0 || !moves_in_packets(problem.input, geometry.input) ||
@@ -134,8 +140,7 @@ TensorMap map_of(const March& march, int pointer, const Strides& strides, bool i
 double estimate_of(const Depthwise& problem, const March& march, const Ring& ring, double blocks, const Gpu& gpu) {
   const CostWeights weights(gpu);
   const auto taps = static_cast<double>(march.sums.geometry.axes[1].taps);
-  const double fixed =
-      problem.pass == Pass::grad_weight ? weights["banded_last.gradient_setup"] : weights["banded_last.setup"];
+  const double fixed = sums_weights(problem) ? weights["banded_last.gradient_setup"] : weights["banded_last.setup"];
   const Form form = form_of(march.sums.geometry);
   const double products = form.warp_channels * (taps + (form.reach - 1) * std::ceil(taps / 4));
   const double step =
@@ -149,51 +154,67 @@ double estimate_of(const Depthwise& problem, const March& march, const Ring& rin
                         (weights["banded_last.traffic"] + weights["banded_last.reread"] * (taps - 1) / march.band +
                          weights["banded_last.halo"] * beside) /
                         gpu.bytes_per_us;
-  return launch_us + std::max(marching, memory) + weights["banded_last.exposed"] * std::min(marching, memory);
+  const double power = weights["banded_last.overlap"];
+  return launch_us + std::pow(std::pow(marching, power) + std::pow(memory, power), 1 / power);
 }
 
 int shared_bytes_of(const Depthwise& problem, const March& march, const Ring& ring) {
   const auto taps = static_cast<int>(march.sums.geometry.axes[1].taps);
-  const int scratch_bytes = problem.pass == Pass::grad_weight
-                                ? form_of(march.sums.geometry).block_channels() * (taps + 1) * products_bytes
-                                : 0;
+  const int scratch_bytes =
+      sums_weights(problem) ? form_of(march.sums.geometry).block_channels() * (taps + 1) * products_bytes : 0;
   return ring_offset + std::max(ring.stages * march.stage_bytes, scratch_bytes);
 }
 
+// `sheet` is the weight gradient's, if the problem has one.
 Schedule schedule_of(const Depthwise& problem, const March& sheet, const Ring& ring) {
-  March march = sheet;
-  const bool sums_weights = problem.pass == Pass::grad_weight;
-  const Geometry& geometry = march.sums.geometry;
-  march.maps[input_map] = map_of(march, 0, geometry.input, true);
-  march.maps[output_map] = map_of(march, sums_weights ? 1 : 2, geometry.output, false);
-  march.maps[residual_map] = map_of(march, 4, geometry.residual, false);
-  Launch launch{
-      .kernel = {.file = sums_weights ? "ops/depthwise/banded_last/gradient.cu" : "ops/depthwise/banded_last/filter.cu",
-                 .entry = sums_weights ? "banded_last_gradient" : "banded_last_filter",
-                 .constants = {{"Element", problem.input.dtype},
-                               {"ROW_TAPS", static_cast<int>(geometry.axes[1].taps)},
-                               {"WARP_CHANNELS", form_of(geometry).warp_channels},
-                               {"REACH", form_of(geometry).reach},
-                               {"STAGES", ring.stages},
-                               {"LAG", ring.lag},
-                               {"tensor_maps", ring.boxes ? (problem.residual ? 3 : 2) : 0}}},
-      .blocks = static_cast<u32>(march.sums.parts * march.channel_groups.value),
-      .threads = 32 * warps,
-      .shared_bytes = shared_bytes_of(problem, march, ring),
-      .parameters = bytes_of(march)};
-  Schedule schedule{
-      .label = "sheet" + number_word("pieces", march.output_pieces.value) + number_word("band", march.band),
-      .fast = true};
-  if (sums_weights) {
+  const Geometry& geometry = sheet.sums.geometry;
+  const Form form = form_of(geometry);
+  Marches marches{.filter = sheet, .gradient = sheet};
+  int maps = 0;
+  const auto add_maps = [&](const March& march, int input, int output) {
+    marches.maps[maps++] = map_of(march, input, march.sums.geometry.input, true);
+    marches.maps[maps++] = map_of(march, output, march.sums.geometry.output, false);
+  };
+  Launch launch{.blocks = static_cast<u32>(sheet.sums.parts * sheet.channel_groups.value),
+                .threads = 32 * warps,
+                .shared_bytes = shared_bytes_of(problem, sheet, ring)};
+  Slot weight_gradient = weight_slot;
+  if (problem.pass == Pass::grad_weight) {
+    launch.kernel = {.file = "ops/depthwise/banded_last/gradient.cu", .entry = "banded_last_gradient"};
     launch.pointers = {input_slot, output_slot, weight_slot, bias_slot, workspace_slot};
-    schedule.launches = {launch};
-    add_up_parts(march.sums, problem.input.dtype, schedule, weight_slot, bias_slot);
+    add_maps(sheet, 0, 1);
+  } else if (problem.pass == Pass::backward) {
+    const Depthwise of_input = in_pass(problem, Pass::grad_input);
+    launch.kernel = {.file = "ops/depthwise/banded_last/backward.cu", .entry = "banded_last_backward"};
+    add_epilogue(of_input, launch);
+    weight_gradient = weight_gradient_slot;
+    launch.pointers = {input_slot,      weight_slot, output_slot,   input_gradient_slot,
+                       weight_gradient, bias_slot,   workspace_slot};
+    launch.blocks *= 2;
+    marches.filter.sums.geometry = filtering_of(of_input).geometry;
+    add_maps(marches.filter, 2, 3);
+    add_maps(sheet, 0, 2);
   } else {
+    launch.kernel = {.file = "ops/depthwise/banded_last/filter.cu", .entry = "banded_last_filter"};
     launch.pointers = filtering_of(problem).pointers;
     add_epilogue(problem, launch);
-    launch.kernel.add({{"Result", problem.input.dtype}});
-    schedule.launches = {launch};
+    add_maps(sheet, 0, 2);
+    if (problem.residual) marches.maps[maps++] = map_of(sheet, 4, geometry.residual, false);
   }
+  launch.kernel.add({{"Element", problem.input.dtype},
+                     {"Result", problem.input.dtype},
+                     {"ROW_TAPS", static_cast<int>(geometry.axes[1].taps)},
+                     {"WARP_CHANNELS", form.warp_channels},
+                     {"REACH", form.reach},
+                     {"STAGES", ring.stages},
+                     {"LAG", ring.lag},
+                     {"tensor_maps", ring.boxes ? maps : 0}});
+  launch.parameters = bytes_of(marches);
+  Schedule schedule{
+      .label = "sheet" + number_word("pieces", sheet.output_pieces.value) + number_word("band", sheet.band),
+      .launches = {std::move(launch)},
+      .fast = true};
+  if (sums_weights(problem)) add_up_parts(sheet.sums, problem.input.dtype, schedule, weight_gradient, bias_slot);
   return schedule;
 }
 
@@ -203,17 +224,17 @@ void offer_bands(const Depthwise& problem, const March& sheet, const Ring& ring,
   const Gpu& gpu = *request.gpu;
   March march = sheet;
   if (shared_bytes_of(problem, march, ring) > gpu.shared_bytes_per_block) return;
-  const bool sums_weights = problem.pass == Pass::grad_weight;
-  const i64 columns = i64{march.channel_groups.value} * march.strip_groups.value;
+  const int part_blocks = march.channel_groups.value * (problem.pass == Pass::backward ? 2 : 1);
+  const i64 columns = i64{part_blocks} * march.strip_groups.value;
   for (const int waves : {0, 1, 2, 3, 4}) {
     const auto count = static_cast<int>(std::max<i64>(waves * gpu.multiprocessors / columns, 1));
     const int band = even_part(march.rows, std::min(ceil_div(march.rows, count), longest_band));
     const i64 parts = i64{march.strip_groups.value} * ceil_div(march.rows, band);
     if (std::exchange(march.band, band) == band) continue;
-    if (sums_weights && parts > most_parts(march.sums, problem.input.dtype, request)) return;
+    if (sums_weights(problem) && parts > most_parts(march.sums, problem.input.dtype, request)) return;
     march.sums.parts = static_cast<int>(parts);
-    shortlist.offer(estimate_of(problem, march, ring, 1.0 * march.sums.parts * march.channel_groups.value, gpu) +
-                        (sums_weights ? adding_us(parts, march.sums.filters * march.sums.results, gpu) : 0),
+    shortlist.offer(estimate_of(problem, march, ring, 1.0 * march.sums.parts * part_blocks, gpu) +
+                        (sums_weights(problem) ? adding_us(parts, march.sums.filters * march.sums.results, gpu) : 0),
                     [&] { return schedule_of(problem, march, ring); });
   }
 }
@@ -221,10 +242,21 @@ void offer_bands(const Depthwise& problem, const March& sheet, const Ring& ring,
 }  // namespace
 }  // namespace last
 
+bool can_pair_gradients(const Depthwise& problem) {
+  if (problem.transposed || problem.padding_mode != PaddingMode::zeros || problem.regions) return false;
+  if (problem.input.sizes.size() != 4 || problem.input.sizes != problem.output.sizes) return false;
+  const Geometry geometry = geometry_of(problem);
+  const auto is_even = [](const Axis& axis) {
+    return 2 * axis.pad + 1 == axis.taps && axis.stride * axis.dilation == 1;
+  };
+  return size_of(problem.input.dtype) == 2 && std::ranges::all_of(geometry.axes, is_even) &&
+         last::form_of(geometry).warp_channels == 4 && last::moves_in_packets(problem.input, geometry.input);
+}
+
 Verdict plan_banded_last(const Depthwise& problem, const Request& request) {
   using namespace last;
   if (const auto refusal = refusal_of(problem, *request.gpu)) return *refusal;
-  const Geometry geometry = problem.pass == Pass::grad_weight ? geometry_of(problem) : filtering_of(problem).geometry;
+  const Geometry geometry = sums_weights(problem) ? geometry_of(problem) : filtering_of(problem).geometry;
 
   Shortlist shortlist(request);
   const Ring ring = ring_of(problem, *request.gpu);

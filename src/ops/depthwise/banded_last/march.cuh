@@ -1,4 +1,4 @@
-// What the two kernels share: a block's place in the sheet, the copies of its rows, and their way into matrices.
+// What the two marches share: a block's place in the sheet, the copies of its rows, and their way into matrices.
 //
 // Constants: ROW_TAPS
 //            WARP_CHANNELS, REACH  the Form
@@ -79,7 +79,7 @@ struct WorkRange {
   int first_row;
   int rows;
 
-  __device__ explicit WorkRange(const March& p) : part(static_cast<int>(block_index())) {
+  __device__ WorkRange(const March& p, u32 block) : part(static_cast<int>(block)) {
     first_channel = p.channel_groups.take_from(part) * block_channels;
     int band = part;
     first_strip = p.strip_groups.take_from(band) * strips;
@@ -165,7 +165,8 @@ struct Line {
 template <int Map, class T>
 class Packets {
  public:
-  __device__ Packets(const March& p, const WorkRange& share, T* tensor, const Strides& strides)
+  __device__ Packets(const March& p, const TensorMap* /*maps*/, const WorkRange& share, T* tensor,
+                     const Strides& strides)
       : p_(p), strides_(strides), first_row_(share.first_row) {
     const Axis& width = geometry().axes[2];
     const Strip strip = share.strip(p, warp_index() % strips);
@@ -241,21 +242,24 @@ class Packets {
 template <int Map, class T>
 class Boxes {
  public:
-  __device__ Boxes(const March& p, const WorkRange& share, T* /*tensor*/, const Strides& /*strides*/)
-      : p_(p), share_(share), which_(static_cast<int>(uniform_warp_index() % strips)), strip_(share.strip(p, which_)) {}
+  __device__ Boxes(const March& p, const TensorMap* maps, const WorkRange& share, T* /*tensor*/,
+                   const Strides& /*strides*/)
+      : p_(p),
+        map_(maps[Map]),
+        share_(share),
+        which_(static_cast<int>(uniform_warp_index() % strips)),
+        strip_(share.strip(p, which_)) {}
 
   __device__ void load(int row, int stage, int barrier, bool wanted = true) const {
     const Line line(p_, share_.first_row + row, is_input, wanted);
     const int column = strip_.column - (is_input ? static_cast<int>(p_.sums.geometry.axes[2].pad) : 0);
     arrive_expecting(barrier, p_.strip_images * (is_input ? p_.input_pieces : p_.output_pieces).value * piece_bytes);
-    load_box(stage + offset(), p_.maps[Map], {share_.first_channel, column, line.row, line.image + strip_.beside, 0},
-             barrier);
+    load_box(stage + offset(), map_, {share_.first_channel, column, line.row, line.image + strip_.beside, 0}, barrier);
   }
 
   __device__ void store(int row, int stage) const {
     const Line line(p_, share_.first_row + row, false, true);
-    store_box(p_.maps[Map], {share_.first_channel, strip_.column, line.row, line.image + strip_.beside, 0},
-              stage + offset());
+    store_box(map_, {share_.first_channel, strip_.column, line.row, line.image + strip_.beside, 0}, stage + offset());
   }
 
  private:
@@ -266,6 +270,7 @@ class Boxes {
   }
 
   const March& p_;
+  const TensorMap& map_;
   const WorkRange& share_;
   int which_;
   Strip strip_;
@@ -276,8 +281,8 @@ using Rows = Choose<has_boxes, Boxes<Map, T>, Packets<Map, T>>;
 
 /// Turns this warp's channels of two pixels into a word of a matrix for each channel.
 template <int Words>
-__device__ inline void load_word(u32 (&matrices)[warp_channels][Words], int word, int first, int second) {
-  const auto low = load_shared<Pixel>(first), high = load_shared<Pixel>(second);
+__device__ inline void make_word(u32 (&matrices)[warp_channels][Words], int word, const Pixel (&pixels)[2]) {
+  const auto& [low, high] = pixels;
 #pragma unroll
   for (int channel = 0; channel < warp_channels; ++channel)
     matrices[channel][word] = join_halves(low.words[channel / 2], high.words[channel / 2], channel % 2);
@@ -285,7 +290,6 @@ __device__ inline void load_word(u32 (&matrices)[warp_channels][Words], int word
 
 /// A step of the march, and its place in the ring.
 struct Step {
-  int number = 0;
   int slot = 0;
   int round = 0;
 
@@ -295,18 +299,18 @@ struct Step {
   [[nodiscard]] __device__ int used() const { return 8 * (STAGES + slot); }
 
   __device__ static Step at(int number) {
-    return {number, static_cast<int>(static_cast<u32>(number) % STAGES),
-            static_cast<int>(static_cast<u32>(number) / STAGES)};
+    return {static_cast<int>(static_cast<u32>(number) % STAGES), static_cast<int>(static_cast<u32>(number) / STAGES)};
   }
 };
 
-/// Takes so many steps, in each of which `load(step, stage, barrier)` makes `Loads` calls of a `Rows::load`. Then
-/// `use(turn, stage)` finds those rows, and later `store(step, stage)` finds what all warps have left. `turn` is the
-/// step modulo ROW_TAPS, and a constant once unrolled.
-template <int Loads, bool Stores, class Load, class Prepare, class Use, class Store>
+/// Takes so many steps. `load(step, stage, barrier)` makes `Loads` calls of a `Rows::load`. Then `fetch(stage)` reads
+/// those rows, and `use(turn, stage, fetch_next)` multiplies them. It calls `fetch_next()` as soon as that may
+/// overwrite what was fetched. Later `store(step, stage)` finds what all warps have left. `turn` is the step modulo
+/// ROW_TAPS, and a constant once unrolled.
+template <int Loads, bool Stores, class Load, class Prepare, class Fetch, class Use, class Store>
 __device__ __forceinline__ void march(const March& p, int steps, const Load& load, const Prepare& prepare,
-                                      const Use& use, const Store& store) {
-  static_assert(STAGES >= 2 * LAG && STAGES > LAG + 1);
+                                      const Fetch& fetch, const Use& use, const Store& store) {
+  static_assert(STAGES >= 2 * LAG && STAGES > LAG + 2);
   if (thread_index() < STAGES) {
     init_barrier(Step::at(thread_index()).loaded(), Loads * (has_boxes ? strips : 32 * warps));
     init_barrier(Step::at(thread_index()).used(), warps);
@@ -339,16 +343,24 @@ __device__ __forceinline__ void march(const March& p, int steps, const Load& loa
     if (tends(number)) fill(number);
   }
   prepare();
+  const auto await = [&](int number) {
+    const Step step = Step::at(number);
+    wait_barrier(step.loaded(), step.round);
+    fetch(step.stage(p));
+  };
+  await(0);
   int number = 0;
 #pragma unroll 1
   while (number < steps) {
 #pragma unroll
     for (int turn = 0; turn < ROW_TAPS; ++turn) {
       const Step step = Step::at(number);
-      if (number > LAG && tends(number - LAG - 1)) fill(number - LAG - 1 + STAGES);
-      if (number >= LAG && tends(number - LAG)) empty(number - LAG);
-      wait_barrier(step.loaded(), step.round);
-      use(turn, step.stage(p));
+      if (has_boxes && number > LAG && tends(number - LAG - 1)) fill(number - LAG - 1 + STAGES);
+      if (number >= LAG && tends(number - LAG)) {
+        empty(number - LAG);
+        if constexpr (!has_boxes) fill(number - LAG + STAGES);
+      }
+      use(turn, step.stage(p), [&] { await(lesser(number + 1, steps - 1)); });
       if constexpr (has_boxes && Stores) publish_shared();
       sync_warp();
       if (lane_index() == 0) arrive(step.used());

@@ -45,11 +45,10 @@ inline constexpr int ring_offset = 512;
 inline constexpr int bias_terms = piece_columns * piece_columns;
 inline constexpr int products_bytes = (bias_terms + piece_columns) * 4;
 
-/// The tensor maps. Their axes are channels, columns, rows and images.
+/// A march's tensor maps. Their axes are channels, columns, rows and images.
 inline constexpr int input_map = 0, output_map = 1, residual_map = 2;
 
 struct March {
-  TensorMap maps[3];
   PartialSums sums;  // only its geometry, unless it is a weight gradient
   int across = 1;
   int strip_images = 1;
@@ -64,6 +63,13 @@ struct March {
   int input_strip_bytes = 0;
   int stage_bytes = 0;
   bool has_bias = false;
+};
+
+/// A kernel has one march or both. The gradient's maps then follow the filter's two.
+struct Marches {
+  TensorMap maps[4];
+  March filter;
+  March gradient;
 };
 
 }  // namespace chanwise::depthwise::last

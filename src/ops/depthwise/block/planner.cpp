@@ -253,8 +253,8 @@ class Planner {
     Request request = request_;
     request.batch_invariant &= pass != Pass::grad_weight;
     if (!stages.any()) {
-      if (pass == Pass::backward &&
-          (request.gpu == nullptr || request.batch_invariant || !depthwise::can_join_gradients(step)))
+      if (pass == Pass::backward && (request.gpu == nullptr || request.batch_invariant ||
+                                     !(depthwise::can_join_gradients(step) || depthwise::can_pair_gradients(step))))
         return {};
       const std::optional<Schedule> best = plan_step(step, slots, request, algorithm_);
       return best ? std::vector<StagedSchedule>{{*best}} : std::vector<StagedSchedule>{};
