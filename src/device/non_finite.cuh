@@ -6,6 +6,8 @@
 
 namespace chanwise {
 
+__device__ inline bool is_finite(float value) { return value * 0 == 0; }
+
 // A word holds two numbers.
 
 inline constexpr u32 pair_signs = 0x80008000;

@@ -48,6 +48,8 @@ __device__ inline T opaque(T value) {
   return value;
 }
 
+__device__ inline u32 keep_if_set(u32 word, u32 flags, u32 bit) { return (flags & bit) != 0 ? word : 0; }
+
 /// Only NVIDIA cards launch a kernel early.
 __device__ inline void follow_earlier_kernels() {}
 

@@ -113,6 +113,15 @@ __device__ inline T* opaque(T* address) {
   return static_cast<T*>(const_cast<void*>(untyped));
 }
 
+/// The word if `flags` has that bit, and else 0, as one selection. The compiler would make a mask of the bit, by
+/// shifts.
+__device__ inline u32 keep_if_set(u32 word, u32 flags, u32 bit) {
+  asm("{.reg .pred p; .reg .b32 t; and.b32 t, %1, %2; setp.ne.u32 p, t, 0; selp.b32 %0, %0, 0, p;}"
+      : "+r"(word)
+      : "r"(flags), "r"(bit));
+  return word;
+}
+
 __device__ inline float absolute(float value) { return fabsf(value); }
 __device__ inline double absolute(double value) { return fabs(value); }
 

@@ -145,7 +145,7 @@ __device__ __forceinline__ void multiply_async(Sum (&sums)[Blocks][4], Matrix a,
 /// The same, where each warp has its part of `a` in registers, as for `multiply_16`.
 template <class T, int Blocks>
 __device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], const u32 (&a)[4], Matrices b) {
-  static_assert(Blocks <= 8 || Blocks == 14 || Blocks == 16);
+  static_assert(Blocks <= 8 || Blocks == 14);
   CHANWISE_FROM_REGISTERS(8, "{%4,%5,%6,%7}, %8")
   CHANWISE_FROM_REGISTERS(16, "{%8,%9,%10,%11}, %12")
   CHANWISE_FROM_REGISTERS(24, "{%12,%13,%14,%15}, %16")
@@ -155,7 +155,6 @@ __device__ __forceinline__ void multiply_async(float (&sums)[Blocks][4], const u
   CHANWISE_FROM_REGISTERS(56, "{%28,%29,%30,%31}, %32")
   CHANWISE_FROM_REGISTERS(64, "{%32,%33,%34,%35}, %36")
   CHANWISE_FROM_REGISTERS(112, "{%56,%57,%58,%59}, %60")
-  CHANWISE_FROM_REGISTERS(128, "{%64,%65,%66,%67}, %68")
 }
 
 }  // namespace chanwise

@@ -267,18 +267,25 @@ TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, BandedWeightGradient, ::testing::Values(Executor::gpu));
 
-TEST(DepthwiseChoice, LargeFiltersOnLargeBatchesGetThePipeline) {
-  for (const auto& [line, pipelined] : {
-           std::pair{"input=64x128x56x56 filter=31x31 padding=15", true},
-           {"input=64x128x56x56 filter=31x31 padding=15 layout=last pass=grad_input", true},
-           {"input=2x64x64x64x64 filter=5x5x5 padding=2", true},
-           {"input=1x128x56x56 filter=31x31 padding=15", false},
-           {"input=64x128x56x56 filter=31x31 padding=15 stride=2", false},
-           {"input=64x384x32x32 filter=5x5 padding=2", false},
+TEST(DepthwiseChoice, EachKindOfLargeFilterGetsItsKernel) {
+  Gpu b200 = h100;
+  b200.architecture = 100;
+  for (const auto& [line, on_h100, on_b200] : {
+           std::tuple{"input=64x128x56x56 filter=31x31 padding=15", "warpgroup", "pipeline"},
+           {"input=64x128x56x56 filter=31x31 padding=15 layout=last pass=grad_input", "planes", "pipeline"},
+           {"input=64x128x56x56 filter=31x31 padding=15 residual=yes", "pipeline", "pipeline"},
+           {"input=64x128x56x56 filter=51x5 padding=25x2", "pipeline", "pipeline"},
+           {"input=2x64x64x64x64 filter=5x5x5 padding=2", "pipeline", "pipeline"},
+           {"input=2x128x256x256 filter=31x31 padding=15", "warpgroup", "band"},
+           {"input=64x128x56x56 filter=31x31 padding=15 stride=2", "warpgroup", "band"},
+           {"input=1x128x56x56 filter=31x31 padding=15", "band", "band"},
+           {"input=64x384x32x32 filter=5x5 padding=2", "band", "band"},
        }) {
-    const Choice choice = choose(parse_depthwise(std::string(line) + " dtype=bfloat16"), &h100, {});
-    EXPECT_EQ(choice.algorithm, "banded") << line;
-    EXPECT_EQ(choice.schedule.label.starts_with("pipeline"), pipelined) << line;
+    for (const auto& [gpu, kernel] : {std::pair{&h100, on_h100}, {&b200, on_b200}}) {
+      const Choice choice = choose(parse_depthwise(std::string(line) + " dtype=bfloat16"), gpu, {});
+      EXPECT_EQ(choice.algorithm, "banded") << line;
+      EXPECT_TRUE(choice.schedule.label.starts_with(kernel)) << line << " " << choice.schedule.label;
+    }
   }
 }
 

@@ -11,6 +11,8 @@ namespace chanwise::testing {
 inline constexpr std::array sample_problems{
     "depthwise input=16x32x28x28 filter=13x13 padding=6 bias=yes dtype=float16",
     "depthwise input=64x128x32x32 filter=13x13 padding=6 bias=yes residual=yes dtype=float16",
+    "depthwise input=2x128x256x256 filter=31x31 padding=15 bias=yes dtype=float16",
+    "depthwise input=64x512x14x14 filter=27x27 padding=13 bias=yes dtype=float16 layout=last",
     "depthwise input=16x32x28x28 filter=7x7 stride=2 padding=3 dtype=bfloat16 layout=last pass=grad_input",
     "depthwise input=64x8x56x56 filter=5x5 padding=2 bias=yes dtype=bfloat16 pass=grad_weight",
     "depthwise input=32x256x14x14 filter=27x27 padding=13 dtype=float16 pass=grad_weight",

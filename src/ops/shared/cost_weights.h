@@ -91,6 +91,42 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded.transposed_access", 40},  // to shared memory
     {"banded.plain_access", 5},
     {"banded.short_run_sectors", 1.6},
+    // The banded kernel on warpgroups, in cycles of one team unless said
+    {"banded_warpgroup.start", 6260},
+    {"banded_warpgroup.table", 1770},
+    {"banded_warpgroup.table_matrix", 7.9},
+    {"banded_warpgroup.row", 3.37},  // of a product
+    {"banded_warpgroup.product", 7.51},
+    {"banded_warpgroup.step", 113},
+    {"banded_warpgroup.matrix_load", 11.1},  // of a diagonal, like the next three
+    {"banded_warpgroup.pair_load", 52.4},
+    {"banded_warpgroup.single_load", 118},
+    {"banded_warpgroup.split", 86},
+    {"banded_warpgroup.chunk", 403},
+    {"banded_warpgroup.job", 2770},
+    {"banded_warpgroup.pair_store", 25.7},  // of a row, like the next
+    {"banded_warpgroup.single_store", 268},
+    {"banded_warpgroup.span", 92.7},        // of its feeder
+    {"banded_warpgroup.traffic", 1.17},     // over that of moving each tensor once
+    {"banded_warpgroup.shared", 0.188},     // the share of its other work that holds up the other teams
+    {"banded_warpgroup.last_job", 0.0984},  // the share that nothing overlaps
+    // The banded kernel that turns pixels into planes, in cycles of a multiprocessor unless said
+    {"banded_planes.start", 1830},
+    {"banded_planes.table_word", 0.16},
+    {"banded_planes.product", 1.89},
+    {"banded_planes.job", 89.9},
+    {"banded_planes.pair", 3.03},
+    {"banded_planes.sweep", 11.1},
+    {"banded_planes.step", 1.75},
+    {"banded_planes.matrix", 2.97},  // that is turned
+    {"banded_planes.tile", 1040},
+    {"banded_planes.pixel", 1.81},         // that the copy engine moves
+    {"banded_planes.narrow_pixel", 2.59},  // the same, of half a sector
+    {"banded_planes.round_trip", 1100},
+    {"banded_planes.traffic", 1.2},    // over that of moving each tensor once
+    {"banded_planes.shared", 0.327},   // the share of a block's pauses that a second block does not fill
+    {"banded_planes.exposed", 0.223},  // that of a tile's copies, with one slot
+    {"banded_planes.ends", 0.312},     // and that of the first tile's and the last's
     // The banded pipeline, on an H200, in cycles unless said
     {"banded_pipeline.block", 1930},
     {"banded_pipeline.round_trip", 976},

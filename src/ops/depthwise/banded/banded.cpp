@@ -158,6 +158,23 @@ bool suits_pipeline(const Oriented& seen) {
          seen.rows.stride == 1 && seen.orientation != Orientation::folded && seen.terms() == 1;
 }
 
+// Smaller filters have banded_last.
+bool suits_planes(const Oriented& seen) { return !seen.stages.any() && seen.height().taps * seen.width().taps > 7 * 8; }
+
+// Its blocks are slow to start, and a job takes 64 pieces of one channel. A small or a narrow filter leaves its
+// products mostly zeros.
+bool suits_warpgroups(const Oriented& seen) {
+  constexpr double least_us = 1.2;                // of writing the output, once for each row of the input
+  constexpr i64 least_outputs = i64{64} * 8 * 8;  // of a channel
+  const Axis &height = seen.height(), &width = seen.width();
+  const i64 outputs = seen.output.extent[slice_axis] * height.output * width.output;
+  const double bytes =
+      static_cast<double>(outputs * seen.output.extent[channel_axis]) * seen.output.element_bytes() * seen.rows.stride;
+  return !seen.stages.any() && seen.orientation == Orientation::upright && outputs > least_outputs &&
+         bytes >= least_us * seen.request.gpu->bytes_per_us && std::min(height.taps, width.taps) >= 7 &&
+         seen.terms() * height.taps * width.taps > i64{9} * 9;
+}
+
 void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(const Oriented&, Shortlist&)) {
   const std::optional<Oriented> moved = with_margin(plain);
   if (moved) offer(*moved, shortlist);
@@ -167,9 +184,11 @@ void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(cons
 
 void offer_schedules(const Oriented& seen, Shortlist& shortlist) {
   if (seen.problem.pass == Pass::grad_weight) return offer_gradient_schedules(seen, shortlist);
+  if (suits_planes(seen) && planes::offer_schedules(seen, shortlist)) return;
+  const bool has_warpgroups = suits_warpgroups(seen) && warpgroup::offer_schedules(seen, shortlist);
   const bool pipelines = suits_pipeline(seen);
   if (pipelines) offer_bands(seen, shortlist, pipeline::offer_schedules);
-  if (seen.stages.any() || (pipelines && !shortlist.empty())) return;
+  if (seen.stages.any() || has_warpgroups || (pipelines && !shortlist.empty())) return;
   offer_bands(seen, shortlist, offer_filter_schedules);
 }
 

@@ -4,7 +4,8 @@
 
 #include "device/non_finite.cuh"
 #include "device/pipeline.cuh"
-#include "ops/depthwise/banded/tiling.cuh"
+#include "device/split.cuh"
+#include "ops/depthwise/definition.cuh"
 
 namespace chanwise::depthwise {
 
@@ -22,7 +23,7 @@ class CarefulSums {
   template <int Taps, int Inputs>
   __device__ void add(const u32 (&taps)[Taps], u32 (&inputs)[Inputs], int term = 0) {
     if (lanes_where(any_non_finite<T>(inputs)) != 0) {
-      if (term == terms - 1) found_.add(taps, inputs);
+      if (term == Split<Element>::terms - 1) found_.add(taps, inputs);
       u32 open = wanted_;
 #pragma unroll
       for (int i = 0; i < 4; ++i) open &= ~(u32{found_.is_nan(i)} << i);
@@ -52,7 +53,7 @@ class CarefulSums {
     u32 spoilt = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (parts > 1 && !is_finite(sums_[i])) spoilt |= wanted_ & 1U << i;
+      if (Split<Element>::parts > 1 && !is_finite(sums_[i])) spoilt |= wanted_ & 1U << i;
     }
 #pragma unroll 1
     for (int index = 0; spoilt >> index != 0; ++index) {

@@ -10,6 +10,7 @@
 // Limits: int8 or 16-bit elements, or floats split in two. With a multiplier, a tile has one channel.
 #include "ops/depthwise/banded/careful_sums.cuh"
 #include "ops/depthwise/banded/filter_parameters.h"
+#include "ops/depthwise/banded/tiling.cuh"
 #include "ops/depthwise/epilogue.cuh"
 
 namespace chanwise::depthwise {

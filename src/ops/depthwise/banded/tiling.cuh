@@ -1,7 +1,9 @@
 // What the banded kernels share: the place of a tile in the tensors, and of a piece in a tile.
 #pragma once
 
+#include "device/non_finite.cuh"
 #include "device/tile_copy.cuh"
+#include "device/warp.cuh"
 #include "ops/depthwise/banded/tiling_parameters.h"
 #include "ops/depthwise/definition.cuh"
 
@@ -19,10 +21,6 @@ inline constexpr Pace columns{COLUMN_STRIDE, COLUMN_DILATION, COLUMN_SPREAD};
 inline constexpr int output_step = rows.output_step();
 inline constexpr int tap_step = rows.tap_step();
 inline constexpr int input_step = rows.input_step();
-
-__device__ inline int lane_index() { return thread_index() & 31; }
-__device__ inline int warp_index() { return first_lane(thread_index() >> 5); }
-__device__ inline bool is_finite(float value) { return value * 0 == 0; }
 
 /// Jobs at an image's edge are shorter. Turning them by this much spreads that over a multiprocessor's four schedulers.
 __device__ inline int job_rotation() { return static_cast<int>(block_index() / 2); }

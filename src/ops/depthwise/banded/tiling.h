@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -88,6 +89,12 @@ std::vector<int> even_cuts(int total, int most);
 /// The mean of `value(i)` for i below `count`, where only the first and last few differ from the middle one.
 double edge_mean(int count, const std::function<double(int)>& value);
 
+/// Of some limits, the largest, and a little more where others come close.
+template <class... Limits>
+double slowest(Limits... limits) {
+  return std::sqrt(std::sqrt(((limits * limits * limits * limits) + ...)));
+}
+
 /// Keeps the schedules of lowest estimate, and builds only those.
 class Shortlist {
  public:
@@ -95,6 +102,7 @@ class Shortlist {
 
   template <class Build>
   void offer(double estimate, Build build) {
+    ++offers_;
     if (best_.size() == request_.schedules && estimate >= best_.front().estimate_us) return;
     Schedule schedule = build();
     schedule.estimate_us = estimate;
@@ -102,6 +110,7 @@ class Shortlist {
   }
 
   [[nodiscard]] bool empty() const { return best_.empty(); }
+  [[nodiscard]] std::size_t offers() const { return offers_; }
 
   /// Lowest estimate first.
   std::vector<Schedule> take();
@@ -110,11 +119,20 @@ class Shortlist {
   void add(Schedule schedule);
 
   const Request& request_;
+  std::size_t offers_ = 0;
   std::vector<Schedule> best_;  // a heap, the worst on top
 };
 
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist);
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist);
+
+// These two are of the forward pass and the input gradient on sm_90, and return whether they found a schedule.
+namespace planes {
+bool offer_schedules(const Oriented& problem, Shortlist& shortlist);
+}  // namespace planes
+namespace warpgroup {
+bool offer_schedules(const Oriented& problem, Shortlist& shortlist);
+}  // namespace warpgroup
 
 namespace pipeline {
 /// Of the forward pass and the input gradient, with `problem.stages`.

@@ -9,12 +9,6 @@ namespace {
 
 double product_of(const TileSizes& sizes) { return 1.0 * sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
 
-// Of some limits, the largest, and a little more where others come close.
-template <class... Limits>
-double slowest(Limits... limits) {
-  return std::sqrt(std::sqrt(((limits * limits * limits * limits) + ...)));
-}
-
 }  // namespace
 
 JobWork work_of(const Oriented& problem, const Tables& tables, const JobShape& shape) {
