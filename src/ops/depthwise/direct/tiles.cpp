@@ -302,11 +302,19 @@ void offer_one_shots(const Task& task, std::vector<Tile>& tiles) {
   }
 }
 
-// The halo is convolved again, so the widest tile that fits is the best.
+// The halo is convolved again, so the widest tile that fits is the best, unless its single elements scatter.
 void offer_gated_backward(const Task& task, std::vector<Tile>& tiles) {
-  const bool is_signal = task.channels_inner && task.geometry.axes[2].output == 1;
-  for (const int columns : {8, 4, 2}) {
-    if (offer(task, prefetching(tile_of(task, Method::backward, 1, is_signal ? 1 : columns)), tiles)) return;
+  const auto offer_columns = [&](int columns) {
+    return offer(task, prefetching(tile_of(task, Method::backward, 1, columns)), tiles);
+  };
+  if (task.channels_inner && task.geometry.axes[2].output == 1) {
+    offer_columns(1);
+    return;
+  }
+  if (task.channels_inner) offer_columns(7);
+  const bool scatters = !task.channels_inner && task.grains.output_columns == 1;
+  for (int columns = scatters ? 4 : 8; columns >= 2; columns /= 2) {
+    if (offer_columns(columns)) return;
   }
 }
 
