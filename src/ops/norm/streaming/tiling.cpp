@@ -149,8 +149,9 @@ std::vector<Block> blocks_for(const Matrix& matrix, const Footprint& footprint) 
   }
   if (matrix.turn > 0) {
     // The less a warp takes of a pixel, the more it takes of a plane.
-    const int run_bytes =
-        2 * footprint.planar_images > footprint.images || splits_sectors(matrix) ? sector_bytes : 2 * sector_bytes;
+    const bool favours_planes =
+        2 * footprint.planar_images > footprint.images || (footprint.planar_results > 0 && splits_sectors(matrix));
+    const int run_bytes = favours_planes ? sector_bytes : 2 * sector_bytes;
     const int lanes = even_part(matrix.lanes, run_bytes / (matrix.grain * size_of(matrix.dtype)));
     return {block_of(footprint.threads, lanes, footprint.threads / lanes, matrix.width(), 1)};
   }
