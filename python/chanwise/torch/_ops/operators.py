@@ -167,7 +167,8 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     if not torch.is_autocast_enabled(device_type) or tensors[0].is_meta:
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
-    return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+    kept = dtype, torch.float64
+    return [t if t is None or t.dtype in kept or not t.is_floating_point() else t.to(dtype) for t in tensors]
 
 
 def convolved_dtype(tensor: Tensor) -> torch.dtype:
