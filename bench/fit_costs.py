@@ -22,7 +22,8 @@ TABLE = ROOT / "src/ops/shared/cost_weights.h"
 WEIGHT = re.compile(r'\{"([\w.]+)", ([\d.]+)\}')
 # The algorithms that a group of weights acts on, where that is not the one of its name.
 ALGORITHMS = {"grid": ".*", "gemm": "gemm.*|direct"} | dict.fromkeys(
-    ("banded", "banded_gradient", "banded_pipeline", "banded_planes", "banded_warpgroup"), "banded(_split)?"
+    ("banded", "banded_gradient", "banded_gram", "banded_pipeline", "banded_planes", "banded_warpgroup"),
+    "banded(_split)?",
 )
 SHARED_ERROR = 0.3  # how much an error counts that all schedules of a problem share
 RESTRAINT = 0.5  # how much the logarithm of a weight's change counts, beside one timing's error

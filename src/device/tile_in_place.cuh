@@ -30,30 +30,31 @@ __device__ inline void start_tile(const TileLayout& layout, const Box& box, cons
       [&]<int Size>(const Walk<const T>& walk) { for_each_round(layout, box, walk, start); });
 }
 
-/// The crew must have waited for its copies, and for each other.
+/// The crew must have waited for its copies, and for each other. It takes a channel's blocks as they lie, with the gaps
+/// between rows, which costs less than to work their places out.
 template <int Grain, class T>
 __device__ inline void finish_tile(const TileLayout& layout, const Box& box, Crew crew, int slot) {
   constexpr int parts = Split<T>::parts;
-  const auto finish = [&](Walk<const T> walk) {
+  const int bytes = (box.size[slice_axis] - 1) * layout.pitch[slice_axis] + box.size[row_axis] * layout.pitch[row_axis];
+  int at = crew.member * block_bytes;
 #pragma unroll 1
-    for (; walk.steps > 0; walk.advance(layout, 1)) {
+  for (int channel = 0; channel < box.size[channel_axis]; channel += Grain, at -= greater(bytes, 0)) {
+#pragma unroll 1
+    for (; at < bytes; at += crew.size * block_bytes) {
+      const int offset = slot + tile_offset(layout, channel, 0, 0, 0) + at;
       Packet<Grain> by_part[parts][block_columns];
 #pragma unroll
       for (int column = 0; column < block_columns; ++column) {
         Packet<Grain> split[parts];
-        Split<T>::split(load_shared_if<Grain * parts>(true, walk.offset + waiting_place<Grain, T>(layout, column)),
-                        split);
+        Split<T>::split(load_shared_if<Grain * parts>(true, offset + waiting_place<Grain, T>(layout, column)), split);
 #pragma unroll
         for (int part = 0; part < parts; ++part) by_part[part][column] = split[part];
       }
 #pragma unroll
       for (int part = 0; part < parts; ++part)
-        put_step<channel_axis>(layout, true, walk.offset + part * layout.part_pitch, 0, by_part[part]);
+        put_step<channel_axis>(layout, true, offset + part * layout.part_pitch, 0, by_part[part]);
     }
-  };
-  for_each_walk<channel_axis, Grain>(
-      layout, box, static_cast<const T*>(nullptr), crew, slot,
-      [&]<int Size>(const Walk<const T>& walk) { for_each_round(layout, box, walk, finish); });
+  }
 }
 
 }  // namespace chanwise

@@ -238,21 +238,11 @@ TEST_P(BandedLast, LargerFilters) {
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedLast, ::testing::Values(Executor::emulator));
 INSTANTIATE_TEST_SUITE_P(OnGpu, BandedLast, ::testing::Values(Executor::gpu));
 
-class BandedWeightGradient : public TestOnExecutor<Executor> {};
-
-// On a card of two multiprocessors, a block of even a small problem has several items, and goes around its ring.
-TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
-  Gpu gpu = *card_of(GetParam());
-  gpu.multiprocessors = 2;
-  gpu.shared_bytes_per_block = 48 << 10;
-  for (const auto& [line, words] : {
-           std::pair{"input=50x3x20x24 filter=19x19 padding=9 dtype=float16", " rows="},
-           {"input=3x3x90x83 filter=9x9 padding=4 dtype=bfloat16", " shifts="},
-           {"input=9x24x20x21 filter=7x7 padding=3 dtype=float16 layout=last", " crews=2 "},
-           {"input=9x12x20x21 filter=7x7 padding=3 layout=last", " in_place"},
-           {"input=40x3x14x14 filter=13x13 padding=6", " rows="},
-       }) {
-    const Depthwise problem = parse_depthwise(std::string(line) + " bias=yes pass=grad_weight");
+class BandedWeightGradient : public TestOnExecutor<Executor> {
+ protected:
+  // The best schedule whose label has these words.
+  static void check(const std::string& line, const char* words, const Gpu& gpu) {
+    const Depthwise problem = parse_depthwise(line + " bias=yes pass=grad_weight");
     const std::string algorithm = problem.input.dtype == DType::float32 ? "banded_split" : "banded";
     const Offer offer = offers_for(problem, &gpu, {.algorithm = algorithm}, SIZE_MAX).front();
     const auto& schedules = std::get<std::vector<Schedule>>(offer.verdict);
@@ -262,6 +252,53 @@ TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
     for (const Data data : {Data::integers, Data::non_finite})
       EXPECT_TRUE(matches_reference(problem, *schedule, data, GetParam(), precision_of(algorithm)));
   }
+};
+
+// On a card of two multiprocessors, a block of even a small problem has several items, and goes around its ring.
+TEST_P(BandedWeightGradient, EachWayToLoadAndToMultiplyGoesAroundTheRing) {
+  Gpu gpu = *card_of(GetParam());
+  gpu.multiprocessors = 2;
+  gpu.shared_bytes_per_block = 48 << 10;
+  for (const auto& [line, words] : {
+           std::pair{"input=50x3x20x24 filter=19x19 padding=9 dtype=float16", " rows="},
+           {"input=3x3x90x83 filter=9x9 padding=4 dtype=bfloat16", " shifts="},
+           {"input=3x2x45x21 filter=27x5 padding=13x2", " shifts="},
+           {"input=9x24x20x21 filter=7x7 padding=3 dtype=float16 layout=last", " crews=2 "},
+           {"input=9x12x20x21 filter=7x7 padding=3 layout=last", " in_place"},
+           {"input=40x3x14x14 filter=13x13 padding=6", " rows="},
+       }) {
+    check(line, words, gpu);
+  }
+}
+
+TEST_P(BandedWeightGradient, TheGramProductTakesEachLayoutAndPrecision) {
+  Gpu gpu = *card_of(GetParam());
+  if (gpu.architecture != 90) GTEST_SKIP() << "needs sm_90";
+  gpu.multiprocessors = 2;
+  for (const auto& [line, words] : {
+           // Planes start within vectors, and the last tile has neither all its channels nor all its images.
+           std::pair{"input=35x12x7x6 filter=15x7 padding=7x3 dtype=bfloat16", "gram=rows channels=8 sets=1"},
+           {"input=50x8x14x14 filter=13x13 padding=6 dtype=float16 layout=last", "gram=rows channels=8 sets=2"},
+           {"input=19x8x9x11 filter=7x7 padding=2x4 layout=last", "gram=rows channels=4 sets=2"},
+           {"input=70x4x12x28 filter=13x29 padding=5x15 dtype=float16", "gram=pairs channels=1 sets=4"},
+           {"input=19x4x6x19 filter=5x41 padding=2x20", "gram=pairs channels=1 sets=3"},
+       }) {
+    check(line, words, gpu);
+  }
+}
+
+// Its leading part would round to an infinity.
+TEST_P(BandedWeightGradient, TheLargestFloatStaysFinite) {
+  const Depthwise problem = parse_depthwise("input=16x8x7x7 filter=7x7 padding=3 pass=grad_weight");
+  const Schedule schedule = choose(problem, card_of(GetParam()), {.algorithm = "banded_split"}).schedule;
+  constexpr double largest = std::numeric_limits<float>::max();
+  std::vector<Values> given = made_up(problem, Data::integers);
+  std::ranges::fill(given[depthwise::input_slot], 0);
+  std::ranges::fill(given[depthwise::output_slot], 0.25);
+  given[depthwise::input_slot][0] = largest;
+  const Values weight = results_of(problem, schedule, GetParam(), given)[depthwise::weight_slot];
+  EXPECT_NEAR(weight[0], largest / 4, largest / 4 * 0x1p-15) << schedule.label;
+  EXPECT_EQ(weight[48], 0) << schedule.label;
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, BandedWeightGradient, ::testing::Values(Executor::emulator));

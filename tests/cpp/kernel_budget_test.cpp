@@ -84,6 +84,20 @@ TEST(KernelBudget, HugeFiltersGetKernelsOfOrdinarySize) {
   }
 }
 
+TEST(KernelBudget, SmallPlanesGetAGramProductThatRunsAtFullSpeed) {
+  for (const auto& [line, label] : {
+           std::pair{"input=64x256x28x28 filter=29x29 padding=14 dtype=bfloat16", "gram=pairs"},
+           {"input=64x384x32x32 filter=13x13 padding=6", "gram=pairs"},
+           {"input=64x512x14x14 filter=27x27 padding=13 dtype=bfloat16 layout=last", "gram=rows"},
+       }) {
+    const Schedule schedule = schedule_for(std::string(line) + " pass=grad_weight");
+    EXPECT_TRUE(schedule.label.starts_with(label)) << line << " " << schedule.label;
+    const auto compiled = gpu::compile(schedule.launches.front().kernel, h100);
+    EXPECT_FALSE(compiled.serialises) << line;
+    EXPECT_EQ(compiled.spill_bytes, 0) << line;
+  }
+}
+
 class EachCard : public ::testing::TestWithParam<const char*> {
  protected:
   const Gpu& gpu_ = *std::ranges::find(known_cards(), GetParam(), &Gpu::name);

@@ -121,7 +121,7 @@ Slab read_slab(const AsyncProduct& product, AsyncProduct::Operand operand, int f
       const int in_panels = operand.transposed ? at / 64 * 8192 + depth * 128 + at % 64 * 2 : at * 128 + depth * 2;
       const int in_matrices = depth / 8 * operand.depth_pitch + at / 8 * operand.side_pitch + at % 8 * 16;
       const int offset =
-          operand.depth_pitch == 0 ? swizzled(operand.offset + in_panels, 128) : operand.offset + in_matrices;
+          operand.side_pitch == 0 ? swizzled(operand.offset + in_panels, 128) : operand.offset + in_matrices;
       std::array<u16, 8> piece{};
       block.shared().read(warp, piece.data(), {offset, sizeof piece}, sizeof piece);
       if (product.is_int8) {

@@ -48,8 +48,8 @@ struct AsyncProduct {
   struct Operand {
     int offset;
     bool transposed;
-    int depth_pitch;  // 0 for panels, or else from one 8x8 matrix to the next
-    int side_pitch;
+    int depth_pitch;  // from one 8x8 matrix to the next
+    int side_pitch;   // likewise, or 0 for panels
     bool in_registers;
     u32 words[4];  // the lane's
   };

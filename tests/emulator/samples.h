@@ -16,6 +16,8 @@ inline constexpr std::array sample_problems{
     "depthwise input=16x32x28x28 filter=7x7 stride=2 padding=3 dtype=bfloat16 layout=last pass=grad_input",
     "depthwise input=64x8x56x56 filter=5x5 padding=2 bias=yes dtype=bfloat16 pass=grad_weight",
     "depthwise input=32x256x14x14 filter=27x27 padding=13 dtype=float16 pass=grad_weight",
+    "depthwise input=64x256x28x28 filter=13x13 stride=2 padding=6 dtype=float16 pass=grad_weight",
+    "depthwise input=64x256x24x24 filter=21x21 padding=10 dtype=float16 pass=grad_weight",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 bias=yes dtype=bfloat16 layout=last pass=grad_weight",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 bias=yes dtype=float16 layout=last",
     "depthwise input=8x32x28x28 filter=5x5 padding=2 dtype=bfloat16 layout=last pass=backward",

@@ -166,34 +166,53 @@ inline constexpr auto cost_weights = std::to_array<CostWeight>({
     {"banded_pipeline.step", 3.61},
     {"banded_pipeline.input", 3.22},
     {"banded_pipeline.pair", 29.8},
-    // The banded weight gradient, on an H200, in cycles unless said
-    {"banded_gradient.start", 1290},
-    {"banded_gradient.item", 1280},
+    // The banded weight gradient, on an H100 and an H200, in cycles unless said
+    {"banded_gradient.start", 1330},
+    {"banded_gradient.item", 1340},
     {"banded_gradient.tile_latency", 308},
-    {"banded_gradient.product", 0.819},         // in units of the card's product_cycles
-    {"banded_gradient.product_latency", 6.38},  // the same, for a warp alone
-    {"banded_gradient.instruction", 0.315},
-    {"banded_gradient.latency", 4.32},       // of a multiplier's instruction
+    {"banded_gradient.product", 0.769},         // in units of the card's product_cycles
+    {"banded_gradient.product_latency", 5.51},  // the same, for a warp alone
+    {"banded_gradient.instruction", 0.334},
+    {"banded_gradient.latency", 4.24},       // of a multiplier's instruction
     {"banded_gradient.load_latency", 1.89},  // of a loader's
-    {"banded_gradient.shared_pass", 0.781},
-    {"banded_gradient.round_trip", 1470},
-    {"banded_gradient.line", 1.03},              // passes through shared memory, for each line of the cache
-    {"banded_gradient.traffic", 1.08},           // over that of moving each tensor once
-    {"banded_gradient.reread", 0.748},           // the same, for what several blocks read
-    {"banded_gradient.sector", 0.888},           // the share of a sector's unused bytes that counts
-    {"banded_gradient.stall", 0.457},            // the share of the shorter phase that a ring of one slot exposes
-    {"banded_gradient.uneven", 0.315},           // the share of a warp's wait for the last turn that counts
-    {"banded_gradient.band_instruction", 0.78},  // a factor
+    {"banded_gradient.shared_pass", 0.807},
+    {"banded_gradient.round_trip", 1400},
+    {"banded_gradient.line", 1.01},               // passes through shared memory, for each line of the cache
+    {"banded_gradient.traffic", 1.08},            // over that of moving each tensor once
+    {"banded_gradient.reread", 0.583},            // the same, for what several blocks read
+    {"banded_gradient.sector", 0.81},             // the share of a sector's unused bytes that counts
+    {"banded_gradient.stall", 0.457},             // the share of the shorter phase that a ring of one slot exposes
+    {"banded_gradient.uneven", 0.312},            // the share of a warp's wait for the last turn that counts
+    {"banded_gradient.band_instruction", 0.936},  // a factor
     // The same, in instructions of a warp
-    {"banded_gradient.tile", 169},
-    {"banded_gradient.piece", 76.5},
-    {"banded_gradient.result", 6.69},
-    {"banded_gradient.kept", 5.65},  // sum
-    {"banded_gradient.copy", 5.16},
-    {"banded_gradient.load", 18.3},
-    {"banded_gradient.block", 95.1},   // that is shifted into place
-    {"banded_gradient.finish", 42.8},  // a block, in place
+    {"banded_gradient.tile", 156},
+    {"banded_gradient.piece", 76.3},
+    {"banded_gradient.result", 6.5},
+    {"banded_gradient.kept", 5.54},  // sum
+    {"banded_gradient.copy", 5.15},
+    {"banded_gradient.load", 21.6},
+    {"banded_gradient.block", 89.8},   // that is shifted into place
+    {"banded_gradient.finish", 35.4},  // a block, in place
     {"banded_gradient.stage", 160},
+    {"banded_gradient.slide", 3.91},  // for each block of the window
+    // Its Gram product, mostly on an H200, in cycles unless said
+    {"banded_gram.start", 2880},
+    {"banded_gram.item", 272},  // for each job of a warp, like the next
+    {"banded_gram.tile", 436},
+    {"banded_gram.product", 5.79},         // of a scheduler, for a block of the gradient
+    {"banded_gram.paired_product", 3.56},  // the same, of a warpgroup
+    {"banded_gram.split", 1.87},           // a factor on those, in float32
+    {"banded_gram.line", 4.48},            // of the input, that a warp loads
+    {"banded_gram.turn", 1.61},            // that the multipliers lose to the loaders, for each 128 bytes
+    {"banded_gram.kept", 3.32},            // block of totals
+    {"banded_gram.paired_kept", 3.12},
+    {"banded_gram.result", 7.49},      // for 32 of them
+    {"banded_gram.traffic", 1.08},     // over that of moving each tensor once
+    {"banded_gram.vector", 1.53},      // of channels
+    {"banded_gram.run_vector", 1.34},  // of columns
+    {"banded_gram.finish", 0.472},     // of the loaders, for each 128 bytes
+    {"banded_gram.round_trip", 853},
+    {"banded_gram.together", 0.872},  // the share of the second crew's first tile that arrives with the first's
     // banded_last, in cycles unless said
     {"banded_last.gradient_setup", 6100},
     {"banded_last.setup", 4300},

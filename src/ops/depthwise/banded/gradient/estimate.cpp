@@ -7,13 +7,6 @@
 namespace chanwise::depthwise::gradient {
 namespace {
 
-// The largest of some limits, and more where others come close.
-template <class... Limits>
-double soft_max(Limits... limits) {
-  const auto square = [](double value) { return value * value; };
-  return std::sqrt(std::sqrt(std::sqrt((square(square(square(limits))) + ...))));
-}
-
 // The share of the tiles along an axis that lies in the tensor.
 double fill_of(const Tiles& tiles, int axis, int extent) {
   return 1.0 * extent / (tiles.count[axis] * tiles.step[axis]);
@@ -102,7 +95,7 @@ Multiplying band_multiplying(const Design& design, const Band& band, int terms, 
   return {demand, groups * steps * job.row_sets};
 }
 
-Multiplying shifted_multiplying(const Design& design, CostWeights weights) {
+Multiplying shifted_multiplying(const Design& design, int parts, CostWeights weights) {
   const Job& job = design.job;
   const Tiles& tiles = design.tiles;
   const double quads =
@@ -110,8 +103,12 @@ Multiplying shifted_multiplying(const Design& design, CostWeights weights) {
       ceil_div(tiles.step[slice_axis] * tiles.strips * ceil_div(tiles.step[column_axis], block_columns), 4);
   const double rows = (tiles.strips > 1 ? 1 : fill_of(tiles, row_axis, job.input_rows)) * tiles.strip_rows;
   Demand demand = job.step * (quads * rows / job.shape.rows * design.warps.warp_channels);
-  if (job.skips())
-    demand.matrix_products *= 1 - std::min(16.0 / (job.input_rows * tiles.strips), 1.0) / job.shape.blocks;
+  if (job.shape.slides()) {
+    const double slides = quads * std::min(rows, 8.0) / job.shape.rows * design.warps.warp_channels * parts;
+    demand += Demand{.shared_passes = 4.0 * job.shape.blocks,
+                     .instructions = weights["banded_gradient.slide"] * job.shape.blocks} *
+              slides;
+  }
   demand.instructions += weights["banded_gradient.piece"] * quads;
   return {demand, quads};
 }
@@ -128,7 +125,7 @@ Estimate::Estimate(const Phased& phased, const Design& design) : phased_(phased)
           weights["banded_gradient.round_trip"] * loading.round_trips;
 
   const auto [team, turns] = job.band ? band_multiplying(design, *job.band, phased.problem.terms(), weights)
-                                      : shifted_multiplying(design, weights);
+                                      : shifted_multiplying(design, phased.input.parts, weights);
   const int members = warps.splits * warps.row_sets;
   const double rate = product_cycles(gpu);
   const double product = weights["banded_gradient.product"] * rate;

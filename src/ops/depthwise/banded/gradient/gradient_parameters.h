@@ -48,6 +48,8 @@ struct Shape {
   int blocks;  // of 8 rows in the window
   int slices;  // that each have a window
 
+  /// Whether a tall window stays in registers from one step to the one 8 rows further down.
+  [[nodiscard]] constexpr bool slides() const { return slices == 1 && blocks > 2; }
   [[nodiscard]] constexpr int lanes_across() const { return 8 / rows; }
   [[nodiscard]] constexpr Taps taps() const {
     return {slices, 8 * blocks - rows + 1, 2 * pairs * lanes_across(), rows - 1};
@@ -129,7 +131,6 @@ struct Across {
 /// An operand's tiles.
 struct Operand {
   TileLayout layout;
-  TileLayout copy;  // of `start_tile`, if they are finished in place
   BlockCounts counts;
   i64 row_stride = 0;  // of the tensor, where the layout has that of a phase
   i64 slice_stride = 0;

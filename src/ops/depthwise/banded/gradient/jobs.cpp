@@ -75,10 +75,12 @@ Demand shifted_step(const Oriented& problem, const Job& job, Pace pace) {
   const double arranged =
       pace.stride * pace.dilation == 1 ? std::min(shape.pairs + 2, 2 * shape.pairs) : 2 * shape.pairs;
   const double parts = problem.input.parts;
+  // A window that slides takes the input's leading part once for each of its own parts.
+  const double inputs = shape.slides() ? problem.terms() : parts, loaded = parts * (shape.slides() ? 1 : windows);
   // Narrow packets of two rows meet in the banks.
   return {.matrix_products = 2 * shape.pairs * windows * problem.terms(),
-          .shared_passes = parts * (packets * (job.reading.packet == 2 ? 2 : 4) + 4 * windows),
-          .instructions = parts * (4 * arranged + 3 * windows + 3 * packets) + windows + 8};
+          .shared_passes = inputs * packets * (job.reading.packet == 2 ? 2 : 4) + 4 * loaded,
+          .instructions = inputs * (4 * arranged + 3 * packets) + 3 * loaded + windows + 8};
 }
 
 std::optional<Job> shifted_job(const Oriented& problem, int rows, int pairs) {

@@ -21,9 +21,11 @@ TileCopy copy_of(const TiledTensor& tensor, const Placed& tile, int offset, int 
   return copy;
 }
 
-Copies copies_of(const Phased& phased, const Tiles& tiles, int threads) {
-  return {copy_of(phased.input, tiles.input, 0, threads, Direction::load),
-          copy_of(phased.gradient, tiles.gradient, tiles.input.bytes(), threads, Direction::load),
+Copies copies_of(const Phased& phased, const Design& design) {
+  const Tiles& tiles = design.tiles;
+  const int threads = design.warps.crew_threads(), walkers = design.in_place ? threads / block_columns : threads;
+  return {copy_of(phased.input, tiles.input, 0, walkers, Direction::load),
+          copy_of(phased.gradient, tiles.gradient, tiles.input.bytes(), walkers, Direction::load),
           copy_of(phased.gradient, tiles.gradient, tiles.input.bytes(), threads, Direction::store)};
 }
 
@@ -89,11 +91,6 @@ Parameters parameters_of(const Phased& phased, const Design& design, const Copie
                .strips = Divisor::of(tiles.strips),
                .strip_rows = tiles.strip_rows};
   p.sums.parts = parts;
-  if (design.in_place) {
-    const Copies starts = copies_of(phased, tiles, warps.crew_threads() / block_columns);
-    p.input.copy = starts.input.layout;
-    p.gradient.copy = starts.gradient.layout;
-  }
   return p;
 }
 
@@ -116,7 +113,6 @@ Kernel kernel_of(const Oriented& problem, const Design& design, const Copies& co
                               {"TAP_COLUMNS", job.taps.columns},
                               {"TAP_MARGIN", job.taps.margin},
                               {"ROW_SETS", job.row_sets},
-                              {"SKIPS", job.skips()},
                               {"WARP_CHANNELS", design.warps.warp_channels},
                               {"MOST_THREADS", design.warps.threads() > 384 ? 512 : 384},  // with 128 or 168 registers
                               {"IN_PLACE", design.in_place},
@@ -131,6 +127,7 @@ Kernel kernel_of(const Oriented& problem, const Design& design, const Copies& co
                 {"GRADIENT_BLOCKS", job.band->gradient_blocks},
                 {"FIRST_DIAGONAL", job.band->first},
                 {"DIAGONALS", job.band->diagonals},
+                {"SKIPS", job.skips()},
                 {"LEFT_OUT", job.band->left_out}});
   } else {
     kernel.add({{"STEP_ROWS", job.shape.rows},
@@ -159,7 +156,7 @@ std::string label_of(const Oriented& problem, const Design& design, int run) {
 
 Schedule schedule_of(const Phased& phased, const Design& design, int run) {
   const Oriented& problem = phased.problem;
-  const Copies copies = copies_of(phased, design.tiles, design.warps.crew_threads());
+  const Copies copies = copies_of(phased, design);
   const Parameters p = parameters_of(phased, design, copies, run);
   Launch launch{.kernel = kernel_of(problem, design, copies),
                 .blocks = static_cast<u32>(std::min(p.items, problem.request.gpu->multiprocessors)),

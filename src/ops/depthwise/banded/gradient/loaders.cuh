@@ -65,7 +65,7 @@ class Loader {
   __device__ __forceinline__ void start(const Operand& operand, const Side& side, const Element* tensor,
                                         int slot) const {
     if constexpr (IN_PLACE) {
-      start_tile<Grain>(operand.copy, side.box, tensor + side.origin, crew_, slot);
+      start_tile<Grain>(operand.layout, side.box, tensor + side.origin, crew_, slot);
     } else if constexpr (Grain == loose_grain) {
       load_rows(operand.layout, operand.counts, side.box, tensor, side.origin, crew_, slot);
     } else {

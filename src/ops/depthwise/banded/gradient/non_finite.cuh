@@ -7,6 +7,11 @@
 
 namespace chanwise::depthwise::gradient {
 
+/// The place of the lowest bit that is set, which as a float is its exponent.
+__device__ inline int lowest_bit(u32 bits) {
+  return static_cast<int>(bits_of_float(static_cast<float>(bits & (0 - bits))) >> 23) - 127;
+}
+
 /// One channel of a tile.
 class NonFinite {
  public:
@@ -23,7 +28,7 @@ class NonFinite {
 
   /// Those of the split's share of an operand. Returns whether there may be any.
   __device__ bool add_products(bool of_input) const {
-    constexpr int batch = 4;  // whose latencies overlap
+    constexpr int batch = 8;  // whose latencies overlap
     const Crew split = member_.splits(p_);
     const bool sums_bias = !of_input && member_.sums_bias(item_);
     bool any = false, settled = false;
@@ -32,8 +37,7 @@ class NonFinite {
     for (int first = split.member; first - lane_index() < blocks(of_input); first += batch * split.size) {
       u32 found = 0;
 #pragma unroll
-      for (int i = 0; i < batch; ++i)
-        found |= u32{any_non_finite<Part>(block_at(of_input, first + i * split.size).words)} << i;
+      for (int i = 0; i < batch; ++i) found |= u32{is_spoilt(block_at(of_input, first + i * split.size))} << i;
       if (lanes_where(found != 0) == 0) continue;
       any = true;
 #pragma unroll 1
@@ -91,6 +95,14 @@ class NonFinite {
     return load_shared_if<block_columns>(index < blocks(of_input), offset_of(of_input, index));
   }
 
+  // Times zero, only a finite number gives zero. That takes one instruction for a word.
+  static __device__ bool is_spoilt(const Block& block) {
+    u32 probe = 0;
+#pragma unroll
+    for (const u32 word : block.words) probe = multiply_add_rectified<Part>(word, 0, probe);
+    return probe != 0;
+  }
+
   // Sets `at` to a block's place in the box, and returns a bit for each of its columns that is not finite.
   __device__ u32 locate(bool of_input, int index, int (&at)[tile_axes]) const {
     const TileLayout& layout = operand(of_input).layout;
@@ -132,16 +144,17 @@ class NonFinite {
 
   // These two return whether every total that the tile could still change is NaN, which is final.
   __device__ bool add_products_of_lanes(bool of_input, const int (&own)[tile_axes], u32 columns) const {
-    const u32 lanes = lanes_where(columns != 0);
 #pragma unroll 1
-    for (int lane = 0; lane < 32; ++lane) {
-      if ((lanes >> lane & 1) == 0) continue;
+    for (u32 lanes = lanes_where(columns != 0); lanes != 0; lanes &= lanes - 1) {
+      const int lane = lowest_bit(lanes);
       int at[tile_axes];
 #pragma unroll
       for (int axis = 0; axis < tile_axes; ++axis) at[axis] = static_cast<int>(read_lane(own[axis], lane));
+      const int first = at[column_axis];
 #pragma unroll 1
-      for (u32 rest = read_lane(columns, lane); rest != 0; rest >>= 1, ++at[column_axis]) {
-        if (rest % 2 == 1 && add_products_of(of_input, at)) return true;
+      for (u32 rest = read_lane(columns, lane); rest != 0; rest &= rest - 1) {
+        at[column_axis] = first + lowest_bit(rest);
+        if (add_products_of(of_input, at)) return true;
       }
     }
     return false;

@@ -144,6 +144,8 @@ template <class Products>
 __device__ inline bool multiply_tiles(const Parameters& p, const Pointers& pointers, const Gradients& to, int warp,
                                       int& number, bool careful) {
   const Member member(p, warp);
+  // Beside an inlined careful pass, what seldom runs works its places out anew, so that they take no registers.
+  const auto anew = [&] { return Products::calls_out ? member : Member(p, first_lane(warp)); };
   bool finite = true;
 #pragma unroll 1
   for (auto item_index = static_cast<int>(block_index()); item_index < p.items; item_index += block_count()) {
@@ -175,7 +177,7 @@ __device__ inline bool multiply_tiles(const Parameters& p, const Pointers& point
           products.add(tile, slot.offset, length);
 #pragma unroll 1
           for (int own = 0; member.sums_bias(item) && own < WARP_CHANNELS; ++own)
-            add_bias(p, member, tile, slot.offset, own);
+            add_bias(p, anew(), tile, slot.offset, own);
         }
         sync_warp();
         if (lane_index() == 0) arrive(slot.empty);
@@ -185,7 +187,7 @@ __device__ inline bool multiply_tiles(const Parameters& p, const Pointers& point
     member.sync_team(p);
 #pragma unroll 1
     for (int own = 0; own < WARP_CHANNELS && member.channel(own) < item.channels; ++own)
-      finite = store_totals(p, to, member, item, own) && finite;
+      finite = store_totals(p, to, anew(), item, own) && finite;
     member.sync_team(p);
   }
   return finite;

@@ -1,6 +1,7 @@
 // The steps in which the weight gradient is planned: a warp's job, a block's warps, a tile, and what they cost.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -37,10 +38,9 @@ struct Job {
   [[nodiscard]] int products() const {
     return band ? taps.rows / 2 / row_sets * band->diagonals : shape.pairs * shape.blocks * shape.slices;
   }
-  /// Whether steps leave out rows that are all padding. With few products, the test costs more.
+  /// Whether a band's steps leave out rows that are all padding. With few products, the test costs more.
   [[nodiscard]] bool skips() const {
-    if (band) return band->gradient_blocks > 1 && rows.group_taps > (band->gradient_blocks > 2 ? 8 : 16);
-    return shape.slices == 1 && shape.blocks > 2 && shape.pairs > 1;
+    return band && band->gradient_blocks > 1 && rows.group_taps > (band->gradient_blocks > 2 ? 8 : 16);
   }
 };
 
@@ -109,6 +109,13 @@ struct Design {
   [[nodiscard]] double items_per_run() const { return job.groups() * tiles.count[channel_axis]; }
 };
 
+/// The largest of some limits, and more where others come close.
+template <class... Limits>
+double soft_max(Limits... limits) {
+  const auto square = [](double value) { return value * value; };
+  return std::sqrt(std::sqrt(std::sqrt((square(square(square(limits))) + ...))));
+}
+
 class Estimate {
  public:
   Estimate(const Phased& phased, const Design& design);
@@ -127,5 +134,9 @@ class Estimate {
 };
 
 Schedule schedule_of(const Phased& phased, const Design& design, int run);
+
+namespace gram {
+void offer_schedules(const Oriented& problem, Shortlist& shortlist);
+}  // namespace gram
 
 }  // namespace chanwise::depthwise::gradient

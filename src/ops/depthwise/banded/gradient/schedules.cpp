@@ -142,6 +142,7 @@ class Planner {
 }  // namespace gradient
 
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist) {
+  gradient::gram::offer_schedules(problem, shortlist);
   gradient::Planner planner(problem, shortlist);
   for (const gradient::Job& job : gradient::jobs_for(problem)) planner.offer(job);
 }

@@ -13,6 +13,7 @@ namespace chanwise::depthwise::gradient {
 inline constexpr Shape shape{STEP_ROWS, PAIRS, WINDOW_BLOCKS, TAP_SLICES};
 inline constexpr Reading reading{READ_PACKET, READ_OFFSET};
 inline constexpr Pace column_pace{COLUMN_STRIDE, COLUMN_DILATION};
+inline constexpr int parts = Split<Element>::parts;
 inline constexpr int windows = TAP_SLICES * WINDOW_BLOCKS;
 
 // The lanes that load together then take rows 4 apart, which an odd pitch keeps in different banks.
@@ -105,11 +106,11 @@ class Piece {
     return load_shared<Block>(inside || meets(window) ? gradient_ + distance : 0);
   }
 
-  __device__ void step() {
-    rows_left_ -= STEP_ROWS;
-    row_ += STEP_ROWS;
-    input_ += STEP_ROWS * p_.input.layout.pitch[row_axis];
-    gradient_ += STEP_ROWS * p_.gradient.layout.pitch[row_axis];
+  __device__ void step(int rows) {
+    rows_left_ -= rows;
+    row_ += rows;
+    input_ += rows * p_.input.layout.pitch[row_axis];
+    gradient_ += rows * p_.gradient.layout.pitch[row_axis];
   }
 
  private:
@@ -139,15 +140,16 @@ class ShiftedProducts {
       length += 2 * terms * steps;
       Piece piece(p_, tile, slot, member_.channel(0), turn_);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, piece.step()) {
-        if (lanes_where(!piece.is_inside()) == 0) {
-          take_step<0, windows, true>(piece);
-        } else if (SKIPS && lanes_where(piece.meets(0)) == 0) {
-          take_step<1, windows>(piece);
-        } else if (SKIPS && lanes_where(piece.meets(windows - 1)) == 0) {
-          take_step<0, windows - 1>(piece);
+      for (int step = 0; step < (shape.slides() ? lesser(steps, 8 / STEP_ROWS) : steps);
+           ++step, piece.step(STEP_ROWS)) {
+        if constexpr (shape.slides()) {
+#pragma unroll
+          for (int i = 0; i < WARP_CHANNELS * parts; ++i)
+            slide(piece, (steps - step) * STEP_ROWS, i / parts, parts - 1 - i % parts);
+        } else if (lanes_where(!piece.is_inside()) == 0) {
+          take_step<true>(piece);
         } else {
-          take_step<0, windows>(piece);
+          take_step<false>(piece);
         }
       }
     }
@@ -176,7 +178,7 @@ class ShiftedProducts {
  private:
   using Sums = float[windows][PAIRS][4];
 
-  template <int First, int End, bool Inside = false>
+  template <bool Inside>
   __device__ __forceinline__ void take_step(const Piece& piece) {
 #pragma unroll
     for (int channel = 0; channel < WARP_CHANNELS; ++channel) {
@@ -187,16 +189,52 @@ class ShiftedProducts {
       for (int term = 0; term < terms; ++term) {
         if (term < 2) piece.load(shifts, Inside, channel, terms > 1 && term == 0 ? 1 : 0);
 #pragma unroll
-        for (int window = First; window < End && term != 1; ++window)
+        for (int window = 0; window < windows && term != 1; ++window)
           blocks[window] = piece.load(window, Inside, channel, term / 2);
-        multiply<First, End>(sums_[channel], shifts, blocks);
+        multiply(
+            sums_[channel], shifts, [&](int window) -> const Block& { return blocks[window]; },
+            [](int) { return true; });
+      }
+    }
+  }
+
+  // Takes steps that are 8 rows apart with one part of the gradient, so each loads just one block of its window. The
+  // blocks stay in their registers, and the loop is unrolled until it has gone round them.
+  __device__ __forceinline__ void slide(Piece piece, int rows, int channel, int part) {
+    Block blocks[windows];
+    bool is_met[windows];  // by any lane
+    const auto load = [&](int window, int place) {
+      blocks[place] = piece.load(window, false, channel, part);
+      is_met[place] = lanes_where(piece.meets(window)) != 0;
+    };
+#pragma unroll
+    for (int window = 1; window < windows; ++window) load(window, windows - window);
+#pragma unroll 1
+    while (true) {
+#pragma unroll
+      for (int first = 0; first < windows; ++first) {
+        load(0, first);
+        const auto place_of = [&](int window) { return (first + windows - window) % windows; };
+        // A float's remainder meets only the other's leading part.
+#pragma unroll
+        for (int own = parts - 1 - part; own >= 0; --own) {
+          Shifts shifts;
+          piece.load(shifts, false, channel, own);
+          multiply(
+              sums_[channel], shifts, [&](int window) -> const Block& { return blocks[place_of(window)]; },
+              [&](int window) { return is_met[place_of(window)]; });
+        }
+        rows -= 8;
+        if (rows <= 0) return;
+        piece.step(8);
       }
     }
   }
 
   // As a rule, a pair of shifts brings to a block's second half what the pair two further on brings to its first.
-  template <int First, int End>
-  static __device__ __forceinline__ void multiply(Sums& sums, const Shifts& shifts, const Block (&blocks)[windows]) {
+  template <class BlockOf, class IsMet>
+  static __device__ __forceinline__ void multiply(Sums& sums, const Shifts& shifts, const BlockOf& block_of,
+                                                  const IsMet& is_met) {
 #pragma unroll
     for (int i = 0; i < 2 * (PAIRS + 2); ++i) {
       const int half = i % 2, pair = i / 2 - 2 * half;
@@ -204,9 +242,9 @@ class ShiftedProducts {
       u32 matrices[4];
       shifts.arrange(matrices, pair, half);
 #pragma unroll
-      for (int window = First; window < End; ++window) {
-        const u32* words = blocks[window].words + 2 * half;
-        multiply_16<Part>(sums[window][pair], matrices, words[0], words[1]);
+      for (int window = 0; window < windows; ++window) {
+        const u32* words = block_of(window).words + 2 * half;
+        if (is_met(window)) multiply_16<Part>(sums[window][pair], matrices, words[0], words[1]);
       }
     }
   }
