@@ -162,14 +162,23 @@ template <class Byte>
   return address;
 }
 
+/// Where the instruction exists it is spelled out. Left to itself, GCC moves sums about and spills some, and leaves a
+/// product beside a branch unfused, so that a result's bits would depend on its place in a block.
 template <class T>
 [[gnu::always_inline]] inline void multiply_add(Vector<T>& sum, const Vector<T>& tap, const Vector<T>& value) {
-  sum += tap * value;
-#if defined(__FMA__) && !defined(__clang__)
-  // With both factors still alive the sum stays in its register. Otherwise GCC moves sums about, and spills some.
+#if defined(__FMA__) || defined(__aarch64__)
   auto raw = bits_as<Raw<T>>(sum);
-  asm("" : "+v"(raw) : "v"(bits_as<Raw<T>>(tap)), "v"(bits_as<Raw<T>>(value)));
+  const auto left = bits_as<Raw<T>>(tap), right = bits_as<Raw<T>>(value);
+#ifdef __FMA__
+  if constexpr (sizeof(T) == 4) asm("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(left), "v"(right));
+  if constexpr (sizeof(T) == 8) asm("vfmadd231pd %2, %1, %0" : "+v"(raw) : "v"(left), "v"(right));
+#else
+  if constexpr (sizeof(T) == 4) asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(raw) : "w"(left), "w"(right));
+  if constexpr (sizeof(T) == 8) asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(raw) : "w"(left), "w"(right));
+#endif
   sum = bits_as<Vector<T>>(raw);
+#else
+  sum += tap * value;
 #endif
 }
 
