@@ -90,7 +90,7 @@ struct Axes {
 /// The value of `View::alignment` for a tensor whose first element is at `data`.
 int alignment_of(const void* data);
 
-/// The addresses of the operands' first elements, in the order that the operator's header gives. Absent ones are null.
+/// The addresses of the operands' first elements, in the order that the operator's header gives. All others are null.
 using Operands = std::array<void*, 32>;
 
 }  // namespace chanwise
