@@ -167,8 +167,11 @@ TEST_P(AmdCard, GetsEveryKernelThatItHasTheInstructionsFor) {
     if (!file.path.ends_with(".cu")) continue;
     const bool multiplies_matrices =
         file.path.find("banded") != std::string_view::npos || file.path.ends_with("probe.cu");
-    // The pipeline needs more shared memory than these cards have.
-    const bool is_banded = file.path.starts_with("ops/depthwise/banded/") && !file.path.ends_with("pipeline/filter.cu");
+    // The pipeline needs more shared memory than these cards have, and the others Hopper's instructions.
+    const bool is_banded =
+        file.path.starts_with("ops/depthwise/banded/") &&
+        std::ranges::none_of(std::array{"/pipeline/", "/planes/", "/warpgroup/", "/gram/"},
+                             [&](const char* folder) { return file.path.find(folder) != std::string_view::npos; });
     const bool on_matrix_cores = has_matrix_cores(gpu_) && (file.path.ends_with("probe.cu") || is_banded);
     EXPECT_EQ(reached.contains(file.path), !multiplies_matrices || on_matrix_cores) << file.path;
   }

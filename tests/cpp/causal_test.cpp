@@ -85,6 +85,7 @@ constexpr auto further_cases = std::to_array<Case>({
     {"tiled", "dilated_seq_idx_gated", "causal input=2x3x331 filter=18 dilation=3 bias=yes activation=silu seq_idx=yes initial_states=yes input_gate=yes output_gate=yes residual=yes adds_input=yes"},
     {"tiled", "phases_packed", "causal input=1x6x400 filter=17 dilation=2 bias=yes sequences=3 layout=last"},
     {"depthwise", "long_filter", "causal input=2x3x150 filter=21 bias=yes final_states=yes weight.strides=1,-3"},
+    {"depthwise", "longer_than_signal", "causal input=3x16x4 filter=51 dtype=bfloat16"},
     {"depthwise", "dilated", "causal input=2x8x50 filter=3 dilation=7 dtype=float16 layout=last"},
     {"update", "gated", "causal_update input=9x3x4 filter=3 dilation=2 slots=5 cache_seqlens=yes rows=12 input_gate=yes output_gate=yes residual=yes"},
 });

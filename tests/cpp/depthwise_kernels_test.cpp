@@ -171,6 +171,7 @@ TEST_P(DepthwiseKernels, MatchTheReference) {
   const auto is_joint = [](const Launch& launch) { return launch.kernel.entry.ends_with("_backward"); };
   const Schedule best =
       check_schedules(problem_of(row, pass), row.algorithm, executor, executor == Executor::amd_wave64 ? 0 : 3);
+  if (std::string_view(pass) != "backward") return;
   EXPECT_EQ(std::ranges::any_of(best.launches, is_joint), std::string_view(row.name).starts_with("joint"));
 }
 

@@ -79,6 +79,24 @@ Expected expect_results(const Kind& problem, Data data, const std::vector<Values
   return expected;
 }
 
+// As in a depthwise convolution, a gradient that is not finite times the padding before a signal may be nothing or NaN.
+// Between sequences it must be nothing.
+Expected expect_convolution(const Causal& problem, Data data, const std::vector<Values>& given) {
+  Expected expected = expect_results(problem, data, given);
+  if (!problem.gradients || problem.activation != Activation::identity || problem.output_gate ||
+      problem.initial_states || problem.seq_idx || problem.cu_seqlens)
+    return expected;
+  const i64 channels = problem.input.sizes[1], steps = problem.input.sizes[2], taps = problem.weight.sizes[1];
+  std::vector<bool>& allowed = expected.may_be_nan[grad_weight_slot];
+  allowed.resize(expected.wanted[grad_weight_slot].size());
+  for (i64 i = 0; i < std::ssize(given[output_slot]) && !allowed.empty(); ++i) {
+    if (std::isfinite(given[output_slot][i])) continue;
+    for (i64 tap = 0; i % steps < (taps - 1 - tap) * problem.dilation; ++tap)
+      allowed[i / steps % channels * taps + tap] = true;
+  }
+  return expected;
+}
+
 void share_unless_indexed(const CausalUpdate& problem, SharedAxes& axes) {
   if (problem.state_indices) axes.batch.clear();
 }
@@ -90,7 +108,7 @@ namespace chanwise {
 
 template <>
 Checking<Causal> checking_of() {
-  return {.fill = causal::fill_convolution, .expect = causal::expect_results<Causal>};
+  return {.fill = causal::fill_convolution, .expect = causal::expect_convolution};
 }
 
 template <>

@@ -152,8 +152,9 @@ __device__ inline void mend(const Geometry& geometry, const Element* input, cons
     for (int i = 0; i < height * most_column_taps; ++i) {
       const int row = i / most_column_taps, column = i % most_column_taps;
       const bool present = first + row < ROW_TAPS && column < geometry.axes[2].taps;
-      const float tap = element_if(
-          present, weight + (first + row) * geometry.weight.spatial[1] + column * geometry.weight.spatial[2]);
+      // Each lane's taps lie in a line of their own, and few lanes need them.
+      const float tap = element_if(present && spoilt != 0, weight + (first + row) * geometry.weight.spatial[1] +
+                                                               column * geometry.weight.spatial[2]);
 #pragma unroll
       for (int own = 0; own < patch_columns; ++own) {
         if (present) sums[own] += window.values[row][own + column] * tap;

@@ -156,8 +156,12 @@ class Bounds {
     for (const Slot slot : {output_slot, convolved_slot, mean_slot})
       for_each(slot, [&](std::size_t i) { is_spoilt = is_spoilt || !std::isfinite(values_[slot][i]); });
     if (problem_.gate) is_spoilt = is_spoilt || data_ == Data::non_finite;
+    // A curve's slope is zero in the images' type long before it is in float64, and zero times infinity is NaN.
+    const bool underflows = problem_.after && !is_linear(problem_.after->activation);
     expected_.may_be_nan[grad_weight_slot].resize(values_[grad_weight_slot].size());
-    for_each(grad_weight_slot, [&](std::size_t i) { expected_.may_be_nan[grad_weight_slot][i] = is_spoilt; });
+    for_each(grad_weight_slot, [&](std::size_t i) {
+      expected_.may_be_nan[grad_weight_slot][i] = is_spoilt || (underflows && std::isinf(values_[grad_weight_slot][i]));
+    });
   }
 
   // Bounds the gradients of a norm's parameters, and returns that of its input.
@@ -175,8 +179,12 @@ class Bounds {
   // Whether what passes through a norm is still small integers, which no type rounds.
   [[nodiscard]] bool stays_whole(const std::optional<BlockNorm>& norm) const {
     if (!norm) return data_ != Data::random;
-    const bool is_linear = norm->activation == Activation::identity || traits_of(norm->activation).is_clamp;
-    return data_ != Data::random && is_linear && (norm->frozen || &norm == &problem_.before);
+    return data_ != Data::random && is_linear(norm->activation) && (norm->frozen || &norm == &problem_.before);
+  }
+
+  // In pieces, at least.
+  static bool is_linear(Activation activation) {
+    return activation == Activation::identity || traits_of(activation).is_clamp;
   }
 
   [[nodiscard]] Reach reach_of(const Side& side, Slot input) const {
