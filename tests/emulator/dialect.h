@@ -13,3 +13,9 @@
 
 // NVRTC knows it without a header.
 extern "C" void* memcpy(void* to, const void* from, decltype(sizeof 0) bytes) noexcept;
+
+// And these. It also fuses a product with a sum unasked, which the host compiler does not.
+namespace chanwise {
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+}  // namespace chanwise

@@ -100,7 +100,7 @@ __device__ inline bool correlate(const Geometry& g, i64 number, const Element* i
         const Pixel from{to.image, to.group, input_at(g.axes[0], to.row, i), input_at(g.axes[1], to.column, j)};
         if (from.row < 0 || from.column < 0) continue;
         Sum value = widen(load_global(input + from.offset(g.input, c)));
-        if (TRANSFORMS) value = widen(narrow<Element>(greater<Sum>(value * scale + bias, 0)));
+        if (TRANSFORMS) value = widen(narrow<Element>(greater<Sum>(fma(value, scale, bias), 0)));
         total.add(value, widen(load_global(output + to.offset(g.output, o))));
       }
     }

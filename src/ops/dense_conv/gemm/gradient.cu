@@ -75,7 +75,7 @@ class Affine {
   [[nodiscard]] __device__ __forceinline__ Piece apply(Piece piece, bool present) const {
     float values[piece_elements];
 #pragma unroll
-    for (int i = 0; i < piece_elements; ++i) values[i] = piece.widened(i) * scale_.widened(i) + bias_.widened(i);
+    for (int i = 0; i < piece_elements; ++i) values[i] = fma(piece.widened(i), scale_.widened(i), bias_.widened(i));
 #pragma unroll
     for (int word = 0; word < Piece::word_count; ++word) {
       piece.words[word] = present ? rectified(piece, values, word) : 0;
