@@ -2,8 +2,10 @@
 // As with ptx.cuh, AMD cards and the test emulator replace this file.
 #pragma once
 
-#ifdef __HIP__
+#if defined(__HIP__) && defined(CHANWISE_TWIN_LANES)
 #include "device/amd/barriers.cuh"
+#elif defined(__HIP__)
+#include "device/ptx.cuh"  // which has `read_lane`, and the rest needs twin lanes
 #else
 #include "device/ptx.cuh"
 #include "device/tensor_map.h"

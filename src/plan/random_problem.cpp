@@ -34,7 +34,8 @@ void rearrange(Draw& draw, const Operand& operand, const std::vector<Operand>& o
   // A broadcast would repeat indices, and a backward pass writes gradients that lie like its operands.
   const bool shapes_result =
       std::ranges::any_of(operands, [&](const Operand& one) { return one.written && one.view == &view; });
-  if (draw.form.one_in(4) && !shapes_result && view.dtype != DType::int32) strides[any_axis()] = 0;
+  if (draw.form.one_in(4) && !shapes_result && view.dtype != DType::int32 && view.dtype != DType::int64)
+    strides[any_axis()] = 0;
   draw.text << ' ' << operand.name << ".strides=" << join(strides, ',');
   if (draw.form.one_in(2)) draw.text << ' ' << operand.name << ".alignment=" << size_of(view.dtype);
 }

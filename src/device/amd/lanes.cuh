@@ -60,6 +60,11 @@ __device__ inline T exchange_lanes(T value, int mask) {
 
 __device__ inline int first_lane(int value) { return read_wavefront_lane(value, wavefront_lane() & 32); }
 
+// This belongs to device/pipeline.cuh.
+__device__ inline u32 read_lane(u32 value, int lane) {
+  return read_wavefront_lane(value, (wavefront_lane() & 32) | lane);
+}
+
 #endif
 
 }  // namespace chanwise

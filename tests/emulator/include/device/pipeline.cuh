@@ -22,9 +22,11 @@ using emulator::wait_barrier;
 using emulator::lanes_where;
 using emulator::transposed_matrix;
 
+#ifndef __HIP__
 inline u32 read_lane(u32 value, int lane, emulator::Site site = emulator::here()) {
   return static_cast<u32>(emulator::shuffle(value, lane & 31, site));
 }
+#endif
 
 template <bool Transpose>
 void store_matrices(int offset, const u32 (&matrices)[4], emulator::Site site = emulator::here()) {

@@ -115,8 +115,9 @@ class Planner {
     const auto height = static_cast<int>(problem_.height().output);
     if (shape.groups == 1) return height <= shape.rows();
     if (grain_ == 1) return parts_ == 1 && shape.rows() == 28 && 4 * round_up(height, 28) <= 5 * height;
-    return height <= 128 && problem_.width().output % 4 == 0 &&
-           (height % shape.rows() == 0 || height == shape.rows() - 4);
+    // A runner-up may waste rows, as its kernel may be the one that was compiled ahead for another height.
+    const bool fits = height % shape.rows() == 0 || height == shape.rows() - 4;
+    return height <= 128 && problem_.width().output % 4 == 0 && (fits || problem_.request.schedules > 1);
   }
 
   // The band starts at the best aligned column that takes no more diagonals. Returns whether the kernel can unroll
