@@ -184,8 +184,11 @@ void offer_bands(const Oriented& plain, Shortlist& shortlist, void (*offer)(cons
 
 void offer_schedules(const Oriented& seen, Shortlist& shortlist) {
   if (seen.problem.pass == Pass::grad_weight) return offer_gradient_schedules(seen, shortlist);
-  if (suits_planes(seen) && planes::offer_schedules(seen, shortlist)) return;
-  const bool has_warpgroups = suits_warpgroups(seen) && warpgroup::offer_schedules(seen, shortlist);
+  const std::size_t before = shortlist.offers();
+  if (suits_planes(seen)) planes::offer_schedules(seen, shortlist);
+  if (shortlist.offers() > before) return;
+  if (suits_warpgroups(seen)) warpgroup::offer_schedules(seen, shortlist);
+  const bool has_warpgroups = shortlist.offers() > before;
   const bool pipelines = suits_pipeline(seen);
   if (pipelines) offer_bands(seen, shortlist, pipeline::offer_schedules);
   if (seen.stages.any() || has_warpgroups || (pipelines && !shortlist.empty())) return;

@@ -126,12 +126,12 @@ class Shortlist {
 void offer_filter_schedules(const Oriented& problem, Shortlist& shortlist);
 void offer_gradient_schedules(const Oriented& problem, Shortlist& shortlist);
 
-// These two are of the forward pass and the input gradient on sm_90, and return whether they found a schedule.
+// These two are of the forward pass and the input gradient on sm_90.
 namespace planes {
-bool offer_schedules(const Oriented& problem, Shortlist& shortlist);
+void offer_schedules(const Oriented& problem, Shortlist& shortlist);
 }  // namespace planes
 namespace warpgroup {
-bool offer_schedules(const Oriented& problem, Shortlist& shortlist);
+void offer_schedules(const Oriented& problem, Shortlist& shortlist);
 }  // namespace warpgroup
 
 namespace pipeline {

@@ -3,6 +3,7 @@
 
 #include "device/pipeline.cuh"
 #include "device/tile_copy.cuh"
+#include "device/warp.cuh"
 #include "ops/depthwise/banded/gradient/gradient_parameters.h"
 #include "ops/depthwise/stage_parameters.h"
 
@@ -16,7 +17,6 @@ inline constexpr int terms = Split<Element>::terms;
 inline constexpr Pace slice_pace{SLICE_STRIDE, SLICE_DILATION};
 inline constexpr Pace row_pace{ROW_STRIDE, ROW_DILATION};
 
-__device__ inline int lane_index() { return thread_index() & 31; }
 constexpr bool is_below(int index, int end) { return static_cast<u32>(index) < static_cast<u32>(end); }
 __device__ inline bool is_finite(float value) { return value * 0 == 0; }
 

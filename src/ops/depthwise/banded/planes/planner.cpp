@@ -295,10 +295,8 @@ class Planner {
 
 }  // namespace
 
-bool offer_schedules(const Oriented& problem, Shortlist& shortlist) {
-  const std::size_t before = shortlist.offers();
+void offer_schedules(const Oriented& problem, Shortlist& shortlist) {
   if (is_supported(problem)) Planner(problem, shortlist).offer_jobs();
-  return shortlist.offers() > before;
 }
 
 }  // namespace chanwise::depthwise::planes

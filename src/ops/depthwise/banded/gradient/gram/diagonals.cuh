@@ -3,10 +3,10 @@
 
 #include "device/pipeline.cuh"
 #include "device/tile.h"
+#include "device/warp.cuh"
 
 namespace chanwise::depthwise::gradient::gram {
 
-__device__ inline int lane_index() { return thread_index() & 31; }
 constexpr bool is_below(int index, int end) { return static_cast<u32>(index) < static_cast<u32>(end); }
 
 __device__ inline float total_if(bool wanted, int offset) {
