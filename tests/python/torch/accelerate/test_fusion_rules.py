@@ -1,7 +1,6 @@
 """Which blocks the rules fuse, and that a program sees no difference."""
 
 import copy
-import functools
 
 import chanwise.torch as cw
 import pytest
@@ -12,29 +11,12 @@ from chanwise.torch._accelerate import rules
 from chanwise.torch._accelerate.rules.block import is_copied_by_norms
 from chanwise.torch._accelerate.rules.convolutions import Conv
 from chanwise.torch._ops.options import window_of
+from fusable import INVERTED, autocast, convnext, excited, halves, inverted, lfm2, replknet, run
 from rewritten import C, Program, Rewritten, assert_alike, assert_same, observe, shaken
 from support import channels_last, counting, table
 from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils.checkpoint import checkpoint
-
-INVERTED = "batch norm + relu6 + depthwise + batch norm + silu"
-
-
-def run(code, device="cpu", rank=2, layout=torch.clone, dtype=torch.float64, **options):
-    shape = {1: (3, C, 50), 2: (3, C, 9, 10), 3: (2, C, 4, 5, 6)}[rank]
-    x, r = (layout(torch.randn(shape, device=device, dtype=dtype)) for _ in range(2))
-    return assert_same(shaken(Program(code, rank)).to(device, dtype), x, r, **options)
-
-
-def autocast(device):
-    """With a tolerance of a few roundings to bfloat16, for programs without kinks."""
-    context = functools.partial(torch.autocast, device, torch.bfloat16)
-    return {"device": device, "dtype": torch.float32, "context": context, "tolerance": 4 * 2**-7}
-
-
-def inverted(m, x, r):
-    return F.silu(m.b(m.dw(F.relu6(m.a(x), inplace=True))))
 
 
 def resnet(m, x, r):
@@ -51,30 +33,15 @@ def mobileone(m, x, r):
     return F.gelu(y)
 
 
-def replknet(m, x, r):
-    u = m.a(x).relu()
-    return F.gelu(m.b(m.dw(u)) + m.frozen(m.wide(u)))
-
-
 def shared_branches(m, x, r):
     u = m.a(x).relu()
     return m.b(m.large(u)) + m.bare(m.dw(u)), u
-
-
-def excited(m, x, r):
-    y = F.silu(m.a(m.dw(x)))
-    return y * m.pw(y.mean((2, 3), keepdim=True)).sigmoid()
 
 
 def pooled(m, x, r):
     y = m.a(x).relu()
     means = F.adaptive_avg_pool2d(y, 1)
     return y * F.hardsigmoid(m.pw(means)).expand_as(y), m.pw(means)
-
-
-def convnext(m, x, r):
-    y = m.linear(m.ln(m.dw(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
-    return y.mul(m.gain.reshape(1, -1, 1, 1)) + r
 
 
 def channels_first_norm(m, x, r):
@@ -94,11 +61,6 @@ def token_norm(m, x, r):
     return (x - x.mean(-1, keepdim=True)) / torch.sqrt(
         x.var(-1, keepdim=True, unbiased=False) + 1e-5
     ) * m.gain + m.shift
-
-
-def halves(m, x, r):
-    a, b = m.twice(x).chunk(2, 1)
-    return F.gelu(a) * b
 
 
 def sliced_halves(m, x, r):
@@ -198,11 +160,6 @@ def test_other_spellings(row, device):
     assert run(row[0], device).fused == row[1]
 
 
-def lfm2(m, x, r):
-    before, after, value = m.thrice(x).chunk(3, 1)
-    return after * m.causal(before * value)[..., : x.shape[-1]]
-
-
 def conformer(m, x, r):
     return F.silu(m.a(m.large(F.glu(torch.cat([x, r], 1) if x.is_contiguous() else torch.cat([x.mT, r.mT], 2).mT, 1))))
 
@@ -290,275 +247,6 @@ def test_our_own_layer_takes_its_neighbours(device):
 
 def test_volumes(device):
     assert run(inverted, device, rank=3).fused == [INVERTED]
-
-
-def inner_result(m, x, r):
-    y = m.a(m.dw(x))
-    return y, y.relu()
-
-
-def overwrites_input(m, x, r):
-    r += m.a(x)
-    return r.relu_()
-
-
-def overwrites_view(m, x, r):
-    y = r * 2
-    part = y[:]
-    part += m.a(x)
-    return y
-
-
-def overwritten_after_use(m, x, r):
-    y = m.a(x)
-    z = y * 2
-    return z, y.relu_()
-
-
-def residual_changes_between(m, x, r):
-    z = r * 2
-    y = m.a(x) + z
-    z.add_(1)
-    return y.relu(), z
-
-
-def residual_changes_later(m, x, r):
-    z = r * 2
-    y = F.silu(m.a(x) + z)
-    return y, z.add_(1)
-
-
-def result_changes_later(m, x, r):
-    y = F.relu6(m.a(m.dw(x)))
-    y[:, :2] = 0
-    return y, F.relu6(m.dw(r)).mul_(2)
-
-
-def result_changes_before_mean(m, x, r):
-    y = F.silu(m.a(x))
-    y[0] = 1
-    return y.mean((2, 3))
-
-
-def input_changes_between(m, x, r):
-    with torch.no_grad():
-        y = m.a(x)
-        x.mul_(2)
-        return y.relu()
-
-
-def statistics_read_between(m, x, r):
-    y = m.a(x)
-    mean = m.a.running_mean * 1
-    return y.relu(), mean
-
-
-def shared_norm_between(m, x, r):
-    y = m.a(x)
-    z = m.a(r * 3 + 1)
-    return F.silu(z), y.relu()
-
-
-def counter_read(m, x, r):
-    count = m.a.num_batches_tracked + 0
-    return m.b(m.a(x)), count, m.a.num_batches_tracked + 0
-
-
-def gradients_end(m, x, r):
-    y = m.a(x)
-    with torch.no_grad():
-        return y.relu()
-
-
-def reshaped_in_place(m, x, r):
-    y = m.a(x)
-    return y.transpose_(2, 3).relu()
-
-
-def half_overwritten(m, x, r):
-    with torch.no_grad():
-        a, b = x.chunk(2, 1)
-        return F.silu(a, inplace=True) * b
-
-
-def gate_changes_later(m, x, r):
-    a = m.pw(x)
-    y = a.sigmoid() * r
-    return y, a.mul_(2)
-
-
-@table(
-    inner_result=(inner_result, ["depthwise + batch norm"]),
-    overwrites_input=(overwrites_input, ["batch norm"]),
-    overwrites_view=(overwrites_view, ["batch norm"]),
-    overwritten_after_use=(overwritten_after_use, ["batch norm"]),
-    residual_changes_between=(residual_changes_between, ["batch norm + residual"]),
-    residual_changes_later=(residual_changes_later, ["batch norm + residual"]),
-    result_changes_later=(result_changes_later, ["depthwise + batch norm + relu6", "depthwise"]),
-    result_changes_before_mean=(result_changes_before_mean, ["batch norm + silu"]),
-    input_changes_between=(input_changes_between, ["batch norm"]),
-    statistics_read_between=(statistics_read_between, ["batch norm"]),
-    shared_norm_between=(shared_norm_between, ["batch norm", "batch norm + silu"]),
-    shared_norm_in_sum=(lambda m, x, r: m.a(x) + m.a(r + 1), ["batch norm", "batch norm + residual"]),
-    shared_norm_around=(lambda m, x, r: m.a(m.dw(m.a(x))), ["batch norm + depthwise", "batch norm"]),
-    doubled=(lambda m, x, r: (y := m.a(x)) + y, ["batch norm"]),
-    counter_read=(counter_read, ["batch norm", "batch norm"]),
-    gradients_end=(gradients_end, ["batch norm"]),
-    reshaped_in_place=(reshaped_in_place, []),
-    half_overwritten=(half_overwritten, []),
-    gate_changes_later=(gate_changes_later, []),
-    other_layout_first=(lambda m, x, r: r.mT.contiguous().mT + m.a(x), ["batch norm"]),
-)
-def test_hazards(row):
-    assert run(row[0]).fused == row[1]
-
-
-@table(
-    norm=(lambda m, x, r: m.b(m.dw(m.a(x).relu())), ["batch norm + relu", "depthwise + batch norm"]),
-    convolution=(lambda m, x, r: m.b(m.large(x)), ["depthwise", "batch norm"]),
-    addend=(lambda m, x, r: m.b(r) + m.a(x), ["batch norm", "batch norm"]),
-    branches=(replknet, ["batch norm + relu", "depthwise branches + gelu"]),
-)
-def test_the_input_of_frozen_layers_may_be_overwritten(row):
-    def code(m, x, r):
-        return row[0](m, z := x.detach() * 2, r), z.add_(1)
-
-    program = shaken(Program(code)).double()
-    program.a.requires_grad_(False), program.large.requires_grad_(False)
-    assert sorted(assert_same(program, *torch.randn(2, 3, C, 9, 9).double()).fused) == sorted(row[1])
-
-
-def test_the_caller_may_overwrite_a_residual_before_the_backward_pass():
-    rewritten = run(lambda m, x, r: F.silu(m.a(x) + r), afterwards=lambda results, inputs: inputs[1].mul_(2))
-    assert rewritten.fused == ["batch norm + residual"]
-
-
-@table(inverted=inverted, halves=halves, convnext=convnext, activated=lambda m, x, r: F.relu6(m.dw(x)))
-def test_the_caller_may_overwrite_a_result_before_the_backward_pass(row):
-    assert run(row, afterwards=lambda results, inputs: results[0].mul_(2)).fused
-
-
-@pytest.mark.parametrize("keepdim", [False, True])
-def test_a_result_is_no_view_if_pytorchs_is_none(keepdim):
-    def code(m, x, r):
-        return F.adaptive_avg_pool2d(m.a(x).relu(), 1) if keepdim else m.a(x).relu().mean((2, 3))
-
-    def check(results, inputs):
-        assert not results[0]._is_view()
-
-    assert run(code, layout=channels_last, afterwards=check).fused == ["batch norm + relu + mean"]
-    with torch.no_grad():
-        y = Rewritten(Program(code)).call(*torch.randn(2, 3, C, 9, 9))
-    y += torch.ones((), requires_grad=True)
-
-
-def test_clamp_keeps_its_gradient_at_the_bound():
-    program, x = Program(lambda m, x, r: m.a(x).clamp(min=0)).double(), torch.randn(3, C, 9, 9).double()
-    nn.init.zeros_(program.a.weight)
-    assert assert_same(program, x, x).fused == ["batch norm"]
-
-
-def autocast_ends(m, x, r):
-    y = m.ln(x.permute(0, 2, 3, 1))
-    with torch.autocast(x.device.type, enabled=False):
-        return m.linear(y), m.a(m.dw(r))
-
-
-def autocast_begins(m, x, r):
-    with torch.autocast(x.device.type, enabled=False):
-        y = m.ln(m.a(x).permute(0, 2, 3, 1))
-        with torch.autocast(x.device.type, torch.bfloat16):
-            return m.linear(y), m.b(m.dw(r))
-
-
-@table(
-    inverted=(lambda m, x, r: F.silu(m.b(m.dw(F.silu(m.a(m.pw(x)))))), [INVERTED.replace("relu6", "silu")]),
-    wider_residual=(lambda m, x, r: m.a(m.pw(x)) + r, ["batch norm"]),
-    cast=(lambda m, x, r: m.pw(m.ln(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)), ["layer norm + cast"]),
-    seen=(lambda m, x, r: (y := m.ln(x.permute(0, 2, 3, 1)), m.linear(y)), ["layer norm"]),
-    ends=(autocast_ends, ["layer norm", "depthwise + batch norm"]),
-    begins=(autocast_begins, ["batch norm", "layer norm + cast", "depthwise + batch norm"]),
-    branches=(lambda m, x, r: m.b(m.dw(u := m.a(m.pw(x)))) + m.c(m.large(u)), ["batch norm + depthwise branches"]),
-    excited=(excited, ["depthwise + batch norm + silu + mean", "gate"]),
-)
-def test_autocast(row, device):
-    assert run(row[0], **autocast(device)).fused == row[1]
-
-
-def test_under_autocast_an_optimizer_may_step_before_the_backward_pass(device):
-    for code, rank in ((lfm2, 1), (excited, 2)):
-        program, x = Program(code, rank).to(device), torch.randn(3, C, *[50] * rank, device=device)
-        with torch.autocast(device, torch.bfloat16):
-            y = Rewritten(program).call(x, x)
-        with torch.no_grad():
-            program.dw.weight.zero_(), program.causal.weight.zero_()
-        y.sum().backward()
-        assert (program.causal if rank == 1 else program.dw).weight.grad.any()
-
-
-def _casts_in(rewritten):
-    return [len(node.args) - 1 for node in rewritten.graphs[0].graph.nodes if node.target is rules.casts.cast_all]
-
-
-def shared_weight(m, x, r):
-    return m.thrice(m.pw(m.pw(m.dw(m.large(x)))))
-
-
-def unused_layer(m, x, r):
-    m.linear(x.movedim(1, -1)), m.pw(x).detach()
-    return m.thrice(m.a(m.dw(x)))
-
-
-def wider_between(m, x, r):
-    x = m.pw(m.dw(x))
-    with torch.autocast(x.device.type, enabled=False):
-        return m.thrice(m.large(x.float()))
-
-
-@table(
-    chain=(convnext, [4]),
-    with_a_mean=(excited, [4]),
-    shared_weight=(shared_weight, [5]),
-    unused_layer=(unused_layer, [4]),
-    only_its_dtype=(lambda m, x, r: m.thrice(m.a(m.dw(x))).float().type_as(m.pw(r)), [4]),
-    wider_between=(wider_between, [4]),
-    two_results=(lambda m, x, r: (m.pw(m.dw(x)), m.thrice(r)), []),
-)
-def test_one_call_casts_many_weights(row, device):
-    assert _casts_in(run(row[0], **autocast(device))) == row[1]
-
-
-def test_a_recurrent_cell_keeps_no_copy_of_its_weights_for_each_step(device):
-    cell = nn.Sequential(nn.BatchNorm2d(C), nn.Conv2d(C, C, 1), nn.Conv2d(C, C, 1)).to(device)
-    rewritten, copies = Rewritten(cell), set()
-
-    def note(saved):
-        copies.update([saved.data_ptr()] * (saved.shape == (C, C, 1, 1)))
-        return saved
-
-    for _ in range(2):
-        x = torch.randn(3, C, 9, 9, device=device, dtype=torch.bfloat16)
-        copies.clear()
-        with torch.autocast(device, torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(note, lambda one: one):
-            for _ in range(5):
-                x = rewritten.call(x)
-        x.sum().backward()
-        assert len(copies) == 2 * 2  # ours, which the next step makes again, and autocast's
-
-
-def test_weights_that_are_cast_together_have_the_gradients_of_single_casts(device):
-    weights = [channels_last(torch.randn(4, 3, 2, size, device=device)).requires_grad_() for size in (1, 2, 3)]
-
-    def derivatives(cast):
-        y = sum((one**3).sum() for one in cast()[:2])
-        first = torch.autograd.grad(y, weights, create_graph=True, allow_unused=True)
-        mapped = torch.autograd.grad(y, weights[0], y.new_ones(2), retain_graph=True, is_grads_batched=True)
-        every = torch.autograd.grad(sum(one.square().sum() for one in cast()), weights)
-        return cast(), first, mapped, every, torch.autograd.grad(first[0].sum(), weights[0])
-
-    together = derivatives(lambda: rules.casts.cast_all(torch.bfloat16, *weights))
-    single = derivatives(lambda: [one.bfloat16() for one in weights])
-    torch.testing.assert_close(together, single, rtol=0, atol=0, check_stride=True)
 
 
 def sized(m, x, r):
